@@ -1,0 +1,148 @@
+"""Turns HIP source that uses CK-tile into an AMD code object."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import os
+import shlex
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from ckdsl.backends.ck import hipcc
+from ckdsl.backends.ck.hipcc import Hipcc
+from ckdsl.backends.ck.install import CK, HIP, Part, install
+from ckdsl.errors import CompilerBug, ToolchainError
+
+log = logging.getLogger(__name__)
+
+TIME_LIMIT_SECONDS = 300.0
+
+_FLAGS = (
+    "--genco",
+    "--no-gpu-bundle-output",
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",  # or CK's asserts link __assert_fail in
+    "-fuse-cuid=none",  # with the next, keeps the names of scratch folders out of the binary
+    "-ffile-compilation-dir=.",
+)
+_LOG_LINES = 8
+_LOG_COLUMNS = 240
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    hipcc: Hipcc
+    ck_root: Path
+    ck_version: str
+    home: Path
+
+    @property
+    def identity(self) -> str:
+        """Everything besides the source, target and caller's flags that decides a binary."""
+        return f"{self.hipcc.version}; CK {self.ck_version}; {' '.join(_FLAGS)}"
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "hipcc": str(self.hipcc.path),
+            "compiler": self.hipcc.version,
+            "LLVM tools": str(self.hipcc.llvm_bin),
+            "CK": str(self.ck_root),
+            "CK version": self.ck_version,
+        }
+
+    def tool(self, name: str) -> Path:
+        """An LLVM program of the same release as the compiler, such as llvm-objdump."""
+        path = self.hipcc.llvm_bin / name
+        if not path.is_file():
+            raise ToolchainError(f"the toolchain has no {name} in {self.hipcc.llvm_bin}")
+        return path
+
+    def command(self, arch: str, *, flags: Sequence[str] = (), source: str | Path = "kernel.hip") -> str:
+        """The shell command that builds the file `source` by hand, into a .co file beside it."""
+        path = Path(source).absolute()
+        return shlex.join(self._words(arch, flags, path, path.with_suffix(".co")))
+
+    def compile(
+        self, source: str, arch: str, *, flags: Sequence[str] = (), time_limit: float = TIME_LIMIT_SECONDS
+    ) -> bytes:
+        """Builds `source` into an unbundled code object. Paths in `flags` must be absolute."""
+        start = time.perf_counter()
+        try:
+            with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
+                scratch = Path(folder)
+                path, output = scratch / "kernel.hip", scratch / "kernel.co"
+                path.write_text(source, encoding="utf-8")
+                words = self._words(arch, [*flags, f"-ffile-prefix-map={scratch}/="], path, output)
+                result = hipcc.run(words, scratch, time_limit)
+                if result.returncode:
+                    raise self._failure(source, arch, flags, result.stdout.replace(f"{scratch}/", ""))
+                binary = output.read_bytes()
+        except OSError as cause:
+            raise ToolchainError(f"could not run hipcc: {cause}") from cause
+        log.debug("%s", result.stdout)
+        log.info("hipcc built %s in %.2f s", arch, time.perf_counter() - start)
+        return binary
+
+    def _words(self, arch: str, flags: Sequence[str], source: Path, output: Path) -> list[str]:
+        target = [f"--offload-arch={arch}", f"-I{self.ck_root / 'include'}"]
+        # Not -o: that is the one argument that hipcc hands to the shell unescaped.
+        return [*self.hipcc.launcher, *_FLAGS, *target, *flags, str(source), f"--output={output}"]
+
+    def _failure(self, source: str, arch: str, flags: Sequence[str], output: str) -> Exception:
+        if "No space left on device" in output:
+            return ToolchainError(f"hipcc ran out of disk space in {tempfile.gettempdir()}")
+        folder = Path(tempfile.mkdtemp(prefix="ckdsl-bug-"))
+        (folder / "kernel.hip").write_text(source, encoding="utf-8")
+        (folder / "hipcc.log").write_text(output, encoding="utf-8")
+        (folder / "build.sh").write_text(f"{self.command(arch, flags=flags, source=folder / 'kernel.hip')}\n")
+        lines = output.splitlines()
+        first_error = next((index for index, line in enumerate(lines) if "error" in line), 0)
+        head = "\n".join(line[:_LOG_COLUMNS] for line in lines[first_error : first_error + _LOG_LINES])
+        return CompilerBug(f"hipcc rejected the code generated for {arch}:\n{head}\nreproducer saved in {folder}")
+
+
+@functools.cache
+def find_toolchain() -> Toolchain:
+    """The machine's ROCm if it supports every target, else a private toolchain. Fetches what is missing."""
+    toolchain, parts = _plan()
+    if HIP in parts and not shutil.which("perl"):
+        raise ToolchainError("ckdsl's private hipcc is a Perl script: install perl, or ROCm 7 or later")
+    install(parts, toolchain.home)
+    return toolchain
+
+
+def installed_toolchain() -> Toolchain | None:
+    """What `find_toolchain` would return, or None if it would have to download something."""
+    toolchain, parts = _plan()
+    return toolchain if all(part.folder(toolchain.home).is_dir() for part in parts) else None
+
+
+def _plan() -> tuple[Toolchain, list[Part]]:
+    """The toolchain for this machine, and the fetched parts that it is made of."""
+    home = Path(os.environ.get("CKDSL_TOOLCHAIN") or platformdirs.user_cache_path("ckdsl") / "toolchain").absolute()
+    rocm = hipcc.rocm_hipcc(home)
+    compiler, parts = (rocm, []) if rocm else (hipcc.private_hipcc(home), list(hipcc.PRIVATE_PARTS))
+    if own_ck := os.environ.get("CKDSL_CK"):
+        root = Path(own_ck).absolute()
+        return Toolchain(compiler, root, _headers_digest(root), home), parts
+    return Toolchain(compiler, CK.folder(home), CK.version, home), [*parts, CK]
+
+
+def _headers_digest(ck_root: Path) -> str:
+    """Stands in for the version of a checkout, which its owner may edit at any time."""
+    headers = ck_root / "include/ck_tile"
+    if not (headers / "core.hpp").is_file():
+        raise ToolchainError(f"CKDSL_CK is {ck_root}, which has no include/ck_tile/core.hpp")
+    digest = hashlib.sha256()
+    for path in sorted(headers.rglob("*.[hi]*")):
+        digest.update(os.fsencode(path.relative_to(headers)) + b"\0" + path.read_bytes())
+    return f"sha256:{digest.hexdigest()[:16]}"
