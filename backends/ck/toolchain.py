@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
+import re
 import shlex
 import shutil
 import tempfile
@@ -24,6 +26,9 @@ from ckdsl.errors import CompilerBug, ToolchainError
 log = logging.getLogger(__name__)
 
 TIME_LIMIT_SECONDS = 300.0
+# A source that begins with these lines, after any // comments, is built with a precompiled header.
+PRELUDE = "#include <ck_tile/core.hpp>\n#include <ck_tile/ops/gemm/warp/warp_gemm_dispatcher.hpp>\n"
+_OPENING = re.compile(rf"(?://.*\n|\n)*{re.escape(PRELUDE)}")
 
 _FLAGS = (
     "--genco",
@@ -36,6 +41,14 @@ _FLAGS = (
 )
 _LOG_LINES = 8
 _LOG_COLUMNS = 240
+
+
+class _Rejected(Exception):
+    """hipcc failed, with this log."""
+
+
+def _front_end(*options: str) -> list[str]:
+    return [word for option in options for word in ("-Xclang", option)]
 
 
 @dataclass(frozen=True)
@@ -75,22 +88,60 @@ class Toolchain:
         self, source: str, arch: str, *, flags: Sequence[str] = (), time_limit: float = TIME_LIMIT_SECONDS
     ) -> bytes:
         """Builds `source` into an unbundled code object. Paths in `flags` must be absolute."""
-        start = time.perf_counter()
         try:
-            with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
-                scratch = Path(folder)
-                path, output = scratch / "kernel.hip", scratch / "kernel.co"
-                path.write_text(source, encoding="utf-8")
-                words = self._words(arch, [*flags, f"-ffile-prefix-map={scratch}/="], path, output)
-                result = hipcc.run(words, scratch, time_limit)
-                if result.returncode:
-                    raise self._failure(source, arch, flags, result.stdout.replace(f"{scratch}/", ""))
-                binary = output.read_bytes()
+            header = self._precompiled_prelude(arch, flags, time_limit) if _OPENING.match(source) else None
+            if header:
+                with contextlib.suppress(_Rejected):
+                    return self._build(source, arch, [*flags, *_front_end("-include-pch", str(header))], time_limit)
+            binary = self._build(source, arch, flags, time_limit)
+            if header:  # the source is sound, so the header was damaged, or a system header has changed under it
+                with contextlib.suppress(OSError):
+                    header.unlink()
+            return binary
+        except _Rejected as rejection:
+            raise self._failure(source, arch, flags, str(rejection)) from None
         except OSError as cause:
             raise ToolchainError(f"could not run hipcc: {cause}") from cause
-        log.debug("%s", result.stdout)
-        log.info("hipcc built %s in %.2f s", arch, time.perf_counter() - start)
-        return binary
+
+    def _build(self, source: str, arch: str, flags: Sequence[str], time_limit: float) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
+            scratch = Path(folder)
+            path, output = scratch / "kernel.hip", scratch / "kernel.co"
+            path.write_text(source, encoding="utf-8")
+            self._run(arch, [*flags, f"-ffile-prefix-map={scratch}/="], path, output, time_limit)
+            return output.read_bytes()
+
+    def _precompiled_prelude(self, arch: str, flags: Sequence[str], time_limit: float) -> Path | None:
+        """Parsing CK is most of a small kernel's build, so it is done once for each target and set of flags."""
+        from filelock import FileLock
+
+        key = repr((PRELUDE, self.identity, self.hipcc.path, self.ck_root, list(flags)))
+        folder = self.home / "precompiled" / f"{arch}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+        source, header, partial = folder / "prelude.hip", folder / "prelude.pch", folder / "prelude.partial"
+        if header.exists():
+            return header
+        try:
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / "lock"):
+                if not header.exists():
+                    source.write_text(PRELUDE)  # stays: clang looks for it whenever it loads the header
+                    emit = ["-S", "-fpch-instantiate-templates", *_front_end("-emit-pch", "-fno-pch-timestamp")]
+                    self._run(arch, [*flags, *emit], source, partial, time_limit)
+                    partial.replace(header)
+        except (OSError, _Rejected) as cause:
+            log.info("building without a precompiled header: %s", cause)
+            return None
+        return header
+
+    def _run(self, arch: str, flags: Sequence[str], source: Path, output: Path, time_limit: float) -> None:
+        start = time.perf_counter()
+        result = hipcc.run(self._words(arch, flags, source, output), source.parent, time_limit)
+        messages = result.stdout.replace(f"{source.parent}/", "")
+        if result.returncode:
+            raise _Rejected(messages)
+        log.debug("%s", messages)
+        log.info("hipcc built %s for %s in %.2f s", source.name, arch, time.perf_counter() - start)
 
     def _words(self, arch: str, flags: Sequence[str], source: Path, output: Path) -> list[str]:
         target = [f"--offload-arch={arch}", f"-I{self.ck_root / 'include'}"]
