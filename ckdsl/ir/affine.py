@@ -1,0 +1,172 @@
+"""What is known about i32 values: linear forms, bounds and divisors.
+
+Signed overflow is an error in the language, so these treat i32 as the integers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from ckdsl.ir.host import OPERATIONS, Expr
+from ckdsl.ir.nodes import Value
+from ckdsl.ir.types import I32, Shape
+
+PROOF_DEPTH = 5
+
+
+@dataclass(frozen=True)
+class Linear:
+    """constant + sum(factor * scalar) + sum(step * position along a tile axis)."""
+
+    constant: int = 0
+    scalars: Mapping[Value, int] = field(default_factory=dict)
+    steps: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.scalars and not self.steps
+
+    def __add__(self, other: Linear | int) -> Linear:
+        if isinstance(other, int):
+            return Linear(self.constant + other, self.scalars, self.steps)
+        scalars = {v: self.scalars.get(v, 0) + other.scalars.get(v, 0) for v in {**self.scalars, **other.scalars}}
+        steps = {d: self.steps.get(d, 0) + other.steps.get(d, 0) for d in {**self.steps, **other.steps}}
+        return Linear(
+            self.constant + other.constant,
+            {value: factor for value, factor in scalars.items() if factor},
+            {dim: step for dim, step in steps.items() if step},
+        )
+
+    def __mul__(self, by: int) -> Linear:
+        if by == 0:
+            return Linear()
+        scalars = {value: factor * by for value, factor in self.scalars.items()}
+        return Linear(self.constant * by, scalars, {dim: step * by for dim, step in self.steps.items()})
+
+    def __sub__(self, other: Linear | int) -> Linear:
+        return self + other * -1
+
+    def least(self, shape: Shape) -> Linear:
+        """The smallest element of a tile of this shape."""
+        return Linear(
+            self.constant + sum(min(0, step * (shape[d] - 1)) for d, step in self.steps.items()), self.scalars
+        )
+
+
+_known: WeakKeyDictionary[Value, Linear | None] = WeakKeyDictionary()
+
+
+def linear(value: Value) -> Linear | None:
+    """The value as a linear form, if it is one. An i32 scalar always is: at worst, of itself."""
+    if value.dtype is not I32:
+        return None
+    if value not in _known:
+        _known[value] = _decompose(value)
+    found = _known[value]
+    return Linear(0, {value: 1}) if found is None and not value.shape else found
+
+
+def scalar(value: Value) -> Linear:
+    form = linear(value)
+    assert form is not None and not value.shape
+    return form
+
+
+def _decompose(value: Value) -> Linear | None:
+    op = value.op
+    if op.code == "const":
+        return Linear(op.attrs["value"])
+    if op.code == "arange":
+        return Linear(steps={0: 1} if value.shape[0] > 1 else {})
+    if op.code not in ("add", "sub", "mul", "neg", "broadcast"):
+        return None
+    match op.code, [linear(operand) for operand in op.operands]:
+        case "add", [Linear() as a, Linear() as b]:
+            return a + b
+        case "sub", [Linear() as a, Linear() as b]:
+            return a - b
+        case "neg", [Linear() as a]:
+            return a * -1
+        case "mul", [Linear() as a, Linear() as b] if a.is_constant or b.is_constant:
+            return b * a.constant if a.is_constant else a * b.constant
+        case "broadcast", [Linear() as a]:
+            return Linear(a.constant, a.scalars, {op.attrs["dims"][dim]: step for dim, step in a.steps.items()})
+    return None
+
+
+def is_nonnegative(form: Linear, depth: int = PROOF_DEPTH) -> bool:
+    """Whether a scalar form is provably at least zero, by putting bounds in place of its terms."""
+    if not form.scalars:
+        return form.constant >= 0
+    if depth == 0 or len(form.scalars) > PROOF_DEPTH:
+        return False
+    for value, factor in form.scalars.items():
+        rest = form - Linear(0, {value: factor})
+        for cases in _bounds(value, factor < 0, depth - 1):
+            if all(is_nonnegative(rest + bound * factor, depth - 1) for bound in cases):
+                return True
+    return False
+
+
+def _bounds(value: Value, upper: bool, depth: int) -> Iterator[list[Linear]]:
+    """Lists of forms. In each list, at least one bounds the value."""
+    op = value.op
+    if op.code == "cell" or (op.code == "for" and value is op.blocks[0].args[0]):
+        yield [scalar(op.operands[0]) - 1 if upper else Linear()]
+    elif op.code == "param" and op.attrs["size"] and not upper:
+        yield [Linear()]
+    elif op.code in ("minimum", "maximum"):
+        sides = [scalar(operand) for operand in op.operands]
+        yield from ([side] for side in sides) if upper == (op.code == "minimum") else [sides]
+    elif op.code == "mod" and (op.operands[1].constant or 0) > 0:
+        yield [Linear(op.operands[1].constant - 1 if upper else 0)]
+    elif op.code in ("mul", "floordiv", "mod") and not upper:
+        if all(is_nonnegative(scalar(operand), depth) for operand in op.operands):
+            yield [Linear()]
+
+
+def at_most(a: Value, b: Value) -> bool:
+    return is_nonnegative(scalar(b) - scalar(a))
+
+
+def is_never_negative(value: Value) -> bool:
+    form = linear(value)
+    return form is not None and is_nonnegative(form.least(value.shape))
+
+
+def divisor(value: Value, sizes: Mapping[str, int], depth: int = PROOF_DEPTH) -> int:
+    """A number that divides an i32 scalar, given one for some sizes. Zero means that the scalar is zero."""
+
+    def of_term(term: Value) -> int:
+        op = term.op
+        if op.code == "param":
+            return sizes.get(op.attrs["name"], 1)
+        if depth == 0 or op.code not in ("mul", "minimum", "maximum", "where"):
+            return 1
+        parts = [divisor(operand, sizes, depth - 1) for operand in op.operands[-2:]]
+        return math.prod(parts) if op.code == "mul" else math.gcd(*parts)
+
+    form = scalar(value)
+    return math.gcd(form.constant, *(factor * of_term(term) for term, factor in form.scalars.items()))
+
+
+def host_expression(value: Value) -> Expr | None:
+    """The scalar as the host would compute it, if it depends on sizes and scalar arguments alone."""
+    op = value.op
+    if op.code in ("const", "param"):
+        return op.attrs["value" if op.code == "const" else "name"]  # type: ignore[no-any-return]
+    if value.shape or (op.code not in OPERATIONS and op.code != "cast"):
+        return None
+    operands = [host_expression(operand) for operand in op.operands]
+    if any(operand is None for operand in operands):
+        return None
+    if op.code == "cast":
+        source = op.operands[0].dtype
+        widens = source.is_integer and (
+            value.dtype.is_float or (value.dtype.kind == "signed" and value.dtype.size == 8)
+        )
+        return operands[0] if widens else None
+    return (op.code, *operands)

@@ -1,0 +1,286 @@
+"""Makes IR. Folds constants, shares equal operations and keeps tiles as small as it can while it does so."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ckdsl.errors import Span
+from ckdsl.ir import affine, numerics
+from ckdsl.ir.access import Index, flatten
+from ckdsl.ir.host import Expr, Number
+from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.opcodes import OPCODES, compute
+from ckdsl.ir.signature import Tensor
+from ckdsl.ir.types import BOOL, F32, I32, DType, Shape, Type
+
+if TYPE_CHECKING:
+    from ckdsl.layout.registers import Layout
+
+Dims = tuple[int | None, ...]
+
+
+class Builder:
+    """Appends operations to a function. Its callers have checked types and shapes; the verifier holds them to it."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.block = function.body
+        self.span: Span | None = function.span
+        self._shared: ChainMap[Hashable, Value] = ChainMap()
+
+    # Operations as given.
+
+    def emit(self, code: str, operands: Sequence[Value] = (), types: Sequence[Type] = (), **attrs: Any) -> Op:
+        op = Op(code, list(operands), attrs, self.span)
+        op.results = [Value(type_, op) for type_ in types]
+        self.block.ops.append(op)
+        return op
+
+    def value(
+        self, code: str, operands: Sequence[Value], type_: Type, layout: Layout | None = None, **attrs: Any
+    ) -> Value:
+        """An operation with one result. A pure one that is already in scope is reused."""
+        reads_shared = code != "view" and any(operand.type.shared for operand in operands)
+        reusable = OPCODES[code].effect == "none" and not reads_shared
+        # repr keeps 0.0 apart from -0.0, and equal to itself when NaN.
+        key = (code, *operands, type_, layout, repr(attrs) if code == "const" else tuple(attrs.items()))
+        if reusable and key in self._shared:
+            return self._shared[key]
+        result = self.emit(code, operands, [type_], **attrs).result
+        result.layout = layout
+        if reusable:
+            self._shared[key] = result
+        return result
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        outer = self.block, self._shared
+        self.block, self._shared = block, self._shared.new_child()
+        try:
+            yield block
+        finally:
+            self.block, self._shared = outer
+
+    def loop(self, trips: Value, initial: Sequence[Value], name: str) -> Op:
+        """A `for` with an empty block, to be filled `inside` and given its yields."""
+        op = self.emit("for", [trips, *initial], [value.type for value in initial], name=name)
+        carried = [Value(value.type, op, value.name, value.layout) for value in initial]
+        op.blocks = [Block([Value(Type(I32), op), *carried])]
+        for result, value in zip(op.results, initial, strict=True):
+            result.name, result.layout = value.name, value.layout
+        return op
+
+    def branch(self, condition: Value, then: Block, otherwise: Block) -> Op:
+        """An `if` over two blocks that were filled `inside`, and that yield values of the same types."""
+        op = self.emit("if", [condition], [value.type for value in then.yields])
+        op.blocks = [then, otherwise]
+        for result, value in zip(op.results, then.yields, strict=True):
+            result.layout = value.layout
+        return op
+
+    # Leaves.
+
+    def const(self, number: Number, dtype: DType = I32) -> Value:
+        if dtype.is_float:
+            with np.errstate(over="ignore"):
+                number = float(numerics.cast(np.array(float(number), np.float32), dtype))
+        return self.value("const", [], Type(dtype), value=dtype.numpy.type(number).item())
+
+    def param(self, name: str) -> Value:
+        scalars = self.function.signature.scalars
+        dtype = scalars[name].dtype if name in scalars else I32
+        return self.value("param", [], Type(dtype), name=name, size=name not in scalars)
+
+    def cell(self, axis: int, count: Value) -> Value:
+        return self.value("cell", [count], Type(I32), axis=axis)
+
+    def arange(self, extent: int) -> Value:
+        return self.value("arange", [], Type(I32, (extent,)))
+
+    def host(self, expr: Expr) -> Value:
+        """An i32 host expression, such as the extent of a tensor's axis."""
+        if isinstance(expr, tuple):
+            return self.apply(expr[0], *map(self.host, expr[1:]))
+        return self.param(expr) if isinstance(expr, str) else self.const(expr, BOOL if isinstance(expr, bool) else I32)
+
+    def linear(self, form: affine.Linear) -> Value:
+        """The scalar part of a linear form."""
+        total = self.const(0)
+        for term, factor in sorted(form.scalars.items(), key=lambda item: item[1] < 0):
+            total = self.apply("add" if factor > 0 else "sub", total, self.apply("mul", term, abs(factor)))
+        return self.apply("add" if form.constant > 0 else "sub", total, abs(form.constant))
+
+    # Elementwise operations.
+
+    def apply(self, code: str, *arguments: Value | Number, to: DType | None = None) -> Value:
+        """An elementwise operation on scalars and tiles of one shape. A number takes its neighbour's type."""
+        typed = [argument for argument in arguments[code == "where" :] if isinstance(argument, Value)]
+        dtype = typed[0].dtype if typed else I32
+        operands = [x if isinstance(x, Value) else self.const(x, dtype) for x in arguments]
+        result = Type(to or (BOOL if OPCODES[code].compares else dtype), max(x.shape for x in operands))
+        operands = [x.op.operands[0] if _is_splat(x) else x for x in operands]
+        if (simpler := self._fold(code, operands, result) or self._before_broadcast(code, operands, result)) is None:
+            return self.value(code, operands, result)
+        return simpler if simpler.shape == result.shape else self.broadcast(simpler, result.shape)
+
+    def cast(self, value: Value, to: DType) -> Value:
+        if value.dtype is to:
+            return value
+        if F32 not in (value.dtype, to) and (value.dtype.is_narrow or to.is_narrow):
+            value = self.cast(value, F32)
+        return self.apply("cast", value, to=to)
+
+    def cdiv(self, a: Value, b: Value | int) -> Value:
+        """a / b rounded up."""
+        divisor = b if isinstance(b, Value) else self.const(b, a.dtype)
+        if (divisor.constant or 0) > 0:
+            return self.apply("floordiv", self.apply("add", a, divisor.constant - 1), divisor)
+        inexact = self.cast(self.apply("ne", self.apply("mod", a, divisor), 0), a.dtype)
+        return self.apply("add", self.apply("floordiv", a, divisor), inexact)
+
+    def _fold(self, code: str, operands: list[Value], result: Type) -> Value | None:
+        numbers = [operand.constant for operand in operands]
+        if None not in numbers:
+            return self._fold_numbers(code, operands, result.dtype)
+        if code == "where":
+            return None if numbers[0] is None else operands[1 if numbers[0] else 2]
+        if len(operands) != 2:
+            return None
+        (a, b), dtype = operands, operands[0].dtype
+        # Adding 0.0 is no identity, as it loses the sign of -0.0.
+        identity = _IDENTITY.get(code) if dtype.is_integer or code in ("mul", "div") else None
+        if dtype is BOOL and code in ("and", "or"):
+            identity = code == "and"
+            if (not identity) in numbers:
+                return self.const(not identity, BOOL)
+        if identity is not None and numbers[1] == identity:
+            return a
+        if identity is not None and numbers[0] == identity and code in ("add", "mul", "and", "or"):
+            return b
+        return self._fold_linear(code, a, b) if dtype is I32 and not result.shape else None
+
+    def _fold_numbers(self, code: str, operands: list[Value], to: DType) -> Value | None:
+        if code in ("floordiv", "mod") and operands[1].constant == 0:
+            return None  # left for the interpreter to report, as is signed overflow
+        with np.errstate(all="ignore"):
+            number = np.asarray(compute(code, [np.array(x.constant, x.dtype.numpy) for x in operands], to)).item()
+        if to.kind == "signed" and code in ("add", "sub", "mul", "neg"):
+            if number != compute(code, [np.array(x.constant, object) for x in operands], to):
+                return None
+        elif to.is_float and not np.isfinite(number) and (code == "bitcast" or to.size == 1):
+            return None  # a constant would lose the exact bits
+        return self.const(number, to)
+
+    def _fold_linear(self, code: str, a: Value, b: Value) -> Value | None:
+        left, right = affine.scalar(a), affine.scalar(b)
+        if code in ("add", "sub", "mul"):
+            if code == "mul":
+                return self.const(0) if 0 in (a.constant, b.constant) else None
+            form = left + right if code == "add" else left - right
+            return self.const(form.constant) if form.is_constant and abs(form.constant) < 2**31 else None
+        if code in ("minimum", "maximum"):
+            for low, high in ((a, b), (b, a)):
+                if affine.at_most(low, high):
+                    return low if code == "minimum" else high
+        if code in ("lt", "le") and affine.is_nonnegative(right - left - (code == "lt")):
+            return self.const(True, BOOL)
+        return None
+
+    def _before_broadcast(self, code: str, operands: list[Value], result: Type) -> Value | None:
+        """Where no operand varies along some axis, computes without that axis and broadcasts afterwards."""
+        tiles = [operand for operand in operands if operand.shape]
+        if any(tile.op.code != "broadcast" for tile in tiles):
+            return None
+        kept = sorted({dim for tile in tiles for dim in tile.op.attrs["dims"] if dim is not None})
+        if len(kept) == len(result.shape):
+            return None
+        shape = tuple(result.shape[dim] for dim in kept)
+
+        def narrow(tile: Value) -> Value:
+            dims = tuple(None if dim is None else kept.index(dim) for dim in tile.op.attrs["dims"])
+            return self.broadcast(tile.op.operands[0], shape, dims)
+
+        small = self.apply(code, *(narrow(x) if x.shape else x for x in operands), to=result.dtype)
+        return self.broadcast(small, result.shape, tuple(kept))
+
+    # Rearranging.
+
+    def broadcast(self, value: Value, shape: Shape, dims: Dims | None = None) -> Value:
+        """Sends the value's axis i to axis dims[i]: by default, as numpy broadcasts. Also transposes and squeezes."""
+        if dims is None:
+            dims = tuple(range(len(shape) - len(value.shape), len(shape)))
+        if value.op.code == "broadcast" and "placement" not in value.op.attrs:
+            dims = tuple(None if dim is None else dims[dim] for dim in value.op.attrs["dims"])
+            value = value.op.operands[0]
+        dims = tuple(None if extent == 1 else dim for dim, extent in zip(dims, value.shape, strict=True))
+        if shape == value.shape and all(dim in (axis, None) for axis, dim in enumerate(dims)):
+            return value
+        return self.value("broadcast", [value], Type(value.dtype, shape), dims=dims)
+
+    def transpose(self, value: Value) -> Value:
+        return self.broadcast(value, value.shape[::-1], tuple(reversed(range(len(value.shape)))))
+
+    def reshape(self, value: Value, shape: Shape) -> Value:
+        long_axes = [axis for axis, extent in enumerate(shape) if extent != 1]
+        if [shape[axis] for axis in long_axes] != [extent for extent in value.shape if extent != 1]:
+            return self.value("reshape", [value], Type(value.dtype, shape))
+        return self.broadcast(value, shape, tuple(None if n == 1 else long_axes.pop(0) for n in value.shape))
+
+    def concat(self, values: Sequence[Value], axis: int) -> Value:
+        """Joins tiles, of which some but not all may be empty."""
+        values = [value for value in values if value.shape[axis]]
+        if len(values) == 1:
+            return values[0]
+        first = values[0].shape
+        shape = (*first[:axis], sum(value.shape[axis] for value in values), *first[axis + 1 :])
+        return self.value("concat", values, Type(values[0].dtype, shape), axis=axis)
+
+    def reduce(self, combine: str, value: Value, axis: int) -> Value:
+        shape = value.shape[:axis] + value.shape[axis + 1 :]
+        if value.shape[axis] == 1:
+            return self.reshape(value, shape)
+        return self.value("reduce", [value], Type(value.dtype, shape), axis=axis, combine=combine)
+
+    def dot(self, a: Value, b: Value, c: Value | None = None) -> Value:
+        shape = (a.shape[0], b.shape[1])
+        return self.value("dot", [a, b, c or self.broadcast(self.const(0, F32), shape)], Type(F32, shape))
+
+    # Accesses.
+
+    def load(self, tensor: Tensor, indices: Sequence[Index], shape: Shape, fill: Value | None = None) -> Value:
+        leading = [fill or self.const(0, tensor.dtype)]
+        return self.access("load", leading, indices, [Type(tensor.dtype, shape)], tensor=tensor).result
+
+    def store(self, code: str, tensor: Tensor, indices: Sequence[Index], value: Value) -> None:
+        """A `store` or an `atomic_add`."""
+        self.access(code, [value], indices, [], tensor=tensor)
+
+    def extract(self, value: Value, indices: Sequence[Index], shape: Shape) -> Value:
+        return self.access("extract", [value], indices, [Type(value.dtype, shape)]).result
+
+    def access(
+        self, code: str, leading: Sequence[Value], indices: Sequence[Index], types: Sequence[Type], **attrs: Any
+    ) -> Op:
+        operands, axes = flatten([self._as_slice(index) for index in indices])
+        return self.emit(code, [*leading, *operands], types, axes=axes, **attrs)
+
+    def _as_slice(self, index: Index) -> Index:
+        """Turns a gather by `start + step * arange(n)` into the slice that it is."""
+        form = affine.linear(index.offset) if index.gathers and index.dim is None else None
+        if form is None or len(form.steps) > 1:
+            return index
+        dim, step = next(iter(form.steps.items()), (None, 0))
+        return replace(index, offset=self.linear(form), dim=dim, step=step)
+
+
+_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floordiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
+
+
+def _is_splat(value: Value) -> bool:
+    return value.op.code == "broadcast" and not value.op.operands[0].shape

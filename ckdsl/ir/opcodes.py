@@ -1,0 +1,144 @@
+"""The table of operations: what each takes, what it means and what it touches.
+
+An `access` is a run of trailing operands with the attribute `axes`; see `ckdsl.ir.access`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ckdsl.ir import numerics
+from ckdsl.ir.nodes import Op
+from ckdsl.ir.types import BOOL, DTYPES, F32, DType
+
+ANY = frozenset(DTYPES.values())
+FLOAT = frozenset({F32})
+INTEGER = frozenset(t for t in ANY if t.is_integer)
+NUMBER = INTEGER | FLOAT
+BITS = INTEGER | {BOOL}
+
+
+@dataclass(frozen=True)
+class Opcode:
+    meaning: str
+    # "none": a function of its operands. "reads": may be dropped, but not merged or moved. "writes": must stay.
+    effect: Literal["none", "reads", "writes"] = "none"
+    # Elementwise operations only. Their operands are scalars, or tiles of the result's shape.
+    arity: int = 0
+    accepts: frozenset[DType] = ANY
+    numpy: Callable[..., Any] | None = None
+    compares: bool = False
+
+    @property
+    def elementwise(self) -> bool:
+        return self.arity > 0
+
+
+def _unary(meaning: str, accepts: frozenset[DType], numpy: Callable[..., Any]) -> Opcode:
+    return Opcode(meaning, arity=1, accepts=accepts, numpy=numpy)
+
+
+def _binary(meaning: str, accepts: frozenset[DType], numpy: Callable[..., Any]) -> Opcode:
+    return Opcode(meaning, arity=2, accepts=accepts, numpy=numpy)
+
+
+def _comparison(meaning: str, numpy: Callable[..., Any]) -> Opcode:
+    return Opcode(meaning, arity=2, accepts=NUMBER | {BOOL}, numpy=numpy, compares=True)
+
+
+OPCODES: dict[str, Opcode] = {
+    # Leaves.
+    "const": Opcode("{value}: a scalar"),
+    "param": Opcode("{name, size}: a scalar argument, or with `size` a run-time dimension"),
+    "cell": Opcode("(count){axis}: this grid cell's position along an axis, from 0 to count - 1"),
+    "arange": Opcode("0, 1, 2, ... as an i32 tile of one axis"),
+    # Elementwise.
+    "add": _binary("a + b", NUMBER, np.add),
+    "sub": _binary("a - b", NUMBER, np.subtract),
+    "mul": _binary("a * b", NUMBER, np.multiply),
+    "div": _binary("a / b", FLOAT, np.divide),
+    "floordiv": _binary("a // b, rounding down", INTEGER, np.floor_divide),
+    "mod": _binary("a % b, with the sign of b", INTEGER, np.mod),
+    "maximum": _binary("the larger; a NaN loses to a number", NUMBER, np.fmax),
+    "minimum": _binary("the smaller; a NaN loses to a number", NUMBER, np.fmin),
+    "and": _binary("a & b", BITS, np.bitwise_and),
+    "or": _binary("a | b", BITS, np.bitwise_or),
+    "xor": _binary("a ^ b", BITS, np.bitwise_xor),
+    "shl": _binary("a << (b modulo the width)", INTEGER, numerics.shift_left),
+    "shr": _binary("a >> (b modulo the width)", INTEGER, numerics.shift_right),
+    "lt": _comparison("a < b", np.less),
+    "le": _comparison("a <= b", np.less_equal),
+    "eq": _comparison("a == b", np.equal),
+    "ne": _comparison("a != b", np.not_equal),
+    "not": _unary("~a", BITS, np.invert),
+    "neg": _unary("-a", NUMBER, np.negative),
+    "abs": _unary("|a|", NUMBER, np.abs),
+    "exp": _unary("e ** a", FLOAT, np.exp),
+    "exp2": _unary("2 ** a", FLOAT, np.exp2),
+    "log": _unary("the natural logarithm", FLOAT, np.log),
+    "log2": _unary("the binary logarithm", FLOAT, np.log2),
+    "tanh": _unary("the hyperbolic tangent", FLOAT, np.tanh),
+    "erf": _unary("the error function", FLOAT, numerics.erf),
+    "sin": _unary("the sine", FLOAT, np.sin),
+    "cos": _unary("the cosine", FLOAT, np.cos),
+    "sqrt": _unary("the square root", FLOAT, np.sqrt),
+    "rsqrt": _unary("1 / sqrt(a)", FLOAT, numerics.rsqrt),
+    "floor": _unary("a rounded down", FLOAT, np.floor),
+    "ceil": _unary("a rounded up", FLOAT, np.ceil),
+    "where": Opcode("(condition, a, b)", arity=3, numpy=np.where),
+    "cast": Opcode("a in the result's type; a narrow float converts only to and from f32", arity=1),
+    "bitcast": Opcode("a's bits in the result's type, which has the same size", arity=1),
+    # Rearranging.
+    "broadcast": Opcode("(a){dims}: a's axis i becomes the result's axis dims[i]; None drops an axis of extent 1"),
+    "reshape": Opcode("(a): the same elements in row-major order"),
+    "concat": Opcode("(a, b, ...){axis}"),
+    "extract": Opcode("(a, access): elements of a tile or a shared tile; zero outside", "reads"),
+    "pad": Opcode("(a): a, extended with zeros to the result's shape"),
+    "reduce": Opcode("(a){axis, combine}: the axis folded away by the binary operation `combine`"),
+    "dot": Opcode("(a, b, c): a @ b + c in f32; once scheduled, by {instruction}, and a and b may be shared"),
+    # Global memory.
+    "load": Opcode("(fill, access){tensor}", "reads"),
+    "store": Opcode("(a, access){tensor}", "writes"),
+    "atomic_add": Opcode("(a, access){tensor}", "writes"),
+    # Control. Conditions and trip counts are scalars, so a whole workgroup always takes the same path.
+    "for": Opcode("(trips, initial...){name}: its block takes (trip, carried...) and yields the next carried values"),
+    "if": Opcode("(condition): two blocks, which yield its results"),
+    "return": Opcode("ends this grid cell", "writes"),
+    "assert": Opcode("(condition){message}: every element is true", "writes"),
+    # After layout inference.
+    "permute": Opcode("(a, b, ...){sources}: register r is the register sources[r] = (operand, register)"),
+    "view": Opcode("(slot){buffer, dims, origin, ahead}: a part of one stage of a buffer; see ckdsl.ir.views"),
+    "read": Opcode("(view): shared memory to registers", "reads"),
+    "write": Opcode("(view, a): registers to shared memory", "writes"),
+    "copy": Opcode("(view, when, access){tensor, engine}: starts a copy from global to shared memory", "writes"),
+    "wait": Opcode("(view){engine, pending}: the copy into the view has landed", "writes"),
+    "barrier": Opcode("{tensors}: orders the waves' shared accesses, and with `tensors` their global ones", "writes"),
+    "roles": Opcode("two blocks that run side by side: the producer wave's, and that of all other waves"),
+    "acquire": Opcode("(view): the producer waits until the stage is free", "writes"),
+    "release": Opcode("(view): this wave is done with the stage", "writes"),
+}
+
+TENSOR_WRITES = ("store", "atomic_add")
+
+
+def is_elementwise(op: Op) -> bool:
+    return OPCODES[op.code].elementwise
+
+
+def must_stay(op: Op) -> bool:
+    return any(OPCODES[inner.code].effect == "writes" for inner in op.walk())
+
+
+def compute(code: str, operands: list[Any], to: DType) -> Any:
+    """An elementwise operation on numpy data."""
+    if code == "cast":
+        return numerics.cast(operands[0], to)
+    if code == "bitcast":
+        return np.asarray(operands[0]).view(to.numpy)
+    function = OPCODES[code].numpy
+    assert function is not None
+    return function(*operands)

@@ -1,0 +1,104 @@
+"""IR as text, for people and for cache keys."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from ckdsl.ir import host
+from ckdsl.ir.access import Index, indices_of, leading_operands
+from ckdsl.ir.nodes import Block, Function, Op, Value
+
+if TYPE_CHECKING:
+    from ckdsl.layout.registers import Layout
+
+_INLINE = ("const", "param", "view")
+_HIDDEN_ATTRS = ("axes", "tensor", "name")
+
+
+def to_text(function: Function) -> str:
+    return _Printer().function(function)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.names: dict[Value, str] = {}
+        self.taken: Counter[str] = Counter()
+        self.layouts: dict[Layout, str] = {}
+        self.lines: list[str] = []
+
+    def function(self, function: Function) -> str:
+        signature = function.signature
+        head = [f"kernel {function.name}"]
+        for tensor in signature.tensors.values():
+            fill = "" if tensor.fill is None else f" = {tensor.fill}"
+            head.append(
+                f"  {tensor.role} {tensor.name}: {tensor.dtype}[{', '.join(map(host.show, tensor.shape))}]{fill}"
+            )
+        head += [f"  scalar {scalar.name}: {scalar.dtype}" for scalar in signature.scalars.values()]
+        head += [f"  require {host.show(requirement.condition)}" for requirement in signature.requirements]
+        head.append(f"  grid {', '.join(map(host.show, signature.grid)) or 1}")
+        for buffer in function.buffers():
+            place = f"bytes {buffer.offset} to {buffer.offset + buffer.bytes}"
+            head.append(
+                f"  buffer {buffer}: {buffer.stages} x {buffer.dtype}{list(buffer.shape)}, {place}, {buffer.layout}"
+            )
+        self.block(function.body, 1)
+        head += [f"  layout {name}: {layout}" for layout, name in self.layouts.items()]
+        return "\n".join([*head, "", *self.lines, ""])
+
+    def block(self, block: Block, depth: int) -> None:
+        for op in block.ops:
+            if op.code in _INLINE:
+                continue
+            results = f"{', '.join(map(self.define, op.results))} = " if op.results else ""
+            line = f"{'  ' * depth}{results}{self.operation(op)}"
+            self.lines.append(f"{line:<99} # line {op.span.line}" if op.span else line)
+            headings = {"if": ["", "else"], "roles": ["producer", "consumers"]}.get(op.code, [""] * len(op.blocks))
+            for heading, inner in zip(headings, op.blocks, strict=True):
+                if heading and (inner.ops or inner.yields):
+                    self.lines.append(f"{'  ' * depth}{heading}:")
+                self.block(inner, depth + 1)
+        if block.yields:
+            self.lines.append(f"{'  ' * depth}yield {', '.join(map(self.use, block.yields))}")
+
+    def operation(self, op: Op) -> str:
+        if op.code == "for":
+            trip, *carried = op.blocks[0].args
+            state = [f", {self.name(arg)} = {self.use(x)}" for arg, x in zip(carried, op.operands[1:], strict=True)]
+            return f"for {self.name(trip)} < {self.use(op.operands[0])} over {op.attrs['name']}{''.join(state)}:"
+        parts = [self.use(value) for value in leading_operands(op)]
+        if "axes" in op.attrs:
+            source = op.attrs["tensor"].name if "tensor" in op.attrs else parts.pop(0)
+            parts.append(f"{source}[{', '.join(map(self.index, indices_of(op)))}]")
+        parts += [f"{key}={value}" for key, value in op.attrs.items() if key not in _HIDDEN_ATTRS]
+        return f"{op.code} {', '.join(parts)}".rstrip() + (":" if op.blocks else "")
+
+    def index(self, index: Index) -> str:
+        along = "" if index.dim is None else f" + {'' if index.step == 1 else f'{index.step}*'}axis{index.dim}"
+        return f"{self.use(index.offset)}{along} in {self.use(index.lo)}..{self.use(index.hi)}"
+
+    def name(self, value: Value) -> str:
+        if value not in self.names:
+            stem = value.name or ""
+            count = self.taken[stem]
+            self.taken[stem] += 1
+            self.names[value] = f"%{stem}{'.' if stem and count else ''}{count if count or not stem else ''}"
+        return self.names[value]
+
+    def define(self, value: Value) -> str:
+        layout = f" {self.layouts.setdefault(value.layout, f'L{len(self.layouts)}')}" if value.layout else ""
+        return f"{self.name(value)}: {value.type}{layout}"
+
+    def use(self, value: Value) -> str:
+        op = value.op
+        if op.code == "const":
+            return repr(op.attrs["value"])
+        if op.code == "param":
+            return str(op.attrs["name"])
+        if op.code != "view":
+            return self.name(value)
+        buffer, dims = op.attrs["buffer"], op.attrs["dims"]
+        slot = f"[{self.use(op.operands[0])}]" if buffer.stages > 1 else ""
+        origin = f"+{list(op.attrs['origin'])}" if any(op.attrs["origin"]) else ""
+        return f"{buffer}{slot}{origin}{'.T' if dims == (1, 0) else ''}"

@@ -1,0 +1,91 @@
+"""Element types and tile types."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+Data = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    kind: Literal["bool", "signed", "unsigned", "float"]
+    numpy: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def is_narrow(self) -> bool:
+        """Narrow floats are stored, selected and multiplied by `dot`; all other arithmetic on them goes through f32."""
+        return self.is_float and self.size < 4
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return named, (self.name,)
+
+
+BOOL = DType("bool", "bool", np.dtype(np.bool_))
+I32 = DType("i32", "signed", np.dtype(np.int32))
+I64 = DType("i64", "signed", np.dtype(np.int64))
+U8 = DType("u8", "unsigned", np.dtype(np.uint8))
+U32 = DType("u32", "unsigned", np.dtype(np.uint32))
+U64 = DType("u64", "unsigned", np.dtype(np.uint64))
+F32 = DType("f32", "float", np.dtype(np.float32))
+F16 = DType("f16", "float", np.dtype(np.float16))
+BF16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16))
+E4M3 = DType("e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn))
+E4M3FNUZ = DType("e4m3fnuz", "float", np.dtype(ml_dtypes.float8_e4m3fnuz))
+E5M2 = DType("e5m2", "float", np.dtype(ml_dtypes.float8_e5m2))
+E5M2FNUZ = DType("e5m2fnuz", "float", np.dtype(ml_dtypes.float8_e5m2fnuz))
+
+DTYPES = {t.name: t for t in (BOOL, I32, I64, U8, U32, U64, F32, F16, BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ)}
+FROM_NUMPY = {t.numpy: t for t in DTYPES.values()}
+
+
+def named(name: str) -> DType:
+    return DTYPES[name]
+
+
+@dataclass(frozen=True)
+class Type:
+    """A tile in registers, or with `shared` a reference to one in shared memory. A scalar has no axes."""
+
+    dtype: DType
+    shape: Shape = ()
+    shared: bool = False
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        extents = f"[{', '.join(map(str, self.shape))}]" if self.shape else ""
+        return f"{'&' if self.shared else ''}{self.dtype}{extents}"
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return cdiv(a, multiple) * multiple

@@ -1,0 +1,86 @@
+"""Stride and alignment variants: what a build may assume about each tensor.
+
+A tensor is *dense* along its last or second-to-last axis, or else *general*. A dense tensor has stride 1 along that
+axis; its address, its other strides and that axis's extent (unless it is a constant) are multiples of 16 bytes; rows
+of one tile do not overlap; and no tile spans 2 GiB. Nothing is assumed about a general tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ckdsl.ir.access import accessed, indices_of
+from ckdsl.ir.nodes import Function
+from ckdsl.ir.signature import Signature, Tensor
+from ckdsl.ir.types import round_up
+
+VECTOR_BYTES = 16
+# Layouts pad a tile, and its padding has addresses too.
+PADDING_ALLOWANCE = 256
+
+# For each tensor, its dense axis, or None if it is general.
+Variant = Mapping[str, int | None]
+
+
+def usual_variant(signature: Signature) -> Variant:
+    """The variant of contiguous arrays with round sizes."""
+
+    def dense_axis(tensor: Tensor) -> int | None:
+        if not tensor.shape:
+            return None
+        last = tensor.shape[-1]
+        ragged_rows = len(tensor.shape) > 1 and isinstance(last, int) and last * tensor.dtype.size % VECTOR_BYTES
+        return None if ragged_rows else len(tensor.shape) - 1
+
+    return {name: dense_axis(tensor) for name, tensor in signature.tensors.items()}
+
+
+def size_divisors(signature: Signature, variant: Variant) -> dict[str, int]:
+    """What the variant guarantees to divide each run-time size."""
+    divisors: dict[str, int] = {}
+    for name, tensor in signature.tensors.items():
+        if (axis := variant[name]) is not None and isinstance(size := tensor.shape[axis], str):
+            divisors[size] = math.lcm(divisors.get(size, 1), VECTOR_BYTES // tensor.dtype.size)
+    return divisors
+
+
+class Classifier:
+    """Picks the variant of a call's tensors."""
+
+    def __init__(self, function: Function) -> None:
+        # For each tensor that is accessed in tiles, how far one tile reaches along each of its axes.
+        self._reach: dict[str, list[int]] = {}
+        for op in function.body.walk():
+            if "tensor" in op.attrs and (shape := accessed(op).shape):
+                reach = self._reach.setdefault(op.attrs["tensor"].name, [0] * len(op.attrs["axes"]))
+                for axis, index in enumerate(indices_of(op)):
+                    if index.dim is not None:
+                        reach[axis] = max(reach[axis], abs(index.step) * (2 * shape[index.dim] + PADDING_ALLOWANCE))
+
+    def classify(
+        self, tensor: Tensor, address: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> tuple[int | None, tuple[int, ...]]:
+        """The tensor's dense axis or None, and the strides to pass to the kernel. Strides count elements."""
+        reach, vector = self._reach.get(tensor.name), VECTOR_BYTES // tensor.dtype.size
+        if reach is None or (address % VECTOR_BYTES and 0 not in shape):
+            return None, tuple(strides)
+        for axis in reversed(range(len(shape))[-2:]):
+            # No address depends on the stride of a unit axis or of an empty tensor, so lengths alone change nothing.
+            pitch = round_up(max(shape[axis], 1), vector)
+            chosen = [
+                stride if extent > 1 and 0 not in shape else 1 if other == axis else pitch
+                for other, (extent, stride) in enumerate(zip(shape, strides, strict=True))
+            ]
+            others = [(chosen[other], reach[other]) for other in range(len(shape)) if other != axis]
+            if (
+                chosen[axis] == 1
+                and (isinstance(tensor.shape[axis], int) or shape[axis] % vector == 0)
+                and all(stride % vector == 0 and stride >= (shape[axis] if span else 0) for stride, span in others)
+                and sum(stride * span for stride, span in zip(chosen, reach, strict=True)) * tensor.dtype.size < 2**31
+            ):
+                return axis, tuple(chosen)
+        return None, tuple(strides)
+
+    def usual(self, signature: Signature) -> Variant:
+        return {name: axis if name in self._reach else None for name, axis in usual_variant(signature).items()}

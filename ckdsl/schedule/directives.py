@@ -1,0 +1,43 @@
+"""What a schedule asks for, once inheritance and the target's sections are resolved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+from ckdsl.errors import Span
+
+T = TypeVar("T")
+MAX_STAGES = 8
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`kt in shared, async, stages 2 over j, slices 4`"""
+
+    name: str
+    space: Literal["registers", "shared"]
+    asynchronous: bool = False
+    stages: int = 1
+    over: str | None = None
+    slices: int = 1
+    span: Span | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    value: T
+    span: Span | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Whatever is left unsaid, the compiler chooses."""
+
+    name: str = "automatic"
+    constants: Mapping[str, Setting[Any]] = field(default_factory=dict)  # `BM = 64`, for constants marked `tune`
+    placements: Mapping[tuple[str, str], Placement] = field(default_factory=dict)  # keyed as Function.bindings is
+    waves: Setting[int] | None = None  # `waves 8`
+    matrix: Setting[int] | None = None  # `matrix 16`: rows of the matrix instruction
+    producer: Setting[bool] | None = None  # `producer on`, `producer off`
