@@ -21,7 +21,8 @@ import platformdirs
 from ckdsl.backends.ck import hipcc
 from ckdsl.backends.ck.hipcc import Hipcc
 from ckdsl.backends.ck.install import CK, HIP, Part, install
-from ckdsl.errors import CompilerBug, ToolchainError
+from ckdsl.backends.reproducer import rejected
+from ckdsl.errors import ToolchainError
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,6 @@ _FLAGS = (
     "-fuse-cuid=none",  # with the next, keeps the names of scratch folders out of the binary
     "-ffile-compilation-dir=.",
 )
-_LOG_LINES = 8
-_LOG_COLUMNS = 240
 
 
 class _Rejected(Exception):
@@ -151,14 +150,13 @@ class Toolchain:
     def _failure(self, source: str, arch: str, flags: Sequence[str], output: str) -> Exception:
         if "No space left on device" in output:
             return ToolchainError(f"hipcc ran out of disk space in {tempfile.gettempdir()}")
-        folder = Path(tempfile.mkdtemp(prefix="ckdsl-bug-"))
-        (folder / "kernel.hip").write_text(source, encoding="utf-8")
-        (folder / "hipcc.log").write_text(output, encoding="utf-8")
-        (folder / "build.sh").write_text(f"{self.command(arch, flags=flags, source=folder / 'kernel.hip')}\n")
-        lines = output.splitlines()
-        first_error = next((index for index, line in enumerate(lines) if "error" in line), 0)
-        head = "\n".join(line[:_LOG_COLUMNS] for line in lines[first_error : first_error + _LOG_LINES])
-        return CompilerBug(f"hipcc rejected the code generated for {arch}:\n{head}\nreproducer saved in {folder}")
+        return rejected(
+            f"hipcc rejected the code generated for {arch}",
+            "kernel.hip",
+            source,
+            output,
+            lambda path: self.command(arch, flags=flags, source=path),
+        )
 
 
 @functools.cache
