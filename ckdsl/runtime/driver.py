@@ -1,0 +1,286 @@
+"""One GPU, NVIDIA's or AMD's: loading, launching, memory and timing. Streams and addresses are plain integers."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ckdsl.errors import CompilerBug, DeviceError
+from ckdsl.runtime.gpu_api import CUDA, HIP, Api, Vendor
+
+log = logging.getLogger(__name__)
+
+_EVENT_DISABLE_TIMING = 2
+_TENSOR_MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Function:
+    """A loaded kernel. It stays loaded, because queued work or a captured graph may still name it."""
+
+    name: str
+    handle: Any
+    binary: bytes = field(repr=False)  # HIP may read it again later
+    # The stretch of the argument buffer that the parameters fill. HIP does not say.
+    parameters: range | None
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceMemory:
+    """An allocation that is freed when it is collected, after the device has finished its queued work."""
+
+    address: int
+    nbytes: int
+
+
+class _LaunchOptions(ctypes.Structure):
+    """A launch's `extra` list, and after its end the size that it points to."""
+
+    _fields_ = (
+        ("buffer_tag", ctypes.c_size_t),
+        ("buffer", ctypes.c_char_p),
+        ("size_tag", ctypes.c_size_t),
+        ("size_address", ctypes.c_size_t),
+        ("end", ctypes.c_size_t),
+        ("size", ctypes.c_size_t),
+    )
+
+
+class Driver:
+    """Works in the device's primary context, as torch does, and leaves each thread's current device as it was."""
+
+    def __init__(self, vendor: Vendor, ordinal: int = 0) -> None:
+        self.vendor = vendor
+        self.ordinal = ordinal
+        self._api = api = Api(vendor)
+        api.Init(0)
+        if not 0 <= ordinal < (count := api.DeviceGetCount()):
+            raise DeviceError(f"there is no device {ordinal} among {count}")
+        self.name: str
+        self.arch: str
+        self.multiprocessors: int
+        if vendor is CUDA:
+            device = api.DeviceGet(ordinal)
+            major, minor, self.multiprocessors = (
+                api.DeviceGetAttribute(api.bindings.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
+                for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+            )
+            self.arch = f"sm_{major}{minor}"
+            self.name = api.DeviceGetName(256, device).partition(b"\0")[0].decode()
+        else:
+            properties = api.GetDeviceProperties(ordinal)
+            self.arch = properties.gcnArchName.partition(":")[0]  # gfx942:sramecc+:xnack-
+            self.name = properties.name
+            self.multiprocessors = properties.multiProcessorCount
+
+    def __repr__(self) -> str:
+        return f"<{self.vendor.name} device {self.ordinal}: {self.name}, {self.arch}>"
+
+    def load(self, binary: bytes, kernel_name: str, shared_bytes: int = 0) -> Function:
+        """Loads a cubin or code object whose kernel will be launched with up to `shared_bytes` of dynamic memory."""
+        with self._current() as api:
+            handle = api.ModuleGetFunction(api.ModuleLoadData(binary), kernel_name.encode())
+            if self.vendor is HIP:
+                return Function(kernel_name, handle, binary, None)
+            limit = api.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            api.FuncSetAttribute(handle, limit, shared_bytes)
+            return Function(kernel_name, handle, binary, self._parameter_extent(handle))
+
+    def launch(
+        self,
+        function: Function,
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared_bytes: int,
+        params: bytes,
+        stream: int = 0,
+    ) -> None:
+        """Queues a kernel. `params` holds its arguments as a C struct would, with any tensor maps first.
+
+        ptxas aligns a parameter by its address in the constant bank, where the buffer starts at 0x210. A leading
+        64-byte-aligned parameter therefore shifts the rest by 48 bytes, which is done here; a later one cannot be.
+        """
+        if (extent := function.parameters) is not None:
+            if not 0 <= len(params) - len(extent) < 8:
+                raise CompilerBug(f"{function.name} takes {len(extent)} bytes of arguments, not {len(params)}")
+            params = bytes(extent.start) + params[: len(extent)]
+        if 0 in grid:
+            return
+        options = _LaunchOptions(1, params, 2, 0, self.vendor.end_of_launch_options, len(params))
+        options.size_address = ctypes.addressof(options) + _LaunchOptions.size.offset
+        extra = ctypes.addressof(options) if params else 0
+        with self._current() as api:
+            api.LaunchKernel(function.handle, *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes, stream, 0, extra)
+
+    def allocate(self, nbytes: int) -> DeviceMemory:
+        with self._current() as api:
+            memory = DeviceMemory(int(api.MemAlloc(max(nbytes, 1))), nbytes)
+        weakref.finalize(memory, self._free, memory.address).atexit = False
+        return memory
+
+    def upload(self, address: int, source: bytes | np.ndarray, stream: int = 0) -> None:
+        """Copies `source` in C order, after the stream's earlier work. Returns when the copy is done."""
+        host = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else np.ascontiguousarray(source)
+        if host.nbytes:
+            with self._current() as api:
+                api.MemcpyHtoDAsync(address, host.ctypes.data, host.nbytes, stream)
+                api.StreamSynchronize(stream)
+
+    def download(self, address: int, out: np.ndarray, stream: int = 0) -> None:
+        """Fills `out` in C order, after the stream's earlier work. Returns when the copy is done."""
+        host = out if out.flags.c_contiguous and out.flags.writeable else np.empty(out.shape, out.dtype)
+        if host.nbytes:
+            with self._current() as api:
+                api.MemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, stream)
+                api.StreamSynchronize(stream)
+        if host is not out:
+            out[...] = host
+
+    def fill(self, address: int, pattern: bytes, count: int, stream: int = 0) -> None:
+        """Queues writing `count` copies of a pattern of 1, 2, 4 or 8 bytes."""
+        if len(pattern) not in (1, 2, 4, 8):
+            raise CompilerBug(f"cannot fill memory with a pattern of {len(pattern)} bytes")
+        if count == 0:
+            return
+        if len(pattern) < 8:
+            value = int.from_bytes(pattern, "little", signed=self.vendor.signed_memset and len(pattern) == 4)
+            with self._current() as api:
+                getattr(api, f"MemsetD{8 * len(pattern)}Async")(address, value, count, stream)
+        elif pattern[:4] == pattern[4:]:
+            self.fill(address, pattern[:4], 2 * count, stream)
+        else:  # no memset is this wide: write one copy, then keep doubling what is there
+            self.fill(address, pattern[:4], 1, stream)
+            self.fill(address + 4, pattern[4:], 1, stream)
+            with self._current() as api:
+                for done in (1 << step for step in range((count - 1).bit_length())):
+                    api.MemcpyDtoDAsync(address + 8 * done, address, 8 * min(done, count - done), stream)
+
+    def synchronize(self, stream: int = 0) -> None:
+        with self._current() as api:
+            api.StreamSynchronize(stream)
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes the stream `later` wait for the work now queued on `earlier`. The host does not wait."""
+        with self._current() as api, self._event(_EVENT_DISABLE_TIMING) as event:
+            api.EventRecord(event, earlier)
+            api.StreamWaitEvent(later, event, 0)
+
+    def time(self, work: Callable[[], object], stream: int = 0) -> float:
+        """The seconds that the device spends on what `work()` queues on `stream`."""
+        with self._current() as api, self._event() as start, self._event() as end:
+            api.EventRecord(start, stream)
+            work()
+            api.EventRecord(end, stream)
+            api.EventSynchronize(end)
+            return float(api.EventElapsedTime(start, end)) / 1000
+
+    def tensor_map(
+        self,
+        address: int,
+        element_bytes: int,
+        dims: Sequence[int],
+        strides_bytes: Sequence[int],
+        box: Sequence[int],
+        swizzle_bytes: int,
+    ) -> bytes:
+        """A TMA descriptor that reads zeros outside `dims`. Axes go innermost first, and the first has no stride."""
+        if self.vendor is not CUDA:
+            raise DeviceError(f"{self.arch} has no tensor maps")
+        if not len(dims) == len(box) == len(strides_bytes) + 1:
+            raise CompilerBug(f"a tensor map cannot have dims {dims}, strides {strides_bytes} and box {box}")
+        with self._current() as api:
+            cuda = api.bindings
+            swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
+            descriptor = api.TensorMapEncodeTiled(
+                cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"],
+                len(dims),
+                address,
+                [cuda.cuuint64_t(size) for size in dims],
+                [cuda.cuuint64_t(stride) for stride in strides_bytes or [0]],  # an empty list would pass NULL
+                [cuda.cuuint32_t(size) for size in box],
+                [cuda.cuuint32_t(1)] * len(dims),
+                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        return ctypes.string_at(descriptor.getPtr(), _TENSOR_MAP_BYTES)
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        """Made on first use: it takes time and device memory that merely asking for `arch` should not."""
+        return (
+            self._api.DevicePrimaryCtxRetain(self._api.DeviceGet(self.ordinal)) if self.vendor is CUDA else self.ordinal
+        )
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[Api]:
+        previous = self._api.CtxGetCurrent()
+        if int(previous) == int(self._context):
+            yield self._api
+            return
+        self._api.CtxSetCurrent(self._context)
+        try:
+            yield self._api
+        finally:
+            self._api.CtxSetCurrent(previous)
+
+    @contextlib.contextmanager
+    def _event(self, flags: int = 0) -> Iterator[Any]:
+        event = self._api.EventCreate(flags)
+        try:
+            yield event
+        finally:
+            with contextlib.suppress(DeviceError):  # after a fault every call fails, and the first error says most
+                self._api.EventDestroy(event)
+
+    def _parameter_extent(self, handle: Any) -> range:
+        spans = []
+        with contextlib.suppress(DeviceError):  # CUDA's way of saying that there are no more
+            for index in itertools.count():
+                spans.append(self._api.FuncGetParamInfo(handle, index))
+        return range(spans[0][0], sum(spans[-1])) if spans else range(0)
+
+    def _free(self, address: int) -> None:
+        try:
+            with self._current() as api:
+                api.CtxSynchronize()
+                api.MemFree(address)
+        except DeviceError as error:  # nobody can catch it here, and the next call will meet the same fault
+            log.debug("could not free device memory: %s", error)
+
+
+def find_gpu(ordinal: int = 0) -> Driver | None:
+    """The machine's GPU of that ordinal, or None if it has no bindings, no driver or no such device."""
+    found = _search(ordinal)
+    return found if isinstance(found, Driver) else None
+
+
+def require_gpu(ordinal: int = 0) -> Driver:
+    """As `find_gpu`, but raises an error that says why each vendor's GPU is out of reach."""
+    found = _search(ordinal)
+    if isinstance(found, Driver):
+        return found
+    error = DeviceError("no GPU was found")
+    error.notes.extend(found)
+    raise error
+
+
+@functools.cache
+def _search(ordinal: int) -> Driver | list[str]:
+    reasons = []
+    for vendor in (CUDA, HIP):
+        try:
+            return Driver(vendor, ordinal)
+        except DeviceError as error:
+            reasons.append(f"{vendor.name}: {error.message}")
+    return reasons

@@ -1,0 +1,71 @@
+"""Where CUDA's driver API and HIP differ. Both bindings return `(status, *values)` from every call."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from ckdsl.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Vendor:
+    name: str
+    bindings: str
+    extra: str
+    prefix: str
+    renamed: dict[str, str]  # calls go by CUDA's names without the prefix; these are the exceptions
+    end_of_launch_options: int
+    signed_memset: bool
+
+
+CUDA = Vendor("CUDA", "cuda.bindings.driver", "cuda", "cu", {}, end_of_launch_options=0, signed_memset=False)
+HIP = Vendor(
+    "HIP",
+    "rocm.bindings.hip",
+    "rocm",
+    "hip",
+    {
+        # HIP has deprecated contexts: a device's ordinal stands for its primary context.
+        "CtxGetCurrent": "GetDevice",
+        "CtxSetCurrent": "SetDevice",
+        "CtxSynchronize": "DeviceSynchronize",
+        "DeviceGetCount": "GetDeviceCount",
+        "EventCreate": "EventCreateWithFlags",
+        "LaunchKernel": "ModuleLaunchKernel",
+        "MemAlloc": "Malloc",
+        "MemFree": "Free",
+    },
+    end_of_launch_options=3,
+    signed_memset=True,
+)
+
+
+class Api:
+    """A vendor's calls, which return their values or raise: `api.MemAlloc(n)` is cuMemAlloc or hipMalloc."""
+
+    def __init__(self, vendor: Vendor) -> None:
+        self.vendor = vendor
+        try:
+            self.bindings: ModuleType = importlib.import_module(vendor.bindings)
+        except ImportError as cause:
+            raise DeviceError(f"ckdsl's `{vendor.extra}` extra is not installed") from cause
+
+    def __getattr__(self, call: str) -> Callable[..., Any]:
+        name = self.vendor.prefix + self.vendor.renamed.get(call, call)
+        function = getattr(self.bindings, name)
+
+        def checked(*arguments: object) -> Any:
+            try:
+                status, *values = function(*arguments)
+            except (RuntimeError, OverflowError) as cause:  # no such library or symbol; an integer out of range
+                raise DeviceError(f"{name} failed: {cause}") from cause
+            if status:
+                raise DeviceError(f"{name} failed with {status.name}")
+            return values[0] if len(values) == 1 else values
+
+        setattr(self, call, checked)
+        return checked
