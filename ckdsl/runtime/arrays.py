@@ -1,0 +1,203 @@
+"""One description for every array that a kernel is given or returns, whichever library owns it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ckdsl.errors import ArgumentError
+from ckdsl.runtime import dlpack
+from ckdsl.runtime.driver import Driver, require_gpu
+from ckdsl.runtime.gpu_api import CUDA
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements; any sign
+    address: int  # of the element whose indices are all 0
+    gpu: int | None  # the device's ordinal, or None on the host
+    writable: bool
+    owner: object = field(repr=False, compare=False)  # keeps the memory alive
+
+
+def describe(obj: object, stream: int = 0) -> Array:
+    """Describes `obj` in place, for use on `stream`: nothing is copied, and the host does not wait."""
+    if isinstance(obj, np.ndarray | np.generic):
+        array = _describe_numpy(np.asarray(obj))
+    elif _is_plain_torch(obj, stream):
+        array = _describe_torch(obj)
+    elif hasattr(obj, "__dlpack__"):
+        array = _describe_dlpack(obj, stream)
+    else:
+        raise ArgumentError(f"expected a numpy array or an array with DLPack, not {type(obj).__name__}")
+    if array.address % array.dtype.alignment and 0 not in array.shape:
+        raise ArgumentError(f"its {array.dtype} data is not aligned to {array.dtype.alignment} bytes; pass a copy")
+    return array
+
+
+def as_numpy(array: Array) -> np.ndarray:
+    """A view of a host array's memory."""
+    if array.gpu is not None:
+        raise ArgumentError(f"the array is on GPU {array.gpu}, not in host memory")
+    if 0 in array.shape:  # its address may be null, which numpy refuses
+        return np.empty(array.shape, array.dtype)
+    return _unsigned_view(array).view(array.dtype)
+
+
+def current_stream(obj: Any) -> int:
+    """The stream that the library of `obj` is queueing its work on, or 0, the default stream."""
+    if torch := _library_of(obj, "torch", "Tensor"):
+        # torch.cuda.current_stream() wraps this in an object, which costs as much as a launch.
+        return int(torch._C._cuda_getCurrentRawStream(obj.get_device())) if obj.is_cuda else 0
+    if cupy := _library_of(obj, "cupy", "ndarray"):
+        return int(cupy.cuda.get_current_stream(obj.device.id).ptr)
+    return 0
+
+
+def empty_like_kind(example: Any, shape: Sequence[int], dtype: npt.DTypeLike) -> Any:
+    """An uninitialised C-order array from the library of `example` if it can be, and on the same device."""
+    shape, dtype = tuple(shape), np.dtype(dtype)
+    if torch := _library_of(example, "torch", "Tensor"):
+        return torch.empty(shape, dtype=getattr(torch, _name(dtype)), device=example.device)
+    if cupy := _library_of(example, "cupy", "ndarray"):
+        with example.device:
+            return cupy.empty(shape, dtype)
+    if not isinstance(example, np.ndarray | np.generic):
+        device_type, ordinal = example.__dlpack_device__()
+        if device_type in dlpack.GPU_DEVICES:
+            return DeviceArray(require_gpu(ordinal), shape, dtype)
+    return np.empty(shape, dtype)
+
+
+class DeviceArray:
+    """A C-order GPU array, written on the default stream, that any library can take over with `from_dlpack`."""
+
+    def __init__(self, driver: Driver, shape: Sequence[int], dtype: npt.DTypeLike) -> None:
+        self.shape = tuple(shape)
+        self.dtype = np.dtype(dtype)
+        self._driver = driver
+        self._memory = driver.allocate(math.prod(self.shape) * self.dtype.itemsize)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, gpu={self._driver.ordinal})"
+
+    def to_numpy(self) -> np.ndarray:
+        """A copy on the host."""
+        host = np.empty(self.shape, self.dtype)
+        self._driver.download(self._memory.address, host)
+        return host
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA if self._driver.vendor is CUDA else dlpack.ROCM, self._driver.ordinal
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is only exported in place; to_numpy() copies it to the host")
+        if stream is not None and stream > 1:  # 0 and 1 are the default stream, and -1 asks for no ordering
+            self._driver.order(0, stream)
+        # numpy makes the capsule, never touching the data, and we correct its device and type. Its deleter is
+        # written in C, and so is safe on any thread and at exit, where a ctypes callback is not.
+        memory = self._memory
+        array = Array(self.dtype, self.shape, _c_strides(self.shape), memory.address, None, True, memory)
+        capsule = _unsigned_view(array).__dlpack__(max_version=max_version)
+        tensor, _ = dlpack.read(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        tensor.code = dlpack.CODES[self.dtype]
+        return capsule
+
+
+def _describe_numpy(array: np.ndarray) -> Array:
+    dtype, size = array.dtype, array.itemsize
+    if not dtype.isnative:
+        raise ArgumentError(f"its bytes are swapped ({dtype.str}); convert it with astype('={dtype.str[1:]}')")
+    if dtype not in dlpack.CODES:
+        raise ArgumentError(f"unsupported element type {dtype}")
+    # numpy gives any stride at all to an axis that is never stepped along.
+    if array.size and any(step % size and extent > 1 for step, extent in zip(array.strides, array.shape, strict=True)):
+        raise ArgumentError(f"its strides of {array.strides} bytes are not whole {dtype} elements; pass a copy")
+    strides = tuple([step // size for step in array.strides])
+    return Array(dtype, array.shape, strides, array.ctypes.data, None, array.flags.writeable, array)
+
+
+def _is_plain_torch(obj: Any, stream: int) -> bool:
+    """Whether to ask torch directly. Its DLPack export is slower, and refuses parameters and other devices' tensors."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(obj) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    if obj.layout is not torch.strided or obj.is_nested or obj.is_neg():
+        raise ArgumentError("sparse, nested and lazily negated torch tensors are not supported")
+    return bool(obj.is_cpu or (obj.is_cuda and current_stream(obj) == stream))
+
+
+def _describe_torch(tensor: Any) -> Array:
+    gpu = tensor.get_device() if tensor.is_cuda else None
+    return Array(_torch_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.data_ptr(), gpu, True, tensor)
+
+
+def _describe_dlpack(obj: Any, stream: int) -> Array:
+    try:
+        device_type, ordinal = obj.__dlpack_device__()
+        if device_type not in dlpack.HOST_DEVICES + dlpack.GPU_DEVICES:
+            raise ArgumentError(f"it is on DLPack device type {int(device_type)}, which is not the CPU, CUDA or ROCm")
+        capsule = dlpack.request(obj, device_type, stream)
+    except (BufferError, RuntimeError, ValueError) as cause:
+        raise ArgumentError(f"it cannot be shared through DLPack: {cause}") from cause
+    tensor, writable = dlpack.read(capsule)
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _c_strides(shape)
+    gpu = ordinal if device_type in dlpack.GPU_DEVICES else None
+    return Array(tensor.dtype, shape, strides, tensor.data + tensor.byte_offset, gpu, writable, capsule)
+
+
+def _library_of(obj: object, module: str, array_class: str) -> Any:
+    """The module, if `obj` is one of its arrays. Whoever made such an array has already imported it."""
+    library = sys.modules.get(module)
+    return library if library and isinstance(obj, getattr(library, array_class)) else None
+
+
+@functools.cache
+def _name(dtype: np.dtype) -> str:
+    """torch and numpy name their types alike, but numpy takes microseconds to say so."""
+    return dtype.name
+
+
+@functools.cache
+def _torch_dtype(torch_dtype: object) -> np.dtype:
+    for dtype in dlpack.CODES:
+        if str(torch_dtype) == f"torch.{dtype.name}":
+            return dtype
+    raise ArgumentError(f"unsupported element type {torch_dtype}")
+
+
+def _c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _unsigned_view(array: Array) -> np.ndarray:
+    """The memory as unsigned integers, since numpy's array interface cannot name bf16 or fp8."""
+    size = array.dtype.itemsize
+    interface = {
+        "version": 3,
+        "typestr": f"=u{size}",
+        "shape": array.shape,
+        "strides": tuple(step * size for step in array.strides),
+        "data": (array.address, not array.writable),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array.owner))
