@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 from ckdsl.ir.host import OPERATIONS, Expr
 from ckdsl.ir.nodes import Value
@@ -56,16 +55,13 @@ class Linear:
         )
 
 
-_known: WeakKeyDictionary[Value, Linear | None] = WeakKeyDictionary()
-
-
 def linear(value: Value) -> Linear | None:
     """The value as a linear form, if it is one. An i32 scalar always is: at worst, of itself."""
     if value.dtype is not I32:
         return None
-    if value not in _known:
-        _known[value] = _decompose(value)
-    found = _known[value]
+    if "linear" not in value.facts:
+        value.facts["linear"] = _decompose(value)
+    found: Linear | None = value.facts["linear"]
     return Linear(0, {value: 1}) if found is None and not value.shape else found
 
 
@@ -124,8 +120,8 @@ def _bounds(value: Value, upper: bool, depth: int) -> Iterator[list[Linear]]:
     elif op.code == "mod" and (op.operands[1].constant or 0) > 0:
         yield [Linear(op.operands[1].constant - 1 if upper else 0)]
     elif op.code in ("mul", "floordiv", "mod") and not upper:
-        if all(is_nonnegative(scalar(operand), depth) for operand in op.operands):
-            yield [Linear()]
+        signs = (is_nonnegative(scalar(operand), depth) for operand in op.operands)
+        yield from [[Linear()]] if all(signs) else []
 
 
 def at_most(a: Value, b: Value) -> bool:

@@ -22,6 +22,7 @@ class Value:
     op: Op  # the operation that gives it, or whose block takes it as an argument
     name: str | None = None  # the user's name for it
     layout: Layout | None = None  # set on every register tile by layout inference
+    facts: dict[str, Any] = field(default_factory=dict)  # what analyses have worked out, so that each does it once
 
     @property
     def dtype(self) -> DType:
