@@ -71,7 +71,7 @@ class Driver:
         if vendor is CUDA:
             device = api.DeviceGet(ordinal)
             major, minor, self.multiprocessors = (
-                api.DeviceGetAttribute(api.bindings.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
+                api.DeviceGetAttribute(getattr(api.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
                 for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
             )
             self.arch = f"sm_{major}{minor}"
@@ -201,7 +201,7 @@ class Driver:
             cuda = api.bindings
             swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
             descriptor = api.TensorMapEncodeTiled(
-                cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"],
+                getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"),
                 len(dims),
                 address,
                 [cuda.cuuint64_t(size) for size in dims],
@@ -209,7 +209,7 @@ class Driver:
                 [cuda.cuuint32_t(size) for size in box],
                 [cuda.cuuint32_t(1)] * len(dims),
                 cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+                getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
                 cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
