@@ -95,7 +95,8 @@ def _run(*command: str | Path, cwd: Path) -> subprocess.CompletedProcess[str]:
         raise ToolchainError(f"{words[0]} did not finish in {_FETCH_SECONDS} s") from None
 
 
-def _conda_install(packages: Sequence[str], part: Part, scratch: Path, *, dependencies: bool) -> Path:
+def conda_install(packages: Sequence[str], part: Part, scratch: Path, *, dependencies: bool) -> Path:
+    """Installs conda-forge's `packages`, at the part's version, into a prefix under `scratch`."""
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
@@ -132,14 +133,14 @@ def _conda_install(packages: Sequence[str], part: Part, scratch: Path, *, depend
 
 
 def _fetch_llvm(part: Part, scratch: Path) -> Path:
-    prefix = _conda_install(["clangxx", "lld", "llvm-tools"], part, scratch, dependencies=True)
+    prefix = conda_install(["clangxx", "lld", "llvm-tools"], part, scratch, dependencies=True)
     for driver in ("clang", "clang++"):  # Debian's hipcc calls them by the names of Debian's own clang
         (prefix / "bin" / f"{driver}-17").symlink_to(driver)
     return prefix
 
 
 def _fetch_device_libs(part: Part, scratch: Path) -> Path:
-    return _conda_install(["rocm-device-libs"], part, scratch, dependencies=False)
+    return conda_install(["rocm-device-libs"], part, scratch, dependencies=False)
 
 
 def _apt_sources(scratch: Path) -> str:
@@ -163,6 +164,9 @@ def _fetch_hip(part: Part, scratch: Path) -> Path:
     (scratch / "sources.list").write_text(_apt_sources(scratch))
     for folder in ("lists/partial", "cache", "empty"):
         (scratch / folder).mkdir(parents=True)
+    # The system's hooks are about its own package lists, which this leaves alone.
+    hooks = ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success")
+    (scratch / "apt.conf").write_text("".join(f"#clear APT::Update::{hook};\n" for hook in hooks))
     settings = {
         "Dir::Etc::SourceList": scratch / "sources.list",
         "Dir::Etc::SourceParts": scratch / "empty",
@@ -170,14 +174,19 @@ def _fetch_hip(part: Part, scratch: Path) -> Path:
         "Dir::Cache": scratch / "cache",
         "Acquire::Languages": "none",
     }
-    apt = ["apt-get", *(word for name, value in settings.items() for word in ("-o", f"{name}={value}"))]
+    apt = [
+        "apt-get",
+        "-c",
+        "apt.conf",
+        *(word for name, value in settings.items() for word in ("-o", f"{name}={value}")),
+    ]
     # A third party's repository fails to update, and does no harm: the download says whether any mirror served.
     try:
         complaints = _run(*apt, "update", cwd=scratch).stderr
     except ToolchainError as failure:
         complaints = failure.message
     try:
-        _run(*apt, "download", "hipcc", "libamdhip64-dev", cwd=scratch)
+        _run(*apt, "download", f"hipcc={part.version}*", f"libamdhip64-dev={part.version}*", cwd=scratch)
     except ToolchainError as failure:
         raise ToolchainError(f"{failure.message}\n{complaints}".strip()) from None
     for package in scratch.glob("*.deb"):
