@@ -1,5 +1,9 @@
 """Runs AMD code objects on the CPU, instruction by instruction, and checks them for hazards."""
 
 from ckdsl.backends.emulator.code_object import Argument, CodeObject, KernelInfo
+from ckdsl.backends.emulator.faults import Fault, Kind, Trap
+from ckdsl.backends.emulator.launcher import launch
+from ckdsl.backends.emulator.report import Report
+from ckdsl.backends.emulator.syntax import Instruction
 
-__all__ = ["Argument", "CodeObject", "KernelInfo"]
+__all__ = ["Argument", "CodeObject", "Fault", "Instruction", "KernelInfo", "Kind", "Report", "Trap", "launch"]

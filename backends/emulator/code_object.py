@@ -12,15 +12,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgpack
+import msgpack  # type: ignore[import-untyped]
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import NoteSection, SymbolTableSection
 
+from ckdsl.backends.emulator.syntax import Instruction, parse_listing
 from ckdsl.errors import ArgumentError, ToolchainError, did_you_mean
 
-_METADATA_NOTE = 32  # NT_AMDGPU_METADATA
 _RELOCATION_ABS64 = 3
 _RELOCATION_RELATIVE64 = 13
 _DISASSEMBLY_SECONDS = 120
@@ -113,6 +113,10 @@ class CodeObject:
         """The text that llvm-objdump prints. This is the only part that needs the toolchain."""
         return self._disassembly
 
+    def instructions(self) -> tuple[Instruction, ...]:
+        """Every line of the disassembly, in order of address."""
+        return self._instructions
+
     def relocations(self) -> list[tuple[int, int]]:
         """Where the image holds pointers to itself: pairs of (place, address pointed to)."""
         found = []
@@ -127,6 +131,10 @@ class CodeObject:
                     symbol = symbols.get_symbol(entry["r_info_sym"])
                     found.append((entry["r_offset"], symbol["st_value"] + entry["r_addend"]))
         return found
+
+    @cached_property
+    def _instructions(self) -> tuple[Instruction, ...]:
+        return tuple(parse_listing(self._disassembly))
 
     @cached_property
     def _disassembly(self) -> str:
@@ -153,7 +161,7 @@ class CodeObject:
         for section in self._elf.iter_sections():
             if isinstance(section, NoteSection):
                 for note in section.iter_notes():
-                    if note["n_name"] == "AMDGPU" and note["n_type"] == _METADATA_NOTE:
+                    if note["n_name"] == "AMDGPU":
                         return dict(msgpack.unpackb(note["n_descdata"]))
         raise ValueError("it has no AMDGPU metadata note")
 

@@ -1,0 +1,194 @@
+"""Finds LDS accesses that no wait and barrier put in order.
+
+An access is *finished* once its wave has waited for it, and is then stamped with the number of barriers that the wave
+has signalled. Another wave is safely after it only when it has passed more barriers than that. Each cell of LDS
+remembers its last write and each wave's last read, so the verdict does not depend on the order in which waves are run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from ckdsl.backends.emulator.arrays import Array, alignment, gather, scatter
+from ckdsl.backends.emulator.barriers import NEVER, Barriers
+from ckdsl.backends.emulator.faults import Kind, Reporter
+
+# A cell holds a ticket: an access's serial number, above the wave's place in its workgroup. Zero is no access.
+_WAVE_BITS = 5
+_WAVE_MASK = (1 << _WAVE_BITS) - 1
+_TICKET_BYTES = 4
+
+
+class Mode(Enum):
+    READ = "read"
+    WRITE = "write"
+    DIRECT = "direct load"  # a write that comes from global memory, in order with loads and not with LDS instructions
+    ATOMIC = "atomic update"
+
+
+@dataclass(eq=False)
+class Access:
+    """One execution of one instruction. Its arrays have an entry for each wave of the batch."""
+
+    mode: Mode
+    address: int
+    issued: Array  # barriers signalled before it began
+    finished: Array  # barriers signalled before it finished: NEVER until then, and -1 for waves that took no part
+
+
+@dataclass(frozen=True)
+class _Touch:
+    """The cells that the active lanes of an instruction touch."""
+
+    mode: Mode
+    owners: Array  # each lane's batch row
+    cells: Array  # each lane's first cell
+    width: int  # cells for each lane
+
+
+class RaceDetector:
+    def __init__(self, stride: int, barriers: Barriers, reporter: Reporter) -> None:
+        self._stride = stride
+        self._barriers = barriers
+        self._reporter = reporter
+        self._waves = barriers.waves_per_workgroup
+        self._place = np.arange(len(barriers.passed)) % self._waves
+        # Cells start wide, and are split when an access first needs finer ones.
+        self._cell_bytes = 16
+        cells = len(barriers.passed) // self._waves * stride // self._cell_bytes
+        self._last_write = np.zeros(cells, np.int32)
+        self._last_reads = np.zeros(self._waves * cells, np.int32)  # [wave of the workgroup, cell]
+        self._serial = 0
+        # Accesses that some wave is not yet safely after, oldest first.
+        self._open_reads: dict[int, Access] = {}
+        self._open_writes: dict[int, Access] = {}
+        self._begun: list[Access] = []
+
+    def read(self, owners: Array, offsets: Array, size: int) -> None:
+        touch = self._touch(Mode.READ, owners, offsets, size)
+        self._check(touch, self._last_write, 0, self._open_writes)
+        own_table = self._place[owners] * len(self._last_write)
+        _put(self._last_reads, touch.cells + own_table, self._begin(touch, self._open_reads))
+
+    def atomic(self, owners: Array, offsets: Array, size: int) -> None:
+        touch = self._touch(Mode.ATOMIC, owners, offsets, size)
+        self._check_before_write(touch, None)
+        _put(self._last_write, touch.cells, self._begin(touch, self._open_writes))
+
+    @contextmanager
+    def write(
+        self, owners: Array, offsets: Array, size: int, mode: Mode, differs: Callable[[], Array]
+    ) -> Iterator[None]:
+        """Surrounds a write. `differs` tells which of its bytes are not what LDS holds at that moment.
+
+        Waves that write the same value to one place do not race: replicated tiles are stored that way.
+        """
+        touch = self._touch(mode, owners, offsets, size)
+        self._check_before_write(touch, differs)
+        yield
+        tickets = self._begin(touch, self._open_writes)
+        _put(self._last_write, touch.cells, tickets)
+        if (_get(self._last_write, touch.cells, touch.width) != tickets).any():
+            self._check(touch, self._last_write, 0, self._open_writes, differs)  # waves met within this instruction
+
+    def take_begun(self) -> tuple[Access, ...]:
+        """The accesses that the current instruction began, for the queue in which it waits."""
+        begun = tuple(self._begun)
+        self._begun.clear()
+        return begun
+
+    def finish(self, access: Access, rows: Array) -> None:
+        access.finished[rows] = np.minimum(access.finished[rows], self._barriers.signalled[rows])
+
+    def forget_settled(self) -> None:
+        passed = self._barriers.passed_by_all()
+        for accesses in (self._open_reads, self._open_writes):
+            for serial in [serial for serial, access in accesses.items() if (access.finished < passed).all()]:
+                del accesses[serial]
+
+    def _touch(self, mode: Mode, owners: Array, offsets: Array, size: int) -> _Touch:
+        needed = alignment(offsets, size)
+        if needed < self._cell_bytes:
+            self._last_write = np.repeat(self._last_write, self._cell_bytes // needed)
+            self._last_reads = np.repeat(self._last_reads, self._cell_bytes // needed)
+            self._cell_bytes = needed
+        return _Touch(mode, owners, offsets >> (self._cell_bytes.bit_length() - 1), size // self._cell_bytes)
+
+    def _begin(self, touch: _Touch, accesses: dict[int, Access]) -> Array:
+        finished = np.full(len(self._place), -1)
+        finished[touch.owners] = NEVER
+        self._serial += 1
+        access = Access(touch.mode, self._reporter.address, self._barriers.signalled.copy(), finished)
+        accesses[self._serial] = access
+        self._begun.append(access)
+        tickets = (self._place + (self._serial << _WAVE_BITS)).astype(np.int32)
+        return np.repeat(tickets[touch.owners], touch.width).reshape(-1, touch.width)
+
+    def _check_before_write(self, touch: _Touch, differs: Callable[[], Array] | None) -> None:
+        self._check(touch, self._last_write, 0, self._open_writes, differs)
+        for wave in range(self._waves):
+            self._check(touch, self._last_reads, wave * len(self._last_write), self._open_reads)
+
+    def _check(
+        self,
+        touch: _Touch,
+        table: Array,
+        start: int,
+        accesses: dict[int, Access],
+        differs: Callable[[], Array] | None = None,
+    ) -> None:
+        if not accesses:
+            return
+        tickets = _get(table[start:], touch.cells, touch.width)
+        oldest = next(iter(accesses)) << _WAVE_BITS
+        if tickets.max() < oldest:
+            return
+        suspect = tickets >= oldest
+        if differs is not None:
+            suspect &= differs().reshape(*tickets.shape, -1).any(axis=2)
+        lanes, parts = np.nonzero(suspect)
+        tickets = tickets[lanes, parts]
+        serials = tickets >> _WAVE_BITS
+        for serial in np.unique(serials).tolist():
+            if serial in accesses:
+                chosen = serials == serial
+                cells = touch.cells[lanes[chosen]] + parts[chosen]
+                self._judge(touch.mode, touch.owners[lanes[chosen]], cells, accesses[serial], tickets[chosen])
+
+    def _judge(self, mode: Mode, rows: Array, cells: Array, earlier: Access, tickets: Array) -> None:
+        if mode is earlier.mode is Mode.ATOMIC:
+            return
+        earlier_rows = rows - self._place[rows] + (tickets & _WAVE_MASK)
+        finished = earlier.finished[earlier_rows]
+        passed = self._barriers.passed[rows]
+        own = earlier_rows == rows
+        # A wave's own accesses stay in order unless they travel in different queues.
+        overtakes = (mode is Mode.DIRECT) != (earlier.mode is Mode.DIRECT)
+        unordered = np.where(own, overtakes & (finished == NEVER), finished >= passed)
+        no_barrier = unordered & ~own & (earlier.issued[earlier_rows] >= passed)
+        no_wait = unordered & ~no_barrier
+        late_read = earlier.mode is Mode.READ
+        for found, kind, reason in (
+            (no_barrier, Kind.LDS_RACE, "with no barrier between them"),
+            (no_wait & ~own, Kind.UNFINISHED_READ if late_read else Kind.LDS_RACE, "not waited for before the barrier"),
+            (no_wait & own, Kind.UNFINISHED_READ if late_read else Kind.MISSING_WAIT, "not yet waited for"),
+        ):
+            if found.any():
+                first = found.argmax()
+                byte = cells[first] * self._cell_bytes % self._stride
+                other = f"wave {tickets[first] & _WAVE_MASK}'s {earlier.mode.value}"
+                message = f"this {mode.value} of LDS byte {byte} meets {other}, {reason}"
+                self._reporter.hazard(kind, message, rows[first], earlier.address)
+
+
+def _get(table: Array, cells: Array, width: int) -> Array:
+    return gather(table.view(np.uint8), cells * _TICKET_BYTES, width * _TICKET_BYTES).view(np.int32)
+
+
+def _put(table: Array, cells: Array, tickets: Array) -> None:
+    scatter(table.view(np.uint8), cells * _TICKET_BYTES, tickets.view(np.uint8))

@@ -1,0 +1,20 @@
+"""The instruction set: turns one line of disassembly into an `Operation`."""
+
+from __future__ import annotations
+
+from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.isa import alu, control, lanes, lds, matrix, memory
+from ckdsl.backends.emulator.isa.statement import Context, Statement
+from ckdsl.backends.emulator.operation import Operation
+from ckdsl.backends.emulator.syntax import Instruction
+
+# Each family returns None for an instruction that is not its own.
+_FAMILIES = (alu.bind, control.bind, lanes.bind, matrix.bind, lds.bind, memory.bind)
+
+
+def bind(instruction: Instruction, context: Context) -> Operation:
+    statement = Statement(instruction, context)
+    for family in _FAMILIES:
+        if run := family(statement):
+            return statement.finish(run)
+    raise Unsupported(f"{instruction.mnemonic} is not modelled")

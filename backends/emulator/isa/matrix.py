@@ -1,0 +1,177 @@
+"""The matrix instructions, MFMA and WMMA: D = A B + C, as one batched product over all waves.
+
+A wave's lanes form groups of M. Lane `i` of a group holds part of row `i` of A, and part of column `i` of B, C and D.
+A and B share their order of k, so the product does not depend on it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.isa import numerics as num
+from ckdsl.backends.emulator.isa.operands import Reader, reader
+from ckdsl.backends.emulator.isa.statement import Statement
+from ckdsl.backends.emulator.operation import Run
+from ckdsl.backends.emulator.syntax import Operand
+from ckdsl.backends.emulator.waves import Waves
+
+_NAME = re.compile(
+    r"v_(?:mfma|wmma)(?P<scaled>_scale)?_(?P<result>f32|i32|f64)_(?P<size>\d+)x\d+x\d+(?:_\d+b)?"
+    r"_?(?P<a>f16|bf16|f32|f64|i8|iu8|fp8|bf8|f8f6f4)(?:_1k)?(?:_(?P<b>fp8|bf8))?"
+)
+_RESULT_TYPES = {"f32": np.float32, "i32": np.int32, "f64": np.float64}
+
+Decode = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where a product's elements lie. Row `(chunk * groups + group) * run + step` of a block of D is held by that
+    group of lanes, in register `(block * chunks + chunk) * run + step`.
+    """
+
+    size: int  # M, and N
+    groups: int
+    blocks: int  # independent products; with several, each group of lanes holds the A and B of one
+    run: int
+
+    @property
+    def chunks(self) -> int:
+        return self.size // (self.groups * self.run)
+
+
+def bind(statement: Statement) -> Run | None:
+    name = _NAME.fullmatch(statement.name)
+    if name is None:
+        return None
+    statement.unit = "matrix"
+    d, a, b, c, *scales = statement.operands
+    size, lanes = int(name["size"]), statement.target.lanes
+    words = 2 if name["result"] == "f64" else 1
+    blocks = d.count // words * lanes // size**2
+    if words == 2 and size == 4:
+        raise Unsupported(f"{statement.mnemonic} is not modelled")
+    run_length = 1 if words == 2 else {9: 4, 11: 1, 12: 8}[statement.target.generation]
+    layout = _Layout(size, lanes // size, blocks, run_length)
+
+    decode_a, decode_b = _decoders(statement, name["a"], name["b"] or name["a"])
+    replicated = statement.target.generation == 11
+    read_a = _factor_reader(statement, a, layout, decode_a, apart=replicated or blocks > 1)
+    read_b = _factor_reader(statement, b, layout, decode_b, apart=replicated or blocks > 1)
+    if name["scaled"]:
+        read_a, read_b = (
+            _scaled(statement, read_a, scales[0], 0, layout),
+            _scaled(statement, read_b, scales[1], 1, layout),
+        )
+    accumulate = _accumulator(statement, d, c, name["result"], layout)
+
+    def multiply(waves: Waves) -> None:
+        accumulate(waves, read_a(waves) @ read_b(waves).swapaxes(-1, -2))
+
+    def multiply_by_halves(waves: Waves) -> None:
+        # On gfx11 both half-waves must hold all of A and B. Each makes its rows of D from its own copy.
+        rows = read_a(waves)
+        own_rows = np.stack([rows[:, 0, 0::2], rows[:, 1, 1::2]], axis=1)
+        accumulate(waves, (own_rows @ read_b(waves).swapaxes(-1, -2)).swapaxes(1, 2))
+
+    return multiply_by_halves if replicated else multiply
+
+
+def _decoders(statement: Statement, *formats: str) -> list[Decode]:
+    if formats[0] == "f8f6f4":
+        codes = statement.number("cbsz"), statement.number("blgp")
+        if max(codes) > 1:
+            raise Unsupported("6-bit and 4-bit matrix operands are not modelled")
+        formats = tuple(("fp8", "bf8")[code] for code in codes)
+    if formats[0] == "iu8":
+        formats = tuple("i8" if signed else "u8" for signed in statement.numbers("neg_lo")[:2])
+    return [_decoder(name, statement.target.fnuz) for name in formats]
+
+
+def _decoder(name: str, fnuz: bool) -> Decode:
+    if name in ("f32", "f64"):
+        return lambda words: words.view(_RESULT_TYPES[name])
+    if name in ("i8", "u8"):
+        # Sums of these products are small integers, and so exact in floats, for which numpy has a fast product.
+        return lambda words: words.view(np.int8 if name == "i8" else np.uint8).astype(np.float32)
+    table = num.widening_table(name, fnuz)
+    return lambda words: table.take(words.view(np.uint8 if len(table) == 256 else np.uint16))
+
+
+def _factor_reader(statement: Statement, operand: Operand, layout: _Layout, decode: Decode, apart: bool) -> Reader:
+    """Read A, or B transposed, as [wave, row, k]. With `apart`, each group is a matrix: [wave, group, row, k]."""
+    if operand.file != "vector":
+        raise Unsupported("a matrix operand that is not in vector registers is not modelled")
+    statement.reads(operand)
+    first, count = operand.index, operand.count
+
+    def read(waves: Waves) -> Array:
+        held = waves.v[first : first + count].reshape(count, -1, layout.groups, layout.size)
+        if apart:
+            return decode(np.ascontiguousarray(held.transpose(1, 2, 3, 0)))
+        by_row = np.empty((waves.shape[0], layout.size, layout.groups, count), np.uint32)
+        np.copyto(by_row.transpose(3, 0, 2, 1), held)
+        return decode(by_row.reshape(waves.shape[0], layout.size, -1))
+
+    return read
+
+
+def _scaled(statement: Statement, read: Reader, operand: Operand, position: int, layout: _Layout) -> Reader:
+    """Multiply each row by a power of two, which one byte of the scale operand holds with a bias of 127."""
+    byte = statement.numbers("op_sel")[position] + 2 * statement.numbers("op_sel_hi")[position]
+    read_scale = reader(statement, operand, "u32")
+
+    def read_scaled(waves: Waves) -> Array:
+        exponents = np.broadcast_to(read_scale(waves) >> 8 * byte & 0xFF, waves.shape)
+        exponents = exponents.reshape(-1, layout.groups, layout.size).astype(np.int32)
+        if (exponents != exponents[:, :1]).any():
+            raise Unsupported("matrix scales that vary along k are not modelled")
+        return np.asarray(np.ldexp(read(waves), exponents[:, 0, :, None] - 127))
+
+    return read_scaled
+
+
+def _accumulator(
+    statement: Statement, d: Operand, c: Operand, type_name: str, layout: _Layout
+) -> Callable[[Waves, Array], None]:
+    """Write C plus a product, [wave, (block,) row, column], to D. Matrix instructions ignore EXEC."""
+    statement.writes(d)
+    dtype = _RESULT_TYPES[type_name]
+    if c.file == "vector":
+        statement.reads(c)
+    else:
+        read_constant = reader(statement, c, type_name)
+
+    def in_register_order(product: Array) -> Array:
+        count = len(product)
+        if layout.size == 4:  # each group of lanes holds a whole block
+            return product.transpose(2, 0, 1, 3)[None]
+        split = product.reshape(count, layout.blocks * layout.chunks, layout.groups, layout.run, layout.size)
+        return split.transpose(1, 3, 0, 2, 4)
+
+    def accumulate(waves: Waves, product: Array) -> None:
+        ordered = in_register_order(product.astype(dtype, copy=False))
+        if c.file == "vector":
+            addend = _elements(waves.v[c.index : c.index + c.count], dtype).reshape(ordered.shape)
+        else:
+            addend = read_constant(waves).reshape(-1, 1, 1)
+        target = waves.v[d.index : d.index + d.count]
+        if dtype is np.float64:
+            words = np.ascontiguousarray(ordered + addend).view(np.uint32).reshape(-1, *waves.shape, 2)
+            target[:] = words.transpose(0, 3, 1, 2).reshape(target.shape)
+        else:
+            np.add(addend, ordered, out=target.view(dtype).reshape(ordered.shape))
+
+    return accumulate
+
+
+def _elements(words: Array, dtype: type) -> Array:
+    if dtype is np.float64:
+        return np.asarray((words[1::2].astype(np.uint64) << 32 | words[0::2]).view(np.float64))
+    return words.view(dtype)

@@ -1,0 +1,121 @@
+"""The emulator's entry point: runs a grid, a batch of workgroups at a time."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from ckdsl.backends.emulator.abi import Dispatch, Triple, Value
+from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.banks import BankCounter
+from ckdsl.backends.emulator.code_object import CodeObject
+from ckdsl.backends.emulator.faults import Kind, Locate, Reporter
+from ckdsl.backends.emulator.global_memory import Allocation, GlobalMemory
+from ckdsl.backends.emulator.machine import Batch, Machine
+from ckdsl.backends.emulator.program import program_of
+from ckdsl.backends.emulator.report import Report
+from ckdsl.errors import ArgumentError
+
+# Called with the workgroups finished, the workgroups in all, and the seconds so far.
+Progress = Callable[[int, int, float], None]
+
+_PROGRESS_SECONDS = 10.0
+
+
+def print_progress(done: int, total: int, seconds: float) -> None:
+    print(f"ckdsl: emulated {done} of {total} workgroups in {seconds:.0f} s", file=sys.stderr, flush=True)
+
+
+def launch(
+    code: CodeObject,
+    kernel: str,
+    grid: Triple,
+    block: Triple,
+    args: Sequence[Value],
+    *,
+    shared_bytes: int = 0,
+    memory: Sequence[Array] = (),
+    check: bool = True,
+    locate: Locate | None = None,
+    allow: Collection[Kind | str] = (),
+    skip: Collection[int] = (),
+    max_instructions: int = 5_000_000,
+    batch_lanes: int = 8192,
+    progress: Progress | None = print_progress,
+    progress_seconds: float = _PROGRESS_SECONDS,
+) -> Report:
+    """Run a kernel on the CPU. A fault or hazard raises `Fault`.
+
+    Args:
+        grid: The number of workgroups along each axis.
+        args: One item for each explicit argument. An array passes its address, and is used in place. A numpy scalar
+            or bytes is passed by value. None is a null pointer.
+        shared_bytes: Dynamic LDS, on top of the kernel's own.
+        memory: More arrays that the kernel may use, for pointers that are passed inside bytes.
+        check: Whether to look for hazards. Global and private addresses are always checked.
+        locate: Gives the source of the instruction at an address. It is called only to write a report.
+        allow: Kinds of hazard that go to `Report.warnings` instead of being raised.
+        skip: Addresses of instructions to treat as no-ops.
+        max_instructions: How many instructions one wave may run before it counts as a runaway.
+        batch_lanes: How many threads run at once. It sets the emulator's memory use.
+        progress: Called once in every `progress_seconds`.
+    """
+    started = time.perf_counter()
+    info = code.kernel(kernel)
+    program = program_of(code)
+    grid, block = _as_ints(grid), _as_ints(block)
+    dispatch = Dispatch(code, info, program.target, grid, block, args, int(shared_bytes))
+    extra = [Allocation(f"memory[{number}]", array) for number, array in enumerate(memory)]
+    reporter = Reporter(program.text, locate, {_as_kind(kind) for kind in allow})
+    total = math.prod(grid)
+    report = Report(waves=total * dispatch.waves_per_workgroup)
+    done = 0
+    last_shown = started
+
+    def heartbeat() -> None:
+        nonlocal last_shown
+        if progress and (now := time.perf_counter()) - last_shown >= progress_seconds:
+            last_shown = now
+            progress(done, total, now - started)
+
+    machine = Machine(
+        program=program,
+        dispatch=dispatch,
+        memory=GlobalMemory([*dispatch.allocations, *extra], reporter, report),
+        banks=BankCounter(program.target, reporter, report),
+        reporter=reporter,
+        report=report,
+        check=check,
+        skip=frozenset(skip),
+        max_instructions=max_instructions,
+        heartbeat=heartbeat,
+    )
+    batch_size = max(batch_lanes // (dispatch.waves_per_workgroup * program.target.lanes), 1)
+    width, height, _ = grid
+    with np.errstate(all="ignore"):  # overflow and NaN are the kernel's business
+        for done in range(0, total, batch_size):
+            numbers = range(done, min(done + batch_size, total))
+            Batch(machine, [(n % width, n // width % height, n // (width * height)) for n in numbers]).run()
+
+    for address, count in report.executed.items():
+        report.instructions[program.operations[address].unit] += count
+    report.warnings = list(reporter.warnings.values())
+    report.seconds = time.perf_counter() - started
+    return report
+
+
+def _as_ints(sizes: Sequence[int]) -> Triple:
+    if len(sizes) != 3:
+        raise ArgumentError(f"a grid or block has three sizes, not {len(sizes)}")
+    return int(sizes[0]), int(sizes[1]), int(sizes[2])
+
+
+def _as_kind(kind: Kind | str) -> Kind:
+    try:
+        return Kind(kind)
+    except ValueError:
+        raise ArgumentError(f"'{kind}' is not a kind of hazard; the kinds are: {', '.join(Kind)}") from None

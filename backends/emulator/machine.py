@@ -1,0 +1,205 @@
+"""Runs one batch of workgroups to its end.
+
+All waves start as one group, and each instruction is applied to a whole group at once. A branch on which waves
+disagree splits their group. The group at the lowest address runs first, so that parts catch up and join again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckdsl.backends.emulator import registers
+from ckdsl.backends.emulator.abi import Dispatch
+from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.banks import BankCounter
+from ckdsl.backends.emulator.barriers import Barriers
+from ckdsl.backends.emulator.checks.junk import JUNK, TWIN_JUNK, Recorder, Replay, run_on_both
+from ckdsl.backends.emulator.checks.races import RaceDetector
+from ckdsl.backends.emulator.checks.waits import Outstanding
+from ckdsl.backends.emulator.faults import Kind, Reporter, Unsupported
+from ckdsl.backends.emulator.global_memory import GlobalMemory
+from ckdsl.backends.emulator.groups import Checks, Group
+from ckdsl.backends.emulator.local_memory import Lds, Scratch, padded
+from ckdsl.backends.emulator.operation import Event, Operation, Outcome, Queue
+from ckdsl.backends.emulator.program import Program
+from ckdsl.backends.emulator.report import Report
+from ckdsl.backends.emulator.waves import Spaces, Waves
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the batches of one launch share."""
+
+    program: Program
+    dispatch: Dispatch
+    memory: GlobalMemory
+    banks: BankCounter
+    reporter: Reporter
+    report: Report
+    check: bool
+    skip: Collection[int]
+    max_instructions: int
+    heartbeat: Callable[[], None]
+
+
+class Batch:
+    def __init__(self, machine: Machine, workgroups: list[tuple[int, int, int]]) -> None:
+        self._machine = machine
+        self._reporter = machine.reporter
+        self._reporter.workgroups = workgroups
+        self._workgroups = workgroups
+        dispatch = machine.dispatch
+        self._reporter.waves_per_workgroup = dispatch.waves_per_workgroup
+        self._barriers = Barriers(len(workgroups), dispatch.waves_per_workgroup)
+        self._recorder = Recorder(machine.memory)
+        self._races = (
+            RaceDetector(padded(dispatch.lds_bytes), self._barriers, self._reporter) if machine.check else None
+        )
+        self._groups = [self._first_group()]
+
+    def run(self) -> None:
+        while self._groups:
+            group = self._next_group()
+            # Stop where another group stands, to join it.
+            ahead = [other.address for other in self._groups if other.address > group.address]
+            try:
+                outcome = self._advance(group, min(ahead, default=-1))
+            except Unsupported as error:
+                self._reporter.fatal(Kind.UNKNOWN_INSTRUCTION, str(error), group.rows[0])
+            if group.steps > self._machine.max_instructions:
+                limit = self._machine.max_instructions
+                message = f"a wave is still running after {limit:,} instructions; `max_instructions` raises the limit"
+                self._reporter.fatal(Kind.RUNAWAY, message, group.rows[0])
+            self._groups += self._follow(group, outcome)
+            self._machine.heartbeat()
+
+    def _first_group(self) -> Group:
+        machine, dispatch = self._machine, self._machine.dispatch
+        rows = np.arange(len(self._barriers.passed))
+        shape = (len(rows), machine.program.target.lanes)
+        sizes = (len(self._workgroups), dispatch.waves_per_workgroup, dispatch.lds_bytes)
+
+        def registers_of(junk: Array) -> tuple[Array, Array]:
+            v = np.empty((machine.program.vector_registers, *shape), np.uint32)
+            v[:] = np.resize(junk, shape)
+            return v, np.tile(np.resize(junk, registers.SCALARS), (len(rows), 1))
+
+        v, s = registers_of(JUNK)
+        defined = dispatch.initialise(v, s, self._workgroups)
+        lds = Lds(*sizes, JUNK, self._reporter if machine.check else None, self._races, machine.banks)
+        scratch = Scratch(shape, dispatch.scratch_bytes, JUNK, self._reporter)
+        memory = self._recorder if machine.check else machine.memory
+        homes = [Waves(rows, v, s, Spaces(memory, lds, scratch, dispatch.image_base))]
+        checks = None
+        if self._races:
+            replay = Replay(self._recorder, self._reporter)
+            scratch = Scratch(shape, dispatch.scratch_bytes, TWIN_JUNK, None)
+            spaces = Spaces(replay, Lds(*sizes, TWIN_JUNK), scratch, dispatch.image_base)
+            homes.append(Waves(rows, *registers_of(TWIN_JUNK), spaces))
+            existing = (1 << (registers.SCALARS + len(v))) - 1
+            checks = Checks(Outstanding(self._races, self._reporter), existing & ~defined)
+        return Group(homes, rows, dispatch.entry, 0, checks)
+
+    def _advance(self, group: Group, stop: int) -> Outcome:
+        """Run straight-line code, up to an instruction with an outcome or to the address `stop`."""
+        machine, reporter = self._machine, self._reporter
+        operations, skip, executed = machine.program.operations, machine.skip, machine.report.executed
+        waves, checks, count = group.waves, group.checks, len(group.rows)
+        address = group.address
+        outcome = None
+        while outcome is None and address != stop:
+            reporter.address = address
+            if address in skip:
+                address += machine.program.instruction(address).size
+                continue
+            operation = operations.get(address) or machine.program.bind(address)
+            if operation.touches & group.absent:
+                group.fetch(operation.touches)
+            outcome = self._run_checked(operation, group, checks) if checks else operation.run(waves)
+            executed[address] += count
+            group.steps += 1
+            address = operation.next_address
+        group.address = address
+        return outcome
+
+    def _run_checked(self, operation: Operation, group: Group, checks: Checks) -> Outcome:
+        waves, outstanding = group.waves, checks.outstanding
+        if operation.uses & outstanding.pending:
+            outstanding.check(operation, group.rows[0])
+        # Idle lanes keep what their destination held.
+        sources = operation.inputs if waves.active is None else operation.touches
+        if sources & checks.tainted or operation.local:
+            self._recorder.requests.clear()
+            outcome, checks.tainted = run_on_both(operation, waves, group.copies[1], checks.tainted)
+        else:
+            outcome = operation.run(waves)
+            checks.tainted &= ~operation.outputs
+        if operation.queues:
+            outstanding.issue(operation)
+        elif operation.waits:
+            outstanding.wait(operation.waits, group.rows)
+        return outcome
+
+    def _follow(self, group: Group, outcome: Outcome) -> list[Group]:
+        """What becomes of a group after an outcome."""
+        if isinstance(outcome, np.ndarray):
+            if (outcome == outcome[0]).all():
+                group.address = int(outcome[0])
+                return [group]
+            parts = group.split(outcome)
+            for part, address in zip(parts, np.unique(outcome).tolist(), strict=True):
+                part.address = address
+            return parts
+        if outcome is Event.TRAP:
+            self._reporter.fatal(Kind.TRAP, "the kernel stopped itself", group.rows[0])
+        if outcome is Event.END:
+            if group.checks:
+                group.checks.outstanding.wait(dict.fromkeys(Queue, 0), group.rows)
+            self._barriers.ended[group.rows] = True
+            return []
+        if outcome in (Event.BARRIER, Event.BARRIER_SIGNAL):
+            self._barriers.signalled[group.rows] += 1
+        if outcome in (Event.BARRIER, Event.BARRIER_WAIT):
+            group.at_barrier = self._reporter.address
+        return [group]
+
+    def _next_group(self) -> Group:
+        """Take the group that runs next off the list, joined with any that have caught up with it."""
+        for group in self._groups:
+            if group.at_barrier is not None and self._barriers.may_pass(group.rows).all():
+                self._pass_barrier(group)
+        ready = [group for group in self._groups if group.at_barrier is None] or [self._free_part_of_a_group()]
+        first = min(ready, key=lambda group: group.address)
+        together = [group for group in ready if group is first or first.can_join(group)]
+        self._groups = [group for group in self._groups if group not in together]
+        return Group.join(together) if len(together) > 1 else first
+
+    def _free_part_of_a_group(self) -> Group:
+        """Every group holds a wave that must wait. Split one whose other waves need not."""
+        for group in self._groups:
+            free = self._barriers.may_pass(group.rows)
+            if free.any():
+                held, freed = group.split(free)
+                self._groups.remove(group)
+                self._groups += [held, freed]
+                self._pass_barrier(freed)
+                return freed
+        stuck = self._groups[0]
+        assert stuck.at_barrier is not None
+        self._reporter.address = stuck.at_barrier
+        self._reporter.fatal(Kind.BARRIER, "this barrier can never open: a wave has not signalled it", stuck.rows[0])
+
+    def _pass_barrier(self, group: Group) -> None:
+        assert group.at_barrier is not None
+        self._barriers.passed[group.rows] = self._barriers.signalled[group.rows]
+        if self._races:
+            deserted = self._barriers.deserted(group.rows)
+            if deserted.any():
+                self._reporter.address = group.at_barrier
+                message = "another wave of the workgroup ended without reaching this barrier"
+                self._reporter.hazard(Kind.BARRIER, message, group.rows[deserted.argmax()])
+            self._races.forget_settled()
+        group.at_barrier = None

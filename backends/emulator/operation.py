@@ -1,0 +1,65 @@
+"""An instruction made ready to run: a closure, and the facts that the machine and its checks need about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, TypeAlias
+
+from ckdsl.backends.emulator import registers
+from ckdsl.backends.emulator.arrays import Array
+
+if TYPE_CHECKING:
+    from ckdsl.backends.emulator.waves import Waves
+
+
+class Queue(Enum):
+    """Where a memory instruction stays until it is waited for."""
+
+    VECTOR = auto()  # vmcnt or loadcnt
+    LDS = auto()  # lgkmcnt or dscnt
+    SCALAR = auto()  # lgkmcnt or kmcnt
+
+
+class Event(Enum):
+    BARRIER = auto()
+    BARRIER_SIGNAL = auto()
+    BARRIER_WAIT = auto()
+    END = auto()
+    TRAP = auto()
+
+
+# What running an instruction asks of the machine: nothing, an event, or the address that each wave goes to.
+Outcome: TypeAlias = Event | Array | None
+Run: TypeAlias = Callable[["Waves"], Outcome]
+
+
+@dataclass(slots=True)
+class Operation:
+    address: int
+    next_address: int
+    run: Run
+    unit: str  # the class that it is counted under
+    reads: int = 0  # a set of half registers, as is `writes`
+    writes: int = 0
+    keeps: int = 0  # registers whose old value may show through the result even with every lane on
+    queues: tuple[Queue, ...] = ()
+    waits: dict[Queue, int] | None = None
+    local: bool = False  # whether it may touch LDS or scratch
+
+    # Derived from the above once, because the machine tests them at every step.
+    uses: int = field(init=False)
+    inputs: int = field(init=False)
+    outputs: int = field(init=False)
+    touches: int = field(init=False)
+    scalars: list[int] = field(init=False)
+    vectors: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.uses = self.reads | self.writes
+        self.inputs = registers.whole(self.reads) | self.keeps
+        self.outputs = registers.whole(self.writes) | self.keeps
+        self.touches = self.inputs | self.outputs
+        self.scalars = registers.scalars_in(self.touches)
+        self.vectors = registers.vectors_in(self.touches)

@@ -1,0 +1,35 @@
+"""The facts in which the five emulated chips differ."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ckdsl.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    generation: int  # 9 is CDNA; 11 and 12 are RDNA 3 and 4
+    lanes: int
+    lds_bytes: int
+    fnuz: bool = False  # whether its 8-bit floats are the FNUZ formats, rather than OCP's
+    buffer_scratch: bool = False  # whether private memory is reached through a buffer resource
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("gfx90a", generation=9, lanes=64, lds_bytes=64 << 10, buffer_scratch=True),
+        Target("gfx942", generation=9, lanes=64, lds_bytes=64 << 10, fnuz=True),
+        Target("gfx950", generation=9, lanes=64, lds_bytes=160 << 10),
+        Target("gfx1100", generation=11, lanes=32, lds_bytes=64 << 10),
+        Target("gfx1201", generation=12, lanes=32, lds_bytes=64 << 10),
+    )
+}
+
+
+def find_target(arch: str) -> Target:
+    if arch not in TARGETS:
+        raise ArgumentError(f"the emulator does not know {arch}; it runs {', '.join(TARGETS)}")
+    return TARGETS[arch]
