@@ -5,11 +5,8 @@ from __future__ import annotations
 import io
 import re
 import struct
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import msgpack  # type: ignore[import-untyped]
@@ -18,12 +15,12 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import NoteSection, SymbolTableSection
 
+from ckdsl.backends.emulator.disassembler import disassemble
 from ckdsl.backends.emulator.syntax import Instruction, parse_listing
-from ckdsl.errors import ArgumentError, ToolchainError, did_you_mean
+from ckdsl.errors import ArgumentError, did_you_mean
 
 _RELOCATION_ABS64 = 3
 _RELOCATION_RELATIVE64 = 13
-_DISASSEMBLY_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -138,24 +135,7 @@ class CodeObject:
 
     @cached_property
     def _disassembly(self) -> str:
-        # Imported late: reading a code object's resources must not set up a toolchain.
-        from ckdsl.backends.ck.toolchain import find_toolchain
-
-        command = [str(find_toolchain().tool("llvm-objdump")), "--disassemble", f"--mcpu={self.arch}"]
-        if self.arch.startswith(("gfx11", "gfx12")):
-            # Without this, instructions that name half a register print as raw words.
-            command.append("--mattr=+real-true16")
-        with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
-            Path(folder, "kernel.co").write_bytes(self.binary)
-            try:
-                done = subprocess.run(
-                    [*command, "kernel.co"], cwd=folder, capture_output=True, text=True, timeout=_DISASSEMBLY_SECONDS
-                )
-            except (OSError, subprocess.TimeoutExpired) as error:
-                raise ToolchainError(f"could not run llvm-objdump: {error}") from error
-        if done.returncode != 0:
-            raise ToolchainError(f"llvm-objdump failed: {done.stderr.strip()}")
-        return done.stdout
+        return disassemble(self.binary, self.arch, lambda address: next(self._elf.address_offsets(address)))
 
     def _metadata(self) -> dict[str, Any]:
         for section in self._elf.iter_sections():

@@ -59,7 +59,7 @@ class _Region:
         self.counted = allocations[0].counted
         self.base = start - start % _VIEW_ALIGNMENT
         length = _round_up(end, _VIEW_ALIGNMENT) - self.base
-        self.bytes = np.frombuffer((ctypes.c_uint8 * length).from_address(self.base), np.uint8)
+        self.bytes = np.frombuffer(memoryview((ctypes.c_uint8 * length).from_address(self.base)), np.uint8)
         self.writable = [allocation for allocation in allocations if allocation.array.flags.writeable]
         self.all_writable = any(
             allocation.array.flags.forc and allocation.array.nbytes == end - start for allocation in self.writable

@@ -179,18 +179,17 @@ class Batch:
 
     def _free_part_of_a_group(self) -> Group:
         """Every group holds a wave that must wait. Split one whose other waves need not."""
-        for group in self._groups:
-            free = self._barriers.may_pass(group.rows)
-            if free.any():
-                held, freed = group.split(free)
-                self._groups.remove(group)
-                self._groups += [held, freed]
-                self._pass_barrier(freed)
-                return freed
-        stuck = self._groups[0]
-        assert stuck.at_barrier is not None
-        self._reporter.address = stuck.at_barrier
-        self._reporter.fatal(Kind.BARRIER, "this barrier can never open: a wave has not signalled it", stuck.rows[0])
+        group = max(self._groups, key=lambda group: int(self._barriers.may_pass(group.rows).sum()))
+        free = self._barriers.may_pass(group.rows)
+        if not free.any():
+            assert group.at_barrier is not None
+            self._reporter.address = group.at_barrier
+            self._reporter.fatal(Kind.BARRIER, "it can never open, because a wave has not signalled it", group.rows[0])
+        held, freed = group.split(free)
+        self._groups.remove(group)
+        self._groups += [held, freed]
+        self._pass_barrier(freed)
+        return freed
 
     def _pass_barrier(self, group: Group) -> None:
         assert group.at_barrier is not None

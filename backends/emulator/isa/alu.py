@@ -39,7 +39,12 @@ _RULES = SCALAR_RULES | VECTOR_RULES
 _SDWA_FIELDS = {"DWORD": WHOLE, "WORD_0": HALVES[0], "WORD_1": HALVES[1]}
 _SDWA_FIELDS |= {f"BYTE_{number}": Field(8 * number, 8) for number in range(4)}
 _SDWA_REST = {"UNUSED_PAD": "zero", "UNUSED_SEXT": "sign", "UNUSED_PRESERVE": ""}
-_INTEGER_TYPES = {"u16": np.uint16, "i16": np.int16, "u32": np.uint32, "i32": np.int32}
+_INTEGER_TYPES: dict[str, type[np.integer[Any]]] = {
+    "u16": np.uint16,
+    "i16": np.int16,
+    "u32": np.uint32,
+    "i32": np.int32,
+}
 # On CDNA most 16-bit results clear the upper half of their register. These keep it, as all do on RDNA.
 _KEEPS_OTHER_HALF = re.compile(r"v_(mad|mac|fma|div_fixup|m..3|m..imum3|bitop3|(add|sub)_i16|cvt_pk|cvt_scale|ashr_pk)")
 

@@ -144,7 +144,7 @@ def _permute(statement: Statement) -> Run:
     offset = statement.number("offset")
 
     def other_lane(waves: Waves) -> Array:
-        return (read_address(waves) + offset) >> 2 & (waves.lanes - 1)
+        return np.asarray((read_address(waves) + offset) >> 2 & (waves.lanes - 1))
 
     def pull(waves: Waves) -> None:
         write(waves, _from_lanes(waves, _zero_if_idle(waves, read(waves)), other_lane(waves)))

@@ -157,6 +157,7 @@ def _accumulator(
 
     def accumulate(waves: Waves, product: Array) -> None:
         ordered = in_register_order(product.astype(dtype, copy=False))
+        addend: Array
         if c.file == "vector":
             addend = _elements(waves.v[c.index : c.index + c.count], dtype).reshape(ordered.shape)
         else:

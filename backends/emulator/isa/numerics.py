@@ -33,11 +33,17 @@ def widening_table(name: str, fnuz: bool = False) -> Array:
         return np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(np.float32)
 
 
+@cache
+def _largest(name: str, fnuz: bool) -> float:
+    values = widening_table(name, fnuz)
+    return float(values[np.isfinite(values)].max())
+
+
 def narrow_bits(values: Array, name: str, fnuz: bool = False, saturate: Array | None = None) -> Array:
     """Round to nearest even in a narrow format. Where `saturate` is set, finite values stay finite."""
     dtype = np.dtype(float_format(name, fnuz))
     if saturate is not None and saturate.any():
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = _largest(name, fnuz)
         values = np.where((saturate != 0) & np.isfinite(values), np.clip(values, -largest, largest), values)
     return values.astype(dtype).view(f"u{dtype.itemsize}").astype(np.uint32)
 
@@ -61,13 +67,13 @@ def flush(values: Array) -> Array:
 def fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype != np.float64:
         return np.asarray(a.astype(np.float64) * b + c)  # the product is exact
-    product = a * b
+    product: Array = a * b
     (a_high, a_low), (b_high, b_low) = _split_mantissa(a), _split_mantissa(b)
     product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
     total = product + c
     share = total - product
     exact = total + ((product - (total - share)) + (c - share) + product_error)
-    return np.where(np.isfinite(exact) & (exact != 0), exact, total)
+    return np.asarray(np.where(np.isfinite(exact) & (exact != 0), exact, total))
 
 
 def _split_mantissa(values: Array) -> tuple[Array, Array]:
@@ -148,24 +154,25 @@ def low_24(values: Array) -> Array:
 
 def permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
     """Each byte of the result is the byte of {high, low} that its selector names, or a sign, or a constant."""
+    result: Array = np.zeros((1, 1), np.uint32)
     if (selectors == selectors.flat[0]).all() and not int(selectors.flat[0]) & 0xF8F8F8F8:
-        result = np.zeros((1, 1), np.uint32)
         for place, selector in enumerate(int(selectors.flat[0]).to_bytes(4, "little")):
             result = result | ((high if selector & 4 else low) >> 8 * (selector & 3) & 0xFF) << 8 * place
         return result
     pair = high.astype(np.uint64) << 32 | low
-    result = np.zeros((1, 1), np.uint32)
     for place in range(4):
         chosen = selectors >> 8 * place & 0xFF
         sign = (pair >> 16 * (chosen & 3) + 15 & 1) * 0xFF
-        byte = np.select([chosen < 8, chosen < 12, chosen == 12], [pair >> 8 * (chosen & 7) & 0xFF, sign, 0], 0xFF)
+        byte = np.select(
+            [chosen < 8, chosen < 12], [pair >> 8 * (chosen & 7) & 0xFF, sign], (chosen > 12) * np.uint8(0xFF)
+        )
         result = result | byte.astype(np.uint32) << 8 * place
     return result
 
 
 def truth_table(a: Array, b: Array, c: Array, table: Array) -> Array:
     """Any function of three bits, applied bit by bit. Row 4a + 2b + c of `table` is its value."""
-    result = np.zeros((1, 1), a.dtype)
+    result: Array = np.zeros((1, 1), a.dtype)
     for row in range(8):
         if table.item() >> row & 1:
             result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)

@@ -61,7 +61,7 @@ def reader(
     field: Field | None = None,
     shuffle: Callable[[Reader], Reader] | None = None,
 ) -> Reader:
-    """Read an operand with its modifiers. `field` selects part of the register, and `shuffle` moves it between lanes."""
+    """Read an operand with its modifiers. `field` selects part of the register; `shuffle` mixes lanes."""
     if type_name == "mask":
         return _mask_reader(statement, operand)
     bits = bits_of(type_name)

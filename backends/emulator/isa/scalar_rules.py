@@ -110,7 +110,7 @@ def _changing_exec(logic: Function, saves: bool) -> Function:
 
 
 def _comparisons() -> dict[str, Rule]:
-    rules = {}
+    rules: dict[str, Rule] = {}
     for name, test in INTEGER_COMPARISONS.items():
         rules |= {f"s_cmp_{name}_{t}": rule(f"bool@scc = {t} {t}", test) for t in ("i32", "u32", "u64")}
         rules |= {f"s_cmpk_{name}_{sign}32": rule(f"bool@scc = {sign}32 {sign}16", test) for sign in "iu"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ckdsl.backends.emulator.arrays import Array
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.rules import FLOAT_COMPARISONS, INTEGER_COMPARISONS, Function, Rule, rule, same
 
-_FLOATS = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
+_FLOATS: dict[str, type[np.floating[Any]]] = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
 
 
 def wide(values: Array) -> Array:
@@ -328,7 +329,7 @@ def _byte_floats(t: str) -> dict[str, Rule]:
 
 
 def _comparisons() -> dict[str, Rule]:
-    rules = {}
+    rules: dict[str, Rule] = {}
     for t in ("i16", "u16", "i32", "u32", "i64", "u64"):
         rules |= {f"v_cmp_{name}_{t}": rule(f"mask = {t} {t}", test) for name, test in INTEGER_COMPARISONS.items()}
     for t, dtype in _FLOATS.items():
