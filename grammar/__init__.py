@@ -1,0 +1,1 @@
+"""The grammar of .ckd files, which `ckdsl.frontend.parser` reads."""

@@ -1,0 +1,5 @@
+"""From .ckd text to checked tile IR."""
+
+from ckdsl.frontend.module import SourceModule, load_file, load_text
+
+__all__ = ["SourceModule", "load_file", "load_text"]

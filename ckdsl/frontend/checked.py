@@ -1,0 +1,69 @@
+"""The IR builder as the front end uses it: it holds a program to the limits, and reports where it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ckdsl.errors import CompileError, Span
+from ckdsl.frontend import limits
+from ckdsl.ir import affine
+from ckdsl.ir.access import Index
+from ckdsl.ir.builder import Builder
+from ckdsl.ir.host import Expr
+from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.signature import Tensor
+from ckdsl.ir.types import Shape, Type
+
+
+class CheckedBuilder(Builder):
+    def error(self, message: str) -> CompileError:
+        return CompileError(message, self.span)
+
+    @contextmanager
+    def at(self, span: Span) -> Iterator[None]:
+        outer, self.span = self.span, span
+        try:
+            yield
+        finally:
+            self.span = outer
+
+    def emit(self, code: str, operands: Sequence[Value] = (), types: Sequence[Type] = (), **attrs: Any) -> Op:
+        for type_ in types:
+            if max((type_.elements, *type_.shape)) > limits.TILE_ELEMENTS:
+                raise self.error(f"the tile {type_} is too large: the limit is {limits.TILE_ELEMENTS} elements")
+            if len(type_.shape) > limits.TILE_AXES:
+                raise self.error(f"the tile {type_} has more than {limits.TILE_AXES} axes")
+        op = super().emit(code, operands, types, **attrs)
+        empty = [type_ for type_ in [*types, *(value.type for value in operands)] if not type_.elements]
+        if empty and (code in ("for", "if") or not types or types[0].elements):
+            raise self.error(f"the tile {empty[0]} is empty, and only concat takes an empty tile")
+        if empty:
+            self.block.ops.pop()  # concat drops an empty tile, so it never needs computing
+        return op
+
+    def load(self, tensor: Tensor, indices: Sequence[Index], shape: Shape, fill: Value | None = None) -> Value:
+        """Reads each scalar of an input once, so that `x[start[b]:start[b] + 64]` has a static extent."""
+        if shape or tensor.writable:
+            return super().load(tensor, indices, shape, fill)
+        key = ("load", tensor.name, tuple(indices), fill)
+        if key not in self._shared:
+            self._shared[key] = super().load(tensor, indices, shape, fill)
+        return self._shared[key]
+
+    def on_host(self, value: Value, what: str) -> Expr:
+        """The scalar as an expression that the launcher can evaluate."""
+        pending, visited = [value], 0
+        while pending:
+            pending += pending.pop().op.operands
+            visited += 1
+            if visited > limits.HOST_OPERATIONS:
+                raise self.error(f"{what} takes more than {limits.HOST_OPERATIONS} operations to compute")
+        expr = affine.host_expression(value)
+        if expr is None:
+            raise self.error(
+                f"{what} is computed on the host, so it may use only arithmetic on constants, sizes and scalar "
+                "arguments: no tensor's contents and no grid or loop variable"
+            )
+        return expr

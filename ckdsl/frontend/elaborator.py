@@ -1,0 +1,302 @@
+"""Signatures: a kernel's constants and parameters, and the calls that inline helpers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from ckdsl.errors import ArgumentError, CompileError, Span, did_you_mean
+from ckdsl.frontend import limits, syntax
+from ckdsl.frontend.objects import Builtin, Closure, Object, Scope, Unavailable, View, describe
+from ckdsl.frontend.rules import fits, static
+from ckdsl.frontend.statements import Executor
+from ckdsl.ir.host import Expr, Number
+from ckdsl.ir.nodes import Function, Value
+from ckdsl.ir.signature import Scalar, Signature, Tensor
+from ckdsl.ir.types import DTYPES, FROM_NUMPY, I32, DType
+
+
+class Elaborator(Executor):
+    """Makes the IR of one kernel, or with no kernel evaluates a file's constants."""
+
+    def __init__(self, scope: Scope, kernel: syntax.Kernel | None = None, present: Collection[str] = ()) -> None:
+        self.function = Function(kernel.name if kernel else "", Signature(), span=kernel.span if kernel else None)
+        super().__init__(self.function, Scope(scope, kernel))
+        self._present = present
+        self._calls = 0
+        self._prefixes: dict[tuple[syntax.Definition, str | None], str] = {}
+
+    @contextmanager
+    def depth_checked(self, span: Span) -> Iterator[None]:
+        """Nesting and calls are each limited, but together they can still exhaust Python's stack."""
+        try:
+            yield
+        except RecursionError:
+            raise CompileError("the expressions, blocks and calls here are nested too deeply", span) from None
+
+    def constant(self, node: syntax.Node, what: str) -> Object:
+        with self.depth_checked(node.span):
+            thing = static(self.evaluate(node))
+        if not _is_constant(thing):
+            raise CompileError(f"{what} must be a constant, not {describe(thing)}", node.span)
+        return thing
+
+    def fix_constants(self, kernel: syntax.Kernel, given: Mapping[str, object]) -> None:
+        """Binds each constant to what is given for it, or else to its default."""
+        names = [constant.name for constant in kernel.constants]
+        for name in given:
+            if name not in names:
+                raise ArgumentError(f"'{kernel.name}' has no constant '{name}'{did_you_mean(name, names)}", kernel.span)
+        for constant in kernel.constants:
+            thing: Object
+            if constant.name in given:
+                thing = _from_python(constant, given[constant.name])
+            elif constant.default is None:
+                thing = Unavailable(f"the constant '{constant.name}' has no default; give it a value", constant.span)
+            else:
+                thing = self.constant(constant.default, f"'{constant.name}'")
+            self.scope.variables[constant.name] = thing
+
+    def elaborate(self, kernel: syntax.Kernel) -> Function:
+        with self.depth_checked(kernel.span):
+            declared = [parameter for parameter in kernel.parameters if not self._is_left_out(parameter, "")]
+            declared += [output for output in kernel.outputs if self._is_wanted(output)]
+            for parameter in [*kernel.parameters, *kernel.outputs]:
+                self.scope.variables[parameter.name] = None
+            self._declare(declared, "", kernel.outputs)
+            self._explain_absent_sizes(kernel.parameters)
+            self.run(kernel.body)
+        for key, value in dict.fromkeys(self.bindings):
+            self.function.bindings.setdefault(key, []).append(value)
+        return self.function
+
+    # Declaring arguments.
+
+    def _is_left_out(self, parameter: syntax.Parameter, prefix: str) -> bool:
+        return is_optional(parameter) and not {parameter.name, prefix + parameter.name} & set(self._present)
+
+    def _is_wanted(self, output: syntax.Parameter) -> bool:
+        return output.condition is None or bool(self._signature_constant(output.condition, "an output's condition"))
+
+    def _signature_constant(self, node: syntax.Node, what: str) -> Object:
+        """Evaluates a constant that may ask which optional arguments were passed."""
+        kernel, before = self.scope.owner, self.scope.variables
+        assert kernel is not None
+        self.scope.variables = before | {
+            parameter.name: (None if self._is_left_out(parameter, "") else True)
+            if is_optional(parameter)
+            else Unavailable(f"{what} must be a constant, and '{parameter.name}' is an argument")
+            for parameter in kernel.parameters
+        }
+        try:
+            return self.constant(node, what)
+        finally:
+            self.scope.variables = before
+
+    def _declare(
+        self, parameters: Sequence[syntax.Parameter], prefix: str, outputs: Sequence[syntax.Parameter] = ()
+    ) -> None:
+        """Adds arguments to the kernel's signature. Scalars come first, as dimensions may name them."""
+        signature = self.function.signature
+        for parameter in sorted(parameters, key=lambda parameter: parameter.dimensions is not None):
+            assert parameter.dtype is not None
+            name = prefix + parameter.name
+            with self.builder.at(parameter.dtype.span):
+                dtype = self.rules.dtype(self.evaluate(parameter.dtype), f"the type of '{parameter.name}'")
+            default = self._default(parameter, dtype, parameter in outputs)
+            if parameter.dimensions is None:
+                signature.scalars[name] = Scalar(name, dtype, default, parameter.span)
+                self.bind(parameter.name, self.builder.param(name))
+                continue
+            shape = tuple(self._dimension(node, prefix) for node in parameter.dimensions)
+            role: Literal["in", "inout", "out"] = (
+                "out" if parameter in outputs else "inout" if parameter.inout else "in"
+            )
+            tensor = Tensor(name, dtype, shape, role, default, parameter.span)
+            if signature.tensors.setdefault(name, tensor) != tensor:
+                raise CompileError(f"two calls give the hidden tensor '{name}' different types", parameter.span)
+            with self.builder.at(parameter.span):
+                self.bind(parameter.name, self.views.of(signature.tensors[name]))
+
+    def _default(self, parameter: syntax.Parameter, dtype: DType, is_output: bool) -> Number | None:
+        if parameter.default is None or is_optional(parameter):
+            return None
+        if parameter.dimensions is not None and not is_output:
+            raise CompileError("an input tensor's only default is None, which makes it optional", parameter.span)
+        what = f"the {'fill' if is_output else 'default'} of '{parameter.name}'"
+        number = self.constant(parameter.default, what)
+        number = bool(number) if dtype.kind == "bool" and number in (0, 1) else number
+        if not isinstance(number, int | float) or not fits(number, dtype):
+            raise CompileError(f"{what} must fit in {dtype}, and {describe(number)} does not", parameter.default.span)
+        return number
+
+    def _dimension(self, node: syntax.Node, prefix: str) -> Expr:
+        sizes = self.function.signature.sizes
+        for name in self._unknown_names(node):
+            if prefix + name not in sizes:
+                sizes.append(prefix + name)
+            self.bind(name, self.builder.param(prefix + name))
+        with self.builder.at(node.span):
+            extent = self.for_host(node)
+            if isinstance(extent, Value) and extent.dtype.is_integer and extent.dtype is not I32:
+                raise self.error(f"a dimension must be i32, not {extent.dtype}")
+            value = self.rules.scalar_index(extent, "a dimension")
+            if (value.constant or 0) < 0:
+                raise self.error(f"a dimension cannot be negative, and this one is {value.constant}")
+            return self.builder.on_host(value, "a dimension")
+
+    def _unknown_names(self, dimension: syntax.Node) -> list[str]:
+        """The names that a dimension introduces. Of the scopes around its own, it sees only constants."""
+        known = {name for name, thing in self.scope.visible().items() if _is_constant(thing)}
+        return [name.name for name in dimension_names(dimension) if name.name not in {*known, *self.scope.variables}]
+
+    def _explain_absent_sizes(self, parameters: Sequence[syntax.Parameter]) -> None:
+        for parameter in parameters:
+            for node in parameter.dimensions or []:
+                for name in self._unknown_names(node):
+                    reason = f"'{name}' is a size of '{parameter.name}', which was not passed"
+                    self.scope.variables[name] = Unavailable(reason)
+
+    # Calling helpers.
+
+    def inline(self, callee: Closure, arguments: list[Object], keywords: dict[str, Object]) -> Object:
+        definition, caller, call = callee.definition, self.scope, self.builder.span
+        if self._calls >= limits.CALL_DEPTH:
+            raise self.error(
+                f"helpers are inlined, and these calls nest more than {limits.CALL_DEPTH} deep; "
+                "recursion must end on a constant condition"
+            )
+        given = self._match(definition, arguments, keywords)
+        self.scope = Scope(callee.scope, definition)
+        self._calls += 1
+        try:
+            self._enter(callee, given)
+            returned = self.run(definition.body)
+        except CompileError as error:
+            note = f"in '{definition.name}', called at {call}"
+            if note not in error.notes and error.span != call:
+                error.notes.append(note)
+            raise
+        finally:
+            self.scope = caller
+            self._calls -= 1
+        return returned.thing if returned else None
+
+    def _match(
+        self, definition: syntax.Definition, arguments: list[Object], keywords: dict[str, Object]
+    ) -> dict[str, Object]:
+        names = [parameter.name for parameter in definition.parameters]
+        positional = [parameter.name for parameter in definition.parameters if not parameter.keyword_only]
+        usage = f"{definition.name}({', '.join(positional)})"
+        if len(arguments) > len(positional):
+            raise self.error(f"{usage} takes {len(positional)} arguments, not {len(arguments)}")
+        given = dict(zip(positional, arguments, strict=False))
+        for name in keywords:
+            if name not in names:
+                raise self.error(f"{usage} has no parameter '{name}'{did_you_mean(name, names)}")
+            if name in given:
+                raise self.error(f"{usage} is given '{name}' twice")
+        given |= keywords
+        for parameter in definition.parameters:
+            if parameter.name not in given and parameter.default is None and not is_hidden(parameter):
+                raise self.error(f"{usage} is missing the argument '{parameter.name}'")
+        return given
+
+    def _enter(self, callee: Closure, given: dict[str, Object]) -> None:
+        hidden, prefix = [], self._prefix(callee)
+        for parameter in callee.definition.parameters:
+            if parameter.name in given:
+                self.bind(parameter.name, self._as_declared(parameter, given[parameter.name]))
+            elif is_hidden(parameter) and not self._is_left_out(parameter, prefix):
+                hidden.append(parameter)
+            elif parameter.default is not None:
+                self.bind(parameter.name, self.bound(parameter.default))
+        self._declare(hidden, prefix)
+
+    def _prefix(self, callee: Closure) -> str:
+        """What sets the names of this helper's hidden arguments apart from all others."""
+        key = callee.definition, callee.label
+        if key not in self._prefixes:
+            prefix = f"{callee.label or callee.definition.name}."
+            is_taken = prefix in self._prefixes.values()
+            self._prefixes[key] = f"{prefix}{len(self._prefixes)}." if is_taken else prefix
+        return self._prefixes[key]
+
+    def _as_declared(self, parameter: syntax.Parameter, thing: Object) -> Object:
+        """Checks an argument against its parameter's type, if it has one, and binds the names in that type."""
+        if parameter.dtype is None or (thing is None and is_optional(parameter)):
+            return thing
+        what = f"the argument '{parameter.name}'"
+        dtype = self.rules.dtype(self.evaluate(parameter.dtype), f"the type of '{parameter.name}'")
+        if parameter.dimensions is None:
+            return self.rules.exactly(self.views.used(thing), dtype, what)
+        shape = self.views.shape(thing) if isinstance(thing, View) else thing.shape if isinstance(thing, Value) else ()
+        if not isinstance(thing, View | Value) or thing.dtype is not dtype or len(shape) != len(parameter.dimensions):
+            dimensions = ", ".join(node.text for node in parameter.dimensions)
+            raise self.error(f"{what} must be {dtype}[{dimensions}], not {describe(thing)}")
+        for node, extent in zip(parameter.dimensions, shape, strict=True):
+            if isinstance(node, syntax.Name) and self._unknown_names(node):
+                self.bind(node.name, extent)
+        return thing
+
+
+def is_optional(parameter: syntax.Parameter) -> bool:
+    return isinstance(parameter.default, syntax.Literal) and parameter.default.value is None
+
+
+def is_hidden(parameter: syntax.Parameter) -> bool:
+    """Whether a helper's parameter becomes an argument of the kernel when a call leaves it out."""
+    return parameter.keyword_only and parameter.dtype is not None
+
+
+def dimension_names(dimension: syntax.Node) -> list[syntax.Name]:
+    nodes = list(syntax.walk([dimension]))
+    callees = [node.callee for node in nodes if isinstance(node, syntax.Call)]
+    return [node for node in nodes if isinstance(node, syntax.Name) and node not in callees and node.name not in DTYPES]
+
+
+def _is_constant(thing: Object) -> bool:
+    if isinstance(thing, tuple):
+        return all(map(_is_constant, thing))
+    return thing is None or isinstance(thing, int | float | str | DType | Closure | Builtin)
+
+
+def _from_python(constant: syntax.Constant, given: object) -> Object:
+    if isinstance(given, np.generic):
+        given = given.item()
+    if isinstance(given, Closure):
+        return replace(given, label=constant.name)
+    if isinstance(given, tuple | list):
+        return tuple(_from_python(constant, item) for item in given)
+    if isinstance(given, int) and given.bit_length() > limits.CONSTANT_BITS:
+        raise ArgumentError(f"the constant '{constant.name}' needs more than {limits.CONSTANT_BITS} bits")
+    if given is None or isinstance(given, int | float | DType):
+        return given
+    if (dtype := as_dtype(given)) is not None:
+        return dtype
+    if (
+        isinstance(given, str)
+        and isinstance(constant.default, syntax.Literal)
+        and isinstance(constant.default.value, str)
+    ):
+        return given
+    hint = did_you_mean(given, DTYPES) if isinstance(given, str) else ""
+    raise ArgumentError(
+        f"the constant '{constant.name}' must be a number, a bool, a type, None or a ckdsl function, "
+        f"not {given!r:.60}{hint}",
+        constant.span,
+    )
+
+
+def as_dtype(given: object) -> DType | None:
+    """A type by ckdsl's name for it, or as numpy or torch spells it."""
+    if isinstance(given, type) and issubclass(given, np.generic) and given in {t.type for t in FROM_NUMPY}:
+        return FROM_NUMPY[np.dtype(given)]
+    if not isinstance(given, str | np.dtype) and type(given).__name__ != "dtype":
+        return None
+    names = {**{dtype.numpy.name: dtype for dtype in DTYPES.values()}, **DTYPES}
+    return names.get(str(given).removeprefix("torch."))

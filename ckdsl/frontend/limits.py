@@ -1,0 +1,12 @@
+"""The stated limits on a program. Each keeps a mistake from costing minutes or gigabytes."""
+
+FILE_BYTES = 256 * 1024
+NESTING = 100  # of brackets, operators and blocks, within one definition
+IMPORT_DEPTH = 32
+CALL_DEPTH = 32
+STEPS = 100_000  # expressions and statements, once every helper is inlined
+TILE_ELEMENTS = 2**20
+TILE_AXES = 8
+CONSTANT_BITS = 256
+TUPLE_ITEMS = 1024  # counting those of nested tuples
+HOST_OPERATIONS = 1000  # in one dimension, grid bound or `require`

@@ -1,0 +1,141 @@
+"""What an expression can stand for while a kernel is elaborated.
+
+Numbers, types, tuples and functions exist only at compile time. A `Value` is a run-time scalar or tile, and a `View`
+is a part of a tensor or tile that has not been read yet.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import EllipsisType
+from typing import Literal, TypeAlias
+
+from ckdsl.errors import Span
+from ckdsl.frontend import syntax
+from ckdsl.ir.host import Number
+from ckdsl.ir.nodes import Value
+from ckdsl.ir.signature import Tensor
+from ckdsl.ir.types import DType, Shape
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A view's coordinates along one axis of its source: `range(start, stop, step)`, less those outside `[lo, hi)`.
+
+    An axis that an integer or an integer tile has picked from has only a `start`.
+    """
+
+    start: Value
+    lo: Value
+    hi: Value
+    stop: Value | None = None
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Dim:
+    """One of a view's own axes: a slice of the source's axis `index`, axis `index` of its gather, or a new one."""
+
+    kind: Literal["slice", "gather", "new"]
+    index: int
+    extent: int | None  # None if it is known only at run time
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    source: Tensor | Value
+    axes: tuple[Axis, ...]
+    dims: tuple[Dim, ...]
+    whole: bool = False  # a tensor by its bare name, which binding does not load
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    @property
+    def static_shape(self) -> Shape | None:
+        extents = tuple(dim.extent for dim in self.dims if dim.extent is not None)
+        return extents if len(extents) == len(self.dims) else None
+
+
+@dataclass(frozen=True)
+class Range:
+    start: Value
+    step: Value
+    count: Value
+
+
+@dataclass(frozen=True)
+class Builtin:
+    name: str
+    function: Callable[..., Object]
+    takes_view: bool = False  # whether its first argument arrives unloaded
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Stands in for a variable that must not be read, with the reason. `span` overrides the place of the read."""
+
+    reason: str
+    span: Span | None = None
+
+
+@dataclass(eq=False)
+class Scope:
+    """The variables of a file, or of one call of a kernel or helper."""
+
+    parent: Scope | None = None
+    owner: syntax.Definition | None = None
+    variables: dict[str, Object] = field(default_factory=dict)
+
+    def chain(self) -> list[Scope]:
+        return [self, *(self.parent.chain() if self.parent else [])]
+
+    def visible(self) -> dict[str, Object]:
+        return {name: value for scope in reversed(self.chain()) for name, value in scope.variables.items()}
+
+
+@dataclass(frozen=True)
+class Closure:
+    """A kernel or helper with the scope that it was defined in."""
+
+    definition: syntax.Definition
+    scope: Scope
+    label: str | None = None  # the kernel constant that it was passed as, which names its hidden arguments
+
+
+Object: TypeAlias = (
+    "Number | str | EllipsisType | DType | tuple[Object, ...] | Value | View | Range | Builtin | Closure | Unavailable"
+    " | None"
+)
+
+
+def describe(thing: Object) -> str:
+    """The object in the user's terms, for messages."""
+    match thing:
+        case Value(shape=()):
+            return f"a run-time {thing.dtype} scalar"
+        case Value():
+            return f"a tile {thing.type}"
+        case View(source=Tensor(name=name)):
+            return f"the tensor '{name}'" if thing.whole else f"a view of '{name}'"
+        case View():
+            return "a part of a tile"
+        case bool():
+            return str(thing).lower()
+        case int() | float():
+            return f"the number {thing}"
+        case str():
+            return "a string"
+        case tuple():
+            return f"a tuple of {len(thing)}"
+        case DType():
+            return f"the type {thing}"
+        case Closure(definition=syntax.Kernel(name=name)):
+            return f"the kernel '{name}'"
+        case Closure(definition=syntax.Definition(name=name)) | Builtin(name=name):
+            return f"the function '{name}'"
+        case Range():
+            return "a range"
+    return "None" if thing is None else "'...'"

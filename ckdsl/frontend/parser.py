@@ -1,0 +1,141 @@
+"""Text to syntax tree, and the messages for text that does not parse."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
+from lark.indenter import DedentError, PythonIndenter
+
+from ckdsl import grammar
+from ckdsl.errors import CompileError, did_you_mean
+from ckdsl.frontend import limits, syntax
+from ckdsl.frontend.tree import Source, TreeReader
+
+_PARSING = threading.Lock()  # the indenter has state
+_CLOSERS = {"(": ")", "[": "]"}
+_TERMINALS = {
+    "COLON": "':'",
+    "RPAR": "')'",
+    "RSQB": "']'",
+    "COMMA": "','",
+    "LPAR": "'('",
+    "IMPORT": "'import'",
+    "FOR": "'for'",
+    "ELSE": "'else'",
+    "IN": "'in'",
+    "EQUAL": "'='",
+    "_NEWLINE": "the end of the line",
+    "NAME": "a name",
+    "STRING": "a message in quotes",
+}
+_FOREIGN_WORDS = {
+    "def": "a helper is written 'fn name(...):', and a kernel 'kernel name(...):'",
+    "while": "there is no 'while'; loop with 'for i in range(...)'",
+    "import": "an import is written 'from file import name'",
+    "else": "this 'else' follows no 'if'",
+    "elif": "this 'elif' follows no 'if'",
+}
+
+
+class _Indenter(PythonIndenter):
+    def handle_NL(self, token: Token) -> Iterator[Token]:
+        try:
+            yield from super().handle_NL(token)
+        except DedentError:
+            raise UnexpectedToken(Token.new_borrow_pos("_DEDENT", "misaligned", token), set()) from None
+
+
+@functools.cache
+def _parser() -> Lark:
+    text = Path(grammar.__file__).with_name("ckd.lark").read_text(encoding="utf-8")
+    options: dict[str, Any] = {"parser": "lalr", "postlex": _Indenter(), "propagate_positions": True}
+    # Building the tables takes most of a second. Lark's own cache is a pickle in the shared temporary folder.
+    with contextlib.suppress(OSError):
+        folder = platformdirs.user_cache_path("ckdsl")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Lark(text, cache=str(folder / "grammar.lalr"), **options)
+    return Lark(text, **options)
+
+
+def parse(text: str, path: str) -> list[syntax.Node]:
+    """The file's top-level items."""
+    text = re.sub(r"\r\n?", "\n", text) + "\n"
+    source = Source(path, text.split("\n"))
+    try:
+        with _PARSING:
+            tree = _parser().parse(text)
+    except UnexpectedCharacters as error:
+        cause = "this string is never closed" if error.char in "\"'" else f"unexpected character {error.char!r}"
+        raise CompileError(cause, source.span(error.line, error.column, 1)) from None
+    except UnexpectedToken as error:
+        raise _explain(error, source) from None
+    _check_nesting(tree, source)
+    items: list[syntax.Node] = TreeReader(source).transform(tree)
+    return items
+
+
+def _check_nesting(tree: Tree[Token], source: Source) -> None:
+    pending = [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > limits.NESTING and not node.meta.empty:
+            raise CompileError(f"this is nested more than {limits.NESTING} deep; split it up", source.of(node.meta))
+        pending += [(child, depth + 1) for child in node.children if isinstance(child, Tree)]
+
+
+def _explain(error: UnexpectedToken, source: Source) -> CompileError:
+    token = error.token
+    if token.type in ("_INDENT", "_DEDENT") or (error.expected == {"_INDENT"}):
+        return _explain_indentation(error, source)
+    opened = [item for item in error.state.value_stack if isinstance(item, Token) and item in _CLOSERS]
+    if opened and token.type == "$END":
+        return CompileError(f"this '{opened[-1]}' is never closed", source.of(opened[-1]))
+
+    span = source.of(token)
+    first_word = re.match(r"\s*(\w*)", span.text)
+    word = first_word[1] if first_word else ""
+    if word in _FOREIGN_WORDS and not (word in ("else", "elif") and token.type == "_NEWLINE"):
+        return CompileError(_FOREIGN_WORDS[word], span)
+    found = {"_NEWLINE": "the end of the line", "$END": "the end of the file"}.get(token.type, f"'{token}'")
+    hint = ""
+    if token.type in ("NAME", "WORD") and span.text[: span.column - 1].strip() == word:
+        hint = did_you_mean(word, {"kernel", "fn", "schedule", "from", "grid", "require", "assert", "return"} - {word})
+    result = CompileError(f"expected {_wanted(error.accepts or error.expected)}, not {found}{hint}", span)
+    if opened and opened[-1].line != span.line:
+        result.notes.append(f"the '{opened[-1]}' on line {opened[-1].line} is still open")
+    return result
+
+
+def _explain_indentation(error: UnexpectedToken, source: Source) -> CompileError:
+    token = error.token
+    if token.type == "_INDENT":
+        cause = "unexpected indentation"
+    elif token == "misaligned":
+        cause = "this indentation matches no enclosing block"
+    else:
+        cause = "expected an indented block"
+    # An indentation token is the newline that comes before the line in question.
+    line = token.end_line if token.type in ("_INDENT", "_DEDENT") else token.line
+    line = line or 1
+    while line > 1 and not source.lines[line - 1].strip():
+        line -= 1
+    text = source.lines[line - 1]
+    return CompileError(cause, source.span(line, len(text) - len(text.lstrip()) + 1, 1))
+
+
+def _wanted(terminals: set[str]) -> str:
+    if "_KERNEL" in terminals and "NUMBER" not in terminals:
+        return "'kernel', 'fn', 'schedule', 'from' or a constant"
+    if "NUMBER" in terminals and "EQUAL" not in terminals:
+        return "a statement" if "RETURN" in terminals else "an expression"
+    if "PLUS" in terminals:
+        terminals = terminals - {"LPAR", "IN"}  # any expression may go on with these
+    return " or ".join([text for name, text in _TERMINALS.items() if name in terminals][:3]) or "something else"

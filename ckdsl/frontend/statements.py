@@ -1,0 +1,300 @@
+"""Runs statements at compile time, leaving behind the IR that does their work at run time."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckdsl.errors import CompileError, Span
+from ckdsl.frontend import merging, syntax
+from ckdsl.frontend.expressions import Evaluator
+from ckdsl.frontend.merging import Form, Same
+from ckdsl.frontend.objects import Closure, Object, Range, Scope, Unavailable, View, describe
+from ckdsl.ir.nodes import Block, Function, Value
+from ckdsl.ir.signature import Requirement, Tensor
+from ckdsl.ir.types import BOOL
+
+
+@dataclass(frozen=True)
+class Returned:
+    thing: Object
+
+
+@dataclass(eq=False)
+class _Bind(syntax.Node):
+    """Starts one copy of an unrolled loop's body."""
+
+    target: syntax.Node
+    thing: Object
+
+
+@dataclass
+class _Side:
+    """One branch of a run-time `if`, once it has been elaborated."""
+
+    block: Block
+    variables: dict[str, Object]
+    returned: Returned | None
+
+
+class Executor(Evaluator):
+    def __init__(self, function: Function, scope: Scope) -> None:
+        super().__init__(function, scope)
+        self.bindings: list[tuple[tuple[str, str], Value]] = []
+        self._loops: list[Scope] = []  # for each enclosing run-time loop, the call that it belongs to
+        self._has_grid = False
+
+    @property
+    def _in_kernel(self) -> bool:
+        return isinstance(self.scope.owner, syntax.Kernel)
+
+    def run(self, statements: Sequence[syntax.Node]) -> Returned | None:
+        """Elaborates statements up to their end, or up to a `return` that every path reaches."""
+        pending = deque(statements)
+        while pending:
+            statement = pending.popleft()
+            with self.builder.at(statement.span):
+                self.count_step()
+                if (returned := self._execute(statement, pending)) is not None:
+                    return returned
+        return None
+
+    def _execute(self, node: syntax.Node, pending: deque[syntax.Node]) -> Returned | None:
+        match node:
+            case syntax.Assign():
+                thing = self.bound(node.value)
+                for target in node.targets:
+                    self._assign(target, thing)
+            case _Bind():
+                self._assign(node.target, node.thing)
+            case syntax.Update():
+                self._update(node)
+            case syntax.Evaluate():
+                if self.evaluate(node.value) is not None and not isinstance(node.value, syntax.Call):
+                    raise self.error("this expression does nothing; assign it to a name")
+            case syntax.Definition():
+                self.bind(node.name, Closure(node, self.scope))
+            case syntax.Require():
+                self._require(node)
+            case syntax.Assert():
+                condition = self.rules.truth(self.used(node.condition), "assert")
+                if condition is not True:
+                    self.builder.emit("assert", [self.rules.convert(condition, BOOL)], message=node.message)
+            case syntax.Grid():
+                self._grid(node)
+            case syntax.Return():
+                return self._return(node)
+            case syntax.If():
+                return self._if(node, pending)
+            case syntax.For():
+                self._for(node, pending)
+        return None
+
+    # Assignment.
+
+    def bind(self, name: str, thing: Object) -> None:
+        self.scope.variables[name] = thing
+        if isinstance(thing, Value) and thing.op.code not in ("const", "param"):
+            thing.name = thing.name or name
+            if thing.shape and thing.type.elements:
+                self.bindings += [((scope.owner.name, name), thing) for scope in self.scope.chain() if scope.owner]
+
+    def _assign(self, target: syntax.Node, thing: Object) -> None:
+        if isinstance(target, syntax.Name):
+            source = _named_tensor(self.scope.variables.get(target.name))
+            if self._in_kernel and source and source.role == "out" and not isinstance(thing, View):
+                raise self.error(f"this would replace the output '{target.name}'; write to it as {target.name}[...] =")
+            self.bind(target.name, thing)
+        elif isinstance(target, syntax.Tuple):
+            if not isinstance(thing, tuple) or len(thing) != len(target.items):
+                raise self.error(f"cannot unpack {describe(thing)} into {len(target.items)} targets")
+            for item, part in zip(target.items, thing, strict=True):
+                self._assign(item, part)
+        elif isinstance(target, syntax.Subscript):
+            self.views.store("store", self.evaluate(target), self.views.used(thing))
+        else:
+            raise CompileError("only a name, a tuple or a view of a tensor can be assigned to", target.span)
+
+    def _update(self, node: syntax.Update) -> None:
+        current = self.evaluate(node.target)
+        if isinstance(current, View) and isinstance(current.source, Tensor):
+            raise self.error(
+                f"'{node.operator}=' is refused on a tensor, as another grid cell may write the same place; "
+                "use atomic_add(view, x), or read it and then assign"
+            )
+        if isinstance(node.target, syntax.Name) and node.target.name not in self.scope.variables:
+            raise self.error(f"a helper cannot change '{node.target.name}', which is not its own; return the new value")
+        self._assign(node.target, self.binary(node.operator, self.views.used(current), self.used(node.value)))
+
+    # What the host computes.
+
+    def _require(self, node: syntax.Require) -> None:
+        if self.branch_depth:
+            raise self.error("'require' is checked before the launch, so no run-time 'if' may guard it; use 'assert'")
+        condition = self.rules.scalar_truth(self.for_host(node.condition), "'require'")
+        if condition is False:
+            visible = self.scope.visible()
+            names = {item.name: None for item in syntax.walk([node.condition]) if isinstance(item, syntax.Name)}
+            known = [f"{name} = {visible[name]}" for name in names if isinstance(visible.get(name), int | float)]
+            raise self.error(f"requirement not met: {node.message}" + (f" ({', '.join(known)})" if known else ""))
+        if isinstance(condition, Value):
+            requirement = Requirement(self.builder.on_host(condition, "a 'require'"), node.message, node.span)
+            if requirement not in self.builder.function.signature.requirements:
+                self.builder.function.signature.requirements.append(requirement)
+
+    def _grid(self, node: syntax.Grid) -> None:
+        if not self._in_kernel or self.branch_depth or self._loops:
+            raise self.error("'grid' belongs at the top level of a kernel, outside loops and run-time conditions")
+        if self._has_grid:
+            raise self.error("a kernel has one 'grid'; list all of its axes there, with commas between them")
+        self._has_grid = True
+        for axis, (variable, over) in enumerate(zip(node.variables, node.ranges, strict=True)):
+            with self.builder.at(over.span):
+                cells = self.for_host(over)
+                if not isinstance(cells, Range):
+                    raise self.error(f"a grid axis runs over range(...), not over {describe(cells)}")
+                self.builder.function.signature.grid.append(self.builder.on_host(cells.count, "the grid"))
+                self.bind(variable.name, self._position(cells, self.builder.cell(axis, cells.count)))
+
+    def _position(self, over: Range, trip: Value) -> Value:
+        return self.builder.apply("add", over.start, self.builder.apply("mul", trip, over.step))
+
+    # Control.
+
+    def _return(self, node: syntax.Return) -> Returned:
+        if self._in_kernel:
+            if node.value is not None:
+                raise self.error("a kernel returns no value; write its results to its outputs")
+            self.builder.emit("return")
+        elif self.scope in self._loops:
+            raise self.error("a helper cannot return from inside a loop; keep the result in a variable")
+        return Returned(None if node.value is None else self.bound(node.value))
+
+    def _if(self, node: syntax.If, pending: deque[syntax.Node]) -> Returned | None:
+        with self.builder.at(node.condition.span):
+            condition = self.rules.scalar_truth(self.used(node.condition), "'if'")
+        if not isinstance(condition, Value):
+            pending.extendleft(reversed(node.then if condition else node.otherwise))
+            return None
+        returns = any(isinstance(inner, syntax.Return) for inner in syntax.walk([node], into_definitions=False))
+        if returns and not self._in_kernel:
+            # A helper is inlined, so it cannot jump: whatever follows the `if` goes into the branches that get there.
+            sides = [self._side([*branch, *pending]) for branch in (node.then, node.otherwise)]
+            results = [(side.block, side.returned.thing if side.returned else None) for side in sides]
+            return Returned(self._select(condition, *results))
+        then, otherwise = self._side(node.then), self._side(node.otherwise)
+        if then.returned and otherwise.returned:
+            self.builder.branch(condition, then.block, otherwise.block)
+            return then.returned
+        if then.returned or otherwise.returned:
+            # The side that goes on needs no guard, which keeps its variables in scope.
+            survivor = otherwise if then.returned else then
+            self.builder.branch(condition, *(Block() if side is survivor else side.block for side in (then, otherwise)))
+            self.builder.block.ops += survivor.block.ops
+            self.scope.variables = survivor.variables
+        else:
+            self._merge(node, condition, then, otherwise)
+        return None
+
+    def _side(self, statements: Sequence[syntax.Node]) -> _Side:
+        before, block = self.scope.variables, Block()
+        self.scope.variables = dict(before)
+        with self.guarded(block):
+            returned = self.run(statements)
+        variables, self.scope.variables = self.scope.variables, before
+        return _Side(block, variables, returned)
+
+    def _merge(self, node: syntax.If, condition: Value, then: _Side, otherwise: _Side) -> None:
+        outer = self.scope.visible()
+        forms: dict[str, Form] = {}
+        for name, span in syntax.assigned([node]).items():
+            if name not in then.variables and name not in otherwise.variables:
+                continue  # assigned only under a constant condition that is false
+            missing = Unavailable(f"'{name}' is assigned in only one branch of the 'if' on line {node.span.line}")
+            things = [side.variables.get(name, outer.get(name, missing)) for side in (then, otherwise)]
+            if (form := merging.join(*things)) is None:
+                reason = f"'{name}' is {describe(things[0])} if the condition on line {node.span.line} holds"
+                self.scope.variables[name] = _conflict(things, f"{reason}, but {describe(things[1])} if not", span)
+                continue
+            forms[name] = form
+            for side, thing in zip((then, otherwise), things, strict=True):
+                with self.builder.inside(side.block):
+                    side.block.yields += merging.flatten(self.views, form, thing)
+        results = iter(self.builder.branch(condition, then.block, otherwise.block).results)
+        self.scope.variables.update({name: merging.rebuild(form, results, name) for name, form in forms.items()})
+
+    def _for(self, node: syntax.For, pending: deque[syntax.Node]) -> None:
+        over = self.used(node.over)
+        if isinstance(over, tuple):
+            copies = [[_Bind(node.span, node.target, item), *node.body] for item in over]
+            pending.extendleft(reversed([statement for copy in copies for statement in copy]))
+            return
+        if not isinstance(over, Range):
+            raise self.error(f"a loop runs over range(...) or over a tuple, not over {describe(over)}")
+        if not isinstance(node.target, syntax.Name):
+            raise self.error("a loop over range(...) has one variable")
+        self._loops.append(self.scope)
+        try:
+            self._loop(node, node.target.name, over)
+        finally:
+            self._loops.pop()
+
+    def _loop(self, node: syntax.For, variable: str, over: Range) -> None:
+        """Elaborates the body again and again, until each variable leaves it in the form in which it entered."""
+        scope, builder = self.scope, self.builder
+        before, outer, assigned = scope.variables, scope.visible(), syntax.assigned(node.body)
+        initial = {name: outer[name] for name in assigned if name in outer and name != variable}
+        # A literal enters as itself at first, so that the body can give it a type.
+        forms: dict[str, Form] = {name: x.type if isinstance(x, Value) else Same(x) for name, x in initial.items()}
+        conflicts: dict[str, Object] = {}
+        recorded = len(self.bindings)
+        while True:
+            values = [
+                value for name, form in forms.items() for value in merging.flatten(self.views, form, initial[name])
+            ]
+            op = builder.loop(over.count, values, variable)
+            (body,) = op.blocks
+            carried = iter(body.args[1:])
+            entering = {name: merging.rebuild(form, carried, name) for name, form in forms.items()}
+            scope.variables = before | conflicts | entering
+            try:
+                with builder.inside(body):
+                    self.bind(variable, self._position(over, body.args[0]))
+                    leaving = entering if self.run(node.body) else scope.variables
+            except CompileError:
+                # The body may be wrong only for a literal's first value, as `1 / count` is for 0.
+                revised = {name: merging.at_run_time(thing) for name, thing in entering.items()}
+                if all(revised[name] == form for name, form in forms.items()):
+                    raise
+            else:
+                revised = {}
+                for name, form in forms.items():
+                    if (wider := merging.widen(form, entering[name], leaving[name])) is not None:
+                        revised[name] = wider
+                        continue
+                    reason = f"'{name}' enters the loop on line {node.span.line} as {describe(initial[name])}"
+                    reason += f", but the body makes it {describe(leaving[name])}"
+                    conflicts[name] = _conflict([initial[name], leaving[name]], reason, assigned[name])
+                if revised == forms:
+                    break
+            forms = revised
+            builder.block.ops.remove(op)
+            del self.bindings[recorded:]
+        with builder.inside(body):
+            body.yields = [x for name, form in forms.items() for x in merging.flatten(self.views, form, leaving[name])]
+        results = iter(op.results)
+        scope.variables = before | {
+            name: Unavailable(f"'{name}' exists only inside the loop on line {node.span.line}; give it a value before")
+            for name in [*assigned, variable]
+        }
+        scope.variables |= conflicts | {name: merging.rebuild(form, results, name) for name, form in forms.items()}
+
+
+def _named_tensor(thing: Object) -> Tensor | None:
+    return thing.source if isinstance(thing, View) and thing.whole and isinstance(thing.source, Tensor) else None
+
+
+def _conflict(things: Sequence[Object], reason: str, span: Span) -> Unavailable:
+    """Stands in for a variable whose paths disagree. That is a mistake only if something reads it."""
+    return next((thing for thing in things if isinstance(thing, Unavailable)), Unavailable(reason, span))

@@ -1,0 +1,272 @@
+"""Turns lark's parse tree into the syntax tree. Each method is named after a rule of the grammar."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lark import Token, Tree
+
+from ckdsl.errors import CompileError, Span
+from ckdsl.frontend import limits, syntax
+from ckdsl.frontend.syntax import Name, Node, Parameter
+
+_WORDS = {"true": True, "True": True, "false": False, "False": False, "None": None}
+_KEYWORDS = frozenset(
+    [*_WORDS, "and", "or", "not", "is", "in", "if", "elif", "else", "for", "fn", "lambda", "return", "pass"]
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    lines: list[str]
+
+    def span(self, line: int, column: int, width: int) -> Span:
+        return Span(self.path, line, column, width, self.lines[line - 1])
+
+    def of(self, place: Any) -> Span:
+        """The first line of a token, or of a tree's `meta`."""
+        line, column = getattr(place, "line", None) or 1, getattr(place, "column", None) or 1
+        one_line = getattr(place, "end_line", None) == line
+        end = place.end_column if one_line else len(self.lines[line - 1].rstrip()) + 1
+        return self.span(line, column, end - column)
+
+
+class TreeReader:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def transform(self, tree: Tree[Token]) -> Any:
+        children = [self.transform(child) if isinstance(child, Tree) else child for child in tree.children]
+        return getattr(self, tree.data)(self.source.of(tree.meta), *children)
+
+    def name(self, span: Span, token: Token) -> Name:
+        if token in _KEYWORDS:
+            raise CompileError(f"'{token}' is a keyword, and cannot stand here", span)
+        return Name(span, str(token))
+
+    def _name(self, token: Token) -> Name:
+        return self.name(self.source.of(token), token)
+
+    def _all(self, _: Span, *items: Any) -> list[Any]:
+        return list(items)
+
+    constants = outputs = _all
+
+    def start(self, _: Span, *items: Node | list[Node] | Token) -> list[Node]:
+        groups = [item if isinstance(item, list) else [item] for item in items]
+        return [node for group in groups for node in group if isinstance(node, Node)]
+
+    suite = directives = start
+
+    def names(self, _: Span, *tokens: Token) -> list[Name]:
+        return [self._name(token) for token in tokens]
+
+    # Top level.
+
+    def import_(self, _: Span, path: tuple[Span, str], *aliases: tuple[Name, str]) -> list[Node]:
+        return [syntax.Import(*path, name, alias) for name, alias in aliases]
+
+    def module_path(self, span: Span, *parts: Token) -> tuple[Span, str]:
+        return span, "".join(parts)
+
+    def alias(self, _: Span, name: Token, alias: Token | None) -> tuple[Name, str]:
+        return self._name(name), str(alias or name)
+
+    def global_(self, span: Span, name: Token, value: Node) -> Node:
+        return self.constant(span, None, name, value)
+
+    def constant(self, _: Span, tune: Token | None, token: Token, default: Node | None) -> Node:
+        name = self._name(token)
+        return syntax.Constant(name.span, name.name, default, tune is not None)
+
+    def kernel(
+        self,
+        _: Span,
+        name: Token,
+        constants: list[syntax.Constant] | None,
+        parameters: list[Parameter],
+        outputs: list[Parameter] | None,
+        body: list[Node],
+    ) -> Node:
+        constants, outputs = constants or [], outputs or []
+        _check_distinct([*constants, *parameters, *outputs])
+        for parameter in parameters:
+            if parameter.dtype is None:
+                example = f"'{parameter.name}: f32[N]' or '{parameter.name}: f32'"
+                raise CompileError(f"a kernel's parameter needs a type, as in {example}", parameter.span)
+        return syntax.Kernel(self.source.of(name), str(name), parameters, body, constants, outputs)
+
+    def function(self, _: Span, token: Token, parameters: list[Parameter], body: list[Node]) -> Node:
+        _check_distinct(parameters)
+        name = self._name(token)
+        return syntax.Definition(name.span, name.name, parameters, body)
+
+    def parameters(self, _: Span, *items: Parameter | Token) -> list[Parameter]:
+        keyword_only = False
+        for item in items:
+            if isinstance(item, Parameter):
+                item.keyword_only = keyword_only
+            else:
+                keyword_only = True
+        return [item for item in items if isinstance(item, Parameter)]
+
+    def parameter(
+        self, span: Span, inout: Token | None, name: Token, annotation: Node | None, default: Node | None
+    ) -> Parameter:
+        result = Parameter(span, self._name(name).name, annotation, None, default, inout is not None)
+        if isinstance(annotation, syntax.Subscript):
+            result.dtype, result.dimensions = annotation.base, annotation.indices
+        elif inout:
+            raise CompileError(f"only a tensor can be 'inout'; one with no axes is written '{name}: f32[]'", span)
+        return result
+
+    def output(self, span: Span, name: Token, annotation: Node, fill: Node | None, condition: Node | None) -> Parameter:
+        result = self.parameter(span, None, name, annotation, fill)
+        if result.dimensions is None:
+            raise CompileError(f"an output is a tensor; one with no axes is written '{annotation.text}[]'", span)
+        result.condition = condition
+        return result
+
+    # Schedules.
+
+    def schedule(self, _: Span, name: Token, subject: Token, extends: Token | None, directives: list[Node]) -> Node:
+        parent = self._name(extends) if extends else None
+        return syntax.Schedule(self.source.of(name), str(name), self._name(subject), parent, directives)
+
+    def section(self, span: Span, targets: list[Name], directives: list[Node]) -> Node:
+        return syntax.Section(span, targets, directives)
+
+    def placement(self, span: Span, variables: list[Name], space: Token, *options: syntax.Setting) -> Node:
+        return syntax.Placement(span, variables, self._name(space), list(options))
+
+    def option(self, span: Span, name: Token, value: Node | None, over: Token | None = None) -> Node:
+        return syntax.Setting(span, str(name), value, self._name(over) if over else None)
+
+    setting = option
+
+    def tuning(self, span: Span, name: Token, value: Node) -> Node:
+        return syntax.Tuning(span, str(name), value)
+
+    # Statements.
+
+    def assign(self, span: Span, *parts: Node) -> Node:
+        return syntax.Assign(span, list(parts[:-1]), parts[-1])
+
+    def update(self, span: Span, target: Node, operator: Token, value: Node) -> Node:
+        return syntax.Update(span, target, operator[:-1], value)
+
+    def evaluate(self, span: Span, value: Node) -> Node | None:
+        is_docstring = isinstance(value, syntax.Literal) and isinstance(value.value, str)
+        return None if is_docstring else syntax.Evaluate(span, value)
+
+    def return_(self, span: Span, value: Node | None) -> Node:
+        return syntax.Return(span, value)
+
+    def require(self, span: Span, condition: Node, message: Token | None) -> Node:
+        return syntax.Require(span, condition, _unquote(message) if message else condition.text)
+
+    def assert_(self, span: Span, condition: Node, message: Token | None) -> Node:
+        return syntax.Assert(span, condition, _unquote(message) if message else condition.text)
+
+    def grid(self, span: Span, *axes: tuple[Name, Node]) -> Node:
+        variables = [variable for variable, _ in axes]
+        _check_distinct(variables)
+        return syntax.Grid(span, variables, [over for _, over in axes])
+
+    def grid_axis(self, _: Span, name: Token, over: Node) -> tuple[Name, Node]:
+        return self._name(name), over
+
+    def pass_(self, _: Span) -> None:
+        return None
+
+    def if_(self, span: Span, condition: Node, then: list[Node], otherwise: list[Node] | Node | None = None) -> Node:
+        return syntax.If(span, condition, then, [otherwise] if isinstance(otherwise, Node) else otherwise or [])
+
+    elif_ = if_
+
+    def for_(self, span: Span, names: list[Name], over: Node, body: list[Node]) -> Node:
+        return syntax.For(span, names[0] if len(names) == 1 else syntax.Tuple(span, list(names)), over, body)
+
+    # Expressions.
+
+    def tuple_(self, span: Span, *items: Node) -> Node:
+        return syntax.Tuple(span, list(items))
+
+    def conditional(self, span: Span, then: Node, condition: Node, otherwise: Node) -> Node:
+        return syntax.Conditional(span, condition, then, otherwise)
+
+    def lambda_(self, span: Span, names: list[Name] | None, value: Node) -> Node:
+        parameters = [Parameter(name.span, name.name) for name in names or []]
+        _check_distinct(parameters)
+        return syntax.Lambda(span, syntax.Definition(span, "lambda", parameters, [syntax.Return(value.span, value)]))
+
+    def logical(self, span: Span, left: Node, operator: Token, right: Node) -> Node:
+        return syntax.Logical(span, str(operator), left, right)
+
+    def binary(self, span: Span, left: Node, operator: Token, right: Node) -> Node:
+        return syntax.Binary(span, str(operator), left, right)
+
+    def unary(self, span: Span, operator: Token, operand: Node) -> Node:
+        return syntax.Unary(span, str(operator), operand)
+
+    def comparison(self, span: Span, *parts: Any) -> Node:
+        return syntax.Comparison(span, list(parts[1::2]), list(parts[::2]))
+
+    def comparator(self, _: Span, *words: Token) -> str:
+        return " ".join(words)
+
+    def call(self, span: Span, callee: Node, *arguments: Node) -> Node:
+        keywords = [argument for argument in arguments if isinstance(argument, syntax.Keyword)]
+        positional = list(arguments[: len(arguments) - len(keywords)])
+        if any(isinstance(argument, syntax.Keyword) for argument in positional):
+            raise CompileError("an argument without a keyword follows one with a keyword", span)
+        _check_distinct(keywords)
+        return syntax.Call(span, callee, positional, keywords)
+
+    def keyword(self, span: Span, name: Token, value: Node) -> Node:
+        return syntax.Keyword(span, str(name), value)
+
+    def subscript(self, span: Span, base: Node, *indices: Node) -> Node:
+        return syntax.Subscript(span, base, list(indices))
+
+    def slice(self, span: Span, start: Node | None, stop: Node | None, step: Node | None = None) -> Node:
+        return syntax.Slice(span, start, stop, step)
+
+    def attribute(self, span: Span, base: Node, name: Token) -> Node:
+        return syntax.Attribute(span, base, str(name))
+
+    def number(self, span: Span, token: Token) -> Node:
+        is_float = re.fullmatch(r"[\d_]*[.eE].*", token)
+        try:
+            value = float(token) if is_float else int(token, 0)
+        except ValueError:
+            raise CompileError(f"'{token[:40]}' is not a valid number", span) from None
+        if isinstance(value, int) and value.bit_length() > limits.CONSTANT_BITS:
+            raise CompileError(f"this constant needs more than {limits.CONSTANT_BITS} bits", span)
+        return syntax.Literal(span, value)
+
+    def string(self, span: Span, token: Token) -> Node:
+        return syntax.Literal(span, _unquote(token))
+
+    def word(self, span: Span, token: Token) -> Node:
+        return syntax.Literal(span, _WORDS[token])
+
+    def ellipsis(self, span: Span) -> Node:
+        return syntax.Literal(span, ...)
+
+
+def _unquote(token: Token) -> str:
+    quotes = 3 if token.startswith('"""') else 1
+    return re.sub(r"""\\(["'\\])""", r"\1", token[quotes:-quotes])
+
+
+def _check_distinct(items: Sequence[Name | Parameter | syntax.Constant | syntax.Keyword]) -> None:
+    seen = set()
+    for item in items:
+        if item.name in seen:
+            raise CompileError(f"'{item.name}' is named twice", item.span)
+        seen.add(item.name)

@@ -1,0 +1,144 @@
+"""Runs a function's grid cells one after another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ckdsl.errors import CompilerBug, KernelError
+from ckdsl.interpreter import arithmetic
+from ckdsl.interpreter.memory import Memory
+from ckdsl.interpreter.selection import select
+from ckdsl.ir import host
+from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.types import Data
+
+
+def run(function: Function, arguments: Mapping[str, Any]) -> None:
+    """Fills and writes the outputs in place. `arguments` holds every tensor, scalar and size by name."""
+    machine = _Machine(function, arguments)
+    with np.errstate(all="ignore"):
+        for cell in range(1, math.prod(machine.grid) + 1):
+            machine.run_cell(cell)
+    for memory in machine.memories.values():
+        memory.check_complete()
+
+
+class _CellEnded(Exception):
+    pass
+
+
+class _Machine:
+    def __init__(self, function: Function, arguments: Mapping[str, Any]) -> None:
+        signature = function.signature
+        self.body = function.body
+        self.numbers = {name: scalar.default for name, scalar in signature.scalars.items()} | dict(arguments)
+        self.grid = [int(host.evaluate(count, self.numbers)) for count in signature.grid]
+        self.memories = {
+            name: Memory(tensor, arguments[name], self._name_cell) for name, tensor in signature.tensors.items()
+        }
+        self.values: dict[Value, Any] = {}
+        self.cell = 0
+
+    def run_cell(self, cell: int) -> None:
+        self.cell = cell
+        try:
+            self._block(self.body)
+        except _CellEnded:
+            pass
+        except KernelError as error:
+            if self.grid:
+                error.notes.append(f"in {self._name_cell(cell)}, of a grid of {' x '.join(map(str, self.grid))}")
+            raise
+
+    def _position(self, cell: int, axis: int) -> int:
+        return (cell - 1) // math.prod(self.grid[:axis]) % self.grid[axis]
+
+    def _name_cell(self, cell: int) -> str:
+        return f"cell ({', '.join(str(self._position(cell, axis)) for axis in range(len(self.grid)))})"
+
+    def _block(self, block: Block) -> list[Any]:
+        values = self.values
+        for op in block.ops:
+            operands = [values[operand] for operand in op.operands]
+            try:
+                if op.blocks:
+                    values.update(zip(op.results, self._control(op, operands), strict=True))
+                elif op.results:
+                    values[op.results[0]] = self._value(op, operands)
+                else:
+                    self._effect(op, operands)
+            except KernelError as error:
+                if error.span is not None:
+                    raise
+                raise KernelError(error.message, op.span) from None
+        return [values[value] for value in block.yields]
+
+    def _control(self, op: Op, operands: list[Any]) -> list[Any]:
+        if op.code == "if":
+            return self._block(op.blocks[0 if operands[0] else 1])
+        (body,), (trips, *carried) = op.blocks, operands
+        for trip in range(trips):
+            self.values.update(zip(body.args, [np.int32(trip), *carried], strict=True))
+            carried = self._block(body)
+        return carried
+
+    def _value(self, op: Op, operands: list[Any]) -> Any:
+        dtype, shape = op.results[0].dtype, op.results[0].shape
+        if is_elementwise(op):
+            result = arithmetic.elementwise(op.code, operands, dtype)
+            return result if result.shape == shape else np.broadcast_to(result, shape)
+        match op.code:
+            case "const":
+                return dtype.numpy.type(op.attrs["value"])
+            case "param":
+                return dtype.numpy.type(self.numbers[op.attrs["name"]])
+            case "cell":
+                return np.int32(self._position(self.cell, op.attrs["axis"]))
+            case "arange":
+                return np.arange(shape[0], dtype=np.int32)
+            case "broadcast":
+                return _broadcast(np.asarray(operands[0]), op.attrs["dims"], shape)
+            case "reshape":
+                return np.reshape(operands[0], shape)
+            case "concat":
+                return np.concatenate(operands, op.attrs["axis"])
+            case "pad":
+                return np.pad(operands[0], [(0, n - m) for n, m in zip(shape, operands[0].shape, strict=True)])
+            case "reduce":
+                return arithmetic.reduce(op.attrs["combine"], operands[0], op.attrs["axis"], dtype)
+            case "dot":
+                return operands[0].astype(np.float32) @ operands[1].astype(np.float32) + operands[2]
+            case "load" | "extract":
+                selection = select(op.attrs["axes"], operands[1:], shape)
+                if selection is None:
+                    return np.full(shape, operands[0] if op.code == "load" else 0, dtype.numpy)
+                if op.code == "extract":
+                    return selection.gather(np.asarray(operands[0]), shape, 0)
+                return self.memories[op.attrs["tensor"].name].load(self.cell, selection, shape, operands[0])
+        raise CompilerBug(f"the interpreter cannot run {op}")
+
+    def _effect(self, op: Op, operands: list[Any]) -> None:
+        match op.code:
+            case "return":
+                raise _CellEnded
+            case "assert":
+                if not operands[0].all():
+                    raise KernelError(f"assertion failed: {op.attrs['message']}")
+            case "store" | "atomic_add":
+                if (selection := select(op.attrs["axes"], operands[1:], op.operands[0].shape)) is not None:
+                    memory = self.memories[op.attrs["tensor"].name]
+                    write = memory.store if op.code == "store" else memory.atomic_add
+                    write(self.cell, selection, operands[0])
+            case _:
+                raise CompilerBug(f"the interpreter cannot run {op}")
+
+
+def _broadcast(tile: Data, dims: tuple[int | None, ...], shape: tuple[int, ...]) -> Data:
+    order = sorted(range(tile.ndim), key=lambda axis: dims[axis] or 0)
+    aligned = [extent if dim in dims else 1 for dim, extent in enumerate(shape)]
+    return np.broadcast_to(tile.transpose(order).reshape(aligned), shape)
