@@ -170,7 +170,9 @@ def _result_field(statement: Statement, type_name: str, sources: int) -> tuple[F
     if not narrow:
         return None, ""
     destination = statement.operands[0]
-    half = statement.numbers("op_sel")[sources] if destination.half is None else destination.half
+    half = statement.numbers("op_sel")[sources]
+    if destination.half is not None:
+        half = destination.half  # op_sel, if it is printed, only repeats this
     keeps = statement.target.generation > 9 or (
         _KEEPS_OTHER_HALF.match(statement.name) and "legacy" not in statement.name
     )

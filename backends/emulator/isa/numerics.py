@@ -73,7 +73,8 @@ def fma(a: Array, b: Array, c: Array) -> Array:
     total = product + c
     share = total - product
     exact = total + ((product - (total - share)) + (c - share) + product_error)
-    return np.asarray(np.where(np.isfinite(exact) & (exact != 0), exact, total))
+    # Where a step above overflowed, or the sign of a zero matters, extended precision serves.
+    return np.where(np.isfinite(exact) & (exact != 0), exact, (a.astype(np.longdouble) * b + c).astype(np.float64))
 
 
 def _split_mantissa(values: Array) -> tuple[Array, Array]:
