@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from ckdsl.ir.access import Index
 from ckdsl.ir.host import OPERATIONS, Expr
 from ckdsl.ir.nodes import Value
 from ckdsl.ir.types import I32, Shape
@@ -166,3 +167,8 @@ def host_expression(value: Value) -> Expr | None:
         )
         return operands[0] if widens else None
     return (op.code, *operands)
+
+
+def spans_axis(index: Index, size: Expr) -> bool:
+    """Whether an index is bounded by nothing but the ends of its tensor's axis."""
+    return index.lo.constant == 0 and host_expression(index.hi) == size

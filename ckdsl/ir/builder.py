@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 Dims = tuple[int | None, ...]
 
 
+@dataclass(frozen=True)
+class Position:
+    """The end of a block that is being built, with the operations that are in scope there."""
+
+    block: Block
+    shared: ChainMap[Hashable, Value]
+
+
 class Builder:
     """Appends operations to a function. Its callers have checked types and shapes; the verifier holds them to it."""
 
@@ -33,6 +41,7 @@ class Builder:
         self.block = function.body
         self.span: Span | None = function.span
         self._shared: ChainMap[Hashable, Value] = ChainMap()
+        self._open: list[Position] = []
 
     # Operations as given.
 
@@ -58,14 +67,49 @@ class Builder:
             self._shared[key] = result
         return result
 
+    @property
+    def position(self) -> Position:
+        return Position(self.block, self._shared)
+
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
-        outer = self.block, self._shared
+        self._open.append(self.position)
         self.block, self._shared = block, self._shared.new_child()
         try:
             yield block
         finally:
-            self.block, self._shared = outer
+            outer = self._open.pop()
+            self.block, self._shared = outer.block, outer.shared
+
+    @contextmanager
+    def at(self, position: Position) -> Iterator[None]:
+        """Builds in an enclosing block, ahead of the loop that is being filled there."""
+        here, ops = self.position, position.block.ops
+        filling = [self.block, *(outer.block for outer in self._open)]
+        loop = [ops.pop()] if ops and any(block in filling for block in ops[-1].blocks) else []
+        self._open.append(here)
+        self.block, self._shared = position.block, position.shared
+        try:
+            yield
+        finally:
+            ops += loop
+            self._open.pop()
+            self.block, self._shared = here.block, here.shared
+
+    def beside(self, value: Value) -> AbstractContextManager[None]:
+        """Builds in the block that defines a value."""
+        scopes = [self.position, *reversed(self._open)]
+        return self.at(
+            next(p for p in scopes if value in p.block.args or any(value in op.results for op in p.block.ops))
+        )
+
+    @contextmanager
+    def located(self, span: Span | None) -> Iterator[None]:
+        outer, self.span = self.span, span
+        try:
+            yield
+        finally:
+            self.span = outer
 
     def loop(self, trips: Value, initial: Sequence[Value], name: str) -> Op:
         """A `for` with an empty block, to be filled `inside` and given its yields."""
@@ -98,7 +142,10 @@ class Builder:
         return self.value("param", [], Type(dtype), name=name, size=name not in scalars)
 
     def cell(self, axis: int, count: Value) -> Value:
-        return self.value("cell", [count], Type(I32), axis=axis)
+        """The grid's axes are asked for in order."""
+        before = [op for op in self.function.body.ops if op.code == "cell" and op.attrs["axis"] == axis - 1]
+        inner = self.apply("mul", *before[0].operands) if before else self.const(1)
+        return self.value("cell", [count, inner], Type(I32), axis=axis)
 
     def arange(self, extent: int) -> Value:
         return self.value("arange", [], Type(I32, (extent,)))
@@ -215,7 +262,7 @@ class Builder:
         """Sends the value's axis i to axis dims[i]: by default, as numpy broadcasts. Also transposes and squeezes."""
         if dims is None:
             dims = tuple(range(len(shape) - len(value.shape), len(shape)))
-        if value.op.code == "broadcast" and "placement" not in value.op.attrs:
+        if value.op.code == "broadcast" and len(value.op.attrs) == 1:  # more attributes give it a place of its own
             dims = tuple(None if dim is None else dims[dim] for dim in value.op.attrs["dims"])
             value = value.op.operands[0]
         dims = tuple(None if extent == 1 else dim for dim, extent in zip(dims, value.shape, strict=True))

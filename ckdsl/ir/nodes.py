@@ -14,6 +14,8 @@ from ckdsl.ir.types import DType, Shape, Type
 if TYPE_CHECKING:
     from ckdsl.layout.registers import Layout
     from ckdsl.layout.shared import SharedLayout
+    from ckdsl.runtime.plan import Assertion
+    from ckdsl.schedule.staging import Staging
 
 
 @dataclass(eq=False, repr=False)
@@ -99,6 +101,7 @@ class Buffer:
     shape: Shape
     span: Span | None
     layout: SharedLayout
+    staging: Staging | None = None  # None for scratch space, through which a tile changes layout
     stages: int = 1
     offset: int = 0  # in bytes; set by packing
 
@@ -122,6 +125,9 @@ class Function:
     span: Span | None = None
     # (kernel or helper, variable) -> each value that the variable was bound to. Schedules name tiles through it.
     bindings: dict[tuple[str, str], list[Value]] = field(default_factory=dict)
+    waves: int = 0  # in a workgroup, once chosen; a producer's come on top
+    assertions: tuple[Assertion, ...] = ()  # by their numbers, once they have become stores
+    notes: list[str] = field(default_factory=list)  # where the compiler departed from the schedule, and why
 
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(op.attrs["buffer"] for op in self.body.walk() if op.code == "view"))

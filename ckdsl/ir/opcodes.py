@@ -5,6 +5,7 @@ An `access` is a run of trailing operands with the attribute `axes`; see `ckdsl.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ckdsl.ir import numerics
+from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Op
 from ckdsl.ir.types import BOOL, DTYPES, F32, DType
 
@@ -54,7 +56,9 @@ OPCODES: dict[str, Opcode] = {
     # Leaves.
     "const": Opcode("{value}: a scalar"),
     "param": Opcode("{name, size}: a scalar argument, or with `size` a run-time dimension"),
-    "cell": Opcode("(count){axis}: this grid cell's position along an axis, from 0 to count - 1"),
+    "cell": Opcode(
+        "(count, inner){axis}: this cell's position along a grid axis; the axes before it have `inner` cells"
+    ),
     "arange": Opcode("0, 1, 2, ... as an i32 tile of one axis"),
     # Elementwise.
     "add": _binary("a + b", NUMBER, np.add),
@@ -97,9 +101,9 @@ OPCODES: dict[str, Opcode] = {
     "reshape": Opcode("(a): the same elements in row-major order"),
     "concat": Opcode("(a, b, ...){axis}"),
     "extract": Opcode("(a, access): elements of a tile or a shared tile; zero outside", "reads"),
-    "pad": Opcode("(a): a, extended with zeros to the result's shape"),
+    "pad": Opcode("(a): a, extended with zeros to the result's shape; once laid out, with its own padding"),
     "reduce": Opcode("(a){axis, combine}: the axis folded away by the binary operation `combine`"),
-    "dot": Opcode("(a, b, c): a @ b + c in f32; once scheduled, by {instruction}, and a and b may be shared"),
+    "dot": Opcode("(a, b, c): a @ b + c in f32; once scheduled, by {plan}, and a and b may be shared"),
     # Global memory.
     "load": Opcode("(fill, access){tensor}", "reads"),
     "store": Opcode("(a, access){tensor}", "writes"),
@@ -131,6 +135,16 @@ def is_elementwise(op: Op) -> bool:
 
 def must_stay(op: Op) -> bool:
     return any(OPCODES[inner.code].effect == "writes" for inner in op.walk())
+
+
+def identity(combine: str, dtype: DType) -> Number:
+    """The number that leaves a reduction unchanged."""
+    if dtype.is_float:
+        return -0.0 if combine == "add" else math.nan
+    if combine in ("maximum", "minimum"):
+        limits = np.iinfo(dtype.numpy)
+        return int(limits.min if combine == "maximum" else limits.max)
+    return combine == "and"
 
 
 def compute(code: str, operands: list[Any], to: DType) -> Any:

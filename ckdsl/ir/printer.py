@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ckdsl.layout.registers import Layout
 
 _INLINE = ("const", "param", "view")
-_HIDDEN_ATTRS = ("axes", "tensor", "name")
+_HIDDEN_ATTRS = ("axes", "tensor", "name", "sources", "staging", "layout")
 
 
 def to_text(function: Function) -> str:
@@ -43,6 +43,8 @@ class _Printer:
             head.append(
                 f"  buffer {buffer}: {buffer.stages} x {buffer.dtype}{list(buffer.shape)}, {place}, {buffer.layout}"
             )
+        head += [f"  waves {function.waves}"] if function.waves else []
+        head += [f"  note: {note}" for note in function.notes]
         self.block(function.body, 1)
         head += [f"  layout {name}: {layout}" for layout, name in self.layouts.items()]
         return "\n".join([*head, "", *self.lines, ""])

@@ -56,6 +56,7 @@ class LaunchPlan:
     arguments: tuple[Argument, ...]
     tensor_maps: tuple[TensorMap, ...] = ()
     assertions: tuple[Assertion, ...] = ()
+    lines: tuple[tuple[int, Span], ...] = ()  # from each of these C++ lines on, the code comes from that .ckd line
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,19 @@
+"""What the compiler needs from a vendor's backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ckdsl.ir.nodes import Function
+from ckdsl.ir.variants import Variant
+from ckdsl.runtime.plan import LaunchPlan, Resources
+from ckdsl.targets import Target
+
+
+@dataclass(frozen=True)
+class Backend:
+    emit: Callable[[Function, Target, Variant], tuple[str, LaunchPlan]]  # scheduled IR to C++
+    compile: Callable[[str, LaunchPlan, Target], tuple[bytes, Resources]]
+    disassemble: Callable[[bytes], str]
+    identity: Callable[[], str]  # of the vendor's compiler, for cache keys

@@ -1,0 +1,29 @@
+"""The AMD backend: CK-tile C++, built by hipcc."""
+
+from __future__ import annotations
+
+from ckdsl.backends.backend import Backend
+from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.emulator.code_object import CodeObject
+from ckdsl.ir.nodes import Function
+from ckdsl.ir.variants import Variant
+from ckdsl.runtime.plan import LaunchPlan, Resources
+from ckdsl.targets import Target
+
+FLAGS: tuple[str, ...] = ()
+
+
+def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchPlan]:
+    from ckdsl.backends.ck.emitter import CkEmitter  # not needed for a cached kernel
+
+    return CkEmitter(function, target, variant).emit()
+
+
+def _compile(source: str, plan: LaunchPlan, target: Target) -> tuple[bytes, Resources]:
+    binary = find_toolchain().compile(source, target.name, flags=FLAGS)
+    kernel = CodeObject(binary).kernels[plan.symbol]
+    waves = plan.threads // target.lanes
+    return binary, Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, plan.dynamic_shared_bytes, waves)
+
+
+BACKEND = Backend(_emit, _compile, lambda binary: CodeObject(binary).disassembly(), lambda: find_toolchain().identity)

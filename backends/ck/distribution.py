@@ -1,0 +1,35 @@
+"""A layout in CK's notation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ckdsl.layout.registers import Layout
+
+
+def distribution(layout: Layout) -> str:
+    """CK lists each axis's digits from the most significant down, and numbers the axes from 1: 0 is for replicas."""
+    parts = (layout.waves, layout.lanes, layout.registers)
+    sizes: list[list[int]] = [[] for _ in range(layout.rank + 1)]
+    places: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def add(axis: int, size: int) -> tuple[int, int]:
+        sizes[axis].append(size)
+        return axis, len(sizes[axis]) - 1
+
+    numbered = [((part, position), digit) for part, digits in enumerate(parts) for position, digit in enumerate(digits)]
+    for key, digit in sorted(numbered, key=lambda item: -item[1].stride):
+        places[key] = add(0 if digit.dim is None else digit.dim + 1, digit.size)
+    mappings = []
+    for part, digits in enumerate(parts):
+        # No list may be empty, so a digit of size 1 stands in.
+        own = [places[part, position] for position in reversed(range(len(digits)))] or [
+            add(layout.rank * (part == 2), 1)
+        ]
+        mappings += [_sequence(axis for axis, _ in own), _sequence(position for _, position in own)]
+    axes = ", ".join(_sequence(axis or [1]) for axis in sizes[1:])
+    return f"Distribution<{_sequence(sizes[0])}, ck_tile::tuple<{axes}>,\n    {', '.join(mappings)}>"
+
+
+def _sequence(numbers: Iterable[int]) -> str:
+    return f"Seq<{', '.join(map(str, numbers))}>"

@@ -1,0 +1,198 @@
+"""Scheduled IR as CUDA for Hopper: TMA, mbarriers and wgmma."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+import numpy as np
+
+from ckdsl.backends.cuda import ptx
+from ckdsl.backends.cxx import prelude
+from ckdsl.backends.cxx.emitter import Emitter
+from ckdsl.backends.cxx.expressions import digit, fitted, linear, nest, total
+from ckdsl.backends.cxx.memory import conjunction
+from ckdsl.backends.cxx.text import bare
+from ckdsl.backends.cxx.values import wish_for
+from ckdsl.ir.access import indices_of
+from ckdsl.ir.nodes import Buffer, Function, Op
+from ckdsl.ir.types import cdiv, round_up
+from ckdsl.ir.variants import Variant
+from ckdsl.ir.views import buffer_of, in_buffer
+from ckdsl.passes.simplify import is_zero
+from ckdsl.runtime.plan import TensorMap
+from ckdsl.schedule.packing import shared_bytes
+from ckdsl.schedule.roles import TEAM
+from ckdsl.targets import Target
+
+REGISTER_FILE = 65536
+PRODUCER_REGISTERS = 24
+MOST_BOX_ROWS = 256
+
+
+def registers_at_entry(threads: int) -> int:
+    return REGISTER_FILE // threads // 8 * 8
+
+
+class CudaEmitter(Emitter):
+    def __init__(self, function: Function, target: Target, variant: Variant) -> None:
+        super().__init__(function, target, variant, prelude.load("ckdsl.backends.cuda", "prelude.cuh"))
+        codes = {op.code for op in function.body.walk()}
+        self.consumers = self.threads
+        self.threads += TEAM * target.lanes * ("roles" in codes)
+        self.publishes = "write" in codes and bool(codes & {"copy", "dot"})
+        self.full: dict[Buffer, str] = {}
+        self.free: dict[Buffer, str] = {}
+
+    def header(self) -> str:
+        return ""
+
+    def launch_bounds(self) -> str:
+        return f"{self.threads}, 1" if self.threads > self.consumers else str(self.threads)
+
+    def begin(self) -> None:
+        self.out.line("extern __shared__ __align__(1024) char shared[];")
+        self.dynamic_shared_bytes = round_up(shared_bytes(self.function), 8)
+        creations = []
+        for op in self.function.body.walk():
+            signals = {"copy": self.full, "acquire": self.free}.get(op.code)
+            if signals is not None and (buffer := buffer_of(op.operands[0])) not in signals:
+                full = signals is self.full
+                name = signals[buffer] = self.names.fresh(f"{buffer.name}_{'full' if full else 'free'}")
+                # A wait for the phase before the first passes at once, so every stage starts free.
+                self.out.line(
+                    f"Signals {name}{{shared_address(shared) + {self.dynamic_shared_bytes}, {'0' if full else '~0u'}}};"
+                )
+                creations.append(f"{name}.create({buffer.stages}, {1 if full else self.function.waves});")
+                self.dynamic_shared_bytes += 8 * buffer.stages
+        if creations:
+            with self.out.braces("if (threadIdx.x == 0)"):
+                for line in [*creations, "publish();"]:
+                    self.out.line(line)
+            self.out.line("__syncthreads();")
+
+    def _declared(self, name: str, definition: str) -> str:
+        if definition not in self.declarations:
+            self.declarations.append(definition)
+        return name
+
+    def op_cast(self, op: Op) -> None:
+        result = op.result
+        if not (result.shape and result.dtype.is_narrow and result.dtype.size == 2 and result.spread.size % 2 == 0):
+            return self.op_elementwise(op)
+        low, high = (bare(self.element(op.operands[0], r)) for r in ("(2 * r)", "(2 * r + 1)"))
+        name = self.values.declare(result)
+        return self.out.line(
+            f"FOR(r, {result.spread.size // 2}) pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});"
+        )
+
+    # Synchronisation.
+
+    def op_barrier(self, op: Op) -> None:
+        self.out.line(f"{'publish(); ' * self.publishes}synchronize<{self.consumers}>();")
+
+    def _slot(self, op: Op) -> str:
+        return bare(self.element(op.operands[0].op.operands[0]))
+
+    def op_wait(self, op: Op) -> None:
+        self.out.line(f"{self.full[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
+
+    def op_acquire(self, op: Op) -> None:
+        self.out.line(f"{self.free[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
+
+    def op_release(self, op: Op) -> None:
+        buffer = buffer_of(op.operands[0])
+        if any(x.code in ("read", "extract") and buffer_of(x.operands[0]) is buffer for x in self.function.body.walk()):
+            self.out.line("__syncwarp();")
+        self.out.line(f"{self.free[buffer]}.arrive_if(lane == 0, {self._slot(op)});")
+
+    def op_roles(self, op: Op) -> None:
+        waves, teams = self.function.waves, self.function.waves // TEAM
+        spare = (registers_at_entry(self.threads) * (teams + 1) - PRODUCER_REGISTERS) // teams // 8 * 8
+        with self.out.braces(f"if (wave >= {waves})"):
+            if teams > 1:
+                self.out.line(f"give_up_registers<{PRODUCER_REGISTERS}>();")
+            with self.out.braces(f"if (wave == {waves} && elected())"):
+                self.block(op.blocks[0])
+        with self.out.braces("else"):
+            if teams > 1:
+                self.out.line(f"take_registers<{spare}>();")
+            self.block(op.blocks[1])
+
+    # TMA.
+
+    def op_copy(self, op: Op) -> None:
+        view, when = op.operands[:2]
+        buffer, indices, tensor = buffer_of(view), indices_of(op), op.attrs["tensor"].name
+        columns, rows, _ = buffer.layout.terms
+        boxes = cdiv(view.shape[rows.dim], MOST_BOX_ROWS)
+        while boxes > 1 and rows.size % (8 * boxes):
+            boxes += 1
+        height = view.shape[rows.dim] if boxes == 1 else rows.size // boxes
+        panels = cdiv(view.shape[columns.dim], columns.size)
+        axes = sorted(reversed(range(len(indices))), key=lambda axis: indices[axis].dim != columns.dim)
+        box = tuple({columns.dim: columns.size, rows.dim: height}.get(indices[axis].dim, 1) for axis in axes)
+        key = TensorMap(tensor, tuple(axes), box, columns.size * buffer.dtype.size)
+        tensor_map = self.tensor_maps.get(key) or self.tensor_maps.setdefault(key, self.names.fresh(f"{tensor}_map"))
+
+        head, jn, im = nest(jn=panels, im=boxes)
+        steps = {columns.dim: linear((jn, columns.size)), rows.dim: linear((im, height))}
+        corner = [bare(total([self.element(indices[a].offset), steps.get(indices[a].dim, "0")])) for a in axes]
+        to = bare(total([self.memory.stage(view), linear((jn, rows.size * columns.size), (im, height * columns.size))]))
+        full, slot, load = self.full[buffer], self._slot(op), self._declared(*ptx.tma_load(len(axes)))
+        one_thread = conjunction(["wave == 0", *[self.element(when)] * (not when.constant), "elected()"])
+        with nullcontext() if op.attrs.get("producer") else self.out.braces(f"if ({one_thread})"):
+            self.out.line(f"{full}.expect({slot}, {panels * boxes * height * columns.size * buffer.dtype.size});")
+            self.out.line(f"{head}{load}({to}, {tensor_map}, {full}.of({slot}), {', '.join(corner)});")
+
+    # wgmma.
+
+    def op_dot(self, op: Op) -> None:
+        plan, (a, b, c) = op.attrs["plan"], op.operands
+        unit, (rows, columns) = plan.instruction, plan.repeats
+        if not unit.reads_shared:
+            return super().op_dot(op)
+        steps, pinned = a.shape[1] // unit.k, []
+        head, ik, jn, im = nest(ik=steps, jn=columns, im=rows)
+        shared = [
+            self._descriptor(op, index, (im, jn)[index], ik) for index in (0, 1) if op.operands[index].type.shared
+        ]
+        operands = [text for text, _ in shared]
+        if not a.type.shared:
+            words = self.names.fresh(f"{wish_for(a)}_pairs")
+            self.out.line(f"u32 {words}[{a.spread.size // 2}];")
+            low, high = (self.element(a, r) for r in ("(2 * r)", "(2 * r + 1)"))
+            self.out.line(f"FOR(r, {a.spread.size // 2}) {words}[r] = packed({low}, {high});")
+            operands.insert(0, f"&{words}[{bare(linear((im, 4 * steps), (ik, 4)))}]")
+            pinned.append(f"pin({words}); ")
+        fresh = is_zero(c)
+        sums = self.values.declare(op.result) if fresh else self.values.accumulator(op.result, c)
+        call = self._declared(*ptx.wgmma(unit, not a.type.shared, [transposed for _, transposed in shared]))
+        self.out.line(f"{''.join(pinned)}{f'pin({sums}); ' * (not fresh)}wgmma_fence();")
+        piece = f"&{sums}[{bare(linear((jn, rows * unit.c.size), (im, unit.c.size)))}]"
+        self.out.line(f"{head}{call}({piece}, {', '.join(operands)}, {f'{ik} > 0' if fresh else 'true'});")
+        return self.out.line(f"wgmma_commit(); wgmma_wait<0>(); pin({sums});")
+
+    def _descriptor(self, op: Op, index: int, repeat: str, ik: str) -> tuple[str, bool]:
+        """The descriptor of an operand's piece for one instruction, and whether its rows run across k."""
+        view, plan = op.operands[index], op.attrs["plan"]
+        unit, buffer = plan.instruction, buffer_of(view)
+        columns, rows, _ = buffer.layout.terms
+        extent, teams, size = (unit.m, unit.n)[index], plan.teams[index], buffer.dtype.size
+
+        def offsets(dim: int, count: int, step: int, number: str, scale: int) -> str:
+            corners = np.zeros((count, 2), np.int64)
+            corners[:, dim] = np.arange(count) * step
+            table = buffer.layout.unswizzled(in_buffer(view, corners))
+            table = (table - (0 if dim != index else table[0])) * scale
+            return (
+                fitted(table.tolist(), number)
+                or f"({' : '.join(f'{number} == {i} ? {x}' for i, x in enumerate(table))} : 0)"
+            )
+
+        team = f"({digit('wave', unit.waves * (plan.teams[0] if index else 1), teams, None)})"
+        start = total([self.memory.stage(view), offsets(index, teams, extent, team, 1)])
+        name = self.names.fresh(f"{buffer.name}_matrix")
+        self.out.line(f"const Panels<{columns.size * size}, {rows.size * columns.size * size}> {name}({bare(start)});")
+        along = offsets(index, plan.repeats[index], extent * teams, repeat, size)
+        deep = offsets(1 - index, view.shape[1 - index] // unit.k, unit.k, ik, size)
+        return f"{name}.at({bare(total([along, deep]))})", view.op.attrs["dims"][index] == columns.dim

@@ -1,0 +1,151 @@
+// Helpers for Hopper. Blank lines part the definitions; see cxx/prelude.py.
+
+using f16 = u16;
+
+using bf16 = u16;
+
+DEV float from_f16(f16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+  return y;
+}
+
+DEV f16 to_f16(float x) {
+  f16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+
+DEV void pair_to_f16(f16* to, float low, float high) {
+  u32 both;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  to[0] = both, to[1] = both >> 16;
+}
+
+DEV float from_bf16(bf16 x) { return float_bits(u32(x) << 16); }
+
+DEV bf16 to_bf16(float x) {
+  bf16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+
+DEV void pair_to_bf16(bf16* to, float low, float high) {
+  u32 both;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  to[0] = both, to[1] = both >> 16;
+}
+
+DEV u32 packed(u16 low, u16 high) { return u32(low) | u32(high) << 16; }
+
+DEV float power_of_2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEV float inverse_root(float x) { return rsqrtf(x); }
+
+// The shuffle tells ptxas that this is uniform, which keeps wgmma's descriptors in uniform registers.
+DEV int wave_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+template <class T> DEV T uniform(T x) { return x; }
+
+template <int Mask, class T> DEV T other_lane(T x) {
+  return by_words(x, [](u32 word) { return __shfl_xor_sync(~0u, word, Mask); });
+}
+
+template <class T, int Width> struct alignas(sizeof(T) * Width) Vector {
+  T elements[Width];
+  DEV T& operator[](int i) { return elements[i]; }
+};
+
+// As whole words, or the compiler splits the access by element.
+template <class V> DEV void copy_vector(V* to, const V* from) {
+  if constexpr (sizeof(V) == 16) *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+  else if constexpr (sizeof(V) == 8) *reinterpret_cast<uint2*>(to) = *reinterpret_cast<const uint2*>(from);
+  else if constexpr (sizeof(V) == 4) *reinterpret_cast<u32*>(to) = *reinterpret_cast<const u32*>(from);
+  else *to = *from;
+}
+
+template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {
+  Vector<T, Width> vector;
+  FOR(i, Width) vector[i] = fill;
+  if (inside) copy_vector(&vector, reinterpret_cast<const Vector<T, Width>*>(tensor + offset));
+  FOR(i, Width) to[i * Step] = vector[i];
+}
+
+template <int Width, int Step, class T> DEV void load_vector(T* to, const T* from) {
+  load_global<Width, Step>(to, from, 0, true, T());
+}
+
+template <int Width, int Step, class T> DEV void store_vector(T* to, const T* from) {
+  Vector<T, Width> vector;
+  FOR(i, Width) vector[i] = from[i * Step];
+  copy_vector(reinterpret_cast<Vector<T, Width>*>(to), &vector);
+}
+
+template <class T> DEV void atomic_add(T* to, T x) { atomicAdd(to, x); }
+DEV void atomic_add(i64* to, i64 x) { atomicAdd(reinterpret_cast<u64*>(to), u64(x)); }
+
+DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Lets wgmma and TMA see this thread's stores to shared memory.
+DEV void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int Threads> DEV void synchronize() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
+
+// True in one lane. With `lane == 0` instead, ptxas wraps every TMA instruction in a loop.
+DEV bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+template <int Count> DEV void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+template <int Count> DEV void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// An mbarrier for each stage of a buffer. Bit s of `phases` is the parity that stage s is next waited for with.
+struct Signals {
+  u32 address, phases;
+  DEV u32 of(int stage) const { return address + 8 * stage; }
+  DEV void create(int stages, int arrivals) const {
+    FOR(stage, stages) asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(of(stage)), "r"(arrivals) : "memory");
+  }
+  DEV void expect(int stage, u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(of(stage)), "r"(bytes) : "memory");
+  }
+  // Predicated, as a branch here can cost the loop its uniform registers.
+  DEV void arrive_if(bool chosen, int stage) const {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+                 ::"r"(of(stage)), "r"(u32(chosen)) : "memory");
+  }
+  DEV void wait(int stage) {
+    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+                 ::"r"(of(stage)), "r"(phases >> stage & 1) : "memory");
+    phases ^= 1 << stage;
+  }
+};
+
+// A matrix in swizzled panels whose rows are RowBytes long, for wgmma.
+template <int RowBytes, int PanelBytes> struct Panels {
+  u32 low;
+  DEV explicit Panels(const void* start) : low((shared_address(start) & 0x3ffff) >> 4 | PanelBytes >> 4 << 16) {}
+  DEV u64 at(int bytes) const {
+    constexpr u32 mode = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
+    return u64(mode << 30 | 8 * RowBytes >> 4) << 32 | (low + (bytes >> 4));
+  }
+};
+
+// Emits nothing, but stops the compiler from moving work on these registers across a fence or a wait.
+template <int N> DEV void pin(float (&x)[N]) { FOR(i, N) asm volatile("" : "+f"(x[i])::"memory"); }
+template <int N> DEV void pin(u32 (&x)[N]) { FOR(i, N) asm volatile("" : "+r"(x[i])::"memory"); }
+
+DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending> DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }

@@ -1,0 +1,45 @@
+"""Wrappers for the PTX instructions whose operand lists depend on their shapes."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable
+
+from ckdsl.layout.matrix import Instruction
+
+
+def _wrapped(items: Iterable[str], indent: int) -> str:
+    return textwrap.fill(", ".join(items), 120, subsequent_indent=" " * indent)
+
+
+def wgmma(unit: Instruction, a_in_registers: bool, transposes: list[bool]) -> tuple[str, str]:
+    """A function's name and definition. `transposes` has a flag for each operand in shared memory."""
+    flags = [str(int(flag)) for flag in transposes]
+    name = f"wgmma_n{unit.n}_{unit.dtype}_{'r' if a_in_registers else 's'}s{''.join(flags)}"
+    count = unit.c.size
+    inputs = [*([f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']), '"l"(b)', '"r"(u32(adds))']
+    *a, b, adds = (f"%{count + i}" for i in range(len(inputs)))
+    sums = textwrap.wrap(", ".join(f"%{i}" for i in range(count)), 110)
+    tail = [f"{{{', '.join(a)}}}" if a_in_registers else a[0], b, "p", "1", "1", *flags]
+    lines = [
+        f"{{.reg .pred p; setp.ne.u32 p, {adds}, 0;",
+        f"wgmma.mma_async.sync.aligned.m64n{unit.n}k{unit.k}.f32.{unit.dtype}.{unit.dtype} {{",
+        *sums,
+        f"}}, {', '.join(tail)};}}",
+    ]
+    text = "\n".join(f'      "{line}"' for line in lines)
+    outputs = _wrapped((f'"+f"(c[{i}])' for i in range(count)), 8)
+    head = f"DEV void {name}(float* c, {'const u32*' if a_in_registers else 'u64'} a, u64 b, bool adds)"
+    return name, f"{head} {{\n  asm volatile(\n{text}\n      : {outputs}\n      : {', '.join(inputs)});\n}}"
+
+
+def tma_load(rank: int) -> tuple[str, str]:
+    name, axes = f"tma_load_{rank}d", range(rank)
+    places, inputs = ", ".join(f"%{3 + i}" for i in axes), ", ".join(f'"r"(x{i})' for i in axes)
+    return name, (
+        f"DEV void {name}(void* to, const TensorMap& map, u32 signal, {', '.join(f'int x{i}' for i in axes)}) {{\n"
+        f'  asm volatile("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "\n'
+        f'               "[%0], [%1, {{{places}}}], [%2];"\n'
+        f'               ::"r"(shared_address(to)), "l"(&map), "r"(signal), {inputs} : "memory");\n'
+        "}"
+    )

@@ -1,0 +1,1 @@
+"""The C++ that HIP and CUDA have in common."""

@@ -1,0 +1,195 @@
+"""Loads and stores in their general form: each lane computes its addresses, and checks its bounds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ckdsl.backends.cxx.expressions import (
+    c_type,
+    coordinate,
+    digit,
+    first_replica,
+    fitted,
+    linear,
+    literal,
+    total,
+)
+from ckdsl.backends.cxx.text import Writer, bare
+from ckdsl.backends.cxx.values import Values
+from ckdsl.ir import affine
+from ckdsl.ir.access import Index, accessed, indices_of
+from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.types import Shape
+from ckdsl.ir.views import buffer_of, steps_in_buffer
+from ckdsl.layout.buffers import coordinates_of, moved_tile, vectors_of
+from ckdsl.layout.registers import count, with_places
+from ckdsl.layout.shared import SharedLayout, Vectors
+from ckdsl.passes.context import Context
+
+
+def proven_inside(index: Index, shape: Shape) -> tuple[bool, bool]:
+    """Whether every coordinate is known to be at least lo, and whether to be below hi."""
+    if index.gathers:
+        return False, False
+    form = affine.scalar(index.offset) + affine.Linear(steps={} if index.dim is None else {index.dim: index.step})
+    room = affine.scalar(index.hi) - 1 - form
+    return affine.is_nonnegative((form - affine.scalar(index.lo)).least(shape)), affine.is_nonnegative(
+        room.least(shape)
+    )
+
+
+def conjunction(conditions: Sequence[str]) -> str:
+    return " && ".join(conditions) or "true"
+
+
+class Memory:
+    def __init__(self, out: Writer, values: Values, context: Context) -> None:
+        self.out, self.values, self.context = out, values, context
+        self.pointers: dict[str, str] = {}
+        self.strides: dict[tuple[str, int], str] = {}
+        self.buffers: dict[object, str] = {}
+
+    # Global memory.
+
+    def stride(self, tensor: str, axis: int) -> str:
+        """The kernel gets an argument for each stride that this is asked for."""
+        if self.context.variant.get(tensor) == axis:
+            return "1"
+        if (tensor, axis) not in self.strides:
+            self.strides[tensor, axis] = self.values.names.fresh(f"{tensor}_stride{axis}")
+        return self.strides[tensor, axis]
+
+    def pointer(self, tensor: str) -> str:
+        if tensor not in self.pointers:
+            self.pointers[tensor] = self.values.names.fresh(tensor)
+        return self.pointers[tensor]
+
+    def scaled(self, position: str, tensor: str, axis: int) -> str:
+        stride = "1" if position == "0" else self.stride(tensor, axis)
+        return position if stride == "1" else f"{position} * {stride}"
+
+    def bounds(self, index: Index, position: str, shape: Shape) -> list[str]:
+        lo, hi = self.values.element(index.lo), self.values.element(index.hi)
+        match proven_inside(index, shape):
+            case True, True:
+                return []
+            case True, False:
+                return [f"{position} < {hi}"]
+            case False, True:
+                return [f"{position} >= {lo}"]
+        return [f"within({bare(position)}, {lo}, {hi})"]
+
+    def position(self, index: Index, tile: Value) -> tuple[str, str]:
+        """An index at register r, as its offset and the step from it."""
+        if index.dim is None:
+            return self.values.element(index.offset, "r"), "0"
+        along = coordinate(tile.spread, index.dim, "r")
+        return self.values.element(index.offset, "r"), along if index.step == 1 else f"{along} * {index.step}"
+
+    def access(self, op: Op) -> None:
+        tile, tensor = accessed(op), op.attrs["tensor"].name
+        conditions, uniform, varying = self._unpadded(tile), [], []
+        for axis, index in enumerate(indices_of(op)):
+            offset, step = self.position(index, tile)
+            conditions += self.bounds(index, total([offset, step]), tile.shape)
+            (varying if index.gathers else uniform).append(self.scaled(offset, tensor, axis))
+            varying.append(self.scaled(step, tensor, axis))
+        pointer, offset = self.pointer(tensor), bare(total(uniform + varying))
+        if op.code != "load":
+            conditions += first_replica(tile.spread) if tile.shape else ["threadIdx.x == 0"]
+        inside, vectors = conjunction(conditions), self._vectors(op)
+        form = f"<{vectors.width}, {vectors.step}>"
+        if op.code == "load":
+            fill = self.values.element(op.operands[0])
+            if not tile.shape:
+                self.values.declare(tile, lambda _: f"load_scalar({pointer}, {offset}, {inside}, {fill})")
+            else:
+                name = self.values.declare(tile)
+                self._each(tile, vectors, f"load_global{form}(&{name}[r], {pointer}, {offset}, {inside}, {fill});")
+        elif op.code == "atomic_add":
+            self._each(
+                tile, vectors, f"if ({inside}) atomic_add(&{pointer}[{offset}], {self.values.element(tile, 'r')});"
+            )
+        elif vectors.width == 1:
+            self._each(tile, vectors, f"if ({inside}) {pointer}[{offset}] = {self.values.element(tile, 'r')};")
+        else:
+            source = self.values.array(tile)
+            self._each(tile, vectors, f"if ({inside}) store_vector{form}(&{pointer}[{offset}], &{source}[r]);")
+
+    def _vectors(self, op: Op) -> Vectors:
+        tile, inner = accessed(op), self.context.inner_dim(op)
+        for place, run in with_places(tile.spread.registers) if tile.shape else ():
+            if (run.dim, run.stride) == (inner, 1):
+                return Vectors(math.gcd(run.size, self.context.vector_width(op)), place)
+        return Vectors()
+
+    def _unpadded(self, tile: Value) -> list[str]:
+        padded = [dim for dim, extent in enumerate(tile.shape) if tile.spread.extents[dim] > extent]
+        return [f"{coordinate(tile.spread, dim, 'r')} < {tile.shape[dim]}" for dim in padded]
+
+    def _each(self, tile: Value, vectors: Vectors, statement: str) -> None:
+        if not tile.shape:
+            return self.out.line(statement)
+        starts = f" if ({digit('r', vectors.step, vectors.width, None)} == 0)" if vectors.width > 1 else ""
+        self.out.line(f"FOR(r, {tile.spread.size}){starts}")
+        return self.out.line(f"  {statement}")
+
+    # Shared memory.
+
+    def stage(self, view: Value) -> str:
+        """A pointer to the stage that a view lies in."""
+        buffer, slot = buffer_of(view), self.values.element(view.op.operands[0])
+        return self.buffers[buffer] if slot == "0" else f"({self.buffers[buffer]} + {slot} * {buffer.layout.elements})"
+
+    def move(self, op: Op) -> None:
+        """A `read` or a `write`."""
+        view, tile = op.operands[0], moved_tile(op)
+        vectors = vectors_of(op, buffer_of(view).layout.offsets(coordinates_of(op)))
+        address, form = f"{self.stage(view)} + {self._address(op)}", f"<{vectors.width}, {vectors.step}>"
+        if op.code == "read":
+            self._each(tile, vectors, f"load_vector{form}(&{self.values.declare(tile)}[r], {address});")
+        else:
+            source, conditions = self.values.array(tile), [*self._unpadded(tile), *first_replica(tile.spread)]
+            guard = f"if ({conjunction(conditions)}) " if conditions else ""
+            self._each(tile, vectors, f"{guard}store_vector{form}({address}, &{source}[r]);")
+
+    def _address(self, op: Op) -> str:
+        """Where it can be, a sum of parts for the wave, the lane and the register; the last becomes an immediate."""
+        view, layout = op.operands[0], moved_tile(op).spread
+        shared = buffer_of(view).layout
+        offsets = shared.unswizzled(coordinates_of(op)).reshape(count(layout.waves), count(layout.lanes), layout.size)
+        tables = [offsets[:, 0, 0] - offsets[0, 0, 0], offsets[0, :, 0] - offsets[0, 0, 0], offsets[0, 0]]
+        parts = [fitted(table.tolist(), name) for table, name in zip(tables, ("wave", "lane", "r"), strict=True)]
+        if None not in parts and np.array_equal(offsets, sum(np.ix_(*tables))):
+            return _swizzled(shared, total(filter(None, parts)))
+        return _swizzled(shared, _offset(view, [coordinate(layout, dim, "r") for dim in range(layout.rank)]))
+
+    def extract(self, op: Op) -> None:
+        view, tile, conditions, positions = op.operands[0], op.result, self._unpadded(op.result), []
+        for index in indices_of(op):
+            positions.append(total(self.position(index, tile)))
+            conditions += self.bounds(index, positions[-1], tile.shape)
+        inside, address = conjunction(conditions), _swizzled(buffer_of(view).layout, _offset(view, positions))
+        element = f"({inside} ? {self.stage(view)}[{bare(address)}] : {literal(0, tile.dtype)})"
+        self.values.declare(
+            tile, lambda _: element if tile.shape else f"uniform<{c_type(tile.dtype)}>({bare(element)})"
+        )
+
+
+def _offset(view: Value, coordinates: list[str]) -> str:
+    steps, layout, terms = steps_in_buffer(view), buffer_of(view).layout, []
+    for term in layout.terms:
+        moves = [(x, int(step)) for x, step in zip(coordinates, steps[:, term.dim], strict=True) if step]
+        position = total([linear(*moves), str(view.op.attrs["origin"][term.dim])])
+        if position != "0" and term.size > 1:
+            limit = math.prod(other.size for other in layout.terms if other.dim == term.dim)
+            terms.append(digit(position, term.divisor, term.size, limit, term.pitch))
+    return total(terms)
+
+
+def _swizzled(layout: SharedLayout, offset: str) -> str:
+    swizzle = layout.swizzle
+    return f"swizzled<{swizzle.mask:#x}, {swizzle.shift}>({bare(offset)})" if swizzle.mask else offset

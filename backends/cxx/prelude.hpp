@@ -1,0 +1,110 @@
+// Helpers for both GPU backends. Blank lines part the definitions; see prelude.py.
+
+#define DEV __device__ __forceinline__
+
+#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+using i64 = long long;
+
+using u8 = unsigned char;
+
+using u16 = unsigned short;
+
+using u32 = unsigned;
+
+using u64 = unsigned long long;
+
+using fp8 = u8;  // any of the four formats
+
+template <class To, class From> DEV To reinterpret(From from) {
+  union { From from; To to; } both{from};
+  return both.to;
+}
+
+DEV float float_bits(u32 bits) { return reinterpret<float>(bits); }
+
+DEV bool within(int x, int lo, int hi) { return lo <= x && x < hi; }
+
+template <class T> DEV T larger(T a, T b) { return a > b ? a : b; }
+
+template <class T> DEV T smaller(T a, T b) { return a < b ? a : b; }
+
+// Division by zero gives zero, so that it cannot carry an index past a bounds check.
+template <class T> DEV T quotient(T a, T b) { return b == 0 ? T(0) : T(a / b); }
+
+template <class T> DEV T leftover(T a, T b) { return b == 0 ? T(0) : T(a % b); }
+
+template <class T> DEV T floor_div(T a, T b) {
+  const T rest = leftover(a, b);
+  return quotient(a, b) - (rest != 0 && (rest ^ b) < 0);
+}
+
+template <class T> DEV T floor_mod(T a, T b) {
+  const T rest = leftover(a, b);
+  return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
+}
+
+// Rounds to nearest even and saturates; NaN gives zero.
+template <class T, T Lowest, T Highest> DEV T to_integer(float x) {
+  x = rintf(x);
+  return x != x ? T(0) : x <= float(Lowest) ? Lowest : x >= float(Highest) ? Highest : T(x);
+}
+
+// Fraction: bits after the point. Largest: the code of the largest finite number.
+// Fnuz: 0x80 is the only NaN, and there is no negative zero.
+template <int Fraction, int Bias, int Largest, bool Fnuz> struct Fp8 {
+  static constexpr int shift = 23 - Fraction;
+  static DEV float decode(fp8 x) {
+    const u32 code = x & 0x7f, sign = u32(x & 0x80) << 24;
+    if (Fnuz ? x == 0x80 : code > Largest) return float_bits(Fraction == 2 && code == 0x7c ? sign | 0x7f800000 : 0x7fc00000);
+    const float tiny = float(code) * float_bits((128 - Bias - Fraction) << 23);
+    return float_bits(sign | (code >> Fraction ? (code << shift) + ((127 - Bias) << 23) : reinterpret<u32>(tiny)));
+  }
+  static DEV fp8 encode(float x) {
+    if (x != x) return Fnuz ? 0x80 : 0x7f;
+    const u32 bits = reinterpret<u32>(x) & 0x7fffffff, sign = reinterpret<u32>(x) >> 24 & 0x80;
+    const u32 normal = ((bits + (1 << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift) - ((127 - Bias) << Fraction);
+    const float tiny = rintf(float_bits(bits) * float_bits((126 + Bias + Fraction) << 23));
+    const u32 code = smaller<u32>(bits < (128 - Bias) << 23 ? u32(tiny) : normal, Largest);
+    return Fnuz && code == 0 ? 0 : sign | code;
+  }
+};
+
+DEV float from_e4m3(fp8 x) { return Fp8<3, 7, 0x7e, false>::decode(x); }
+
+DEV float from_e4m3fnuz(fp8 x) { return Fp8<3, 8, 0x7f, true>::decode(x); }
+
+DEV float from_e5m2(fp8 x) { return Fp8<2, 15, 0x7b, false>::decode(x); }
+
+DEV float from_e5m2fnuz(fp8 x) { return Fp8<2, 16, 0x7f, true>::decode(x); }
+
+DEV fp8 to_e4m3(float x) { return Fp8<3, 7, 0x7e, false>::encode(x); }
+
+DEV fp8 to_e4m3fnuz(float x) { return Fp8<3, 8, 0x7f, true>::encode(x); }
+
+DEV fp8 to_e5m2(float x) { return Fp8<2, 15, 0x7b, false>::encode(x); }
+
+DEV fp8 to_e5m2fnuz(float x) { return Fp8<2, 16, 0x7f, true>::encode(x); }
+
+// Applies an exchange of 32-bit words between lanes to a value of any size.
+template <class T, class Exchange> DEV T by_words(T x, Exchange exchange) {
+  if constexpr (sizeof(T) == 8) {
+    const u64 bits = reinterpret<u64>(x);
+    return reinterpret<T>(u64(exchange(u32(bits >> 32))) << 32 | exchange(u32(bits)));
+  } else if constexpr (sizeof(T) == 4) {
+    return reinterpret<T>(exchange(reinterpret<u32>(x)));
+  } else if constexpr (sizeof(T) == 2) {
+    return reinterpret<T>(u16(exchange(reinterpret<u16>(x))));
+  } else {
+    return T(exchange(u32(x)));
+  }
+}
+
+template <int Mask, int Shift> DEV int swizzled(int offset) { return offset ^ (offset >> Shift & Mask); }
+
+template <class T> DEV T load_scalar(const T* tensor, i64 offset, bool inside, T fill) {
+  load_global<1, 1>(&fill, tensor, offset, inside, fill);
+  return uniform(fill);
+}
+
+DEV void multiply_add(float* c, const float* a, const float* b) { *c = fmaf(*a, *b, *c); }

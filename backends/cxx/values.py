@@ -1,0 +1,133 @@
+"""Names for values, and the choice of which are variables and which are written where they are used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from ckdsl.backends.cxx import expressions
+from ckdsl.backends.cxx.expressions import c_type, coordinate, fitted, literal, nest, projected_register
+from ckdsl.backends.cxx.text import Names, Writer, bare
+from ckdsl.ir.nodes import Function, Op, Value, parents, users
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.views import buffer_of
+
+DEEPEST_EXPRESSION = 6
+_WISHES = {"dot": "product", "cell": "cell", "cast": "converted", "where": "chosen"}
+
+
+class Values:
+    def __init__(self, function: Function, out: Writer, names: Names, tile_type: Callable[[Value, str], str]) -> None:
+        self.out, self.names, self.tile_type = out, names, tile_type
+        self.variables: dict[Value, str] = {}
+        self.users = users(function.body)
+        self.inline: dict[Value, int] = {}  # with the depth of its expression
+        self.enclosing = enclosing = parents(function.body)
+        for op in function.body.walk():
+            if op.code in ("const", "arange", "broadcast", "view") or (
+                op.code == "permute" and self._closed_form(op, "r")
+            ):
+                self.inline[op.result] = self._depth(op)
+            elif is_elementwise(op) and op.result.name is None and len(used := self.users[op.result]) == 1:
+                # A loop's trip count is read on every trip, and a yield is read after other variables have changed.
+                folds = is_elementwise(used[0]) and used[0].result.shape == op.result.shape
+                if folds and enclosing[used[0]] == enclosing[op] and self._depth(op) < DEEPEST_EXPRESSION:
+                    self.inline[op.result] = self._depth(op) + 1
+
+    def _depth(self, op: Op) -> int:
+        return max((self.inline.get(operand, 0) for operand in op.operands), default=0)
+
+    @staticmethod
+    def _closed_form(op: Op, r: str) -> str | None:
+        sources = op.attrs["sources"]
+        return None if any(operand for operand, _ in sources) else fitted([register for _, register in sources], r)
+
+    def element(self, value: Value, r: str = "0") -> str:
+        """A scalar, or the element of a tile in register r."""
+        if value in self.variables:
+            return self.at(self.variables[value], value, r)
+        return self.expression(value.op, r)
+
+    def expression(self, op: Op, r: str) -> str:
+        result = op.result
+        if op.code == "const":
+            return literal(op.attrs["value"], result.dtype)
+        if op.code == "arange":
+            return coordinate(result.spread, 0, r)
+        if op.code == "broadcast":
+            source = projected_register(result.spread, op.attrs["dims"], r) if result.shape else "0"
+            return self.element(op.operands[0], source)
+        if op.code == "permute":
+            return self.element(op.operands[0], self._closed_form(op, r) or "0")
+        if op.code == "pad":
+            return self.element(op.operands[0], r)
+        return expressions.elementwise(op, [self.element(operand, r) for operand in op.operands])
+
+    def declare(self, value: Value, initial: Callable[[str], str] | None = None) -> str:
+        """Makes the value a variable."""
+        name = self.scratch(value, wish_for(value), initial, const=not value.op.blocks)
+        self.variables[value] = name
+        return name
+
+    def scratch(self, like: Value, wish: str, initial: Callable[[str], str] | None, *, const: bool = False) -> str:
+        name = self.names.fresh(wish)
+        if like.shape:
+            self.out.line(f"{self.tile_type(like, name)};")
+            if initial is not None:
+                self.assign(name, like, initial)
+        elif initial is None:
+            self.out.line(f"{c_type(like.dtype)} {name};")
+        else:
+            self.out.line(f"{'const ' * const}{c_type(like.dtype)} {name} = {bare(initial('0'))};")
+        return name
+
+    def assign(self, name: str, like: Value, element: Callable[[str], str]) -> None:
+        head, r = nest(r=like.spread.size if like.shape else 1)
+        self.out.line(f"{head}{self.at(name, like, r)} = {bare(element(r))};")
+
+    @staticmethod
+    def at(name: str, like: Value, r: str) -> str:
+        return f"{name}[{bare(r)}]" if like.shape else name
+
+    def source_variable(self, value: Value) -> Value | None:
+        """The variable that holds the value register for register, if one does."""
+        while value not in self.variables:
+            op = value.op
+            if op.code != "broadcast" or not op.operands[0].shape or op.operands[0].spread.size != value.spread.size:
+                return None
+            value = op.operands[0]
+        return value
+
+    def accumulator(self, result: Value, initial: Value) -> str:
+        """Storage for a result that starts as `initial`: that one's own, if nothing else will read it."""
+        held, value = self.source_variable(initial), initial
+        while (
+            held is not None and len(self.users[value]) == 1 and self.enclosing[value.op] == self.enclosing[result.op]
+        ):
+            if value is held and not held.op.blocks and held.op.code != "load":
+                self.variables[result] = self.variables[held]
+                return self.variables[result]
+            if value is held:
+                break
+            value = value.op.operands[0]
+        return self.declare(result, partial(self.element, initial))
+
+    def array(self, value: Value) -> str:
+        """A variable that holds the tile."""
+        if (held := self.source_variable(value)) is not None:
+            return self.variables[held]
+        return self.scratch(value, wish_for(value), partial(self.element, value))
+
+
+def wish_for(value: Value) -> str:
+    """The user's name for a value, or else one that says where it comes from."""
+    op = value.op
+    if value.name is not None:
+        return value.name
+    if op.code in ("read", "extract"):
+        return f"{buffer_of(op.operands[0]).name}_part"
+    if op.code in ("permute", "broadcast", "pad"):
+        return wish_for(op.operands[0])
+    return (
+        f"{op.attrs['tensor'].name}_tile" if op.code == "load" else op.attrs.get("combine", _WISHES.get(op.code, "t"))
+    )

@@ -1,0 +1,85 @@
+"""The passes in order, and the way from a checked kernel to a binary."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ckdsl.errors import Span
+from ckdsl.ir.nodes import Function
+from ckdsl.ir.printer import to_text
+from ckdsl.ir.variants import Variant
+from ckdsl.runtime import cache, saved
+from ckdsl.runtime.plan import Build
+from ckdsl.schedule.directives import Schedule
+from ckdsl.targets import TARGETS
+
+if TYPE_CHECKING:
+    from ckdsl.backends.backend import Backend
+
+log = logging.getLogger(__name__)
+
+_BACKENDS = {"amd": "ckdsl.backends.ck.backend", "nvidia": "ckdsl.backends.cuda.backend"}
+
+
+def lower(function: Function, schedule: Schedule, arch: str, variant: Variant) -> Function:
+    """The scheduled IR: laid out, pipelined, synchronised, and checked for races."""
+    from ckdsl.lowering import run_passes  # a cached kernel needs none of the passes, nor networkx
+
+    return run_passes(function, schedule, TARGETS[arch], variant)
+
+
+def generate(function: Function, schedule: Schedule, arch: str, variant: Variant) -> str:
+    return _backend(arch).emit(lower(function, schedule, arch, variant), TARGETS[arch], variant)[0]
+
+
+def build(function: Function, schedule: Schedule, arch: str, variant: Variant) -> Build:
+    backend = _backend(arch)
+
+    def compile_it() -> dict[str, bytes]:
+        start = time.perf_counter()
+        lowered = lower(function, schedule, arch, variant)
+        source, plan = backend.emit(lowered, TARGETS[arch], variant)
+        log.info("scheduled %s for %s and wrote its C++ in %.2f s", function.name, arch, time.perf_counter() - start)
+        binary, resources = backend.compile(source, plan, TARGETS[arch])
+        return saved.to_blobs(Build(arch, source, binary, plan, resources))
+
+    # The source lines are part of the key, as the C++ quotes them and errors point at them.
+    lines = dict.fromkeys(f"{op.span}{op.span.text}" for op in function.body.walk() if op.span)
+    placed = [f"{key}{[value.op.span for value in function.bindings.get(key, [])]}" for key in schedule.placements]
+    parts = [to_text(function), *lines, repr(schedule), *placed, repr(sorted(variant.items())), arch]
+    return saved.from_blobs(cache.get_or_build(cache.digest(*parts, backend.identity(), _own_source()), compile_it))
+
+
+def disassemble(built: Build) -> str:
+    return _backend(built.arch).disassemble(built.binary)
+
+
+def locator(built: Build) -> Callable[[int], Span | None]:
+    """Finds the .ckd line of an instruction in an AMD binary."""
+    from ckdsl.backends.ck.lines import source_line
+
+    return functools.partial(source_line, built)
+
+
+def _backend(arch: str) -> Backend:
+    backend: Backend = importlib.import_module(_BACKENDS[TARGETS[arch].vendor]).BACKEND
+    return backend
+
+
+@functools.cache
+def _own_source() -> str:
+    """A digest of the compiler itself, so that a changed ckdsl never loads what an older one built."""
+    backends = Path(str(importlib.import_module("ckdsl.backends").__file__)).parent
+    here = Path(__file__).parent
+    folders = [
+        *(here / name for name in ("ir", "passes", "layout", "schedule")),
+        *(backends / name for name in ("cxx", "ck", "cuda")),
+    ]
+    files = [*here.glob("*.py"), *(path for folder in folders for path in folder.iterdir() if path.is_file())]
+    return cache.digest(*(path.read_text(encoding="utf-8") for path in sorted(files)))

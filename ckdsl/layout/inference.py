@@ -1,0 +1,129 @@
+"""Gives every tile a home layout. Dots fix theirs; large tiles then decide before small ones."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from enum import IntEnum
+
+from ckdsl.ir.access import accessed
+from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.ir.views import is_transpose, slice_origin
+from ckdsl.layout.graph import LayoutGraph
+from ckdsl.layout.registers import Layout, blocked
+from ckdsl.passes.context import Context
+
+TRANSPOSED_BYTES = 8  # what a lane writes at once when it transposes a tile on its way to shared memory
+
+
+class _Reason(IntEnum):
+    """Why a layout is proposed, the strongest reason first."""
+
+    RESULT = 0
+    OPERAND = 1
+    FOLLOWS = 2
+    STAGED = 3
+    ACCESS = 4
+    NONE = 5
+
+
+def is_staged(op: Op) -> bool:
+    return "staging" in op.attrs and op.attrs["staging"].shared
+
+
+class Inference:
+    def __init__(self, function: Function, context: Context) -> None:
+        self.context, self.waves = context, function.waves
+        # Tiles that can be read from a buffer: staged ones, with their transposes and slices.
+        self.in_shared: set[Value] = set()
+        # Those among them that are in no register, because a load put them there.
+        self.only_shared: set[Value] = set()
+        for op in function.body.walk():
+            views = (is_transpose(op) or slice_origin(op) is not None) and "staging" not in op.attrs
+            if is_staged(op) or (views and op.operands[0] in self.in_shared):
+                self.in_shared.add(op.result)
+                if op.code == "load" or (views and op.operands[0] in self.only_shared):
+                    self.only_shared.add(op.result)
+        self.graph = LayoutGraph(function, lambda op: len(op.results) == 1 and op.results[0] in self.only_shared)
+        self.home: dict[Value, Layout] = {}
+        self._proposals: list[tuple[float, _Reason, int, Value, Layout | None]] = []
+        self._order = itertools.count()
+        self._solve(function)
+
+    def _solve(self, function: Function) -> None:
+        for op in sorted(function.body.walk(), key=self.graph.weight, reverse=True):
+            self._seed(op)
+        for value in self.graph.edges:
+            lends_a_layout = (is_elementwise(op) or op.code == "broadcast" for op in self.graph.users[value])
+            if value not in self.graph.free or not all(lends_a_layout):
+                self._propose(value, _Reason.NONE, None)
+        while self._proposals:
+            _, reason, _, value, layout = heapq.heappop(self._proposals)
+            if value in self.home:
+                continue
+            self.home[value] = layout = layout or self.plain(value)
+            for other, link in () if value in self.only_shared else self.graph.neighbours(value):
+                if other not in self.home:
+                    follows = layout.projected(link.dims)
+                    follows = follows.resized(other.shape) if link.resizes else follows
+                    if follows.covers(other.shape) and not (link.resizes and _is_wasteful(follows, other)):
+                        self._propose(other, min(reason, _Reason.FOLLOWS), follows)
+
+    def _seed(self, op: Op) -> None:
+        if op.code == "dot":
+            plan = op.attrs["plan"]
+            self._propose(op.result, _Reason.RESULT, plan.c)
+            for index, operand in enumerate(op.operands[:2]):
+                if operand not in self.in_shared and not (index and plan.instruction.reads_shared):
+                    self._propose(operand, _Reason.OPERAND, plan.operand(index, op.operands[0].shape[1]))
+        if is_staged(op):
+            layout = self.for_staging(op)
+            if op.code != "load":
+                self._propose(op.result, _Reason.STAGED, layout)
+            for offsets in op.operands if op.code == "load" else ():
+                self._propose(offsets, _Reason.STAGED, layout)
+        elif "tensor" in op.attrs and accessed(op).shape:
+            for value in [accessed(op), *op.operands]:
+                self._propose(value, _Reason.ACCESS, self.coalesced(op))
+
+    def _propose(self, value: Value, reason: _Reason, layout: Layout | None) -> None:
+        if value.shape:
+            rank = -math.inf if reason <= _Reason.OPERAND else -value.type.elements
+            heapq.heappush(self._proposals, (rank, reason, next(self._order), value, layout))
+
+    def _blocked(self, value: Value, inner: int, runs: dict[int, int]) -> Layout:
+        order = dict.fromkeys([inner, *runs, *reversed(range(len(value.shape)))])
+        return blocked(value.shape, list(order), runs, self.waves, self.context.target.lanes)
+
+    def plain(self, value: Value) -> Layout:
+        inner = max((dim for dim, extent in enumerate(value.shape) if extent > 1), default=0)
+        return self._blocked(value, inner, {inner: math.gcd(value.shape[inner], VECTOR_BYTES // value.dtype.size)})
+
+    def coalesced(self, op: Op) -> Layout:
+        inner = self.context.inner_dim(op)
+        return self._blocked(accessed(op), inner, {inner: self.context.vector_width(op)})
+
+    def for_staging(self, op: Op) -> Layout:
+        """Long runs along the axis that is contiguous at the source, and along the one that will be in the buffer."""
+        staging, tile = op.attrs["staging"], op.result
+        widest = math.gcd(tile.shape[staging.outer], VECTOR_BYTES // tile.dtype.size)
+        runs = {staging.outer: self.context.vector_width(op) if op.code == "load" else widest}
+        runs.setdefault(staging.inner, math.gcd(tile.shape[staging.inner], max(1, TRANSPOSED_BYTES // tile.dtype.size)))
+        return self._blocked(tile, staging.outer, runs)
+
+    def for_access(self, op: Op) -> Layout:
+        """The tile's own layout, unless it scatters so badly that a trip through shared memory is better."""
+        tile, inner = accessed(op), self.context.inner_dim(op)
+        home, best = self.home[tile], self.coalesced(op)
+        if op.code != "load" and tile in self.graph.free:
+            return best
+        run, best_run = (layout.run(inner, across_lanes=True) * tile.dtype.size for layout in (home, best))
+        scattered = sum(extent > 1 for extent in tile.shape) > 1 and run < VECTOR_BYTES and best_run >= 4 * VECTOR_BYTES
+        return best if scattered and not self.context.thrift and "staging" not in op.attrs else home
+
+
+def _is_wasteful(layout: Layout, value: Value) -> bool:
+    return any(extent > 2 * need for extent, need in zip(layout.extents, value.shape, strict=True)) and layout.size > 16

@@ -1,0 +1,139 @@
+"""Matrix instructions, and the layouts that a whole `dot` takes from one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from ckdsl.ir.types import F32, DType, cdiv, round_up
+from ckdsl.layout.registers import Digit, Layout, count
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """c[m, n] += a[m, k] @ b[k, n], by the waves of `c`."""
+
+    kind: Literal["mfma", "wmma", "wgmma", "fma"]
+    dtype: DType
+    a: Layout
+    b: Layout
+    c: Layout
+    rate: int  # multiply-adds for each cycle and wave: only to compare ways of doing one dot
+
+    @property
+    def m(self) -> int:
+        return self.c.extents[0]
+
+    @property
+    def n(self) -> int:
+        return self.c.extents[1]
+
+    @property
+    def k(self) -> int:
+        return self.a.extents[1]
+
+    @property
+    def waves(self) -> int:
+        return count(self.c.waves)
+
+    @property
+    def reads_shared(self) -> bool:
+        """Whether it takes b, and if need be a, straight from shared memory, in the hardware's order along k."""
+        return self.kind == "wgmma"
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.m}x{self.n}x{self.k}"
+
+
+def _symmetric(kind: Literal["mfma", "wmma"], dtype: DType, a: Layout, c: Layout, rate: int) -> Instruction:
+    return Instruction(kind, dtype, a, a.projected((1, 0)), c, rate)
+
+
+def mfma(dtype: DType, m: int, k: int, rate: int) -> Instruction:
+    groups = 64 // m
+    a = Layout(2, (), (Digit(m, 0, 1), Digit(groups, 1, k // groups)), (Digit(k // groups, 1, 1),))
+    c = Layout(2, (), (Digit(m, 1, 1), Digit(groups, 0, 4)), (Digit(4, 0, 1), Digit(m // 4 // groups, 0, 4 * groups)))
+    return _symmetric("mfma", dtype, a, c, rate)
+
+
+def wmma_gfx11(dtype: DType) -> Instruction:
+    a = Layout(2, (), (Digit(16, 0, 1), Digit(2)), (Digit(16, 1, 1),))
+    c = Layout(2, (), (Digit(16, 1, 1), Digit(2, 0, 1)), (Digit(8, 0, 2),))
+    return _symmetric("wmma", dtype, a, c, 128)
+
+
+def wmma_gfx12(dtype: DType) -> Instruction:
+    a = Layout(2, (), (Digit(16, 0, 1), Digit(2, 1, 8)), (Digit(8, 1, 1),))
+    return _symmetric("wmma", dtype, a, a.projected((1, 0)), 512 // dtype.size)
+
+
+def wgmma(dtype: DType, n: int) -> Instruction:
+    def fragment(run: int, columns: int) -> Layout:
+        registers = (Digit(run, 1, 1), Digit(2, 0, 8), Digit(columns // (4 * run), 1, 4 * run))
+        return Layout(2, (Digit(4, 0, 16),), (Digit(4, 1, run), Digit(8, 0, 1)), registers)
+
+    k = 32 // dtype.size
+    whole = Layout(2, (Digit(4),), (Digit(32),), (Digit(k, 0, 1), Digit(n, 1, 1)))
+    return Instruction("wgmma", dtype, fragment(4 // dtype.size, k), whole, fragment(2, n), 2048 // dtype.size)
+
+
+def fma(lanes: int) -> Instruction:
+    """One multiply-add in each lane is an outer product."""
+    columns, rows = Digit(8, 1, 1), Digit(lanes // 8, 0, 1)
+    a, b = Layout(2, (), (Digit(8), rows)), Layout(2, (), (columns, Digit(rows.size)))
+    return Instruction("fma", F32, a, b, Layout(2, (), (columns, rows)), 32)
+
+
+@dataclass(frozen=True)
+class DotPlan:
+    """An instruction, repeated over waves and then over registers until it covers an m by n result.
+
+    In `a`, each lane's registers run along k and then over the repeats along m; `b` mirrors that. In `c` they run
+    through one instruction, then the repeats along m, then those along n. The order along k does not matter to the
+    result as long as both operands share it, so each lane takes `run` neighbours at a time.
+    """
+
+    instruction: Instruction
+    m: int
+    n: int
+    teams: tuple[int, int]  # how many of the instruction's wave teams lie along m, and along n
+    run: int
+
+    @property
+    def repeats(self) -> tuple[int, int]:
+        unit = self.instruction
+        return cdiv(self.m, unit.m * self.teams[0]), cdiv(self.n, unit.n * self.teams[1])
+
+    @property
+    def granule(self) -> int:
+        """The contraction's length must be a multiple of this."""
+        unit = self.instruction
+        return unit.k if unit.reads_shared else max(unit.k, self.run * unit.k // unit.a.size)
+
+    def depth(self, k: int) -> int:
+        return round_up(k, self.granule)
+
+    @cached_property
+    def c(self) -> Layout:
+        return self._repeated(self.instruction.c, (0, 1))
+
+    def operand(self, index: int, k: int) -> Layout:
+        """The layout of a (index 0) or b (index 1)."""
+        unit, along_k, depth = self.instruction, 1 - index, self.depth(k)
+        fragment = (unit.a, unit.b)[index]
+        if not unit.reads_shared:
+            lanes = tuple(replace(d, stride=self.run) if d.dim == along_k else d for d in fragment.lanes)
+            fragment = Layout(2, (), lanes, (Digit(self.run, along_k, 1),))
+        step = fragment.extents[along_k]
+        deep = replace(fragment, registers=(*fragment.registers, Digit(depth // step, along_k, step)))
+        return self._repeated(deep, (index,))
+
+    def _repeated(self, unit: Layout, dims: tuple[int, ...]) -> Layout:
+        extents = (self.instruction.m, self.instruction.n)
+        teams = [Digit(n, dim, extents[dim]) if dim in dims else Digit(n) for dim, n in enumerate(self.teams)]
+        repeats = [Digit(self.repeats[dim], dim, extents[dim] * self.teams[dim]) for dim in dims]
+        return Layout(2, (*unit.waves, *teams), unit.lanes, (*unit.registers, *repeats))
+
+    def __str__(self) -> str:
+        return f"{self.instruction} by {self.teams[0]}x{self.teams[1]} teams"

@@ -1,0 +1,181 @@
+"""The layout of a tile in registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ckdsl.ir.types import Data, Shape, cdiv
+
+
+@dataclass(frozen=True)
+class Digit:
+    """One digit of a wave, lane or register number. It moves `stride` along `dim`; with no `dim`, it picks a replica."""
+
+    size: int
+    dim: int | None = None
+    stride: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.size}:{'*' if self.dim is None else f'{self.stride}@{self.dim}'}"
+
+
+Digits = tuple[Digit, ...]
+
+
+def _merged(digits: Iterable[Digit]) -> Digits:
+    merged: list[Digit] = []
+    for digit in digits:
+        if merged and (merged[-1].dim, merged[-1].stride * merged[-1].size) == (digit.dim, digit.stride):
+            merged[-1] = replace(merged[-1], size=merged[-1].size * digit.size)
+        elif digit.size > 1:
+            merged.append(digit)
+    return tuple(merged)
+
+
+def count(digits: Iterable[Digit]) -> int:
+    return math.prod(digit.size for digit in digits)
+
+
+def with_places(digits: Sequence[Digit]) -> list[tuple[int, Digit]]:
+    """Each digit, with what one step of it adds to the number."""
+    return [(count(digits[:position]), digit) for position, digit in enumerate(digits)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A mixed-radix map from (wave, lane, register) to tile coordinates. Digits run from least to most significant.
+
+    Along each axis the digits count from 0 to `extents[axis] - 1` without gaps. That may be more than the tile
+    holds: the rest is padding, whose values mean nothing. Equal maps are equal values.
+    """
+
+    rank: int
+    waves: Digits = ()
+    lanes: Digits = ()
+    registers: Digits = ()
+
+    def __post_init__(self) -> None:
+        for part in ("waves", "lanes", "registers"):
+            object.__setattr__(self, part, _merged(getattr(self, part)))
+
+    @property
+    def digits(self) -> Digits:
+        return self.waves + self.lanes + self.registers
+
+    @cached_property
+    def extents(self) -> Shape:
+        return tuple(count(digit for digit in self.digits if digit.dim == dim) for dim in range(self.rank))
+
+    @property
+    def size(self) -> int:
+        """Elements that each lane holds."""
+        return count(self.registers)
+
+    def covers(self, shape: Shape) -> bool:
+        return len(shape) == self.rank and all(have >= need for have, need in zip(self.extents, shape, strict=True))
+
+    def projected(self, dims: Sequence[int | None]) -> Layout:
+        """The layout of a tile whose axis i lies along this one's axis dims[i], and that is constant along the rest."""
+
+        def moved(digits: Digits) -> Digits:
+            return tuple(
+                replace(d, dim=dims.index(d.dim)) if d.dim is not None and d.dim in dims else Digit(d.size)
+                for d in digits
+            )
+
+        registers = tuple(digit for digit in moved(self.registers) if digit.dim is not None)
+        return Layout(len(dims), moved(self.waves), moved(self.lanes), registers)
+
+    def resized(self, shape: Shape) -> Layout:
+        """The same lanes and waves over another shape: each axis's top register digit shrinks, grows or appears."""
+        registers = list(self.registers)
+        for dim, extent in enumerate(self.extents):
+            tops = [i for i, d in enumerate(registers) if d.dim == dim and d.size * d.stride == extent]
+            if tops:
+                registers[tops[0]] = replace(registers[tops[0]], size=cdiv(shape[dim], registers[tops[0]].stride))
+            else:
+                registers.append(Digit(cdiv(shape[dim], extent), dim, extent))
+        return replace(self, registers=tuple(registers))
+
+    def same_threads(self, other: Layout) -> bool:
+        """Whether each lane holds the same elements under both, perhaps in other registers."""
+        return (self.waves, self.lanes) == (other.waves, other.lanes)
+
+    def run(self, dim: int, *, across_lanes: bool = False) -> int:
+        """How many neighbours along an axis one lane holds, or one wave's lanes between them in one access."""
+        length = next((d.size for d in self.registers if (d.dim, d.stride) == (dim, 1)), 1)
+        for digit in sorted(self.lanes, key=lambda digit: digit.stride) if across_lanes else ():
+            length *= digit.size if (digit.dim, digit.stride) == (dim, length) else 1
+        return length
+
+    def coordinates(self, digits: Digits) -> Data:
+        """What each value of these digits adds to the coordinates, as [value, axis]."""
+        numbers = np.arange(count(digits))
+        table = np.zeros((len(numbers), self.rank), np.int64)
+        for place, digit in with_places(digits):
+            if digit.dim is not None:
+                table[:, digit.dim] += numbers // place % digit.size * digit.stride
+        return table
+
+    def thread_coordinates(self) -> Data:
+        return self.coordinates(self.lanes + self.waves)
+
+    def register_coordinates(self) -> Data:
+        return self.coordinates(self.registers)
+
+    def __str__(self) -> str:
+        parts = {"waves": self.waves, "lanes": self.lanes, "registers": self.registers}
+        return " ".join(f"{name}({' '.join(map(str, digits))})" for name, digits in parts.items())
+
+
+def blocked(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: int, lanes: int) -> Layout:
+    """A layout for moving a tile: each lane holds `runs[axis]` neighbours, and lanes lie side by side along order[0].
+
+    Runs shrink until every thread has work.
+    """
+    runs = dict(runs)
+    while math.prod(runs.values()) * waves * lanes > math.prod(shape) and max(runs.values(), default=1) > 2:
+        runs[max(runs, key=lambda dim: runs[dim])] //= 2
+    inner = [dim for dim in order if shape[dim] > 1]
+    if not inner:
+        return Layout(len(shape), (Digit(waves),), (Digit(lanes),))
+
+    def cost(layout: Layout) -> float:
+        return layout.size * (1 + 2 / layout.run(inner[0], across_lanes=True) ** 0.75)
+
+    widths = [2**bits for bits in reversed(range(lanes.bit_length()))]
+    return min((_spread(shape, inner, runs, waves, lanes, width) for width in widths), key=cost)
+
+
+def _spread(shape: Shape, order: list[int], runs: Mapping[int, int], waves: int, lanes: int, width: int) -> Layout:
+    covered = [runs.get(dim, 1) for dim in range(len(shape))]
+
+    def take(size: int, dim: int | None) -> Digit:
+        if dim is None:
+            return Digit(size)
+        covered[dim] *= size
+        return Digit(size, dim, covered[dim] // size)
+
+    def share(total: int) -> Digits:
+        """Gives each prime factor to the axis that it pads least, the innermost axis last."""
+        digits = []
+        for factor in _prime_factors(total):
+            left = {dim: cdiv(shape[dim], covered[dim]) for dim in order[1:] + order[:1] if covered[dim] < shape[dim]}
+            digits.append(take(factor, min(left, key=lambda dim: -left[dim] % factor / left[dim], default=None)))
+        return tuple(digits)
+
+    first = [Digit(runs[dim], dim, 1) for dim in order if dim in runs]
+    lane_digits = (take(width, order[0]), *share(lanes // width))
+    wave_digits = share(waves)
+    repeats = [take(cdiv(shape[dim], covered[dim]), dim) for dim in order]
+    return Layout(len(shape), wave_digits, lane_digits, (*first, *repeats))
+
+
+def _prime_factors(number: int) -> list[int]:
+    factor = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
+    return [] if factor is None else [factor, *_prime_factors(number // factor)]

@@ -1,0 +1,112 @@
+"""The layout of a tile in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckdsl.ir.types import Data, DType, Shape, round_up
+
+CHUNK_BYTES = 16  # the widest access, and so the unit that a swizzle moves
+
+
+@dataclass(frozen=True)
+class Term:
+    """Adds `coordinate[dim] // divisor % size * pitch` to the offset."""
+
+    dim: int
+    divisor: int
+    size: int
+    pitch: int
+
+
+@dataclass(frozen=True)
+class Swizzle:
+    """XORs an offset's bits `mask` with those `shift` places higher."""
+
+    mask: int = 0
+    shift: int = 0
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """A mixed-radix map from coordinates to an offset, then a swizzle. Everything counts elements."""
+
+    terms: tuple[Term, ...]
+    elements: int
+    swizzle: Swizzle = Swizzle()
+    alignment: int = CHUNK_BYTES  # in bytes
+
+    def unswizzled(self, coordinates: Data) -> Data:
+        offsets = np.zeros(coordinates.shape[:-1], np.int64)
+        for term in self.terms:
+            offsets += coordinates[..., term.dim] // term.divisor % term.size * term.pitch
+        return offsets
+
+    def offsets(self, coordinates: Data) -> Data:
+        plain = self.unswizzled(coordinates)
+        return np.asarray(plain ^ (plain >> self.swizzle.shift & self.swizzle.mask))
+
+    @property
+    def innermost(self) -> Term:
+        return self.terms[0]
+
+    def __str__(self) -> str:
+        terms = " ".join(f"{term.size}:{term.divisor}@{term.dim}*{term.pitch}" for term in self.terms)
+        return f"({terms})" + (f" xor {self.swizzle.mask:#x} << {self.swizzle.shift}" if self.swizzle.mask else "")
+
+
+def nested(levels: Sequence[tuple[int, int, int, int]], dtype: DType, swizzle: Swizzle | None = None) -> SharedLayout:
+    """Levels (dim, divisor, size, padding) from the innermost out. Padding goes between a level's items."""
+    terms, span = [], 1
+    for dim, divisor, size, padding in levels:
+        pitch = span + (padding if size > 1 else 0)
+        terms.append(Term(dim, divisor, size, pitch))
+        span = pitch * size
+    return SharedLayout(tuple(terms), round_up(span, CHUNK_BYTES // dtype.size), swizzle or Swizzle())
+
+
+def row_major(shape: Shape, dtype: DType) -> SharedLayout:
+    return nested([(dim, 1, shape[dim], 0) for dim in reversed(range(len(shape)))], dtype)
+
+
+def panels(extents: Shape, inner: int, width: int, dtype: DType) -> SharedLayout:
+    """What TMA writes and wgmma reads: columns `width` elements wide, whose chunks are swizzled by row."""
+    chunk, rows = CHUNK_BYTES // dtype.size, round_up(extents[1 - inner], 8)
+    levels = [(inner, 1, width, 0), (1 - inner, 1, rows, 0), (inner, width, math.ceil(extents[inner] / width), 0)]
+    plain, period = nested(levels, dtype), 1024
+    return SharedLayout(plain.terms, round_up(plain.elements, period // dtype.size), Swizzle(width - chunk, 3), period)
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Registers r, r + step, ... go to `width` neighbouring elements, for each r where r // step % width is 0."""
+
+    width: int = 1
+    step: int = 1
+
+    def starts(self, registers: int) -> list[int]:
+        return [r for r in range(registers) if r // self.step % self.width == 0]
+
+
+def vectorize(offsets: Data, steps: Sequence[int], widest: int) -> Vectors:
+    """The widest aligned vectors that reach these offsets, given as [thread, register]."""
+    threads, registers = offsets.shape
+    for width in (2**bits for bits in reversed(range(1, widest.bit_length()))):
+        for step in steps:
+            if registers % (width * step) == 0:
+                grouped = offsets.reshape(threads, -1, width, step)
+                first = grouped[:, :, :1]
+                if not (first % width).any() and (grouped - first == np.arange(width)[:, None]).all():
+                    return Vectors(width, step)
+    return Vectors()
+
+
+def bank_cycles(addresses: Data, nbytes: int, banks: int) -> int:
+    """Cycles that one wave's access takes: as many lanes as the banks could serve at once, then the next ones."""
+    words = addresses[:, None] // 4 + np.arange(max(1, nbytes // 4))
+    groups = words.reshape(-1, min(banks, words.size))
+    return sum(int(np.bincount(np.unique(group) % banks).max()) for group in groups)

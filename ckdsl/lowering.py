@@ -1,0 +1,80 @@
+"""The passes, in order, with what each guarantees."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ckdsl.ir.nodes import Function
+from ckdsl.ir.variants import Variant, size_divisors
+from ckdsl.ir.verifier import verify
+from ckdsl.layout.buffers import lay_out_buffers
+from ckdsl.layout.materialize import assign_layouts
+from ckdsl.passes.asserts import lower_asserts
+from ckdsl.passes.context import Context
+from ckdsl.passes.dots import plan_dots, widen_dots
+from ckdsl.passes.masks import guard_masks, sink_into_branches
+from ckdsl.passes.placements import attach_placements
+from ckdsl.passes.simplify import simplify
+from ckdsl.schedule.directives import Schedule
+from ckdsl.schedule.packing import SharedMemoryOverflow, pack_buffers
+from ckdsl.schedule.pipeline import pipeline_loops
+from ckdsl.schedule.races import check_races
+from ckdsl.schedule.roles import choose_producer, split_roles
+from ckdsl.schedule.slices import split_dots
+from ckdsl.schedule.staging import choose_staging
+from ckdsl.schedule.sync import count_waits, insert_barriers
+from ckdsl.schedule.transfers import land_late
+from ckdsl.targets import Target
+
+log = logging.getLogger(__name__)
+
+Pass = Callable[[Function, Context], Function]
+
+PREPARE: tuple[Pass, ...] = (
+    attach_placements,  # the schedule's lines sit on the operations that they name
+    lower_asserts,  # no `assert` is left
+    simplify,  # dots accumulate in place; no dead code
+    guard_masks,  # interior tiles skip their masks
+    widen_dots,  # the target has an instruction for each dot's type
+    plan_dots,  # the waves are counted, and each dot has a plan and a k that it divides
+)
+SCHEDULE: tuple[Pass, ...] = (
+    choose_staging,  # it is settled which tiles go through shared memory, and how
+    split_dots,  # sliced tiles are separate loads, and a dot's fragments fit in registers
+    assign_layouts,  # every tile has a layout, and shared memory is explicit
+    sink_into_branches,  # work that one side of a branch needs is done there
+    land_late,  # every copy has a wait, and writes stand where their tiles are needed
+    lay_out_buffers,  # every buffer has its layout
+    choose_producer,  # the copies that a producer wave will make are marked
+    pipeline_loops,  # all other stages are filled trips ahead
+    split_roles,  # the producer has a program of its own
+    pack_buffers,  # every buffer has its offset, and they fit
+    insert_barriers,  # waves cannot race
+    count_waits,  # waits leave younger copies in flight
+    check_races,  # an independent check of the last five
+)
+MOST_THRIFT = 4
+
+
+def run_passes(function: Function, schedule: Schedule, target: Target, variant: Variant) -> Function:
+    context = Context(target, schedule, variant, size_divisors(function.signature, variant))
+    prepared = _run(PREPARE, function, context)
+    overflows = []
+    for thrift in range(MOST_THRIFT + 1):
+        try:
+            return _run(SCHEDULE, prepared, replace(context, thrift=thrift))
+        except SharedMemoryOverflow as overflow:
+            overflows.append(overflow)
+    raise overflows[1]  # the account of whole tiles without padding is the one that a user can follow
+
+
+def _run(passes: tuple[Pass, ...], function: Function, context: Context) -> Function:
+    for step in passes:
+        start = time.perf_counter()
+        function = step(function, context)
+        verify(function, after=step.__name__)
+        log.debug("%s took %.1f ms", step.__name__, 1000 * (time.perf_counter() - start))
+    return function

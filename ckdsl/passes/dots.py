@@ -1,0 +1,76 @@
+"""Brings each dot into the form that one matrix instruction computes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckdsl.errors import CompileError
+from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.types import BF16, F32, Type
+from ckdsl.ir.views import is_transpose
+from ckdsl.layout.planner import choose_dots, choose_waves
+from ckdsl.passes.context import Context
+from ckdsl.passes.placements import root_of
+from ckdsl.passes.reload import can_extend, reload
+
+
+def widen_dots(function: Function, context: Context) -> Function:
+    """Where the target cannot multiply a type, uses one that holds all of its values."""
+    return _Widener(function, context).run()
+
+
+def plan_dots(function: Function, context: Context) -> Function:
+    """Fixes the number of waves, and gives each dot a plan: transposed if that is better, and padded along k."""
+    return _Orienter(replace(function, waves=choose_waves(function, context)), context).run()
+
+
+class _Widener(Rewriter):
+    def __init__(self, source: Function, context: Context) -> None:
+        super().__init__(source)
+        self.native = {unit.dtype for unit in context.target.instructions}
+
+    def visit(self, op: Op) -> None:
+        if op.code != "dot" or op.operands[0].dtype in self.native:
+            return self.copy(op)
+        wider = BF16 if op.operands[0].dtype.size == 1 else F32
+        a, b, c = map(self.get, op.operands)
+        operands = [self.b.cast(a, wider), self.b.cast(b, wider), c]
+        return self.define(op.result, self.b.value("dot", operands, op.result.type, **op.attrs))
+
+
+class _Orienter(Rewriter):
+    def __init__(self, source: Function, context: Context) -> None:
+        super().__init__(source)
+        self.target = context.target
+        self.choices = choose_dots(source, context)
+
+    def visit(self, op: Op) -> None:
+        if op.code != "dot":
+            return self.copy(op)
+        choice, builder = self.choices[op], self.b
+        for operand, layout in zip(op.operands[:2], choice.layouts, strict=False):
+            placement = root_of(operand).op.attrs.get("placement")
+            if layout is None and placement is not None and placement.space == "registers":
+                message = f"on {self.target.name}, one operand of each dot must be in shared memory"
+                raise CompileError(f"'{placement.name}' cannot be in registers: {message}", placement.span)
+        a, b, c = map(self.get, op.operands)
+        if choice.transposed:
+            a, b, c = builder.transpose(b), builder.transpose(a), builder.transpose(c)
+        depth = choice.plan.depth(choice.k)
+        operands = [self._padded(a, 1, depth), self._padded(b, 0, depth), c]
+        result = builder.value("dot", operands, c.type, **op.attrs, plan=choice.plan)
+        result.name = op.result.name
+        return self.define(op.result, builder.transpose(result) if choice.transposed else result)
+
+    def _padded(self, tile: Value, dim: int, extent: int) -> Value:
+        if tile.shape[dim] == extent:
+            return tile
+        op, shape = tile.op, (*tile.shape[:dim], extent, *tile.shape[dim + 1 :])
+        with self.b.beside(tile):
+            if is_transpose(op) and dim in op.attrs["dims"]:
+                padded = self._padded(op.operands[0], op.attrs["dims"].index(dim), extent)
+                return self.b.broadcast(padded, shape, op.attrs["dims"])
+            if can_extend(op, dim):
+                return reload(self.b, op, dim, 0, extent)
+            return self.b.value("pad", [tile], Type(tile.dtype, shape))

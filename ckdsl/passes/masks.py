@@ -1,0 +1,99 @@
+"""Keeps masks out of interior tiles: where a scalar test shows that a mask hides nothing, a branch skips it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+
+from ckdsl.ir import affine
+from ckdsl.ir.nodes import Block, Function, Op, Value, parents, users
+from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.layout.graph import LayoutGraph
+from ckdsl.passes.context import Context
+
+SMALLEST_TILE = 1024  # below this, the test costs as much as the mask
+
+
+def guard_masks(function: Function, context: Context) -> Function:
+    return _Guard(function).run()
+
+
+class _Guard(Rewriter):
+    def __init__(self, source: Function) -> None:
+        super().__init__(source)
+        self.graph = LayoutGraph(source)
+
+    def visit(self, op: Op) -> None:
+        worthwhile = op.code == "where" and op.result.type.elements >= SMALLEST_TILE and self.graph.loops(op)
+        if not worthwhile or op.attrs or not op.operands[1].shape or op.operands[1] in self.graph.free:
+            return self.copy(op)
+        b, (mask, kept, other) = self.b, map(self.get, op.operands)
+        terms = list(self._terms(mask))
+        tests = {term: test for term in terms if (test := self._all_true(term)) is not None}
+        if not any(term.shape for term in tests):
+            return self.copy(op)
+
+        def every(conditions: list[Value]) -> Value:
+            return reduce(lambda x, y: b.apply("and", x, y), conditions)
+
+        if rest := [term for term in terms if term not in tests]:
+            kept = b.apply("where", every(rest), kept, other)
+        interior = every(list(tests.values()))
+        with b.inside(Block()) as edge:
+            edge.yields = [b.apply("where", every(list(tests)), kept, other)]
+        return self.define(op.result, b.branch(interior, Block(yields=[kept]), edge).result)
+
+    def _terms(self, mask: Value) -> Iterator[Value]:
+        """Conditions whose conjunction is the mask."""
+        op = mask.op
+        if op.code == "and" and mask.shape:
+            for operand in op.operands:
+                yield from self._terms(operand)
+        elif op.code == "broadcast" and op.operands[0].shape:
+            for term in self._terms(op.operands[0]):
+                yield self.b.broadcast(term, mask.shape, op.attrs["dims"]) if term.shape else term
+        else:
+            yield mask
+
+    def _all_true(self, mask: Value) -> Value | None:
+        """A scalar that is true only if every element is."""
+        b, op = self.b, mask.op
+        if not mask.shape:
+            return mask
+        if op.code == "broadcast":
+            return self._all_true(op.operands[0])
+        if op.code in ("and", "or"):
+            left, right = map(self._all_true, op.operands)
+            if left is not None and right is not None:
+                return b.apply(op.code, left, right)
+            return left or right if op.code == "or" else None
+        if op.code in ("lt", "le"):
+            small, large = map(affine.linear, op.operands)
+            if small is not None and large is not None:
+                return b.apply(
+                    op.code, b.linear((small * -1).least(mask.shape) * -1), b.linear(large.least(mask.shape))
+                )
+        return None
+
+
+def sink_into_branches(function: Function, context: Context) -> Function:
+    """Moves pure work that only one side of an `if` needs into that side."""
+    used_by, enclosing = users(function.body), parents(function.body)
+
+    def sink(block: Block) -> None:
+        sides = {inner: side for op in block.ops if op.code == "if" for side in op.blocks for inner in side.walk()}
+        for op in reversed(list(block.ops)):
+            if op.blocks or OPCODES[op.code].effect != "none" or op.code in ("dot", "view", "const", "param"):
+                continue
+            homes = {sides.get(user) for user in used_by[op.result]}
+            if len(homes) == 1 and (side := homes.pop()) is not None and enclosing[op]:
+                block.ops.remove(op)
+                side.ops.insert(0, op)
+                sides[op] = side
+        for op in block.ops:
+            for inner in op.blocks:
+                sink(inner)
+
+    sink(function.body)
+    return function

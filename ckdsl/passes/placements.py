@@ -1,0 +1,55 @@
+"""Ties a schedule's lines to the operations whose results they name."""
+
+from __future__ import annotations
+
+from ckdsl.errors import CompileError
+from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.views import is_transpose, slice_origin
+from ckdsl.passes.context import Context
+from ckdsl.schedule.directives import Placement
+
+
+def attach_placements(function: Function, context: Context) -> Function:
+    placements: dict[Op, Placement] = {}
+    for key, placement in context.schedule.placements.items():
+        for value in function.bindings.get(key, []):
+            root = root_of(value)
+            if not root.shape:
+                continue
+            if root.op.blocks:
+                if placement.space == "shared" or placement.stages > 1:
+                    message = f"'{placement.name}' is carried by a loop or a branch, so it stays in registers"
+                    raise CompileError(message, placement.span)
+            elif root is value or root.op not in placements:  # a line about a tile beats one about a slice of it
+                placements[root.op] = placement
+    return _Attacher(function, placements).run()
+
+
+def root_of(value: Value) -> Value:
+    """The tile that this one is a transpose or a slice of."""
+    while not {"placement", "staging"} & value.op.attrs.keys() and (
+        is_transpose(value.op) or slice_origin(value.op) is not None
+    ):
+        value = value.op.operands[0]
+    return value
+
+
+def dim_in_root(value: Value, dim: int) -> int | None:
+    """The root's axis that this one runs along. None for an axis of extent 1 that the root does not have."""
+    root = root_of(value)
+    while value is not root:
+        dims = value.op.attrs.get("dims", range(len(value.shape)))
+        if dim not in dims:
+            return None
+        value, dim = value.op.operands[0], dims.index(dim)
+    return dim
+
+
+class _Attacher(Rewriter):
+    def __init__(self, source: Function, placements: dict[Op, Placement]) -> None:
+        super().__init__(source)
+        self.placements = placements
+
+    def visit(self, op: Op) -> None:
+        self.copy(op, **({"placement": self.placements[op]} if op in self.placements else {}))

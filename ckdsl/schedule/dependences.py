@@ -1,0 +1,103 @@
+"""The dependence graph of one block."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Literal
+
+import networkx as nx
+
+from ckdsl.ir.nodes import Block, Buffer, Op, Value
+from ckdsl.ir.opcodes import OPCODES, TENSOR_WRITES
+from ckdsl.ir.views import buffer_of, views_of
+
+Node = Op | Value
+# value: through a register. buffer: a fill, then a reader. reuse: a reader, then a later trip's fill of the same
+# stage. tensor: a store, then a load.
+Kind = Literal["value", "buffer", "reuse", "tensor"]
+FILLS = ("write", "copy")
+# What may stand between the start of a matrix phase and its first dot.
+_FRAGMENTS = ("view", "const", "read", "permute", "broadcast")
+
+
+class Dependences:
+    """Nodes are the block's operations and arguments. An edge's `distance` counts the trips between its ends."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.order = {op: position for position, op in enumerate(block.ops)}
+        self.graph: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
+        self.graph.add_nodes_from([*block.args, *block.ops])
+        source: dict[Value, Node] = {value: op for op in block.ops for value in op.results}
+        source.update({arg: arg for arg in block.args})
+        for op in block.ops:
+            for value in dict.fromkeys(op.inputs()):
+                if value in source:
+                    self._add(source[value], op, "value", 0)
+        for arg, value in zip(block.args[1:], block.yields, strict=False):
+            if value in source:
+                self._add(source[value], arg, "value", 1)
+        self._add_memory_edges()
+
+    def _add(self, before: Node, after: Node, kind: Kind, distance: int) -> None:
+        self.graph.add_edge(before, after, kind, distance=distance)
+
+    def _add_memory_edges(self) -> None:
+        readers: dict[Buffer, list[Op]] = defaultdict(list)
+        loads: dict[str, list[Op]] = defaultdict(list)
+        for op in self.block.ops:
+            for inner in op.walk():
+                for view in views_of(inner) if inner.code in ("read", "extract", "dot") else ():
+                    readers[buffer_of(view)].append(op)
+                if inner.code in ("load", "copy"):
+                    loads[inner.attrs["tensor"].name].append(op)
+        for op in self.block.ops:
+            if op.code in FILLS:
+                buffer = buffer_of(op.operands[0])
+                for reader in readers[buffer]:
+                    self._add(op, reader, "buffer", 0)
+                    self._add(reader, op, "reuse", buffer.stages)
+            for store in (inner for inner in op.walk() if inner.code in TENSOR_WRITES):
+                for load in loads[store.attrs["tensor"].name]:
+                    self._add(op, load, "tensor", int(self.order[load] <= self.order[op]))
+
+    def _without_reuse(self) -> nx.MultiDiGraph[Node]:
+        return nx.subgraph_view(self.graph, filter_edge=lambda before, after, kind: kind != "reuse")
+
+    def readers(self, fill: Op) -> list[Op]:
+        found = [op for op, _, kind in self.graph.in_edges(fill, keys=True) if kind == "reuse" and isinstance(op, Op)]
+        return sorted(found, key=self.order.__getitem__)
+
+    def needed_at(self, fill: Op) -> Op:
+        """The operation before which a fill must be complete: where the phase that first reads it begins, so that
+        one barrier serves all of that phase's buffers. Nothing may be in flight at a `return`."""
+        ops, after = self.block.ops, self.order[fill] + 1
+        exits = [op for op in ops[after:] if any(inner.code == "return" for inner in op.walk())]
+        position = min(self.order[op] for op in [*self.readers(fill), *exits])
+        while position > after and ops[position - 1].code in _FRAGMENTS:
+            position -= 1
+        return ops[position]
+
+    def inputs(self, op: Op) -> set[Node]:
+        """Everything in this and earlier trips that the operation depends on."""
+        return set(nx.ancestors(self._without_reuse(), op))
+
+    def obstacle(self, op: Op) -> str | None:
+        """Why an operation cannot run trips ahead of the rest, together with its inputs."""
+        everything = [inner for top in self.block.ops for inner in top.walk()]
+        if leaves := next((inner for inner in everything if inner.code == "return"), None):
+            return f"the loop may be left early, on {_line(leaves)}"
+        nearest_first = nx.single_source_shortest_path_length(self._without_reuse().reverse(copy=False), op)
+        for node in nearest_first:
+            for inner in node.walk() if isinstance(node, Op) and node is not op else ():
+                if inner.code in TENSOR_WRITES:
+                    return f"it depends on the store to '{inner.attrs['tensor'].name}' on {_line(inner)}"
+                if inner.code == "dot":
+                    return f"it depends on the dot on {_line(inner)}"
+                if views_of(inner) or OPCODES[inner.code].effect == "writes":
+                    return f"it depends on {_line(inner)}, which passes through shared memory"
+        return None
+
+
+def _line(op: Op) -> str:
+    return f"line {op.span.line}" if op.span else "another line"

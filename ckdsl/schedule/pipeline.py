@@ -1,0 +1,198 @@
+"""Software pipelining: a loop fetches the tiles of later trips while it works on this one.
+
+What a fetch depends on is computed a second time, trips ahead, so only the tile itself passes from trip to trip. A fetch
+for a trip past the end touches no memory. So the loop needs no epilogue, and may be shorter than its pipeline.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from dataclasses import dataclass, field, replace
+
+from ckdsl.errors import CompileError
+from ckdsl.ir import affine, views
+from ckdsl.ir.access import flatten
+from ckdsl.ir.nodes import Buffer, Function, Op, Value
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.passes.context import Context
+from ckdsl.schedule.dependences import FILLS, Dependences
+from ckdsl.schedule.staging import Staging
+
+
+def pipeline_loops(function: Function, context: Context) -> Function:
+    return _Pipeliner(function).run()
+
+
+@dataclass(eq=False)
+class _Stream:
+    """A fill of a buffer with stages, or a load into registers, that runs `lead` trips ahead."""
+
+    op: Op
+    lead: int
+    buffer: Buffer | None
+    inputs: list[Op]
+    carried: list[int]  # which of the loop's carried values the inputs need
+    state: list[Value] = field(default_factory=list)  # those values, as far ahead as the stream is
+    queue: list[Value] = field(default_factory=list)  # for a load: the tiles of this trip and the next ones
+
+
+def _staging(op: Op) -> Staging | None:
+    return views.buffer_of(op.operands[0]).staging if op.code in FILLS else op.attrs.get("staging")
+
+
+def _lead(op: Op) -> int:
+    if (staging := _staging(op)) is None:
+        return 0
+    return staging.stages - 1 if op.code in FILLS else staging.prefetch
+
+
+class _Pipeliner(Rewriter):
+    def __init__(self, source: Function) -> None:
+        super().__init__(source)
+        self.slots: dict[Buffer, Value] = {}
+        self.when: Value | None = None  # while building ahead: whether that trip exists
+        self.served: set[Op] = set()
+
+    def visit(self, op: Op) -> None:
+        if op.code == "view" and op.attrs["buffer"] in self.slots:
+            slot = self.slots[op.attrs["buffer"]]
+            self.define(op.result, self.b.value("view", [slot], op.result.type, **op.attrs))
+        elif op.code == "load" and self.when is not None:
+            self._load_if(op, self.when)
+        elif op.code == "for" and self.when is None and (streams := self._streams(op)):
+            self._pipeline(op, *streams)
+        else:
+            if _lead(op) and op not in self.served and op.code != "copy" and self.when is None:
+                self._give_up(op, "it is made under an `if`")
+            self.copy(op)
+
+    def _give_up(self, op: Op, reason: str) -> None:
+        staging = _staging(op)
+        assert staging is not None
+        if staging.demanded is not None:
+            raise CompileError(f"'{staging.name}' cannot be fetched trips ahead: {reason}", staging.demanded)
+
+    def _streams(self, loop: Op) -> tuple[list[_Stream], Dependences] | None:
+        body = loop.blocks[0]
+        wanted = [op for op in body.ops if _lead(op) and not op.attrs.get("producer")]
+        if not wanted:
+            return None
+        dependences, streams = Dependences(body), []
+        for op in wanted:
+            if reason := dependences.obstacle(op):
+                self._give_up(op, reason)
+                continue
+            inputs = dependences.inputs(op)
+            carried = [position for position, arg in enumerate(body.args[1:]) if arg in inputs]
+            buffer = views.buffer_of(op.operands[0]) if op.code in FILLS else None
+            ops = [other for other in body.ops if other in inputs and other is not op and other.code != "view"]
+            streams.append(_Stream(op, _lead(op), buffer, ops, carried))
+        return (streams, dependences) if streams else None
+
+    def _pipeline(self, loop: Op, streams: list[_Stream], dependences: Dependences) -> None:
+        b, body = self.b, loop.blocks[0]
+        trips, *initial = map(self.get, loop.operands)
+        for stream in streams:
+            stream.state = [initial[position] for position in stream.carried]
+            if stream.buffer is not None:
+                stream.buffer.stages = stream.lead + 1
+        # The prologue is the fetches of trips -lead to -1, in the order that the loop would make them.
+        for trip in range(-max(stream.lead for stream in streams), 0):
+            for stream in streams:
+                if (ahead := trip + stream.lead) >= 0:
+                    self._finish(stream, self._fetch(loop, stream, b.const(ahead), ahead))
+
+        b.span = loop.span
+        new = b.loop(trips, [*initial, *(value for s in streams for value in s.state + s.queue)], loop.attrs["name"])
+        new.attrs["rotates"] = tuple(stream.buffer for stream in streams if stream.buffer is not None)
+        args = iter(new.blocks[0].args)
+        for old in body.args:
+            self.define(old, next(args))
+        for stream in streams:
+            stream.state, stream.queue = [next(args) for _ in stream.state], [next(args) for _ in stream.queue]
+        with b.inside(new.blocks[0]) as block:
+            self._body(loop, streams, dependences)
+            block.yields = [*map(self.get, body.yields), *(value for s in streams for value in s.state + s.queue)]
+        for old, result in zip(loop.results, new.results, strict=False):
+            self.define(old, result)
+        for stream in streams:
+            if stream.op.attrs.get("engine") == "direct" and stream.buffer is not None:
+                # Fetches past the end still write their zeros.
+                b.emit("wait", [views.whole(b, stream.buffer, ahead=None)], engine="direct")
+
+    def _body(self, loop: Op, streams: list[_Stream], dependences: Dependences) -> None:
+        b, body = self.b, loop.blocks[0]
+        trip = self.get(body.args[0])
+        skipped = {stream.op for stream in streams}
+        for stream in streams:
+            if stream.buffer is None:
+                self.new[stream.op.result] = stream.queue.pop(0)
+                continue
+            self.slots[stream.buffer] = b.apply("mod", trip, stream.buffer.stages)
+            if stream.op.attrs.get("engine") == "direct":
+                # One counter covers all of a wave's loads, so it waits before any younger load has started.
+                b.span = stream.op.span
+                b.emit("wait", [views.whole(b, stream.buffer, self.slots[stream.buffer])], engine="direct")
+                skipped |= {op for op in body.ops if op.code == "wait" and op.operands == stream.op.operands[:1]}
+        starts: dict[Op, list[_Stream]] = defaultdict(list)
+        for stream in streams:
+            starts[_start(stream, dependences)].append(stream)
+        fetched = {}
+        for op in body.ops:
+            for stream in starts[op]:
+                fetched[stream] = self._fetch(loop, stream, b.apply("add", trip, stream.lead), stream.lead)
+            if op not in skipped:
+                self.served.add(op)
+                self.visit_all([op])
+        for stream in streams:
+            self._finish(stream, fetched[stream])
+
+    def _fetch(self, loop: Op, stream: _Stream, trip: Value, ahead: int) -> list[Value]:
+        """Starts the stream's transfer for a trip. Gives the operands of the write that ends it, if one does."""
+        b, body, op = self.b, loop.blocks[0], stream.op
+        b.span = op.span
+        present, self.when = self.new, b.apply("lt", trip, self.get(loop.operands[0]))
+        carried = {body.args[1 + position]: value for position, value in zip(stream.carried, stream.state, strict=True)}
+        self.new = ChainMap({body.args[0]: trip, **carried}, present)
+        self.visit_all(stream.inputs)
+        b.span, write = op.span, []
+        if stream.buffer is None:
+            self.visit(op)
+            stream.queue.append(self.get(op.result))
+        else:
+            view = views.whole(b, stream.buffer, b.apply("mod", trip, stream.buffer.stages), ahead)
+            if op.code == "copy":
+                b.emit("copy", [view, self.when, *map(self.get, op.operands[2:])], **op.attrs)
+            else:
+                write = [view, self.get(op.operands[1])]
+        stream.state = [self.get(body.yields[position]) for position in stream.carried]
+        self.new, self.when = present, None
+        return write
+
+    def _finish(self, stream: _Stream, write: list[Value]) -> None:
+        if write:
+            self.b.span = stream.op.span
+            self.b.emit("write", write)
+
+    def _load_if(self, load: Op, when: Value) -> None:
+        """Empties one axis, and every narrowed one: its bounds may have been simplified for trips that exist."""
+        b, indices = self.b, self.indices(load)
+        emptied = next((index for index in indices if index.dim is not None), None)
+        for axis, (index, size) in enumerate(zip(indices, load.attrs["tensor"].shape, strict=True)):
+            if index is emptied or not affine.spans_axis(index, size):
+                lo = index.lo if index.lo.constant == 0 else b.apply("where", when, index.lo, 0)
+                indices[axis] = replace(index, lo=lo, hi=b.apply("where", when, index.hi, 0))
+        operands = [self.get(load.operands[0]), *flatten(indices)[0]]
+        self.define(load.result, b.value("load", operands, load.result.type, load.result.layout, **load.attrs))
+
+
+def _start(stream: _Stream, dependences: Dependences) -> Op:
+    """The operation before which the next fetch starts."""
+    ops = dependences.block.ops
+    fills = [op for op in ops if op.code in FILLS and _staging(op) is not None]
+    if stream.op.attrs.get("engine") == "direct":
+        # After this trip's loads into registers, which can then be waited for while the copy stays in flight.
+        return min(map(dependences.needed_at, fills), key=dependences.order.__getitem__)
+    # A tile that waits in registers makes room for the next by moving to its buffer.
+    written = [fill for fill in fills if stream.buffer is None and _staging(fill) is _staging(stream.op)]
+    return dependences.needed_at(written[0]) if written else ops[0]

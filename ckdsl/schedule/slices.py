@@ -1,0 +1,84 @@
+"""Splits dots along k: so that a tile is staged a slice at a time, or so that its fragments fit in registers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.types import cdiv, round_up
+from ckdsl.ir.views import cut, is_transpose
+from ckdsl.passes.context import Context
+from ckdsl.passes.placements import root_of
+from ckdsl.passes.reload import can_reload, reload
+from ckdsl.schedule.staging import Staging
+
+FRAGMENT_BYTES = 128  # of each lane's registers, for what one step of a dot reads from shared memory
+
+
+def split_dots(function: Function, context: Context) -> Function:
+    return _Splitter(function).run()
+
+
+def _staging(operand: Value) -> Staging | None:
+    staging: Staging | None = root_of(operand).op.attrs.get("staging")
+    return staging if staging is not None and staging.shared else None
+
+
+class _Splitter(Rewriter):
+    def visit(self, op: Op) -> None:
+        staging = op.attrs.get("staging")
+        # Its slices are staged by the dots that read them, and anything else that uses it gets it in registers.
+        changes = {"staging": Staging(staging.name, False)} if staging and staging.slices > 1 else {}
+        if op.code == "dot":
+            self._split(op, {**op.attrs, **changes})
+        else:
+            self.copy(op, **changes)
+
+    def _split(self, dot: Op, attrs: dict[str, object]) -> None:
+        plan, depth = dot.attrs["plan"], dot.operands[0].shape[1]
+        stagings = [_staging(operand) for operand in dot.operands[:2]]
+        width = round_up(cdiv(depth, max((s.slices for s in stagings if s), default=1)), plan.granule)
+        spans = [(start, min(width, depth - start)) for start in range(0, depth, width)]
+        step = width if plan.instruction.reads_shared else self._step(dot, stagings)
+        slices: list[list[tuple[Value, int]]] = [[], []]
+        total = self.get(dot.operands[2])
+        for number, (start, extent) in enumerate(spans):
+            for index, staging in enumerate(stagings):
+                # Through registers, the next slice is loaded while this one is used, even with a single buffer.
+                ahead = max(staging.stages - 1, staging.engine is None) if staging else 0
+                for later in spans[len(slices[index]) : number + ahead + 1]:
+                    slices[index].append(self._slice(dot.operands[index], 1 - index, *later, staging))
+            for offset in range(start, start + extent, step):
+                size = min(step, start + extent - offset)
+                operands = [self._cut(*slices[i][number], 1 - i, offset, size) for i in (0, 1)]
+                last = offset + size == depth
+                total = self.b.value("dot", [*operands, total], total.type, **(attrs if last else {"plan": plan}))
+                total.name = dot.result.name
+        self.define(dot.result, total)
+
+    def _step(self, dot: Op, stagings: list[Staging | None]) -> int:
+        plan, size = dot.attrs["plan"], dot.operands[0].dtype.size
+        per_granule = sum(plan.operand(i, plan.granule).size * size for i, staging in enumerate(stagings) if staging)
+        return int(plan.granule * max(1, FRAGMENT_BYTES // per_granule) if per_granule else dot.operands[0].shape[1])
+
+    def _slice(self, old: Value, dim: int, start: int, extent: int, staging: Staging | None) -> tuple[Value, int]:
+        """A tile that holds this stretch of the operand, and where in the operand that tile starts."""
+        if staging is None or staging.slices == 1:
+            return self.get(old), 0
+        return self._staged(self.get(old), dim, start, extent, staging), start
+
+    def _staged(self, tile: Value, dim: int, start: int, extent: int, staging: Staging) -> Value:
+        op, shape = tile.op, (*tile.shape[:dim], extent, *tile.shape[dim + 1 :])
+        if is_transpose(op) and "staging" not in op.attrs and dim in op.attrs["dims"]:
+            inner = self._staged(op.operands[0], op.attrs["dims"].index(dim), start, extent, staging)
+            return self.b.broadcast(inner, shape, op.attrs["dims"])
+        single = replace(staging, stages=1, prefetch=0)
+        if can_reload(op):
+            return reload(self.b, op, dim, start, extent, staging=single)
+        piece = cut(self.b, tile, dim, start, extent)
+        piece.op.attrs["staging"] = replace(single, engine=None, inner=min(single.inner, 1), outer=min(single.outer, 1))
+        return piece
+
+    def _cut(self, tile: Value, base: int, dim: int, start: int, extent: int) -> Value:
+        return tile if tile.shape[dim] == extent else cut(self.b, tile, dim, start - base, extent)

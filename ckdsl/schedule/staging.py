@@ -1,0 +1,201 @@
+"""Decides which tiles pass through shared memory, by what means and how far ahead."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ckdsl.errors import CompileError, Span
+from ckdsl.ir import affine
+from ckdsl.ir.access import indices_of
+from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.ir.views import slice_origin
+from ckdsl.layout.graph import LayoutGraph
+from ckdsl.layout.planner import fits_in_registers, is_replicated
+from ckdsl.passes.context import Context
+from ckdsl.passes.placements import dim_in_root, root_of
+from ckdsl.passes.reload import can_reload
+from ckdsl.passes.simplify import is_zero
+from ckdsl.schedule.directives import Placement
+
+MOST_AUTOMATIC_STAGES = 4
+MOST_TMA_AXES = 5
+PANEL_STEP = 16  # a slice that wgmma reads in place starts at a multiple of this
+
+
+@dataclass(frozen=True)
+class Staging:
+    """The attribute `staging` of the operation that makes the tile."""
+
+    name: str
+    shared: bool
+    inner: int = 0  # the axis that is contiguous in shared memory
+    outer: int = 0  # the axis that is contiguous where the tile comes from
+    engine: Literal["direct", "tma"] | None = None  # None: through registers
+    stages: int = 1
+    prefetch: int = 0  # trips by which a load into registers runs ahead
+    slices: int = 1
+    # The schedule's line, when it asked for the stages; they are then an error to give up.
+    demanded: Span | None = field(default=None, repr=False)
+
+
+def choose_staging(function: Function, context: Context) -> Function:
+    return _Stager(function, context).run()
+
+
+class _Stager(Rewriter):
+    def __init__(self, source: Function, context: Context) -> None:
+        super().__init__(source)
+        self.context, self.target = context, context.target
+        self.graph = LayoutGraph(source)
+        dots = [op for op in source.body.walk() if op.code == "dot"]
+        self.followers = {dot: self.graph.reach(dot.result) for dot in dots}
+        # The first dot that reads each tile from shared memory, and as which operand.
+        self.readers: dict[Op, tuple[Op, int]] = {}
+        for dot in dots:
+            for index, operand in enumerate(dot.operands[:2]):
+                if self._wants_shared(dot, index):
+                    self.readers.setdefault(_readable_root(operand, dot).op, (dot, index))
+        self.stages = self._automatic_stages()
+
+    def visit(self, op: Op) -> None:
+        if op.blocks or ("placement" not in op.attrs and op not in self.readers):
+            return self.copy(op)
+        self.copy(op, staging=self._staging(op))
+        self.get(op.result).op.attrs.pop("placement", None)
+        return None
+
+    def _wants_shared(self, dot: Op, index: int) -> bool:
+        plan, operand = dot.attrs["plan"], dot.operands[index]
+        root, layout = root_of(operand), plan.operand(index, dot.operands[0].shape[1])
+        if plan.instruction.reads_shared and index == 1:
+            return True
+        if placement := root.op.attrs.get("placement"):
+            return bool(placement.space == "shared")
+        for other, followers in self.followers.items():
+            if operand in followers and operand not in self.graph.free:
+                return not other.attrs["plan"].c.projected(followers[operand]).same_threads(layout)
+        if plan.instruction.reads_shared and root.op.code == "load":
+            return True
+        if self.graph.is_invariant(root, dot):
+            return not fits_in_registers(layout, root)
+        along_k = self._source_dim(root) in (None, dim_in_root(operand, 1 - index))
+        return is_replicated(layout) or not along_k or not fits_in_registers(layout, root)
+
+    def _source_dim(self, tile: Value) -> int | None:
+        """The axis that is contiguous in the load that a tile comes from."""
+        for value, dims in self.graph.reach(tile).items():
+            if value.op.code == "load" and value.type.elements == tile.type.elements:
+                return dims[self.context.inner_dim(value.op)]
+        return None
+
+    def _automatic_stages(self) -> int:
+        """As many as fit, for a copy engine that is worth using unasked."""
+        if self.context.thrift or not (self.target.engine == "tma" or self.target.direct_bytes == VECTOR_BYTES):
+            return 1
+        sizes = {op: op.result.type.elements * op.result.dtype.size for op in self.readers if not op.blocks}
+        streamed = sum(size for op, size in sizes.items() if op.code == "load" and self.graph.loops(op))
+        room = self.context.shared_budget(self.source.waves) - (sum(sizes.values()) - streamed)
+        most = MOST_AUTOMATIC_STAGES if self.target.engine == "tma" else 2
+        return max(2, min(most, room // max(streamed, 1)))
+
+    def _staging(self, op: Op) -> Staging:
+        tile, placement = op.result, op.attrs.get("placement")
+        name = placement.name if placement else tile.name or (op.attrs["tensor"].name if op.code == "load" else "tile")
+        if placement is not None:
+            self._check(op, placement)
+            if placement.space == "registers":
+                return Staging(name, False, prefetch=placement.stages - 1, demanded=placement.span)
+        source = self._source_dim(tile)
+        outer = inner = len(tile.shape) - 1 if source is None else source
+        if op in self.readers:
+            dot, index = self.readers[op]
+            along_k = _dim_in(dot.operands[index], tile, 1 - index)
+            if along_k is not None and not dot.attrs["plan"].instruction.reads_shared:
+                inner = along_k
+        staging = Staging(name, True, inner, outer)
+        return self._as_placed(op, staging, placement) if placement else self._automatic(op, staging)
+
+    def _as_placed(self, op: Op, staging: Staging, placement: Placement) -> Staging:
+        staging = replace(staging, stages=placement.stages, slices=placement.slices, demanded=placement.span)
+        if not placement.asynchronous:
+            return staging
+        if (obstacle := self._obstacle(op, staging)) is None:
+            return replace(staging, engine=self.target.engine)
+        self.b.function.notes.append(f"'{staging.name}' is prefetched through registers: {obstacle}")
+        return staging if staging.stages > 1 or staging.slices > 1 else replace(staging, prefetch=1, demanded=None)
+
+    def _automatic(self, op: Op, staging: Staging) -> Staging:
+        if self.context.thrift > 1:
+            return replace(staging, slices=2 ** (self.context.thrift - 1))
+        worthwhile = self.target.engine == "tma" or self.target.direct_bytes == VECTOR_BYTES
+        if worthwhile and self._obstacle(op, staging) is None:
+            return replace(staging, engine=self.target.engine, stages=self.stages if self.graph.loops(op) else 1)
+        # A load that no earlier dot can hide is started a trip ahead.
+        dot = self.readers[op][0]
+        earlier = itertools.takewhile(lambda other: other is not dot, self.followers)
+        hidden = any(self.graph.parents[other] == self.graph.parents[dot] for other in earlier)
+        return replace(staging, prefetch=0 if hidden else 1)
+
+    def _check(self, op: Op, placement: Placement) -> None:
+        name, span = placement.name, placement.span
+        if placement.slices > 1 and op not in self.readers:
+            raise CompileError(f"'{name}' cannot be staged in slices, as no dot reads it from shared memory", span)
+        if placement.asynchronous and op.code != "load":
+            raise CompileError(f"'{name}' is computed, and only a load can be async", span)
+        if placement.stages == 1 or placement.slices > 1:
+            return
+        loops = self.graph.loops(op)
+        if not loops:
+            raise CompileError(f"'{name}' is not made in a loop, so it cannot have stages", span)
+        if placement.over not in (None, loop := loops[-1].attrs["name"]):
+            raise CompileError(f"'{name}' is made on each trip over '{loop}', so its stages run over that loop", span)
+
+    def _obstacle(self, op: Op, staging: Staging) -> str | None:
+        """Why the target's engine cannot copy this tile."""
+        if self.target.engine is None:
+            return f"{self.target.name} has no copy from global to shared memory"
+        if op.code != "load" or len(op.result.shape) != 2 or not is_zero(op.operands[0]):
+            return "only a load of two axes that fills with zeros can be copied"
+        tensor, indices, dense = op.attrs["tensor"], indices_of(op), self.context.dense_index(op)
+        if any(index.gathers for index in indices):
+            return "it is a gather"
+        if dense is None or sorted((i.dim, i.step) for i in indices if i.dim is not None) != [(0, 1), (1, 1)]:
+            return f"its rows of '{tensor.name}' are not dense and 16-byte aligned"
+        if dense.dim != staging.inner:
+            return "it is transposed on its way to shared memory"
+        if not can_reload(op):
+            return f"the kernel also writes '{tensor.name}'"
+        if self.target.engine == "direct":
+            if not affine.at_most(dense.lo, dense.offset):
+                return "its rows may start outside the tensor"
+            aligned = self.context.vector_width(op) * tensor.dtype.size % self.target.direct_bytes == 0
+            return (
+                None if aligned else f"its rows do not start and end at multiples of {self.target.direct_bytes} bytes"
+            )
+        if affine.divisor(dense.offset, self.context.size_divisors) * tensor.dtype.size % VECTOR_BYTES:
+            return "its rows do not start at multiples of 16 bytes"
+        if len(indices) > MOST_TMA_AXES:
+            return f"'{tensor.name}' has more than {MOST_TMA_AXES} axes"
+        if not all(map(affine.spans_axis, indices, tensor.shape)):
+            return f"TMA clips only at the ends of '{tensor.name}', not at those of a view"
+        return None
+
+
+def _readable_root(operand: Value, dot: Op) -> Value:
+    """The largest tile in whose buffer the dot can read this operand in place."""
+    root, value = root_of(operand), operand
+    if not dot.attrs["plan"].instruction.reads_shared:
+        return root
+    while value is not root and len(value.op.operands[0].shape) == 2:
+        if any(start % PANEL_STEP for start in slice_origin(value.op) or ()):
+            break
+        value = value.op.operands[0]
+    return value
+
+
+def _dim_in(operand: Value, tile: Value, dim: int) -> int | None:
+    return dim_in_root(operand, dim) if root_of(operand) is tile else None

@@ -1,0 +1,89 @@
+"""Derives the barriers, and the count that each wait leaves in flight."""
+
+from __future__ import annotations
+
+from ckdsl.ir.nodes import Block, Function, Op
+from ckdsl.ir.views import views_of
+from ckdsl.passes.context import Context
+from ckdsl.runtime.plan import STATUS
+from ckdsl.schedule.dataflow import Dataflow, Facts, Stage
+
+MOST_PENDING = 63  # the counter's width
+
+
+def insert_barriers(function: Function, context: Context) -> Function:
+    _Barriers().run(function.body, {})
+    return function
+
+
+def count_waits(function: Function, context: Context) -> Function:
+    _Counter().run(function.body, {})
+    return function
+
+
+class _Barriers(Dataflow):
+    """Facts are the accesses since the last barrier. One goes in just before an access that conflicts with them."""
+
+    def step(self, op: Op, facts: Facts, block: Block) -> Facts:
+        if op.code == "barrier":
+            return {} if op.attrs["tensors"] else {key: 0 for key in facts if isinstance(key[0], str)}
+        starts, leaves = _accesses(op)
+        conflicts = [new[0] for new in starts for old in facts if _conflict(old, new)]
+        if conflicts:
+            barrier = Op("barrier", [], {"tensors": any(isinstance(subject, str) for subject in conflicts)}, op.span)
+            block.ops.insert(block.ops.index(op), barrier)
+            facts = self.step(barrier, facts, block)
+        return {**facts, **dict.fromkeys(leaves, 0)}
+
+
+_Access = tuple[Stage | str, object]
+
+
+def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
+    """The accesses that an operation starts, and those that later ones must be ordered after."""
+    stages = [Stage.of(view) for view in views_of(op)]
+    if op.code == "write":
+        writes: list[_Access] = [(stages[0], op.operands[0].op.attrs["origin"])]
+        return writes, writes
+    if op.code == "copy":
+        return [(stages[0], "write")], []
+    if op.code == "wait":
+        # A wave waits only for its own direct loads. TMA signals every wave, but must not do so again until all have heard.
+        return [], [(stages[0], "write" if op.attrs["engine"] == "direct" else "read")]
+    accesses: list[_Access] = [(stage, "read") for stage in stages if op.code != "release"]
+    if "tensor" in op.attrs and op.attrs["tensor"].writable and op.attrs["tensor"].name != STATUS:
+        accesses.append((op.attrs["tensor"].name, "read" if op.code == "load" else op.code))
+    return accesses, accesses
+
+
+def _conflict(old: _Access, new: _Access) -> bool:
+    (first, first_kind), (second, second_kind) = old, new
+    if first_kind == second_kind and first_kind in ("read", "atomic_add"):
+        return False
+    if isinstance(first, str) or isinstance(second, str):
+        return first == second
+    # A write's kind is its origin, and those at different origins of one buffer are the parts of a concatenation.
+    parts = first == second and isinstance(first_kind, tuple) and isinstance(second_kind, tuple)
+    return first_kind == second_kind if parts else first.may_overlap(second)
+
+
+class _Counter(Dataflow):
+    """Facts are the direct copies in flight, each with the fewest instructions that any path has issued since.
+
+    Loads into registers share the counter, but the C++ compiler may move or merge them. Leaving them out of the count
+    can only make a wait longer.
+    """
+
+    def step(self, op: Op, facts: Facts, block: Block) -> Facts:
+        if op.attrs.get("engine") != "direct":
+            return facts
+        stage = Stage.of(op.operands[0])
+        if op.code == "copy":
+            return {**{key: since + op.attrs["instructions"] for key, since in facts.items()}, (stage, None): 0}
+        own = [
+            since
+            for (other, _), since in facts.items()
+            if isinstance(other, Stage) and other.buffer is stage.buffer and other.may_overlap(stage)
+        ]
+        op.attrs["pending"] = min([*own, op.attrs.get("pending", MOST_PENDING)])
+        return {key: since for key, since in facts.items() if since < op.attrs["pending"]}

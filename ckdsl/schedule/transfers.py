@@ -1,0 +1,42 @@
+"""Stretches single-stage transfers: a tile sets out where it is loaded, and lands where it is first needed."""
+
+from __future__ import annotations
+
+from ckdsl.ir.nodes import Block, Function, Op, Value, users
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.views import buffer_of
+from ckdsl.passes.context import Context
+from ckdsl.schedule.dependences import FILLS, Dependences
+
+
+def land_late(function: Function, context: Context) -> Function:
+    used_by = users(function.body)
+    for block in [function.body, *(block for op in function.body.walk() for block in op.blocks)]:
+        fills = [op for op in block.ops if op.code in FILLS and buffer_of(op.operands[0]).staging is not None]
+        if fills:
+            _land_in(block, fills, used_by)
+    return function
+
+
+def _land_in(block: Block, fills: list[Op], used_by: dict[Value, list[Op]]) -> None:
+    dependences = Dependences(block)
+    unread = [fill for fill in fills if not dependences.readers(fill)]
+    anchors = {fill: dependences.needed_at(fill) for fill in fills if fill not in unread}
+    for fill, anchor in anchors.items():
+        if fill.code == "copy":
+            arrival = [Op("wait", fill.operands[:1], {"engine": fill.attrs["engine"]}, fill.span)]
+        else:
+            arrival = _with_its_arithmetic(fill, block, used_by)
+        block.ops = [op for op in block.ops if op not in arrival]
+        position = block.ops.index(anchor)
+        block.ops[position:position] = arrival
+    block.ops = [op for op in block.ops if op not in unread]
+
+
+def _with_its_arithmetic(write: Op, block: Block, used_by: dict[Value, list[Op]]) -> list[Op]:
+    """A write, after whatever only it needs: left behind, that would wait for the load at once."""
+    moving = [write]
+    for op in reversed(block.ops[: block.ops.index(write)]):
+        if is_elementwise(op) and op.result.shape and all(user in moving for user in used_by[op.result]):
+            moving.insert(0, op)
+    return moving
