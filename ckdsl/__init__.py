@@ -1,0 +1,41 @@
+"""A tile language for GPU kernels, compiled to AMD CK-tile and NVIDIA Hopper, or interpreted on numpy."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ckdsl.errors import ArgumentError, CompileError, CompilerBug, DeviceError, Error, KernelError, ToolchainError
+
+if TYPE_CHECKING:
+    from ckdsl.runtime.devices import ARCHS as ARCHS
+    from ckdsl.runtime.kernel import Kernel as Kernel
+    from ckdsl.runtime.module import Module as Module
+    from ckdsl.runtime.module import load as load
+    from ckdsl.runtime.module import loads as loads
+
+# The module that defines each name. It is imported when the name is first used.
+_EXPORTS = {
+    "ARCHS": "ckdsl.runtime.devices",
+    "Helper": "ckdsl.runtime.helper",
+    "Kernel": "ckdsl.runtime.kernel",
+    "KernelTemplate": "ckdsl.runtime.module",
+    "Module": "ckdsl.runtime.module",
+    "SourceWarning": "ckdsl.runtime.module",
+    "load": "ckdsl.runtime.module",
+    "loads": "ckdsl.runtime.module",
+    "attention": "ckdsl.library",
+    "gemm": "ckdsl.library",
+}
+
+__all__ = ["ArgumentError", "CompileError", "CompilerBug", "DeviceError", "Error", "KernelError", "ToolchainError"]
+__all__ += _EXPORTS
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'ckdsl' has no attribute '{name}'")
+    globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -22,7 +22,7 @@ class CheckedBuilder(Builder):
         return CompileError(message, self.span)
 
     @contextmanager
-    def at(self, span: Span) -> Iterator[None]:
+    def pointing_at(self, span: Span) -> Iterator[None]:
         outer, self.span = self.span, span
         try:
             yield

@@ -105,7 +105,7 @@ class Elaborator(Executor):
         for parameter in sorted(parameters, key=lambda parameter: parameter.dimensions is not None):
             assert parameter.dtype is not None
             name = prefix + parameter.name
-            with self.builder.at(parameter.dtype.span):
+            with self.builder.pointing_at(parameter.dtype.span):
                 dtype = self.rules.dtype(self.evaluate(parameter.dtype), f"the type of '{parameter.name}'")
             default = self._default(parameter, dtype, parameter in outputs)
             if parameter.dimensions is None:
@@ -119,7 +119,7 @@ class Elaborator(Executor):
             tensor = Tensor(name, dtype, shape, role, default, parameter.span)
             if signature.tensors.setdefault(name, tensor) != tensor:
                 raise CompileError(f"two calls give the hidden tensor '{name}' different types", parameter.span)
-            with self.builder.at(parameter.span):
+            with self.builder.pointing_at(parameter.span):
                 self.bind(parameter.name, self.views.of(signature.tensors[name]))
 
     def _default(self, parameter: syntax.Parameter, dtype: DType, is_output: bool) -> Number | None:
@@ -140,7 +140,7 @@ class Elaborator(Executor):
             if prefix + name not in sizes:
                 sizes.append(prefix + name)
             self.bind(name, self.builder.param(prefix + name))
-        with self.builder.at(node.span):
+        with self.builder.pointing_at(node.span):
             extent = self.for_host(node)
             if isinstance(extent, Value) and extent.dtype.is_integer and extent.dtype is not I32:
                 raise self.error(f"a dimension must be i32, not {extent.dtype}")

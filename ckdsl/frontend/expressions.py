@@ -61,16 +61,16 @@ class Evaluator(ABC):
     # A view is loaded or not, according to what becomes of the expression.
 
     def evaluate(self, node: syntax.Node) -> Object:
-        with self.builder.at(node.span):
+        with self.builder.pointing_at(node.span):
             self.count_step()
             return self._evaluate(node)
 
     def bound(self, node: syntax.Node) -> Object:
-        with self.builder.at(node.span):
+        with self.builder.pointing_at(node.span):
             return self.views.bound(self.evaluate(node))
 
     def used(self, node: syntax.Node) -> Object:
-        with self.builder.at(node.span):
+        with self.builder.pointing_at(node.span):
             return self.views.used(self.evaluate(node))
 
     def for_host(self, node: syntax.Node) -> Object:

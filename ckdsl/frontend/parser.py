@@ -36,6 +36,11 @@ _TERMINALS = {
     "NAME": "a name",
     "STRING": "a message in quotes",
 }
+_INDENTATION = {
+    "_INDENT": "unexpected indentation",
+    "_DEDENT": "expected an indented block",
+    "MISALIGNED": "this indentation matches no enclosing block",
+}
 _FOREIGN_WORDS = {
     "def": "a helper is written 'fn name(...):', and a kernel 'kernel name(...):'",
     "while": "there is no 'while'; loop with 'for i in range(...)'",
@@ -50,7 +55,7 @@ class _Indenter(PythonIndenter):
         try:
             yield from super().handle_NL(token)
         except DedentError:
-            raise UnexpectedToken(Token.new_borrow_pos("_DEDENT", "misaligned", token), set()) from None
+            yield Token.new_borrow_pos("MISALIGNED", "", token)  # no rule takes it, so the parser reports its place
 
 
 @functools.cache
@@ -93,7 +98,7 @@ def _check_nesting(tree: Tree[Token], source: Source) -> None:
 
 def _explain(error: UnexpectedToken, source: Source) -> CompileError:
     token = error.token
-    if token.type in ("_INDENT", "_DEDENT") or (error.expected == {"_INDENT"}):
+    if token.type in _INDENTATION or error.expected == {"_INDENT"}:
         return _explain_indentation(error, source)
     opened = [item for item in error.state.value_stack if isinstance(item, Token) and item in _CLOSERS]
     if opened and token.type == "$END":
@@ -116,15 +121,9 @@ def _explain(error: UnexpectedToken, source: Source) -> CompileError:
 
 def _explain_indentation(error: UnexpectedToken, source: Source) -> CompileError:
     token = error.token
-    if token.type == "_INDENT":
-        cause = "unexpected indentation"
-    elif token == "misaligned":
-        cause = "this indentation matches no enclosing block"
-    else:
-        cause = "expected an indented block"
+    cause = _INDENTATION.get(token.type, _INDENTATION["_DEDENT"])
     # An indentation token is the newline that comes before the line in question.
-    line = token.end_line if token.type in ("_INDENT", "_DEDENT") else token.line
-    line = line or 1
+    line = (token.end_line if token.type in _INDENTATION else token.line) or 1
     while line > 1 and not source.lines[line - 1].strip():
         line -= 1
     text = source.lines[line - 1]

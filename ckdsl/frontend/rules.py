@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -24,14 +25,20 @@ def fits(number: Number, dtype: DType) -> bool:
     if dtype is BOOL:
         return isinstance(number, bool)
     if dtype.is_integer:
-        bounds = np.iinfo(dtype.numpy)
-        return not isinstance(number, float) and bounds.min <= number <= bounds.max
+        count = 1 << 8 * dtype.size
+        lowest = -count // 2 if dtype.kind == "signed" else 0
+        return not isinstance(number, float) and lowest <= number < lowest + count
     if math.isnan(number):
         return True
     if math.isinf(number):
         return dtype.size > 1
-    info = ml_dtypes.finfo(dtype.numpy)
-    return abs(number) < float(info.max) * (1 + float(info.eps) / 4)
+    return abs(number) < _overflow_threshold(dtype)
+
+
+@functools.cache
+def _overflow_threshold(dtype: DType) -> float:
+    finfo: Any = ml_dtypes.finfo
+    return float(finfo(dtype.numpy).max) * (1 + float(finfo(dtype.numpy).eps) / 4)
 
 
 def natural_dtype(operand: Operand) -> DType:

@@ -11,6 +11,7 @@ from ckdsl.frontend import syntax
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.objects import Closure, Scope, describe
 from ckdsl.schedule.directives import MAX_STAGES, Placement, Schedule, Setting
+from ckdsl.targets import TARGETS
 
 DEFAULT = "default"
 
@@ -80,11 +81,11 @@ class Schedules:
                 raise CompileError(f"'{subject}' already has a schedule '{each.node.name}'", each.node.span)
 
     def names(self, kernel: Closure, constants: Mapping[str, object] = {}) -> list[str]:
-        reached = _reached(kernel, constants)
+        reached = reachable(kernel, constants)
         return list(dict.fromkeys(name for subject, name in self.written if subject in reached))
 
     def resolve(self, kernel: Closure, name: str | None, arch: str, constants: Mapping[str, object]) -> Schedule:
-        definition, reached = kernel.definition, _reached(kernel, constants)
+        definition, reached = kernel.definition, reachable(kernel, constants)
         assert isinstance(definition, syntax.Kernel)
         layers = self._layers(reached, name or DEFAULT, ())
         if not layers and name is not None:
@@ -99,7 +100,7 @@ class Schedules:
 
     def check(self, written: Written) -> None:
         """Checks the names in a schedule, for all targets, which needs no kernel."""
-        reached = _reached(written.subject, {})
+        reached = reachable(written.subject)
         self._layers(reached, written.node.name, ())
         for node in syntax.walk(written.node.directives):
             if isinstance(node, syntax.Section):
@@ -116,7 +117,7 @@ class Schedules:
             if (parent := written.node.extends) is not None:
                 if written in extending:
                     raise CompileError(f"the schedule '{name}' extends itself", parent.span)
-                below = _reached(written.subject, {})
+                below = reachable(written.subject)
                 inherited = self._layers(below[parent.name == name :], parent.name, (*extending, written))
                 if not inherited:
                     hint = did_you_mean(parent.name, set(self.names(written.subject)) - {name})
@@ -205,7 +206,7 @@ class _Reader:
         return over.name
 
 
-def _reached(start: Closure, constants: Mapping[str, object]) -> list[syntax.Definition]:
+def reachable(start: Closure, constants: Mapping[str, object] = {}) -> list[syntax.Definition]:
     """The definition, and then each helper that it can call: callers before those that only they call."""
     pending = [start, *(thing for thing in constants.values() if isinstance(thing, Closure))]
     found: dict[syntax.Definition, None] = {}
@@ -232,8 +233,6 @@ def _for_target(directives: Sequence[syntax.Node], arch: str) -> Iterator[syntax
 
 
 def _check_targets(section: syntax.Section) -> None:
-    from ckdsl.targets import TARGETS
-
     known = [*TARGETS, "cpu"]
     for target in section.targets:
         if target.name not in known:

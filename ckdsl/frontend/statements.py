@@ -54,7 +54,7 @@ class Executor(Evaluator):
         pending = deque(statements)
         while pending:
             statement = pending.popleft()
-            with self.builder.at(statement.span):
+            with self.builder.pointing_at(statement.span):
                 self.count_step()
                 if (returned := self._execute(statement, pending)) is not None:
                     return returned
@@ -150,7 +150,7 @@ class Executor(Evaluator):
             raise self.error("a kernel has one 'grid'; list all of its axes there, with commas between them")
         self._has_grid = True
         for axis, (variable, over) in enumerate(zip(node.variables, node.ranges, strict=True)):
-            with self.builder.at(over.span):
+            with self.builder.pointing_at(over.span):
                 cells = self.for_host(over)
                 if not isinstance(cells, Range):
                     raise self.error(f"a grid axis runs over range(...), not over {describe(cells)}")
@@ -172,7 +172,7 @@ class Executor(Evaluator):
         return Returned(None if node.value is None else self.bound(node.value))
 
     def _if(self, node: syntax.If, pending: deque[syntax.Node]) -> Returned | None:
-        with self.builder.at(node.condition.span):
+        with self.builder.pointing_at(node.condition.span):
             condition = self.rules.scalar_truth(self.used(node.condition), "'if'")
         if not isinstance(condition, Value):
             pending.extendleft(reversed(node.then if condition else node.otherwise))

@@ -204,10 +204,10 @@ class Views:
         """The view's shape, that shape without its new axes, and the indices over the latter."""
         shape = view.static_shape
         if shape is None:
-            axis = [dim.extent for dim in view.dims].index(None)
+            unknown = [dim.extent for dim in view.dims].index(None)
             raise self.error(
-                f"axis {axis} of {describe(view)} has an extent that is known only at run time, so it is not a tile; "
-                "slice it to a static extent, as in [i:i + 64]"
+                f"axis {unknown} of {describe(view)} has an extent that is known only at run time, "
+                "so it is not a tile; slice it to a static extent, as in [i:i + 64]"
             )
         real = [dim for dim in view.dims if dim.kind != "new"]
         accessed = tuple(extent for dim, extent in zip(view.dims, shape, strict=True) if dim.kind != "new")

@@ -36,7 +36,8 @@ class _Machine:
     def __init__(self, function: Function, arguments: Mapping[str, Any]) -> None:
         signature = function.signature
         self.body = function.body
-        self.numbers = {name: scalar.default for name, scalar in signature.scalars.items()} | dict(arguments)
+        defaults = {name: scalar.default for name, scalar in signature.scalars.items() if scalar.default is not None}
+        self.numbers: dict[str, Any] = {**defaults, **arguments}
         self.grid = [int(host.evaluate(count, self.numbers)) for count in signature.grid]
         self.memories = {
             name: Memory(tensor, arguments[name], self._name_cell) for name, tensor in signature.tensors.items()

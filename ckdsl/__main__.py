@@ -1,0 +1,3 @@
+from ckdsl.cli import main
+
+main(prog_name="ckdsl")

@@ -1,0 +1,53 @@
+"""ckdsl cache"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import click
+
+from ckdsl.runtime import cache
+
+MEGABYTE = 10**6
+DAY_SECONDS = 24 * 60 * 60
+
+
+@click.group("cache", invoke_without_command=True)
+@click.pass_context
+def command(context: click.Context) -> None:
+    """List or prune the cache of built kernels."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_entries)
+
+
+@command.command("list")
+def list_entries() -> None:
+    """List the entries, the most recently used first."""
+    for entry in cache.entries():
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+        click.echo(f"{entry.path.stem[:16]}  {entry.size / MEGABYTE:7.2f} MB  last used {used}")
+    click.echo(summary())
+
+
+@command.command("prune")
+@click.option("--max-size", type=click.FloatRange(0), metavar="MB", help="Keep at most this many megabytes.")
+@click.option("--max-age", type=click.FloatRange(0), metavar="DAYS", help="Keep only what was used this recently.")
+def prune(max_size: float | None, max_age: float | None) -> None:
+    """Remove the least recently used entries: with no option, all of them."""
+    if max_size is None and max_age is None:
+        max_size = 0
+    removed = cache.prune(
+        max_bytes=None if max_size is None else int(min(max_size, 1e12) * MEGABYTE),
+        max_age_seconds=None if max_age is None else max_age * DAY_SECONDS,
+    )
+    click.echo(f"removed {_total(removed)}; left {summary()}")
+
+
+def summary() -> str:
+    return f"{_total(cache.entries())} in {cache.folder()}"
+
+
+def _total(entries: Sequence[cache.Entry]) -> str:
+    count = "1 entry" if len(entries) == 1 else f"{len(entries)} entries"
+    return f"{count} ({sum(entry.size for entry in entries) / MEGABYTE:.2f} MB)"

@@ -1,0 +1,63 @@
+"""ckdsl doctor"""
+
+from __future__ import annotations
+
+import itertools
+import platform
+from collections.abc import Callable
+from importlib import metadata
+
+import click
+
+from ckdsl.backends.ck.toolchain import find_toolchain, installed_toolchain
+from ckdsl.backends.cuda.nvrtc import nvrtc_identity
+from ckdsl.cli import verbose
+from ckdsl.cli.cache import summary
+from ckdsl.errors import Error
+from ckdsl.runtime.driver import find_gpu, require_gpu
+
+PACKAGES = ("ckdsl", "numpy", "ml_dtypes", "lark", "networkx", "cuda-bindings", "hip-python")
+
+
+@click.command("doctor")
+@click.option("--install", is_flag=True, help="Set up the AMD toolchain now, and not at the first build.")
+@verbose
+def command(install: bool) -> None:
+    """Show the versions, toolchains, cache and GPUs that ckdsl finds."""
+    if install:
+        find_toolchain()
+    sections: dict[str, Callable[[], dict[str, str]]] = {
+        "Versions": _versions,
+        "AMD toolchain": _amd_toolchain,
+        "NVIDIA toolchain": lambda: {"NVRTC": nvrtc_identity()},
+        "Cache": lambda: {"kernels": summary()},
+        "GPUs": _gpus,
+    }
+    for title, gather in sections.items():
+        click.echo(title)
+        try:
+            lines = [f"{key:<14} {value}" for key, value in gather().items()]
+        except Error as error:
+            lines = str(error).splitlines()
+        click.echo("".join(f"  {line}\n" for line in lines), nl=False)
+
+
+def _versions() -> dict[str, str]:
+    def version(package: str) -> str:
+        try:
+            return metadata.version(package)
+        except metadata.PackageNotFoundError:
+            return "not installed"
+
+    return {"Python": platform.python_version(), **{package: version(package) for package in PACKAGES}}
+
+
+def _amd_toolchain() -> dict[str, str]:
+    toolchain = installed_toolchain()
+    return toolchain.describe() if toolchain else {"hipcc": "not set up; the first AMD build or --install fetches it"}
+
+
+def _gpus() -> dict[str, str]:
+    require_gpu()
+    gpus = itertools.takewhile(bool, map(find_gpu, itertools.count()))
+    return {f"GPU {gpu.ordinal}": f"{gpu.name}, {gpu.arch}, {gpu.multiprocessors} processors" for gpu in gpus if gpu}
