@@ -193,7 +193,8 @@ class Elaborator(Executor):
         positional = [parameter.name for parameter in definition.parameters if not parameter.keyword_only]
         usage = f"{definition.name}({', '.join(positional)})"
         if len(arguments) > len(positional):
-            raise self.error(f"{usage} takes {len(positional)} arguments, not {len(arguments)}")
+            count = "1 argument" if len(positional) == 1 else f"{len(positional)} arguments"
+            raise self.error(f"{usage} takes {count}, not {len(arguments)}")
         given = dict(zip(positional, arguments, strict=False))
         for name in keywords:
             if name not in names:

@@ -20,7 +20,6 @@ from ckdsl.frontend import limits, syntax
 from ckdsl.frontend.tree import Source, TreeReader
 
 _PARSING = threading.Lock()  # the indenter has state
-_CLOSERS = {"(": ")", "[": "]"}
 _TERMINALS = {
     "COLON": "':'",
     "RPAR": "')'",
@@ -97,12 +96,11 @@ def _check_nesting(tree: Tree[Token], source: Source) -> None:
 
 
 def _explain(error: UnexpectedToken, source: Source) -> CompileError:
-    token = error.token
-    if token.type in _INDENTATION or error.expected == {"_INDENT"}:
-        return _explain_indentation(error, source)
-    opened = [item for item in error.state.value_stack if isinstance(item, Token) and item in _CLOSERS]
-    if opened and token.type == "$END":
+    token, opened = error.token, _open_brackets(error)
+    if opened and token.type in ("$END", "_DEDENT"):
         return CompileError(f"this '{opened[-1]}' is never closed", source.of(opened[-1]))
+    if token.type in _INDENTATION or error.accepts == {"_INDENT"}:
+        return _explain_indentation(error, source)
 
     span = source.of(token)
     first_word = re.match(r"\s*(\w*)", span.text)
@@ -117,6 +115,16 @@ def _explain(error: UnexpectedToken, source: Source) -> CompileError:
     if opened and opened[-1].line != span.line:
         result.notes.append(f"the '{opened[-1]}' on line {opened[-1].line} is still open")
     return result
+
+
+def _open_brackets(error: UnexpectedToken) -> list[Token]:
+    opened = []
+    for item in error.state.value_stack:
+        if isinstance(item, Token) and item in ("(", "["):
+            opened.append(item)
+        elif isinstance(item, Token) and item in (")", "]"):
+            opened.pop()
+    return opened
 
 
 def _explain_indentation(error: UnexpectedToken, source: Source) -> CompileError:

@@ -1,0 +1,222 @@
+"""Each mistake gets one message, which names its cause and points at its line: the one marked `#!`."""
+
+import time
+
+import pytest
+
+import ckdsl
+from ckdsl.frontend import load_text
+
+HEAD = """\
+fn twice(a):
+    return 2 * a
+kernel k[D = 8, tune BM = 4](x: f32[N], h: f16[N, D], n: i32, ids: i32[N], bias: f32[N] = None) -> (y: f32[N]):
+    grid i in range(0, N, BM)
+    t, m = x[i:i + BM], h[i:i + BM]
+"""
+
+BODIES = [
+    ("z = 1 +", "expected an expression, not the end of the line"),
+    ("if n > 0 #!\n    pass", "expected ':'"),
+    ("z = (1 + 2 #!", "this '(' is never closed"),
+    ("z = (1 + 2\nw = 3 #!", "the '(' on line 6 is still open"),
+    ("z = 1)", "not ')'"),
+    ("z = 1 $ 2", "unexpected character '$'"),
+    ('assert n > 0, "oops', "this string is never closed"),
+    ("z = 1\n    w = 2 #!", "unexpected indentation"),
+    ("if n > 0:\nz = 1 #!", "expected an indented block"),
+    ("if n > 0:\n    z = 1\n  w = 2 #!", "matches no enclosing block"),
+    ("while n > 0: #!\n    pass", "there is no 'while'"),
+    ("def f(a): #!\n    return a", "a helper is written 'fn"),
+    ("else: #!\n    pass", "this 'else' follows no 'if'"),
+    ("requre N > 0", "did you mean 'require'?"),
+    ("z = 012", "not a valid number"),
+    ("z = for", "'for' is a keyword"),
+    ("z = sum(axis=0, t)", "without a keyword follows"),
+    ("z = exps(t)", "'exps' is not defined; did you mean 'exp'?"),
+    ("for j in range(n):\n    break #!", "there is no 'break'"),
+    ("z = t + m[:, 0]", "mixes tiles of f32 and f16; cast"),
+    ("z = f32(m) + t", "cannot broadcast the shapes [4, 8] and [4]"),
+    ("z = dot(m, m)", "f16[4, 8] and f16[4, 8]: 8 is not 4; transpose"),
+    ("z = dot(f32(m), m.T)", "dot mixes f32[4, 8] and f16[8, 4]"),
+    ("z = dot(i32(m), i32(m).T)", "dot takes floats"),
+    ("z = dot(m[None], m.T)", "one or two axes"),
+    ("z = dot(m, m.T, m[:, :4])", "accumulator of dot must be f32"),
+    ("z = m * 1e9", "does not fit in f16"),
+    ("z = arange(4) + 2 ** 31", "does not fit in i32"),
+    ("z = t & t", "needs integers or bools"),
+    ("z = (t > 0) + (t > 1)", "does not take bools"),
+    ("z = ~t", "'~' needs integers or bools"),
+    ("z = n << 32", "cannot be shifted by 32 bits"),
+    ("z = n // 0", "division by zero"),
+    ("z = 2 ** n", "exponent must be a constant"),
+    ("z = where(t, 1, 0)", "must be bool"),
+    ("z = max(t, t)", "use maximum(a, b)"),
+    ("z = sum(m, 2)", "there is no axis 2 in a tile of 2 axes"),
+    ("z = sum(m, dim=0)", "unexpected keyword argument 'dim'"),
+    ("z = where(t > 0, t)", "where(condition, a, b): missing"),
+    ("z = t.sum()", "write sum(x, ...)"),
+    ("z = t.shap", "did you mean 'shape'?"),
+    ("z = f32(t, t)", "a cast takes one argument"),
+    ("z = zeros([N], f32)", "extent must be a constant integer, not a run-time i32 scalar"),
+    ("z = zeros([D / 2], f32)", "extent must be a constant integer, not the number 4.0"),
+    ("z = zeros([4], 0)", "must be a type"),
+    ("z = arange(N)", "arange needs a static extent"),
+    ("z = reshape(m, [5, -1])", "cannot reshape f16[4, 8], of 32 elements"),
+    ("z = concat([m, m.T], 0)", "differ only along axis 0"),
+    ("z = transpose(m, [0, 0])", "each of the 2 axes once"),
+    ("z = bitcast(t, f16)", "of one size"),
+    ("z = x + 1", "known only at run time"),
+    ("z = x[0, 0]", "too many indices: the tensor 'x' has 1 axis, not 2"),
+    ("z = x[N / 2]", "'//' an integer"),
+    ("z = x[t > 0]", "a bool cannot be an index"),
+    ("z = t[-1]", "negative indices do not wrap"),
+    ("z = t[:-1]", "negative indices do not wrap"),
+    ("z = x[0:8:n]", "step must be a constant integer"),
+    ("z = x[0:8:0]", "step cannot be 0"),
+    ("z = h[arange(3), arange(4)]", "index tiles must broadcast together"),
+    ("z = sum(t[2:2])", "only concat takes an empty tile"),
+    ("z = bias[0]", "test it first with 'is not None'"),
+    ("z = load(t, fill=1)", "load needs a view"),
+    ("z = t.shape[3]", "no item 3"),
+    ("x[i] = 1", "'x' is an input"),
+    ("y[i:i + BM] = m[:, 0]", "must be f32, but this is f16[4]; cast it"),
+    ("y[i:i + 2] = t", "[4] does not fit this view of 'y', of shape [2]"),
+    ("y[i:] = 0", "known only at run time"),
+    ("y[i:i + BM] += t", "use atomic_add"),
+    ("y = t", "would replace the output 'y'"),
+    ("t[0] = 1", "only a tensor can be written"),
+    ("atomic_add(h[0], m[0])", "atomic_add takes tensors of f32"),
+    ("t + 1 = 2", "can be assigned to"),
+    ("t == 1", "does nothing"),
+    ("a, b = t", "cannot unpack a tile f32[4] into 2"),
+    ("if t > 0: #!\n    pass", "where(condition, a, b)"),
+    ("if n > 0:\n    z = t\nw = z #!", "only one branch of the 'if' on line 6"),
+    ("if n > 0:\n    t = m #!\nw = t", "'t' is a tile f16[4, 8] if the condition on line 6 holds"),
+    ("z = t if n > 0 else m", "cannot choose between"),
+    ("for j in range(n):\n    z = t\nw = z #!", "exists only inside the loop on line 6"),
+    ("for j in range(n):\n    t = f16(t) #!", "enters the loop on line 6 as a tile f32[4], but the body"),
+    ("for j in t: #!\n    pass", "a loop runs over range"),
+    ("for j in range(0, 4, 0): #!\n    pass", "step of range cannot be 0"),
+    ("return t", "a kernel returns no value"),
+    ("grid j in range(N)", "a kernel has one 'grid'"),
+    ("for j in range(n):\n    grid c in range(N) #!", "top level"),
+    ("require ids[0] > 0", "computed on the host"),
+    ("require i < N", "computed on the host"),
+    ('require D % 16 == 0, "D is ragged"', "D is ragged (D = 8)"),
+    ("if n > 0:\n    require N > 0 #!", "use 'assert'"),
+    ("z = twice(t, t)", "twice(a) takes 1 argument, not 2"),
+    ("z = twice()", "missing the argument 'a'"),
+    ("z = twice(b=t)", "no parameter 'b'"),
+    ("z = t(1)", "cannot be called"),
+    ("fn f():\n    t += 1 #!\nf()", "cannot change 't'"),
+    ("fn f():\n    for j in range(n):\n        return j #!\nf()", "cannot return from inside a loop"),
+    ("fn f(a):\n    return a.T.nothing #!\nf(t)", "note: in 'f', called at test.ckd:8"),
+    ("fn f(a: f16[M]):\n    return a\nf(t) #!", "must be f16[M], not a tile f32[4]"),
+]
+
+SCHEDULES = [
+    ("tt in shared", "no variable 'tt'; did you mean 't'?"),
+    ("x in shared", "place a tile that is loaded from that tensor"),
+    ("t in lds", "'registers' or 'shared'"),
+    ("t in shared, asinc", "did you mean 'async'?"),
+    ("t in shared, stages 99", "from 1 to 8"),
+    ("t in shared, stages 2, stages 3", "given twice"),
+    ("t in shared, stages 2 over j", "no loop over 'j'"),
+    ("D = 16", "only constants marked 'tune'"),
+    ("BN = 16", "no constant 'BN'"),
+    ("BM = N", "'N' is not defined"),
+    ("wave 4", "did you mean 'waves'?"),
+    ("producer 1", "'on' or 'off'"),
+    ("on gfx943: #!\n    waves 4", "did you mean 'gfx942'?"),
+]
+
+FILES = [
+    ("kernel k(x): #!\n    pass", "needs a type"),
+    ("kernel k(x: f32[N], x: f32[N]): #!\n    pass", "'x' is named twice"),
+    ("kernel k(x: f64[N]): #!\n    pass", "'f64' is not defined"),
+    ("kernel k(inout s: f32): #!\n    pass", "only a tensor can be 'inout'"),
+    ("kernel k() -> (s: f32): #!\n    pass", "an output is a tensor"),
+    ("kernel k(x: f32[N] = 0): #!\n    pass", "only default is None"),
+    ("kernel k(x: f32[-1]): #!\n    pass", "cannot be negative"),
+    ("kernel k(n: i32[], x: f32[n]): #!\n    pass", "computed on the host"),
+    ("kernel k(n: i32 = 0.5): #!\n    pass", "must fit in i32"),
+    ("kernel k(n: i32) -> (y: f32[4] if n): #!\n    pass", "must be a constant"),
+    ("kernel k[D](x: f32[D]): #!\n    pass", "'D' has no default"),
+    ("kernel k(n: i32[]):\n    grid i in range(n) #!", "computed on the host"),
+    ("kernel k(b: f32[M] = None):\n    z = M #!", "a size of 'b', which was not passed"),
+    ("kernal k(): #!\n    pass", "did you mean 'kernel'?"),
+    ("import numpy #!", "from file import name"),
+    ("from nowhere import f #!", "there is no nowhere.ckd"),
+    ("fn f():\n    pass\nfn f(): #!\n    pass", "already defined"),
+    (HEAD + "schedule default for q: #!\n    waves 4", "no kernel or fn 'q'"),
+    (HEAD + "schedule default for k extends base: #!\n    waves 4", "no schedule 'base' to extend"),
+    (HEAD + "schedule default for k extends a: #!\n    pass\nschedule a for k extends default:\n    pass", "itself"),
+    (HEAD + "schedule a for k:\n    pass\nschedule a for k: #!\n    pass", "already has a schedule 'a'"),
+]
+
+
+def indented(text):
+    text = text if "#!" in text else f"{text} #!"
+    return "".join(f"    {line}\n" for line in text.splitlines())
+
+
+def failure(text):
+    with pytest.raises(ckdsl.CompileError) as caught:
+        module = load_text(text, "test.ckd")
+        module.specialize("k", schedule=module.schedule("k", None, "gfx942"))
+    return caught.value
+
+
+CASES = [
+    *((HEAD + indented(body), cause) for body, cause in BODIES),
+    *((HEAD + "schedule default for k:\n" + indented(body), cause) for body, cause in SCHEDULES),
+    *FILES,
+]
+
+
+@pytest.mark.parametrize(("text", "cause"), CASES, ids=[cause for _, cause in CASES])
+def test_mistake(text, cause):
+    error = failure(text)
+    (line,) = (number for number, content in enumerate(text.splitlines(), 1) if "#!" in content)
+    assert cause in str(error)
+    assert str(error).startswith(f"test.ckd:{line}:")
+
+
+def test_the_caret_marks_the_expression():
+    assert str(failure(HEAD + "    z = 1 + dot(m, m) * 2")).splitlines()[1:] == [
+        " 6 |     z = 1 + dot(m, m) * 2",
+        "   |             ^^^^^^^^^",
+    ]
+
+
+def doubling(first, step, count):
+    return first + "".join(step.format(n=n, before=n - 1) for n in range(1, count))
+
+
+LIMITS = {
+    "256 KiB": "#" * 300_000,
+    "nested more than 100": HEAD + "    z = " + "-" * 5000 + "t",
+    "nested more than": HEAD + "    z = " + " + ".join(["t"] * 5000),
+    "more than 256 bits": HEAD + "    z = 2 ** 2 ** 99",
+    "256 bits": HEAD + "    z = 1 << 10 ** 20",
+    "not a valid number": HEAD + "    z = " + "9" * 10_000,
+    "too large for a float": HEAD + "    z = 10.0 ** 400",
+    "the limit is 1048576 elements": HEAD + "    z = zeros([2 ** 20, 2 ** 20], f32)",
+    "is too large": HEAD + "    z = arange(2048)[:, None] + arange(2048)",
+    "more than 8 axes": HEAD + "    z = t[" + "None, " * 9 + "]",
+    "more than 1024 items": HEAD + "    z = 1, 1\n" + "    z = z, z\n" * 60,
+    "more than 1000 operations": HEAD + "    n = n * n\n" * 60 + "    require n > 0",
+    "nest more than 32 deep": "fn f(a):\n    return f(a)\n" + HEAD + "    f(t)",
+    "nested too deeply": "fn f(a):\n    return " + "-" * 90 + "f(a)\n" + HEAD + "    f(t)",
+    "more than 100000 expressions": doubling("fn g0(a): return a\n", "fn g{n}(a): return g{before}(g{before}(a))\n", 30)
+    + HEAD
+    + "    g29(t)",
+}
+
+
+@pytest.mark.parametrize("cause", LIMITS)
+def test_limits_are_refused_quickly(cause):
+    start = time.process_time()
+    assert cause in failure(LIMITS[cause]).message
+    assert time.process_time() - start < 5
