@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ckdsl.ir.access import Index
 from ckdsl.ir.host import OPERATIONS, Expr
 from ckdsl.ir.nodes import Value
-from ckdsl.ir.types import I32, Shape
+from ckdsl.ir.types import BOOL, I32, DType, Shape
 
 PROOF_DEPTH = 5
 
@@ -160,13 +160,19 @@ def host_expression(value: Value) -> Expr | None:
     operands = [host_expression(operand) for operand in op.operands]
     if any(operand is None for operand in operands):
         return None
-    if op.code == "cast":
-        source = op.operands[0].dtype
-        widens = source.is_integer and (
-            value.dtype.is_float or (value.dtype.kind == "signed" and value.dtype.size == 8)
-        )
-        return operands[0] if widens else None
-    return (op.code, *operands)
+    return _host_cast(operands[0], op.operands[0].dtype, value.dtype) if op.code == "cast" else (op.code, *operands)
+
+
+def _host_cast(operand: Expr | None, source: DType, to: DType) -> Expr | None:
+    if BOOL in (source, to):
+        return ("ne", operand, 0) if to is BOOL else ("where", operand, 1, 0)
+    if source.is_float:
+        return None
+    if to.is_float or (to.kind == "signed" and to.size > source.size):
+        return operand
+    count = 1 << 8 * to.size
+    half = count // 2 if to.kind == "signed" else 0
+    return ("sub", ("mod", ("add", operand, half), count), half)
 
 
 def spans_axis(index: Index, size: Expr) -> bool:

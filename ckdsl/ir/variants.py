@@ -40,7 +40,7 @@ def size_divisors(signature: Signature, variant: Variant) -> dict[str, int]:
     """What the variant guarantees to divide each run-time size."""
     divisors: dict[str, int] = {}
     for name, tensor in signature.tensors.items():
-        if (axis := variant[name]) is not None and isinstance(size := tensor.shape[axis], str):
+        if (axis := variant.get(name)) is not None and isinstance(size := tensor.shape[axis], str):
             divisors[size] = math.lcm(divisors.get(size, 1), VECTOR_BYTES // tensor.dtype.size)
     return divisors
 
