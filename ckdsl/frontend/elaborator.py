@@ -17,7 +17,7 @@ from ckdsl.frontend.statements import Executor
 from ckdsl.ir.host import Expr, Number
 from ckdsl.ir.nodes import Function, Value
 from ckdsl.ir.signature import Scalar, Signature, Tensor
-from ckdsl.ir.types import DTYPES, FROM_NUMPY, I32, DType
+from ckdsl.ir.types import BOOL, DTYPES, FROM_NUMPY, I32, DType
 
 
 class Elaborator(Executor):
@@ -141,13 +141,13 @@ class Elaborator(Executor):
                 sizes.append(prefix + name)
             self.bind(name, self.builder.param(prefix + name))
         with self.builder.pointing_at(node.span):
-            extent = self.for_host(node)
-            if isinstance(extent, Value) and extent.dtype.is_integer and extent.dtype is not I32:
-                raise self.error(f"a dimension must be i32, not {extent.dtype}")
-            value = self.rules.scalar_index(extent, "a dimension")
+            value = self.rules.scalar_index(self.for_host(node), "a dimension")
             if (value.constant or 0) < 0:
                 raise self.error(f"a dimension cannot be negative, and this one is {value.constant}")
-            return self.builder.on_host(value, "a dimension")
+            expr = self.builder.on_host(value, "a dimension")
+            if foreign := _dtypes_in(value) - {I32, BOOL}:
+                raise self.error(f"a dimension is computed in i32, and this one uses {min(map(str, foreign))}")
+            return expr
 
     def _unknown_names(self, dimension: syntax.Node) -> list[str]:
         """The names that a dimension introduces. Of the scopes around its own, it sees only constants."""
@@ -258,6 +258,10 @@ def dimension_names(dimension: syntax.Node) -> list[syntax.Name]:
     nodes = list(syntax.walk([dimension]))
     callees = [node.callee for node in nodes if isinstance(node, syntax.Call)]
     return [node for node in nodes if isinstance(node, syntax.Name) and node not in callees and node.name not in DTYPES]
+
+
+def _dtypes_in(value: Value) -> set[DType]:
+    return {value.dtype}.union(*map(_dtypes_in, value.op.operands))
 
 
 def _is_constant(thing: Object) -> bool:

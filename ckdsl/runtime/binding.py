@@ -50,10 +50,13 @@ def remember(memo: dict[Any, Any], key: Hashable, value: Any) -> Any:
 
 
 class Binder:
-    def __init__(self, signature: Signature, extra: Collection[str], constants: Collection[str], span: Span | None):
-        """`extra` holds the names that the calls pass besides the kernel's required parameters."""
+    def __init__(self, signature: Signature, extra: Collection[str], keywords: Collection[str], span: Span | None):
+        """`extra` holds the names that the calls pass besides the kernel's required parameters.
+
+        `keywords` holds all that the kernel declares, to suggest in place of a misspelt one.
+        """
         self.signature, self.span = signature, span
-        self._constants, self._extra = constants, extra
+        self._keywords, self._extra = keywords, extra
         self._keys = {name: self._key(name) for name in [*signature.tensors, *signature.scalars]}
         self._written = [name for name, tensor in signature.tensors.items() if tensor.writable]
         self._outputs = [name for name, tensor in signature.tensors.items() if tensor.role == "out"]
@@ -79,7 +82,7 @@ class Binder:
         known = {*self._keys.values(), *self.signature.sizes}
         for name in sorted(self._extra):
             if name not in known and "." not in name:
-                hint = did_you_mean(name, [*known, *self._constants, *OPTIONS])
+                hint = did_you_mean(name, {*known, *self._keywords, *OPTIONS} - {name})
                 raise ArgumentError(f"the kernel has no parameter or constant '{name}'{hint}", self.span)
 
     def given_arrays(self, call: Call) -> dict[str, Array]:

@@ -150,6 +150,7 @@ class Kernel:
             start = time.perf_counter()
             function = self._module.specialize(self.name, self.constants, schedule=self.schedule, present=present)
             log.info("checked %s in %.3f s", self.name, time.perf_counter() - start)
-            binder = Binder(function.signature, present, self._declaration.constants, function.span)
+            keywords = {*self._declaration.constants, *self._declaration.parameters}
+            binder = Binder(function.signature, present, keywords, function.span)
             self._forms[present] = _Form(Program(function, self.schedule, self.arch), binder)
         return self._forms[present]

@@ -160,6 +160,11 @@ def test_grids_with_starts_and_negative_steps():
     assert ckdsl.loads(text)["k"](4, arch="cpu").tolist() == [[0, 0, 0], [0, 1, 2], [0, 0, 0], [0, 3, 6]]
 
 
+def test_the_host_computes_grids_with_wide_bounds_and_run_time_steps():
+    text = "kernel k(n: i64, by: i32) -> (y: i32[8] = 0):\n require by\n grid i in range(1, n, by)\n y[i] = i"
+    assert ckdsl.loads(text)["k"](7, 3, arch="cpu").tolist() == [0, 1, 0, 0, 4, 0, 0, 0]
+
+
 def test_bindings_and_names():
     function = load_text("""
 fn helper(p):

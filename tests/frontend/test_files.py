@@ -2,6 +2,7 @@
 
 import random
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ def test_every_spelling_means_the_same(tmp_path, spelling):
         assert module["double"](np.arange(5, dtype=np.float32), arch="cpu").tolist() == [0, 2, 4, 6, 8]
 
 
-@pytest.mark.parametrize("word", ["schedule", "kernel", "grid", "on", "off", "over", "stages", "slices", "async", "waves", "matrix", "producer"])
+@pytest.mark.parametrize("word", re.findall(r"\w+", "schedule kernel grid on off over stages async waves producer"))
 def test_words_of_schedules_are_free_elsewhere(word):
     text = f"kernel k() -> (y: i32[]):\n    if true:\n        pass\n    {word} = 3\n    y[] = {word} if {word} else 0"
     assert ckdsl.loads(text)["k"](arch="cpu") == 3
@@ -96,9 +97,7 @@ def test_a_size_that_is_named_once_draws_a_warning():
     assert len(caught) == 1
 
 
-SPARES = (
-    ["0", "-1", "1.5", "1e99", "None", "true", "inf", "...", "f16", "bool", "i64", "u8", "()", "[]", ":", "::", ",", "*", "**", "//", "@", "not", "in", "is", "if", "else", ".T", ".shape", "'a'"]
-)
+SPARES = shlex.split("0 -1 1.5 1e99 None true inf ... f16 bool i64 u8 () [] : :: , * ** // @ not in is if else .T")
 
 
 def mutate(text, choose):

@@ -140,6 +140,7 @@ FILES = [
     ("kernel k(x: f32[N] = 0): #!\n    pass", "only default is None"),
     ("kernel k(x: f32[-1]): #!\n    pass", "cannot be negative"),
     ("kernel k(n: i32[], x: f32[n]): #!\n    pass", "computed on the host"),
+    ("kernel k(n: i64, x: f32[n]): #!\n    pass", "computed in i32, and this one uses i64"),
     ("kernel k(n: i32 = 0.5): #!\n    pass", "must fit in i32"),
     ("kernel k(n: i32) -> (y: f32[4] if n): #!\n    pass", "must be a constant"),
     ("kernel k[D](x: f32[D]): #!\n    pass", "'D' has no default"),

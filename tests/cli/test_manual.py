@@ -1,0 +1,53 @@
+"""The examples in the reference pages run as printed."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+from click.testing import CliRunner
+
+import ckdsl
+from ckdsl.cli import main
+from ckdsl.frontend.builtins import BUILTINS
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def examples(page, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
+    assert found
+    return found
+
+
+def succeeds(line):
+    result = CliRunner().invoke(main, shlex.split(line)[1:])
+    assert result.exit_code == 0 and "warning" not in result.stderr, f"{line}\n{result.output}"
+
+
+def test_language(tmp_path):
+    for text in examples("language.md", "ckd"):
+        (tmp_path / "example.ckd").write_text(text)
+        succeeds(f"ckdsl check '{tmp_path}/example.ckd'")
+        if "kernel" in text:
+            succeeds(f"ckdsl run '{tmp_path}/example.ckd' --arch cpu")
+    x = np.random.default_rng(0).standard_normal((21, 59), np.float32)
+    y = ckdsl.loads(examples("language.md", "ckd")[0])["softmax"](x, arch="cpu")
+    np.testing.assert_allclose(y, np.exp(x.astype(float)) / np.exp(x.astype(float)).sum(1, keepdims=True), 1e-5)
+
+
+def test_every_builtin_is_documented():
+    code = " ".join(re.findall(r"`([^`\n]+)`", (DOCS / "language.md").read_text()))
+    assert set(BUILTINS) <= set(re.findall(r"\w+", code))
+
+
+def test_python():
+    exec("\n".join(examples("python.md", "python")), {})
+
+
+def test_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CKDSL_CACHE", str(tmp_path / "cache"))
+    Path("softmax.ckd").write_text(examples("language.md", "ckd")[0])
+    for line in "".join(examples("cli.md", "sh")).splitlines():
+        succeeds(line)
