@@ -67,6 +67,7 @@ class RaceDetector:
         # Accesses that some wave is not yet safely after, oldest first.
         self._open_reads: dict[int, Access] = {}
         self._open_writes: dict[int, Access] = {}
+        self._most_open = 1024
         self._begun: list[Access] = []
 
     def read(self, owners: Array, offsets: Array, size: int) -> None:
@@ -111,6 +112,13 @@ class RaceDetector:
             for serial in [serial for serial, access in accesses.items() if (access.finished < passed).all()]:
                 del accesses[serial]
 
+    def _forget_overwritten(self) -> None:
+        """Without barriers nothing settles, but an access that no cell remembers can go too."""
+        for table, accesses in ((self._last_reads, self._open_reads), (self._last_write, self._open_writes)):
+            for serial in accesses.keys() - set(np.unique(table >> _WAVE_BITS).tolist()):
+                del accesses[serial]
+            self._most_open = max(self._most_open, 2 * len(accesses))
+
     def _touch(self, mode: Mode, owners: Array, offsets: Array, size: int) -> _Touch:
         needed = alignment(offsets, size)
         if needed < self._cell_bytes:
@@ -122,6 +130,8 @@ class RaceDetector:
     def _begin(self, touch: _Touch, accesses: dict[int, Access]) -> Array:
         finished = np.full(len(self._place), -1)
         finished[touch.owners] = NEVER
+        if len(accesses) >= self._most_open:
+            self._forget_overwritten()
         self._serial += 1
         access = Access(touch.mode, self._reporter.address, self._barriers.signalled.copy(), finished)
         accesses[self._serial] = access

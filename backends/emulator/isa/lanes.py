@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ckdsl.backends.emulator import registers
 from ckdsl.backends.emulator.arrays import Array
 from ckdsl.backends.emulator.faults import Unsupported
 from ckdsl.backends.emulator.isa.operands import HALVES, raw_reader, reader, word_writer, writer
@@ -201,6 +202,29 @@ def _indexed_move(statement: Statement, into: bool) -> Run:
     return run
 
 
+def _indexed_scalar_move(statement: Statement) -> Run:
+    destination, source = statement.operands
+    into = "movreld" in statement.name
+    base = destination if into else source
+    statement.keeps(replace(base, count=min(_LONGEST_TUPLE, registers.VCC - base.index)))
+    index = raw_reader(statement, NAMED_OPERANDS["m0"])
+    type_name = "u64" if base.count == 2 else "u32"
+
+    def chosen(waves: Waves) -> tuple[Array, Array]:
+        first = np.minimum(base.index + index(waves) % _LONGEST_TUPLE, registers.VCC - base.count)
+        return np.arange(waves.shape[0])[:, None], first + np.arange(base.count)
+
+    if not into:
+        write = writer(statement, destination, type_name)
+        return lambda waves: write(waves, waves.s[chosen(waves)].view(f"u{4 * base.count}"))
+    read = raw_reader(statement, source, type_name)
+
+    def run(waves: Waves) -> None:
+        waves.s[chosen(waves)] = read(waves).view(np.uint32)
+
+    return run
+
+
 _BINDERS: dict[str, Callable[[Statement], Run]] = {
     "v_readlane_b32": _read_lane,
     "v_readfirstlane_b32": _read_first_lane,
@@ -218,4 +242,5 @@ _BINDERS: dict[str, Callable[[Statement], Run]] = {
     "ds_swizzle_b32": _swizzle,
     "v_movrels_b32": lambda statement: _indexed_move(statement, into=False),
     "v_movreld_b32": lambda statement: _indexed_move(statement, into=True),
+    **dict.fromkeys(("s_movrels_b32", "s_movrels_b64", "s_movreld_b32", "s_movreld_b64"), _indexed_scalar_move),
 }

@@ -23,7 +23,7 @@ from ckdsl.backends.emulator.waves import Waves
 
 _NAME = re.compile(
     r"v_(?:mfma|wmma)(?P<scaled>_scale)?_(?P<result>f32|i32|f64)_(?P<size>\d+)x\d+x\d+(?:_\d+b)?"
-    r"_?(?P<a>f16|bf16|f32|f64|i8|iu8|fp8|bf8|f8f6f4)(?:_1k)?(?:_(?P<b>fp8|bf8))?"
+    r"_?(?P<a>f16|bf16|xf32|f32|f64|i8|iu8|fp8|bf8|f8f6f4)(?:_1k)?(?:_(?P<b>fp8|bf8))?"
 )
 _RESULT_TYPES = {"f32": np.float32, "i32": np.int32, "f64": np.float64}
 
@@ -97,6 +97,8 @@ def _decoders(statement: Statement, *formats: str) -> list[Decode]:
 def _decoder(name: str, fnuz: bool) -> Decode:
     if name in ("f32", "f64"):
         return lambda words: words.view(_RESULT_TYPES[name])
+    if name == "xf32":
+        return lambda words: (words & 0xFFFF_E000).view(np.float32)  # ten bits of mantissa
     if name in ("i8", "u8"):
         # Sums of these products are small integers, and so exact in floats, for which numpy has a fast product.
         return lambda words: words.view(np.int8 if name == "i8" else np.uint8).astype(np.float32)
