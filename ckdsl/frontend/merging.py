@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ckdsl.frontend.objects import Object, Unavailable, View
+from ckdsl.errors import Span
+from ckdsl.frontend import syntax
+from ckdsl.frontend.objects import Object, Unavailable, View, describe
 from ckdsl.frontend.rules import common_dtype, common_shape, fits, natural_dtype
 from ckdsl.frontend.views import Views
 from ckdsl.ir.nodes import Op, Value
@@ -99,3 +101,61 @@ def rebuild(form: Form, values: Iterator[Value], name: str | None = None) -> Obj
         value.name = name
         return value
     return tuple(rebuild(part, values, name) for part in form)
+
+
+def conflict(things: Sequence[Object], reason: str, span: Span) -> Unavailable:
+    """Stands in for a variable whose paths disagree. That is a mistake only if something reads it."""
+    return next((thing for thing in things if isinstance(thing, Unavailable)), Unavailable(reason, span))
+
+
+class Carried:
+    """The variables that a loop carries from trip to trip, and the best guess so far at their forms."""
+
+    def __init__(self, views: Views, loop: syntax.For, variable: str, outer: Mapping[str, Object]) -> None:
+        self._views, self._line, self._variable = views, loop.span.line, variable
+        self._assigned = syntax.assigned(loop.body)
+        self.initial = {name: outer[name] for name in self._assigned if name in outer and name != variable}
+        # A literal enters as itself at first, so that the body can give it a type.
+        self._forms: dict[str, Form] = {
+            name: thing.type if isinstance(thing, Value) else Same(thing) for name, thing in self.initial.items()
+        }
+        self.conflicts: dict[str, Object] = {}
+
+    def flatten(self, variables: Mapping[str, Object]) -> list[Value]:
+        return [value for name, form in self._forms.items() for value in flatten(self._views, form, variables[name])]
+
+    def rebuild(self, values: Sequence[Value]) -> dict[str, Object]:
+        remaining = iter(values)
+        return {name: rebuild(form, remaining, name) for name, form in self._forms.items()}
+
+    def revise(self, entering: Mapping[str, Object], leaving: Mapping[str, Object]) -> bool:
+        """Learns from one elaboration of the body. Returns whether it must be elaborated again."""
+        forms = {}
+        for name, form in self._forms.items():
+            if (wider := widen(form, entering[name], leaving[name])) is not None:
+                forms[name] = wider
+                continue
+            first, last = self.initial[name], leaving[name]
+            reason = f"'{name}' enters the loop on line {self._line} as {describe(first)}"
+            reason += f", but the body makes it {describe(last)}"
+            self.conflicts[name] = conflict([first, last], reason, self._assigned[name])
+        if forms == self._forms:
+            # Carrying a value that only a false constant condition assigns would hide it from every analysis.
+            idle = [name for name in forms if leaving[name] is entering[name] and isinstance(self.initial[name], Value)]
+            forms = {name: form for name, form in forms.items() if name not in idle}
+        return self._adopt(forms)
+
+    def give_up_literals(self, entering: Mapping[str, Object]) -> bool:
+        """Carries every literal as a run-time scalar. Returns whether there was any."""
+        return self._adopt({name: at_run_time(thing) for name, thing in entering.items()})
+
+    def out_of_scope(self) -> dict[str, Object]:
+        """What stands, after the loop, for the names that existed only inside it."""
+        inside = f"exists only inside the loop on line {self._line}"
+        names = [name for name in self._assigned if name not in self.initial]
+        ended: dict[str, Object] = {name: Unavailable(f"'{name}' {inside}; give it a value before") for name in names}
+        return ended | {self._variable: Unavailable(f"the loop variable '{self._variable}' {inside}")}
+
+    def _adopt(self, forms: dict[str, Form]) -> bool:
+        changed, self._forms = forms != self._forms, forms
+        return changed

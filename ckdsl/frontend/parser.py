@@ -71,7 +71,7 @@ def _parser() -> Lark:
 
 def parse(text: str, path: str) -> list[syntax.Node]:
     """The file's top-level items."""
-    text = re.sub(r"\r\n?", "\n", text) + "\n"
+    text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ") + "\n"
     source = Source(path, text.split("\n"))
     try:
         with _PARSING:

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckdsl.errors import CompileError, Span
+from ckdsl.errors import CompileError
 from ckdsl.frontend import merging, syntax
 from ckdsl.frontend.expressions import Evaluator
-from ckdsl.frontend.merging import Form, Same
+from ckdsl.frontend.merging import Form
 from ckdsl.frontend.objects import Closure, Object, Range, Scope, Unavailable, View, describe
 from ckdsl.ir.nodes import Block, Function, Value
 from ckdsl.ir.signature import Requirement, Tensor
@@ -215,7 +215,9 @@ class Executor(Evaluator):
             things = [side.variables.get(name, outer.get(name, missing)) for side in (then, otherwise)]
             if (form := merging.join(*things)) is None:
                 reason = f"'{name}' is {describe(things[0])} if the condition on line {node.span.line} holds"
-                self.scope.variables[name] = _conflict(things, f"{reason}, but {describe(things[1])} if not", span)
+                self.scope.variables[name] = merging.conflict(
+                    things, f"{reason}, but {describe(things[1])} if not", span
+                )
                 continue
             forms[name] = form
             for side, thing in zip((then, otherwise), things, strict=True):
@@ -243,58 +245,30 @@ class Executor(Evaluator):
     def _loop(self, node: syntax.For, variable: str, over: Range) -> None:
         """Elaborates the body again and again, until each variable leaves it in the form in which it entered."""
         scope, builder = self.scope, self.builder
-        before, outer, assigned = scope.variables, scope.visible(), syntax.assigned(node.body)
-        initial = {name: outer[name] for name in assigned if name in outer and name != variable}
-        # A literal enters as itself at first, so that the body can give it a type.
-        forms: dict[str, Form] = {name: x.type if isinstance(x, Value) else Same(x) for name, x in initial.items()}
-        conflicts: dict[str, Object] = {}
-        recorded = len(self.bindings)
+        before, recorded = scope.variables, len(self.bindings)
+        carried = merging.Carried(self.views, node, variable, scope.visible())
         while True:
-            values = [
-                value for name, form in forms.items() for value in merging.flatten(self.views, form, initial[name])
-            ]
-            op = builder.loop(over.count, values, variable)
+            op = builder.loop(over.count, carried.flatten(carried.initial), variable)
             (body,) = op.blocks
-            carried = iter(body.args[1:])
-            entering = {name: merging.rebuild(form, carried, name) for name, form in forms.items()}
-            scope.variables = before | conflicts | entering
+            entering = carried.rebuild(body.args[1:])
+            scope.variables = before | carried.conflicts | entering
             try:
                 with builder.inside(body):
                     self.bind(variable, self._position(over, body.args[0]))
                     leaving = entering if self.run(node.body) else scope.variables
             except CompileError:
                 # The body may be wrong only for a literal's first value, as `1 / count` is for 0.
-                revised = {name: merging.at_run_time(thing) for name, thing in entering.items()}
-                if all(revised[name] == form for name, form in forms.items()):
+                if not carried.give_up_literals(entering):
                     raise
             else:
-                revised = {}
-                for name, form in forms.items():
-                    if (wider := merging.widen(form, entering[name], leaving[name])) is not None:
-                        revised[name] = wider
-                        continue
-                    reason = f"'{name}' enters the loop on line {node.span.line} as {describe(initial[name])}"
-                    reason += f", but the body makes it {describe(leaving[name])}"
-                    conflicts[name] = _conflict([initial[name], leaving[name]], reason, assigned[name])
-                if revised == forms:
+                if not carried.revise(entering, leaving):
                     break
-            forms = revised
             builder.block.ops.remove(op)
             del self.bindings[recorded:]
         with builder.inside(body):
-            body.yields = [x for name, form in forms.items() for x in merging.flatten(self.views, form, leaving[name])]
-        results = iter(op.results)
-        scope.variables = before | {
-            name: Unavailable(f"'{name}' exists only inside the loop on line {node.span.line}; give it a value before")
-            for name in [*assigned, variable]
-        }
-        scope.variables |= conflicts | {name: merging.rebuild(form, results, name) for name, form in forms.items()}
+            body.yields = carried.flatten(leaving)
+        scope.variables = before | carried.out_of_scope() | carried.conflicts | carried.rebuild(op.results)
 
 
 def _named_tensor(thing: Object) -> Tensor | None:
     return thing.source if isinstance(thing, View) and thing.whole and isinstance(thing.source, Tensor) else None
-
-
-def _conflict(things: Sequence[Object], reason: str, span: Span) -> Unavailable:
-    """Stands in for a variable whose paths disagree. That is a mistake only if something reads it."""
-    return next((thing for thing in things if isinstance(thing, Unavailable)), Unavailable(reason, span))

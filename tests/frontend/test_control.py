@@ -41,6 +41,14 @@ BODIES = {
             first = False
         return r
     """,
+    "what changes only on later trips": """
+        first, r = True, t
+        for j in range(n):
+            if not first:
+                r = r + j
+            first = False
+        return r
+    """,
     "swapping": """
         a, b = 0, 1
         for j in range(n):
@@ -163,6 +171,13 @@ def test_grids_with_starts_and_negative_steps():
 def test_the_host_computes_grids_with_wide_bounds_and_run_time_steps():
     text = "kernel k(n: i64, by: i32) -> (y: i32[8] = 0):\n require by\n grid i in range(1, n, by)\n y[i] = i"
     assert ckdsl.loads(text)["k"](7, 3, arch="cpu").tolist() == [0, 1, 0, 0, 4, 0, 0, 0]
+
+
+@pytest.mark.parametrize("shrinks", [False, True])
+def test_a_loop_carries_only_what_changes(shrinks):
+    text = "kernel k[SHRINKS](n: i32):\n m = n\n for j in range(n):\n  if SHRINKS:\n   m -= 1\n assert m == n"
+    function = load_text(text).specialize("k", {"SHRINKS": shrinks})
+    assert [len(op.results) for op in function.body.walk() if op.code == "for"] == [shrinks]
 
 
 def test_bindings_and_names():

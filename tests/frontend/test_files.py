@@ -26,6 +26,7 @@ SPELLINGS = {
     "crlf": TEXT.replace("\n", "\r\n"),
     "cr": TEXT.replace("\n", "\r"),
     "bom": "\ufeff" + TEXT,
+    "no-break spaces": TEXT.replace(" ", "\N{NO-BREAK SPACE}"),
     "tabs": TEXT.replace("    ", "\t"),
     "blank lines": "\n\n" + TEXT.replace(":\n", ":\n\n  \n\t\n") + "\n   ",
     "stray comments": TEXT.replace(":\n", ":\n# left\n            # right\n") + "  # the end",
