@@ -42,7 +42,7 @@ class _Rows:
 
     @property
     def dims(self) -> tuple[int | None, int | None]:
-        return self.rows and self.rows.dim, self.columns.dim
+        return self.rows.dim if self.rows else None, self.columns.dim
 
 
 class CkEmitter(Emitter):
@@ -51,11 +51,10 @@ class CkEmitter(Emitter):
         self.layouts: dict[Layout, str] = {}
         self.windowed = {op: rows for op in function.body.walk() if (rows := self._as_rows(op))}
         # A window's tile is a distributed tensor. Others stay arrays, which cost the C++ compiler far less.
-        self.distributed = {
-            accessed(op): accessed(op).spread.projected(rows.dims)
-            for op, rows in self.windowed.items()
-            if op.code != "copy"
-        }
+        self.distributed: dict[Value, Layout] = {}
+        for op, rows in self.windowed.items():
+            if op.code != "copy":
+                self.distributed.setdefault(accessed(op), accessed(op).spread.projected(rows.dims))
 
     def header(self) -> str:
         return PRELUDE

@@ -14,7 +14,8 @@ from ckdsl.backends.cxx.memory import conjunction
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
 from ckdsl.ir.access import indices_of
-from ckdsl.ir.nodes import Buffer, Function, Op
+from ckdsl.ir.nodes import Buffer, Function, Op, Value
+from ckdsl.ir.rewrite import needed
 from ckdsl.ir.types import cdiv, round_up
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of, in_buffer
@@ -129,14 +130,14 @@ class CudaEmitter(Emitter):
             boxes += 1
         height = view.shape[rows.dim] if boxes == 1 else rows.size // boxes
         panels = cdiv(view.shape[columns.dim], columns.size)
-        axes = sorted(reversed(range(len(indices))), key=lambda axis: indices[axis].dim != columns.dim)
-        box = tuple({columns.dim: columns.size, rows.dim: height}.get(indices[axis].dim, 1) for axis in axes)
+        axes = sorted(range(len(indices)), key=lambda axis: (indices[axis].dim != columns.dim, -axis))
+        box = tuple({None: 1, columns.dim: columns.size, rows.dim: height}[indices[axis].dim] for axis in axes)
         key = TensorMap(tensor, tuple(axes), box, columns.size * buffer.dtype.size)
         tensor_map = self.tensor_maps.get(key) or self.tensor_maps.setdefault(key, self.names.fresh(f"{tensor}_map"))
 
         head, jn, im = nest(jn=panels, im=boxes)
-        steps = {columns.dim: linear((jn, columns.size)), rows.dim: linear((im, height))}
-        corner = [bare(total([self.element(indices[a].offset), steps.get(indices[a].dim, "0")])) for a in axes]
+        steps = {None: "0", columns.dim: linear((jn, columns.size)), rows.dim: linear((im, height))}
+        corner = [bare(total([self.element(indices[a].offset), steps[indices[a].dim]])) for a in axes]
         to = bare(total([self.memory.stage(view), linear((jn, rows.size * columns.size), (im, height * columns.size))]))
         full, slot, load = self.full[buffer], self._slot(op), self._declared(*ptx.tma_load(len(axes)))
         one_thread = conjunction(["wave == 0", *[self.element(when)] * (not when.constant), "elected()"])
@@ -147,7 +148,7 @@ class CudaEmitter(Emitter):
     # wgmma.
 
     def op_dot(self, op: Op) -> None:
-        plan, (a, b, c) = op.attrs["plan"], op.operands
+        plan, (a, _, c) = op.attrs["plan"], op.operands
         unit, (rows, columns) = plan.instruction, plan.repeats
         if not unit.reads_shared:
             return super().op_dot(op)
@@ -163,6 +164,8 @@ class CudaEmitter(Emitter):
             low, high = (self.element(a, r) for r in ("(2 * r)", "(2 * r + 1)"))
             self.out.line(f"FOR(r, {a.spread.size // 2}) {words}[r] = packed({low}, {high});")
             operands.insert(0, f"&{words}[{bare(linear((im, 4 * steps), (ik, 4)))}]")
+            if self._may_be_invariant(a, op):
+                self.out.line(f"keep_in_loop({words});")
             pinned.append(f"pin({words}); ")
         fresh = is_zero(c)
         sums = self.values.declare(op.result) if fresh else self.values.accumulator(op.result, c)
@@ -171,6 +174,14 @@ class CudaEmitter(Emitter):
         piece = f"&{sums}[{bare(linear((jn, rows * unit.c.size), (im, unit.c.size)))}]"
         self.out.line(f"{head}{call}({piece}, {', '.join(operands)}, {f'{ik} > 0' if fresh else 'true'});")
         return self.out.line(f"wgmma_commit(); wgmma_wait<0>(); pin({sums});")
+
+    def _may_be_invariant(self, tile: Value, dot: Op) -> bool:
+        """False outside loops, and for a tile that is made from an earlier dot of the same trip."""
+        loops = [op for op in self.values.enclosing[dot] if op.code == "for"]
+        if not loops:
+            return False
+        body = loops[-1].blocks[0]
+        return not needed(body, [tile]) & {op for op in body.walk() if op.code == "dot"}
 
     def _descriptor(self, op: Op, index: int, repeat: str, ik: str) -> tuple[str, bool]:
         """The descriptor of an operand's piece for one instruction, and whether its rows run across k."""

@@ -144,6 +144,16 @@ template <int RowBytes, int PanelBytes> struct Panels {
 template <int N> DEV void pin(float (&x)[N]) { FOR(i, N) asm volatile("" : "+f"(x[i])::"memory"); }
 template <int N> DEV void pin(u32 (&x)[N]) { FOR(i, N) asm volatile("" : "+r"(x[i])::"memory"); }
 
+// Before CUDA 13.3, ptxas may lift the copy of a wgmma's operand out of a loop, and then let another wgmma's operand
+// overwrite it. The clock's top bit is a zero that it can neither fold nor lift.
+template <int N> DEV void keep_in_loop(u32 (&x)[N]) {
+  if constexpr (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1303) {
+    u64 clock;
+    asm volatile("mov.u64 %0, %%clock64;" : "=l"(clock));
+    FOR(i, N) x[i] ^= u32(clock >> 63);
+  }
+}
+
 DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -91,7 +91,9 @@ class Memory:
 
     def access(self, op: Op) -> None:
         tile, tensor = accessed(op), op.attrs["tensor"].name
-        conditions, uniform, varying = self._unpadded(tile), [], []
+        conditions = self._unpadded(tile)
+        uniform: list[str] = []
+        varying: list[str] = []
         for axis, index in enumerate(indices_of(op)):
             offset, step = self.position(index, tile)
             conditions += self.bounds(index, total([offset, step]), tile.shape)

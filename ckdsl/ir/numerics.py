@@ -22,7 +22,7 @@ def cast(x: Data, to: DType) -> Data:
         inside = np.where(too_big, 0, np.maximum(rounded, limits.min)).astype(to.numpy)
         return np.where(too_big, to.numpy.type(limits.max), inside)
     if to.is_float and to.size == 1:
-        largest = float(ml_dtypes.finfo(to.numpy).max)
+        largest = float(ml_dtypes.finfo(to.numpy).max)  # type: ignore[no-untyped-call]
         x = np.clip(x, -largest, largest)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(x).astype(to.numpy)

@@ -48,10 +48,7 @@ class Rewriter:
 
     def copy(self, op: Op, **changes: Any) -> None:
         self.b.span = op.span
-        if op.blocks:
-            results = self._copy_control(op).results
-        else:
-            results = self._copy_plain(op, {**op.attrs, **changes})
+        results = self._copy_control(op).results if op.blocks else self._copy_plain(op, {**op.attrs, **changes})
         for old, new in zip(op.results, results, strict=True):
             self.define(old, new)
 
@@ -103,7 +100,7 @@ def drop_unused(function: Function) -> Function:
     return function
 
 
-def needed(body: Block, roots: Iterable[Op]) -> set[Op | Value]:
+def needed(body: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
     """The operations and values that the roots depend on, through data or through control."""
     owner = {inner: op for op in body.walk() for block in op.blocks for inner in block.ops}
     live: set[Op | Value] = set()

@@ -42,7 +42,7 @@ class LayoutGraph:
             self.edges.add_nodes_from([*tiles, *(value for value in op.results if value.shape)])
             derived = is_elementwise(op) or op.code in ("arange", "broadcast", "pad")
             grows = op.code == "broadcast" and not is_transpose(op)
-            if is_free(op) or grows or (derived and self.free.issuperset(tiles)):
+            if (is_free(op) or grows or (derived and self.free.issuperset(tiles))) and op.result.shape:
                 self.free.add(op.result)
         for op in function.body.walk():
             for source, target, link in _links(op):

@@ -120,9 +120,12 @@ class Inference:
         home, best = self.home[tile], self.coalesced(op)
         if op.code != "load" and tile in self.graph.free:
             return best
-        run, best_run = (layout.run(inner, across_lanes=True) * tile.dtype.size for layout in (home, best))
-        scattered = sum(extent > 1 for extent in tile.shape) > 1 and run < VECTOR_BYTES and best_run >= 4 * VECTOR_BYTES
-        return best if scattered and not self.context.thrift and "staging" not in op.attrs else home
+        size = tile.dtype.size
+        run, best_run = (layout.run(inner, across_lanes=True) * size for layout in (home, best))
+        piecemeal = home.run(inner) * size < 4 and best.run(inner) * size == VECTOR_BYTES
+        scattered = piecemeal or (run < VECTOR_BYTES and best_run >= 4 * VECTOR_BYTES)
+        worthwhile = scattered and sum(extent > 1 for extent in tile.shape) > 1 and "staging" not in op.attrs
+        return best if worthwhile and not self.context.thrift else home
 
 
 def _is_wasteful(layout: Layout, value: Value) -> bool:

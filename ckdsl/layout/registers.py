@@ -14,7 +14,7 @@ from ckdsl.ir.types import Data, Shape, cdiv
 
 @dataclass(frozen=True)
 class Digit:
-    """One digit of a wave, lane or register number. It moves `stride` along `dim`; with no `dim`, it picks a replica."""
+    """One digit of a wave, lane or register number. It moves `stride` along `dim`; with none, it picks a replica."""
 
     size: int
     dim: int | None = None
@@ -146,7 +146,7 @@ def blocked(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: 
         return Layout(len(shape), (Digit(waves),), (Digit(lanes),))
 
     def cost(layout: Layout) -> float:
-        return layout.size * (1 + 2 / layout.run(inner[0], across_lanes=True) ** 0.75)
+        return layout.size * (1 + 2 / math.pow(layout.run(inner[0], across_lanes=True), 0.75))
 
     widths = [2**bits for bits in reversed(range(lanes.bit_length()))]
     return min((_spread(shape, inner, runs, waves, lanes, width) for width in widths), key=cost)

@@ -1,7 +1,7 @@
 """Software pipelining: a loop fetches the tiles of later trips while it works on this one.
 
-What a fetch depends on is computed a second time, trips ahead, so only the tile itself passes from trip to trip. A fetch
-for a trip past the end touches no memory. So the loop needs no epilogue, and may be shorter than its pipeline.
+What a fetch depends on is computed a second time, trips ahead, so only the tile itself passes from trip to trip. A
+fetch for a trip past the end touches no memory. So the loop needs no epilogue, and may be shorter than its pipeline.
 """
 
 from __future__ import annotations

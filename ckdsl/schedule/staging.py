@@ -60,20 +60,36 @@ class _Stager(Rewriter):
                 if self._wants_shared(dot, index):
                     self.readers.setdefault(_readable_root(operand, dot).op, (dot, index))
         self.stages = self._automatic_stages()
+        self.placements: dict[Op, Placement] = {
+            op: op.attrs["placement"] for op in source.body.walk() if "placement" in op.attrs
+        }
+        for op, placement in self.placements.items():
+            if placement.asynchronous and op.code != "load":
+                raise CompileError(f"'{placement.name}' is computed, and only a load can be async", placement.span)
+        # A tile that is converted or padded on its way to a dot is staged in its final form.
+        origins = {op: _origin(op) for op in self.readers if op not in self.placements}
+        for op, origin in origins.items():
+            if origin not in self.readers and origin in self.placements and self.placements[origin].space == "shared":
+                self.placements[op] = self.placements[origin]
+        for op, origin in origins.items():
+            if op in self.placements:
+                self.placements.pop(origin, None)
+        self.stagings = {op: self._staging(op) for op in {**self.placements, **self.readers} if not op.blocks}
+        for op, origin in origins.items():
+            if op in self.stagings and self.stagings[op].prefetch and origin.code == "load":
+                self.stagings.setdefault(origin, replace(self.stagings[op], shared=False))
 
     def visit(self, op: Op) -> None:
-        if op.blocks or ("placement" not in op.attrs and op not in self.readers):
-            return self.copy(op)
-        self.copy(op, staging=self._staging(op))
-        self.get(op.result).op.attrs.pop("placement", None)
-        return None
+        self.copy(op, **({"staging": self.stagings[op]} if op in self.stagings else {}))
+        if "placement" in op.attrs:
+            del self.get(op.result).op.attrs["placement"]
 
     def _wants_shared(self, dot: Op, index: int) -> bool:
         plan, operand = dot.attrs["plan"], dot.operands[index]
         root, layout = root_of(operand), plan.operand(index, dot.operands[0].shape[1])
         if plan.instruction.reads_shared and index == 1:
             return True
-        if placement := root.op.attrs.get("placement"):
+        if placement := _origin(root.op).attrs.get("placement"):
             return bool(placement.space == "shared")
         for other, followers in self.followers.items():
             if operand in followers and operand not in self.graph.free:
@@ -103,7 +119,7 @@ class _Stager(Rewriter):
         return max(2, min(most, room // max(streamed, 1)))
 
     def _staging(self, op: Op) -> Staging:
-        tile, placement = op.result, op.attrs.get("placement")
+        tile, placement = op.result, self.placements.get(op)
         name = placement.name if placement else tile.name or (op.attrs["tensor"].name if op.code == "load" else "tile")
         if placement is not None:
             self._check(op, placement)
@@ -144,8 +160,6 @@ class _Stager(Rewriter):
         name, span = placement.name, placement.span
         if placement.slices > 1 and op not in self.readers:
             raise CompileError(f"'{name}' cannot be staged in slices, as no dot reads it from shared memory", span)
-        if placement.asynchronous and op.code != "load":
-            raise CompileError(f"'{name}' is computed, and only a load can be async", span)
         if placement.stages == 1 or placement.slices > 1:
             return
         loops = self.graph.loops(op)
@@ -158,7 +172,9 @@ class _Stager(Rewriter):
         """Why the target's engine cannot copy this tile."""
         if self.target.engine is None:
             return f"{self.target.name} has no copy from global to shared memory"
-        if op.code != "load" or len(op.result.shape) != 2 or not is_zero(op.operands[0]):
+        if op.code != "load":
+            return "it is converted or padded on its way to shared memory"
+        if len(op.result.shape) != 2 or not is_zero(op.operands[0]):
             return "only a load of two axes that fills with zeros can be copied"
         tensor, indices, dense = op.attrs["tensor"], indices_of(op), self.context.dense_index(op)
         if any(index.gathers for index in indices):
@@ -183,6 +199,13 @@ class _Stager(Rewriter):
         if not all(map(affine.spans_axis, indices, tensor.shape)):
             return f"TMA clips only at the ends of '{tensor.name}', not at those of a view"
         return None
+
+
+def _origin(op: Op) -> Op:
+    op = op if op.blocks else root_of(op.result).op
+    while op.code in ("cast", "pad") and "placement" not in op.attrs:
+        op = root_of(op.operands[0]).op
+    return op
 
 
 def _readable_root(operand: Value, dot: Op) -> Value:

@@ -48,7 +48,7 @@ def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
     if op.code == "copy":
         return [(stages[0], "write")], []
     if op.code == "wait":
-        # A wave waits only for its own direct loads. TMA signals every wave, but must not do so again until all have heard.
+        # A wave waits only for its own direct loads. TMA tells every wave, but not again until all have heard.
         return [], [(stages[0], "write" if op.attrs["engine"] == "direct" else "read")]
     accesses: list[_Access] = [(stage, "read") for stage in stages if op.code != "release"]
     if "tensor" in op.attrs and op.attrs["tensor"].writable and op.attrs["tensor"].name != STATUS:

@@ -1,4 +1,4 @@
-"""Kernels that use the whole language, in the interpreter against float64."""
+"""Kernels that use the whole language, against float64."""
 
 from pathlib import Path
 
@@ -7,8 +7,9 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fnuz
 
 import ckdsl
+from support import on
 
-ARCH = "cpu"
+pytestmark = on("cpu", "gfx942", "sm_90")
 F16_BOUND, BF16_BOUND, E4M3_BOUND = 1e-3, 1e-2, 6e-2
 
 
@@ -47,7 +48,7 @@ def page_table(lengths, page_size):
 
 
 @pytest.mark.parametrize(("page_size", "splits"), [(1, 1), (16, 3), (48, 8)])
-def test_paged_decode_and_merge(normal, page_size, splits):
+def test_paged_decode_and_merge(arch, normal, page_size, splits):
     lengths = np.array([200, 3, 0], np.int32)
     table = page_table(lengths, page_size)
     q = normal(np.float16, 3, 6, 40)
@@ -61,17 +62,17 @@ def test_paged_decode_and_merge(normal, page_size, splits):
             dead = np.arange(length, table.shape[1] * page_size)
             pool[table[b, dead // page_size], dead % page_size] = np.nan
     scales = np.array(0.5, np.float32), np.array(2, np.float32)
-    parts, lse = member("paged", "partial")(q, k, v, table, lengths, *scales, 0.3, splits, arch=ARCH)
-    o = member("paged", "merge")(parts, lse, o=poisoned(np.float16, *q.shape), arch=ARCH)
+    parts, lse = member("paged", "partial")(q, k, v, table, lengths, *scales, 0.3, splits, arch=arch)
+    o = member("paged", "merge")(parts, lse, o=poisoned(np.float16, *q.shape), arch=arch)
     assert error(o, expected) < F16_BOUND
     assert (lse[2] == -np.inf).all()
 
 
-def test_latent_decode(normal):
+def test_latent_decode(arch, normal):
     lengths = np.array([70, 33], np.int32)
     table = page_table(lengths, 16)
     q, kv = normal(bfloat16, 2, 20, 72), normal(bfloat16, table.size, 16, 72)
-    o, lse = member("paged", "latent")(q, kv, table, lengths, 0.1, 1, DV=64, arch=ARCH)
+    o, lse = member("paged", "latent")(q, kv, table, lengths, 0.1, 1, DV=64, arch=arch)
     for b, length in enumerate(lengths):
         keys = wide(kv[table[b]]).reshape(-1, 72)[:length]
         weights, expected_lse = softmax(wide(q[b]) @ keys.T * 0.1)
@@ -80,7 +81,7 @@ def test_latent_decode(normal):
 
 
 @pytest.mark.parametrize("extras", [False, True])
-def test_packed_sequences(normal, extras):
+def test_packed_sequences(arch, normal, extras):
     q_starts, k_starts = np.array([0, 70, 73, 73, 110], np.int32), np.array([0, 90, 90, 95, 120], np.int32)
     q, (k, v) = normal(np.float16, 110, 4, 24), normal(np.float16, 2, 120, 2, 24)
     bias, documents = normal(np.float16, 4, 110, 90), (np.arange(120) // 17 % 2).astype(np.int32)
@@ -88,7 +89,7 @@ def test_packed_sequences(normal, extras):
         {"bias": bias, "MASK": member("ragged", "one_document").bind(doc=documents, cu=k_starts)} if extras else {}
     )
     outputs = {"o": poisoned(np.float16, *q.shape), "lse": poisoned(np.float32, 4, 110)}
-    o, lse = member("ragged", "packed")(q, k, v, q_starts, k_starts, 0.2, 70, LSE=True, arch=ARCH, **options, **outputs)
+    o, lse = member("ragged", "packed")(q, k, v, q_starts, k_starts, 0.2, 70, LSE=True, arch=arch, **options, **outputs)
     expected, expected_lse = np.zeros(q.shape), np.zeros(lse.shape)
     for b in range(4):
         rows, keys = slice(*q_starts[b : b + 2]), slice(*k_starts[b : b + 2])
@@ -106,7 +107,7 @@ def test_packed_sequences(normal, extras):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_gradients(normal, causal):
+def test_gradients(arch, normal, causal):
     (do, q), (k, v) = normal(np.float16, 2, 2, 4, 37, 24), normal(np.float16, 2, 2, 2, 150, 24)
     keys, values = wide(k).repeat(2, 1), wide(v).repeat(2, 1)
     allowed = np.tri(37, 150, 150 - 37 if causal else 150, bool)
@@ -119,14 +120,14 @@ def test_gradients(normal, causal):
         "dv": poisoned(k.dtype, *k.shape),
     }
     statistics = lse.astype(np.float32), delta.astype(np.float32)
-    dq, dk, dv = member("gradients", "gradients")(do, q, k, v, *statistics, 0.2, CAUSAL=causal, arch=ARCH, **outputs)
+    dq, dk, dv = member("gradients", "gradients")(do, q, k, v, *statistics, 0.2, CAUSAL=causal, arch=arch, **outputs)
     assert error(dq, logit_grads @ keys) < F16_BOUND
     assert error(dk, (logit_grads.mT @ wide(q)).reshape(2, 2, 2, 150, 24).sum(2)) < F16_BOUND
     assert error(dv, (weights.mT @ wide(do)).reshape(2, 2, 2, 150, 24).sum(2)) < F16_BOUND
 
 
 @pytest.mark.parametrize("half", [8, 12])
-def test_rotary_append(normal, half):
+def test_rotary_append(arch, normal, half):
     lengths, table = np.array([5, 20], np.int32), page_table([48, 48], 8)
     q, (new_k, new_v) = normal(bfloat16, 2, 19, 4, 24), normal(bfloat16, 2, 2, 19, 2, 24)
     k, v = poisoned(float8_e4m3fnuz, 2, 12, 8, 2, 24)
@@ -140,7 +141,7 @@ def test_rotary_append(normal, half):
         return np.concatenate([turned.view(float), x[..., 2 * half :]], -1)
 
     expected_q, scales = rotate(q), (np.array(0.5, np.float32), np.array(2, np.float32))
-    member("rotary_append", "extend")(q, k, v, new_k, new_v, cosines, sines, table, lengths, *scales, arch=ARCH)
+    member("rotary_append", "extend")(q, k, v, new_k, new_v, cosines, sines, table, lengths, *scales, arch=arch)
     slots = np.take_along_axis(table, positions // 8, 1), positions % 8
     assert error(q, expected_q) < BF16_BOUND
     assert error(k[slots], rotate(new_k) / 0.5) < E4M3_BOUND

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+# Tests run in several processes, and the emulator's matrices are too small to gain from threads.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests' kernels out of the user's cache. Set CKDSL_CACHE to keep them from run to run."""
+    base = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        if "CKDSL_CACHE" not in os.environ:
+            patch.setenv("CKDSL_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"))
+        yield

@@ -1,0 +1,103 @@
+"""Pipelined loops are right however short they are, and really overlap their loads with matrix work."""
+
+import re
+
+import numpy as np
+import pytest
+
+import ckdsl
+from ckdsl import compiler
+from support import F16, F32, ROOT, assert_close, normal, on, poisoned, reference_attention, wide
+
+ALGORITHM = (ROOT / "kernels" / "attention.ckd").read_text().split("\nschedule ")[0]
+
+
+def scheduled(*lines):
+    return ckdsl.loads("\n    ".join([f"{ALGORITHM}\nschedule default for attention:", *lines]))["attention"]
+
+
+def check_every_trip_count(kernel, arch, keys_per_trip=64):
+    for trips in range(6):
+        keys = max(0, trips * keys_per_trip - trips % 2 * 7)
+        q, k, v = normal(trips, F16, (1, 2, 130, 64), (1, 1, keys, 64), (1, 1, keys, 64))
+        assert_close(kernel(q, k, v, 0.125, o=poisoned(q.shape, F16), arch=arch), reference_attention(q, k, v))
+
+
+@on("gfx942", "sm_90")
+@pytest.mark.parametrize("stages", [1, 2, 3])
+@pytest.mark.parametrize("means", ["shared", "shared, async"])
+def test_loops_of_0_to_5_trips(arch, means, stages):
+    check_every_trip_count(scheduled("qt in registers", f"kt, vt in {means}, stages {stages}"), arch)
+
+
+@on("gfx942", "sm_90")
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["kt in shared, async, stages 3", "vt in shared, async, stages 2", "producer off"],
+        ["qt in shared, slices 2", "kt in shared, async, stages 2, slices 4", "vt in shared, slices 2"],
+        ["qt, p in shared", "waves 8"],
+    ],
+    ids=["mixed depths", "slices", "all shared"],
+)
+def test_other_schedules(arch, lines):
+    check_every_trip_count(scheduled(*lines), arch)
+
+
+WALK = """
+kernel walk(a: f16[M, K], b: f16[K, N], jumps: i32[T], rounds: i32) -> (c: f32[M, N]):
+    acc = zeros([64, 64], f32)
+    for round in range(rounds):
+        k = round * 32
+        for t in range(T):
+            at, bt = a[0:64, k:k + 32], b[k:k + 32, 0:64]
+            acc += dot(at, bt)
+            k += jumps[t] * 16
+    c[0:64, 0:64] = acc
+
+schedule default for walk:
+    at in registers, stages 2
+    bt in shared, async, stages 3 over t
+"""
+
+
+@on("gfx942", "sm_90")
+def test_addresses_that_a_loop_carries_run_ahead(arch):
+    a, b = normal(0, F16, (64, 320), (320, 64))
+    for jumps in ([], [3], [1, 4, -2, 5, 0]):
+        starts = [32 * round_ + 16 * sum(jumps[:t]) for round_ in range(3) for t in range(len(jumps))]
+        expected = sum((wide(a[:, k : k + 32]) @ wide(b[k : k + 32]) for k in starts), np.zeros((64, 64)))
+        got = ckdsl.loads(WALK)["walk"](a, b, np.array(jumps, np.int32), 3, c=poisoned((64, 64), F32), arch=arch)
+        assert_close(got, expected)
+
+
+def loads_in_flight_under_matrix_work(schedule):
+    """For the direct loads in the main loop: the matrix instructions that issue before a wait retires them."""
+    kernel = ckdsl.load(ROOT / "kernels" / "attention.ckd")["attention"].compile(arch="gfx942", schedule=schedule)
+    lines = compiler.disassemble(kernel.build).splitlines()
+    first_matrix = next(number for number, line in enumerate(lines) if "v_mfma" in line)
+    direct = [
+        number for number, line in enumerate(lines[:first_matrix]) if re.search(r"buffer_load_dword .* lds", line)
+    ]
+    if not direct:
+        return 0
+    count = 0
+    for line in lines[direct[-1] :]:
+        if "vmcnt(0)" in line:
+            break
+        count += "v_mfma" in line
+    return count
+
+
+def test_qr_async_keeps_loads_in_flight_across_both_products():
+    assert loads_in_flight_under_matrix_work("qr") == 0
+    assert loads_in_flight_under_matrix_work("qr_async") == 64
+
+
+@pytest.mark.parametrize("schedule", [None, "qr", "qr_async"])
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+def test_only_loaded_tiles_pass_through_shared_memory_and_nothing_spills(arch, schedule):
+    kernel = ckdsl.load(ROOT / "kernels" / "attention.ckd")["attention"].compile(arch=arch, schedule=schedule)
+    lowered = compiler.lower(kernel.function, kernel.schedule, arch, kernel.variant)
+    assert {"kt", "vt"} <= {buffer.name for buffer in lowered.buffers()} <= {"qt", "kt", "vt"}
+    assert kernel.resources.spilled_bytes == 0

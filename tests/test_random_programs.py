@@ -1,0 +1,31 @@
+"""Random programs and schedules give the interpreter's results on every target."""
+
+import pytest
+from programs import Program
+
+from support import AMD, needs_hopper
+
+QUICK, ALL = range(10), range(300)
+
+
+def compare(seed, arch):
+    if not Program(seed).check(arch):
+        pytest.skip(f"{arch} refuses this random schedule")
+
+
+@pytest.mark.parametrize("seed", QUICK)
+def test_a_few_across_the_amd_targets(seed):
+    compare(seed, AMD[seed % len(AMD)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", AMD)
+@pytest.mark.parametrize("seed", ALL)
+def test_all_on_each_amd_target(seed, arch):
+    compare(seed, arch)
+
+
+@needs_hopper
+@pytest.mark.parametrize("seed", ALL)
+def test_all_on_hopper(seed):
+    compare(seed, "sm_90")
