@@ -19,11 +19,11 @@ DEFAULT = "default"
 Reader = Callable[[syntax.Setting, Elaborator], Any]
 
 
-def _count(highest: int) -> Reader:
+def _count(highest: int, lowest: int = 1) -> Reader:
     def read(node: syntax.Setting, constants: Elaborator) -> int:
         number = None if node.value is None else constants.constant(node.value, f"'{node.name}'")
-        if not isinstance(number, int) or isinstance(number, bool) or not 1 <= number <= highest:
-            raise CompileError(f"'{node.name}' takes an integer from 1 to {highest}", node.span)
+        if not isinstance(number, int) or isinstance(number, bool) or not lowest <= number <= highest:
+            raise CompileError(f"'{node.name}' takes an integer from {lowest} to {highest}", node.span)
         return number
 
     return read
@@ -42,12 +42,14 @@ def _flag(node: syntax.Setting, _: Elaborator) -> bool:
 
 
 # A line `word value` sets the field of `Schedule` that has the word's name.
-SETTINGS: dict[str, Reader] = {"waves": _count(32), "matrix": _count(256), "producer": _switch}
+SETTINGS: dict[str, Reader] = {"waves": _count(32), "matrix": _count(256), "producer": _switch, "groups": _count(2)}
 # An option of a placement sets a field of `Placement`.
 OPTIONS: dict[str, tuple[str, Reader]] = {
     "async": ("asynchronous", _flag),
     "stages": ("stages", _count(MAX_STAGES)),
     "slices": ("slices", _count(256)),
+    "transposed": ("transposed", _flag),
+    "split": ("split", _count(7, lowest=0)),
 }
 
 

@@ -22,6 +22,8 @@ class Placement:
     stages: int = 1
     over: str | None = None
     slices: int = 1
+    transposed: bool = False  # stored as it is loaded, and turned by the hardware as a dot reads it
+    split: int | None = None  # the axis that the waves divide between them
     span: Span | None = field(default=None, compare=False, repr=False)
 
 
@@ -41,3 +43,4 @@ class Schedule:
     waves: Setting[int] | None = None  # `waves 8`
     matrix: Setting[int] | None = None  # `matrix 16`: rows of the matrix instruction
     producer: Setting[bool] | None = None  # `producer on`, `producer off`
+    groups: Setting[int] | None = None  # `groups 2`: half the waves run one phase behind the others
