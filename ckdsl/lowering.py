@@ -18,7 +18,9 @@ from ckdsl.passes.dots import plan_dots, widen_dots
 from ckdsl.passes.masks import guard_masks, sink_into_branches
 from ckdsl.passes.placements import attach_placements
 from ckdsl.passes.simplify import simplify
+from ckdsl.schedule.ahead import compute_ahead
 from ckdsl.schedule.directives import Schedule
+from ckdsl.schedule.groups import stagger_groups
 from ckdsl.schedule.packing import SharedMemoryOverflow, pack_buffers
 from ckdsl.schedule.pipeline import pipeline_loops
 from ckdsl.schedule.races import check_races
@@ -38,6 +40,7 @@ PREPARE: tuple[Pass, ...] = (
     lower_asserts,  # no `assert` is left
     simplify,  # dots accumulate in place; no dead code
     guard_masks,  # interior tiles skip their masks
+    compute_ahead,  # computed tiles with stages are made trips ahead
     widen_dots,  # the target has an instruction for each dot's type
     plan_dots,  # the waves are counted, and each dot has a plan and a k that it divides
 )
@@ -51,10 +54,11 @@ SCHEDULE: tuple[Pass, ...] = (
     choose_producer,  # the copies that a producer wave will make are marked
     pipeline_loops,  # all other stages are filled trips ahead
     split_roles,  # the producer has a program of its own
+    stagger_groups,  # if asked, half the waves run a phase behind
     pack_buffers,  # every buffer has its offset, and they fit
     insert_barriers,  # waves cannot race
     count_waits,  # waits leave younger copies in flight
-    check_races,  # an independent check of the last five
+    check_races,  # an independent check of all that
 )
 MOST_THRIFT = 4
 

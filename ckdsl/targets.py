@@ -19,9 +19,9 @@ class Target:
     shared_bytes: int  # the most that one workgroup's buffers may take
     banks: int
     instructions: tuple[Instruction, ...]
-    # What copies from global to shared memory without registers: every lane's load, or a unit that moves whole tiles.
-    engine: Literal["direct", "tma"] | None = None
-    direct_bytes: int = 0  # for each lane
+    direct_bytes: int = 0  # what each lane can load from global straight into shared memory
+    has_tma: bool = False
+    transposing_reads: bool = False  # of 16-bit elements, from shared memory to registers
     max_waves: int = 16
     # Waves that should share one processor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
@@ -33,9 +33,9 @@ _CDNA3 = (*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for
 _CDNA4 = (*(mfma(t, m, 512 // m, 512) for t in (*_HALVES, E4M3, E5M2) for m in (32, 16)), mfma(F32, 16, 4, 32))
 _RDNA3 = (*map(wmma_gfx11, _HALVES), fma(32))
 _RDNA4 = (*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32))
-_HOPPER = (*(wgmma(t, n) for t in _HALVES for n in range(16, 257, 16)), fma(32))
+_HOPPER = (*(wgmma(t, n) for t in (*_HALVES, E4M3, E5M2) for n in range(16, 257, 16)), fma(32))
 
-_GFX90A = Target("gfx90a", "amd", 64, 64 * KIB, 32, _CDNA2, "direct", 4)
+_GFX90A = Target("gfx90a", "amd", 64, 64 * KIB, 32, _CDNA2, 4)
 _GFX1100 = Target("gfx1100", "amd", 32, 64 * KIB, 32, _RDNA3, max_waves=32)
 
 TARGETS = {
@@ -43,10 +43,18 @@ TARGETS = {
     for target in (
         _GFX90A,
         replace(_GFX90A, name="gfx942", instructions=_CDNA3),
-        replace(_GFX90A, name="gfx950", instructions=_CDNA4, shared_bytes=160 * KIB, banks=64, direct_bytes=16),
+        replace(
+            _GFX90A,
+            name="gfx950",
+            instructions=_CDNA4,
+            shared_bytes=160 * KIB,
+            banks=64,
+            direct_bytes=16,
+            transposing_reads=True,
+        ),
         _GFX1100,
         replace(_GFX1100, name="gfx1201", instructions=_RDNA4),
         # Of Hopper's 227 KiB, one holds the barriers that TMA signals.
-        Target("sm_90", "nvidia", 32, 226 * KIB, 32, _HOPPER, "tma", max_waves=32),
+        Target("sm_90", "nvidia", 32, 226 * KIB, 32, _HOPPER, 16, has_tma=True, max_waves=32),
     )
 }

@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ckdsl.layout.registers import Layout
+from ckdsl.layout.registers import Digit, Layout
+
+
+def one_vector(layout: Layout, width: int) -> Layout:
+    """What all lanes hold in their first vector along axis 1.
+
+    A window costs the C++ compiler a template for each vector that it moves, so ours move one, and are then moved on.
+    CK's distributions have no gaps: register digits that lie below a lane's or a wave's become wave digits, too
+    high to be anything but zero.
+    """
+    rest = [Digit(d.size // width, 1, width) if (d.dim, d.stride) == (1, 1) else d for d in layout.registers]
+    threads = layout.waves + layout.lanes
+    gaps = [d for d in rest if any(other.dim == d.dim and other.stride > d.stride for other in threads)]
+    return Layout(2, (*layout.waves, *gaps), layout.lanes, (Digit(width, 1, 1),))
 
 
 def distribution(layout: Layout) -> str:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
-from ckdsl.backends.ck.distribution import distribution
+from ckdsl.backends.ck.distribution import distribution, one_vector
 from ckdsl.backends.ck.toolchain import PRELUDE
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import c_type, total
-from ckdsl.backends.cxx.memory import conjunction, proven_inside
+from ckdsl.backends.cxx.expressions import c_type, register_coordinate, total
+from ckdsl.backends.cxx.memory import conjunction, proven_inside, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir.access import Index, accessed, indices_of
-from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.types import BF16, F16, F32, I32
+from ckdsl.ir.nodes import Function, Op
+from ckdsl.ir.types import BF16, DTYPES, F16, F32, I32, Shape
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.pressure import peak_registers
@@ -25,6 +24,7 @@ from ckdsl.targets import Target
 
 # With two waves on a SIMD, each has 256 registers, of which addresses and temporaries take some.
 SHARED_SIMD_REGISTERS = 216
+_WINDOW_TYPES = {F32, F16, BF16, I32, *(t for t in DTYPES.values() if t.size == 1 and t.kind != "bool")}
 _OPERANDS = {
     "e4m3": "ck_tile::fp8_t",
     "e4m3fnuz": "ck_tile::fp8_t",
@@ -49,12 +49,6 @@ class CkEmitter(Emitter):
     def __init__(self, function: Function, target: Target, variant: Variant) -> None:
         super().__init__(function, target, variant, prelude.load("ckdsl.backends.ck", "prelude.hpp"))
         self.layouts: dict[Layout, str] = {}
-        self.windowed = {op: rows for op in function.body.walk() if (rows := self._as_rows(op))}
-        # A window's tile is a distributed tensor. Others stay arrays, which cost the C++ compiler far less.
-        self.distributed: dict[Value, Layout] = {}
-        for op, rows in self.windowed.items():
-            if op.code != "copy":
-                self.distributed.setdefault(accessed(op), accessed(op).spread.projected(rows.dims))
 
     def header(self) -> str:
         return PRELUDE
@@ -76,29 +70,30 @@ class CkEmitter(Emitter):
             self.declarations.append(f"// {layout}\nusing {name} = {distribution(layout)};")
         return self.layouts[layout]
 
-    def tile_declaration(self, value: Value, name: str) -> str:
-        if value not in self.distributed:
-            return super().tile_declaration(value, name)
-        return f"Tile<{c_type(value.dtype)}, {self._layout(self.distributed[value])}> {name}"
-
     # Global memory.
 
     def _as_rows(self, op: Op) -> _Rows | None:
-        if op.code not in ("load", "store", "copy") or (columns := self.context.dense_index(op)) is None:
+        if (columns := self.context.dense_index(op)) is None:
             return None
-        tile, indices = accessed(op), indices_of(op)
+        tile, indices = tile_of(op), indices_of(op)
         along = [index for index in indices if index.dim not in (None, columns.dim)]
         found = _Rows(along[0] if along else None, columns)
-        if op.code == "copy":
-            return found
         plain = len(along) <= 1 and all(index.step == 1 for index in along) and not any(i.gathers for i in indices)
-        if not plain or tile.dtype not in (F32, F16, BF16, I32) or not proven_inside(columns, tile.shape)[0]:
+        if not plain or tile.dtype not in _WINDOW_TYPES or not proven_inside(columns, tile.shape)[0]:
             return None
         covered = all(extent == 1 or dim in found.dims for dim, extent in enumerate(tile.spread.extents))
-        return found if covered and (op.code == "store" or is_zero(op.operands[0])) else None
+        return found if covered and (op.code != "load" or is_zero(op.operands[0])) else None
 
-    def _window(self, op: Op, layout: Layout, width: int, conditions: list[str]) -> str:
-        tile, tensor, access = accessed(op), op.attrs["tensor"].name, self.windowed[op]
+    def _stretch(self, index: Index | None, shape: Shape) -> str:
+        if index is None or index.dim is None:
+            return "Stretch(0, 1)"
+        above, below = proven_inside(index, shape)
+        clips = [f".from({self.element(index.lo)})" * (not above), f".below({self.element(index.hi)})" * (not below)]
+        return f"Stretch({bare(self.element(index.offset))}, {shape[index.dim]}){''.join(clips)}"
+
+    def _window(self, op: Op, access: _Rows, conditions: list[str]) -> str:
+        """Declares a window on the tile's first vectors. Gives that window, moved to the vectors at register r."""
+        tile, tensor, width = tile_of(op), op.attrs["tensor"].name, self.memory.vectors(op).width
         origin, stride = [self.memory.pointer(tensor)], "0"
         for axis, index in enumerate(indices_of(op)):
             if index.dim is None:
@@ -106,59 +101,36 @@ class CkEmitter(Emitter):
                 conditions = conditions + self.memory.bounds(index, self.element(index.offset), ())
             elif index == access.rows:
                 stride = self.memory.stride(tensor, axis)
-
-        def stretch(index: Index | None) -> str:
-            if index is None or index.dim is None:
-                return "Stretch(0, 1)"
-            above, below = proven_inside(index, tile.shape)
-            text = f"Stretch({bare(self.element(index.offset))}, {tile.shape[index.dim]})"
-            return (
-                text
-                + f".from({self.element(index.lo)})" * (not above)
-                + f".below({self.element(index.hi)})" * (not below)
-            )
-
+        layout = tile.spread.projected(access.dims)
         padded = layout.extents[1] > tile.shape[access.columns.dim or 0]
         checks = access.rows is not None and (padded or not proven_inside(access.columns, tile.shape)[1])
-        arguments = [
-            bare(total(origin)),
-            conjunction(conditions),
-            stretch(access.rows),
-            stride,
-            stretch(access.columns),
-        ]
+        rows, columns = (self._stretch(index, tile.shape) for index in (access.rows, access.columns))
         name = self.names.fresh(f"{tensor}_window")
-        self.out.line(f"auto {name} = window<{self._layout(layout)}, {width}, {str(checks).lower()}>(")
-        self.out.line(f"    {', '.join(arguments)});")
-        return name
+        self.out.line(
+            f"const auto {name} = window<{self._layout(one_vector(layout, width))}, {width}, {str(checks).lower()}>("
+        )
+        self.out.line(f"    {bare(total(origin))}, {conjunction(conditions)}, {rows}, {stride}, {columns});")
+        return f"moved({name}, {', '.join(bare(register_coordinate(layout, dim, 'r')) for dim in (0, 1))})"
 
     def op_load(self, op: Op) -> None:
-        if op not in self.windowed:
+        if (access := self._as_rows(op)) is None:
             return super().op_load(op)
-        window = self._window(op, self.distributed[op.result], self.context.vector_width(op), [])
-        return self.out.line(f"ck_tile::load_tile({self.values.declare(op.result)}, {window});")
+        tile, vectors, window = accessed(op), self.memory.vectors(op), self._window(op, access, [])
+        name = self.values.declare(tile) if op.code == "load" else self.values.array(tile)
+        return self.memory.each(tile, vectors, f"{op.code}_window<{vectors.step}>(&{name}[r], {window});")
 
-    def op_store(self, op: Op) -> None:
-        if op not in self.windowed:
-            return super().op_store(op)
-        tile = op.operands[0]
-        layout, name = tile.spread.projected(self.windowed[op].dims), self.values.variables.get(tile)
-        if name is None or tile.op.blocks or self.distributed[tile] != layout:
-            name = self.names.fresh(tile.name or "t")
-            self.out.line(f"Tile<{c_type(tile.dtype)}, {self._layout(layout)}> {name};")
-            self.values.assign(name, tile, partial(self.element, tile))
-        return self.out.line(
-            f"ck_tile::store_tile({self._window(op, layout, self.context.vector_width(op), [])}, {name});"
-        )
+    op_store = op_load
 
     def op_copy(self, op: Op) -> None:
-        view, when = op.operands[:2]
-        layout = op.attrs["layout"].projected(self.windowed[op].dims)
+        tile, when, landing = tile_of(op), op.operands[1], self.memory.address(op, first_lane=True)
         conditions = [] if when.constant else [self.element(when)]
-        source = self._window(op, layout, self.target.direct_bytes // view.dtype.size, conditions)
-        _, stacked, _, rows = buffer_of(view).layout.terms
-        landing = f"landing<{self._layout(layout)}, {rows.pitch}, {stacked.size}>({bare(self.memory.stage(view))})"
-        self.out.line(f"ck_tile::async_load_tile({landing}, {source});")
+        if (access := self._as_rows(op)) is not None:
+            statement = f"copy_window({landing}, {self._window(op, access, conditions)});"
+        else:
+            offset, bounds = self.memory.addressing(op)
+            inside = conjunction([*conditions, *self.memory.unpadded(tile), *bounds])
+            statement = f"copy_direct({landing}, {self.memory.pointer(op.attrs['tensor'].name)}, {offset}, {inside});"
+        self.memory.each(tile, self.memory.vectors(op), statement)
 
     def op_wait(self, op: Op) -> None:
         self.out.line(
@@ -166,7 +138,11 @@ class CkEmitter(Emitter):
         )
 
     def op_barrier(self, op: Op) -> None:
-        self.out.line("__syncthreads();" if op.attrs["tensors"] else "ck_tile::block_sync_lds();")
+        plain = "end_phase();" if op.attrs.get("phase") else "ck_tile::block_sync_lds();"
+        self.out.line("__syncthreads();" if op.attrs["tensors"] else plain)
+
+    def op_stagger(self, op: Op) -> None:
+        self.out.line(f"if (wave {'>=' if op.attrs['begins'] else '<'} {self.function.waves // 2}) end_phase();")
 
     def matrix_call(self, op: Op) -> str:
         unit = op.attrs["plan"].instruction

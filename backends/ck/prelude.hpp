@@ -13,6 +13,72 @@ DEV float from_bf16(bf16 x) { return float_bits(u32(reinterpret<u16>(x)) << 16);
 // CK's own conversion truncates.
 DEV bf16 to_bf16(float x) { return reinterpret<bf16>(__bf16(x)); }
 
+DEV float clamped(float x, float largest) { return x != x ? x : __builtin_amdgcn_fmed3f(x, largest, -largest); }
+
+DEV float from_e4m3(fp8 x) {
+#if defined(__gfx950__) || defined(__gfx12__)
+  return __builtin_amdgcn_cvt_f32_fp8(x, 0);
+#else
+  return E4M3::decode(x);
+#endif
+}
+
+DEV fp8 to_e4m3(float x) {
+#if defined(__gfx950__) || defined(__gfx12__)
+  return __builtin_amdgcn_cvt_pk_fp8_f32(clamped(x, 448.0f), 0.0f, 0, false);
+#else
+  return E4M3::encode(x);
+#endif
+}
+
+DEV float from_e5m2(fp8 x) {
+#if defined(__gfx950__) || defined(__gfx12__)
+  return __builtin_amdgcn_cvt_f32_bf8(x, 0);
+#else
+  return E5M2::decode(x);
+#endif
+}
+
+DEV fp8 to_e5m2(float x) {
+#if defined(__gfx950__) || defined(__gfx12__)
+  return __builtin_amdgcn_cvt_pk_bf8_f32(clamped(x, 57344.0f), 0.0f, 0, false);
+#else
+  return E5M2::encode(x);
+#endif
+}
+
+DEV float from_e4m3fnuz(fp8 x) {
+#if defined(__gfx942__)
+  return __builtin_amdgcn_cvt_f32_fp8(x, 0);
+#else
+  return E4M3FNUZ::decode(x);
+#endif
+}
+
+DEV fp8 to_e4m3fnuz(float x) {
+#if defined(__gfx942__)
+  return __builtin_amdgcn_cvt_pk_fp8_f32(clamped(x, 240.0f), 0.0f, 0, false);
+#else
+  return E4M3FNUZ::encode(x);
+#endif
+}
+
+DEV float from_e5m2fnuz(fp8 x) {
+#if defined(__gfx942__)
+  return __builtin_amdgcn_cvt_f32_bf8(x, 0);
+#else
+  return E5M2FNUZ::decode(x);
+#endif
+}
+
+DEV fp8 to_e5m2fnuz(float x) {
+#if defined(__gfx942__)
+  return __builtin_amdgcn_cvt_pk_bf8_f32(clamped(x, 57344.0f), 0.0f, 0, false);
+#else
+  return E5M2FNUZ::encode(x);
+#endif
+}
+
 DEV float power_of_2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 DEV float inverse_root(float x) { return __ocml_rsqrt_f32(x); }
@@ -35,11 +101,6 @@ using Distribution = decltype(ck_tile::make_static_tile_distribution(
                                         ck_tile::tuple<WaveDigits, LaneDigits>, RegisterAxes, RegisterDigits>{}));
 
 template <int... N> using Seq = ck_tile::sequence<N...>;
-
-template <class T, class Layout> struct Tile : ck_tile::static_distributed_tensor<T, Layout> {
-  DEV T& operator[](int r) { return this->get_thread_buffer()(r); }
-  DEV const T& operator[](int r) const { return this->get_thread_buffer()[r]; }
-};
 
 // Neighbouring elements to the registers to[0], to[Step], ...
 // `__restrict__` gives the access an alias scope. Without one, LLVM makes it wait for every direct load in flight.
@@ -113,13 +174,54 @@ DEV auto window(T* origin, bool inside, Stretch rows, i64 stride, Stretch column
   return make_tile_window(view, Layout::get_lengths(), {-rows.skipped, 0}, Layout{});
 }
 
-// Where a wave's direct loads land. The hardware adds each lane's place, so the origin takes it away again.
-template <class Layout, int RowPitch, int ColumnPitch, class T> DEV auto landing(T* stage) {
+template <class Window> DEV Window moved(Window window, int rows, int columns) {
+  ck_tile::move_tile_window(window, {rows, columns});
+  return window;
+}
+
+template <int Step, class T, class Window> DEV void load_window(T* to, const Window& window) {
+  const auto piece = ck_tile::load_tile(window);
+  FOR(i, piece.get_thread_buffer_size()) to[i * Step] = piece.get_thread_buffer()[i];
+}
+
+template <int Step, class T, class Window> DEV void store_window(const T* from, Window window) {
+  auto piece = ck_tile::make_static_distributed_tensor<T>(window.get_tile_distribution());
+  FOR(i, piece.get_thread_buffer_size()) piece.get_thread_buffer()(i) = from[i * Step];
+  ck_tile::store_tile(window, piece);
+}
+
+// A direct load to `first`, which is the same in every lane: the hardware adds each lane's place.
+template <class T, class Window> DEV void copy_window(T* first, const Window& window) {
   using namespace ck_tile;
-  const auto view = make_naive_tensor_view<address_space_enum::lds>(stage, Layout::get_lengths(),
-                                                                    make_tuple(number<RowPitch>{}, number<ColumnPitch>{}));
-  const auto own = Layout{}.calculate_index(array<index_t, 2>{0, get_lane_id()});
-  return make_tile_window(view, Layout::get_lengths(), {-own[0], -own[1]});
+  const auto one = make_tuple(number<1>{}, number<1>{});
+  const auto landing = make_naive_tensor_view<address_space_enum::lds>(first, one, make_tuple(number<0>{}, number<0>{}));
+  async_load_tile(make_tile_window(landing, one, {0, 0}), window);
+}
+
+// The same from any address, which CK's buffers cannot reach. A lane that is outside loads zeros from elsewhere.
+template <class T> DEV void copy_direct(T* first, const T* tensor, i64 offset, bool inside) {
+  alignas(16) static const __device__ u32 zeros[4] = {};
+  auto* from = (__attribute__((address_space(1))) u32*)(inside ? (const void*)(tensor + offset) : (const void*)zeros);
+  auto* to = (__attribute__((address_space(3))) u32*)first;
+#if defined(__gfx950__)
+  __builtin_amdgcn_global_load_lds(from, to, 16, 0, 0);
+#else
+  __builtin_amdgcn_global_load_lds(from, to, 4, 0, 0);
+#endif
+}
+
+template <int Width, int Step, class T> DEV void load_transposed(T* to, const T* __restrict__ from) {
+  static_assert(Width == 4 && Step == 1);
+  using Four = ck_tile::ext_vector_t<short, 4>;
+  const Four four = __builtin_amdgcn_ds_read_tr16_b64_v4i16((__attribute__((address_space(3))) Four*)from);
+  FOR(i, 4) to[i] = reinterpret<T>(four[i]);
+}
+
+// A barrier that LLVM's scheduler moves nothing across.
+DEV void end_phase() {
+  __builtin_amdgcn_sched_barrier(0);
+  ck_tile::block_sync_lds();
+  __builtin_amdgcn_sched_barrier(0);
 }
 
 template <class Operand, int M, int N, int K, class T> DEV void warp_gemm(float* c, const T* a, const T* b) {

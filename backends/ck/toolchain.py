@@ -29,6 +29,20 @@ log = logging.getLogger(__name__)
 TIME_LIMIT_SECONDS = 300.0
 # A source that begins with these lines, after any // comments, is built with a precompiled header.
 PRELUDE = "#include <ck_tile/core.hpp>\n#include <ck_tile/ops/gemm/warp/warp_gemm_dispatcher.hpp>\n"
+# Templates that most kernels need, instantiated once in that header. Each takes up to half a second.
+_WARM_UP = """
+template <class T, int M, int K> constexpr int ckdsl_warm =
+    sizeof(typename ck_tile::WarpGemmDispatcher<T, T, float, M, M, K, false>::CWarpTensor);
+template <int M, int K> constexpr int ckdsl_warm_16_bits =
+    ckdsl_warm<ck_tile::half_t, M, K> + ckdsl_warm<ck_tile::bf16_t, M, K>;
+#if defined(__gfx950__)
+static_assert(ckdsl_warm_16_bits<32, 16> + ckdsl_warm_16_bits<16, 32>);
+#elif defined(__GFX9__)
+static_assert(ckdsl_warm_16_bits<32, 8> + ckdsl_warm_16_bits<16, 16>);
+#else
+static_assert(ckdsl_warm_16_bits<16, 16>);
+#endif
+"""
 _OPENING = re.compile(rf"(?://.*\n|\n)*{re.escape(PRELUDE)}")
 
 _FLAGS = (
@@ -114,7 +128,7 @@ class Toolchain:
         """Parsing CK is most of a small kernel's build, so it is done once for each target and set of flags."""
         from filelock import FileLock
 
-        key = repr((PRELUDE, self.identity, self.hipcc.path, self.ck_root, list(flags)))
+        key = repr((PRELUDE, _WARM_UP, self.identity, self.hipcc.path, self.ck_root, list(flags)))
         folder = self.home / "precompiled" / f"{arch}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
         source, header, partial = folder / "prelude.hip", folder / "prelude.pch", folder / "prelude.partial"
         if header.exists():
@@ -124,7 +138,7 @@ class Toolchain:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):
                 if not header.exists():
-                    source.write_text(PRELUDE)  # stays: clang looks for it whenever it loads the header
+                    source.write_text(PRELUDE + _WARM_UP)  # stays: clang looks for it whenever it loads the header
                     emit = ["-S", "-fpch-instantiate-templates", *_front_end("-emit-pch", "-fno-pch-timestamp")]
                     self._run(arch, [*flags, *emit], source, partial, time_limit)
                     partial.replace(header)

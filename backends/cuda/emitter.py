@@ -9,14 +9,14 @@ import numpy as np
 from ckdsl.backends.cuda import ptx
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import digit, fitted, linear, nest, total
-from ckdsl.backends.cxx.memory import conjunction
+from ckdsl.backends.cxx.expressions import digit, first_replica, fitted, linear, nest, total
+from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
 from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
 from ckdsl.ir.rewrite import needed
-from ckdsl.ir.types import cdiv, round_up
+from ckdsl.ir.types import BF16, E4M3, E5M2, F16, cdiv, round_up
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of, in_buffer
 from ckdsl.passes.simplify import is_zero
@@ -40,7 +40,8 @@ class CudaEmitter(Emitter):
         codes = {op.code for op in function.body.walk()}
         self.consumers = self.threads
         self.threads += TEAM * target.lanes * ("roles" in codes)
-        self.publishes = "write" in codes and bool(codes & {"copy", "dot"})
+        engines = {op.attrs.get("engine") for op in function.body.walk()}
+        self.publishes = ("write" in codes or "direct" in engines) and ("dot" in codes or "tma" in engines)
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
 
@@ -56,7 +57,11 @@ class CudaEmitter(Emitter):
         creations = []
         for op in self.function.body.walk():
             signals = {"copy": self.full, "acquire": self.free}.get(op.code)
-            if signals is not None and (buffer := buffer_of(op.operands[0])) not in signals:
+            if (
+                signals is not None
+                and op.attrs.get("engine") != "direct"
+                and (buffer := buffer_of(op.operands[0])) not in signals
+            ):
                 full = signals is self.full
                 name = signals[buffer] = self.names.fresh(f"{buffer.name}_{'full' if full else 'free'}")
                 # A wait for the phase before the first passes at once, so every stage starts free.
@@ -78,7 +83,7 @@ class CudaEmitter(Emitter):
 
     def op_cast(self, op: Op) -> None:
         result = op.result
-        if not (result.shape and result.dtype.is_narrow and result.dtype.size == 2 and result.spread.size % 2 == 0):
+        if not (result.shape and result.dtype in (F16, BF16, E4M3, E5M2) and result.spread.size % 2 == 0):
             return self.op_elementwise(op)
         low, high = (bare(self.element(op.operands[0], r)) for r in ("(2 * r)", "(2 * r + 1)"))
         name = self.values.declare(result)
@@ -95,7 +100,10 @@ class CudaEmitter(Emitter):
         return bare(self.element(op.operands[0].op.operands[0]))
 
     def op_wait(self, op: Op) -> None:
-        self.out.line(f"{self.full[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
+        if op.attrs["engine"] == "direct":
+            self.out.line(f"wait_for_copies<{op.attrs['pending']}>();")
+        else:
+            self.out.line(f"{self.full[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
 
     def op_acquire(self, op: Op) -> None:
         self.out.line(f"{self.free[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
@@ -119,9 +127,20 @@ class CudaEmitter(Emitter):
                 self.out.line(f"take_registers<{spare}>();")
             self.block(op.blocks[1])
 
-    # TMA.
+    # Copies.
 
     def op_copy(self, op: Op) -> None:
+        if op.attrs["engine"] == "tma":
+            return self._copy_by_tma(op)
+        tile, when, memory = tile_of(op), op.operands[1], self.memory
+        offset, bounds = memory.addressing(op)
+        inside = conjunction([*[self.element(when)] * (not when.constant), *bounds])
+        call = f"copy_direct({memory.address(op)}, {memory.pointer(op.attrs['tensor'].name)}, {offset}, {inside});"
+        takes_part = [*memory.unpadded(tile), *first_replica(tile.spread)]
+        memory.each(tile, memory.vectors(op), f"if ({conjunction(takes_part)}) {call}" if takes_part else call)
+        return self.out.line("end_copy();")
+
+    def _copy_by_tma(self, op: Op) -> None:
         view, when = op.operands[:2]
         buffer, indices, tensor = buffer_of(view), indices_of(op), op.attrs["tensor"].name
         columns, rows, _ = buffer.layout.terms
@@ -159,21 +178,25 @@ class CudaEmitter(Emitter):
         ]
         operands = [text for text, _ in shared]
         if not a.type.shared:
-            words = self.names.fresh(f"{wish_for(a)}_pairs")
-            self.out.line(f"u32 {words}[{a.spread.size // 2}];")
-            low, high = (self.element(a, r) for r in ("(2 * r)", "(2 * r + 1)"))
-            self.out.line(f"FOR(r, {a.spread.size // 2}) {words}[r] = packed({low}, {high});")
+            words, per_word = self.names.fresh(f"{wish_for(a)}_words"), 4 // a.dtype.size
+            parts = ", ".join(self.element(a, total([f"{per_word} * r", str(i)])) for i in range(per_word))
+            self.out.line(f"u32 {words}[{a.spread.size // per_word}];")
+            self.out.line(f"FOR(r, {a.spread.size // per_word}) {words}[r] = packed({parts});")
             operands.insert(0, f"&{words}[{bare(linear((im, 4 * steps), (ik, 4)))}]")
             if self._may_be_invariant(a, op):
                 self.out.line(f"keep_in_loop({words});")
             pinned.append(f"pin({words}); ")
-        fresh = is_zero(c)
+        # fp8's accumulator drops low bits, so each such product starts from zero and is added afterwards.
+        fresh = is_zero(c) or a.dtype.size == 1
         sums = self.values.declare(op.result) if fresh else self.values.accumulator(op.result, c)
         call = self._declared(*ptx.wgmma(unit, not a.type.shared, [transposed for _, transposed in shared]))
         self.out.line(f"{''.join(pinned)}{f'pin({sums}); ' * (not fresh)}wgmma_fence();")
         piece = f"&{sums}[{bare(linear((jn, rows * unit.c.size), (im, unit.c.size)))}]"
         self.out.line(f"{head}{call}({piece}, {', '.join(operands)}, {f'{ik} > 0' if fresh else 'true'});")
-        return self.out.line(f"wgmma_commit(); wgmma_wait<0>(); pin({sums});")
+        self.out.line(f"wgmma_commit(); wgmma_wait<0>(); pin({sums});")
+        if fresh and not is_zero(c):
+            self.values.assign(sums, op.result, lambda r: f"{sums}[{r}] + {self.element(c, r)}")
+        return None
 
     def _may_be_invariant(self, tile: Value, dot: Op) -> bool:
         """False outside loops, and for a tile that is made from an earlier dot of the same trip."""

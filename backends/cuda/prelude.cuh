@@ -36,7 +36,52 @@ DEV void pair_to_bf16(bf16* to, float low, float high) {
   to[0] = both, to[1] = both >> 16;
 }
 
+DEV float from_e4m3(fp8 x) {
+  u32 both;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"(u16(x)));
+  return from_f16(both);
+}
+
+DEV void pair_to_e4m3(fp8* to, float low, float high) {
+  u16 both;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+  to[0] = both, to[1] = both >> 8;
+}
+
+DEV fp8 to_e4m3(float x) {
+  fp8 both[2];
+  pair_to_e4m3(both, x, x);
+  return both[0];
+}
+
+DEV float from_e4m3fnuz(fp8 x) { return E4M3FNUZ::decode(x); }
+
+DEV fp8 to_e4m3fnuz(float x) { return E4M3FNUZ::encode(x); }
+
+DEV float from_e5m2(fp8 x) {
+  u32 both;
+  asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(both) : "h"(u16(x)));
+  return from_f16(both);
+}
+
+DEV void pair_to_e5m2(fp8* to, float low, float high) {
+  u16 both;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+  to[0] = both, to[1] = both >> 8;
+}
+
+DEV fp8 to_e5m2(float x) {
+  fp8 both[2];
+  pair_to_e5m2(both, x, x);
+  return both[0];
+}
+
+DEV float from_e5m2fnuz(fp8 x) { return E5M2FNUZ::decode(x); }
+
+DEV fp8 to_e5m2fnuz(float x) { return E5M2FNUZ::encode(x); }
+
 DEV u32 packed(u16 low, u16 high) { return u32(low) | u32(high) << 16; }
+DEV u32 packed(u8 a, u8 b, u8 c, u8 d) { return packed(u16(a | b << 8), u16(c | d << 8)); }
 
 DEV float power_of_2(float x) {
   float y;
@@ -89,6 +134,16 @@ template <class T> DEV void atomic_add(T* to, T x) { atomicAdd(to, x); }
 DEV void atomic_add(i64* to, i64 x) { atomicAdd(reinterpret_cast<u64*>(to), u64(x)); }
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// 16 bytes straight into shared memory; zeros where the lane is outside.
+template <class T> DEV void copy_direct(T* to, const T* tensor, i64 offset, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(tensor + (inside ? offset : 0)), "r"(inside ? 16 : 0) : "memory");
+}
+
+DEV void end_copy() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending> DEV void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 
 // Lets wgmma and TMA see this thread's stores to shared memory.
 DEV void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -14,7 +14,7 @@ def _wrapped(items: Iterable[str], indent: int) -> str:
 
 def wgmma(unit: Instruction, a_in_registers: bool, transposes: list[bool]) -> tuple[str, str]:
     """A function's name and definition. `transposes` has a flag for each operand in shared memory."""
-    flags = [str(int(flag)) for flag in transposes]
+    flags = [str(int(flag)) for flag in transposes if unit.dtype.size == 2]
     name = f"wgmma_n{unit.n}_{unit.dtype}_{'r' if a_in_registers else 's'}s{''.join(flags)}"
     count = unit.c.size
     inputs = [*([f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']), '"l"(b)', '"r"(u32(adds))']

@@ -27,7 +27,7 @@ class Emitter(ABC):
         self.function, self.target, self.prelude = function, target, prelude
         self.context = Context(target, Schedule(), variant, size_divisors(function.signature, variant))
         self.out, self.names = Writer(), Names(prelude.definitions)
-        self.values = Values(function, self.out, self.names, self.tile_declaration)
+        self.values = Values(function, self.out, self.names)
         self.memory = Memory(self.out, self.values, self.context)
         self.threads = function.waves * target.lanes
         self.dynamic_shared_bytes = 0
@@ -45,9 +45,6 @@ class Emitter(ABC):
     @abstractmethod
     def begin(self) -> None:
         """Declares `shared`, the bytes that hold all buffers."""
-
-    def tile_declaration(self, value: Value, name: str) -> str:
-        return f"{c_type(value.dtype)} {name}[{value.spread.size}]"
 
     def emit(self) -> tuple[str, LaunchPlan]:
         function, out = self.function, self.out

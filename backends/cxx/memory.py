@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from ckdsl.ir.access import Index, accessed, indices_of
 from ckdsl.ir.nodes import Op, Value
 from ckdsl.ir.types import Shape
 from ckdsl.ir.views import buffer_of, steps_in_buffer
-from ckdsl.layout.buffers import coordinates_of, moved_tile, vectors_of
+from ckdsl.layout.buffers import coordinates_of, moved_layout, vectors_of
 from ckdsl.layout.registers import count, with_places
 from ckdsl.layout.shared import SharedLayout, Vectors
 from ckdsl.passes.context import Context
@@ -39,6 +40,12 @@ def proven_inside(index: Index, shape: Shape) -> tuple[bool, bool]:
     return affine.is_nonnegative((form - affine.scalar(index.lo)).least(shape)), affine.is_nonnegative(
         room.least(shape)
     )
+
+
+def tile_of(op: Op) -> Value:
+    """The tile that an access moves. That of a direct copy is in no registers, but has a layout all the same."""
+    tile = accessed(op)
+    return replace(tile, layout=op.attrs["layout"]) if op.code == "copy" else tile
 
 
 def conjunction(conditions: Sequence[str]) -> str:
@@ -89,9 +96,9 @@ class Memory:
         along = coordinate(tile.spread, index.dim, "r")
         return self.values.element(index.offset, "r"), along if index.step == 1 else f"{along} * {index.step}"
 
-    def access(self, op: Op) -> None:
-        tile, tensor = accessed(op), op.attrs["tensor"].name
-        conditions = self._unpadded(tile)
+    def addressing(self, op: Op) -> tuple[str, list[str]]:
+        """For register r of an access: its offset in the tensor, and the conditions for being inside."""
+        tile, tensor, conditions = tile_of(op), op.attrs["tensor"].name, []
         uniform: list[str] = []
         varying: list[str] = []
         for axis, index in enumerate(indices_of(op)):
@@ -99,40 +106,41 @@ class Memory:
             conditions += self.bounds(index, total([offset, step]), tile.shape)
             (varying if index.gathers else uniform).append(self.scaled(offset, tensor, axis))
             varying.append(self.scaled(step, tensor, axis))
-        pointer, offset = self.pointer(tensor), bare(total(uniform + varying))
+        return bare(total(uniform + varying)), conditions
+
+    def access(self, op: Op) -> None:
+        tile, pointer, (offset, conditions) = accessed(op), self.pointer(op.attrs["tensor"].name), self.addressing(op)
         if op.code != "load":
             conditions += first_replica(tile.spread) if tile.shape else ["threadIdx.x == 0"]
-        inside, vectors = conjunction(conditions), self._vectors(op)
+        inside, vectors = conjunction([*self.unpadded(tile), *conditions]), self.vectors(op)
         form = f"<{vectors.width}, {vectors.step}>"
         if op.code == "load":
             fill = self.values.element(op.operands[0])
             if not tile.shape:
                 self.values.declare(tile, lambda _: f"load_scalar({pointer}, {offset}, {inside}, {fill})")
-            else:
-                name = self.values.declare(tile)
-                self._each(tile, vectors, f"load_global{form}(&{name}[r], {pointer}, {offset}, {inside}, {fill});")
+                return
+            statement = f"load_global{form}(&{self.values.declare(tile)}[r], {pointer}, {offset}, {inside}, {fill});"
         elif op.code == "atomic_add":
-            self._each(
-                tile, vectors, f"if ({inside}) atomic_add(&{pointer}[{offset}], {self.values.element(tile, 'r')});"
-            )
+            statement = f"if ({inside}) atomic_add(&{pointer}[{offset}], {self.values.element(tile, 'r')});"
         elif vectors.width == 1:
-            self._each(tile, vectors, f"if ({inside}) {pointer}[{offset}] = {self.values.element(tile, 'r')};")
+            statement = f"if ({inside}) {pointer}[{offset}] = {self.values.element(tile, 'r')};"
         else:
-            source = self.values.array(tile)
-            self._each(tile, vectors, f"if ({inside}) store_vector{form}(&{pointer}[{offset}], &{source}[r]);")
+            statement = f"if ({inside}) store_vector{form}(&{pointer}[{offset}], &{self.values.array(tile)}[r]);"
+        self.each(tile, vectors, statement)
 
-    def _vectors(self, op: Op) -> Vectors:
-        tile, inner = accessed(op), self.context.inner_dim(op)
+    def vectors(self, op: Op) -> Vectors:
+        tile, inner = tile_of(op), self.context.inner_dim(op)
         for place, run in with_places(tile.spread.registers) if tile.shape else ():
             if (run.dim, run.stride) == (inner, 1):
-                return Vectors(math.gcd(run.size, self.context.vector_width(op)), place)
+                widest = self.context.target.direct_bytes // tile.dtype.size if op.code == "copy" else 0
+                return Vectors(math.gcd(run.size, self.context.vector_width(op), widest), place)
         return Vectors()
 
-    def _unpadded(self, tile: Value) -> list[str]:
+    def unpadded(self, tile: Value) -> list[str]:
         padded = [dim for dim, extent in enumerate(tile.shape) if tile.spread.extents[dim] > extent]
         return [f"{coordinate(tile.spread, dim, 'r')} < {tile.shape[dim]}" for dim in padded]
 
-    def _each(self, tile: Value, vectors: Vectors, statement: str) -> None:
+    def each(self, tile: Value, vectors: Vectors, statement: str) -> None:
         if not tile.shape:
             return self.out.line(statement)
         starts = f" if ({digit('r', vectors.step, vectors.width, None)} == 0)" if vectors.width > 1 else ""
@@ -148,29 +156,34 @@ class Memory:
 
     def move(self, op: Op) -> None:
         """A `read` or a `write`."""
-        view, tile = op.operands[0], moved_tile(op)
+        view, tile = op.operands[0], op.result if op.code == "read" else op.operands[1]
         vectors = vectors_of(op, buffer_of(view).layout.offsets(coordinates_of(op)))
-        address, form = f"{self.stage(view)} + {self._address(op)}", f"<{vectors.width}, {vectors.step}>"
+        address, form = self.address(op), f"<{vectors.width}, {vectors.step}>"
         if op.code == "read":
-            self._each(tile, vectors, f"load_vector{form}(&{self.values.declare(tile)}[r], {address});")
+            call = "load_transposed" if op.attrs.get("transposing") else "load_vector"
+            self.each(tile, vectors, f"{call}{form}(&{self.values.declare(tile)}[r], {address});")
         else:
-            source, conditions = self.values.array(tile), [*self._unpadded(tile), *first_replica(tile.spread)]
+            source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.spread)]
             guard = f"if ({conjunction(conditions)}) " if conditions else ""
-            self._each(tile, vectors, f"{guard}store_vector{form}({address}, &{source}[r]);")
+            self.each(tile, vectors, f"{guard}store_vector{form}({address}, &{source}[r]);")
 
-    def _address(self, op: Op) -> str:
+    def address(self, op: Op, first_lane: bool = False) -> str:
         """Where it can be, a sum of parts for the wave, the lane and the register; the last becomes an immediate."""
-        view, layout = op.operands[0], moved_tile(op).spread
+        view, layout = op.operands[0], moved_layout(op)
         shared = buffer_of(view).layout
         offsets = shared.unswizzled(coordinates_of(op)).reshape(count(layout.waves), count(layout.lanes), layout.size)
+        if first_lane:
+            offsets, layout = offsets[:, :1], replace(layout, lanes=())
         tables = [offsets[:, 0, 0] - offsets[0, 0, 0], offsets[0, :, 0] - offsets[0, 0, 0], offsets[0, 0]]
         parts = [fitted(table.tolist(), name) for table, name in zip(tables, ("wave", "lane", "r"), strict=True)]
         if None not in parts and np.array_equal(offsets, sum(np.ix_(*tables))):
-            return _swizzled(shared, total(filter(None, parts)))
-        return _swizzled(shared, _offset(view, [coordinate(layout, dim, "r") for dim in range(layout.rank)]))
+            offset = total(filter(None, parts))
+        else:
+            offset = _offset(view, [coordinate(layout, dim, "r") for dim in range(layout.rank)])
+        return bare(total([self.stage(view), _swizzled(shared, offset)]))
 
     def extract(self, op: Op) -> None:
-        view, tile, conditions, positions = op.operands[0], op.result, self._unpadded(op.result), []
+        view, tile, conditions, positions = op.operands[0], op.result, self.unpadded(op.result), []
         for index in indices_of(op):
             positions.append(total(self.position(index, tile)))
             conditions += self.bounds(index, positions[-1], tile.shape)
@@ -187,8 +200,7 @@ def _offset(view: Value, coordinates: list[str]) -> str:
         moves = [(x, int(step)) for x, step in zip(coordinates, steps[:, term.dim], strict=True) if step]
         position = total([linear(*moves), str(view.op.attrs["origin"][term.dim])])
         if position != "0" and term.size > 1:
-            limit = math.prod(other.size for other in layout.terms if other.dim == term.dim)
-            terms.append(digit(position, term.divisor, term.size, limit, term.pitch))
+            terms.append(digit(position, term.divisor, term.size, None, term.pitch))
     return total(terms)
 
 

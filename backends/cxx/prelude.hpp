@@ -70,21 +70,13 @@ template <int Fraction, int Bias, int Largest, bool Fnuz> struct Fp8 {
   }
 };
 
-DEV float from_e4m3(fp8 x) { return Fp8<3, 7, 0x7e, false>::decode(x); }
+using E4M3 = Fp8<3, 7, 0x7e, false>;
 
-DEV float from_e4m3fnuz(fp8 x) { return Fp8<3, 8, 0x7f, true>::decode(x); }
+using E5M2 = Fp8<2, 15, 0x7b, false>;
 
-DEV float from_e5m2(fp8 x) { return Fp8<2, 15, 0x7b, false>::decode(x); }
+using E4M3FNUZ = Fp8<3, 8, 0x7f, true>;
 
-DEV float from_e5m2fnuz(fp8 x) { return Fp8<2, 16, 0x7f, true>::decode(x); }
-
-DEV fp8 to_e4m3(float x) { return Fp8<3, 7, 0x7e, false>::encode(x); }
-
-DEV fp8 to_e4m3fnuz(float x) { return Fp8<3, 8, 0x7f, true>::encode(x); }
-
-DEV fp8 to_e5m2(float x) { return Fp8<2, 15, 0x7b, false>::encode(x); }
-
-DEV fp8 to_e5m2fnuz(float x) { return Fp8<2, 16, 0x7f, true>::encode(x); }
+using E5M2FNUZ = Fp8<2, 16, 0x7f, true>;
 
 // Applies an exchange of 32-bit words between lanes to a value of any size.
 template <class T, class Exchange> DEV T by_words(T x, Exchange exchange) {

@@ -17,8 +17,8 @@ _WISHES = {"dot": "product", "cell": "cell", "cast": "converted", "where": "chos
 
 
 class Values:
-    def __init__(self, function: Function, out: Writer, names: Names, tile_type: Callable[[Value, str], str]) -> None:
-        self.out, self.names, self.tile_type = out, names, tile_type
+    def __init__(self, function: Function, out: Writer, names: Names) -> None:
+        self.out, self.names = out, names
         self.variables: dict[Value, str] = {}
         self.users = users(function.body)
         self.inline: dict[Value, int] = {}  # with the depth of its expression
@@ -72,7 +72,7 @@ class Values:
     def scratch(self, like: Value, wish: str, initial: Callable[[str], str] | None, *, const: bool = False) -> str:
         name = self.names.fresh(wish)
         if like.shape:
-            self.out.line(f"{self.tile_type(like, name)};")
+            self.out.line(f"{c_type(like.dtype)} {name}[{like.spread.size}];")
             if initial is not None:
                 self.assign(name, like, initial)
         elif initial is None:
@@ -104,7 +104,7 @@ class Values:
         while (
             held is not None and len(self.users[value]) == 1 and self.enclosing[value.op] == self.enclosing[result.op]
         ):
-            if value is held and not held.op.blocks and held.op.code != "load":
+            if value is held and not held.op.blocks:
                 self.variables[result] = self.variables[held]
                 return self.variables[result]
             if value is held:

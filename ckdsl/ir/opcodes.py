@@ -116,11 +116,12 @@ OPCODES: dict[str, Opcode] = {
     # After layout inference.
     "permute": Opcode("(a, b, ...){sources}: register r is the register sources[r] = (operand, register)"),
     "view": Opcode("(slot){buffer, dims, origin, ahead}: a part of one stage of a buffer; see ckdsl.ir.views"),
-    "read": Opcode("(view): shared memory to registers", "reads"),
+    "read": Opcode("(view){transposing}: shared memory to registers", "reads"),
     "write": Opcode("(view, a): registers to shared memory", "writes"),
     "copy": Opcode("(view, when, access){tensor, engine}: starts a copy from global to shared memory", "writes"),
     "wait": Opcode("(view){engine, pending}: the copy into the view has landed", "writes"),
     "barrier": Opcode("{tensors}: orders the waves' shared accesses, and with `tensors` their global ones", "writes"),
+    "stagger": Opcode("{begins}: one half of the waves passes a barrier; see ckdsl.schedule.groups", "writes"),
     "roles": Opcode("two blocks that run side by side: the producer wave's, and that of all other waves"),
     "acquire": Opcode("(view): the producer waits until the stage is free", "writes"),
     "release": Opcode("(view): this wave is done with the stage", "writes"),

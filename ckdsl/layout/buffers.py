@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
-from ckdsl.ir.types import Data, Shape, cdiv, round_up
+from ckdsl.ir.types import Data, Shape, Type, round_up
 from ckdsl.ir.views import buffer_of, in_buffer, views_of
-from ckdsl.layout.registers import Digit, Layout, count, with_places
+from ckdsl.layout.direct import Runs
+from ckdsl.layout.registers import Digit, Layout, with_places
 from ckdsl.layout.shared import (
     CHUNK_BYTES,
+    NARROWEST_PANEL_BYTES,
     SharedLayout,
     Swizzle,
     Vectors,
@@ -24,8 +27,9 @@ from ckdsl.layout.shared import (
     vectorize,
 )
 from ckdsl.passes.context import Context
+from ckdsl.targets import Target
 
-PADDINGS = (0, 16, 32, 8, 4)  # bytes between rows
+PADDINGS = (0, 16, 32, 64, 8, 4)  # bytes between rows
 SAMPLES = 2  # accesses of each operation whose conflicts are counted
 
 
@@ -39,31 +43,53 @@ def lay_out_buffers(function: Function, context: Context) -> Function:
     return function
 
 
-def moved_tile(op: Op) -> Value:
-    """The registers that a `read` fills or a `write` empties."""
-    return op.result if op.code == "read" else op.operands[1]
+def moved_layout(op: Op) -> Layout:
+    """Which elements each lane addresses in a `read`, a `write` or a direct `copy`."""
+    if op.code != "read":
+        return op.operands[1].spread if op.code == "write" else op.attrs["layout"]
+    layout = op.result.spread
+    if not op.attrs.get("transposing"):
+        return layout
+    # Each 4 by 4 block of lanes exchanges its elements, after every lane has read four neighbours.
+    (across, *lanes), (along, *registers) = layout.lanes, layout.registers
+    lanes = [Digit(4, across.dim, 4), Digit(4, along.dim, 1), Digit(across.size // 16, across.dim, 16), *lanes]
+    registers = [Digit(4, across.dim, 1), Digit(along.size // 4, along.dim, 4), *registers]
+    return replace(layout, lanes=tuple(lanes), registers=tuple(registers))
 
 
 def coordinates_of(op: Op, threads: int | None = None) -> Data:
-    """The buffer coordinates that a `read` or `write` touches, as [thread, register, axis]."""
-    layout = moved_tile(op).spread
+    """The buffer coordinates that it touches, as [thread, register, axis]."""
+    layout = moved_layout(op)
     return in_buffer(op.operands[0], layout.thread_coordinates()[:threads, None] + layout.register_coordinates())
 
 
 def vectors_of(op: Op, offsets: Data) -> Vectors:
-    tile = moved_tile(op)
-    layout = tile.spread
+    view, layout = op.operands[0], moved_layout(op)
     if op.code == "write":  # padding is not written, so no vector may straddle the tile's edge
         coordinates = layout.thread_coordinates()[: len(offsets), None] + layout.register_coordinates()
-        offsets = np.where((coordinates < tile.shape).all(-1), offsets, offsets + 2**32)
-    widest = 1 if tile.dtype.kind == "bool" else CHUNK_BYTES // tile.dtype.size
+        offsets = np.where((coordinates < view.shape).all(-1), offsets, offsets + 2**32)
+    widest = 4 if op.attrs.get("transposing") else 1 if view.dtype.kind == "bool" else CHUNK_BYTES // view.dtype.size
     return vectorize(offsets, [place for place, _ in with_places(layout.registers)], widest)
+
+
+def _can_transpose(read: Op, target: Target) -> bool:
+    """Whether the lanes lie along the buffer's contiguous axis, and each wants four elements across it."""
+    view, layout = read.operands[0], read.result.spread
+    staging, dims, origin = buffer_of(view).staging, view.op.attrs["dims"], view.op.attrs["origin"]
+    if not (target.transposing_reads and staging and layout.registers and view.dtype.size == 2):
+        return False
+    across, along = layout.lanes[0], layout.registers[0]
+    fits = across.size % 16 == along.size % 4 == origin[staging.inner] % 4 == 0 and across.stride == along.stride == 1
+    return fits and across.dim is not None and dims[across.dim] == staging.inner
 
 
 class _Chooser:
     def __init__(self, buffer: Buffer, accesses: list[tuple[Op, Value]], context: Context, waves: int) -> None:
         self.buffer, self.accesses, self.context, self.waves = buffer, accesses, context, waves
         self.moves = [op for op, _ in accesses if op.code in ("read", "write")]
+        for op in self.moves:
+            if op.code == "read" and _can_transpose(op, context.target):
+                op.attrs["transposing"] = True
         corners = [np.array(buffer.shape) - 1]
         for op, view in accesses:
             if op.code == "read":
@@ -80,8 +106,9 @@ class _Chooser:
         engine = buffer.staging.engine if buffer.staging else None
         if engine == "tma" or "dot" in codes:
             buffer.layout = self._panels()
-        elif engine == "direct":
-            self._for_direct_copy()
+        elif buffer.staging and engine == "direct" and self.context.target.vendor == "amd":
+            runs = Runs.of(Type(buffer.dtype, buffer.shape), buffer.staging.inner, self.context.target, self.waves)
+            buffer.layout = min(map(runs.stored, self._paddings()), key=self._cost)
         elif len(buffer.shape) < 2 or not self.moves:
             buffer.layout = row_major(self.extents, buffer.dtype)
         else:
@@ -89,7 +116,12 @@ class _Chooser:
 
     def _panels(self) -> SharedLayout:
         buffer = self.buffer
-        inner = buffer.staging.inner if buffer.staging else max((1, 0), key=moved_tile(self.moves[0]).spread.run)
+        if buffer.staging:
+            inner = buffer.staging.inner
+        elif buffer.dtype.size == 1:  # scratch space, for the b of one dot, which wgmma can turn only if it has 16 bits
+            inner = 0
+        else:
+            inner = max((1, 0), key=moved_layout(self.moves[0]).run)
         # An operand that runs along the rows must start at the edge of a panel, for every team and repeat.
         edges = [self.extents[inner]]
         for op, view in self.accesses:
@@ -97,33 +129,15 @@ class _Chooser:
                 if view.op.attrs["dims"][index] == inner:
                     unit = op.attrs["plan"].instruction
                     edges += [view.op.attrs["origin"][inner], (unit.m, unit.n)[index]]
-        narrowest = 2 * CHUNK_BYTES // buffer.dtype.size
+        narrowest = NARROWEST_PANEL_BYTES // buffer.dtype.size
         width = math.gcd(4 * narrowest, *(round_up(edge, narrowest) for edge in edges))
         return panels(self.extents, inner, width, buffer.dtype)
 
-    def _for_direct_copy(self) -> None:
-        """One instruction fills a run of shared memory. The rows in a run are far apart, so padding between runs
-        keeps neighbouring rows in different banks."""
-        assert self.buffer.staging is not None
-        target, dtype, inner = self.context.target, self.buffer.dtype, self.buffer.staging.inner
-        lane, outer = target.direct_bytes // dtype.size, 1 - inner
-        columns = round_up(self.extents[inner], max(lane, CHUNK_BYTES // dtype.size))
-        width = math.gcd(columns, lane * target.lanes)
-        stacked = lane * target.lanes // width
-        rows = round_up(cdiv(self.extents[outer], stacked), self.waves)
-        levels = [(inner, 1, width, 0), (outer, rows, stacked, 0), (inner, width, columns // width, 0)]
-        paddings = [n for n in self._paddings() if n * dtype.size % CHUNK_BYTES == 0]
-        self.buffer.layout = min((nested([*levels, (outer, 1, rows, n)], dtype) for n in paddings), key=self._cost)
-        lanes = (Digit(width // lane, inner, lane), Digit(stacked, outer, rows))
-        repeats = (Digit(columns // width, inner, width), Digit(rows // self.waves, outer, self.waves))
-        layout = Layout(2, (Digit(self.waves, outer, 1),), lanes, (Digit(lane, inner, 1), *repeats))
-        for op, _ in self.accesses:
-            if op.code == "copy":
-                op.attrs.update(layout=layout, instructions=count(repeats))
-
     def _paddings(self) -> list[int]:
-        size = self.buffer.dtype.size
-        return [0] if self.context.thrift else [nbytes // size for nbytes in PADDINGS if nbytes % size == 0]
+        """Direct copies and transposing reads need their rows aligned."""
+        size, direct = self.buffer.dtype.size, self.buffer.staging and self.buffer.staging.engine
+        unit = CHUNK_BYTES if direct or any(op.attrs.get("transposing") for op in self.moves) else size
+        return [0] if self.context.thrift else [nbytes // size for nbytes in PADDINGS if nbytes % unit == 0]
 
     def _candidates(self) -> Iterator[SharedLayout]:
         dtype, staging = self.buffer.dtype, self.buffer.staging
@@ -146,9 +160,9 @@ class _Chooser:
         """In their own order; and with two of a reader's short runs side by side, which doubles its vectors."""
         extent, dtype = self.extents[inner], self.buffer.dtype
         yield [(inner, 1, extent, 0)]
-        for op in self.moves:
+        for op in () if self.buffer.staging and self.buffer.staging.engine else self.moves:
             dims = op.operands[0].op.attrs["dims"]
-            along = [d for d in moved_tile(op).spread.registers if dims[d.dim] == inner] if op.code == "read" else []
+            along = [d for d in moved_layout(op).registers if dims[d.dim] == inner] if op.code == "read" else []
             if len(along) > 1 and along[0].stride == 1 and 2 * along[0].size * dtype.size <= CHUNK_BYTES:
                 run, gap = along[0].size, along[1].stride
                 if extent % (2 * gap) == 0:
@@ -160,7 +174,7 @@ class _Chooser:
         target, size, total = self.context.target, self.buffer.dtype.size, 0
         seen: dict[object, int] = {}
         for op in self.moves:
-            key = (op.code, moved_tile(op).layout, op.operands[0].op.attrs["dims"])
+            key = (op.code, moved_layout(op), op.operands[0].op.attrs["dims"])
             if key not in seen:
                 offsets = layout.offsets(coordinates_of(op, target.lanes))
                 vectors = vectors_of(op, offsets)

@@ -12,6 +12,7 @@ from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
+from ckdsl.layout.direct import Runs
 from ckdsl.layout.graph import LayoutGraph
 from ckdsl.layout.registers import Layout, blocked
 from ckdsl.passes.context import Context
@@ -109,6 +110,18 @@ class Inference:
     def for_staging(self, op: Op) -> Layout:
         """Long runs along the axis that is contiguous at the source, and along the one that will be in the buffer."""
         staging, tile = op.attrs["staging"], op.result
+        if staging.engine == "direct" and self.context.target.vendor == "amd":
+            return Runs.of(tile.type, staging.inner, self.context.target, self.waves).loading()
+        if staging.engine == "direct":
+            runs = {staging.inner: self.context.vector_width(op)}
+            return blocked(
+                tile.shape,
+                (staging.inner, 1 - staging.inner),
+                runs,
+                self.waves,
+                self.context.target.lanes,
+                shrinks=False,
+            )
         widest = math.gcd(tile.shape[staging.outer], VECTOR_BYTES // tile.dtype.size)
         runs = {staging.outer: self.context.vector_width(op) if op.code == "load" else widest}
         runs.setdefault(staging.inner, math.gcd(tile.shape[staging.inner], max(1, TRANSPOSED_BYTES // tile.dtype.size)))

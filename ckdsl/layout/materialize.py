@@ -18,7 +18,7 @@ from ckdsl.ir.types import BOOL, I32, Data, DType, Shape, Type
 from ckdsl.layout.inference import Inference, is_staged
 from ckdsl.layout.permutes import register_sources
 from ckdsl.layout.registers import Digit, Layout, count, with_places
-from ckdsl.layout.shared import row_major
+from ckdsl.layout.shared import NARROWEST_PANEL_BYTES, row_major
 from ckdsl.passes.context import Context
 from ckdsl.passes.reload import can_reload
 
@@ -170,8 +170,17 @@ class _Materializer(Rewriter):
         buffer.staging = staging
         view = views.whole(b, buffer)
         if staging.engine is not None:
-            operands = [view, b.const(True, BOOL), *map(self.get, op.operands[1:])]
-            b.emit("copy", operands, tensor=op.attrs["tensor"], axes=op.attrs["axes"], engine=staging.engine)
+            attrs = {"tensor": op.attrs["tensor"], "axes": op.attrs["axes"], "engine": staging.engine}
+            if staging.engine == "direct":
+                attrs["layout"] = layout = self.inference.for_staging(op)
+                # What its wait counts: on AMD each load, and on Hopper the group of them all.
+                target = self.inference.context.target
+                attrs["instructions"] = 1 if target.has_tma else layout.size * tile.dtype.size // target.direct_bytes
+            b.emit(
+                "copy",
+                [view, b.const(True, BOOL), *(self.want(x, attrs.get("layout")) for x in op.operands[1:])],
+                **attrs,
+            )
         else:
             source = self._compute(op, self.inference.for_staging(op)) if op.code == "load" else self._as_is(tile)
             source.name = source.name or tile.name
@@ -206,6 +215,8 @@ class _Materializer(Rewriter):
             return b.value("extract", [view, *indices], result.type, layout, axes=op.attrs["axes"])
         assert layout is not None
         tiles = [self._as_is(operand) for operand in op.operands if operand.shape]
+        if "through_shared" in op.attrs:
+            return self._read(self._spill(tiles[0]), layout)
         if permuted := self._permuted(tiles, lambda arrays: _with_numpy(op, arrays), result.type, layout):
             return permuted
         if origin is not None:
@@ -262,7 +273,7 @@ class _Materializer(Rewriter):
         operands = []
         for index, old in enumerate(op.operands[:2]):
             layout, in_place = plan.operand(index, depth), plan.instruction.reads_shared
-            if old in self.parts and (not in_place or _is_panel(self.parts[old])):
+            if old in self.parts and (not in_place or _is_panel(self.parts[old], 1 - index)):
                 operands.append(self._view(old) if in_place else self._read(self._view(old), layout))
             elif in_place and index == 1:
                 operands.append(self._spill(self._as_is(old)))
@@ -272,9 +283,12 @@ class _Materializer(Rewriter):
         return self.b.value("dot", [*operands, total], op.result.type, plan.c, plan=plan)
 
 
-def _is_panel(part: _Part) -> bool:
+def _is_panel(part: _Part, along_k: int) -> bool:
     """Whether wgmma can read the tile where it lies."""
-    return len(part.buffer.shape) == 2 and None not in part.dims and not any(start % 16 for start in part.origin)
+    buffer = part.buffer
+    aligned = not any(start * buffer.dtype.size % NARROWEST_PANEL_BYTES for start in part.origin)
+    k_major = buffer.staging is not None and buffer.staging.inner == part.dims[along_k]
+    return len(buffer.shape) == 2 and None not in part.dims and aligned and (buffer.dtype.size == 2 or k_major)
 
 
 def _with_numpy(op: Op, arrays: list[Data]) -> Data:

@@ -191,6 +191,9 @@ class _CostModel:
         """What the result's layout does to the reductions, loads and stores that follow from it."""
         total = 0.0
         for value, dims in self.followers.items():
+            split = value.op.attrs["placement"].split if "placement" in value.op.attrs else None
+            if split is not None and any(digit.dim != split for digit in result.projected(dims).waves):
+                return math.inf
             for op in [value.op, *self.graph.users[value]]:
                 if op.code == "reduce" and value is op.operands[0]:
                     layout, axis = result.projected(dims), op.attrs["axis"]

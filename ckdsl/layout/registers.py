@@ -133,13 +133,15 @@ class Layout:
         return " ".join(f"{name}({' '.join(map(str, digits))})" for name, digits in parts.items())
 
 
-def blocked(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: int, lanes: int) -> Layout:
+def blocked(
+    shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: int, lanes: int, shrinks: bool = True
+) -> Layout:
     """A layout for moving a tile: each lane holds `runs[axis]` neighbours, and lanes lie side by side along order[0].
 
-    Runs shrink until every thread has work.
+    Runs may shrink until every thread has work.
     """
     runs = dict(runs)
-    while math.prod(runs.values()) * waves * lanes > math.prod(shape) and max(runs.values(), default=1) > 2:
+    while shrinks and math.prod(runs.values()) * waves * lanes > math.prod(shape) and max(runs.values(), default=1) > 2:
         runs[max(runs, key=lambda dim: runs[dim])] //= 2
     inner = [dim for dim in order if shape[dim] > 1]
     if not inner:

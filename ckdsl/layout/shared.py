@@ -11,6 +11,7 @@ import numpy as np
 from ckdsl.ir.types import Data, DType, Shape, round_up
 
 CHUNK_BYTES = 16  # the widest access, and so the unit that a swizzle moves
+NARROWEST_PANEL_BYTES = 32  # a slice that wgmma reads in place starts at a multiple of this
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ckdsl.errors import CompileError
-from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.nodes import Function, Op, Value, users
+from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.passes.context import Context
@@ -17,6 +20,11 @@ def attach_placements(function: Function, context: Context) -> Function:
             root = root_of(value)
             if not root.shape:
                 continue
+            if placement.split is not None and (
+                root is not value or root.op.blocks or placement.split >= len(root.shape)
+            ):
+                message = f"'{placement.name}' must come straight from a dot or from arithmetic, and have that axis, to be split"
+                raise CompileError(message, placement.span)
             if root.op.blocks:
                 if placement.space == "shared" or placement.stages > 1:
                     message = f"'{placement.name}' is carried by a loop or a branch, so it stays in registers"
@@ -49,7 +57,17 @@ def dim_in_root(value: Value, dim: int) -> int | None:
 class _Attacher(Rewriter):
     def __init__(self, source: Function, placements: dict[Op, Placement]) -> None:
         super().__init__(source)
-        self.placements = placements
+        self.placements, self.users = placements, users(source.body)
 
     def visit(self, op: Op) -> None:
-        self.copy(op, **({"placement": self.placements[op]} if op in self.placements else {}))
+        if (placement := self.placements.get(op)) is None:
+            self.copy(op)
+        elif placement.space == "shared" and placement.stages == placement.slices == 1 and self._is_reworked(op):
+            # No dot reads it in place, so it goes there only to come back in whatever layout its users want.
+            self.copy(op, placement=replace(placement, space="registers"))
+            self.define(op.result, self.b.value("reshape", [self.get(op.result)], op.result.type, through_shared=True))
+        else:
+            self.copy(op, placement=placement)
+
+    def _is_reworked(self, op: Op) -> bool:
+        return op.code != "load" and any(is_elementwise(x) and x.code != "cast" for x in self.users[op.result])

@@ -78,7 +78,7 @@ class Dependences:
             position -= 1
         return ops[position]
 
-    def inputs(self, op: Op) -> set[Node]:
+    def inputs(self, op: Node) -> set[Node]:
         """Everything in this and earlier trips that the operation depends on."""
         return set(nx.ancestors(self._without_reuse(), op))
 

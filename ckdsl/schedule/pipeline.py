@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import ChainMap, defaultdict
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ckdsl.errors import CompileError
 from ckdsl.ir import affine, views
@@ -16,16 +17,17 @@ from ckdsl.ir.nodes import Buffer, Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.passes.context import Context
 from ckdsl.schedule.dependences import FILLS, Dependences
+from ckdsl.schedule.groups import runs_in_groups
 from ckdsl.schedule.staging import Staging
 
 
 def pipeline_loops(function: Function, context: Context) -> Function:
-    return _Pipeliner(function).run()
+    return Pipeliner(function, context).run()
 
 
 @dataclass(eq=False)
-class _Stream:
-    """A fill of a buffer with stages, or a load into registers, that runs `lead` trips ahead."""
+class Stream:
+    """A fill of a buffer with stages, or a tile in registers, that runs `lead` trips ahead."""
 
     op: Op
     lead: int
@@ -33,22 +35,17 @@ class _Stream:
     inputs: list[Op]
     carried: list[int]  # which of the loop's carried values the inputs need
     state: list[Value] = field(default_factory=list)  # those values, as far ahead as the stream is
-    queue: list[Value] = field(default_factory=list)  # for a load: the tiles of this trip and the next ones
+    queue: list[Value] = field(default_factory=list)  # in registers: the tiles of this trip and the next ones
 
 
 def _staging(op: Op) -> Staging | None:
     return views.buffer_of(op.operands[0]).staging if op.code in FILLS else op.attrs.get("staging")
 
 
-def _lead(op: Op) -> int:
-    if (staging := _staging(op)) is None:
-        return 0
-    return staging.stages - 1 if op.code in FILLS else staging.prefetch
-
-
-class _Pipeliner(Rewriter):
-    def __init__(self, source: Function) -> None:
+class Pipeliner(Rewriter):
+    def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
+        self.in_groups, self.in_prologue = runs_in_groups(context), False
         self.slots: dict[Buffer, Value] = {}
         self.when: Value | None = None  # while building ahead: whether that trip exists
         self.served: set[Op] = set()
@@ -62,34 +59,58 @@ class _Pipeliner(Rewriter):
         elif op.code == "for" and self.when is None and (streams := self._streams(op)):
             self._pipeline(op, *streams)
         else:
-            if _lead(op) and op not in self.served and op.code != "copy" and self.when is None:
-                self._give_up(op, "it is made under an `if`")
-            self.copy(op)
+            if self.lead(op) and op not in self.served and op.code != "copy" and self.when is None:
+                self.give_up(op, "it is not made on every trip of a loop")
+            self.copy(op, **({} if self.when is None else self.changes_ahead(op)))
 
-    def _give_up(self, op: Op, reason: str) -> None:
+    @staticmethod
+    def lead(op: Op) -> int:
+        if (staging := _staging(op)) is None:
+            return 0
+        return staging.stages - 1 if op.code in FILLS else staging.prefetch
+
+    def obstacle(self, op: Op, dependences: Dependences) -> str | None:
+        return dependences.obstacle(op)
+
+    def give_up(self, op: Op, reason: str) -> None:
         staging = _staging(op)
         assert staging is not None
         if staging.demanded is not None:
             raise CompileError(f"'{staging.name}' cannot be fetched trips ahead: {reason}", staging.demanded)
 
-    def _streams(self, loop: Op) -> tuple[list[_Stream], Dependences] | None:
+    def start(self, stream: Stream, dependences: Dependences) -> Op:
+        """The operation before which the next fetch starts."""
+        ops = dependences.block.ops
+        fills = [op for op in ops if op.code in FILLS and _staging(op) is not None]
+        if stream.op.attrs.get("engine") == "direct":
+            # After this trip's loads into registers, which can then be waited for while the copy stays in flight.
+            return min(map(dependences.needed_at, fills), key=dependences.order.__getitem__)
+        # A tile that waits in registers makes room for the next by moving to its buffer.
+        written = [fill for fill in fills if stream.buffer is None and _staging(fill) is _staging(stream.op)]
+        return dependences.needed_at(written[0]) if written else ops[0]
+
+    def changes_ahead(self, op: Op) -> dict[str, Any]:
+        """The attributes that an operation's copy for a later trip has instead."""
+        return {}
+
+    def _streams(self, loop: Op) -> tuple[list[Stream], Dependences] | None:
         body = loop.blocks[0]
-        wanted = [op for op in body.ops if _lead(op) and not op.attrs.get("producer")]
+        wanted = [op for op in body.ops if self.lead(op) and not op.attrs.get("producer")]
         if not wanted:
             return None
         dependences, streams = Dependences(body), []
         for op in wanted:
-            if reason := dependences.obstacle(op):
-                self._give_up(op, reason)
+            if reason := self.obstacle(op, dependences):
+                self.give_up(op, reason)
                 continue
             inputs = dependences.inputs(op)
             carried = [position for position, arg in enumerate(body.args[1:]) if arg in inputs]
             buffer = views.buffer_of(op.operands[0]) if op.code in FILLS else None
             ops = [other for other in body.ops if other in inputs and other is not op and other.code != "view"]
-            streams.append(_Stream(op, _lead(op), buffer, ops, carried))
+            streams.append(Stream(op, self.lead(op), buffer, ops, carried))
         return (streams, dependences) if streams else None
 
-    def _pipeline(self, loop: Op, streams: list[_Stream], dependences: Dependences) -> None:
+    def _pipeline(self, loop: Op, streams: list[Stream], dependences: Dependences) -> None:
         b, body = self.b, loop.blocks[0]
         trips, *initial = map(self.get, loop.operands)
         for stream in streams:
@@ -97,10 +118,14 @@ class _Pipeliner(Rewriter):
             if stream.buffer is not None:
                 stream.buffer.stages = stream.lead + 1
         # The prologue is the fetches of trips -lead to -1, in the order that the loop would make them.
+        self.in_prologue = True
         for trip in range(-max(stream.lead for stream in streams), 0):
             for stream in streams:
                 if (ahead := trip + stream.lead) >= 0:
                     self._finish(stream, self._fetch(loop, stream, b.const(ahead), ahead))
+        self.in_prologue = False
+        for stream in filter(self._waits_early, streams):
+            self._wait(stream, b.const(0), 0)
 
         b.span = loop.span
         new = b.loop(trips, [*initial, *(value for s in streams for value in s.state + s.queue)], loop.attrs["name"])
@@ -116,11 +141,22 @@ class _Pipeliner(Rewriter):
         for old, result in zip(loop.results, new.results, strict=False):
             self.define(old, result)
         for stream in streams:
-            if stream.op.attrs.get("engine") == "direct" and stream.buffer is not None:
-                # Fetches past the end still write their zeros.
-                b.emit("wait", [views.whole(b, stream.buffer, ahead=None)], engine="direct")
+            if stream.op.attrs.get("engine") == "direct":
+                self._wait(stream, b.const(0), None)  # fetches past the end still write their zeros
 
-    def _body(self, loop: Op, streams: list[_Stream], dependences: Dependences) -> None:
+    def _waits_early(self, stream: Stream) -> bool:
+        """Groups out of phase need two barriers between a wait and a read, so they wait a trip before."""
+        return self.in_groups and stream.op.attrs.get("engine") == "direct" and stream.lead > 1
+
+    def _wait(self, stream: Stream, trip: Value, ahead: int | None) -> None:
+        assert stream.buffer is not None
+        b = self.b
+        b.span = stream.op.span
+        b.emit(
+            "wait", [views.whole(b, stream.buffer, b.apply("mod", trip, stream.buffer.stages), ahead)], engine="direct"
+        )
+
+    def _body(self, loop: Op, streams: list[Stream], dependences: Dependences) -> None:
         b, body = self.b, loop.blocks[0]
         trip = self.get(body.args[0])
         skipped = {stream.op for stream in streams}
@@ -131,12 +167,12 @@ class _Pipeliner(Rewriter):
             self.slots[stream.buffer] = b.apply("mod", trip, stream.buffer.stages)
             if stream.op.attrs.get("engine") == "direct":
                 # One counter covers all of a wave's loads, so it waits before any younger load has started.
-                b.span = stream.op.span
-                b.emit("wait", [views.whole(b, stream.buffer, self.slots[stream.buffer])], engine="direct")
+                early = int(self._waits_early(stream))
+                self._wait(stream, b.apply("add", trip, early), early)
                 skipped |= {op for op in body.ops if op.code == "wait" and op.operands == stream.op.operands[:1]}
-        starts: dict[Op, list[_Stream]] = defaultdict(list)
+        starts: dict[Op, list[Stream]] = defaultdict(list)
         for stream in streams:
-            starts[_start(stream, dependences)].append(stream)
+            starts[self.start(stream, dependences)].append(stream)
         fetched = {}
         for op in body.ops:
             for stream in starts[op]:
@@ -147,7 +183,7 @@ class _Pipeliner(Rewriter):
         for stream in streams:
             self._finish(stream, fetched[stream])
 
-    def _fetch(self, loop: Op, stream: _Stream, trip: Value, ahead: int) -> list[Value]:
+    def _fetch(self, loop: Op, stream: Stream, trip: Value, ahead: int) -> list[Value]:
         """Starts the stream's transfer for a trip. Gives the operands of the write that ends it, if one does."""
         b, body, op = self.b, loop.blocks[0], stream.op
         b.span = op.span
@@ -169,7 +205,7 @@ class _Pipeliner(Rewriter):
         self.new, self.when = present, None
         return write
 
-    def _finish(self, stream: _Stream, write: list[Value]) -> None:
+    def _finish(self, stream: Stream, write: list[Value]) -> None:
         if write:
             self.b.span = stream.op.span
             self.b.emit("write", write)
@@ -182,17 +218,5 @@ class _Pipeliner(Rewriter):
             if index is emptied or not affine.spans_axis(index, size):
                 lo = index.lo if index.lo.constant == 0 else b.apply("where", when, index.lo, 0)
                 indices[axis] = replace(index, lo=lo, hi=b.apply("where", when, index.hi, 0))
-        operands = [self.get(load.operands[0]), *flatten(indices)[0]]
-        self.define(load.result, b.value("load", operands, load.result.type, load.result.layout, **load.attrs))
-
-
-def _start(stream: _Stream, dependences: Dependences) -> Op:
-    """The operation before which the next fetch starts."""
-    ops = dependences.block.ops
-    fills = [op for op in ops if op.code in FILLS and _staging(op) is not None]
-    if stream.op.attrs.get("engine") == "direct":
-        # After this trip's loads into registers, which can then be waited for while the copy stays in flight.
-        return min(map(dependences.needed_at, fills), key=dependences.order.__getitem__)
-    # A tile that waits in registers makes room for the next by moving to its buffer.
-    written = [fill for fill in fills if stream.buffer is None and _staging(fill) is _staging(stream.op)]
-    return dependences.needed_at(written[0]) if written else ops[0]
+        operands, attrs = [self.get(load.operands[0]), *flatten(indices)[0]], {**load.attrs, **self.changes_ahead(load)}
+        self.define(load.result, b.value("load", operands, load.result.type, load.result.layout, **attrs))

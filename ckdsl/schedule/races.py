@@ -43,6 +43,8 @@ class _Cell:
     holds: int | None = None  # the trip whose tile it holds
     written: set[object] = field(default_factory=set)  # parts written since the last barrier
     read: bool = False  # since the last barrier or release
+    # With groups out of phase, a barrier orders only what came before the one before it.
+    older: tuple[set[object], bool] = field(default_factory=lambda: (set(), False))
     taken: bool = False  # acquired by the producer, and not yet released
 
     def overlaps(self, other: _Cell) -> bool:
@@ -65,6 +67,7 @@ class _Machine:
         self.queue: list[tuple[_Cell, int]] = []  # direct copies in flight, with their instructions, oldest first
         self.producer: Iterator[_Event] = iter(())
         self.blocked: _Event | None = None
+        self.staggered = False
 
     def run(self) -> None:
         body = self.function.body
@@ -107,7 +110,7 @@ class _Machine:
             elif op.code in ("add", "mod", "lt") and op.result not in fixed and all(x in known for x in op.operands):
                 if op.code != "mod" or known[op.operands[1]]:
                     known[op.result] = OPERATIONS[op.code](*(known[x] for x in op.operands))
-            elif op.code in ("barrier", "return") or views_of(op):
+            elif op.code in ("barrier", "stagger", "return") or views_of(op):
                 if op.code == "copy" and op.attrs["engine"] == "tma" and not known[op.operands[1]]:
                     continue
                 yield op, [self._locate(view, known, now) for view in views_of(op)]
@@ -127,8 +130,11 @@ class _Machine:
     # Shared memory.
 
     def _do(self, op: Op, cells: list[tuple[_Cell, int]]) -> None:
-        if op.code == "barrier":
-            for cell in self.cells.values():
+        if op.code == "stagger":
+            self.staggered = op.attrs["begins"]
+        for cell in self.cells.values() if op.code in ("barrier", "stagger") else ():
+            cell.older = (cell.written, cell.read) if self.staggered and op.code == "barrier" else (set(), False)
+            if op.code == "barrier":
                 cell.written, cell.read = set(), False
         for cell, trip in cells:
             if op.code in ("write", "copy"):
@@ -142,7 +148,9 @@ class _Machine:
                 self._produce()
             else:
                 self._require(not cell.in_flight, op, cell, "is read before its copy has landed")
-                self._require(not cell.written, op, cell, "is read with no barrier after it was written")
+                self._require(
+                    not (cell.written or cell.older[0]), op, cell, "is read with no barrier after it was written"
+                )
                 self._require(cell.holds == trip, op, cell, "does not hold the tile that is read")
                 cell.read = True
 
@@ -153,8 +161,11 @@ class _Machine:
             cell.read = False
         for other in filter(cell.overlaps, self.cells.values()):
             self._require(not other.in_flight, op, other, "is overwritten while a copy into it is in flight")
-            self._require(not other.read, op, other, "is overwritten with no barrier after it was read")
-            rewritten = other.written if other is not cell else part in other.written
+            self._require(
+                not (other.read or other.older[1]), op, other, "is overwritten with no barrier after it was read"
+            )
+            written = other.written | other.older[0]
+            rewritten = written if other is not cell else part in written
             self._require(not rewritten, op, other, "is overwritten with no barrier after it was written")
             other.holds = None
         cell.holds, cell.in_flight = trip, op.code == "copy"
@@ -167,6 +178,7 @@ class _Machine:
         if op.attrs["engine"] == "tma":
             self._require(cell.in_flight, op, cell, "is waited for, but no copy is on its way")
             cell.in_flight, cell.read = False, True
+            return
         while self.queue and sum(count for _, count in self.queue[1:]) >= op.attrs["pending"]:
             landed, _ = self.queue.pop(0)
             landed.in_flight, landed.written = False, {(0,) * len(landed.buffer.shape)}

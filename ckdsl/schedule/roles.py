@@ -21,7 +21,7 @@ def choose_producer(function: Function, context: Context) -> Function:
     if setting is not None and not setting.value:
         return function
     if obstacle := _obstacle(function, copies):
-        if setting is not None and context.target.engine == "tma" and copies:
+        if setting is not None and context.target.has_tma and copies:
             raise CompileError(f"there can be no producer wave: {obstacle}", setting.span)
         function.notes += [f"there is no producer wave: {obstacle}"] if setting else []
         return function

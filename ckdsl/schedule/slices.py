@@ -11,13 +11,15 @@ from ckdsl.ir.views import cut, is_transpose
 from ckdsl.passes.context import Context
 from ckdsl.passes.placements import root_of
 from ckdsl.passes.reload import can_reload, reload
+from ckdsl.schedule.groups import runs_in_groups
 from ckdsl.schedule.staging import Staging
 
 FRAGMENT_BYTES = 128  # of each lane's registers, for what one step of a dot reads from shared memory
 
 
 def split_dots(function: Function, context: Context) -> Function:
-    return _Splitter(function).run()
+    # Groups out of phase read a whole operand in one phase and multiply it in the next.
+    return _Splitter(function, 4 * FRAGMENT_BYTES if runs_in_groups(context) else FRAGMENT_BYTES).run()
 
 
 def _staging(operand: Value) -> Staging | None:
@@ -26,6 +28,10 @@ def _staging(operand: Value) -> Staging | None:
 
 
 class _Splitter(Rewriter):
+    def __init__(self, source: Function, fragment_bytes: int) -> None:
+        super().__init__(source)
+        self.fragment_bytes = fragment_bytes
+
     def visit(self, op: Op) -> None:
         staging = op.attrs.get("staging")
         # Its slices are staged by the dots that read them, and anything else that uses it gets it in registers.
@@ -60,7 +66,9 @@ class _Splitter(Rewriter):
     def _step(self, dot: Op, stagings: list[Staging | None]) -> int:
         plan, size = dot.attrs["plan"], dot.operands[0].dtype.size
         per_granule = sum(plan.operand(i, plan.granule).size * size for i, staging in enumerate(stagings) if staging)
-        return int(plan.granule * max(1, FRAGMENT_BYTES // per_granule) if per_granule else dot.operands[0].shape[1])
+        return int(
+            plan.granule * max(1, self.fragment_bytes // per_granule) if per_granule else dot.operands[0].shape[1]
+        )
 
     def _slice(self, old: Value, dim: int, start: int, extent: int, staging: Staging | None) -> tuple[Value, int]:
         """A tile that holds this stretch of the operand, and where in the operand that tile starts."""

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from ckdsl.errors import CompileError, Span
-from ckdsl.ir import affine
-from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import slice_origin
 from ckdsl.layout.graph import LayoutGraph
 from ckdsl.layout.planner import fits_in_registers, is_replicated
+from ckdsl.layout.shared import NARROWEST_PANEL_BYTES
 from ckdsl.passes.context import Context
 from ckdsl.passes.placements import dim_in_root, root_of
-from ckdsl.passes.reload import can_reload
-from ckdsl.passes.simplify import is_zero
 from ckdsl.schedule.directives import Placement
+from ckdsl.schedule.engines import Engine, choose_engine
+from ckdsl.targets import TARGETS, Target
 
 MOST_AUTOMATIC_STAGES = 4
-MOST_TMA_AXES = 5
-PANEL_STEP = 16  # a slice that wgmma reads in place starts at a multiple of this
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Staging:
     shared: bool
     inner: int = 0  # the axis that is contiguous in shared memory
     outer: int = 0  # the axis that is contiguous where the tile comes from
-    engine: Literal["direct", "tma"] | None = None  # None: through registers
+    engine: Engine | None = None  # None: through registers
     stages: int = 1
     prefetch: int = 0  # trips by which a load into registers runs ahead
     slices: int = 1
@@ -110,12 +106,12 @@ class _Stager(Rewriter):
 
     def _automatic_stages(self) -> int:
         """As many as fit, for a copy engine that is worth using unasked."""
-        if self.context.thrift or not (self.target.engine == "tma" or self.target.direct_bytes == VECTOR_BYTES):
+        if self.context.thrift or self.target.direct_bytes < VECTOR_BYTES:
             return 1
         sizes = {op: op.result.type.elements * op.result.dtype.size for op in self.readers if not op.blocks}
         streamed = sum(size for op, size in sizes.items() if op.code == "load" and self.graph.loops(op))
         room = self.context.shared_budget(self.source.waves) - (sum(sizes.values()) - streamed)
-        most = MOST_AUTOMATIC_STAGES if self.target.engine == "tma" else 2
+        most = MOST_AUTOMATIC_STAGES if self.target.has_tma else 2
         return max(2, min(most, room // max(streamed, 1)))
 
     def _staging(self, op: Op) -> Staging:
@@ -130,7 +126,8 @@ class _Stager(Rewriter):
         if op in self.readers:
             dot, index = self.readers[op]
             along_k = _dim_in(dot.operands[index], tile, 1 - index)
-            if along_k is not None and not dot.attrs["plan"].instruction.reads_shared:
+            turns = tile.dtype.size == 2 and len(tile.shape) == 2 and _turns_tiles(self.target)
+            if along_k is not None and not turns:
                 inner = along_k
         staging = Staging(name, True, inner, outer)
         return self._as_placed(op, staging, placement) if placement else self._automatic(op, staging)
@@ -139,17 +136,18 @@ class _Stager(Rewriter):
         staging = replace(staging, stages=placement.stages, slices=placement.slices, demanded=placement.span)
         if not placement.asynchronous:
             return staging
-        if (obstacle := self._obstacle(op, staging)) is None:
-            return replace(staging, engine=self.target.engine)
+        engine, obstacle = choose_engine(op, staging.inner, self.context)
+        if engine is not None:
+            return replace(staging, engine=engine)
         self.b.function.notes.append(f"'{staging.name}' is prefetched through registers: {obstacle}")
         return staging if staging.stages > 1 or staging.slices > 1 else replace(staging, prefetch=1, demanded=None)
 
     def _automatic(self, op: Op, staging: Staging) -> Staging:
         if self.context.thrift > 1:
             return replace(staging, slices=2 ** (self.context.thrift - 1))
-        worthwhile = self.target.engine == "tma" or self.target.direct_bytes == VECTOR_BYTES
-        if worthwhile and self._obstacle(op, staging) is None:
-            return replace(staging, engine=self.target.engine, stages=self.stages if self.graph.loops(op) else 1)
+        engine, _ = choose_engine(op, staging.inner, self.context)
+        if engine is not None and self.target.direct_bytes == VECTOR_BYTES:
+            return replace(staging, engine=engine, stages=self.stages if self.graph.loops(op) else 1)
         # A load that no earlier dot can hide is started a trip ahead.
         dot = self.readers[op][0]
         earlier = itertools.takewhile(lambda other: other is not dot, self.followers)
@@ -160,6 +158,9 @@ class _Stager(Rewriter):
         name, span = placement.name, placement.span
         if placement.slices > 1 and op not in self.readers:
             raise CompileError(f"'{name}' cannot be staged in slices, as no dot reads it from shared memory", span)
+        if placement.transposed and not (_turns_tiles(self.target) and op.result.dtype.size == 2):
+            able = " and ".join(target.name for target in TARGETS.values() if _turns_tiles(target))
+            raise CompileError(f"'{name}' cannot be read transposed: only {able} do that, for 16-bit types", span)
         if placement.stages == 1 or placement.slices > 1:
             return
         loops = self.graph.loops(op)
@@ -168,37 +169,10 @@ class _Stager(Rewriter):
         if placement.over not in (None, loop := loops[-1].attrs["name"]):
             raise CompileError(f"'{name}' is made on each trip over '{loop}', so its stages run over that loop", span)
 
-    def _obstacle(self, op: Op, staging: Staging) -> str | None:
-        """Why the target's engine cannot copy this tile."""
-        if self.target.engine is None:
-            return f"{self.target.name} has no copy from global to shared memory"
-        if op.code != "load":
-            return "it is converted or padded on its way to shared memory"
-        if len(op.result.shape) != 2 or not is_zero(op.operands[0]):
-            return "only a load of two axes that fills with zeros can be copied"
-        tensor, indices, dense = op.attrs["tensor"], indices_of(op), self.context.dense_index(op)
-        if any(index.gathers for index in indices):
-            return "it is a gather"
-        if dense is None or sorted((i.dim, i.step) for i in indices if i.dim is not None) != [(0, 1), (1, 1)]:
-            return f"its rows of '{tensor.name}' are not dense and 16-byte aligned"
-        if dense.dim != staging.inner:
-            return "it is transposed on its way to shared memory"
-        if not can_reload(op):
-            return f"the kernel also writes '{tensor.name}'"
-        if self.target.engine == "direct":
-            if not affine.at_most(dense.lo, dense.offset):
-                return "its rows may start outside the tensor"
-            aligned = self.context.vector_width(op) * tensor.dtype.size % self.target.direct_bytes == 0
-            return (
-                None if aligned else f"its rows do not start and end at multiples of {self.target.direct_bytes} bytes"
-            )
-        if affine.divisor(dense.offset, self.context.size_divisors) * tensor.dtype.size % VECTOR_BYTES:
-            return "its rows do not start at multiples of 16 bytes"
-        if len(indices) > MOST_TMA_AXES:
-            return f"'{tensor.name}' has more than {MOST_TMA_AXES} axes"
-        if not all(map(affine.spans_axis, indices, tensor.shape)):
-            return f"TMA clips only at the ends of '{tensor.name}', not at those of a view"
-        return None
+
+def _turns_tiles(target: Target) -> bool:
+    """Whether a dot can take a 16-bit operand from shared memory whichever of its axes is contiguous."""
+    return target.transposing_reads or any(unit.reads_shared for unit in target.instructions)
 
 
 def _origin(op: Op) -> Op:
@@ -214,7 +188,7 @@ def _readable_root(operand: Value, dot: Op) -> Value:
     if not dot.attrs["plan"].instruction.reads_shared:
         return root
     while value is not root and len(value.op.operands[0].shape) == 2:
-        if any(start % PANEL_STEP for start in slice_origin(value.op) or ()):
+        if any(start * value.dtype.size % NARROWEST_PANEL_BYTES for start in slice_origin(value.op) or ()):
             break
         value = value.op.operands[0]
     return value

@@ -22,14 +22,19 @@ def count_waits(function: Function, context: Context) -> Function:
 
 
 class _Barriers(Dataflow):
-    """Facts are the accesses since the last barrier. One goes in just before an access that conflicts with them."""
+    """Facts are the accesses that are not yet ordered, each with the barriers that have followed it. Barriers go in
+    just before an access that conflicts with one."""
+
+    enough = 1  # barriers, to order two accesses
 
     def step(self, op: Op, facts: Facts, block: Block) -> Facts:
-        if op.code == "barrier":
-            return {} if op.attrs["tensors"] else {key: 0 for key in facts if isinstance(key[0], str)}
+        if op.code == "stagger":
+            self.enough = 2 if op.attrs["begins"] else 1
+        elif op.code == "barrier":
+            facts = {key: age + (op.attrs["tensors"] or isinstance(key[0], Stage)) for key, age in facts.items()}
+        facts = {key: age for key, age in facts.items() if age < self.enough}
         starts, leaves = _accesses(op)
-        conflicts = [new[0] for new in starts for old in facts if _conflict(old, new)]
-        if conflicts:
+        while conflicts := [new[0] for new in starts for old in facts if _conflict(old, new)]:
             barrier = Op("barrier", [], {"tensors": any(isinstance(subject, str) for subject in conflicts)}, op.span)
             block.ops.insert(block.ops.index(op), barrier)
             facts = self.step(barrier, facts, block)

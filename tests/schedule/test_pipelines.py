@@ -9,7 +9,7 @@ import ckdsl
 from ckdsl import compiler
 from support import F16, F32, ROOT, assert_close, normal, on, poisoned, reference_attention, wide
 
-ALGORITHM = (ROOT / "kernels" / "attention.ckd").read_text().split("\nschedule ")[0]
+ALGORITHM = (ROOT / "examples" / "attention.ckd").read_text().split("\nschedule ")[0]
 
 
 def scheduled(*lines):
@@ -73,7 +73,7 @@ def test_addresses_that_a_loop_carries_run_ahead(arch):
 
 def loads_in_flight_under_matrix_work(schedule):
     """For the direct loads in the main loop: the matrix instructions that issue before a wait retires them."""
-    kernel = ckdsl.load(ROOT / "kernels" / "attention.ckd")["attention"].compile(arch="gfx942", schedule=schedule)
+    kernel = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"].compile(arch="gfx942", schedule=schedule)
     lines = compiler.disassemble(kernel.build).splitlines()
     first_matrix = next(number for number, line in enumerate(lines) if "v_mfma" in line)
     direct = [
@@ -97,7 +97,7 @@ def test_qr_async_keeps_loads_in_flight_across_both_products():
 @pytest.mark.parametrize("schedule", [None, "qr", "qr_async"])
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
 def test_only_loaded_tiles_pass_through_shared_memory_and_nothing_spills(arch, schedule):
-    kernel = ckdsl.load(ROOT / "kernels" / "attention.ckd")["attention"].compile(arch=arch, schedule=schedule)
+    kernel = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"].compile(arch=arch, schedule=schedule)
     lowered = compiler.lower(kernel.function, kernel.schedule, arch, kernel.variant)
     assert {"kt", "vt"} <= {buffer.name for buffer in lowered.buffers()} <= {"qt", "kt", "vt"}
     assert kernel.resources.spilled_bytes == 0

@@ -1,0 +1,63 @@
+"""Runs two groups of waves out of phase: while one reads its operands from shared memory, the other multiplies.
+
+Barriers part a loop's phases. One group passes an extra barrier before the loop and the other one after it, so inside
+it they meet at different barriers, and an access is ordered after another only across two of them.
+"""
+
+from __future__ import annotations
+
+from ckdsl.errors import CompileError
+from ckdsl.ir.nodes import Block, Function, Op
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.passes.context import Context
+
+
+def runs_in_groups(context: Context) -> bool:
+    return context.schedule.groups is not None and context.schedule.groups.value > 1
+
+
+def is_phased(loop: Op) -> bool:
+    """Whether it is an innermost loop of dots that runs to its end."""
+    inside = {op.code for block in loop.blocks for op in block.walk()}
+    return loop.code == "for" and "dot" in inside and not inside & {"for", "return"}
+
+
+def stagger_groups(function: Function, context: Context) -> Function:
+    setting = context.schedule.groups
+    if setting is None or not runs_in_groups(context):
+        return function
+    if context.target.vendor != "amd":
+        raise CompileError(
+            f"wave groups run out of phase on AMD targets only, not on {context.target.name}", setting.span
+        )
+    if function.waves % 2 or not any(map(is_phased, function.body.walk())):
+        raise CompileError("two groups need an even number of waves, and a loop with a dot", setting.span)
+    for block in [function.body, *(block for op in function.body.walk() for block in op.blocks)]:
+        for loop in [op for op in block.ops if is_phased(op)]:
+            _part_phases(loop.blocks[0])
+            position = block.ops.index(loop)
+            block.ops[position : position + 1] = [_barrier(loop), _stagger(loop, True), loop, _stagger(loop, False)]
+    return function
+
+
+def _barrier(before: Op) -> Op:
+    return Op("barrier", [], {"tensors": False, "phase": True}, before.span)
+
+
+def _stagger(loop: Op, begins: bool) -> Op:
+    return Op("stagger", [], {"begins": begins}, loop.span)
+
+
+def _part_phases(body: Block) -> None:
+    for dot in [op for op in body.ops if op.code == "dot"]:
+        end = start = body.ops.index(dot)
+        while start and _prepares(body.ops[start - 1]):
+            start -= 1
+        if any(op.code == "read" for op in body.ops[start:end]):
+            body.ops.insert(end, _barrier(dot))
+            body.ops.insert(start, _barrier(dot))
+
+
+def _prepares(op: Op) -> bool:
+    moves = op.code in ("view", "const", "param", "arange", "read", "permute", "broadcast", "copy")
+    return moves or (is_elementwise(op) and not op.result.dtype.is_float)
