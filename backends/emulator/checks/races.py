@@ -39,6 +39,7 @@ class Access:
     address: int
     issued: Array  # barriers signalled before it began
     finished: Array  # barriers signalled before it finished: NEVER until then, and -1 for waves that took no part
+    unsettled: int  # a bit for each workgroup in which some wave is not yet safely after it
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class _Touch:
     """The cells that the active lanes of an instruction touch."""
 
     mode: Mode
+    workgroups: int  # a bit for each
     owners: Array  # each lane's batch row
     cells: Array  # each lane's first cell
     width: int  # cells for each lane
@@ -109,8 +111,15 @@ class RaceDetector:
     def forget_settled(self) -> None:
         passed = self._barriers.passed_by_all()
         for accesses in (self._open_reads, self._open_writes):
-            for serial in [serial for serial, access in accesses.items() if (access.finished < passed).all()]:
-                del accesses[serial]
+            for serial, access in list(accesses.items()):
+                access.unsettled = self._workgroups_with(access.finished >= passed)
+                if not access.unsettled:
+                    del accesses[serial]
+
+    def _workgroups_with(self, waves: Array) -> int:
+        """A bit for each workgroup that has one of the flagged waves."""
+        flags = waves.reshape(-1, self._waves).any(axis=1)
+        return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
     def _forget_overwritten(self) -> None:
         """Without barriers nothing settles, but an access that no cell remembers can go too."""
@@ -125,7 +134,10 @@ class RaceDetector:
             self._last_write = np.repeat(self._last_write, self._cell_bytes // needed)
             self._last_reads = np.repeat(self._last_reads, self._cell_bytes // needed)
             self._cell_bytes = needed
-        return _Touch(mode, owners, offsets >> (self._cell_bytes.bit_length() - 1), size // self._cell_bytes)
+        waves = np.zeros(len(self._place), np.bool_)
+        waves[owners] = True
+        cells = offsets >> (self._cell_bytes.bit_length() - 1)
+        return _Touch(mode, self._workgroups_with(waves), owners, cells, size // self._cell_bytes)
 
     def _begin(self, touch: _Touch, accesses: dict[int, Access]) -> Array:
         finished = np.full(len(self._place), -1)
@@ -133,7 +145,8 @@ class RaceDetector:
         if len(accesses) >= self._most_open:
             self._forget_overwritten()
         self._serial += 1
-        access = Access(touch.mode, self._reporter.address, self._barriers.signalled.copy(), finished)
+        issued = self._barriers.signalled.copy()
+        access = Access(touch.mode, self._reporter.address, issued, finished, touch.workgroups)
         accesses[self._serial] = access
         self._begun.append(access)
         tickets = (self._place + (self._serial << _WAVE_BITS)).astype(np.int32)
@@ -152,23 +165,24 @@ class RaceDetector:
         accesses: dict[int, Access],
         differs: Callable[[], Array] | None = None,
     ) -> None:
-        if not accesses:
+        # Accesses may be open only for the sake of workgroups that are elsewhere in the program.
+        oldest = next((serial for serial, access in accesses.items() if access.unsettled & touch.workgroups), None)
+        if oldest is None:
             return
         tickets = _get(table[start:], touch.cells, touch.width)
-        oldest = next(iter(accesses)) << _WAVE_BITS
-        if tickets.max() < oldest:
+        if tickets.max() >> _WAVE_BITS < oldest:
             return
-        suspect = tickets >= oldest
-        if differs is not None:
-            suspect &= differs().reshape(*tickets.shape, -1).any(axis=2)
-        lanes, parts = np.nonzero(suspect)
-        tickets = tickets[lanes, parts]
         serials = tickets >> _WAVE_BITS
-        for serial in np.unique(serials).tolist():
-            if serial in accesses:
-                chosen = serials == serial
-                cells = touch.cells[lanes[chosen]] + parts[chosen]
-                self._judge(touch.mode, touch.owners[lanes[chosen]], cells, accesses[serial], tickets[chosen])
+        present = np.flatnonzero(np.bincount(serials[serials >= oldest] - oldest)) + oldest
+        for serial in present.tolist():
+            access = accesses.get(serial)
+            if access is None or not access.unsettled & touch.workgroups:
+                continue
+            met = serials == serial
+            if differs is not None:
+                met &= differs().reshape(*met.shape, -1).any(axis=2)
+            lanes, parts = np.divmod(np.flatnonzero(met), touch.width)
+            self._judge(touch.mode, touch.owners[lanes], touch.cells[lanes] + parts, access, tickets[lanes, parts])
 
     def _judge(self, mode: Mode, rows: Array, cells: Array, earlier: Access, tickets: Array) -> None:
         if mode is earlier.mode is Mode.ATOMIC:

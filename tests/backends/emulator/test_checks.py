@@ -29,6 +29,20 @@ KERNEL exchange(const f32* in, f32* out, i32 barriers) {
     out[i] += shared[i];
 }
 
+// Workgroups leave the loop at different times, and one of them skips a barrier on its last trip.
+KERNEL stagger(f32* out, i32 careless) {
+    __shared__ f32 shared[256];
+    f32 x = threadIdx.x;
+#pragma nounroll
+    for (int trip = blockIdx.x; trip >= 0; --trip) {
+        __syncthreads();
+        shared[threadIdx.x] = x; FENCE;
+        if (trip > 0 || blockIdx.x != careless) __syncthreads();
+        x = shared[255 - threadIdx.x] + 1;
+    }
+    out[THREAD] = x;
+}
+
 KERNEL collide(f32* out, f32 step) {
     __shared__ f32 shared[32];
     shared[THREAD % 32] = THREAD % 32 + step * (THREAD / 64);
@@ -166,6 +180,16 @@ def test_each_barrier_of_an_exchange_is_needed(arch):
     for barriers, words in ((6, "read .* write"), (5, "write .* read"), (3, "write .* write")):
         with pytest.raises(Fault, match=f"LDS race: this {words}, with no barrier"):
             run(arch, "exchange", X, out, barriers)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_a_race_in_one_workgroup_of_a_batch_that_has_parted(arch):
+    out = poisoned((4, 256), np.float32)
+    run(arch, "stagger", out, -1, groups=4)
+    np.testing.assert_array_equal(out[:, 0], [256, 2, 258, 4])
+    for careless in range(4):
+        fault = fault_of(arch, "stagger", out, careless, groups=4)
+        assert (fault.kind, fault.workgroup) == (Kind.LDS_RACE, (careless, 0, 0))
 
 
 @pytest.mark.parametrize("arch", ARCHES)

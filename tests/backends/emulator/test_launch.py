@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ckdsl.backends.emulator import CodeObject, launch
+from ckdsl.backends.emulator.global_memory import Allocation
 from ckdsl.errors import ArgumentError
 
 from .building import ARCHES, hip, lanes_of, poisoned
@@ -65,6 +66,18 @@ def test_arrays_of_any_strides_are_used_in_place():
         strided(source, backing[::-2], 128)
         np.testing.assert_array_equal(backing[::-2], source)
         assert not backing[::2].any()
+
+
+def test_the_writable_bytes_of_a_view_are_exactly_its_elements():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        backing = np.zeros((4, 6, 8), np.uint16)
+        steps = rng.choice([1, 1, 2, -1, -2], 3)
+        view = backing[tuple(slice(rng.integers(3), rng.integers(3, 9)) for _ in range(3))]
+        view = view[tuple(slice(None, None, step) for step in steps)].transpose(rng.permutation(3))
+        view[...] = 0x0101
+        covered = Allocation("view", view).covers(backing.ctypes.data + np.arange(backing.nbytes))
+        np.testing.assert_array_equal(covered, backing.view(np.uint8).ravel())
 
 
 def test_arguments_may_overlap():
