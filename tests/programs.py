@@ -255,6 +255,8 @@ class Program:
         expected, got = self.run("cpu"), self.run(arch)
         # A last-place difference before a cast can become a whole step of the narrow type after it.
         bound = {"f16": 2e-3, "bf16": 2e-2}.get(self.operand, 1e-4) if self.rounds else 1e-4
+        if arch == "sm_90" and self.operand in ("e4m3", "e5m2"):
+            bound = 2e-3  # wgmma keeps about 14 bits while it sums one fp8 product
         for name in got or ():
             error = np.abs(got[name] - expected[name]).max() / max(1, np.abs(expected[name]).max())
             assert error < bound, f"{name} differs by {error} on {arch}:\n{self.source}"

@@ -10,7 +10,8 @@ from ckdsl.ir.variants import Variant
 from ckdsl.runtime.plan import LaunchPlan, Resources
 from ckdsl.targets import Target
 
-FLAGS: tuple[str, ...] = ()
+# With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
+FLAGS = {"gfx1100": ("-Xclang", "-target-feature", "-Xclang", "-real-true16")}
 
 
 def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchPlan]:
@@ -20,7 +21,7 @@ def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, La
 
 
 def _compile(source: str, plan: LaunchPlan, target: Target) -> tuple[bytes, Resources]:
-    binary = find_toolchain().compile(source, target.name, flags=FLAGS)
+    binary = find_toolchain().compile(source, target.name, flags=FLAGS.get(target.name, ()))
     kernel = CodeObject(binary).kernels[plan.symbol]
     waves = plan.threads // target.lanes
     return binary, Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, plan.dynamic_shared_bytes, waves)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ckdsl.backends.ck.backend import FLAGS
 from ckdsl.backends.ck.distribution import distribution, one_vector
 from ckdsl.backends.ck.toolchain import PRELUDE
 from ckdsl.backends.cxx import prelude
@@ -51,7 +52,8 @@ class CkEmitter(Emitter):
         self.layouts: dict[Layout, str] = {}
 
     def header(self) -> str:
-        return PRELUDE
+        flags = FLAGS.get(self.target.name)
+        return (f"// Build it with {' '.join(flags)}\n" if flags else "") + PRELUDE
 
     def launch_bounds(self) -> str:
         return f"{self.threads}, {2 if peak_registers(self.function) <= SHARED_SIMD_REGISTERS else 1}"

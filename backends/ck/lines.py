@@ -17,7 +17,7 @@ from ckdsl.runtime.plan import Build
 def source_line(build: Build, address: int) -> Span | None:
     """Line tables slow every build down, so this builds the kernel again with them. They do not change its code."""
     toolchain = find_toolchain()
-    traced = toolchain.compile(build.source, build.arch, flags=[*FLAGS, "-gline-tables-only"])
+    traced = toolchain.compile(build.source, build.arch, flags=[*FLAGS.get(build.arch, ()), "-gline-tables-only"])
     entries = [CodeObject(binary).kernels[build.plan.symbol].descriptor.entry for binary in (build.binary, traced)]
     with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
         path = Path(folder, "kernel.co")

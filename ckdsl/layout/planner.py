@@ -158,7 +158,8 @@ def _meetings(dots: list[Op], graph: LayoutGraph, waves: int) -> Iterator[_Meeti
             if common := [value for value in ours if value in theirs and value not in graph.free]:
                 tile = max(common, key=lambda value: value.type.elements)
                 cycles = 2 * BARRIER_CYCLES + 8 * tile.type.elements / waves / SHARED_BYTES_PER_CYCLE
-                weight = min(graph.weight(first), graph.weight(second))
+                # Two results meet in several small tiles, such as a running maximum and what follows from it.
+                weight = min(graph.weight(first), graph.weight(second)) * (4 if index == 2 else 1)
                 yield _Meeting(_Port(first, 2, ours[tile]), _Port(second, index, theirs[tile]), weight * cycles)
 
 

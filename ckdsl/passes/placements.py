@@ -23,7 +23,7 @@ def attach_placements(function: Function, context: Context) -> Function:
             if placement.split is not None and (
                 root is not value or root.op.blocks or placement.split >= len(root.shape)
             ):
-                message = f"'{placement.name}' must come straight from a dot or from arithmetic, and have that axis, to be split"
+                message = f"to be split, '{placement.name}' must be a computed tile with an axis {placement.split}"
                 raise CompileError(message, placement.span)
             if root.op.blocks:
                 if placement.space == "shared" or placement.stages > 1:

@@ -72,7 +72,7 @@ class _Stager(Rewriter):
                 self.placements.pop(origin, None)
         self.stagings = {op: self._staging(op) for op in {**self.placements, **self.readers} if not op.blocks}
         for op, origin in origins.items():
-            if op in self.stagings and self.stagings[op].prefetch and origin.code == "load":
+            if op in self.stagings and origin.code == "load":
                 self.stagings.setdefault(origin, replace(self.stagings[op], shared=False))
 
     def visit(self, op: Op) -> None:
