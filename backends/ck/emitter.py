@@ -146,6 +146,12 @@ class CkEmitter(Emitter):
     def op_stagger(self, op: Op) -> None:
         self.out.line(f"if (wave {'>=' if op.attrs['begins'] else '<'} {self.function.waves // 2}) end_phase();")
 
+    def op_dot(self, op: Op) -> None:
+        super().op_dot(op)
+        if (unit := op.attrs["plan"].instruction).kind == "wmma":
+            first = self.element(op.result, f"r * {unit.c.size}")
+            self.out.line(f"FOR(r, {op.result.spread.size // unit.c.size}) keep_here({first});")
+
     def matrix_call(self, op: Op) -> str:
         unit = op.attrs["plan"].instruction
         return f"warp_gemm<{_OPERANDS.get(unit.dtype.name, c_type(unit.dtype))}, {unit.m}, {unit.n}, {unit.k}>"

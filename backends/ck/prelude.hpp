@@ -151,13 +151,18 @@ struct Stretch {
   }
 };
 
+// CK's buffers move signed bytes on every target, but not unsigned ones.
+template <class T> DEV T* known_to_ck(T* pointer) { return pointer; }
+DEV int8_t* known_to_ck(u8* pointer) { return reinterpret_cast<int8_t*>(pointer); }
+DEV const int8_t* known_to_ck(const u8* pointer) { return reinterpret_cast<const int8_t*>(pointer); }
+
 // A tile window on dense rows. The buffer's bounds drop the rows that are outside; columns need a check of their own.
 template <class Layout, int Width, bool ChecksColumns, class T>
 DEV auto window(T* origin, bool inside, Stretch rows, i64 stride, Stretch columns) {
   using namespace ck_tile;
   const int size = inside && rows.count > 0 && columns.count > 0 ? (rows.count - 1) * int(stride) + columns.count : 0;
   // LLVM may clamp with a vector instruction, and would then loop over the lanes to use the result in a descriptor.
-  T* const first = origin + rows.first * stride + columns.first;
+  auto* const first = known_to_ck(origin + rows.first * stride + columns.first);
   const auto buffer = make_buffer_view<address_space_enum::global>(uniform(first), uniform(size));
   const auto dense = make_naive_tensor_descriptor(make_tuple(rows.count, columns.count),
                                                   make_tuple(int(stride), number<1>{}), number<Width>{}, number<1>{});
@@ -185,7 +190,7 @@ template <int Step, class T, class Window> DEV void load_window(T* to, const Win
 }
 
 template <int Step, class T, class Window> DEV void store_window(const T* from, Window window) {
-  auto piece = ck_tile::make_static_distributed_tensor<T>(window.get_tile_distribution());
+  auto piece = ck_tile::make_static_distributed_tensor<typename Window::DataType>(window.get_tile_distribution());
   FOR(i, piece.get_thread_buffer_size()) piece.get_thread_buffer()(i) = from[i * Step];
   ck_tile::store_tile(window, piece);
 }
@@ -194,7 +199,8 @@ template <int Step, class T, class Window> DEV void store_window(const T* from, 
 template <class T, class Window> DEV void copy_window(T* first, const Window& window) {
   using namespace ck_tile;
   const auto one = make_tuple(number<1>{}, number<1>{});
-  const auto landing = make_naive_tensor_view<address_space_enum::lds>(first, one, make_tuple(number<0>{}, number<0>{}));
+  const auto none = make_tuple(number<0>{}, number<0>{});
+  const auto landing = make_naive_tensor_view<address_space_enum::lds>(known_to_ck(first), one, none);
   async_load_tile(make_tile_window(landing, one, {0, 0}), window);
 }
 
@@ -223,6 +229,9 @@ DEV void end_phase() {
   ck_tile::block_sync_lds();
   __builtin_amdgcn_sched_barrier(0);
 }
+
+// Emits nothing. LLVM 21 does not know that WMMA needs every lane, and would sink it into a branch that stores its result.
+DEV void keep_here(float x) { asm volatile("" ::"v"(x)); }
 
 template <class Operand, int M, int N, int K, class T> DEV void warp_gemm(float* c, const T* a, const T* b) {
   using Gemm = ck_tile::WarpGemmDispatcher<Operand, Operand, float, M, N, K, false>;

@@ -56,9 +56,10 @@ template <int Fraction, int Bias, int Largest, bool Fnuz> struct Fp8 {
   static constexpr int shift = 23 - Fraction;
   static DEV float decode(fp8 x) {
     const u32 code = x & 0x7f, sign = u32(x & 0x80) << 24;
-    if (Fnuz ? x == 0x80 : code > Largest) return float_bits(Fraction == 2 && code == 0x7c ? sign | 0x7f800000 : 0x7fc00000);
-    const float tiny = float(code) * float_bits((128 - Bias - Fraction) << 23);
-    return float_bits(sign | (code >> Fraction ? (code << shift) + ((127 - Bias) << 23) : reinterpret<u32>(tiny)));
+    const u32 special = Fraction == 2 && !Fnuz && code == 0x7c ? 0x7f800000 : 0x7fc00000;
+    const u32 tiny = reinterpret<u32>(float(code) * float_bits((128 - Bias - Fraction) << 23));
+    const u32 normal = (code << shift) + ((127 - Bias) << 23), finite = code >> Fraction ? normal : tiny;
+    return float_bits(sign | ((Fnuz ? x == 0x80 : code > Largest) ? special : finite));
   }
   static DEV fp8 encode(float x) {
     if (x != x) return Fnuz ? 0x80 : 0x7f;

@@ -11,18 +11,22 @@ import click
 
 from ckdsl.backends.ck.toolchain import find_toolchain, installed_toolchain
 from ckdsl.backends.cuda.nvrtc import nvrtc_identity
-from ckdsl.cli import verbose
+from ckdsl.cli import selftest, verbose
 from ckdsl.cli.cache import summary
-from ckdsl.errors import Error
+from ckdsl.errors import CompilerBug, Error
+from ckdsl.runtime import devices
 from ckdsl.runtime.driver import find_gpu, require_gpu
+from ckdsl.targets import TARGETS
 
 PACKAGES = ("ckdsl", "numpy", "ml_dtypes", "lark", "networkx", "cuda-bindings", "hip-python")
 
 
 @click.command("doctor")
 @click.option("--install", is_flag=True, help="Set up the AMD toolchain now, and not at the first build.")
+@click.option("--selftest", "tests", is_flag=True, help="Also run the conformance kernels on the GPU, and report.")
+@click.option("--arch", type=click.Choice(list(TARGETS)), help="The target to test. By default, that of the GPU.")
 @verbose
-def command(install: bool) -> None:
+def command(install: bool, tests: bool, arch: str | None) -> None:
     """Show the versions, toolchains, cache and GPUs that ckdsl finds."""
     if install:
         find_toolchain()
@@ -40,6 +44,24 @@ def command(install: bool) -> None:
         except Error as error:
             lines = str(error).splitlines()
         click.echo("".join(f"  {line}\n" for line in lines), nl=False)
+    if tests and not _selftest(arch):
+        raise SystemExit(1)
+
+
+def _selftest(arch: str | None) -> bool:
+    gpu = find_gpu()
+    arch = devices.choose_arch(arch, "gpu" if gpu else "emulator")
+    click.echo(f"Self-test on {devices.describe_device(devices.choose_device(arch, 'auto'), arch)}")
+    passed = 0
+    for name in selftest.CASES:
+        try:
+            problem = selftest.failure(name, arch)
+        except (Error, CompilerBug) as error:
+            problem = " ".join(str(error).split())
+        passed += problem is None
+        click.echo(f"  {name:<14} {f'FAILED: {problem}' if problem else 'ok'}")
+    click.echo(f"  {passed} of {len(selftest.CASES)} passed")
+    return passed == len(selftest.CASES)
 
 
 def _versions() -> dict[str, str]:

@@ -145,7 +145,7 @@ def identity(combine: str, dtype: DType) -> Number:
     if combine in ("maximum", "minimum"):
         limits = np.iinfo(dtype.numpy)
         return int(limits.min if combine == "maximum" else limits.max)
-    return combine == "and"
+    return int(combine == "and")
 
 
 def compute(code: str, operands: list[Any], to: DType) -> Any:

@@ -1,0 +1,112 @@
+"""Deletes each wait and barrier of a pipelined kernel in turn.
+
+No deletion changes the emulated numbers. Two checkers that share nothing must agree on which ones matter: the race
+check on the scheduled IR, and the emulator on the binary.
+"""
+
+import pytest
+
+import ckdsl
+from ckdsl import compiler
+from ckdsl.backends import emulator
+from ckdsl.runtime import cache
+from ckdsl.schedule.races import Race, check_races
+from support import F16, ROOT, normal, on
+
+# The store turns its tile in the bytes that the loop's buffers had, so even the wait after the loop matters.
+PRODUCT = """
+kernel product(a: f16[64, K], b: f16[64, K]) -> (c: f16[32, 128]):
+    acc = zeros([64, 64], f32)
+    for k in range(0, K, 64):
+        at, bt = a[:, k:k + 64], b[:, k:k + 64]
+        acc += dot(at, bt.T)
+    c[:] = reshape(f16(acc).T, [32, 128])
+
+schedule deep for product:
+    at, bt in shared, async, stages 3
+schedule staggered for product extends deep:
+    groups 2
+schedule sliced for product:
+    at, bt in shared, async, slices 2
+"""
+
+
+def run(schedule, arch):
+    if schedule.startswith("qr"):
+        q, k, v = normal(0, F16, (1, 1, 128, 64), (1, 1, 150, 64), (1, 1, 150, 64))
+        kernel = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"]
+        return kernel(q, k, v, 0.125, BN=32, schedule=schedule, arch=arch, device="emulator")
+    return ckdsl.loads(PRODUCT)["product"](
+        *normal(0, F16, (64, 320), (64, 320)), schedule=schedule, arch=arch, device="emulator"
+    )
+
+
+def synchronisation(function):
+    blocks = [function.body, *(block for op in function.body.walk() for block in op.blocks)]
+    return [(block, op) for block in blocks for op in block.ops if op.code in ("wait", "barrier", "stagger")]
+
+
+class Mutator:
+    def __init__(self, monkeypatch):
+        self.lower, self.victim, self.count, self.matters = compiler.lower, None, None, False
+        monkeypatch.setattr(compiler, "lower", self.lower_and_delete)
+        monkeypatch.setattr(compiler, "locator", lambda build: lambda address: None)
+        monkeypatch.setattr(cache, "get_or_build", lambda key, build: build())
+
+    def lower_and_delete(self, *arguments):
+        function = self.lower(*arguments)
+        places = synchronisation(function)
+        self.count = len(places)
+        if self.victim is not None:
+            block, self.op = places[self.victim]
+            block.ops.remove(self.op)
+            try:
+                check_races(function)
+                self.matters = self.op.code == "stagger"  # the groups then pass unequal numbers of barriers
+            except Race as race:
+                self.matters = "when the kernel ends" not in str(race)  # a wave's end waits for its loads
+        return function
+
+
+@on("gfx942")
+@pytest.mark.parametrize(
+    "schedule", ["qr_async", "deep", *(pytest.param(s, marks=pytest.mark.slow) for s in ("qr", "sliced", "staggered"))]
+)
+def test_the_emulator_catches_each_deletion_that_matters(monkeypatch, arch, schedule):
+    mutator, verdicts = Mutator(monkeypatch), []
+    run(schedule, arch)
+    for mutator.victim in range(mutator.count):
+        try:
+            run(schedule, arch)
+            caught = False
+        except emulator.Fault:
+            caught = True
+        verdicts.append((mutator.op, mutator.matters, caught))
+    assert sum(matters for _, matters, _ in verdicts) >= 2
+    assert [op for op, matters, caught in verdicts if matters != caught] == []
+
+
+def test_a_report_names_the_line(monkeypatch):
+    locator = compiler.locator
+    mutator = Mutator(monkeypatch)
+    monkeypatch.setattr(compiler, "locator", locator)
+    mutator.victim = -1  # the barrier in the loop
+    with pytest.raises(ckdsl.KernelError, match=r"(?s)^<string>:\d+:\d+: .*\| +(acc \+= dot|at, bt =|c\[:\] =)"):
+        run("deep", "gfx942")
+
+
+@pytest.mark.parametrize(
+    "lines", ["at, bt in shared, async, stages 3", "at, bt in shared, async, stages 2\n    producer off"]
+)
+def test_the_race_check_catches_each_deletion_on_hopper(lines):
+    kernel = ckdsl.loads(f"{PRODUCT}schedule default for product:\n    {lines}")["product"].specialize(arch="sm_90")
+    function = compiler.lower(kernel.function, kernel.schedule, "sm_90", kernel.variant)
+    blocks = [function.body, *(block for op in function.body.walk() for block in op.blocks)]
+    places = [(b, op) for b in blocks for op in b.ops if op.code in ("wait", "barrier", "acquire", "release")]
+    assert len(places) >= 5
+    for block, op in places:
+        position = block.ops.index(op)
+        block.ops.remove(op)
+        with pytest.raises(Race):
+            check_races(function)
+        block.ops.insert(position, op)
