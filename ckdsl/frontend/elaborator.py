@@ -63,8 +63,7 @@ class Elaborator(Executor):
 
     def elaborate(self, kernel: syntax.Kernel) -> Function:
         with self.depth_checked(kernel.span):
-            declared = [parameter for parameter in kernel.parameters if not self._is_left_out(parameter, "")]
-            declared += [output for output in kernel.outputs if self._is_wanted(output)]
+            declared = [parameter for parameter in [*kernel.parameters, *kernel.outputs] if self._exists(parameter)]
             for parameter in [*kernel.parameters, *kernel.outputs]:
                 self.scope.variables[parameter.name] = None
             self._declare(declared, "", kernel.outputs)
@@ -79,8 +78,10 @@ class Elaborator(Executor):
     def _is_left_out(self, parameter: syntax.Parameter, prefix: str) -> bool:
         return is_optional(parameter) and not {parameter.name, prefix + parameter.name} & set(self._present)
 
-    def _is_wanted(self, output: syntax.Parameter) -> bool:
-        return output.condition is None or bool(self._signature_constant(output.condition, "an output's condition"))
+    def _exists(self, parameter: syntax.Parameter) -> bool:
+        if parameter.condition is None:
+            return not self._is_left_out(parameter, "")
+        return bool(self._signature_constant(parameter.condition, f"the condition of '{parameter.name}'"))
 
     def _signature_constant(self, node: syntax.Node, what: str) -> Object:
         """Evaluates a constant that may ask which optional arguments were passed."""

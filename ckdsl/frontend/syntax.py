@@ -190,7 +190,7 @@ class Parameter(Node):
     default: Node | None = None  # of an output, its fill
     inout: bool = False
     keyword_only: bool = False
-    condition: Node | None = None  # outputs only
+    condition: Node | None = None  # a constant, without which a kernel has no such parameter
 
 
 @dataclass(eq=False)

@@ -102,6 +102,9 @@ class TreeReader:
 
     def function(self, _: Span, token: Token, parameters: list[Parameter], body: list[Node]) -> Node:
         _check_distinct(parameters)
+        for parameter in parameters:
+            if parameter.condition:
+                raise CompileError("only a kernel's parameter can have a condition", parameter.condition.span)
         name = self._name(token)
         return syntax.Definition(name.span, name.name, parameters, body)
 
@@ -122,6 +125,13 @@ class TreeReader:
             result.dtype, result.dimensions = annotation.base, annotation.indices
         elif inout:
             raise CompileError(f"only a tensor can be 'inout'; one with no axes is written '{name}: f32[]'", span)
+        return result
+
+    def conditional_parameter(
+        self, span: Span, inout: Token | None, name: Token, annotation: Node, condition: Node
+    ) -> Parameter:
+        result = self.parameter(span, inout, name, annotation, None)
+        result.condition = condition
         return result
 
     def output(self, span: Span, name: Token, annotation: Node, fill: Node | None, condition: Node | None) -> Parameter:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -32,6 +32,8 @@ class Array:
 
 def describe(obj: object, stream: int = 0) -> Array:
     """Describes `obj` in place, for use on `stream`: nothing is copied, and the host does not wait."""
+    if isinstance(obj, Array):
+        return obj
     if isinstance(obj, np.ndarray | np.generic):
         array = _describe_numpy(np.asarray(obj))
     elif _is_plain_torch(obj, stream):
@@ -43,6 +45,10 @@ def describe(obj: object, stream: int = 0) -> Array:
     if array.address % array.dtype.alignment and 0 not in array.shape:
         raise ArgumentError(f"its {array.dtype} data is not aligned to {array.dtype.alignment} bytes; pass a copy")
     return array
+
+
+def is_array(obj: object) -> bool:
+    return hasattr(obj, "__dlpack__") or isinstance(obj, Array)
 
 
 def as_numpy(array: Array) -> np.ndarray:
@@ -61,6 +67,14 @@ def current_stream(obj: Any) -> int:
         return int(torch._C._cuda_getCurrentRawStream(obj.get_device())) if obj.is_cuda else 0
     if cupy := _library_of(obj, "cupy", "ndarray"):
         return int(cupy.cuda.get_current_stream(obj.device.id).ptr)
+    return 0
+
+
+def stream_of(objects: Iterable[object]) -> int:
+    """The current stream of the first array that is on a GPU."""
+    for obj in objects:
+        if not isinstance(obj, np.ndarray) and not getattr(obj, "is_cpu", False):
+            return current_stream(obj)
     return 0
 
 
@@ -115,7 +129,7 @@ class DeviceArray:
         # numpy makes the capsule, never touching the data, and we correct its device and type. Its deleter is
         # written in C, and so is safe on any thread and at exit, where a ctypes callback is not.
         memory = self._memory
-        array = Array(self.dtype, self.shape, _c_strides(self.shape), memory.address, None, True, memory)
+        array = Array(self.dtype, self.shape, c_strides(self.shape), memory.address, None, True, memory)
         capsule = _unsigned_view(array).__dlpack__(max_version=max_version)
         tensor, _ = dlpack.read(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
@@ -161,7 +175,7 @@ def _describe_dlpack(obj: Any, stream: int) -> Array:
         raise ArgumentError(f"it cannot be shared through DLPack: {cause}") from cause
     tensor, writable = dlpack.read(capsule)
     shape = tuple(tensor.shape[: tensor.ndim])
-    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _c_strides(shape)
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else c_strides(shape)
     gpu = ordinal if device_type in dlpack.GPU_DEVICES else None
     return Array(tensor.dtype, shape, strides, tensor.data + tensor.byte_offset, gpu, writable, capsule)
 
@@ -186,7 +200,7 @@ def _torch_dtype(torch_dtype: object) -> np.dtype:
     raise ArgumentError(f"unsupported element type {torch_dtype}")
 
 
-def _c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

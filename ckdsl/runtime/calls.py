@@ -13,11 +13,11 @@ from ckdsl.frontend import syntax
 from ckdsl.frontend.elaborator import is_optional
 from ckdsl.ir.host import Expr, names_in
 from ckdsl.ir.types import FROM_NUMPY
-from ckdsl.runtime.arrays import Array, current_stream, describe
+from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.sizes import solve
 
-OPTIONS = frozenset({"arch", "schedule", "device", "debug", "present"})
+OPTIONS = frozenset({"arch", "schedule", "device", "debug", "present", "stream"})
 _NUMBERS = (int, float, np.generic)
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul"}
 
@@ -41,7 +41,7 @@ class Declaration:
         self.parameters = {parameter.name: parameter for parameter in [*kernel.parameters, *kernel.outputs]}
         self.constants = {constant.name for constant in kernel.constants}
         self.optional = {parameter.name for parameter in kernel.parameters if is_optional(parameter)}
-        self.conditional_outputs = [output.name for output in kernel.outputs if output.condition]
+        self.conditional = [name for name, parameter in self.parameters.items() if parameter.condition]
         self._positional = [parameter.name for parameter in kernel.parameters if not parameter.keyword_only]
         self._tensors = {name for name, parameter in self.parameters.items() if parameter.dimensions is not None}
 
@@ -75,12 +75,12 @@ class Declaration:
             name: value
             for name, value in call.values.items()
             if not isinstance(value, _NUMBERS)
-            and (name in self._tensors or (name not in self.parameters and hasattr(value, "__dlpack__")))
+            and (name in self._tensors or (name not in self.parameters and is_array(value)))
         }
-        for value in objects.values():
-            if not isinstance(value, np.ndarray) and not getattr(value, "is_cpu", False):
-                call.stream = current_stream(value)
-                break
+        stream = call.options.get("stream")
+        if stream is not None and (not isinstance(stream, int) or not 0 <= stream < 2**64):
+            raise ArgumentError(f"'stream' is a stream's handle, as an integer, not {stream!r:.60}")
+        call.stream = stream_of(objects.values()) if stream is None else stream
         for name, value in objects.items():
             try:
                 array = call.arrays[name] = describe(value, call.stream)

@@ -13,12 +13,12 @@ import numpy as np
 
 from ckdsl.frontend import load_text
 from ckdsl.ir.host import Number
-from ckdsl.ir.types import DType, cdiv, round_up
+from ckdsl.ir.types import FROM_NUMPY, DType, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.runtime import staging
 from ckdsl.runtime.arrays import Array, as_numpy
 from ckdsl.runtime.binding import Bound, Geometry, remember
-from ckdsl.runtime.driver import DeviceMemory, Driver, Function
+from ckdsl.runtime.driver import DeviceMemory, Driver, Function, require_gpu
 from ckdsl.runtime.overlap import byte_range, is_gapless
 from ckdsl.runtime.plan import CHECKING, STATUS, Build, LaunchPlan, TensorMap
 from ckdsl.runtime.program import Program, check_status
@@ -54,7 +54,7 @@ class GpuLauncher:
     def launch(self, bound: Bound, stream: int, debug: bool = False) -> None:
         arrays, driver = bound.arrays, self.driver
         for tensor, fill in self._filled:
-            _fill(driver, arrays[tensor.name], tensor.dtype, fill, stream)
+            fill_array(arrays[tensor.name], fill, stream)
         if not bound.geometry.cells:
             return
         on_host = {name: array for name, array in arrays.items() if array.gpu is None and 0 not in array.shape}
@@ -158,12 +158,14 @@ def _zeros(driver: Driver, nbytes: int) -> DeviceMemory:
     return memory
 
 
-def _fill(driver: Driver, array: Array, dtype: DType, number: Number, stream: int) -> None:
+def fill_array(array: Array, number: Number, stream: int) -> None:
     if 0 in array.shape:
         return
     if array.gpu is None:
         as_numpy(array)[...] = number
-    elif is_gapless(array):
+        return
+    driver, dtype = require_gpu(array.gpu), FROM_NUMPY[array.dtype]
+    if is_gapless(array):
         pattern = np.array(number, dtype.numpy).tobytes()
         driver.fill(array.address + byte_range(array)[0], pattern, math.prod(array.shape), stream)
     else:

@@ -72,7 +72,7 @@ class Kernel:
             fixed = self.constants.get(name)
             if name not in self.constants or (as_dtype(value) or value) != (as_dtype(fixed) or fixed):
                 raise ArgumentError(f"the constant '{name}' was fixed when the kernel was compiled; compile it again")
-        if fixed_options := call.options.keys() - {"debug"}:
+        if fixed_options := call.options.keys() - {"debug", "stream"}:
             raise ArgumentError(f"'{min(fixed_options)}' was fixed when the kernel was compiled; pass it to compile()")
         return self.run(call)
 
@@ -122,10 +122,13 @@ class Kernel:
 
     def run(self, call: Call) -> Any:
         form = self._form(self._declaration.present(call))
-        for name in self._declaration.conditional_outputs:
-            if name in call.values and name not in form.program.function.signature.tensors:
-                span = self._declaration.parameters[name].span
-                raise ArgumentError(f"'{name}' is passed, but with these constants the kernel has no such output", span)
+        signature = form.program.function.signature
+        for name in self._declaration.conditional:
+            if name in call.values and name not in signature.tensors and name not in signature.scalars:
+                parameter = self._declaration.parameters[name]
+                kind = "output" if parameter in self._declaration.kernel.outputs else "parameter"
+                message = f"'{name}' is passed, but with these constants the kernel has no such {kind}"
+                raise ArgumentError(message, parameter.span)
         device = self._device(call.gpu)
         bound = form.binder.bind(call)
         if device == "interpreter":
