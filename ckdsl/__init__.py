@@ -22,8 +22,13 @@ _EXPORTS = {
     "SourceWarning": "ckdsl.runtime.module",
     "load": "ckdsl.runtime.module",
     "loads": "ckdsl.runtime.module",
+    "alibi_slopes": "ckdsl.library",
+    "append_kv": "ckdsl.library",
     "attention": "ckdsl.library",
+    "attention_paged": "ckdsl.library",
+    "attention_varlen": "ckdsl.library",
     "gemm": "ckdsl.library",
+    "quantize": "ckdsl.library",
 }
 
 __all__ = ["ArgumentError", "CompileError", "CompilerBug", "DeviceError", "Error", "KernelError", "ToolchainError"]

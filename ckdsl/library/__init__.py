@@ -1,6 +1,9 @@
 """Python functions over the kernels in `ckdsl.kernels`."""
 
-from ckdsl.library.attention import attention
+from ckdsl.library.append import append_kv
+from ckdsl.library.attention import attention, attention_paged, attention_varlen
 from ckdsl.library.gemm import gemm
+from ckdsl.library.quantization import quantize
+from ckdsl.library.scores import alibi_slopes
 
-__all__ = ["attention", "gemm"]
+__all__ = ["alibi_slopes", "append_kv", "attention", "attention_paged", "attention_varlen", "gemm", "quantize"]

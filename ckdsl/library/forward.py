@@ -1,0 +1,156 @@
+"""Plans attention forward, whatever the layout of its queries and its keys."""
+
+from __future__ import annotations
+
+import math
+
+from ckdsl.errors import ArgumentError
+from ckdsl.ir.types import BF16, DTYPES, F32, U8, DType, Shape, cdiv
+from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.library import masks, pipelines, scores
+from ckdsl.library.layouts import GROUP_STATISTICS, Keys, Layout, pool_arguments, take_lengths
+from ckdsl.library.options import Options
+from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, flag, integer
+from ckdsl.library.plans import PlannedCall, View
+from ckdsl.library.quantization import descale_arguments
+from ckdsl.runtime.arrays import is_array
+from ckdsl.runtime.overlap import is_gapless
+
+# A row of partial results holds its sums, its peak and its total, and is padded to keep its alignment.
+PARTIAL_EXTRAS = 4
+_FOR_COMBINE = ("starts_q", "lengths_q", "skip_up_to", "sink_logits")
+
+
+def plan_forward(
+    planner: Planner, options: Options, q: View, layout: Layout, starts_q: View | None, keys: Keys
+) -> PlannedCall:
+    """`q` has the caller's axes, which `layout` names. With `starts_q`, its sequences lie end to end."""
+    q, is_group = layout.rows(q), starts_q is not None
+    _check_operands(planner, q, keys)
+    skip = options.skip_min_seqlen_q
+    if skip is not None and not is_group:
+        raise ArgumentError("'skip_min_seqlen_q' is for packed sequences, which 'cu_seqlens_q' describes")
+    is_latent, has_exact_keys = _is_latent(planner, keys), not is_group and keys.page_size is None
+    constants, arguments = scores.user_functions(planner, options)
+    arguments |= {
+        "q": q,
+        "starts_q": starts_q,
+        "lengths_q": take_lengths(planner, "seqlens_q", options.seqlens_q),
+        "skip_up_to": None if skip is None else integer("skip_min_seqlen_q", skip),
+        **pool_arguments(keys.k, None if is_latent else keys.v),
+        **keys.arguments,
+        **masks.band(options.mask, options.window, options.sink_tokens),
+        **scores.score_arguments(planner, options, q.shape[:3], keys.capacity, has_exact_keys),
+        **scores.dropout_arguments(planner, options),
+        **descale_arguments(planner, options, q, is_group, keys),
+    }
+    statistics = GROUP_STATISTICS.renamed("H", "total_q") if is_group else layout
+    results = _results(planner, options, q.dtype, layout, statistics, keys)
+    randval = results.pop("randval", None)
+
+    problem = _problem(planner, options, q, keys, arguments)
+    choice = pipelines.choose(problem, options, planner.arch, planner.processors)
+    constants |= choice.constants
+    constants |= {
+        "DV": problem.value_size,
+        "PAGE": keys.page_size,
+        "VECTORIZED": keys.is_vectorized,
+        "LATENT": is_latent,
+    }
+    arguments["randval"] = randval
+    partials = _partials(planner, options, choice.splits, (*q.shape[:3], problem.value_size + PARTIAL_EXTRAS))
+    if partials is None:
+        planner.launch("attention", "attention", choice.schedule, constants, arguments | results)
+    else:
+        final = {name: arguments.get(name) for name in _FOR_COMBINE} | results | {"partials": partials}
+        arguments |= {"partials": partials, "sink_logits": None}
+        planner.launch("attention", "attention", choice.schedule, constants | {"SPLIT": True}, arguments)
+        planner.launch("attention", "combine", None, {}, final)
+    return planner.finish(*results.values(), randval)
+
+
+def _check_operands(planner: Planner, q: View, keys: Keys) -> None:
+    heads, kv_heads = planner.sizes["H"], planner.sizes["Hk"]
+    if not kv_heads or heads % kv_heads:
+        raise ArgumentError(f"query heads must be a multiple of KV heads, but there are {heads} and {kv_heads}")
+    if not planner.sizes["D"] or not planner.sizes["Dv"]:
+        raise ArgumentError("a head size cannot be 0")
+    if keys.k.dtype is not q.dtype and not keys.k.dtype.size == 1 < q.dtype.size:
+        raise ArgumentError(
+            f"'q' is {q.dtype} and '{keys.k.name}' is {keys.k.dtype}; "
+            "they must be of one type, unless the keys are fp8 and the queries are wider"
+        )
+
+
+def _is_latent(planner: Planner, keys: Keys) -> bool:
+    """Whether the values are the keys' first channels, so that one read serves for both."""
+    k, v = planner.arrays[keys.k.name], planner.arrays[keys.v.name]
+    is_same_memory = (k.address, k.gpu, k.strides) == (v.address, v.gpu, v.strides)
+    return is_same_memory and not keys.is_vectorized and v.shape[-1] < k.shape[-1]
+
+
+def _results(
+    planner: Planner, options: Options, dtype: DType, layout: Layout, statistics: Layout, keys: Keys
+) -> dict[str, View]:
+    if options.out_dtype is not None:
+        dtype = element_type("out_dtype", options.out_dtype, FLOATS)
+    elif options.out is not None:
+        dtype = planner.take("out", options.out, None, FLOATS).dtype
+    elif dtype.size == 1:
+        dtype = BF16
+    # Where the kernel leaves rows alone, a new array shows them as rows that see nothing.
+    has_gaps = options.seqlens_q is not None or options.skip_min_seqlen_q is not None
+    out = planner.output("out", options.out, f"{layout.axes} Dv", dtype, 0.0 if has_gaps else None)
+    results = {"o": layout.rows(out)}
+    if flag("return_lse", options.return_lse) or options.lse is not None:
+        lse = planner.output("lse", options.lse, statistics.axes, F32, -math.inf if has_gaps else None)
+        results["lse"] = statistics.rows(lse)
+    given = options.store_randval if is_array(options.store_randval) else None
+    if given is not None or flag("store_randval", options.store_randval):
+        if given is None and "Sk" not in planner.sizes:
+            planner.define("Sk", _hint("max_seqlen_k", options.max_seqlen_k, keys.capacity), "max_seqlen_k")
+        results["randval"] = statistics.rows(planner.output("store_randval", given, f"{statistics.axes} Sk", U8, 0))
+    return results
+
+
+def _hint(name: str, given: object, otherwise: int) -> int:
+    return otherwise if given is None else integer(name, given)
+
+
+def _problem(planner: Planner, options: Options, q: View, keys: Keys, arguments: Arguments) -> pipelines.Problem:
+    sizes = planner.sizes
+    queries = _hint("max_seqlen_q", options.max_seqlen_q, cdiv(q.shape[0] * q.shape[2], max(sizes["B"], 1)))
+    length = _hint("max_seqlen_k", options.max_seqlen_k, keys.typical)
+    left, right = arguments["left"], arguments["right"]
+    if isinstance(left, int) and isinstance(right, int):
+        length = min(length, left + queries + right)
+    return pipelines.Problem(
+        dtype=q.dtype,
+        size=sizes["D"],
+        value_size=sizes["Dv"],
+        batch=sizes["B"],
+        heads=sizes["H"],
+        kv_heads=sizes["Hk"],
+        queries=queries,
+        keys=length,
+        page_size=keys.page_size,
+        has_dropout="drop_rate" in arguments,
+    )
+
+
+def _partials(planner: Planner, options: Options, splits: int, shape: Shape) -> View | None:
+    """Room for the results of each split, if there is more than one. An automatic count shrinks to fit a workspace."""
+    if options.workspace is None:
+        return planner.make("partials", F32, (splits, *shape)) if splits > 1 else None
+    workspace = planner.take("workspace", options.workspace, None, DTYPES.values())
+    array = planner.arrays["workspace"]
+    if not (is_gapless(array) or 0 in array.shape) or min(array.strides, default=0) < 0 or array.address % VECTOR_BYTES:
+        raise ArgumentError(f"'workspace' must be contiguous, and aligned to {VECTOR_BYTES} bytes")
+    if not array.writable:
+        raise ArgumentError("'workspace' is written, but the array is read-only")
+    room, each = math.prod(workspace.shape) * workspace.dtype.size, math.prod(shape) * F32.size
+    if splits > 1 and splits * each > room:
+        if options.num_splits:
+            raise ArgumentError(f"'workspace' has {room} bytes, and {splits} splits need {splits * each}")
+        splits = room // each
+    return planner.make("partials", F32, (splits, *shape), within="workspace") if splits > 1 else None

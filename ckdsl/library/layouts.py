@@ -1,0 +1,103 @@
+"""Brings the layouts of queries and caches into the kernels' one form, [entries, heads, tokens, size]."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ckdsl.errors import ArgumentError
+from ckdsl.ir.types import I32
+from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.library.planner import FLOATS, Arguments, Planner, rank
+from ckdsl.library.plans import View
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The caller's names for the axes that come before the head size, and which are entries, heads and tokens."""
+
+    axes: str
+    order: tuple[int | None, ...]
+
+    def renamed(self, heads: str, tokens: str) -> Layout:
+        return Layout(self.axes.format(heads=heads, tokens=tokens), self.order)
+
+    def rows(self, view: View) -> View:
+        """Arranges an array that has these axes, and perhaps more."""
+        return view.arranged(*self.order, *range(len(self.axes.split()), len(view.shape)))
+
+
+BATCH = Layout("B {heads} {tokens}", (0, 1, 2))
+GROUP = Layout("{tokens} {heads}", (None, 1, 0))
+ONE_TOKEN = Layout("B {heads}", (0, 1, None))
+# Where results have one number for each row of a group, the heads come first.
+GROUP_STATISTICS = Layout("{heads} {tokens}", (None, 0, 1))
+
+
+@dataclass
+class Keys:
+    """The keys and values of a call, and how each sequence finds its own."""
+
+    k: View
+    v: View
+    capacity: int  # no sequence is longer
+    typical: int  # an estimate of a length, from the shapes
+    page_size: int | None = None
+    arguments: Arguments = field(default_factory=dict)
+
+    @property
+    def is_vectorized(self) -> bool:
+        return len(self.k.shape) == 5
+
+
+def take_starts(planner: Planner, name: str, starts: object) -> View:
+    """Prefix sums, which also settle the batch size."""
+    view = planner.take(name, starts, "B+1", [I32])
+    if not view.shape[0]:
+        raise ArgumentError(f"'{name}' is empty; it holds B + 1 numbers")
+    if planner.sizes.get("B", view.shape[0] - 1) != view.shape[0] - 1:
+        raise ArgumentError(f"'{name}' must hold B + 1 = {planner.sizes['B'] + 1} numbers, not {view.shape[0]}")
+    planner.define("B", view.shape[0] - 1, name)
+    return view
+
+
+def take_lengths(planner: Planner, name: str, lengths: object) -> View | None:
+    """Lengths, or their prefix sums."""
+    view, batch = planner.optional(name, lengths, None, [I32]), planner.sizes["B"]
+    if view is not None and view.shape not in ((batch,), (batch + 1,)):
+        raise ArgumentError(
+            f"'{name}' must hold B = {batch} lengths or their prefix sums, but its shape is {view.shape}"
+        )
+    return view
+
+
+def take_pools(planner: Planner, k_pool: object, v_pool: object) -> tuple[View, View | None]:
+    """Linear or vectorized pools, told apart by their axes. Defines the size `page`."""
+    if rank(k_pool) != 5:
+        k = planner.take("k_pool", k_pool, "pages page Hk D", FLOATS)
+        v = planner.optional("v_pool", v_pool, "pages page Hk Dv", [k.dtype])
+        return k.arranged(0, 2, 1, 3), v and v.arranged(0, 2, 1, 3)
+    k = planner.take("k_pool", k_pool, "pages Hk D/x page x", FLOATS)
+    v = planner.take("v_pool", v_pool, "pages Hk page/x Dv x", [k.dtype])
+    sizes, x = planner.sizes, VECTOR_BYTES // k.dtype.size
+    if (sizes["x"], sizes["D/x"] * x, sizes["page/x"] * x) != (x, sizes["D"], sizes["page"]):
+        raise ArgumentError(
+            f"vectorized pools are [pages, Hk, D/x, page, x] and [pages, Hk, page/x, Dv, x], "
+            f"with x = {x} and D = {sizes['D']}; these are {k.shape} and {v.shape}"
+        )
+    return k, v
+
+
+def take_table(planner: Planner, block_table: object, kv_indptr: object) -> Arguments:
+    """A vLLM table, or with `kv_indptr` an SGLang one."""
+    if not planner.sizes["page"]:
+        raise ArgumentError("a page must hold at least one token")
+    if kv_indptr is None:
+        if rank(block_table) == 1:
+            raise ArgumentError("a 'block_table' with one axis needs 'kv_indptr', to say where each sequence begins")
+        return {"table": planner.take("block_table", block_table, "B max_pages", [I32])}
+    table = planner.take("block_table", block_table, "listed_pages", [I32])
+    return {"table": table.arranged(None, 0), "page_starts": take_starts(planner, "kv_indptr", kv_indptr)}
+
+
+def pool_arguments(k: View, v: View | None) -> Arguments:
+    return {"k_vectors": k, "v_vectors": v} if len(k.shape) == 5 else {"k": k, "v": v}

@@ -1,0 +1,67 @@
+"""The options that every form of attention takes. docs/attention.md describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ckdsl.errors import ArgumentError, did_you_mean
+
+
+@dataclass
+class Options:
+    scale: float | None = None
+    # Masks.
+    mask: str | int | None = None
+    window: tuple[int | None, int | None] | None = None
+    sink_tokens: int = 0
+    # Scores.
+    softcap: float | None = None
+    bias: Any = None
+    alibi: Any = None
+    sink_logits: Any = None
+    # Functions written in .ckd.
+    score_fn: Any = None
+    mask_fn: Any = None
+    keys_fn: Any = None
+    # Dropout.
+    dropout: float = 0.0
+    seed: Any = 1
+    offset: Any = 0
+    store_randval: Any = False
+    # Quantisation.
+    q_descale: Any = None
+    k_descale: Any = None
+    v_descale: Any = None
+    block_starts_q: Any = None
+    block_starts_k: Any = None
+    out_scale: float | None = None
+    # Lengths.
+    seqlens_q: Any = None
+    skip_min_seqlen_q: int | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+    # Results.
+    out: Any = None
+    out_dtype: Any = None
+    return_lse: bool = False
+    lse: Any = None
+    # How it runs.
+    pipeline: str | None = None
+    tile: tuple[int, int] | None = None
+    pack_heads: bool | None = None
+    num_splits: int | None = None
+    workspace: Any = None
+    arch: str | None = None
+    device: str = "auto"
+    debug: bool = False
+
+    @staticmethod
+    def of(function: str, given: Mapping[str, Any]) -> Options:
+        if unknown := given.keys() - _NAMES:
+            raise ArgumentError(f"{function} has no option '{min(unknown)}'{did_you_mean(min(unknown), _NAMES)}")
+        return Options(**given)
+
+
+_NAMES = frozenset(field.name for field in fields(Options))

@@ -1,0 +1,139 @@
+"""Chooses how an attention call runs: its pipeline, its tile, and how many ways its keys are split."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from ckdsl.errors import ArgumentError
+from ckdsl.ir.types import DType, cdiv
+from ckdsl.library.options import Options
+from ckdsl.library.planner import flag, integer, one_of
+from ckdsl.library.sources import library_file
+from ckdsl.runtime.devices import ARCHS
+
+MOST_SPLITS = 128  # as in attention.ckd
+# Tiles for calls that have only a few rows for each KV head.
+SHORT_TILES = (16, 64)
+# A split with fewer keys than this for each of the first, and fewer than the second in all, is not worth combining.
+KEYS_PER_ROW, FEWEST_KEYS = 8, 256
+CELLS_PER_PROCESSOR = 2
+# Stands in for the multiprocessors of a GPU, in a call with host arrays.
+NOMINAL_PROCESSORS = 16
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    schedule: str | None
+    archs: tuple[str, ...] = ARCHS
+    hardware: str = ""  # what the other targets lack
+    is_paged: bool = False
+    is_for_decode: bool = False  # it packs heads and splits keys, where the shape gains by that
+
+
+_AUTOMATIC = Pipeline(None, is_for_decode=True)
+PIPELINES = {
+    "qr": Pipeline("qr"),
+    "qr_async": Pipeline("qr_async"),
+    "qs": Pipeline("qs"),
+    "qr_async_trload": Pipeline("qr_async_trload", ("gfx950", "sm_90", "cpu"), "transposing reads of shared memory"),
+    "v3": Pipeline("v3", ("gfx950", "cpu"), "gfx950's transposing reads and wave priorities"),
+    "qr_nwarp_sshuffle": Pipeline("qr_nwarp_sshuffle", is_for_decode=True),
+    "splitkv": Pipeline("qr", is_for_decode=True),
+    "qr_pagedkv": Pipeline("qr_pagedkv", is_paged=True),
+    "pagedkv": Pipeline("qr_pagedkv", is_paged=True),
+    "batch_prefill_async": Pipeline("batch_prefill_async", is_paged=True),
+}
+_ALIASES = {"qr_async_trload_v3": "v3"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the shapes say of a call. Its lengths may be estimates, so they bear on speed alone."""
+
+    dtype: DType
+    size: int
+    value_size: int
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    page_size: int | None
+    has_dropout: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    schedule: str | None
+    constants: dict[str, object]
+    splits: int
+
+
+def choose(problem: Problem, options: Options, arch: str, processors: int | None) -> Choice:
+    pipeline = _pipeline(options.pipeline, problem, arch)
+    group = problem.heads // problem.kv_heads
+    is_short = pipeline.is_for_decode and problem.queries <= SHORT_TILES[0]
+    if options.pack_heads is None:
+        packs = is_short and group > 1 and not problem.has_dropout
+    else:
+        packs = flag("pack_heads", options.pack_heads)
+    if packs and problem.has_dropout:
+        raise ArgumentError("'pack_heads' does not go with dropout, whose bytes are drawn for the rows of one head")
+    rows = problem.queries * (group if packs else 1)
+
+    tile = _tile(options.tile)
+    usual_rows = _tile_rows(pipeline.schedule, arch, problem.dtype, problem.size, problem.value_size)
+    # With few keys and no heads to pack, a short tile would save less than its build costs.
+    if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
+        tile = {"BM": min(usual_rows, SHORT_TILES[rows > SHORT_TILES[0]])}
+    tile_rows = tile.get("BM", usual_rows)
+
+    splits = integer("num_splits", options.num_splits or 0, 0, MOST_SPLITS)
+    if not splits and (pipeline.is_for_decode or options.num_splits is not None):
+        cells = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
+        to_fill = CELLS_PER_PROCESSOR * (processors or NOMINAL_PROCESSORS) // max(cells, 1)
+        worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
+        splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
+    return Choice(pipeline.schedule, {"PACK": packs, **tile}, max(splits, 1))
+
+
+def _pipeline(name: str | None, problem: Problem, arch: str) -> Pipeline:
+    if name is None:
+        return _AUTOMATIC
+    if isinstance(name, str) and name == "appendkv":
+        raise ArgumentError("the pipeline 'appendkv' computes no attention; ckdsl.append_kv runs it")
+    name = one_of("pipeline", name, [*PIPELINES, *_ALIASES])
+    pipeline = PIPELINES[_ALIASES.get(name, name)]
+    if reason := _obstacle(pipeline, problem, arch):
+        fitting = [other for other in PIPELINES if not _obstacle(PIPELINES[other], problem, arch)]
+        raise ArgumentError(f"the pipeline '{name}' {reason}; these fit: {', '.join(fitting)}")
+    return pipeline
+
+
+def _obstacle(pipeline: Pipeline, problem: Problem, arch: str) -> str | None:
+    if arch not in pipeline.archs:
+        able = " and ".join(other for other in pipeline.archs if other != "cpu")
+        return f"needs {pipeline.hardware}, so it runs on {able} and not on {arch}"
+    if pipeline.hardware and problem.dtype.size != 2 and arch != "cpu":
+        return f"needs transposing reads, which take f16 or bf16 and not {problem.dtype}"
+    if pipeline.is_paged and problem.page_size is None:
+        return "reads a page table, so it is for ckdsl.attention_paged"
+    return None
+
+
+def _tile(tile: object) -> dict[str, int]:
+    if tile is None:
+        return {}
+    if not isinstance(tile, tuple | list) or len(tile) != 2:
+        raise ArgumentError(f"'tile' must be a pair (rows, keys), not {tile!r:.60}")
+    rows, keys = (integer("tile", extent, 16, 256) for extent in tile)
+    if rows % 16 or keys % 16:
+        raise ArgumentError(f"a tile's rows and keys must be multiples of 16, not {tuple(tile)}")
+    return {"BM": rows, "BN": keys}
+
+
+@functools.cache
+def _tile_rows(schedule: str | None, arch: str, dtype: DType, size: int, value_size: int) -> int:
+    constants = {"T": dtype, "D": size, "DV": value_size}
+    return int(library_file("attention").source.schedule("attention", schedule, arch, constants).constants["BM"].value)

@@ -1,0 +1,162 @@
+"""Makes a plan from the arguments of a library call, and checks them in the caller's own terms."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Generic, ParamSpec
+
+import numpy as np
+
+from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.frontend.elaborator import as_dtype
+from ckdsl.ir.host import Number
+from ckdsl.ir.types import DTYPES, FROM_NUMPY, DType, Shape
+from ckdsl.library.plans import Buffer, Plan, PlannedCall, Step, View
+from ckdsl.runtime import devices
+from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
+from ckdsl.runtime.driver import Driver
+
+FLOATS = tuple(dtype for dtype in DTYPES.values() if dtype.is_float)
+FP8 = tuple(dtype for dtype in FLOATS if dtype.size == 1)
+WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype.size > 1)
+LARGEST_F32 = float(np.finfo(np.float32).max)
+
+P = ParamSpec("P")
+Arguments = dict[str, View | Number | None]
+
+
+class Planned(Generic[P]):
+    """A library function. Its `plan` takes the same arguments, and launches nothing."""
+
+    def __init__(self, plan: Callable[P, PlannedCall]) -> None:
+        self.plan = plan
+        functools.update_wrapper(self, plan)
+        self.__signature__ = inspect.signature(plan).replace(return_annotation=Any)
+
+    def __call__(self, *arguments: P.args, **options: P.kwargs) -> Any:
+        return self.plan(*arguments, **options).run()
+
+
+class Planner:
+    def __init__(self, tensors: Collection[object], arch: str | None, device: str, debug: bool) -> None:
+        """`tensors` are the call's main arrays, which settle its GPU and its stream."""
+        self.stream, self.device, self.debug = stream_of(tensors), device, debug
+        self.sizes: dict[str, int] = {}
+        self.arrays: dict[str, Array] = {}
+        self._arch = arch
+        self._origins: dict[str, str] = {}
+        self._objects: dict[str, Any] = {}
+        self._buffers: dict[str, Buffer] = {}
+        self._steps: list[Step] = []
+        self._example: Any = None
+        self._gpu: int | None = None
+
+    @functools.cached_property
+    def arch(self) -> str:
+        return devices.choose_arch(self._arch, devices.requested_device(self.device), self._gpu)
+
+    @property
+    def processors(self) -> int | None:
+        """The multiprocessors of the GPU that holds the arrays, if one does."""
+        if self._gpu is None:
+            return None
+        gpu = devices.choose_device(self.arch, self.device, self._gpu)
+        return gpu.multiprocessors if isinstance(gpu, Driver) else None
+
+    def take(self, name: str, obj: object, axes: str | None, dtypes: Collection[DType]) -> View:
+        """One of the caller's arrays. `axes` names its sizes, which must agree with those of the arrays before it."""
+        try:
+            array = describe(obj, self.stream)
+        except ArgumentError as error:
+            raise ArgumentError(f"'{name}': {error.message}") from None
+        dtype = FROM_NUMPY.get(array.dtype)
+        if dtype is None or dtype not in dtypes:
+            raise ArgumentError(f"'{name}' must be {' or '.join(map(str, dtypes))}, not {dtype or array.dtype}")
+        if axes is not None:
+            self._match(name, array.shape, axes.split())
+        if self._example is None or (self._gpu is None and array.gpu is not None):
+            self._example, self._gpu = obj, array.gpu
+        self._objects[name], self.arrays[name] = obj, array
+        return View.whole(name, dtype, array.shape)
+
+    def optional(self, name: str, obj: object, axes: str | None, dtypes: Collection[DType]) -> View | None:
+        return None if obj is None else self.take(name, obj, axes, dtypes)
+
+    def define(self, size: str, extent: int, origin: str) -> None:
+        self.sizes[size], self._origins[size] = extent, origin
+
+    def make(
+        self, name: str, dtype: DType, shape: Shape, fill: Number | None = None, within: str | None = None
+    ) -> View:
+        self._buffers[name] = Buffer(dtype, shape, fill, within)
+        return View.whole(name, dtype, shape)
+
+    def output(self, name: str, given: object, axes: str, dtype: DType, fill: Number | None = None) -> View:
+        """The caller's array if there is one, and otherwise a new one, which `fill` is for."""
+        if given is not None:
+            return self.take(name, given, axes, [dtype])
+        return self.make(name, dtype, tuple([self.sizes[size] for size in axes.split()]), fill)
+
+    def launch(
+        self, file: str, kernel: str, schedule: str | None, constants: Mapping[str, object], arguments: Arguments
+    ) -> None:
+        given = {name: value for name, value in arguments.items() if value is not None}
+        self._steps.append(Step(file, kernel, schedule, constants, given))
+
+    def finish(self, *results: View | None) -> PlannedCall:
+        plan = Plan(self.arch, self._buffers, tuple(self._steps), tuple([view.name for view in results if view]))
+        return PlannedCall(plan, self._objects, self.arrays, self._example, self.device, self.stream, self.debug)
+
+    def _match(self, name: str, shape: Shape, axes: list[str]) -> None:
+        if len(shape) != len(axes):
+            raise ArgumentError(f"'{name}' must have the axes [{', '.join(axes)}], but its shape is {shape}")
+        for size, extent in zip(axes, shape, strict=True):
+            if size not in self.sizes:
+                self.define(size, extent, name)
+            elif self.sizes[size] != extent:
+                raise ArgumentError(
+                    f"'{name}' has the axes [{', '.join(axes)}] and the shape {shape}, "
+                    f"but {size} is {self.sizes[size]} from '{self._origins[size]}'"
+                )
+
+
+def rank(obj: object) -> int | None:
+    """The number of an array's axes, or None for anything else."""
+    if not is_array(obj):
+        return None
+    return len(obj.shape) if hasattr(obj, "shape") else len(describe(obj).shape)
+
+
+def integer(name: str, value: object, lowest: int = 0, highest: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= value <= highest:
+        raise ArgumentError(f"'{name}' must be an integer from {lowest} to {highest}, not {value!r:.60}")
+    return int(value)
+
+
+def real(name: str, value: object) -> float:
+    number = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) <= LARGEST_F32:
+        raise ArgumentError(f"'{name}' must be a number that is finite in f32, not {value!r:.60}")
+    return float(number)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise ArgumentError(f"'{name}' must be True or False, not {value!r:.60}")
+    return bool(value)
+
+
+def one_of(what: str, value: object, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        hint = did_you_mean(str(value), known) or f"; there are {', '.join(known)}"
+        raise ArgumentError(f"there is no {what} {value!r:.60}{hint}")
+    return value
+
+
+def element_type(name: str, value: object, dtypes: Collection[DType]) -> DType:
+    dtype = value if isinstance(value, DType) else as_dtype(value)
+    if dtype is None or dtype not in dtypes:
+        raise ArgumentError(f"'{name}' must be one of {', '.join(map(str, dtypes))}, not {value!r:.60}")
+    return dtype

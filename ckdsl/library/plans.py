@@ -1,0 +1,142 @@
+"""A library call as data: the buffers that it needs, and the kernels that it launches.
+
+A plan follows from the options and from the types and shapes of the arrays. It holds no address, and nothing that
+was read from an array.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ckdsl.errors import ArgumentError
+from ckdsl.ir.host import Number
+from ckdsl.ir.types import DType, Shape
+from ckdsl.library.sources import library_file
+from ckdsl.runtime.arrays import Array, c_strides, describe, empty_like_kind
+from ckdsl.runtime.gpu_launch import fill_array
+from ckdsl.runtime.kernel import Kernel
+
+
+class View(NamedTuple):
+    """One of the call's arrays, with its axes rearranged. Nothing is copied."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    axes: tuple[int | None, ...]  # the array's axis that each runs along, or None for a stride of 0
+
+    @staticmethod
+    def whole(name: str, dtype: DType, shape: Shape) -> View:
+        return View(name, dtype, shape, tuple(range(len(shape))))
+
+    def arranged(self, *order: int | None) -> View:
+        """Takes the axes in this order. None makes a new one of extent 1."""
+        shape = tuple([1 if axis is None else self.shape[axis] for axis in order])
+        return View(self.name, self.dtype, shape, tuple([None if axis is None else self.axes[axis] for axis in order]))
+
+    def broadcast(self, shape: Shape) -> View:
+        missing = len(shape) - len(self.shape)
+        padded = self.arranged(*[None] * missing, *range(len(self.shape)))
+        if missing < 0 or any(have not in (1, want) for have, want in zip(padded.shape, shape, strict=True)):
+            raise ArgumentError(f"'{self.name}' has the shape {self.shape}, which does not broadcast to {shape}")
+        axes = [
+            axis if have == want else None for axis, have, want in zip(padded.axes, padded.shape, shape, strict=True)
+        ]
+        return View(self.name, self.dtype, shape, tuple(axes))
+
+    def of(self, array: Array) -> Array:
+        strides = tuple([0 if axis is None else array.strides[axis] for axis in self.axes])
+        return Array(self.dtype.numpy, self.shape, strides, array.address, array.gpu, array.writable, array.owner)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A contiguous array that the call makes."""
+
+    dtype: DType
+    shape: Shape
+    fill: Number | None = None
+    within: str | None = None  # the caller's array that lends it memory
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch of a kernel in the library's file `file`.ckd."""
+
+    file: str
+    kernel: str
+    schedule: str | None
+    constants: Mapping[str, object]
+    arguments: Mapping[str, View | Number]
+
+
+@dataclass(frozen=True)
+class Plan:
+    arch: str
+    buffers: Mapping[str, Buffer]
+    steps: tuple[Step, ...]  # in order, on one stream
+    results: tuple[str, ...]  # buffers, or arrays of the caller's
+
+
+@dataclass(frozen=True)
+class PlannedCall:
+    """A plan, with the arrays that it was made for."""
+
+    plan: Plan
+    objects: Mapping[str, Any]  # as the caller gave them
+    arrays: Mapping[str, Array]
+    example: Any  # the array whose kind the buffers take
+    device: str
+    stream: int
+    debug: bool
+
+    def run(self) -> Any:
+        """Launches the kernels. Gives None, the one result, or a tuple of them."""
+        objects, arrays = self._allocate()
+        for name, buffer in self.plan.buffers.items():
+            if buffer.fill is not None:
+                fill_array(arrays[name], buffer.fill, self.stream)
+        for step in self.plan.steps:
+            library_file(step.file)[step.kernel](**self._keywords(step, arrays))
+        results = tuple([objects[name] for name in self.plan.results])
+        return results if len(results) > 1 else results[0] if results else None
+
+    def kernels(self) -> list[Kernel]:
+        """The kernel of each step, which is built when its source, binary or resources are first read."""
+        arrays = self._allocate()[1]
+        return [
+            library_file(step.file)[step.kernel].specialize(**self._keywords(step, arrays)) for step in self.plan.steps
+        ]
+
+    def _allocate(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        objects, arrays = dict(self.objects), dict(self.arrays)
+        for name, buffer in self.plan.buffers.items():
+            dtype, shape = buffer.dtype.numpy, buffer.shape
+            if buffer.within is not None:
+                lender = arrays[buffer.within]
+                arrays[name] = Array(dtype, shape, c_strides(shape), lender.address, lender.gpu, True, lender.owner)
+                continue
+            try:
+                objects[name] = empty_like_kind(self.example, shape, dtype)
+            except (MemoryError, ValueError):
+                raise ArgumentError(f"there is no memory for '{name}', of shape {shape}") from None
+            arrays[name] = describe(objects[name], self.stream)
+        return objects, arrays
+
+    def _keywords(self, step: Step, arrays: Mapping[str, Array]) -> dict[str, object]:
+        return {
+            **{name: x.of(arrays[x.name]) if isinstance(x, View) else x for name, x in step.arguments.items()},
+            **step.constants,
+            "schedule": step.schedule,
+            "arch": self.plan.arch,
+            "device": self.device,
+            "stream": self.stream,
+            "debug": self.debug,
+        }

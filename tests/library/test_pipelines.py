@@ -1,0 +1,137 @@
+"""Each pipeline is right, and has the structure that its name promises."""
+
+import re
+
+import pytest
+
+import ckdsl
+from ckdsl import compiler
+from support import AMD, BF16, F16, needs_hopper, normal
+
+from .features import combined
+from .scenarios import Scenario
+
+ANYWHERE = ["qr", "qr_async", "qs", "qr_nwarp_sshuffle", "splitkv", "qr_pagedkv", "batch_prefill_async"]
+FITTING = dict.fromkeys(AMD, ANYWHERE) | {"sm_90": [*ANYWHERE, "qr_async_trload"]}
+FITTING["gfx950"] = FITTING["cpu"] = [*ANYWHERE, "qr_async_trload", "v3"]
+BUILT_BY_DEFAULT = {
+    "qr": "gfx942",
+    "qr_async": "gfx942",
+    "qs": "gfx90a",
+    "qr_async_trload": "gfx950",
+    "v3": "gfx950",
+    "qr_nwarp_sshuffle": "gfx1100",
+    "qr_pagedkv": "gfx1201",
+    "batch_prefill_async": "gfx942",
+}
+
+
+def scenario(pipeline, **changes):
+    is_paged = pipeline in ("qr_pagedkv", "batch_prefill_async")
+    fields = {"size": 128, "dtype": BF16, "heads": 2, "kv_heads": 1, "mask": "bottom_right", "lse": False}
+    fields |= {"queries": (150, 40), "keys": (290, 70), "page": 32 if is_paged else None}
+    return Scenario(**fields | changes, options={"pipeline": pipeline})
+
+
+def runs():
+    for arch, pipelines in FITTING.items():
+        for pipeline in pipelines:
+            is_slow = arch in AMD and BUILT_BY_DEFAULT.get(pipeline) != arch
+            yield pytest.param(arch, pipeline, marks=[needs_hopper] * (arch == "sm_90") + [pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize(("arch", "pipeline"), list(runs()))
+def test_each_pipeline(arch, pipeline):
+    scenario(pipeline).check(arch)
+    scenario(pipeline, queries=(40, 20), keys=(0, 17)).check(arch)
+
+
+@needs_hopper
+@pytest.mark.parametrize("pipeline", FITTING["sm_90"])
+@pytest.mark.parametrize(
+    "features",
+    [
+        ("gaps", "sink tokens", "bias", "dropout"),
+        ("decode", "sglang", "softcap", "mask_fn"),
+        ("vllm", "fp8 cache", "splits", "alibi"),
+        ("vectorized", "varlen", "sink logits"),
+        ("latent", "vllm", "decode"),
+        ("odd sizes", "v by columns"),
+    ],
+    ids=" + ".join,
+)
+def test_pipelines_with_features(pipeline, features):
+    wanted = combined(*features)
+    if pipeline in ("qr_pagedkv", "batch_prefill_async") and not wanted.page:
+        wanted = combined(*features, page=48)
+    wanted.check("sm_90", pipeline=pipeline)
+
+
+def lowered(arch, pipeline, **changes):
+    kernel = scenario(pipeline, **changes).kernels(arch)[0]
+    return compiler.lower(kernel.function, kernel.schedule, arch, kernel.variant)
+
+
+def in_loop(function, tensor):
+    """The operations of the main loop that read a tensor."""
+    loops = [op for op in function.body.walk() if op.code == "for"]
+    inside = dict.fromkeys(op for loop in loops for op in loop.blocks[0].walk())
+    return [op for op in inside if "tensor" in op.attrs and op.attrs["tensor"].name == tensor]
+
+
+def test_no_pipeline_is_another_in_disguise():
+    sources = []
+    for pipeline in FITTING["gfx950"]:
+        kernel = scenario(pipeline, page=32).kernels("gfx950")[0]
+        source = compiler.generate(kernel.function, kernel.schedule, "gfx950", kernel.variant)
+        sources.append(re.sub(r"//.*", "", source))
+    assert len(set(sources)) == len(sources)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "copied"),
+    [
+        ("qr", ""),
+        ("qs", ""),
+        ("qr_async", "k"),
+        ("qr_async_trload", "qkv"),
+        ("v3", "kv"),
+        ("batch_prefill_async", "kv"),
+    ],
+)
+def test_what_is_copied_without_registers(pipeline, copied):
+    function = lowered("gfx950", pipeline, v_by_columns=False)
+    assert {op.attrs["tensor"].name for op in function.body.walk() if op.code == "copy"} == set(copied)
+
+
+def test_only_qs_reads_q_again():
+    assert in_loop(lowered("gfx942", "qs"), "q") and not in_loop(lowered("gfx942", "qr"), "q")
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "page", "per_tile"),
+    [("qr_pagedkv", 128, True), ("pagedkv", 48, True), ("qr_pagedkv", 5, False), ("batch_prefill_async", 128, False)],
+)
+def test_a_page_is_looked_up_for_each_tile_or_for_each_token(pipeline, page, per_tile):
+    lookups = in_loop(scenario(pipeline, page=page).kernels("gfx942")[0].function, "table")
+    assert {not op.result.shape for op in lookups} == {per_tile}
+
+
+@pytest.mark.parametrize("pipeline", ["qr", "qr_async"])
+def test_the_weights_stay_in_registers_and_nothing_spills(pipeline):
+    assert {buffer.name for buffer in lowered("gfx942", pipeline).buffers()} == {"kt", "vt"}
+    assert scenario(pipeline).kernels("gfx942")[0].resources.spilled_bytes == 0
+
+
+def test_mla_reads_its_cache_once():
+    mla = Scenario((1, 1), (90, 40), heads=16, kv_heads=1, size=576, value_size=512, latent=True, page=16)
+    (kernel,) = mla.kernels("gfx942")
+    assert kernel.constants["PACK"] and len(in_loop(kernel.function, "k")) == 1
+    assert "v" not in kernel.function.signature.tensors
+
+
+@pytest.mark.parametrize(("arch", "pipeline"), [("gfx942", "qr_async_trload"), ("gfx1201", "v3"), ("sm_90", "v3")])
+def test_a_pipeline_that_lacks_its_hardware_names_those_that_fit(arch, pipeline):
+    q = normal(0, F16, (1, 1, 4, 64))
+    with pytest.raises(ckdsl.ArgumentError, match=rf"runs on gfx950.* not on {arch}; these fit: qr, qr_async, qs"):
+        ckdsl.attention(q, q, q, pipeline=pipeline, arch=arch)

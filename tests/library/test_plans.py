@@ -1,0 +1,157 @@
+"""What a call launches and builds, and how it behaves on a GPU's stream."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ckdsl
+from support import F16, F32, assert_close, needs_hopper, normal, reference_attention
+
+from .features import combined
+from .scenarios import Scenario, Trial, integers
+
+
+def builds(scenarios, **options):
+    kernels = [kernel for scenario in scenarios for kernel in scenario.kernels("gfx942", **options)]
+    return {(kernel.function, *kernel.variant.items()) for kernel in kernels}
+
+
+def lengths(**fields):
+    """Batches of 1 to 9 sequences, of 1 to 2000 tokens."""
+    rng = np.random.default_rng(0)
+    for batch in [1, 2, 3, 4, 7, 8, 9] * 3:
+        queries, keys = (tuple(np.exp(rng.uniform(0, top, batch)).astype(int) + 1) for top in (5.5, 7.5))
+        yield Scenario(queries, keys, size=16, packed=True, lse=False, mask="bottom_right", **fields)
+
+
+@pytest.mark.parametrize("fields", [{}, {"page": 16}, {"page": 16, "sglang": True}], ids=["varlen", "vllm", "sglang"])
+def test_lengths_choose_among_a_few_builds(fields):
+    # A table is aligned or not. Left to choose, there are three tiles, each split or not, and `combine`.
+    variants = 2 if fields else 1
+    assert len(builds(lengths(**fields), pipeline="qr_async")) <= variants
+    assert len(builds(lengths(**fields))) <= 6 * variants + 1
+
+
+def test_split_counts_share_their_builds():
+    assert len(set().union(*(builds([Scenario()], num_splits=count) for count in (2, 3, 4, 17, 128)))) == 2
+
+
+PREBUILD = """
+import numpy as np, ckdsl
+for rows in (1, 17, 128, 1000):
+    q = np.zeros((1, 1, rows, 64), np.float16)
+    for kernel in ckdsl.attention.plan(q, q, q, arch="sm_90").kernels():
+        assert kernel.binary
+"""
+
+
+def test_one_build_serves_every_length_and_the_next_process(tmp_path):
+    def entries():
+        subprocess.run([sys.executable, "-c", PREBUILD], env=os.environ | {"CKDSL_CACHE": str(tmp_path)}, check=True)
+        return {path: path.stat().st_ino for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size}
+
+    first = entries()
+    assert len(first) == 1 and entries() == first
+
+
+def test_decode_packs_heads_and_splits_long_keys():
+    q, k = np.zeros((1, 8, 1, 16), F16), np.zeros((1, 2, 4096, 16), F16)
+    plan = ckdsl.attention.plan(q, k, k, arch="gfx942").plan
+    assert [step.kernel for step in plan.steps] == ["attention", "combine"] and plan.results == ("out",)
+    assert plan.steps[0].constants["PACK"] and plan.buffers["partials"].shape == (16, 1, 8, 1, 20)
+    assert len(ckdsl.attention.plan(q, k[:, :, :300], k[:, :, :300], arch="gfx942").plan.steps) == 1
+
+
+@pytest.mark.parametrize(("room", "splits"), [(0, None), (500, 3), (10**5, 16)])
+def test_an_automatic_split_count_fits_the_workspace(room, splits):
+    q, k, v = normal(0, F16, (1, 8, 1, 16), (1, 2, 4096, 16), (1, 2, 4096, 16))
+    workspace = np.full(room, np.nan, F32)
+    call = ckdsl.attention.plan(q, k, v, workspace=workspace, arch="cpu")
+    assert_close(call.run(), reference_attention(q, k, v))
+    assert np.isfinite(workspace).sum() == (splits or 0) * 8 * 18
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def to_gpu(torch, array):
+    """With the same type, which torch cannot take from numpy."""
+    bits = torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).cuda()
+    return bits.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    "features",
+    [
+        ("gaps", "bottom right", "dropout"),
+        ("decode", "vllm", "fp8 cache", "splits"),
+        ("varlen", "sglang", "alibi", "splits"),
+        ("cache rows", "fp8"),
+    ],
+    ids=" + ".join,
+)
+def test_a_captured_graph_replays_with_other_lengths(torch, features):
+    """Capture fails if anything waits for the GPU or copies from the host."""
+    base = combined(*features, seed_in_memory=True)
+    # The sequences change places, so that every shape stays as it was.
+    swapped = {name: getattr(base, name) for name in ("queries", "keys", "query_room", "key_room")}
+    swapped = {name: value and value[::-1] for name, value in swapped.items()}
+    trials = [Trial(base), Trial(combined(*features, seed_in_memory=True, seed=77, **swapped))]
+
+    def arrays(trial):
+        everything = dict(enumerate(trial.arguments)) | trial.options
+        return {name: x for name, x in everything.items() if isinstance(x, np.ndarray)}
+
+    tensors = {name: to_gpu(torch, array) for name, array in arrays(trials[0]).items()}
+    arguments = [tensors[place] for place in range(len(trials[0].arguments))]
+    options = {name: tensors.get(name, value) for name, value in trials[0].options.items()}
+    trials[0].function(*arguments, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        trials[0].function(*arguments, **options)
+    for trial in reversed(trials):
+        for name, array in arrays(trial).items():
+            tensors[name].copy_(to_gpu(torch, array))
+        graph.replay()
+        for name in {"out", "lse", "store_randval"} & tensors.keys():
+            array = trial.options[name]
+            array[...] = tensors[name].view(torch.uint8).cpu().numpy().view(array.dtype)
+        trial.verify()
+
+
+@needs_hopper
+def test_a_whole_decode_step_is_captured(torch):
+    q, k_new, v_new, k_pool, v_pool = normal(0, F16, (2, 8, 64), (2, 2, 64), (2, 2, 64), *[(256, 16, 2, 64)] * 2)
+    table = integers(np.random.default_rng(0).permutation(256).reshape(2, 128))
+    arrays = [to_gpu(torch, x) for x in (q, k_new, v_new, k_pool, v_pool, table, integers([0, 0]))]
+
+    def step(q, k_new, v_new, k_pool, v_pool, table, lengths):
+        ckdsl.append_kv(k_new, v_new, k_pool, v_pool, table, lengths)
+        return ckdsl.attention_paged(q, k_pool, v_pool, table, lengths + 1)
+
+    step(*(x.clone() for x in arrays))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        o = step(*arrays)
+    for cached in ([5, 2047], [1000, 0]):
+        arrays[-1].copy_(torch.tensor(cached))
+        graph.replay()
+        for b, n in enumerate(cached):
+            k_pool[table[b, n // 16], n % 16], v_pool[table[b, n // 16], n % 16] = k_new[b], v_new[b]
+            k, v = (pool[table[b]].reshape(1, -1, 2, 64)[:, : n + 1].swapaxes(1, 2) for pool in (k_pool, v_pool))
+            assert_close(o[b].cpu().numpy(), reference_attention(q[None, b, :, None], k, v)[0, :, 0])
+
+
+@needs_hopper
+@pytest.mark.parametrize("page", [1, 16, 128])
+def test_a_gpu_pool_beyond_4_gib(torch, page):
+    """Its pages lie 2**31 elements apart, so they also lie on both sides of a multiple of 4 GiB."""
+    memory = torch.full((2**32 + 64 * page,), torch.nan, dtype=torch.float16, device="cuda")
+    pool = memory.as_strided((3, page, 1, 64), (2**31, 64, 64, 1))
+    pool[0], pool[2] = 1, 7
+    table, length = to_gpu(torch, integers([[2, 0]])), to_gpu(torch, integers([2 * page]))
+    assert (ckdsl.attention_paged(pool.new_zeros(1, 1, 64), pool, pool, table, length) == 4).all()
