@@ -73,5 +73,6 @@ def failure(name: str, arch: str, device: str = "auto") -> str | None:
             agrees = got == expected[tensor]
         if not agrees.all():
             first = tuple(map(int, np.argwhere(~agrees)[0]))
-            return f"{np.count_nonzero(~agrees)} wrong; {tensor}{list(first)} is {got[first]}, not {expected[tensor][first]}"
+            example = f"{tensor}{list(first)} is {got[first]}, not {expected[tensor][first]}"
+            return f"{np.count_nonzero(~agrees)} wrong; {example}"
     return None

@@ -15,6 +15,7 @@ from ckdsl.schedule.directives import Placement
 
 def attach_placements(function: Function, context: Context) -> Function:
     placements: dict[Op, Placement] = {}
+    used_by = users(function.body)
     for key, placement in context.schedule.placements.items():
         for value in function.bindings.get(key, []):
             root = root_of(value)
@@ -25,7 +26,7 @@ def attach_placements(function: Function, context: Context) -> Function:
             ):
                 message = f"to be split, '{placement.name}' must be a computed tile with an axis {placement.split}"
                 raise CompileError(message, placement.span)
-            if root.op.blocks:
+            if root.op.blocks or any(user.code == "for" for user in used_by[value]):
                 if placement.space == "shared" or placement.stages > 1:
                     message = f"'{placement.name}' is carried by a loop or a branch, so it stays in registers"
                     raise CompileError(message, placement.span)

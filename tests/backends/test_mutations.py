@@ -75,7 +75,8 @@ class Mutator:
 def test_the_emulator_catches_each_deletion_that_matters(monkeypatch, arch, schedule):
     mutator, verdicts = Mutator(monkeypatch), []
     run(schedule, arch)
-    for mutator.victim in range(mutator.count):
+    for victim in range(mutator.count):
+        mutator.victim = victim
         try:
             run(schedule, arch)
             caught = False
