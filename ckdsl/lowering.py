@@ -15,6 +15,7 @@ from ckdsl.layout.materialize import assign_layouts
 from ckdsl.passes.asserts import lower_asserts
 from ckdsl.passes.context import Context
 from ckdsl.passes.dots import plan_dots, widen_dots
+from ckdsl.passes.exponentials import fuse_exponentials
 from ckdsl.passes.masks import guard_masks, sink_into_branches
 from ckdsl.passes.placements import attach_placements
 from ckdsl.passes.simplify import simplify
@@ -39,6 +40,7 @@ PREPARE: tuple[Pass, ...] = (
     attach_placements,  # the schedule's lines sit on the operations that they name
     lower_asserts,  # no `assert` is left
     simplify,  # dots accumulate in place; no dead code
+    fuse_exponentials,  # a scale and a shift before an exponential cost one multiply-add
     guard_masks,  # interior tiles skip their masks
     compute_ahead,  # computed tiles with stages are made trips ahead
     widen_dots,  # the target has an instruction for each dot's type

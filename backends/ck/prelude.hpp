@@ -79,6 +79,14 @@ DEV fp8 to_e5m2fnuz(float x) {
 #endif
 }
 
+// A product that is always rounded. Were it fused into a subtraction, x * k - max(x * k) could be far from zero.
+DEV float times(float a, float b) {
+#pragma clang fp contract(off)
+  return a * b;
+}
+
+DEV bool any_lane(bool x) { return __builtin_amdgcn_ballot_w64(x) != 0; }
+
 DEV float power_of_2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 DEV float inverse_root(float x) { return __ocml_rsqrt_f32(x); }

@@ -83,6 +83,11 @@ DEV fp8 to_e5m2fnuz(float x) { return E5M2FNUZ::encode(x); }
 DEV u32 packed(u16 low, u16 high) { return u32(low) | u32(high) << 16; }
 DEV u32 packed(u8 a, u8 b, u8 c, u8 d) { return packed(u16(a | b << 8), u16(c | d << 8)); }
 
+// A product that is always rounded. Were it fused into a subtraction, x * k - max(x * k) could be far from zero.
+DEV float times(float a, float b) { return __fmul_rn(a, b); }
+
+DEV bool any_lane(bool x) { return __any_sync(~0u, x); }
+
 DEV float power_of_2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

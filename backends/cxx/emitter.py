@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ckdsl.backends.cxx.expressions import binary, c_type, fitted, linear, literal, nest, projected_register
@@ -13,7 +15,7 @@ from ckdsl.backends.cxx.text import Names, Writer, bare, comment, identifier
 from ckdsl.backends.cxx.values import Values, wish_for
 from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import identity
-from ckdsl.ir.types import I32
+from ckdsl.ir.types import BOOL, F32, I32
 from ckdsl.ir.variants import Variant, size_divisors
 from ckdsl.layout.registers import with_places
 from ckdsl.passes.context import Context
@@ -107,6 +109,25 @@ class Emitter(ABC):
 
     def op_elementwise(self, op: Op) -> None:
         self.values.declare(op.result, partial(self.values.expression, op))
+
+    def op_scaled_exp(self, op: Op) -> None:
+        """A row whose shift is large takes the multiplication and the subtraction first, each with its own rounding."""
+        (tile, factor, shift), values, out = op.operands, self.values, self.out
+        to_base_2 = literal(math.log2(op.attrs["base"]), F32)
+        rows, row = shift, "r"
+        if shift.op.code == "broadcast" and shift.op.operands[0].shape:
+            rows, row = shift.op.operands[0], projected_register(shift.spread, shift.op.attrs["dims"], "r")
+        m, k = partial(self.element, rows), self.element(factor)
+        large = values.scratch(
+            replace(rows, type=replace(rows.type, dtype=BOOL)), "large", lambda r: f"is_large({m(r)})"
+        )
+        slope = values.scratch(rows, "slope", lambda r: f"{large}[{r}] ? {to_base_2} : {k} * {to_base_2}")
+        start = values.scratch(rows, "start", lambda r: f"{large}[{r}] ? 0.0f : -{m(r)} * {to_base_2}")
+        name, row = values.accumulator(op.result, tile), bare(row)
+        with out.braces(f"if (any_lane(any_of({large})))"):
+            exact = f"times({name}[r], {k}) - {self.element(shift, 'r')}"
+            out.line(f"FOR(r, {tile.spread.size}) {name}[r] = {large}[{row}] ? {exact} : {name}[r];")
+        out.line(f"FOR(r, {tile.spread.size}) {name}[r] = power_of_2(fmaf({name}[r], {slope}[{row}], {start}[{row}]));")
 
     def op_param(self, op: Op) -> None:
         key = op.attrs["name"]

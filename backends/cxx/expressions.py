@@ -57,6 +57,8 @@ def elementwise(op: Op, operands: list[str]) -> str:
     code, dtype, a = op.code, op.operands[-1].dtype, operands[0]
     if code == "where":
         return f"({a} ? {operands[1]} : {operands[2]})"
+    if code == "mul" and dtype is F32:
+        return f"times({bare(a)}, {bare(operands[1])})"
     if code in _COMPARISONS:
         return f"({a} {_COMPARISONS[code]} {operands[1]})"
     if code in ("floordiv", "mod"):

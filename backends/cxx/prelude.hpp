@@ -101,3 +101,14 @@ template <class T> DEV T load_scalar(const T* tensor, i64 offset, bool inside, T
 }
 
 DEV void multiply_add(float* c, const float* a, const float* b) { *c = fmaf(*a, *b, *c); }
+
+DEV int saturated(i64 x) { return int(smaller<i64>(larger<i64>(x, -2147483647), 2147483647)); }
+
+// Up to here, folding a shift into a multiply-add costs about as much accuracy as rounding the exponent does.
+DEV bool is_large(float shift) { return !(fabsf(shift) <= 64.0f); }
+
+template <int N> DEV bool any_of(const bool (&flags)[N]) {
+  bool found = false;
+  FOR(i, N) found |= flags[i];
+  return found;
+}

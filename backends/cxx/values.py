@@ -6,13 +6,27 @@ from collections.abc import Callable
 from functools import partial
 
 from ckdsl.backends.cxx import expressions
-from ckdsl.backends.cxx.expressions import c_type, coordinate, fitted, literal, nest, projected_register
+from ckdsl.backends.cxx.expressions import (
+    c_type,
+    coordinate,
+    fitted,
+    linear,
+    literal,
+    nest,
+    projected_register,
+    register_coordinate,
+    thread_coordinate,
+    total,
+)
 from ckdsl.backends.cxx.text import Names, Writer, bare
+from ckdsl.ir import affine
 from ckdsl.ir.nodes import Function, Op, Value, parents, users
 from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.types import F32
 from ckdsl.ir.views import buffer_of
 
 DEEPEST_EXPRESSION = 6
+MANY_REGISTERS = 8
 _WISHES = {"dot": "product", "cell": "cell", "cast": "converted", "where": "chosen"}
 
 
@@ -28,9 +42,16 @@ class Values:
                 op.code == "permute" and self._closed_form(op, "r")
             ):
                 self.inline[op.result] = self._depth(op)
-            elif is_elementwise(op) and op.result.name is None and len(used := self.users[op.result]) == 1:
+            elif (
+                is_elementwise(op)
+                and op.code != "scaled_exp"
+                and op.result.name is None
+                and len(used := self.users[op.result]) == 1
+            ):
                 # A loop's trip count is read on every trip, and a yield is read after other variables have changed.
-                folds = is_elementwise(used[0]) and used[0].result.shape == op.result.shape
+                folds = (
+                    is_elementwise(used[0]) and used[0].code != "scaled_exp" and used[0].result.shape == op.result.shape
+                )
                 if folds and enclosing[used[0]] == enclosing[op] and self._depth(op) < DEEPEST_EXPRESSION:
                     self.inline[op.result] = self._depth(op) + 1
 
@@ -61,7 +82,25 @@ class Values:
             return self.element(op.operands[0], self._closed_form(op, r) or "0")
         if op.code == "pad":
             return self.element(op.operands[0], r)
+        if op.code in ("lt", "le") and result.shape and (comparison := self._against_register(op, r)):
+            return comparison
+        if op.code == "add" and result.dtype is F32:
+            for product, other in (op.operands, op.operands[::-1]):
+                if product.op.code == "mul" and product in self.inline:
+                    return f"fmaf({', '.join(bare(self.element(x, r)) for x in [*product.op.operands, other])})"
         return expressions.elementwise(op, [self.element(operand, r) for operand in op.operands])
+
+    def _against_register(self, op: Op, r: str) -> str | None:
+        """Compares positions as a constant for each register against one number for the lane. Left as they are, the
+        compiler would lift every register's position out of the loop, and hold them all."""
+        (small, large), layout = map(affine.linear, op.operands), op.result.spread
+        if small is None or large is None or layout.size < MANY_REGISTERS:
+            return None
+        room = large - small - (op.code == "lt")
+        by_register = linear(*((register_coordinate(layout, dim, r), -step) for dim, step in room.steps.items()))
+        terms = [(f"i64({bare(self.element(x))})", factor) for x, factor in room.scalars.items()]
+        terms += [(thread_coordinate(layout, dim), step) for dim, step in room.steps.items()]
+        return f"({by_register} <= saturated({bare(total([linear(*terms), str(room.constant)]))}))"
 
     def declare(self, value: Value, initial: Callable[[str], str] | None = None) -> str:
         """Makes the value a variable."""

@@ -94,6 +94,7 @@ OPCODES: dict[str, Opcode] = {
     "floor": _unary("a rounded down", FLOAT, np.floor),
     "ceil": _unary("a rounded up", FLOAT, np.ceil),
     "where": Opcode("(condition, a, b)", arity=3, numpy=np.where),
+    "scaled_exp": Opcode("(a, k, m){base}: base ** (a * k - m), for a scalar k > 0", arity=3, accepts=FLOAT),
     "cast": Opcode("a in the result's type; a narrow float converts only to and from f32", arity=1),
     "bitcast": Opcode("a's bits in the result's type, which has the same size", arity=1),
     # Rearranging.

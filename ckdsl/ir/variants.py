@@ -8,7 +8,7 @@ of one tile do not overlap; and no tile spans 2 GiB. Nothing is assumed about a 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ckdsl.ir.access import accessed, indices_of
 from ckdsl.ir.nodes import Function
@@ -48,11 +48,11 @@ def size_divisors(signature: Signature, variant: Variant) -> dict[str, int]:
 class Classifier:
     """Picks the variant of a call's tensors."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, general: Collection[str] = ()) -> None:
         # For each tensor that is accessed in tiles, how far one tile reaches along each of its axes.
         self._reach: dict[str, list[int]] = {}
         for op in function.body.walk():
-            if "tensor" in op.attrs and (shape := accessed(op).shape):
+            if "tensor" in op.attrs and op.attrs["tensor"].name not in general and (shape := accessed(op).shape):
                 reach = self._reach.setdefault(op.attrs["tensor"].name, [0] * len(op.attrs["axes"]))
                 for axis, index in enumerate(indices_of(op)):
                     if index.dim is not None:

@@ -13,16 +13,23 @@ from ckdsl.ir.nodes import Function, Op, Value, parents, users
 from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.views import inverse, is_transpose, slice_origin
+from ckdsl.layout.registers import Layout
 
 TRIPS_ASSUMED = 16
 
 
 @dataclass(frozen=True)
 class Link:
-    """A tile has no data to move if it takes its neighbour's layout, projected along `dims`."""
+    """A tile has no data to move if it takes its neighbour's layout: projected along `dims`, and cut or reshaped."""
 
     dims: Dims
-    resizes: bool = False
+    cuts: bool = False
+    reshapes: bool = False
+
+    def follow(self, layout: Layout, source: Value, target: Value) -> Layout | None:
+        if self.reshapes:
+            return layout.reshaped(source.shape, target.shape)
+        return layout.resized(target.shape) if self.cuts else layout.projected(self.dims)
 
 
 class LayoutGraph:
@@ -60,7 +67,7 @@ class LayoutGraph:
         while queue:
             value = queue.popleft()
             for other, link in self.neighbours(value):
-                if other not in found and not link.resizes:
+                if other not in found and not (link.cuts or link.reshapes):
                     found[other] = tuple(None if dim is None else found[value][dim] for dim in link.dims)
                     queue.append(other)
         return found
@@ -79,8 +86,8 @@ class LayoutGraph:
 
 
 def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
-    def alike(first: Value, others: list[Value], resizes: bool = False) -> Iterator[tuple[Value, Value, Link]]:
-        link = Link(tuple(range(len(first.shape))), resizes)
+    def alike(first: Value, others: list[Value], **kind: bool) -> Iterator[tuple[Value, Value, Link]]:
+        link = Link(tuple(range(len(first.shape))), **kind)
         for other in others:
             yield first, other, link
             yield other, first, link
@@ -96,7 +103,9 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
     elif op.code == "dot":
         yield from alike(op.result, op.operands[2:])
     elif op.code == "concat" or slice_origin(op) is not None:
-        yield from alike(op.result, op.operands, resizes=True)
+        yield from alike(op.result, op.operands, cuts=True)
+    elif op.code == "reshape" and not op.attrs:
+        yield from alike(op.result, op.operands, reshapes=True)
     elif op.code == "reduce":
         kept = tuple(dim for dim in range(len(op.operands[0].shape)) if dim != op.attrs["axis"])
         yield op.operands[0], op.result, Link(kept)

@@ -7,6 +7,7 @@ import itertools
 import math
 from enum import IntEnum
 
+from ckdsl.errors import CompileError
 from ckdsl.ir.access import accessed
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.opcodes import is_elementwise
@@ -18,6 +19,8 @@ from ckdsl.layout.registers import Layout, blocked
 from ckdsl.passes.context import Context
 
 TRANSPOSED_BYTES = 8  # what a lane writes at once when it transposes a tile on its way to shared memory
+
+MOST_ELEMENTS = 1024
 
 
 class _Reason(IntEnum):
@@ -66,11 +69,13 @@ class Inference:
             if value in self.home:
                 continue
             self.home[value] = layout = layout or self.plain(value)
+            if layout.size > MOST_ELEMENTS and value not in self.only_shared:
+                message = f"each lane would hold {layout.size} elements of this {value.type}, and the limit is {MOST_ELEMENTS}"
+                raise CompileError(f"{message}; use a smaller tile in a loop, or more waves", value.op.span)
             for other, link in () if value in self.only_shared else self.graph.neighbours(value):
                 if other not in self.home:
-                    follows = layout.projected(link.dims)
-                    follows = follows.resized(other.shape) if link.resizes else follows
-                    if follows.covers(other.shape) and not (link.resizes and _is_wasteful(follows, other)):
+                    follows = link.follow(layout, value, other)
+                    if follows and follows.covers(other.shape) and not (link.cuts and _is_wasteful(follows, other)):
                         self._propose(other, min(reason, _Reason.FOLLOWS), follows)
 
     def _seed(self, op: Op) -> None:

@@ -102,6 +102,31 @@ class Layout:
                 registers.append(Digit(cdiv(shape[dim], extent), dim, extent))
         return replace(self, registers=tuple(registers))
 
+    def reshaped(self, old: Shape, new: Shape) -> Layout | None:
+        """The same map with its elements read in row-major order as another shape, if no digit straddles its axes."""
+        if self.extents[1:] != old[1:]:
+            return None
+        units = [math.prod(new[dim + 1 :]) for dim in range(len(new))]
+
+        def split(digit: Digit) -> list[Digit]:
+            if digit.dim is None:
+                return [digit]
+            size, step, parts = digit.size, digit.stride * math.prod(old[digit.dim + 1 :]), []
+            while size > 1:
+                dim = next(dim for dim, unit in enumerate(units) if unit <= step)
+                taken = min(size, units[dim - 1] // step) if dim else size
+                if step % units[dim] or taken < 2 or size % taken or (dim and units[dim - 1] % (taken * step)):
+                    raise ValueError
+                parts.append(Digit(taken, dim, step // units[dim]))
+                size, step = size // taken, step * taken
+            return parts
+
+        try:
+            parts = [tuple(x for d in digits for x in split(d)) for digits in (self.waves, self.lanes, self.registers)]
+        except ValueError:
+            return None
+        return Layout(len(new), *parts)
+
     def same_threads(self, other: Layout) -> bool:
         """Whether each lane holds the same elements under both, perhaps in other registers."""
         return (self.waves, self.lanes) == (other.waves, other.lanes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Block, Function, Op, Value, parents, users
+from ckdsl.ir.nodes import Block, Function, Op, Value, users
 from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.layout.graph import LayoutGraph
@@ -79,15 +79,21 @@ class _Guard(Rewriter):
 
 def sink_into_branches(function: Function, context: Context) -> Function:
     """Moves pure work that only one side of an `if` needs into that side."""
-    used_by, enclosing = users(function.body), parents(function.body)
+    used_by = users(function.body)
+
+    def where_used(value: Value, user: Op, sides: dict[Op, Block]) -> list[Block | None]:
+        if user.code == "if" and user not in sides and value is not user.operands[0]:
+            return [side for side in user.blocks if value in side.yields]
+        return [sides.get(user)]
 
     def sink(block: Block) -> None:
-        sides = {inner: side for op in block.ops if op.code == "if" for side in op.blocks for inner in side.walk()}
+        own = [side for op in block.ops if op.code == "if" for side in op.blocks]
+        sides = {inner: side for side in own for inner in side.walk()}
         for op in reversed(list(block.ops)):
             if op.blocks or OPCODES[op.code].effect != "none" or op.code in ("dot", "view", "const", "param"):
                 continue
-            homes = {sides.get(user) for user in used_by[op.result]}
-            if len(homes) == 1 and (side := homes.pop()) is not None and enclosing[op]:
+            homes = {side for user in used_by[op.result] for side in where_used(op.result, user, sides)}
+            if len(homes) == 1 and (side := homes.pop()) is not None and side in own:
                 block.ops.remove(op)
                 side.ops.insert(0, op)
                 sides[op] = side

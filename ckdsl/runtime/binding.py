@@ -20,6 +20,7 @@ from ckdsl.runtime.overlap import byte_range, overlap, overlaps_itself
 from ckdsl.runtime.sizes import evaluate, solve
 
 I32_MAX = 2**31 - 1
+LONGEST_AXIS = 2**31 - 2**21  # so that a tile that starts inside an axis ends within i32
 REMEMBERED = 1024
 
 
@@ -73,10 +74,11 @@ class Binder:
     def _key(self, name: str) -> str:
         """The name under which a call passes an argument. A hidden one may come by keyword or from a binding."""
         short = name.rpartition(".")[2]
-        if short == name or (short in self._extra and short not in {*self.signature.tensors, *self.signature.scalars}):
+        is_the_kernels = short in self.signature.tensors or short in self.signature.scalars
+        if short == name or (short in self._extra and not is_the_kernels):
             return short
         bound = sorted(key for key in self._extra if key.endswith(f".{short}"))
-        return name if name in bound else bound[0] if bound else short
+        return bound[0] if bound and name not in bound else name
 
     def _check_names(self) -> None:
         known = {*self._keys.values(), *self.signature.sizes}
@@ -226,8 +228,8 @@ def _check_array(tensor: Tensor, array: Array) -> None:
         problem = f"must be {tensor.dtype} ({tensor.dtype.numpy}), not {array.dtype}"
     elif len(array.shape) != len(tensor.shape):
         problem = f"must have the axes [{', '.join(map(show, tensor.shape))}], but its shape is {array.shape}"
-    elif max(array.shape, default=0) > I32_MAX:
-        problem = f"has the shape {array.shape}, and no axis may be longer than 2**31 - 1"
+    elif max(array.shape, default=0) > LONGEST_AXIS:
+        problem = f"has the shape {array.shape}, and no axis may be longer than 2**31 - 2**21"
     elif tensor.writable and not array.writable:
         problem = "is written, but the array is read-only"
     elif tensor.writable and overlaps_itself(array):
@@ -238,8 +240,10 @@ def _check_array(tensor: Tensor, array: Array) -> None:
 
 def shape_of(tensor: Tensor, numbers: Mapping[str, Number]) -> Shape:
     shape = tuple(int(_compute(expr, numbers, tensor.span)) for expr in tensor.shape)
-    if not all(0 <= extent <= I32_MAX for extent in shape):
-        raise ArgumentError(f"'{tensor.name}' would have the shape {shape}; axes run from 0 to 2**31 - 1", tensor.span)
+    if not all(0 <= extent <= LONGEST_AXIS for extent in shape):
+        raise ArgumentError(
+            f"'{tensor.name}' would have the shape {shape}; axes run from 0 to 2**31 - 2**21", tensor.span
+        )
     return shape
 
 

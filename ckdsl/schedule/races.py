@@ -56,6 +56,10 @@ class _Cell:
 _Event = tuple[Op, list[tuple[_Cell, int]]]
 
 
+def _is_event(op: Op) -> bool:
+    return op.code in ("barrier", "stagger", "return") or bool(views_of(op))
+
+
 class _Machine:
     def __init__(self, function: Function, trips: int, taken: bool) -> None:
         self.function, self.trips, self.taken = function, trips, taken
@@ -98,6 +102,8 @@ class _Machine:
         self, block: Block, known: dict[Value, Any], fixed: set[Value], now: dict[Buffer, int]
     ) -> Iterator[_Event]:
         for op in block.ops:
+            if op.blocks and not any(map(_is_event, op.walk())):
+                continue
             if op.code == "for":
                 for trip in range(known[op.operands[0]]):
                     known[op.blocks[0].args[0]] = trip
@@ -110,7 +116,7 @@ class _Machine:
             elif op.code in ("add", "mod", "lt") and op.result not in fixed and all(x in known for x in op.operands):
                 if op.code != "mod" or known[op.operands[1]]:
                     known[op.result] = OPERATIONS[op.code](*(known[x] for x in op.operands))
-            elif op.code in ("barrier", "stagger", "return") or views_of(op):
+            elif _is_event(op):
                 if op.code == "copy" and op.attrs["engine"] == "tma" and not known[op.operands[1]]:
                     continue
                 yield op, [self._locate(view, known, now) for view in views_of(op)]

@@ -73,3 +73,17 @@ def test_tables_are_put_in_closed_form_only_when_they_have_one():
     table = [5, 7, 9, 105, 107, 109, 1, 3, 5, 101, 103, 105]
     assert [evaluate(fitted(table, "r"), r=r) for r in range(12)] == table
     assert fitted([0, 1, 3, 2], "r") is None
+
+
+def test_a_reshaped_layout_keeps_every_element_in_its_register():
+    kept = 0
+    for seed in range(200):
+        shape, layout = random_layout(seed)
+        elements = np.prod(shape).item()
+        for new in [(elements,), *((elements // n, n) for n in (2, 8, 24) if elements % n == 0)]:
+            if (reshaped := layout.reshaped(shape, new)) is not None:
+                steps = [np.cumprod([*s[1:], 1][::-1])[::-1] for s in (shape, new)]
+                assert covers_evenly(reshaped) and reshaped.extents[1:] == new[1:]
+                assert (all_coordinates(layout) @ steps[0] == all_coordinates(reshaped) @ steps[1]).all()
+                kept += 1
+    assert kept > 100

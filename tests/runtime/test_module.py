@@ -74,6 +74,22 @@ def test_compile_and_optional_arguments(module, spelling):
     assert "interpreter" in kernel.device and kernel.source.startswith("kernel affine")
 
 
+def test_conditional_parameters():
+    scaled = ckdsl.loads("""
+kernel scaled[EACH = false](x: f32[4], by: f32 if not EACH, factors: f32[4] if EACH) -> (y: f32[4]):
+    y[:] = x * (factors if by is None else by)
+""")["scaled"]
+    x = np.arange(4, dtype=np.float32)
+    assert scaled(x, 3, arch="cpu").tolist() == [0, 3, 6, 9]
+    assert scaled(x, factors=x, EACH=True, arch="cpu").tolist() == [0, 1, 4, 9]
+    with pytest.raises(ckdsl.ArgumentError, match="'factors' is missing"):
+        scaled(x, EACH=True, arch="cpu")
+    with pytest.raises(ckdsl.ArgumentError, match=r"'factors' is passed.* no such parameter"):
+        scaled(x, 3, x, arch="cpu")
+    with pytest.raises(ckdsl.CompileError, match="only a kernel's parameter"):
+        ckdsl.loads("fn f(x: f32 if true):\n    return x")
+
+
 def test_a_kernel_is_specialised_once_for_all_sizes(specializations):
     kernel = ckdsl.loads(TEXT)["affine"]
     for rows in (1, 2, 3, 1):
@@ -173,7 +189,7 @@ HUGE = np.broadcast_to(X[0], (2**31, 4))
         ("affine", [X], {"sums": X[:, 0].copy()}, "no such output"),
         ("affine", [X], {"y": X}, "'y' is written, and shares memory with 'x'"),
         ("affine", [X], {"y": np.broadcast_to(X.copy(), X.shape)}, "read-only"),
-        ("affine", [HUGE], {}, "no axis may be longer than 2**31 - 1"),
+        ("affine", [HUGE], {}, "no axis may be longer than 2**31 - 2**21"),
         ("affine", [X], {"EXTRA": print}, "or a ckdsl function"),
         ("affine", [X], {"schedule": "fast"}, "'affine' has no schedule 'fast'"),
         ("affine", [X], {"arch": "gfx943"}, "did you mean 'gfx942'?"),
