@@ -76,7 +76,10 @@ class Elaborator(Executor):
     # Declaring arguments.
 
     def _is_left_out(self, parameter: syntax.Parameter, prefix: str) -> bool:
-        return is_optional(parameter) and not {parameter.name, prefix + parameter.name} & set(self._present)
+        signature = self.function.signature
+        is_the_kernels = parameter.name in signature.tensors or parameter.name in signature.scalars
+        names = {prefix + parameter.name} if is_the_kernels else {parameter.name, prefix + parameter.name}
+        return is_optional(parameter) and names.isdisjoint(self._present)
 
     def _exists(self, parameter: syntax.Parameter) -> bool:
         if parameter.condition is None:

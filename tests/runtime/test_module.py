@@ -234,3 +234,12 @@ ckdsl.loads({TEXT!r})["affine"](numpy.ones((3, 4), "f2"), arch="cpu")
 print([name for name in sys.modules if name.startswith(("networkx", "click", "ckdsl.compiler", "ckdsl.backends"))])
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_general_tensors_share_one_build():
+    template = ckdsl.loads("kernel copy(x: f16[N, M]) -> (y: f16[N, M]):\n    y[:8, :8] = x[:8, :8]")["copy"]
+    x = np.ones((8, 8), np.float16)
+    assert template.specialize(x, arch="gfx942").variant == {"x": 1, "y": 1}
+    assert template.specialize(x, arch="gfx942", general=["x"]).variant == {"x": None, "y": 1}
+    with pytest.raises(ckdsl.ArgumentError, match="'general' lists some of x, y"):
+        template(x, arch="cpu", general=["z"])
