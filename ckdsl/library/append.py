@@ -8,7 +8,8 @@ from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import F32, I32, I64
 from ckdsl.library import masks
 from ckdsl.library.layouts import BATCH, GROUP, ONE_TOKEN, Layout, pool_arguments, take_pools, take_starts, take_table
-from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planned, Planner, one_of, rank
+from ckdsl.library.planned import Planned
+from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, one_of, rank
 from ckdsl.library.plans import PlannedCall, View
 from ckdsl.library.quantization import take_descale
 
@@ -48,7 +49,7 @@ def append_kv(
     With `rope`, the new keys are rotated on their way, and so is `q`, in place.
     """
     planner = Planner([k_new, k_pool], arch, device, debug)
-    one_of("pipeline for append_kv", pipeline or "appendkv", ["appendkv"])
+    one_of("pipeline for append_kv", "appendkv" if pipeline is None else pipeline, ["appendkv"])
     is_packed = cu_seqlens is not None or (slot_mapping is not None and rank(k_new) == 3)
     form = GROUP if is_packed else ONE_TOKEN if rank(k_new) == 3 else BATCH
     layout = form.renamed("Hk", "S")
@@ -73,7 +74,7 @@ def append_kv(
         places = {"slots": _for_each_token(planner, "slot_mapping", slot_mapping, form)}
 
     constants: dict[str, object] = {}
-    if one_of("rope", rope or "none", [*_IS_INTERLEAVED, *_NO_ROPE]) in _NO_ROPE:
+    if one_of("rope", "none" if rope is None else rope, [*_IS_INTERLEAVED, *_NO_ROPE]) in _NO_ROPE:
         if any(other is not None for other in (cos, sin, positions, q)):
             raise ArgumentError("'cos', 'sin', 'positions' and 'q' need rope='interleaved' or rope='half'")
     else:

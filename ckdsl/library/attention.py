@@ -9,7 +9,8 @@ from ckdsl.ir.types import I32, cdiv
 from ckdsl.library.forward import plan_forward
 from ckdsl.library.layouts import BATCH, GROUP, ONE_TOKEN, Keys, take_lengths, take_pools, take_starts, take_table
 from ckdsl.library.options import Options
-from ckdsl.library.planner import FLOATS, Arguments, Planned, Planner, rank
+from ckdsl.library.planned import Planned
+from ckdsl.library.planner import FLOATS, Arguments, Planner, rank
 from ckdsl.library.plans import PlannedCall
 
 _BATCH, _GROUP, _ONE_TOKEN = BATCH.renamed("H", "Sq"), GROUP.renamed("H", "total_q"), ONE_TOKEN.renamed("H", "")

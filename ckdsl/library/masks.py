@@ -22,7 +22,7 @@ _FARTHEST = 2**30
 
 def band(mask: object, window: object, sink_tokens: object) -> Arguments:
     """The arguments of masks.ckd."""
-    sinks = integer("sink_tokens", sink_tokens or 0)
+    sinks = integer("sink_tokens", sink_tokens)
     if isinstance(mask, str) and ":" in mask:
         if window is not None:
             raise ArgumentError(f"the mask {mask!r} has a window of its own, so 'window' must be left out")

@@ -61,7 +61,7 @@ class Options:
     def of(function: str, given: Mapping[str, Any]) -> Options:
         if unknown := given.keys() - _NAMES:
             raise ArgumentError(f"{function} has no option '{min(unknown)}'{did_you_mean(min(unknown), _NAMES)}")
-        return Options(**given)
+        return Options(**{name: value for name, value in given.items() if value is not None})
 
 
 _NAMES = frozenset(field.name for field in fields(Options))

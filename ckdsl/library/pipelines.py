@@ -89,7 +89,7 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
         tile = {"BM": min(usual_rows, SHORT_TILES[rows > SHORT_TILES[0]])}
     tile_rows = tile.get("BM", usual_rows)
 
-    splits = integer("num_splits", options.num_splits or 0, 0, MOST_SPLITS)
+    splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):
         cells = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
         to_fill = CELLS_PER_PROCESSOR * (processors or NOMINAL_PROCESSORS) // max(cells, 1)

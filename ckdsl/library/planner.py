@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Generic, ParamSpec
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,26 +22,13 @@ FP8 = tuple(dtype for dtype in FLOATS if dtype.size == 1)
 WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype.size > 1)
 LARGEST_F32 = float(np.finfo(np.float32).max)
 
-P = ParamSpec("P")
 Arguments = dict[str, View | Number | None]
-
-
-class Planned(Generic[P]):
-    """A library function. Its `plan` takes the same arguments, and launches nothing."""
-
-    def __init__(self, plan: Callable[P, PlannedCall]) -> None:
-        self.plan = plan
-        functools.update_wrapper(self, plan)
-        self.__signature__ = inspect.signature(plan).replace(return_annotation=Any)
-
-    def __call__(self, *arguments: P.args, **options: P.kwargs) -> Any:
-        return self.plan(*arguments, **options).run()
 
 
 class Planner:
     def __init__(self, tensors: Collection[object], arch: str | None, device: str, debug: bool) -> None:
         """`tensors` are the call's main arrays, which settle its GPU and its stream."""
-        self.stream, self.device, self.debug = stream_of(tensors), device, debug
+        self.stream, self.device, self.debug = stream_of(tensors), device, flag("debug", debug)
         self.sizes: dict[str, int] = {}
         self.arrays: dict[str, Array] = {}
         self._arch = arch
@@ -50,7 +36,7 @@ class Planner:
         self._objects: dict[str, Any] = {}
         self._buffers: dict[str, Buffer] = {}
         self._steps: list[Step] = []
-        self._example: Any = None
+        self._example = ""
         self._gpu: int | None = None
 
     @functools.cached_property
@@ -76,8 +62,8 @@ class Planner:
             raise ArgumentError(f"'{name}' must be {' or '.join(map(str, dtypes))}, not {dtype or array.dtype}")
         if axes is not None:
             self._match(name, array.shape, axes.split())
-        if self._example is None or (self._gpu is None and array.gpu is not None):
-            self._example, self._gpu = obj, array.gpu
+        if not self._example or (self._gpu is None and array.gpu is not None):
+            self._example, self._gpu = name, array.gpu
         self._objects[name], self.arrays[name] = obj, array
         return View.whole(name, dtype, array.shape)
 
@@ -106,8 +92,9 @@ class Planner:
         self._steps.append(Step(file, kernel, schedule, constants, given))
 
     def finish(self, *results: View | None) -> PlannedCall:
-        plan = Plan(self.arch, self._buffers, tuple(self._steps), tuple([view.name for view in results if view]))
-        return PlannedCall(plan, self._objects, self.arrays, self._example, self.device, self.stream, self.debug)
+        names = tuple([view.name for view in results if view])
+        plan = Plan(self.arch, self.device, self.debug, self._buffers, tuple(self._steps), names, self._example)
+        return PlannedCall(plan, self._objects, self.arrays, self.stream)
 
     def _match(self, name: str, shape: Shape, axes: list[str]) -> None:
         if len(shape) != len(axes):

@@ -1,7 +1,7 @@
 """A library call as data: the buffers that it needs, and the kernels that it launches.
 
-A plan follows from the options and from the types and shapes of the arrays. It holds no address, and nothing that
-was read from an array.
+A plan follows from the options and from the types, shapes and strides of the arrays. It holds no address, and
+nothing that was read from an array.
 """
 
 from __future__ import annotations
@@ -80,9 +80,12 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     arch: str
+    device: str
+    debug: bool
     buffers: Mapping[str, Buffer]
     steps: tuple[Step, ...]  # in order, on one stream
     results: tuple[str, ...]  # buffers, or arrays of the caller's
+    example: str  # the array whose kind the buffers take
 
 
 @dataclass(frozen=True)
@@ -92,10 +95,7 @@ class PlannedCall:
     plan: Plan
     objects: Mapping[str, Any]  # as the caller gave them
     arrays: Mapping[str, Array]
-    example: Any  # the array whose kind the buffers take
-    device: str
     stream: int
-    debug: bool
 
     def run(self) -> Any:
         """Launches the kernels. Gives None, the one result, or a tuple of them."""
@@ -124,7 +124,7 @@ class PlannedCall:
                 arrays[name] = Array(dtype, shape, c_strides(shape), lender.address, lender.gpu, True, lender.owner)
                 continue
             try:
-                objects[name] = empty_like_kind(self.example, shape, dtype)
+                objects[name] = empty_like_kind(objects[self.plan.example], shape, dtype)
             except (MemoryError, ValueError):
                 raise ArgumentError(f"there is no memory for '{name}', of shape {shape}") from None
             arrays[name] = describe(objects[name], self.stream)
@@ -136,7 +136,7 @@ class PlannedCall:
             **step.constants,
             "schedule": step.schedule,
             "arch": self.plan.arch,
-            "device": self.device,
+            "device": self.plan.device,
             "stream": self.stream,
-            "debug": self.debug,
+            "debug": self.plan.debug,
         }

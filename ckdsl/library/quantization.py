@@ -10,7 +10,8 @@ from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import E4M3, E4M3FNUZ, F32, I32, cdiv
 from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, Keys, Layout, take_starts
 from ckdsl.library.options import Options
-from ckdsl.library.planner import FP8, WIDE_FLOATS, Arguments, Planned, Planner, element_type, one_of, rank, real
+from ckdsl.library.planned import Planned
+from ckdsl.library.planner import FP8, WIDE_FLOATS, Arguments, Planner, element_type, one_of, rank, real
 from ckdsl.library.plans import PlannedCall, View
 
 SCALE_BLOCK = 128  # as in attention.ckd

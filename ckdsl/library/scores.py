@@ -46,7 +46,7 @@ def score_arguments(planner: Planner, options: Options, rows: Shape, keys: int, 
 
 
 def dropout_arguments(planner: Planner, options: Options) -> Arguments:
-    rate = real("dropout", options.dropout or 0.0)
+    rate = real("dropout", options.dropout)
     if not 0 <= np.float32(rate) < 1:
         raise ArgumentError(f"'dropout' is the chance of dropping a weight, from 0 to below 1, not {rate}")
     if not rate and options.store_randval is False:

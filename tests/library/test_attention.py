@@ -123,6 +123,29 @@ def test_sink_tokens_stay_visible_past_the_last_key():
     Scenario((300,), (70,), mask="top_left", window=(5, 0), sink_tokens=3).check("cpu")
 
 
+def test_sink_tokens_reach_no_descale_past_the_last_key():
+    fields = {"mask": "top_left", "window": (5, 0), "sink_tokens": 200, "key_room": (256,)}
+    Scenario((400,), (70,), dtype=reference.E4M3, descales="block", **fields).check("cpu")
+
+
+def test_a_functions_defaults_are_its_own():
+    """Though the library's kernel has arguments of the same names."""
+    scaled = ckdsl.loads("""
+fn scaled(s, b, h, i, j, *, scale: f32 = 3.0, left: i32 = None):
+    return s * scale if left is None else 0.0 * s
+""")["scaled"]
+    q, k, v = normal(6, F16, *[(1, 1, 20, 64)] * 3)
+    o = attend(q, k, v, scale=0.1, window=(50, None), score_fn=scaled, arch="cpu")[0]
+    assert_close(o, reference_attention(q, k, v, 0.3))
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 5, 16), (2, 0, 5, 16), (2, 2, 0, 16)])
+@pytest.mark.parametrize("splits", [None, 2])
+def test_no_rows(shape, splits):
+    q, k = np.ones(shape, F16), np.ones((shape[0], 1, 5, 16), F16)
+    assert ckdsl.attention(q, k, k, num_splits=splits, arch="cpu").shape == shape
+
+
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(
     ("options", "hidden"),

@@ -74,7 +74,7 @@ def lowered(arch, pipeline, **changes):
 
 def in_loop(function, tensor):
     """The operations of the main loop that read a tensor."""
-    loops = [op for op in function.body.walk() if op.code == "for"]
+    loops = [op for op in function.body.walk() if op.code == "for" and op.attrs["name"] == "step"]
     inside = dict.fromkeys(op for loop in loops for op in loop.blocks[0].walk())
     return [op for op in inside if "tensor" in op.attrs and op.attrs["tensor"].name == tensor]
 

@@ -74,6 +74,14 @@ def test_an_automatic_split_count_fits_the_workspace(room, splits):
     assert np.isfinite(workspace).sum() == (splits or 0) * 8 * 18
 
 
+def test_a_remembered_plan_takes_the_new_arrays():
+    """The last call has the shapes and strides of the others, but its values are no longer a slice of its keys."""
+    q, first, second = normal(0, F16, *[(1, 2, 30, 32)] * 3)
+    for k, v in [(first, first), (second, second), (first, second)]:
+        o = ckdsl.attention(q, k, v[..., :16], arch="cpu")
+        assert_close(o, reference_attention(q, k, v[..., :16]))
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")

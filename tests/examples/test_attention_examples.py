@@ -1,0 +1,26 @@
+"""Each attention example checks its own results. The manual's examples run as printed."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, on
+
+
+@on("cpu", "sm_90")
+@pytest.mark.parametrize(
+    ("name", "checks"), [("prefill", 3), ("paged_decode", 6), ("fp8_attention", 2), ("custom_mask", 2)]
+)
+def test_examples(arch, name, checks):
+    command = [sys.executable, ROOT / "examples" / f"{name}.py", "--arch", arch]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("against float64") == checks
+
+
+def test_the_manual():
+    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/attention.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert len(examples) > 3
+    exec("\n".join(examples), {})
