@@ -17,7 +17,7 @@ from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.sizes import solve
 
-OPTIONS = frozenset({"arch", "schedule", "device", "debug", "present", "stream"})
+OPTIONS = frozenset({"arch", "schedule", "device", "debug", "present", "stream", "general"})
 _NUMBERS = (int, float, np.generic)
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul"}
 
@@ -95,6 +95,12 @@ class Declaration:
     def present(self, call: Call) -> frozenset[str]:
         """The names that are passed and need not be: optional parameters, and those hidden in helpers."""
         return frozenset([name for name in call.values if name in self.optional or name not in self.parameters])
+
+    def tensors_named(self, names: object) -> frozenset[str]:
+        """Reads the option `general`."""
+        if not isinstance(names, tuple | list) or not all(isinstance(x, str) and x in self._tensors for x in names):
+            raise ArgumentError(f"'general' lists some of {', '.join(sorted(self._tensors))}, not {names!r:.60}")
+        return frozenset(names)
 
     def infer(self, arrays: Mapping[str, Array], given: Mapping[str, object]) -> dict[str, object]:
         """The given constants, and those that the arrays' types and shapes determine."""

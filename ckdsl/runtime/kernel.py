@@ -50,11 +50,13 @@ class Kernel:
         schedule: str | None,
         arch: str,
         device: str,
+        general: frozenset[str] = frozenset(),
     ) -> None:
         self.name, self.arch, self.constants = name, arch, constants
         self.schedule = module.schedule(name, schedule, arch, constants)
         self.report: Report | None = None  # the emulator's counts for the latest launch
         self._module, self._declaration, self._requested_device = module, declaration, device
+        self._general = general
         self._forms: dict[frozenset[str], _Form] = {}
         self._devices: dict[int | None, devices.Device] = {}
         # What `compile` was given.
@@ -155,5 +157,5 @@ class Kernel:
             log.info("checked %s in %.3f s", self.name, time.perf_counter() - start)
             keywords = {*self._declaration.constants, *self._declaration.parameters}
             binder = Binder(function.signature, present, keywords, function.span)
-            self._forms[present] = _Form(Program(function, self.schedule, self.arch), binder)
+            self._forms[present] = _Form(Program(function, self.schedule, self.arch, self._general), binder)
         return self._forms[present]

@@ -109,18 +109,19 @@ class KernelTemplate:
         if arch == "cpu" and device in ("gpu", "emulator"):
             raise ArgumentError(f"arch='cpu' is the interpreter, so it cannot run on device='{device}'")
         device = devices.requested_device(device)
+        general = self._declaration.tensors_named(options.get("general", ()))
         key = (
-            (arch, schedule, device, call.gpu),
+            (arch, schedule, device, general, call.gpu),
             *[(name, _identity(value)) for name, value in call.constants.items()],
             *[(name, array.dtype, array.shape) for name, array in call.arrays.items()],
         )
         if (kernel := self._recent.get(key)) is None:
             arch = devices.choose_arch(arch, device, call.gpu)
             constants = self._declaration.infer(call.arrays, call.constants)
-            choice = (arch, schedule, device, frozenset((name, _identity(x)) for name, x in constants.items()))
+            choice = (arch, schedule, device, general, frozenset((name, _identity(x)) for name, x in constants.items()))
             if choice not in self._kernels:
                 self._kernels[choice] = Kernel(
-                    self._source, self.name, self._declaration, constants, schedule, arch, device
+                    self._source, self.name, self._declaration, constants, schedule, arch, device, general
                 )
             kernel = self._kernels[choice]
             remember(self._recent, key, kernel)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ckdsl.errors import ArgumentError, KernelError
@@ -24,9 +24,10 @@ class Choice:
 
 
 class Program:
-    def __init__(self, function: Function, schedule: Schedule, arch: str) -> None:
+    def __init__(self, function: Function, schedule: Schedule, arch: str, general: Collection[str] = ()) -> None:
+        """The tensors in `general` take the general variant, whatever their strides."""
         self.function, self.schedule, self.arch = function, schedule, arch
-        self._classifier = Classifier(function)
+        self._classifier = Classifier(function, general)
         self._builds: dict[tuple[int | None, ...], Build] = {}
 
     def variant(self, arrays: Mapping[str, Array]) -> Variant:
