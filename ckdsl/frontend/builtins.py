@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from ckdsl.frontend import operators
+from ckdsl.frontend import derivatives, operators
 from ckdsl.frontend.objects import Builtin, Object, Range, View, describe
 from ckdsl.frontend.rules import natural_dtype, static
 from ckdsl.frontend.views import Views
@@ -20,9 +20,9 @@ BUILTINS: dict[str, Object] = {**DTYPES, "inf": math.inf, "nan": math.nan}
 F = TypeVar("F", bound=Callable[..., Object])
 
 
-def builtin(name: str, takes_view: bool = False) -> Callable[[F], F]:
+def builtin(name: str, takes_view: bool = False, takes_function: bool = False) -> Callable[[F], F]:
     def register(function: F) -> F:
-        BUILTINS[name] = Builtin(name, function, takes_view)
+        BUILTINS[name] = Builtin(name, function, takes_view, takes_function)
         return function
 
     return register
@@ -185,6 +185,17 @@ def _bitcast(views: Views, x: Object, dtype: Object) -> Object:
     if value.dtype.size != to.size or BOOL in (value.dtype, to):
         raise views.error(f"bitcast needs two number types of one size, not {value.dtype} and {to}")
     return value if value.dtype is to else views.builder.apply("bitcast", value, to=to)
+
+
+@builtin("differentiate", takes_function=True)
+def _differentiate(views: Views, f: Callable[[Object], Object], x: Object) -> Object:
+    def as_float(thing: Object, what: str) -> Value:
+        value = views.rules.value(views.used(thing), f"differentiate's {what}")
+        if not value.dtype.is_float:
+            raise views.error(f"differentiate's {what} must be a float, not {value.dtype}")
+        return value
+
+    return derivatives.differentiate(views.builder, lambda t: as_float(f(t), "result"), as_float(x, "variable"))
 
 
 # Reducing.

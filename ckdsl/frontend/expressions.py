@@ -221,13 +221,23 @@ class Evaluator(ABC):
             nodes = signature.bind(None, *node.arguments, **{k.name: k.value for k in node.keywords}).arguments
         except TypeError as error:
             raise self.error(f"{callee.name}({', '.join(names)}): {error}") from None
-        arguments = {}
+        arguments: dict[str, object] = {}
         for name in filter(nodes.__contains__, names):
-            evaluate: Callable[[syntax.Node], Object] = self.used
+            evaluate: Callable[[syntax.Node], object] = self.used
             if callee.takes_view and name == names[0]:
                 evaluate = self.evaluate
+            if callee.takes_function and name == names[0]:
+                evaluate = self._function_of_one
             arguments[name] = evaluate(nodes[name])
         return callee.function(self.views, **arguments)
+
+    def _function_of_one(self, node: syntax.Node) -> Callable[[Object], Object]:
+        callee = self.evaluate(node)
+        if isinstance(callee, Closure) and not isinstance(callee.definition, syntax.Kernel):
+            return lambda x: self.inline(callee, [x], {})
+        if isinstance(callee, Builtin) and list(_signature(callee.function).parameters)[1:] == ["x"]:
+            return functools.partial(callee.function, self.views)
+        raise CompileError(f"expected a function of one argument, not {describe(callee)}", node.span)
 
     def _subscript(self, node: syntax.Subscript) -> Object:
         base = self.evaluate(node.base)

@@ -71,6 +71,7 @@ class Builtin:
     name: str
     function: Callable[..., Object]
     takes_view: bool = False  # whether its first argument arrives unloaded
+    takes_function: bool = False  # whether its first argument is a function, which arrives as a Python one
 
 
 @dataclass(frozen=True)
