@@ -22,6 +22,8 @@ class Target:
     direct_bytes: int = 0  # what each lane can load from global straight into shared memory
     has_tma: bool = False
     transposing_reads: bool = False  # of 16-bit elements, from shared memory to registers
+    # The order in which the banks serve fours of lanes that read 16 bytes each.
+    wide_read_order: tuple[int, ...] = tuple(range(8))
     max_waves: int = 16
     # Waves that should share one processor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
@@ -35,7 +37,7 @@ _RDNA3 = (*map(wmma_gfx11, _HALVES), fma(32))
 _RDNA4 = (*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32))
 _HOPPER = (*(wgmma(t, n) for t in (*_HALVES, E4M3, E5M2) for n in range(16, 257, 16)), fma(32))
 
-_GFX90A = Target("gfx90a", "amd", 64, 64 * KIB, 32, _CDNA2, 4)
+_GFX90A = Target("gfx90a", "amd", 64, 64 * KIB, 32, _CDNA2, 4, wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6))
 _GFX1100 = Target("gfx1100", "amd", 32, 64 * KIB, 32, _RDNA3, max_waves=32)
 
 TARGETS = {
@@ -51,6 +53,7 @@ TARGETS = {
             banks=64,
             direct_bytes=16,
             transposing_reads=True,
+            wide_read_order=(0, 3, 5, 6, 1, 2, 4, 7),
         ),
         _GFX1100,
         replace(_GFX1100, name="gfx1201", instructions=_RDNA4),

@@ -85,6 +85,12 @@ DEV float times(float a, float b) {
   return a * b;
 }
 
+// Hides how a lane's number was made. The compiler would regroup the sums, and hold one for each register through a loop.
+template <class T> DEV T opaque(T x) {
+  asm("" : "+v"(x));
+  return x;
+}
+
 DEV bool any_lane(bool x) { return __builtin_amdgcn_ballot_w64(x) != 0; }
 
 DEV float power_of_2(float x) { return __builtin_amdgcn_exp2f(x); }

@@ -86,6 +86,13 @@ DEV u32 packed(u8 a, u8 b, u8 c, u8 d) { return packed(u16(a | b << 8), u16(c | 
 // A product that is always rounded. Were it fused into a subtraction, x * k - max(x * k) could be far from zero.
 DEV float times(float a, float b) { return __fmul_rn(a, b); }
 
+// Hides how a lane's number was made. The compiler would regroup the sums, and hold one for each register through a loop.
+template <class T> DEV T opaque(T x) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(x));
+  else asm("" : "+r"(x));
+  return x;
+}
+
 DEV bool any_lane(bool x) { return __any_sync(~0u, x); }
 
 DEV float power_of_2(float x) {

@@ -16,10 +16,12 @@ from ckdsl.backends.cxx.expressions import (
     fitted,
     linear,
     literal,
+    register_coordinate,
+    thread_coordinate,
     total,
 )
 from ckdsl.backends.cxx.text import Writer, bare
-from ckdsl.backends.cxx.values import Values
+from ckdsl.backends.cxx.values import MANY_REGISTERS, Values
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index, accessed, indices_of
 from ckdsl.ir.nodes import Op, Value
@@ -99,14 +101,25 @@ class Memory:
     def addressing(self, op: Op) -> tuple[str, list[str]]:
         """For register r of an access: its offset in the tensor, and the conditions for being inside."""
         tile, tensor, conditions = tile_of(op), op.attrs["tensor"].name, []
-        uniform: list[str] = []
-        varying: list[str] = []
+        many = bool(tile.shape) and tile.spread.size >= MANY_REGISTERS * self.vectors(op).width
+        own: list[str] = []
+        steps: list[str] = []
         for axis, index in enumerate(indices_of(op)):
-            offset, step = self.position(index, tile)
-            conditions += self.bounds(index, total([offset, step]), tile.shape)
-            (varying if index.gathers else uniform).append(self.scaled(offset, tensor, axis))
-            varying.append(self.scaled(step, tensor, axis))
-        return bare(total(uniform + varying)), conditions
+            first, step = self.values.element(index.offset, "r"), "0"
+            if index.dim is not None:
+                first = total([first, linear((thread_coordinate(tile.spread, index.dim), index.step))])
+                step = linear((register_coordinate(tile.spread, index.dim, "r"), index.step))
+                first = self._per_lane(f"{tensor}_at{axis}", first) if many and not index.gathers else first
+            conditions += self.bounds(index, total([first, step]), tile.shape)
+            (steps if index.gathers else own).append(self.scaled(first, tensor, axis))
+            steps.append(self.scaled(step, tensor, axis))
+        base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)
+        return bare(total([base, *steps])), conditions
+
+    def _per_lane(self, wish: str, expression: str, type_: str = "int") -> str:
+        name = self.values.names.fresh(wish)
+        self.out.line(f"const {type_} {name} = opaque<{type_}>({bare(expression)});")
+        return name
 
     def access(self, op: Op) -> None:
         tile, pointer, (offset, conditions) = accessed(op), self.pointer(op.attrs["tensor"].name), self.addressing(op)

@@ -148,9 +148,10 @@ class _Chooser:
             for columns in self._column_orders(inner):
                 for padding in self._paddings():
                     yield nested([*columns, (rows, 1, self.extents[rows], padding), *others], dtype)
-                    if padding == chunk and self.extents[rows] % 8 == 0:
-                        groups = [(rows, 1, 8, padding), (rows, 8, self.extents[rows] // 8, padding)]
-                        yield nested([*columns, *groups, *others], dtype)
+                    for group in (8, 32) if padding == chunk else ():
+                        if self.extents[rows] % group == 0:
+                            groups = [(rows, 1, group, padding), (rows, group, self.extents[rows] // group, padding)]
+                            yield nested([*columns, *groups, *others], dtype)
                 chunks = self.extents[inner] // chunk
                 if self.context.thrift and self.extents[inner] % chunk == 0 and chunks.bit_count() == 1:
                     swizzle = Swizzle((min(chunks, 8) - 1) * chunk, max(chunks, 8).bit_length() - 1)
@@ -178,6 +179,10 @@ class _Chooser:
             if key not in seen:
                 offsets = layout.offsets(coordinates_of(op, target.lanes))
                 vectors = vectors_of(op, offsets)
+                if op.code == "read" and vectors.width * size == CHUNK_BYTES:
+                    offsets = offsets.reshape(-1, 8, 4, offsets.shape[1])[:, target.wide_read_order].reshape(
+                        offsets.shape
+                    )
                 starts = vectors.starts(offsets.shape[1])
                 sampled = [
                     bank_cycles(offsets[:, r] * size, vectors.width * size, target.banks) for r in starts[:SAMPLES]

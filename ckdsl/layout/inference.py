@@ -70,7 +70,7 @@ class Inference:
                 continue
             self.home[value] = layout = layout or self.plain(value)
             if layout.size > MOST_ELEMENTS and value not in self.only_shared:
-                message = f"each lane would hold {layout.size} elements of this {value.type}, and the limit is {MOST_ELEMENTS}"
+                message = f"each lane would hold {layout.size} of this {value.type}, and the limit is {MOST_ELEMENTS}"
                 raise CompileError(f"{message}; use a smaller tile in a loop, or more waves", value.op.span)
             for other, link in () if value in self.only_shared else self.graph.neighbours(value):
                 if other not in self.home:

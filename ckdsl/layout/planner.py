@@ -16,6 +16,7 @@ from ckdsl.errors import CompileError
 from ckdsl.ir.access import accessed
 from ckdsl.ir.builder import Dims
 from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.types import cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.layout.graph import LayoutGraph
@@ -78,17 +79,25 @@ def choose_waves(function: Function, context: Context) -> int:
             multiple = f", in multiples of {team} for a dot" if team > 1 else ""
             raise CompileError(f"{target.name} runs up to {target.max_waves} waves{multiple}", setting.span)
         return setting.value
+    tiles = [op.result for op in function.body.walk() if op.code in ("load", "dot") or is_elementwise(op)]
+    # What a dot reads may never be in registers as a whole.
+    operands = {root_of(operand) for dot in dots for operand in dot.operands[:2]}
+    largest = max((tile.type.elements for tile in tiles if tile not in operands), default=1)
     if not dots:
-        largest = max((value.type.elements for op in function.body.walk() for value in op.results), default=1)
         most = target.max_waves if largest > 256 * 128 else 256 // target.lanes
-        return min(most, 2 ** max(0, (largest // (8 * target.lanes)).bit_length() - 1))
+        return min(most, _power_of_two_in(largest // (8 * target.lanes)))
     results = sorted(dot.result.type.elements for dot in dots)
     if team > 1:
-        return team * (2 if any(max(dot.result.shape) >= 128 and min(dot.result.shape) >= 64 for dot in dots) else 1)
-    waves = min(4, 2 ** max(0, (results[-1] // 256).bit_length() - 1))
-    while sum(results[-3:]) > 128 * waves * target.lanes and waves * target.lanes < 512:
+        wide = any(max(dot.result.shape) >= 128 and min(dot.result.shape) >= 64 for dot in dots)
+        return team * (2 if wide or largest > 128 * 128 else 1)
+    waves = min(4, _power_of_two_in(max(results[-1] // 256, largest // (16 * target.lanes))))
+    while max(sum(results[-3:]), largest) > 128 * waves * target.lanes and waves * target.lanes < 512:
         waves *= 2
     return waves
+
+
+def _power_of_two_in(number: int) -> int:
+    return 1 << max(0, number.bit_length() - 1)
 
 
 def choose_dots(function: Function, context: Context) -> dict[Op, Choice]:
