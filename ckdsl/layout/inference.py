@@ -43,13 +43,13 @@ class Inference:
         self.context, self.waves = context, function.waves
         # Tiles that can be read from a buffer: staged ones, with their transposes and slices.
         self.in_shared: set[Value] = set()
-        # Those among them that are in no register, because a load put them there.
+        # Those among them that are in no register: all but the staged tiles that were computed.
         self.only_shared: set[Value] = set()
         for op in function.body.walk():
             views = (is_transpose(op) or slice_origin(op) is not None) and "staging" not in op.attrs
             if is_staged(op) or (views and op.operands[0] in self.in_shared):
                 self.in_shared.add(op.result)
-                if op.code == "load" or (views and op.operands[0] in self.only_shared):
+                if op.code == "load" or views:
                     self.only_shared.add(op.result)
         self.graph = LayoutGraph(function, lambda op: len(op.results) == 1 and op.results[0] in self.only_shared)
         self.home: dict[Value, Layout] = {}

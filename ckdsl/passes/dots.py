@@ -64,7 +64,8 @@ class _Orienter(Rewriter):
         return self.define(op.result, builder.transpose(result) if choice.transposed else result)
 
     def _padded(self, tile: Value, dim: int, extent: int) -> Value:
-        if tile.shape[dim] == extent:
+        # What a loop or a branch gives cannot be staged, so even if it is long enough it gets an operation that can be.
+        if tile.shape[dim] == extent and not root_of(tile).op.blocks:
             return tile
         op, shape = tile.op, (*tile.shape[:dim], extent, *tile.shape[dim + 1 :])
         with self.b.beside(tile):

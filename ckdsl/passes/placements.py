@@ -63,7 +63,12 @@ class _Attacher(Rewriter):
     def visit(self, op: Op) -> None:
         if (placement := self.placements.get(op)) is None:
             self.copy(op)
-        elif placement.space == "shared" and placement.stages == placement.slices == 1 and self._is_reworked(op):
+        elif (
+            placement.space == "shared"
+            and placement.stages == placement.slices == 1
+            and not placement.asynchronous
+            and self._is_reworked(op)
+        ):
             # No dot reads it in place, so it goes there only to come back in whatever layout its users want.
             self.copy(op, placement=replace(placement, space="registers"))
             self.define(op.result, self.b.value("reshape", [self.get(op.result)], op.result.type, through_shared=True))

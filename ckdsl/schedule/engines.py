@@ -23,7 +23,7 @@ def choose_engine(op: Op, inner: int, context: Context) -> tuple[Engine | None, 
     if not target.direct_bytes:
         return None, f"{target.name} has no copy from global to shared memory"
     if op.code != "load":
-        return None, "it is converted or padded on its way to shared memory"
+        return None, "it is converted or rearranged on its way to shared memory"
     if len(op.result.shape) != 2 or not is_zero(op.operands[0]):
         return None, "only a load of two axes that fills with zeros can be copied"
     tensor, dense = op.attrs["tensor"], context.dense_index(op)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from ckdsl.errors import CompileError, Span
 from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.ir.views import slice_origin
+from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.graph import LayoutGraph
 from ckdsl.layout.planner import fits_in_registers, is_replicated
 from ckdsl.layout.shared import NARROWEST_PANEL_BYTES
@@ -60,8 +61,9 @@ class _Stager(Rewriter):
             op: op.attrs["placement"] for op in source.body.walk() if "placement" in op.attrs
         }
         for op, placement in self.placements.items():
-            if placement.asynchronous and op.code != "load":
-                raise CompileError(f"'{placement.name}' is computed, and only a load can be async", placement.span)
+            if placement.asynchronous and not _loads_behind(op):
+                message = f"'{placement.name}' does not come from a load, so it cannot be async"
+                raise CompileError(message, placement.span)
         # A tile that is converted or padded on its way to a dot is staged in its final form.
         origins = {op: _origin(op) for op in self.readers if op not in self.placements}
         for op, origin in origins.items():
@@ -71,9 +73,9 @@ class _Stager(Rewriter):
             if op in self.placements:
                 self.placements.pop(origin, None)
         self.stagings = {op: self._staging(op) for op in {**self.placements, **self.readers} if not op.blocks}
-        for op, origin in origins.items():
-            if op in self.stagings and origin.code == "load":
-                self.stagings.setdefault(origin, replace(self.stagings[op], shared=False))
+        for op, staging in list(self.stagings.items()):
+            for load in _loads_behind(op) if staging.shared else ():
+                self.stagings.setdefault(load, replace(staging, shared=False, slices=1))
 
     def visit(self, op: Op) -> None:
         self.copy(op, **({"staging": self.stagings[op]} if op in self.stagings else {}))
@@ -173,6 +175,17 @@ class _Stager(Rewriter):
 def _turns_tiles(target: Target) -> bool:
     """Whether a dot can take a 16-bit operand from shared memory whichever of its axes is contiguous."""
     return target.transposing_reads or any(unit.reads_shared for unit in target.instructions)
+
+
+def _loads_behind(op: Op) -> list[Op]:
+    """The loads that a tile is made from, element by element."""
+    found, work = {}, [op]
+    while work:
+        if (op := work.pop()) not in found:
+            found[op] = op.code == "load"
+            if is_elementwise(op) or is_transpose(op) or op.code in ("pad", "reshape", "concat", "extract"):
+                work += [operand.op for operand in op.operands if operand.shape]
+    return [op for op, is_load in found.items() if is_load]
 
 
 def _origin(op: Op) -> Op:

@@ -105,7 +105,7 @@ def test_masks_stay_out_of_interior_tiles():
         ("gfx942", "kt, vt in shared, stages 4", r"needs \d+ bytes of shared memory(?s:.*)65536 bytes: 'kt' \(line"),
         ("gfx942", "qt in shared, stages 2", "'qt' is not made in a loop"),
         ("gfx942", "acc in shared", "'acc' is carried by a loop"),
-        ("gfx942", "p in shared, async, stages 2", "only a load can be async"),
+        ("gfx942", "p in shared, async, stages 2", "does not come from a load"),
         ("gfx942", "vt in shared, transposed", "only gfx950 and sm_90"),
         ("gfx942", "matrix 8", "have 16 or 32 rows"),
         ("gfx942", "waves 32", "runs up to 16 waves"),
