@@ -15,6 +15,9 @@ from ckdsl.backends.emulator.checks.races import Access, RaceDetector
 from ckdsl.backends.emulator.faults import Kind, Reporter
 from ckdsl.backends.emulator.operation import Operation, Queue
 
+# A counter has six bits, and a wave stalls rather than overflow it. LLVM relies on that after any wait instruction.
+COUNTER_LIMIT = 63
+
 
 class _Entry(NamedTuple):
     address: int
@@ -40,7 +43,8 @@ class Outstanding:
                 self._queues[queue].append(entry)
 
     def wait(self, limits: dict[Queue, int], rows: Array) -> None:
-        for queue, limit in limits.items():
+        for queue in Queue:
+            limit = limits.get(queue, COUNTER_LIMIT)
             entries = self._queues[queue]
             if queue is Queue.SCALAR and limit > 0:
                 continue  # scalar loads return in any order
