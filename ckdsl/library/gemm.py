@@ -2,24 +2,189 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ckdsl.errors import ArgumentError
-from ckdsl.ir.types import F16, FROM_NUMPY
+from ckdsl.ir.types import F16, F32, DType, Shape, cdiv
+from ckdsl.library.pipelines import NOMINAL_PROCESSORS
+from ckdsl.library.planned import Planned
+from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, integer, real
+from ckdsl.library.plans import PlannedCall, View
 from ckdsl.library.sources import library_file
-from ckdsl.runtime.arrays import current_stream, describe
+from ckdsl.runtime.arrays import is_array
+
+BATCH_AXES, SCALE_BLOCK = 2, 128  # as in gemm.ckd
+SKINNY = 16  # a side up to this long gets a tile of this extent
+MOST_SPLITS = 128
+# An automatic split keeps this much of K in each part, and aims for this many cells on each processor.
+LEAST_DEPTH, CELLS_PER_PROCESSOR = 512, 2
 
 
+@dataclass(frozen=True)
+class _Factor:
+    """An operand as [E, F, lines, K], where the lines are the rows of a or the columns of b."""
+
+    data: View
+    number: float = 1.0
+    scales: View | None = None
+    lines_per_scale: int = 1
+
+    @property
+    def lines(self) -> int:
+        return self.data.shape[-2]
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.scales is not None and self.scales.shape[-1] != 1
+
+    def scales_for(self, blocks: int) -> View | None:
+        groups = cdiv(self.lines, self.lines_per_scale)
+        return self.scales and self.scales.broadcast((*self.data.shape[:BATCH_AXES], groups, blocks))
+
+
+@Planned
 def gemm(
-    a: Any, b: Any, out_dtype: Any = None, arch: str | None = None, *, out: Any = None, device: str = "auto"
-) -> Any:
-    """a @ b, summed in f32, over arrays of any strides. The result has the type of `a`, or f16 if that is an fp8."""
-    constants = {} if out is not None and out_dtype is None else {"OUT": out_dtype or _result_type(a)}
-    return library_file("gemm")["gemm"](a, b, c=out, arch=arch, device=device, **constants)
+    a: Any,
+    b: Any,
+    out_dtype: Any = None,
+    arch: str | None = None,
+    *,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    split_k: int | None = None,
+    out: Any = None,
+    device: str = "auto",
+    debug: bool = False,
+) -> PlannedCall:
+    """(a * a_scale) @ (b * b_scale), summed in f32, over arrays of any strides. Batch axes broadcast.
+
+    The result has the type of `a`, or f16 if that is an fp8.
+    """
+    planner = Planner([a, b], arch, device, debug)
+    left = planner.take("a", a, None, FLOATS)
+    right = planner.take("b", b, None, [left.dtype])
+    batch = _batch_shape(left, right)
+    c = _result(planner, out, out_dtype, left.dtype, (*batch, left.shape[-2], right.shape[-1]))
+    batch = (1,) * (BATCH_AXES - len(batch)) + batch
+    c = c.broadcast((*batch, *c.shape[-2:]))
+    rows, columns = _factor(planner, left, a_scale, batch), _factor(planner, right, b_scale, batch)
+    if rows.lines <= SKINNY < columns.lines:
+        # A few rows are computed as a few columns, of c.T = b.T @ a.T, so both use the same builds.
+        rows, columns, c = columns, rows, _transposed(c)
+    _plan_product(planner, rows, columns, c, split_k)
+    return planner.finish(c)
 
 
-def _result_type(a: Any) -> object:
-    dtype = FROM_NUMPY.get(describe(a, current_stream(a)).dtype)
-    if dtype is None or not dtype.is_float:
-        raise ArgumentError(f"gemm multiplies floats of up to 32 bits, not {a.dtype}")
-    return F16 if dtype.size == 1 else dtype
+def _transposed(view: View) -> View:
+    *batch, rows, columns = range(len(view.shape))
+    return view.arranged(*batch, columns, rows)
+
+
+def _batch_shape(a: View, b: View) -> Shape:
+    for view in (a, b):
+        if not 2 <= len(view.shape) <= 2 + BATCH_AXES:
+            raise ArgumentError(
+                f"'{view.name}' must be a matrix after at most {BATCH_AXES} batch axes, but its shape is {view.shape}"
+            )
+    if a.shape[-1] != b.shape[-2]:
+        raise ArgumentError(f"'a' has {a.shape[-1]} columns and 'b' has {b.shape[-2]} rows; they must agree")
+    try:
+        return np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ArgumentError(f"the batch axes of 'a' {a.shape} and 'b' {b.shape} do not broadcast") from None
+
+
+def _result(planner: Planner, out: object, out_dtype: object, operands: DType, shape: Shape) -> View:
+    asked = None if out_dtype is None else element_type("out_dtype", out_dtype, FLOATS)
+    if out is None:
+        return planner.make("out", asked or (F16 if operands.size == 1 else operands), shape)
+    c = planner.take("out", out, None, [asked] if asked else FLOATS)
+    if c.shape != shape:
+        raise ArgumentError(f"'out' must have the shape {shape}, not {c.shape}")
+    return c
+
+
+def _factor(planner: Planner, operand: View, scale: object, batch: Shape) -> _Factor:
+    def k_last(view: View) -> View:
+        batched = view.broadcast((*batch, *(1, 1, *view.shape)[-2:]))
+        return batched if operand.name == "a" else _transposed(batched)
+
+    data, name = k_last(operand), f"{operand.name}_scale"
+    if not is_array(scale):
+        return _Factor(data, 1.0 if scale is None else real(name, scale))
+    given = planner.take(name, scale, None, [F32])
+    scales = k_last(given)
+    (lines, depth), (groups, blocks) = data.shape[-2:], scales.shape[-2:]
+    is_ambiguous = len(given.shape) == 1 and given.shape != (1,)
+    if (
+        is_ambiguous
+        or groups not in (1, lines, cdiv(lines, SCALE_BLOCK))
+        or blocks not in (1, cdiv(depth, SCALE_BLOCK))
+    ):
+        line, size = ("row", "M") if operand.name == "a" else ("column", "N")
+        raise ArgumentError(
+            f"'{name}' has the shape {given.shape}, and '{operand.name}' {operand.shape}; scales keep both matrix "
+            f"axes, with one in all or one for each {SCALE_BLOCK} along K, and along {size} also one for each {line}"
+        )
+    return _Factor(data, 1.0, scales, 1 if groups in (1, lines) else SCALE_BLOCK)
+
+
+def _plan_product(planner: Planner, rows: _Factor, columns: _Factor, c: View, split_k: int | None) -> None:
+    depth, has_blocks = rows.data.shape[-1], rows.has_blocks or columns.has_blocks
+    blocks = cdiv(depth, SCALE_BLOCK) if has_blocks else 1
+    b_scales = columns.scales_for(blocks)
+    arguments: Arguments = {
+        "a": rows.data,
+        "b": _transposed(columns.data),
+        "c": c,
+        "scale": real("a_scale * b_scale", rows.number * columns.number),
+        "a_scales": rows.scales_for(blocks),
+        "b_scales": b_scales and _transposed(b_scales),
+    }
+    schedule, splits = _choose(planner, rows.data.dtype, has_blocks, c.shape, depth)
+    if split_k is not None:
+        splits = integer("split_k", split_k, 1, MOST_SPLITS)
+    # A skinny tensor gains little from its alignment, and each alignment would be another build.
+    skinny = {"a": depth, "b": depth, "c": columns.lines, "parts": columns.lines}
+    constants = {
+        "A_ROWS": rows.lines_per_scale,
+        "B_COLUMNS": columns.lines_per_scale,
+        "BLOCKS": has_blocks,
+        "general": ("a_scales", "b_scales", *(name for name, side in skinny.items() if side <= SKINNY)),
+    }
+    if splits > 1:
+        arguments["parts"] = planner.make("parts", F32, (splits, *c.shape))
+    elif schedule == "narrow":  # room for no parts, so that one build serves whether it is split or not
+        arguments["parts"] = planner.make("parts", F32, (0, *c.shape), within=c.name)
+    planner.launch("gemm", "gemm", schedule, constants, arguments)
+    if splits > 1:
+        planner.launch("gemm", "sum_parts", None, {"general": ("parts", "c")}, {"parts": arguments["parts"], "c": c})
+
+
+def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, depth: int) -> tuple[str, int]:
+    """The schedule for a result of this shape, and the number of ways to split K."""
+    *batch, rows, columns = shape
+    processors = planner.processors or NOMINAL_PROCESSORS
+
+    def cells(schedule: str) -> int:
+        tile_rows, tile_columns = _tile(schedule, planner.arch, dtype, has_blocks)
+        return math.prod(batch) * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)
+
+    if depth <= SKINNY:
+        return "narrow_and_shallow" if columns <= SKINNY else "shallow", 1
+    if min(rows, columns) > 64 and 2 * cells("default") >= processors:
+        return "default", 1
+    schedule = "narrow" if columns <= SKINNY else "small"
+    to_fill = CELLS_PER_PROCESSOR * processors // max(cells(schedule), 1)
+    return schedule, max(min(to_fill, depth // LEAST_DEPTH, MOST_SPLITS), 1)
+
+
+@functools.cache
+def _tile(schedule: str, arch: str, dtype: DType, has_blocks: bool) -> tuple[int, int]:
+    tuned = library_file("gemm").source.schedule("gemm", schedule, arch, {"T": dtype, "BLOCKS": has_blocks}).constants
+    return int(tuned["BM"].value), int(tuned["BN"].value)
