@@ -15,6 +15,7 @@ from ckdsl.library.quantization import take_descale
 
 _IS_INTERLEAVED = {"inter": True, "interleaved": True, "half": False, "half_rotated": False}
 _NO_ROPE = ("none", "no")
+_GENERAL = ("table", "slots", "positions", "k_descales", "v_descales")
 
 
 @Planned
@@ -85,13 +86,14 @@ def append_kv(
 
     arguments = {"k_new": keys, "v_new": values and layout.rows(values), **pool_arguments(k, v), **tokens, **places}
     arguments |= _descales(planner, k.dtype is not keys.dtype, k_descale=k_descale, v_descale=v_descale)
-    planner.launch("append", "append", "appendkv", constants | {"VECTORIZED": len(k.shape) == 5}, arguments)
+    layout_constants = {"VECTORIZED": len(k.shape) == 5, "general": _GENERAL}
+    planner.launch("append", "append", "appendkv", constants | layout_constants, arguments)
     if q is not None:
         # Queries of their own length take their positions from the cache's length alone.
         layout = form.renamed("H", "S" if is_packed or positions is not None else "Sq")
         queries = layout.rows(planner.take("q", q, f"{layout.axes} D", WIDE_FLOATS))
-        has_mask = masks.is_a_mask(mask)
-        planner.launch("append", "rotate", None, constants, tokens | {"q": queries, "stride": int(has_mask)})
+        arguments = tokens | {"q": queries, "stride": int(masks.is_a_mask(mask))}
+        planner.launch("append", "rotate", None, constants | {"general": ("positions",)}, arguments)
     return planner.finish()
 
 

@@ -19,6 +19,8 @@ from ckdsl.runtime.overlap import is_gapless
 # A row of partial results holds its sums, its peak and its total, and is padded to keep its alignment.
 PARTIAL_EXTRAS = 4
 _FOR_COMBINE = ("starts_q", "lengths_q", "skip_up_to", "sink_logits")
+# Small tensors whose alignment follows the lengths, and is not worth a build.
+_GENERAL = ("lse", "table", "randval", "q_descales", "k_descales", "v_descales")
 
 
 def plan_forward(
@@ -50,7 +52,7 @@ def plan_forward(
 
     problem = _problem(planner, options, q, keys, arguments)
     choice = pipelines.choose(problem, options, planner.arch, planner.processors)
-    constants |= choice.constants
+    constants |= {**choice.constants, "general": _GENERAL}
     constants |= {
         "DV": problem.value_size,
         "PAGE": keys.page_size,
@@ -65,7 +67,7 @@ def plan_forward(
         final = {name: arguments.get(name) for name in _FOR_COMBINE} | results | {"partials": partials}
         arguments |= {"partials": partials, "sink_logits": None}
         planner.launch("attention", "attention", choice.schedule, constants | {"SPLIT": True}, arguments)
-        planner.launch("attention", "combine", None, {}, final)
+        planner.launch("attention", "combine", None, {"general": ("lse",)}, final)
     return planner.finish(*results.values(), randval)
 
 

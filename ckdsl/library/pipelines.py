@@ -15,9 +15,8 @@ from ckdsl.runtime.devices import ARCHS
 MOST_SPLITS = 128  # as in attention.ckd
 # Tiles for calls that have only a few rows for each KV head.
 SHORT_TILES = (16, 64)
-# A split with fewer keys than this for each of the first, and fewer than the second in all, is not worth combining.
-KEYS_PER_ROW, FEWEST_KEYS = 8, 256
-CELLS_PER_PROCESSOR = 2
+# A split is worth combining if it has so many keys, and so many for each row of its tile.
+FEWEST_KEYS, KEYS_PER_ROW = 256, 8
 # Stands in for the multiprocessors of a GPU, in a call with host arrays.
 NOMINAL_PROCESSORS = 16
 
@@ -92,7 +91,8 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):
         cells = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
-        to_fill = CELLS_PER_PROCESSOR * (processors or NOMINAL_PROCESSORS) // max(cells, 1)
+        resident = 1 if arch == "sm_90" else 2  # on Hopper, one cell's stages fill a processor's shared memory
+        to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(cells, 1)
         worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
         splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
     return Choice(pipeline.schedule, {"PACK": packs, **tile}, max(splits, 1))

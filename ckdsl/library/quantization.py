@@ -66,7 +66,9 @@ def quantize(
     )
     if per == "tensor":
         descale = planner.make("tensor_descale", F32, ())
-        planner.launch("quantize", "widest", None, {}, {"descales": descales, "descale": descale})
+        planner.launch(
+            "quantize", "widest", None, {"general": ("descales",)}, {"descales": descales, "descale": descale}
+        )
         descales = descale.broadcast(descales.shape)
     planner.launch("quantize", "shrink", None, {}, shared | {"descales": descales, "y": layout.rows(rounded)})
     return planner.finish(rounded, descales, block_starts)

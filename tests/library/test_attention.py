@@ -16,8 +16,7 @@ LOWEST = np.finfo(F32).min
 
 
 def attend(q, k, v, **options):
-    """Gives o and lse. The latter has gaps, so that every length takes the same build."""
-    out, lse = poisoned((*q.shape[:3], v.shape[3]), q.dtype), poisoned((*q.shape[:3], 3), F32)[..., 1]
+    out, lse = poisoned((*q.shape[:3], v.shape[3]), q.dtype), poisoned(q.shape[:3], F32)
     return ckdsl.attention(q, k, v, out=out, lse=lse, **options)
 
 
@@ -65,7 +64,7 @@ def test_packed_sequences_with_no_keys(arch, keys):
 @pytest.mark.parametrize(("keys", "mean"), [(3, 1), (512, 510)])
 def test_empty_splits(arch, keys, mean):
     # A bias hides the keys, as a window's tiles would be skipped before they were shared out.
-    bias = np.where(np.arange(keys + 1) >= keys - 3, 0, -np.inf).astype(F32)[::-1].copy()[::-1][:keys]
+    bias = np.where(np.arange(keys) < 3, 0, -np.inf).astype(F32)[::-1]
     o, lse = attend(*ramp(1, keys), bias=bias, num_splits=8, arch=arch)
     assert_rows(o, [mean])
     np.testing.assert_allclose(lse, np.log(3), rtol=1e-6)

@@ -56,7 +56,7 @@ def test_each_pipeline(arch, pipeline):
         ("vllm", "fp8 cache", "splits", "alibi"),
         ("vectorized", "varlen", "sink logits"),
         ("latent", "vllm", "decode"),
-        ("odd sizes", "v by columns"),
+        ("odd sizes", "bshd"),
     ],
     ids=" + ".join,
 )
@@ -100,7 +100,7 @@ def test_no_pipeline_is_another_in_disguise():
     ],
 )
 def test_what_is_copied_without_registers(pipeline, copied):
-    function = lowered("gfx950", pipeline, v_by_columns=False)
+    function = lowered("gfx950", pipeline)
     assert {op.attrs["tensor"].name for op in function.body.walk() if op.code == "copy"} == set(copied)
 
 
@@ -123,10 +123,12 @@ def test_the_weights_stay_in_registers_and_nothing_spills(pipeline):
     assert scenario(pipeline).kernels("gfx942")[0].resources.spilled_bytes == 0
 
 
-def test_mla_reads_its_cache_once():
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201", "sm_90"])
+def test_mla_reads_its_cache_once(arch):
     mla = Scenario((1, 1), (90, 40), heads=16, kv_heads=1, size=576, value_size=512, latent=True, page=16)
-    (kernel,) = mla.kernels("gfx942")
-    assert kernel.constants["PACK"] and len(in_loop(kernel.function, "k")) == 1
+    (kernel,) = mla.kernels(arch)
+    reads = in_loop(compiler.lower(kernel.function, kernel.schedule, arch, kernel.variant), "k")
+    assert kernel.constants["PACK"] and len(reads) == 1
     assert "v" not in kernel.function.signature.tensors
 
 

@@ -24,15 +24,14 @@ def lengths(**fields):
     rng = np.random.default_rng(0)
     for batch in [1, 2, 3, 4, 7, 8, 9] * 3:
         queries, keys = (tuple(np.exp(rng.uniform(0, top, batch)).astype(int) + 1) for top in (5.5, 7.5))
-        yield Scenario(queries, keys, size=16, packed=True, lse=False, mask="bottom_right", **fields)
+        yield Scenario(queries, keys, size=16, packed=True, mask="bottom_right", **fields)
 
 
 @pytest.mark.parametrize("fields", [{}, {"page": 16}, {"page": 16, "sglang": True}], ids=["varlen", "vllm", "sglang"])
 def test_lengths_choose_among_a_few_builds(fields):
-    # A table is aligned or not. Left to choose, there are three tiles, each split or not, and `combine`.
-    variants = 2 if fields else 1
-    assert len(builds(lengths(**fields), pipeline="qr_async")) <= variants
-    assert len(builds(lengths(**fields))) <= 6 * variants + 1
+    assert len(builds(lengths(**fields), pipeline="qr_async")) == 1
+    # Left to choose, there are three tiles, each split or not, and `combine`.
+    assert len(builds(lengths(**fields))) <= 7
 
 
 def test_split_counts_share_their_builds():
