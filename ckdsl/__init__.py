@@ -25,8 +25,10 @@ _EXPORTS = {
     "alibi_slopes": "ckdsl.library",
     "append_kv": "ckdsl.library",
     "attention": "ckdsl.library",
+    "attention_backward": "ckdsl.library",
     "attention_paged": "ckdsl.library",
     "attention_varlen": "ckdsl.library",
+    "attention_varlen_backward": "ckdsl.library",
     "gemm": "ckdsl.library",
     "quantize": "ckdsl.library",
 }

@@ -1,0 +1,199 @@
+"""Attention backward, over a batch and over packed sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.ir.types import F32
+from ckdsl.library import forward, masks, pipelines, scores
+from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, Keys, Layout, take_lengths, take_starts
+from ckdsl.library.options import Options
+from ckdsl.library.planned import Planned
+from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, flag, real
+from ckdsl.library.plans import PlannedCall, View
+from ckdsl.runtime.arrays import is_array
+
+# The forward's options that bear on gradients, or that are only hints.
+_SHARED = (
+    *("scale", "mask", "window", "sink_tokens", "softcap", "bias", "alibi", "sink_logits"),
+    *("score_fn", "mask_fn", "keys_fn", "dropout", "seed", "offset", "seqlens_q", "max_seqlen_q", "max_seqlen_k"),
+    *("tile", "arch", "device", "debug"),
+)
+# These hold one number for each row, so their alignment is not worth a build.
+_STATISTICS = ("lse", "dlse", "delta", "shares", "new_shares")
+
+
+@dataclass(frozen=True)
+class BackwardOptions:
+    """The options beyond the forward's. docs/backward.md describes them."""
+
+    seqlens_k: Any = None
+    deterministic: bool = False
+    dlse: Any = None
+    dq: Any = None
+    dk: Any = None
+    dv: Any = None
+    dbias: Any = False
+    dsink: Any = False
+
+
+@dataclass(frozen=True)
+class _Form:
+    """The caller's axes."""
+
+    queries: Layout
+    keys: Layout
+    statistics: Layout
+
+
+_BATCH = _Form(BATCH.renamed("H", "Sq"), BATCH.renamed("Hk", "Sk"), BATCH.renamed("H", "Sq"))
+_GROUP = _Form(GROUP.renamed("H", "total_q"), GROUP.renamed("Hk", "total_k"), GROUP_STATISTICS.renamed("H", "total_q"))
+
+
+@Planned
+def attention_backward(do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, **given: Any) -> PlannedCall:
+    """(dq, dk, dv) for `o, lse = attention(q, k, v, return_lse=True)` under the same options."""
+    return _Backward("attention_backward", _BATCH, (do, q, k, v, o, lse), None, given).plan()
+
+
+@Planned
+def attention_varlen_backward(
+    do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **given: Any
+) -> PlannedCall:
+    """(dq, dk, dv) for `attention_varlen`."""
+    starts = (cu_seqlens_q, cu_seqlens_k)
+    return _Backward("attention_varlen_backward", _GROUP, (do, q, k, v, o, lse), starts, given).plan()
+
+
+def _read_options(function: str, given: Mapping[str, Any]) -> tuple[Options, BackwardOptions]:
+    own = [field.name for field in fields(BackwardOptions)]
+    if unknown := given.keys() - {*own, *_SHARED}:
+        name = min(unknown)
+        hint = "; it is for the forward alone" if hasattr(Options, name) else did_you_mean(name, [*own, *_SHARED])
+        raise ArgumentError(f"{function} has no option '{name}'{hint}")
+    options = Options.of(function, {name: given.get(name) for name in _SHARED})
+    return options, BackwardOptions(**{name: given[name] for name in own if given.get(name) is not None})
+
+
+class _Backward:
+    """Plans one call. Views are in the kernels' form, [entries, heads, tokens, ...]."""
+
+    def __init__(
+        self,
+        function: str,
+        form: _Form,
+        tensors: tuple[Any, ...],
+        starts: tuple[Any, Any] | None,
+        given: Mapping[str, Any],
+    ) -> None:
+        self.form = form
+        self.options, self.own = options, own = _read_options(function, given)
+        self.planner = planner = Planner(tensors, options.arch, options.device, options.debug)
+        do, q, k, v, o, lse = tensors
+        self.q = form.queries.rows(planner.take("q", q, f"{form.queries.axes} D", WIDE_FLOATS))
+        self.k = form.keys.rows(planner.take("k", k, f"{form.keys.axes} D", [self.q.dtype]))
+        self.v = form.keys.rows(planner.take("v", v, f"{form.keys.axes} Dv", [self.q.dtype]))
+        self.o = form.queries.rows(planner.take("o", o, f"{form.queries.axes} Dv", WIDE_FLOATS))
+        self.do = form.queries.rows(planner.take("do", do, f"{form.queries.axes} Dv", [self.q.dtype]))
+        self.lse = form.statistics.rows(planner.take("lse", lse, form.statistics.axes, [F32]))
+        forward._check_operands(planner, self.q, Keys(self.k, self.v, 0, 0))
+        self.rows: Arguments = {
+            "starts_q": starts and take_starts(planner, "cu_seqlens_q", starts[0]),
+            "lengths_q": take_lengths(planner, "seqlens_q", options.seqlens_q),
+        }
+        self.keys: Arguments = {
+            "starts_k": starts and take_starts(planner, "cu_seqlens_k", starts[1]),
+            "lengths_k": take_lengths(planner, "seqlens_k", own.seqlens_k),
+        }
+        self.constants, self.arguments = scores.user_functions(planner, options)
+        self.constants |= pipelines._tile(options.tile)
+        self.arguments |= {
+            "q": self.q,
+            "k": self.k,
+            "v": self.v,
+            "do": self.do,
+            "lse": self.lse,
+            **self.rows,
+            **self.keys,
+            **masks.band(options.mask, options.window, options.sink_tokens),
+            **scores.score_arguments(planner, options, self.q.shape[:3], self.k.shape[2], starts is None),
+            **scores.dropout_arguments(planner, options),
+            "scale": self.q.shape[-1] ** -0.5 if options.scale is None else real("scale", options.scale),
+        }
+
+    def plan(self) -> PlannedCall:
+        self._add_statistics()
+        return self.planner.finish(*self._add_dq_dk_dv(), self._add_dbias(), self._add_dsink())
+
+    def _add_statistics(self) -> None:
+        planner, statistics = self.planner, self.form.statistics
+        dlse = planner.optional("dlse", self.own.dlse, statistics.axes, [F32])
+        self.arguments["delta"] = delta = planner.make("delta", F32, self.lse.shape)
+        self._launch(
+            "dot_do_o", {}, {"do": self.do, "o": self.o, "dlse": dlse and statistics.rows(dlse), "delta": delta}
+        )
+        # Only these can move a whole row of ordinary scores far from 0, as a mask of the lowest float does.
+        if self.options.bias is not None or self.options.score_fn is not None:
+            shares = planner.make("shares", F32, self.lse.shape, 1.0)
+            self._walk("shares", {"new_shares": shares})
+            self.arguments["shares"] = shares
+
+    def _add_dq_dk_dv(self) -> tuple[View, View, View]:
+        own, form = self.own, self.form
+        dq = self._gradient("dq", own.dq, form.queries, "D", self.rows)
+        dk = self._gradient("dk", own.dk, form.keys, "D", self.keys)
+        dv = self._gradient("dv", own.dv, form.keys, "Dv", self.keys)
+        if flag("deterministic", own.deterministic):
+            # The scores are made twice, which needs no memory and no order among cells.
+            self._walk("keys", {"dk": dk, "dv": dv})
+            self._walk("rows", {"dq": dq})
+        else:
+            dq_sum = self.planner.make("dq_sum", F32, dq.shape, 0.0)
+            self._walk("keys", {"dk": dk, "dv": dv, "dq_sum": dq_sum})
+            self._launch("convert_dq", {}, {"dq_sum": dq_sum, "dq": dq, "scale": self.arguments["scale"], **self.rows})
+        return dq, dk, dv
+
+    def _gradient(self, name: str, given: object, layout: Layout, size: str, sequences: Arguments) -> View:
+        """The kernels leave what lies outside every sequence alone, so a new array that may have any starts at 0."""
+        fill = 0.0 if any(sequences.values()) else None
+        return layout.rows(self.planner.output(name, given, f"{layout.axes} {size}", self.q.dtype, fill))
+
+    def _add_dbias(self) -> View | None:
+        if not _is_wanted("dbias", self.own.dbias, "bias", self.options.bias):
+            return None
+        planner, bias = self.planner, self.arguments["bias"]
+        assert isinstance(bias, View)
+        shape = planner.arrays["bias"].shape
+        if not is_array(self.own.dbias):
+            dbias = planner.make("dbias", bias.dtype, shape, 0.0 if self.rows["starts_q"] else None)
+        elif (dbias := planner.take("dbias", self.own.dbias, None, FLOATS)).shape != shape:
+            raise ArgumentError(f"'dbias' must have the shape of 'bias', {shape}, not {dbias.shape}")
+        dbias = dbias.broadcast((1, 1, 1, 1, *shape)[-4:])
+        is_summed = [have != full for have, full in zip(dbias.shape, bias.shape, strict=True)]
+        self._walk("bias", {"dbias": dbias}, SUM_ROWS=is_summed[2], SUM_KEYS=is_summed[3])
+        return dbias
+
+    def _add_dsink(self) -> View | None:
+        if not _is_wanted("dsink", self.own.dsink, "sink_logits", self.options.sink_logits):
+            return None
+        dsink = self.planner.output("dsink", self.own.dsink if is_array(self.own.dsink) else None, "H", F32)
+        needed = {name: self.arguments.get(name) for name in ("sink_logits", "lse", "delta", "shares")}
+        self._launch("sink_gradient", {}, needed | self.rows | {"dsink": dsink})
+        return dsink
+
+    def _walk(self, owns: str, results: Arguments, **constants: object) -> None:
+        self._launch("dq_dk_dv", {**self.constants, "OWNS": owns, **constants}, self.arguments | results)
+
+    def _launch(self, kernel: str, constants: Mapping[str, object], arguments: Arguments) -> None:
+        general = tuple(name for name in _STATISTICS if arguments.get(name))
+        self.planner.launch("backward", kernel, None, {**constants, "general": general}, arguments)
+
+
+def _is_wanted(name: str, request: object, source_name: str, source: object) -> bool:
+    wanted = is_array(request) or flag(name, request)
+    if wanted and source is None:
+        raise ArgumentError(f"'{name}' is the gradient of '{source_name}', which is not given")
+    return wanted
