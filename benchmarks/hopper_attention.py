@@ -33,7 +33,8 @@ def compare(shape: list[int], causal: bool, pipelines: list[str]) -> None:
         return sdpa_kernel(backend)(lambda: scaled_dot_product_attention(q, k, v, is_causal=causal))
 
     def ours(pipeline: str) -> Callable[[], torch.Tensor]:
-        return lambda: ckdsl.attention(q, k, v, mask="top_left" if causal else None, pipeline=pipeline)
+        chosen = None if pipeline == "default" else pipeline
+        return lambda: ckdsl.attention(q, k, v, mask="top_left" if causal else None, pipeline=chosen)
 
     calls = {"cuDNN": rival(SDPBackend.CUDNN_ATTENTION), "FlashAttention-2": rival(SDPBackend.FLASH_ATTENTION)}
     calls |= {f"ckdsl {pipeline}": ours(pipeline) for pipeline in pipelines}

@@ -20,6 +20,7 @@ from ckdsl.passes.masks import guard_masks, sink_into_branches
 from ckdsl.passes.placements import attach_placements
 from ckdsl.passes.simplify import simplify
 from ckdsl.schedule.ahead import compute_ahead
+from ckdsl.schedule.chains import chain_dots
 from ckdsl.schedule.directives import Schedule
 from ckdsl.schedule.groups import stagger_groups
 from ckdsl.schedule.packing import SharedMemoryOverflow, pack_buffers
@@ -54,6 +55,7 @@ SCHEDULE: tuple[Pass, ...] = (
     land_late,  # every copy has a wait, and writes stand where their tiles are needed
     lay_out_buffers,  # every buffer has its layout
     choose_producer,  # the copies that a producer wave will make are marked
+    chain_dots,  # a loop that only accumulates leaves its dot in flight
     pipeline_loops,  # all other stages are filled trips ahead
     split_roles,  # the producer has a program of its own
     stagger_groups,  # if asked, half the waves run a phase behind

@@ -112,7 +112,11 @@ class CudaEmitter(Emitter):
         buffer = buffer_of(op.operands[0])
         if any(x.code in ("read", "extract") and buffer_of(x.operands[0]) is buffer for x in self.function.body.walk()):
             self.out.line("__syncwarp();")
-        self.out.line(f"{self.free[buffer]}.arrive_if(lane == 0, {self._slot(op)});")
+        chosen = conjunction(["lane == 0", *[self.element(op.operands[1])] * (not op.operands[1].constant)])
+        self.out.line(f"{self.free[buffer]}.arrive_if({chosen}, {self._slot(op)});")
+
+    def op_end_chain(self, op: Op) -> None:
+        self.out.line(f"wgmma_wait<0>(); pin({self.values.array(op.operands[0])});")
 
     def op_roles(self, op: Op) -> None:
         waves, teams = self.function.waves, self.function.waves // TEAM
@@ -188,12 +192,15 @@ class CudaEmitter(Emitter):
             pinned.append(f"pin({words}); ")
         # fp8's accumulator drops low bits, so each such product starts from zero and is added afterwards.
         fresh = is_zero(c) or a.dtype.size == 1
-        sums = self.values.declare(op.result) if fresh else self.values.accumulator(op.result, c)
+        if op.attrs.get("chained"):  # nothing may copy a sum that is in flight
+            sums = self.values.variables[op.result] = self.values.array(c)
+        else:
+            sums = self.values.declare(op.result) if fresh else self.values.accumulator(op.result, c)
         call = self._declared(*ptx.wgmma(unit, not a.type.shared, [transposed for _, transposed in shared]))
         self.out.line(f"{''.join(pinned)}{f'pin({sums}); ' * (not fresh)}wgmma_fence();")
         piece = f"&{sums}[{bare(linear((jn, rows * unit.c.size), (im, unit.c.size)))}]"
         self.out.line(f"{head}{call}({piece}, {', '.join(operands)}, {f'{ik} > 0' if fresh else 'true'});")
-        self.out.line(f"wgmma_commit(); wgmma_wait<0>(); pin({sums});")
+        self.out.line(f"wgmma_commit(); wgmma_wait<{int(op.attrs.get('chained', 0))}>(); pin({sums});")
         if fresh and not is_zero(c):
             self.values.assign(sums, op.result, lambda r: f"{sums}[{r}] + {self.element(c, r)}")
         return None

@@ -222,9 +222,12 @@ class Emitter(ABC):
             # Every next value is read before any carried one changes.
             updates: list[tuple[Value, Callable[[str], str]]] = []
             for arg, value in zip(carried, body.yields, strict=True):
-                if (held := values.source_variable(value)) is not None and held not in carried:
+                held = values.source_variable(value)
+                if held is not None and values.variables[held] == values.variables[arg]:
+                    continue
+                if held is not None and held not in carried:
                     updates.append((arg, partial(self.element, value)))
-                elif value is not arg:
+                else:
                     following = values.scratch(value, f"next_{wish_for(arg)}", partial(self.element, value))
                     updates.append((arg, partial(values.at, following, arg)))
             for arg, element in updates:

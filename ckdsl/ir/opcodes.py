@@ -125,7 +125,8 @@ OPCODES: dict[str, Opcode] = {
     "stagger": Opcode("{begins}: one half of the waves passes a barrier; see ckdsl.schedule.groups", "writes"),
     "roles": Opcode("two blocks that run side by side: the producer wave's, and that of all other waves"),
     "acquire": Opcode("(view): the producer waits until the stage is free", "writes"),
-    "release": Opcode("(view): this wave is done with the stage", "writes"),
+    "release": Opcode("(view, when): this wave is done with the stage", "writes"),
+    "end_chain": Opcode("(sum): the last {chained} dot is complete; see ckdsl.schedule.chains", "writes"),
 }
 
 TENSOR_WRITES = ("store", "atomic_add")

@@ -57,7 +57,7 @@ _Event = tuple[Op, list[tuple[_Cell, int]]]
 
 
 def _is_event(op: Op) -> bool:
-    return op.code in ("barrier", "stagger", "return") or bool(views_of(op))
+    return op.code in ("barrier", "stagger", "end_chain", "return") or bool(views_of(op))
 
 
 class _Machine:
@@ -72,6 +72,7 @@ class _Machine:
         self.producer: Iterator[_Event] = iter(())
         self.blocked: _Event | None = None
         self.staggered = False
+        self.multiplying: list[_Cell] = []  # what a dot that is still in flight reads
 
     def run(self) -> None:
         body = self.function.body
@@ -117,7 +118,9 @@ class _Machine:
                 if op.code != "mod" or known[op.operands[1]]:
                     known[op.result] = OPERATIONS[op.code](*(known[x] for x in op.operands))
             elif _is_event(op):
-                if op.code == "copy" and op.attrs["engine"] == "tma" and not known[op.operands[1]]:
+                if (op.code == "release" or (op.code == "copy" and op.attrs["engine"] == "tma")) and not known[
+                    op.operands[1]
+                ]:
                     continue
                 yield op, [self._locate(view, known, now) for view in views_of(op)]
 
@@ -136,6 +139,8 @@ class _Machine:
     # Shared memory.
 
     def _do(self, op: Op, cells: list[tuple[_Cell, int]]) -> None:
+        if op.code in ("dot", "end_chain"):
+            self.multiplying = [cell for cell, _ in cells if op.attrs.get("chained")]
         if op.code == "stagger":
             self.staggered = op.attrs["begins"]
         for cell in self.cells.values() if op.code in ("barrier", "stagger") else ():
@@ -150,6 +155,7 @@ class _Machine:
             elif op.code == "acquire":
                 cell.taken = True
             elif op.code == "release":
+                self._require(cell not in self.multiplying, op, cell, "is released while a dot reads it")
                 cell.taken, cell.holds = False, None
                 self._produce()
             else:

@@ -6,6 +6,7 @@ from ckdsl.errors import CompileError
 from ckdsl.ir import views
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, parents
 from ckdsl.ir.rewrite import Rewriter, needed, prune
+from ckdsl.ir.types import BOOL
 from ckdsl.passes.context import Context
 from ckdsl.schedule.dependences import Dependences
 
@@ -91,7 +92,7 @@ class _Handover(Rewriter):
         else:
             self.copy(op)
         for copy in self.releases.get(op, []):
-            b.emit("release", [self.get(copy.operands[0])])
+            b.emit("release", [self.get(copy.operands[0]), b.const(True, BOOL)])
 
 
 class _Splitter(Rewriter):

@@ -104,6 +104,8 @@ def test_the_race_check_catches_each_deletion_on_hopper(lines):
     function = compiler.lower(kernel.function, kernel.schedule, "sm_90", kernel.variant)
     blocks = [function.body, *(block for op in function.body.walk() for block in op.blocks)]
     places = [(b, op) for b in blocks for op in b.ops if op.code in ("wait", "barrier", "acquire", "release")]
+    # A release after the last loop frees a stage that nothing will fill again.
+    places = [(b, op) for b, op in places if op.code != "release" or b.args]
     assert len(places) >= 5
     for block, op in places:
         position = block.ops.index(op)

@@ -139,3 +139,10 @@ def test_a_tile_that_feeds_itself_cannot_run_ahead():
     algorithm = CHASE.replace("STEP", "state = tanh(acc)\n        acc = state * 0.5")
     with pytest.raises(ckdsl.CompileError, match="each trip's tile depends on the last one"):
         lowered("gfx942", "state in registers, stages 2", algorithm=algorithm)
+
+
+def test_a_loop_that_only_accumulates_leaves_its_dot_in_flight():
+    algorithm = CHASE.replace("inout ", "").replace("STEP", "at += 64")
+    function = lowered("sm_90", algorithm=algorithm)
+    assert [op.attrs.get("chained") for op in function.body.walk() if op.code == "dot"] == [True]
+    assert not codes(lowered("sm_90").body, "end_chain")

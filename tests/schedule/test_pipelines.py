@@ -56,18 +56,20 @@ kernel walk(a: f16[M, K], b: f16[K, N], jumps: i32[T], rounds: i32) -> (c: f32[M
     c[0:64, 0:64] = acc
 
 schedule default for walk:
-    at in registers, stages 2
+    at in PLACE
     bt in shared, async, stages 3 over t
 """
 
 
 @on("gfx942", "sm_90")
-def test_addresses_that_a_loop_carries_run_ahead(arch):
+@pytest.mark.parametrize("place", ["registers, stages 2", "shared, async, stages 4"])
+def test_addresses_that_a_loop_carries_run_ahead(arch, place):
+    walk = ckdsl.loads(WALK.replace("PLACE", place))["walk"]
     a, b = normal(0, F16, (64, 320), (320, 64))
     for jumps in ([], [3], [1, 4, -2, 5, 0]):
         starts = [32 * round_ + 16 * sum(jumps[:t]) for round_ in range(3) for t in range(len(jumps))]
         expected = sum((wide(a[:, k : k + 32]) @ wide(b[k : k + 32]) for k in starts), np.zeros((64, 64)))
-        got = ckdsl.loads(WALK)["walk"](a, b, np.array(jumps, np.int32), 3, c=poisoned((64, 64), F32), arch=arch)
+        got = walk(a, b, np.array(jumps, np.int32), 3, c=poisoned((64, 64), F32), arch=arch)
         assert_close(got, expected)
 
 
