@@ -95,6 +95,8 @@ DEV bool any_lane(bool x) { return __builtin_amdgcn_ballot_w64(x) != 0; }
 
 DEV float power_of_2(float x) { return __builtin_amdgcn_exp2f(x); }
 
+DEV float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
 DEV float inverse_root(float x) { return __ocml_rsqrt_f32(x); }
 
 DEV int wave_number() { return ck_tile::get_warp_id(); }

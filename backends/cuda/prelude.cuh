@@ -101,6 +101,12 @@ DEV float power_of_2(float x) {
   return y;
 }
 
+DEV float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 DEV float inverse_root(float x) { return rsqrtf(x); }
 
 // The shuffle tells ptxas that this is uniform, which keeps wgmma's descriptors in uniform registers.

@@ -19,7 +19,14 @@ _TYPES = {"i32": "int", "f32": "float"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _BINDS_LOOSELY = re.compile(r" (\?|<<|>>|&|\||\^) ")
-_FLOAT_CALLS = {"maximum": "fmaxf", "minimum": "fminf", "abs": "fabsf", "exp2": "power_of_2", "rsqrt": "inverse_root"}
+_FLOAT_CALLS = {
+    "maximum": "fmaxf",
+    "minimum": "fminf",
+    "abs": "fabsf",
+    "exp2": "power_of_2",
+    "tanh": "hyperbolic_tangent",
+    "rsqrt": "inverse_root",
+}
 
 
 def c_type(dtype: DType) -> str:

@@ -112,3 +112,11 @@ template <int N> DEV bool any_of(const bool (&flags)[N]) {
   FOR(i, N) found |= flags[i];
   return found;
 }
+
+// Without the library's branches. Near zero the exponential would cancel, so a series takes over.
+DEV float hyperbolic_tangent(float x) {
+  const float square = x * x;
+  const float series = x * fmaf(square, fmaf(square, fmaf(square, -17.0f / 315, 2.0f / 15), -1.0f / 3), 1.0f);
+  const float rest = fmaf(-2.0f, reciprocal(power_of_2(x * 2.88539008f) + 1.0f), 1.0f);
+  return square < 0.04f ? series : rest;
+}

@@ -19,7 +19,7 @@ typedef typeid typename typeof union unsigned using virtual void volatile wchar_
 stdin stdout stderr math_errhandling sched_priority threadIdx blockIdx blockDim gridDim warpSize
 """
 # Names that the emitters write themselves, besides those of the prelude.
-_OWN = "r im jn ik lane wave shared ck_tile fmaf fmaxf fminf fabsf logf log2f tanhf erff sinf cosf sqrtf floorf ceilf"
+_OWN = "r im jn ik lane wave shared ck_tile fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf"
 # Macros and CK's types could have any such name.
 _RISKY = re.compile(r"[A-Z][A-Z0-9]{2,}|[A-Z]\w*_\w*|(hip|cuda|Layout)\w+|s[aiet]_\w+")
 

@@ -83,6 +83,12 @@ def _can_transpose(read: Op, target: Target) -> bool:
     return fits and across.dim is not None and dims[across.dim] == staging.inner
 
 
+def _least_factor(padded: int, needed: int) -> int:
+    while padded % 2 == 0 and padded // 2 >= max(needed, 16):
+        padded //= 2
+    return padded
+
+
 class _Chooser:
     def __init__(self, buffer: Buffer, accesses: list[tuple[Op, Value]], context: Context, waves: int) -> None:
         self.buffer, self.accesses, self.context, self.waves = buffer, accesses, context, waves
@@ -100,6 +106,9 @@ class _Chooser:
                     corners.append(in_buffer(view, np.array(reach) - 1))
         # Padding is read like anything else, so it must lie inside the buffer.
         self.extents: Shape = tuple(int(n) + 1 for n in np.max(corners, 0))
+        if not any(op.code == "dot" for op, _ in accesses):
+            # Addresses wrap round, so whole repeats of the tile need no room of their own.
+            self.extents = tuple(map(_least_factor, self.extents, buffer.shape))
 
     def choose(self) -> None:
         buffer, codes = self.buffer, {op.code for op, _ in self.accesses}
