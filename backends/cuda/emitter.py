@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 
-import numpy as np
-
 from ckdsl.backends.cuda import ptx
+from ckdsl.backends.cuda.wgmma import Batch
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import digit, first_replica, fitted, linear, nest, total
+from ckdsl.backends.cxx.expressions import first_replica, linear, nest, total
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
-from ckdsl.backends.cxx.values import wish_for
 from ckdsl.ir.access import indices_of
-from ckdsl.ir.nodes import Buffer, Function, Op, Value
-from ckdsl.ir.rewrite import needed
+from ckdsl.ir.nodes import Buffer, Function, Op
 from ckdsl.ir.types import BF16, E4M3, E5M2, F16, cdiv, round_up
 from ckdsl.ir.variants import Variant
-from ckdsl.ir.views import buffer_of, in_buffer
-from ckdsl.passes.simplify import is_zero
+from ckdsl.ir.views import buffer_of
 from ckdsl.runtime.plan import TensorMap
 from ckdsl.schedule.packing import shared_bytes
 from ckdsl.schedule.roles import TEAM
@@ -75,11 +71,6 @@ class CudaEmitter(Emitter):
                 for line in [*creations, "publish();"]:
                     self.out.line(line)
             self.out.line("__syncthreads();")
-
-    def _declared(self, name: str, definition: str) -> str:
-        if definition not in self.declarations:
-            self.declarations.append(definition)
-        return name
 
     def op_cast(self, op: Op) -> None:
         result = op.result
@@ -162,78 +153,14 @@ class CudaEmitter(Emitter):
         steps = {None: "0", columns.dim: linear((jn, columns.size)), rows.dim: linear((im, height))}
         corner = [bare(total([self.element(indices[a].offset), steps[indices[a].dim]])) for a in axes]
         to = bare(total([self.memory.stage(view), linear((jn, rows.size * columns.size), (im, height * columns.size))]))
-        full, slot, load = self.full[buffer], self._slot(op), self._declared(*ptx.tma_load(len(axes)))
+        full, slot, load = self.full[buffer], self._slot(op), self.declared(*ptx.tma_load(len(axes)))
         one_thread = conjunction(["wave == 0", *[self.element(when)] * (not when.constant), "elected()"])
         with nullcontext() if op.attrs.get("producer") else self.out.braces(f"if ({one_thread})"):
             self.out.line(f"{full}.expect({slot}, {panels * boxes * height * columns.size * buffer.dtype.size});")
             self.out.line(f"{head}{load}({to}, {tensor_map}, {full}.of({slot}), {', '.join(corner)});")
 
-    # wgmma.
-
     def op_dot(self, op: Op) -> None:
-        plan, (a, _, c) = op.attrs["plan"], op.operands
-        unit, (rows, columns) = plan.instruction, plan.repeats
-        if not unit.reads_shared:
-            return super().op_dot(op)
-        steps, pinned = a.shape[1] // unit.k, []
-        head, ik, jn, im = nest(ik=steps, jn=columns, im=rows)
-        shared = [
-            self._descriptor(op, index, (im, jn)[index], ik) for index in (0, 1) if op.operands[index].type.shared
-        ]
-        operands = [text for text, _ in shared]
-        if not a.type.shared:
-            words, per_word = self.names.fresh(f"{wish_for(a)}_words"), 4 // a.dtype.size
-            parts = ", ".join(self.element(a, total([f"{per_word} * r", str(i)])) for i in range(per_word))
-            self.out.line(f"u32 {words}[{a.spread.size // per_word}];")
-            self.out.line(f"FOR(r, {a.spread.size // per_word}) {words}[r] = packed({parts});")
-            operands.insert(0, f"&{words}[{bare(linear((im, 4 * steps), (ik, 4)))}]")
-            if self._may_be_invariant(a, op):
-                self.out.line(f"keep_in_loop({words});")
-            pinned.append(f"pin({words}); ")
-        # fp8's accumulator drops low bits, so each such product starts from zero and is added afterwards.
-        fresh = is_zero(c) or a.dtype.size == 1
-        if op.attrs.get("chained"):  # nothing may copy a sum that is in flight
-            sums = self.values.variables[op.result] = self.values.array(c)
+        if op.attrs["plan"].instruction.reads_shared:
+            Batch(self, op).emit()
         else:
-            sums = self.values.declare(op.result) if fresh else self.values.accumulator(op.result, c)
-        call = self._declared(*ptx.wgmma(unit, not a.type.shared, [transposed for _, transposed in shared]))
-        self.out.line(f"{''.join(pinned)}{f'pin({sums}); ' * (not fresh)}wgmma_fence();")
-        piece = f"&{sums}[{bare(linear((jn, rows * unit.c.size), (im, unit.c.size)))}]"
-        self.out.line(f"{head}{call}({piece}, {', '.join(operands)}, {f'{ik} > 0' if fresh else 'true'});")
-        self.out.line(f"wgmma_commit(); wgmma_wait<{int(op.attrs.get('chained', 0))}>(); pin({sums});")
-        if fresh and not is_zero(c):
-            self.values.assign(sums, op.result, lambda r: f"{sums}[{r}] + {self.element(c, r)}")
-        return None
-
-    def _may_be_invariant(self, tile: Value, dot: Op) -> bool:
-        """False outside loops, and for a tile that is made from an earlier dot of the same trip."""
-        loops = [op for op in self.values.enclosing[dot] if op.code == "for"]
-        if not loops:
-            return False
-        body = loops[-1].blocks[0]
-        return not needed(body, [tile]) & {op for op in body.walk() if op.code == "dot"}
-
-    def _descriptor(self, op: Op, index: int, repeat: str, ik: str) -> tuple[str, bool]:
-        """The descriptor of an operand's piece for one instruction, and whether its rows run across k."""
-        view, plan = op.operands[index], op.attrs["plan"]
-        unit, buffer = plan.instruction, buffer_of(view)
-        columns, rows, _ = buffer.layout.terms
-        extent, teams, size = (unit.m, unit.n)[index], plan.teams[index], buffer.dtype.size
-
-        def offsets(dim: int, count: int, step: int, number: str, scale: int) -> str:
-            corners = np.zeros((count, 2), np.int64)
-            corners[:, dim] = np.arange(count) * step
-            table = buffer.layout.unswizzled(in_buffer(view, corners))
-            table = (table - (0 if dim != index else table[0])) * scale
-            return (
-                fitted(table.tolist(), number)
-                or f"({' : '.join(f'{number} == {i} ? {x}' for i, x in enumerate(table))} : 0)"
-            )
-
-        team = f"({digit('wave', unit.waves * (plan.teams[0] if index else 1), teams, None)})"
-        start = total([self.memory.stage(view), offsets(index, teams, extent, team, 1)])
-        name = self.names.fresh(f"{buffer.name}_matrix")
-        self.out.line(f"const Panels<{columns.size * size}, {rows.size * columns.size * size}> {name}({bare(start)});")
-        along = offsets(index, plan.repeats[index], extent * teams, repeat, size)
-        deep = offsets(1 - index, view.shape[1 - index] // unit.k, unit.k, ik, size)
-        return f"{name}.at({bare(total([along, deep]))})", view.op.attrs["dims"][index] == columns.dim
+            super().op_dot(op)

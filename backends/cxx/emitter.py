@@ -86,8 +86,9 @@ class Emitter(ABC):
             parameters[Argument("tensor_map", tensor_map.tensor, number)] = f"const __grid_constant__ TensorMap {name}"
         for tensor in signature.tensors.values():
             if pointer := self.memory.pointers.get(tensor.name):
-                const = "" if tensor.writable else "const "
-                parameters[Argument("address", tensor.name)] = f"{const}{c_type(tensor.dtype)}* __restrict__ {pointer}"
+                # With `__restrict__`, the compiler could move a written tensor's accesses across a barrier.
+                form = "{}* {}" if tensor.writable else "const {}* __restrict__ {}"
+                parameters[Argument("address", tensor.name)] = form.format(c_type(tensor.dtype), pointer)
         for (tensor_name, axis), name in sorted(self.memory.strides.items()):
             parameters[Argument("stride", tensor_name, axis)] = f"i64 {name}"
         types = {key: signature.scalars[key].dtype if key in signature.scalars else I32 for key in self._scalars}
@@ -101,6 +102,12 @@ class Emitter(ABC):
                 self.out.span = op.span
                 handler: Callable[[Op], None] = getattr(self, f"op_{op.code}", self.op_elementwise)
                 handler(op)
+
+    def declared(self, name: str, definition: str) -> str:
+        """The name of a function that is written for this kernel, and defined once before it."""
+        if definition not in self.declarations:
+            self.declarations.append(definition)
+        return name
 
     def element(self, value: Value, r: str = "0") -> str:
         return self.values.element(value, r)

@@ -65,7 +65,7 @@ class Dependences:
         return nx.subgraph_view(self.graph, filter_edge=lambda before, after, kind: kind != "reuse")
 
     def readers(self, fill: Op) -> list[Op]:
-        found = [op for op, edges in self.graph.pred[fill].items() if "reuse" in edges and isinstance(op, Op)]
+        found = [op for op in self.graph.pred[fill] if isinstance(op, Op) and self.graph.has_edge(op, fill, "reuse")]
         return sorted(found, key=self.order.__getitem__)
 
     def needed_at(self, fill: Op) -> Op:

@@ -57,25 +57,27 @@ class _Stager(Rewriter):
                 if self._wants_shared(dot, index):
                     self.readers.setdefault(_readable_root(operand, dot).op, (dot, index))
         self.stages = self._automatic_stages()
-        self.placements: dict[Op, Placement] = {
-            op: op.attrs["placement"] for op in source.body.walk() if "placement" in op.attrs
-        }
-        for op, placement in self.placements.items():
-            if placement.asynchronous and not _loads_behind(op):
-                message = f"'{placement.name}' does not come from a load, so it cannot be async"
-                raise CompileError(message, placement.span)
-        # A tile that is converted or padded on its way to a dot is staged in its final form.
-        origins = {op: _origin(op) for op in self.readers if op not in self.placements}
-        for op, origin in origins.items():
-            if origin not in self.readers and origin in self.placements and self.placements[origin].space == "shared":
-                self.placements[op] = self.placements[origin]
-        for op, origin in origins.items():
-            if op in self.placements:
-                self.placements.pop(origin, None)
-        self.stagings = {op: self._staging(op) for op in {**self.placements, **self.readers} if not op.blocks}
+        self.placements = self._final_placements()
+        self.stagings = {op: self._staging(op) for op in {**self.placements, **self.readers}}
         for op, staging in list(self.stagings.items()):
             for load in _loads_behind(op) if staging.shared else ():
                 self.stagings.setdefault(load, replace(staging, shared=False, slices=1))
+
+    def _final_placements(self) -> dict[Op, Placement]:
+        """The schedule's. A tile that is converted or padded on its way to a dot is staged in its final form."""
+        asked = {op: op.attrs["placement"] for op in self.source.body.walk() if "placement" in op.attrs}
+        for op, placement in asked.items():
+            if placement.asynchronous and not _loads_behind(op):
+                message = f"'{placement.name}' does not come from a load, so it cannot be async"
+                raise CompileError(message, placement.span)
+        origins = {op: _origin(op) for op in self.readers if op not in asked}
+        moved = {
+            op: origin
+            for op, origin in origins.items()
+            if origin in asked and origin not in self.readers and asked[origin].space == "shared"
+        }
+        kept = {op: placement for op, placement in asked.items() if op not in moved.values()}
+        return kept | {op: asked[origin] for op, origin in moved.items()}
 
     def visit(self, op: Op) -> None:
         self.copy(op, **({"staging": self.stagings[op]} if op in self.stagings else {}))
@@ -110,7 +112,7 @@ class _Stager(Rewriter):
         """As many as fit, for a copy engine that is worth using unasked."""
         if self.context.thrift or self.target.direct_bytes < VECTOR_BYTES:
             return 1
-        sizes = {op: op.result.type.elements * op.result.dtype.size for op in self.readers if not op.blocks}
+        sizes = {op: op.result.type.elements * op.result.dtype.size for op in self.readers}
         streamed = sum(size for op, size in sizes.items() if op.code == "load" and self.graph.loops(op))
         room = self.context.shared_budget(self.source.waves) - (sum(sizes.values()) - streamed)
         most = MOST_AUTOMATIC_STAGES if self.target.has_tma else 2

@@ -1,0 +1,94 @@
+"""One dot as a batch of wgmma instructions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ckdsl.backends.cuda import ptx
+from ckdsl.backends.cxx.emitter import Emitter
+from ckdsl.backends.cxx.expressions import digit, fitted, linear, nest, total
+from ckdsl.backends.cxx.text import bare
+from ckdsl.backends.cxx.values import wish_for
+from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.rewrite import needed
+from ckdsl.ir.views import buffer_of, in_buffer
+from ckdsl.layout.matrix import DotPlan
+from ckdsl.passes.simplify import is_zero
+
+WORDS = 4  # of a register operand, for each instruction
+
+
+class Batch:
+    def __init__(self, emitter: Emitter, dot: Op) -> None:
+        self.emitter, self.out, self.values, self.dot = emitter, emitter.out, emitter.values, dot
+        self.plan: DotPlan = dot.attrs["plan"]
+        self.steps = dot.operands[0].shape[1] // self.plan.instruction.k
+        self.loops, self.ik, self.jn, self.im = nest(ik=self.steps, jn=self.plan.repeats[1], im=self.plan.repeats[0])
+
+    def emit(self) -> None:
+        (a, _, c), result, unit = self.dot.operands, self.dot.result, self.plan.instruction
+        in_shared = (0, 1) if a.type.shared else (1,)
+        operands = [self._descriptor(index) if index in in_shared else self._words(a) for index in (0, 1)]
+        call = self.emitter.declared(*ptx.wgmma(unit, not a.type.shared, [*map(self._is_turned, in_shared)]))
+        # fp8's accumulator drops low bits, so each such product starts from zero and is added afterwards.
+        from_zero, chained = is_zero(c) or a.dtype.size == 1, self.dot.attrs.get("chained", False)
+        if chained:  # nothing may copy a sum that is in flight
+            sums = self.values.variables[result] = self.values.array(c)
+        else:
+            sums = self.values.declare(result) if from_zero else self.values.accumulator(result, c)
+        piece = bare(linear((self.jn, self.plan.repeats[0] * unit.c.size), (self.im, unit.c.size)))
+        adds = f"{self.ik} > 0" if from_zero else "true"
+        self.out.line("wgmma_fence();" if from_zero else f"pin({sums}); wgmma_fence();")
+        self.out.line(f"{self.loops}{call}(&{sums}[{piece}], {', '.join(operands)}, {adds});")
+        self.out.line(f"wgmma_commit(); wgmma_wait<{int(chained)}>(); pin({sums});")
+        if from_zero and not is_zero(c):
+            self.values.assign(sums, result, lambda r: f"{sums}[{r}] + {self.values.element(c, r)}")
+
+    def _words(self, tile: Value) -> str:
+        """Packs a register operand, and gives its piece for one instruction."""
+        name, per_word = self.values.names.fresh(f"{wish_for(tile)}_words"), 4 // tile.dtype.size
+        parts = ", ".join(self.values.element(tile, total([f"{per_word} * r", str(i)])) for i in range(per_word))
+        self.out.line(f"u32 {name}[{tile.spread.size // per_word}];")
+        self.out.line(f"FOR(r, {tile.spread.size // per_word}) {name}[r] = packed({parts});")
+        self.out.line(f"keep_in_loop({name}); pin({name});" if self._may_be_invariant(tile) else f"pin({name});")
+        return f"&{name}[{bare(linear((self.im, WORDS * self.steps), (self.ik, WORDS)))}]"
+
+    def _may_be_invariant(self, tile: Value) -> bool:
+        """False outside loops, and for a tile that is made from a dot in the same loop."""
+        loops = [op for op in self.values.enclosing[self.dot] if op.code == "for"]
+        if not loops:
+            return False
+        body = loops[-1].blocks[0]
+        return not needed(body, [tile]) & {op for op in body.walk() if op.code == "dot"}
+
+    def _is_turned(self, index: int) -> bool:
+        """Whether an operand's rows in shared memory run across k."""
+        view = self.dot.operands[index]
+        return bool(view.op.attrs["dims"][index] == buffer_of(view).layout.innermost.dim)
+
+    def _descriptor(self, index: int) -> str:
+        """Declares a shared operand's descriptor, and gives that of its piece for one instruction."""
+        view, unit, teams = self.dot.operands[index], self.plan.instruction, self.plan.teams
+        buffer, extent = buffer_of(view), (unit.m, unit.n)[index]
+        (columns, rows, _), size = buffer.layout.terms, buffer.dtype.size
+
+        def offsets(dim: int, count: int, step: int) -> list[int]:
+            """Of pieces along an axis. Those along k include the view's origin."""
+            corners = np.zeros((count, 2), np.int64)
+            corners[:, dim] = np.arange(count) * step
+            table = buffer.layout.unswizzled(in_buffer(view, corners))
+            return [int(offset) for offset in (table - table[0] if dim == index else table)]
+
+        team = f"({digit('wave', unit.waves * (teams[0] if index else 1), teams[index], None)})"
+        start = total([self.emitter.memory.stage(view), _lookup(offsets(index, teams[index], extent), team)])
+        name = self.values.names.fresh(f"{buffer.name}_matrix")
+        self.out.line(f"const Panels<{columns.size * size}, {rows.size * columns.size * size}> {name}({bare(start)});")
+        repeats = offsets(index, self.plan.repeats[index], extent * teams[index])
+        along = _lookup([size * offset for offset in repeats], (self.im, self.jn)[index])
+        deep = _lookup([size * offset for offset in offsets(1 - index, self.steps, unit.k)], self.ik)
+        return f"{name}.at({bare(total([along, deep]))})"
+
+
+def _lookup(table: list[int], number: str) -> str:
+    cases = "".join(f"{number} == {position} ? {offset} : " for position, offset in enumerate(table))
+    return fitted(table, number) or f"({cases}0)"
