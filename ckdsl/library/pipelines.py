@@ -36,7 +36,7 @@ PIPELINES = {
     "qr_async": Pipeline("qr_async"),
     "qs": Pipeline("qs"),
     "qr_async_trload": Pipeline("qr_async_trload", ("gfx950", "sm_90", "cpu"), "transposing reads of shared memory"),
-    "v3": Pipeline("v3", ("gfx950", "cpu"), "gfx950's transposing reads and wave priorities"),
+    "v3": Pipeline("v3", ("gfx950", "cpu"), "transposing reads and wave groups out of phase"),
     "qr_nwarp_sshuffle": Pipeline("qr_nwarp_sshuffle", is_for_decode=True),
     "splitkv": Pipeline("qr", is_for_decode=True),
     "qr_pagedkv": Pipeline("qr_pagedkv", is_paged=True),

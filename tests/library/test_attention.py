@@ -158,6 +158,22 @@ def test_hidden_tiles_are_never_read(options, hidden, splits):
     assert_close(attend(q, k, v, **options, num_splits=splits, tile=(64, 64), arch="cpu")[0], wide(expected))
 
 
+def test_tiles_outside_a_users_key_range_are_never_read():
+    middle = ckdsl.loads("fn middle(b, h, first, last):\n    return 140, 250")["middle"]
+    q, k, v = normal(3, F16, (1, 1, 40, 64), (1, 1, 500, 64), (1, 1, 500, 64))
+    v[:, :, :128] = v[:, :, 256:] = np.nan
+    o = attend(q, k, v, keys_fn=middle, tile=(64, 64), arch="cpu")[0]
+    assert_close(o, reference_attention(q, k[:, :, 140:250], v[:, :, 140:250]))
+
+
+@on("cpu", "sm_90")
+@pytest.mark.parametrize(("dtype", "values"), [(reference.E4M3, [1, 448]), (reference.E4M3FNUZ, [0.5, 224])])
+def test_fp8_bytes_keep_the_meaning_of_their_family(arch, dtype, values):
+    v = np.tile(np.array([0x38, 0x7E], np.uint8), (1, 1, 1, 32)).view(dtype)
+    o = ckdsl.attention(np.zeros_like(v), v, v, out_dtype="f32", arch=arch)
+    assert o.ravel().tolist() == values * 32
+
+
 def paged_ramp(arch, pool, table, length):
     q, out = np.zeros((1, 1, 64), F16), poisoned((1, 1, 64), F16)
     return ckdsl.attention_paged(q, pool, pool, integers([table]), integers([length]), out=out, num_splits=1, arch=arch)

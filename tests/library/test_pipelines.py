@@ -9,6 +9,7 @@ from ckdsl import compiler
 from support import AMD, BF16, F16, needs_hopper, normal
 
 from .features import combined
+from .reference import E4M3, E4M3FNUZ, E5M2
 from .scenarios import Scenario
 
 ANYWHERE = ["qr", "qr_async", "qs", "qr_nwarp_sshuffle", "splitkv", "qr_pagedkv", "batch_prefill_async"]
@@ -102,6 +103,28 @@ def test_no_pipeline_is_another_in_disguise():
 def test_what_is_copied_without_registers(pipeline, copied):
     function = lowered("gfx950", pipeline)
     assert {op.attrs["tensor"].name for op in function.body.walk() if op.code == "copy"} == set(copied)
+
+
+def test_qr_async_trload_turns_v_as_it_reads_it():
+    assert "ds_read_b64_tr_b16" in compiler.disassemble(scenario("qr_async_trload").kernels("gfx950")[0].build)
+
+
+def test_v3_has_eight_waves_and_makes_its_first_scores_before_the_loop():
+    function = lowered("gfx950", "v3")
+    inside = {op for loop in function.body.walk() if loop.code == "for" for op in loop.blocks[0].walk()}
+    assert function.waves == 8 and any(op.code == "dot" and op not in inside for op in function.body.walk())
+
+
+def test_qr_nwarp_sshuffle_passes_scores_through_shared_memory():
+    assert "scores" in {buffer.name for buffer in lowered("gfx942", "qr_nwarp_sshuffle").buffers()}
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("gfx942", E4M3FNUZ), ("gfx950", E4M3), ("gfx1201", E5M2), ("sm_90", E4M3)]
+)
+def test_a_targets_own_fp8_is_multiplied_natively(arch, dtype):
+    dots = [op for op in lowered(arch, None, dtype=dtype, descales="block").body.walk() if op.code == "dot"]
+    assert {op.operands[0].dtype.numpy for op in dots} == {dtype}
 
 
 def test_only_qs_reads_q_again():
