@@ -23,7 +23,8 @@ _SHARED = (
     *("tile", "arch", "device", "debug"),
 )
 # These hold one number for each row, so their alignment is not worth a build.
-_STATISTICS = ("lse", "dlse", "delta", "shares", "new_shares")
+_ALWAYS_GENERAL = ("lse", "dlse", "shares", "new_shares")
+STATS = 4  # as in backward.ckd
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,6 @@ class _Backward:
             "k": self.k,
             "v": self.v,
             "do": self.do,
-            "lse": self.lse,
             **self.rows,
             **self.keys,
             **masks.band(options.mask, options.window, options.sink_tokens),
@@ -131,10 +131,9 @@ class _Backward:
     def _add_statistics(self) -> None:
         planner, statistics = self.planner, self.form.statistics
         dlse = planner.optional("dlse", self.own.dlse, statistics.axes, [F32])
-        self.arguments["delta"] = delta = planner.make("delta", F32, self.lse.shape)
-        self._launch(
-            "dot_do_o", {}, {"do": self.do, "o": self.o, "dlse": dlse and statistics.rows(dlse), "delta": delta}
-        )
+        self.arguments["stats"] = stats = planner.make("stats", F32, (*self.lse.shape, STATS))
+        rows: Arguments = {"do": self.do, "o": self.o, "lse": self.lse, "dlse": dlse and statistics.rows(dlse)}
+        self._launch("dot_do_o", {}, rows | {"stats": stats})
         # Only these can move a whole row of ordinary scores far from 0, as a mask of the lowest float does.
         if self.options.bias is not None or self.options.score_fn is not None:
             shares = planner.make("shares", F32, self.lse.shape, 1.0)
@@ -180,7 +179,7 @@ class _Backward:
         if not _is_wanted("dsink", self.own.dsink, "sink_logits", self.options.sink_logits):
             return None
         dsink = self.planner.output("dsink", self.own.dsink if is_array(self.own.dsink) else None, "H", F32)
-        needed = {name: self.arguments.get(name) for name in ("sink_logits", "lse", "delta", "shares")}
+        needed = {name: self.arguments.get(name) for name in ("sink_logits", "stats", "shares")}
         self._launch("sink_gradient", {}, needed | self.rows | {"dsink": dsink})
         return dsink
 
@@ -188,7 +187,7 @@ class _Backward:
         self._launch("dq_dk_dv", {**self.constants, "OWNS": owns, **constants}, self.arguments | results)
 
     def _launch(self, kernel: str, constants: Mapping[str, object], arguments: Arguments) -> None:
-        general = tuple(name for name in _STATISTICS if arguments.get(name))
+        general = tuple(name for name in _ALWAYS_GENERAL if arguments.get(name))
         self.planner.launch("backward", kernel, None, {**constants, "general": general}, arguments)
 
 

@@ -198,7 +198,7 @@ def test_scratch_memory_is_linear_in_the_length(deterministic, length):
     bias = np.broadcast_to(F16.type(0), (length, length))
     plan = plan_for(length, deterministic=deterministic, bias=bias, dbias=True, dropout=0.1).plan
     scratch = sum(buffer.nbytes for name, buffer in plan.buffers.items() if name not in plan.results)
-    assert scratch == 2 * 4 * length * 4 * (2 if deterministic else 2 + 64)
+    assert scratch == 2 * 4 * length * 4 * (5 if deterministic else 5 + 64)
 
 
 @needs_hopper
