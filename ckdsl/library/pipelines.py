@@ -82,7 +82,8 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     rows = problem.queries * (group if packs else 1)
 
     tile = _tile(options.tile)
-    usual_rows = _tile_rows(pipeline.schedule, arch, problem.dtype, problem.size, problem.value_size)
+    tuned = _tuned(pipeline.schedule, arch, problem.dtype, problem.size, problem.value_size, problem.page_size)
+    usual_rows = tuned["BM"]
     # With few keys and no heads to pack, a short tile would save less than its build costs.
     if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
         tile = {"BM": min(usual_rows, SHORT_TILES[rows > SHORT_TILES[0]])}
@@ -91,7 +92,9 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):
         cells = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
-        resident = 1 if arch == "sm_90" else 2  # on Hopper, one cell's stages fill a processor's shared memory
+        # Fed by TMA, one cell keeps a processor busy. Otherwise it takes two.
+        gathers = problem.page_size is not None and not tuned.get("HOP")
+        resident = 1 if arch == "sm_90" and not gathers else 2
         to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(cells, 1)
         worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
         splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
@@ -134,6 +137,8 @@ def _tile(tile: object) -> dict[str, int]:
 
 
 @functools.cache
-def _tile_rows(schedule: str | None, arch: str, dtype: DType, size: int, value_size: int) -> int:
-    constants = {"T": dtype, "D": size, "DV": value_size}
-    return int(library_file("attention").source.schedule("attention", schedule, arch, constants).constants["BM"].value)
+def _tuned(name: str | None, arch: str, dtype: DType, size: int, value_size: int, page: int | None) -> dict[str, int]:
+    """The constants that a schedule sets."""
+    constants = {"T": dtype, "D": size, "DV": value_size, "PAGE": page}
+    schedule = library_file("attention").source.schedule("attention", name, arch, constants)
+    return {constant: int(setting.value) for constant, setting in schedule.constants.items()}
