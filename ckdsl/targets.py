@@ -24,6 +24,8 @@ class Target:
     transposing_reads: bool = False  # of 16-bit elements, from shared memory to registers
     # The order in which the banks serve fours of lanes that read 16 bytes each.
     wide_read_order: tuple[int, ...] = tuple(range(8))
+    vector_atomics: bool = False  # of f32
+    shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better turned in shared memory first
     max_waves: int = 16
     # Waves that should share one processor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
@@ -58,6 +60,18 @@ TARGETS = {
         _GFX1100,
         replace(_GFX1100, name="gfx1201", instructions=_RDNA4),
         # Of Hopper's 227 KiB, one holds the barriers that TMA signals.
-        Target("sm_90", "nvidia", 32, 226 * KIB, 32, _HOPPER, 16, has_tma=True, max_waves=32),
+        Target(
+            "sm_90",
+            "nvidia",
+            32,
+            226 * KIB,
+            32,
+            _HOPPER,
+            16,
+            has_tma=True,
+            vector_atomics=True,
+            shortest_store=32,
+            max_waves=32,
+        ),
     )
 }

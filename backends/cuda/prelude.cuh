@@ -151,6 +151,15 @@ template <int Width, int Step, class T> DEV void store_vector(T* to, const T* fr
 template <class T> DEV void atomic_add(T* to, T x) { atomicAdd(to, x); }
 DEV void atomic_add(i64* to, i64 x) { atomicAdd(reinterpret_cast<u64*>(to), u64(x)); }
 
+template <int Width, int Step> DEV void add_vector(float* to, const float* x) {
+  if constexpr (Width == 2) {
+    asm volatile("red.relaxed.gpu.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x[0]), "f"(x[Step]) : "memory");
+  } else {
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(to), "f"(x[0]), "f"(x[Step]), "f"(x[2 * Step]), "f"(x[3 * Step]) : "memory");
+  }
+}
+
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // 16 bytes straight into shared memory; zeros where the lane is outside.

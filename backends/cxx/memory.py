@@ -133,6 +133,8 @@ class Memory:
                 self.values.declare(tile, lambda _: f"load_scalar({pointer}, {offset}, {inside}, {fill})")
                 return
             statement = f"load_global{form}(&{self.values.declare(tile)}[r], {pointer}, {offset}, {inside}, {fill});"
+        elif op.code == "atomic_add" and vectors.width > 1:
+            statement = f"if ({inside}) add_vector{form}(&{pointer}[{offset}], &{self.values.array(tile)}[r]);"
         elif op.code == "atomic_add":
             statement = f"if ({inside}) atomic_add(&{pointer}[{offset}], {self.values.element(tile, 'r')});"
         elif vectors.width == 1:

@@ -130,9 +130,9 @@ class Executor(Evaluator):
     # What the host computes.
 
     def _require(self, node: syntax.Require) -> None:
-        if self.branch_depth:
-            raise self.error("'require' is checked before the launch, so no run-time 'if' may guard it; use 'assert'")
         condition = self.rules.scalar_truth(self.for_host(node.condition), "'require'")
+        if self.branch_depth and isinstance(condition, Value):
+            raise self.error("'require' is checked before the launch, so no run-time 'if' may guard it; use 'assert'")
         if condition is False:
             visible = self.scope.visible()
             names = {item.name: None for item in syntax.walk([node.condition]) if isinstance(item, syntax.Name)}

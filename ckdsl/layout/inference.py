@@ -141,7 +141,10 @@ class Inference:
         size = tile.dtype.size
         run, best_run = (layout.run(inner, across_lanes=True) * size for layout in (home, best))
         piecemeal = home.run(inner) * size < 4 and best.run(inner) * size == VECTOR_BYTES
-        scattered = piecemeal or (run < VECTOR_BYTES and best_run >= 4 * VECTOR_BYTES)
+        # After its loops a kernel has shared memory to spare.
+        last = op.code == "store" and not self.graph.loops(op)
+        shortest = self.context.target.shortest_store if last else VECTOR_BYTES
+        scattered = piecemeal or (run < shortest and best_run >= 4 * VECTOR_BYTES)
         worthwhile = scattered and sum(extent > 1 for extent in tile.shape) > 1 and "staging" not in op.attrs
         return best if worthwhile and not self.context.thrift else home
 

@@ -28,6 +28,7 @@ from ckdsl.passes.placements import root_of
 SHARED_BYTES_PER_CYCLE = 32
 ISSUE_CYCLES = 4
 BARRIER_CYCLES = 200
+PADDING_CYCLES = 32  # for a register of the result that holds padding: it crowds out others, and is worked on
 RESIDENT_REGISTERS = 64  # the most that an operand should hold through a loop
 BEAM = 24
 
@@ -182,6 +183,7 @@ class _CostModel:
         issued = math.prod(plan.repeats) * plan.depth(choice.k) // unit.k
         cycles = issued * (unit.m * unit.n * unit.k / unit.waves / unit.rate + ISSUE_CYCLES)
         cycles += sum(self._operand(choice, index) for index in (0, 1))
+        cycles += PADDING_CYCLES * (plan.c.size - plan.m * plan.n / count(plan.c.waves + plan.c.lanes))
         return self.graph.weight(self.dot) * cycles + self._aftermath(choice.layouts[2])
 
     def _operand(self, choice: Choice, index: int) -> float:

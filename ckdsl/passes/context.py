@@ -45,7 +45,9 @@ class Context:
     def vector_width(self, op: Op) -> int:
         """How many elements along `inner_dim` one lane may move at once: aligned, and all inside or all outside."""
         dense, tile = self.dense_index(op), accessed(op)
-        if dense is None or dense.dim is None or op.code == "atomic_add" or tile.dtype.kind == "bool":
+        if dense is None or dense.dim is None or tile.dtype.kind == "bool":
+            return 1
+        if op.code == "atomic_add" and not (self.target.vector_atomics and tile.dtype.is_float):
             return 1
         edges = (affine.divisor(value, self.size_divisors) for value in (dense.offset, dense.lo, dense.hi))
         return math.gcd(VECTOR_BYTES // tile.dtype.size, tile.shape[dense.dim], *edges)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cached_property
 from typing import Literal
 
 import networkx as nx
@@ -61,8 +62,11 @@ class Dependences:
                 for load in loads[store.attrs["tensor"].name]:
                     self._add(op, load, "tensor", int(self.order[load] <= self.order[op]))
 
+    @cached_property
     def _without_reuse(self) -> nx.MultiDiGraph[Node]:
-        return nx.subgraph_view(self.graph, filter_edge=lambda before, after, kind: kind != "reuse")
+        graph = self.graph.copy()
+        graph.remove_edges_from([edge for edge in graph.edges(keys=True) if "reuse" in edge[2:]])
+        return graph
 
     def readers(self, fill: Op) -> list[Op]:
         found = [op for op in self.graph.pred[fill] if isinstance(op, Op) and self.graph.has_edge(op, fill, "reuse")]
@@ -80,14 +84,14 @@ class Dependences:
 
     def inputs(self, op: Node) -> set[Node]:
         """Everything in this and earlier trips that the operation depends on."""
-        return set(nx.ancestors(self._without_reuse(), op))
+        return set(nx.ancestors(self._without_reuse, op))
 
     def obstacle(self, op: Op) -> str | None:
         """Why an operation cannot run trips ahead of the rest, together with its inputs."""
         everything = [inner for top in self.block.ops for inner in top.walk()]
         if leaves := next((inner for inner in everything if inner.code == "return"), None):
             return f"the loop may be left early, on {_line(leaves)}"
-        nearest_first = nx.single_source_shortest_path_length(self._without_reuse().reverse(copy=False), op)
+        nearest_first = nx.single_source_shortest_path_length(self._without_reuse.reverse(copy=False), op)
         for node in nearest_first:
             for inner in node.walk() if isinstance(node, Op) and node is not op else ():
                 if inner.code in TENSOR_WRITES:
