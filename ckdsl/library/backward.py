@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -15,6 +16,7 @@ from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, flag, real
 from ckdsl.library.plans import PlannedCall, View
 from ckdsl.runtime.arrays import is_array
+from ckdsl.runtime.overlap import overlap
 
 # The forward's options that bear on gradients, or that are only hints.
 _SHARED = (
@@ -126,7 +128,12 @@ class _Backward:
 
     def plan(self) -> PlannedCall:
         self._add_statistics()
-        return self.planner.finish(*self._add_dq_dk_dv(), self._add_dbias(), self._add_dsink())
+        call = self.planner.finish(*self._add_dq_dk_dv(), self._add_dbias(), self._add_dsink())
+        # Each launch checks its own arguments, but one must not write what a later one reads or writes.
+        for result, other in itertools.permutations(call.arrays, 2):
+            if result in call.plan.results and overlap(call.arrays[result], call.arrays[other]):
+                raise ArgumentError(f"'{result}' is written, and shares memory with '{other}'")
+        return call
 
     def _add_statistics(self) -> None:
         planner, statistics = self.planner, self.form.statistics

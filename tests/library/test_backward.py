@@ -252,3 +252,10 @@ def test_mistakes(changes, message):
     arguments = {"do": rows, "q": rows, "k": keys, "v": keys, "o": rows, "lse": zeros(1, 4, 3, dtype=F32)}
     with pytest.raises(ckdsl.ArgumentError, match=message):
         ckdsl.attention_backward(**arguments | changes, arch="cpu")
+
+
+@pytest.mark.parametrize("other", ["q", "dk"])
+def test_a_result_must_not_overlap_another_argument(other):
+    arguments = {name: zeros(1, 1, 3, 16) for name in ("do", "q", "k", "v", "o", "dk")}
+    with pytest.raises(ckdsl.ArgumentError, match=f"'dq' is written, and shares memory with '{other}'"):
+        ckdsl.attention_backward(**arguments, lse=zeros(1, 1, 3, dtype=F32), dq=arguments[other], arch="cpu")
