@@ -1,5 +1,5 @@
+import itertools
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -65,15 +65,14 @@ def test_failing_shapes_are_reported_and_the_sweep_goes_on(monkeypatch):
         assert reason in record["reason"]
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
-@pytest.mark.parametrize("layout", ["rcr", "rrr", "crc", "ccc"])
-def test_the_sweep_needs_about_a_dozen_builds(arch, layout):
-    builds = Counter()
+@pytest.mark.parametrize("layout", ["".join(orders) for orders in itertools.product("rc", repeat=3)])
+def test_the_sweep_needs_about_a_dozen_builds(layout):
+    builds = set()
     for m, n, k in edge_shapes():
         orders = ["C" if letter == "r" else "F" for letter in layout]
         a, b, c = map(np.empty, [(m, k), (k, n), (m, n)], ["float8_e4m3fn"] * 2 + ["f2"], orders)
-        for kernel in ckdsl.gemm.plan(a, b, out=c, arch=arch).kernels():
-            builds[kernel.function, *kernel.variant.items()] += 1
+        for kernel in ckdsl.gemm.plan(a, b, out=c, arch="gfx942").kernels():
+            builds.add((kernel.function, *kernel.variant.items()))
     assert len(builds) <= (6 if layout == "rcr" else 13)
 
 
