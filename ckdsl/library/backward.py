@@ -25,7 +25,7 @@ _SHARED = (
     *("tile", "arch", "device", "debug"),
 )
 # These hold one number for each row, so their alignment is not worth a build.
-_ALWAYS_GENERAL = ("lse", "dlse", "shares", "new_shares")
+_ALWAYS_GENERAL = ("lse", "dlse")
 STATS = 4  # as in backward.ckd
 
 
@@ -102,7 +102,7 @@ class _Backward:
         self.o = form.queries.rows(planner.take("o", o, f"{form.queries.axes} Dv", WIDE_FLOATS))
         self.do = form.queries.rows(planner.take("do", do, f"{form.queries.axes} Dv", [self.q.dtype]))
         self.lse = form.statistics.rows(planner.take("lse", lse, form.statistics.axes, [F32]))
-        forward._check_operands(planner, self.q, Keys(self.k, self.v, 0, 0))
+        forward.check_operands(planner, self.q, Keys(self.k, self.v, 0, 0))
         self.rows: Arguments = {
             "starts_q": starts and take_starts(planner, "cu_seqlens_q", starts[0]),
             "lengths_q": take_lengths(planner, "seqlens_q", options.seqlens_q),
@@ -112,7 +112,7 @@ class _Backward:
             "lengths_k": take_lengths(planner, "seqlens_k", own.seqlens_k),
         }
         self.constants, self.arguments = scores.user_functions(planner, options)
-        self.constants |= pipelines._tile(options.tile)
+        self.constants |= pipelines.tile_constants(options.tile)
         self.arguments |= {
             "q": self.q,
             "k": self.k,
@@ -141,11 +141,7 @@ class _Backward:
         self.arguments["stats"] = stats = planner.make("stats", F32, (*self.lse.shape, STATS))
         rows: Arguments = {"do": self.do, "o": self.o, "lse": self.lse, "dlse": dlse and statistics.rows(dlse)}
         self._launch("dot_do_o", {}, rows | {"stats": stats})
-        # Only these can move a whole row of ordinary scores far from 0, as a mask of the lowest float does.
-        if self.options.bias is not None or self.options.score_fn is not None:
-            shares = planner.make("shares", F32, self.lse.shape, 1.0)
-            self._walk("shares", {"new_shares": shares})
-            self.arguments["shares"] = shares
+        self._walk("shares", {"stats": None, "new_stats": stats})
 
     def _add_dq_dk_dv(self) -> tuple[View, View, View]:
         own, form = self.own, self.form
@@ -186,7 +182,7 @@ class _Backward:
         if not _is_wanted("dsink", self.own.dsink, "sink_logits", self.options.sink_logits):
             return None
         dsink = self.planner.output("dsink", self.own.dsink if is_array(self.own.dsink) else None, "H", F32)
-        needed = {name: self.arguments.get(name) for name in ("sink_logits", "stats", "shares")}
+        needed = {name: self.arguments.get(name) for name in ("sink_logits", "stats")}
         self._launch("sink_gradient", {}, needed | self.rows | {"dsink": dsink})
         return dsink
 

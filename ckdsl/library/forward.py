@@ -28,7 +28,7 @@ def plan_forward(
 ) -> PlannedCall:
     """`q` has the caller's axes, which `layout` names. With `starts_q`, its sequences lie end to end."""
     q, is_group = layout.rows(q), starts_q is not None
-    _check_operands(planner, q, keys)
+    check_operands(planner, q, keys)
     skip = options.skip_min_seqlen_q
     if skip is not None and not is_group:
         raise ArgumentError("'skip_min_seqlen_q' is for packed sequences, which 'cu_seqlens_q' describes")
@@ -71,7 +71,7 @@ def plan_forward(
     return planner.finish(*results.values(), randval)
 
 
-def _check_operands(planner: Planner, q: View, keys: Keys) -> None:
+def check_operands(planner: Planner, q: View, keys: Keys) -> None:
     heads, kv_heads = planner.sizes["H"], planner.sizes["Hk"]
     if not kv_heads or heads % kv_heads:
         raise ArgumentError(f"query heads must be a multiple of KV heads, but there are {heads} and {kv_heads}")

@@ -81,7 +81,7 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
         raise ArgumentError("'pack_heads' does not go with dropout, whose bytes are drawn for the rows of one head")
     rows = problem.queries * (group if packs else 1)
 
-    tile = _tile(options.tile)
+    tile = tile_constants(options.tile)
     tuned = _tuned(pipeline.schedule, arch, problem.dtype, problem.size, problem.value_size, problem.page_size)
     usual_rows = tuned["BM"]
     # With few keys and no heads to pack, a short tile would save less than its build costs.
@@ -125,7 +125,7 @@ def _obstacle(pipeline: Pipeline, problem: Problem, arch: str) -> str | None:
     return None
 
 
-def _tile(tile: object) -> dict[str, int]:
+def tile_constants(tile: object) -> dict[str, int]:
     if tile is None:
         return {}
     if not isinstance(tile, tuple | list) or len(tile) != 2:

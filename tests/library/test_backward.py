@@ -144,10 +144,13 @@ def test_any_scale(arch, scale):
 def test_huge_scores(arch, deterministic):
     do, q, k, v = normal(0, BF16, *[(1, 1, 100, 64)] * 4)
     q, k = q * BF16.type(2.5e4), k * BF16.type(2.5e4)
+    k[:, :, 70:] = k[:, :, :30]  # so that some rows have two winners
     o, lse = ckdsl.attention(q, k, v, return_lse=True, arch=arch)
     gradients = ckdsl.attention_backward(do, q, k, v, o, lse, arch=arch, deterministic=deterministic)
     assert np.isfinite(wide(*gradients)).all()
-    winners = np.eye(100)[(wide(q) @ wide(k).mT).argmax(-1)]
+    scores = wide(q) @ wide(k).mT
+    winners = np.isclose(scores, scores.max(-1, keepdims=True), rtol=1e-12)
+    winners = winners / winners.sum(-1, keepdims=True)
     assert_gradient(gradients[2], winners.mT @ wide(do), BF16)
 
 
@@ -198,7 +201,7 @@ def test_scratch_memory_is_linear_in_the_length(deterministic, length):
     bias = np.broadcast_to(F16.type(0), (length, length))
     plan = plan_for(length, deterministic=deterministic, bias=bias, dbias=True, dropout=0.1).plan
     scratch = sum(buffer.nbytes for name, buffer in plan.buffers.items() if name not in plan.results)
-    assert scratch == 2 * 4 * length * 4 * (5 if deterministic else 5 + 64)
+    assert scratch == 2 * 4 * length * 4 * (4 if deterministic else 4 + 64)
 
 
 @needs_hopper
