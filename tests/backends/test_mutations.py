@@ -13,14 +13,14 @@ from ckdsl.runtime import cache
 from ckdsl.schedule.races import Race, check_races
 from support import F16, ROOT, normal, on
 
-# The store turns its tile in the bytes that the loop's buffers had, so even the wait after the loop matters.
+# The result is reversed in the bytes that the loop's buffers had, so even the wait after the loop matters.
 PRODUCT = """
-kernel product(a: f16[64, K], b: f16[64, K]) -> (c: f16[32, 128]):
+kernel product(a: f16[64, K], b: f16[64, K]) -> (c: f16[64, 64]):
     acc = zeros([64, 64], f32)
     for k in range(0, K, 64):
         at, bt = a[:, k:k + 64], b[:, k:k + 64]
         acc += dot(at, bt.T)
-    c[:] = reshape(f16(acc).T, [32, 128])
+    c[:] = f16(acc)[::-1]
 
 schedule deep for product:
     at, bt in shared, async, stages 3
@@ -91,7 +91,7 @@ def test_a_report_names_the_line(monkeypatch):
     locator = compiler.locator
     mutator = Mutator(monkeypatch)
     monkeypatch.setattr(compiler, "locator", locator)
-    mutator.victim = -1  # the barrier in the loop
+    mutator.victim = -2  # the barrier that stands before the copies in the loop
     with pytest.raises(ckdsl.KernelError, match=r"(?s)^<string>:\d+:\d+: .*\| +(acc \+= dot|at, bt =|c\[:\] =)"):
         run("deep", "gfx942")
 
