@@ -59,12 +59,17 @@ class Mutator:
         self.count = len(places)
         if self.victim is not None:
             block, self.op = places[self.victim]
+            following = [*block.ops, self.op][block.ops.index(self.op) + 1]
             block.ops.remove(self.op)
             try:
                 check_races(function)
                 self.matters = self.op.code == "stagger"  # the groups then pass unequal numbers of barriers
             except Race as race:
                 self.matters = "when the kernel ends" not in str(race)  # a wave's end waits for its loads
+            # The race check wants two barriers after anything before a staggered loop, but one is enough: the late
+            # group's extra barrier meets the other's first, and both have done all that came before.
+            if self.op.code == "barrier" and following.code == "stagger" and following.attrs["begins"]:
+                self.matters = False
         return function
 
 
