@@ -200,8 +200,10 @@ class Driver:
         with self._current() as api:
             cuda = api.bindings
             swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
+            # Only additions care for the type, and those are of f32.
+            element = "FLOAT32" if element_bytes == 4 else f"UINT{8 * element_bytes}"
             descriptor = api.TensorMapEncodeTiled(
-                getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"),
+                getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
                 len(dims),
                 address,
                 [cuda.cuuint64_t(size) for size in dims],

@@ -67,8 +67,8 @@ class GpuLauncher:
         if debug and plan.assertions:
             status = driver.allocate(4)
             driver.fill(status.address, bytes(4), 1, stream)
-        parameters = self._pack(prepared, arrays, bound.numbers, status)
-        grid = (bound.geometry.cells,)
+        parameters = self._pack(prepared, arrays, bound.numbers, status, stream)
+        grid = (plan.workgroups(bound.geometry.cells, driver.multiprocessors),)
         driver.launch(prepared.function, grid, (plan.threads,), plan.dynamic_shared_bytes, parameters, stream)
 
         for name, array in on_host.items():
@@ -92,6 +92,8 @@ class GpuLauncher:
                 tensor_maps.append((position, plan.tensor_maps[argument.index]))
             elif argument.kind == "stride":
                 code, alignment, value = "q", 8, choice.strides[name][argument.index]
+            elif argument.kind == "counter":
+                code, alignment = "Q", 8
             elif argument.kind == "address":
                 code, alignment = "Q", 8
                 if name != STATUS and 0 in arrays[name].shape:
@@ -116,8 +118,12 @@ class GpuLauncher:
         arrays: Mapping[str, Array],
         numbers: Mapping[str, Number],
         status: DeviceMemory | None,
+        stream: int,
     ) -> bytes:
         values = prepared.values.copy()
+        for position, argument in enumerate(prepared.plan.arguments):
+            if argument.kind == "counter":
+                values[position] = _counter(self.driver, stream).address
         for position, name in prepared.addresses:
             memory = (status or _zeros(self.driver, VECTOR_BYTES)) if name == STATUS else arrays[name]
             values[position] = memory.address
@@ -155,6 +161,14 @@ def _zeros(driver: Driver, nbytes: int) -> DeviceMemory:
     """Memory that is never written or freed, for an empty tensor to point at."""
     memory = driver.allocate(nbytes)
     driver.upload(memory.address, bytes(nbytes))
+    return memory
+
+
+@functools.cache
+def _counter(driver: Driver, stream: int) -> DeviceMemory:
+    """Launches on one stream never overlap, so they can share a work counter."""
+    memory = driver.allocate(4)
+    driver.upload(memory.address, bytes(4))
     return memory
 
 

@@ -22,9 +22,10 @@ class Argument:
     stride: that tensor's stride along axis `index`, in elements (i64).
     value: the size (i32) or scalar (its own type) `name`.
     tensor_map: the plan's tensor map number `index` (128 bytes, aligned to 64).
+    counter: the address of a u32 that holds 0, and that no other launch uses meanwhile. The kernel leaves it at 0.
     """
 
-    kind: Literal["address", "stride", "value", "tensor_map"]
+    kind: Literal["address", "stride", "value", "tensor_map", "counter"]
     name: str
     index: int = 0
 
@@ -47,7 +48,7 @@ class Assertion:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """One workgroup runs for each grid cell, all along the hardware grid's x axis."""
+    """Workgroups lie along the hardware grid's x axis. Unless some are `resident`, there is one for each grid cell."""
 
     symbol: str
     grid: tuple[Expr, ...]
@@ -57,6 +58,10 @@ class LaunchPlan:
     tensor_maps: tuple[TensorMap, ...] = ()
     assertions: tuple[Assertion, ...] = ()
     lines: tuple[tuple[int, Span], ...] = ()  # from each of these C++ lines on, the code comes from that .ckd line
+    resident: int = 0  # workgroups on each multiprocessor, which take cell after cell
+
+    def workgroups(self, cells: int, multiprocessors: int) -> int:
+        return min(cells, self.resident * multiprocessors) if self.resident else cells
 
 
 @dataclass(frozen=True)
