@@ -1,0 +1,1 @@
+"""The suites of `ckdsl bench`: each case is checked, and then timed beside a rival."""

@@ -1,0 +1,92 @@
+"""What every benchmark case provides."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import torch
+
+from ckdsl.errors import KernelError
+
+Tensor: TypeAlias = Any
+Work: TypeAlias = Callable[[], Any]
+# What bounds a case, and so how it is timed: back to back, from a cold cache, or on the host.
+Limit: TypeAlias = Literal["compute", "memory", "host"]
+
+BF16_BOUND, FP8_BOUND = 1e-2, 6e-2
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A group of cases, with the targets for the geometric mean of their ratios and for the lowest."""
+
+    name: str
+    mean: float
+    lowest: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A case with its data."""
+
+    call: functools.partial[Any]  # of a library function or a kernel
+    outputs: Sequence[Tensor]  # which the call writes
+    check: Callable[..., float]  # gives the error of such outputs, or raises
+    amount: float  # operations or bytes
+    rival_name: str
+    make_rival: Callable[[], Work]  # the work returns what `check` takes, or None if it is only launched
+    before: Sequence[functools.partial[Any]] = ()  # calls that make the inputs
+    others: Sequence[functools.partial[Any]] = ()  # further calls of ours that the rival makes
+
+
+class Case(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def goals(self) -> tuple[Goal, ...]: ...
+    @property
+    def limit(self) -> Limit: ...
+    def trial(self, device: str) -> Trial: ...
+
+
+def normal(shape: Sequence[int], device: str, dtype: Any = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device=device, dtype=torch.bfloat16).to(dtype)
+
+
+def native_fp8(device: str) -> Any:
+    is_cdna3 = device != "cpu" and torch.version.hip and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName
+    return torch.float8_e4m3fnuz if is_cdna3 else torch.float8_e4m3fn
+
+
+def sample(extent: int, count: int, device: Any) -> Tensor:
+    """Up to `count` indices, with the first and the last among them."""
+    inner = torch.randperm(extent, generator=torch.Generator().manual_seed(extent))[: count - 2]
+    return torch.cat([inner, torch.tensor([0, extent - 1])]).unique().to(device)
+
+
+def checked_error(name: str, got: Tensor, expected: Tensor, bound: float, unit: float | None = None) -> float:
+    """The RMS error over `unit`, by default the RMS of `expected`. Each element is bounded too, so none can hide."""
+    unit = unit or float(expected.square().mean().sqrt())
+    error = (got.double() - expected).abs()
+    rms = float(error.square().mean().sqrt()) / unit
+    if not rms <= bound:
+        raise KernelError(f"the relative RMS error of {name} is {rms:.2e}, over the bound of {bound:g}")
+    # A row's own size counts, since under a causal mask the first rows are far larger than the rest.
+    allowed = 6 * bound * (expected.abs() + expected.square().mean(-1, keepdim=True).sqrt().clamp(min=unit))
+    if wrong := int((error > allowed).sum()):
+        raise KernelError(f"{wrong} sampled elements of {name} are wrong, by up to {float(error.max()):.3g}")
+    return rms
+
+
+def poison(outputs: Sequence[Tensor]) -> None:
+    for output in outputs:
+        output.fill_(math.nan)
+
+
+def require_finite(outputs: Sequence[Tensor]) -> None:
+    if count := sum(int((~output.isfinite()).sum()) for output in outputs):
+        raise KernelError(f"{count} elements are not finite, or were not written")

@@ -1,0 +1,1 @@
+"""Building many kernels at once, and searching for the fastest schedule of one."""
