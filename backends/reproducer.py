@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ckdsl import bugs
 from ckdsl.errors import CompilerBug
 
 _HEAD_LINES = 8
@@ -14,11 +14,11 @@ _HEAD_COLUMNS = 240
 
 def rejected(summary: str, file_name: str, source: str, log: str, command: Callable[[Path], str]) -> CompilerBug:
     """Saves the source, the whole log and `command(source's path)`, and returns an error that quotes little."""
-    folder = Path(tempfile.mkdtemp(prefix="ckdsl-bug-"))
-    files = {file_name: source, "build.log": log, "build.sh": f"{command(folder / file_name)}\n"}
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
     lines = log.splitlines()
     first_error = next((index for index, line in enumerate(lines) if "error" in line), 0)
     head = [line[:_HEAD_COLUMNS] for line in lines[first_error : first_error + _HEAD_LINES]]
-    return CompilerBug("\n".join([f"{summary}:", *head, f"reproducer saved in {folder}"]))
+    bug = CompilerBug("\n".join([f"{summary}:", *head]))
+    bugs.save(bug, {file_name: source, "build.log": log})
+    if bug.folder:
+        bugs.save(bug, {"build.sh": f"{command(bug.folder / file_name)}\n"})
+    return bug

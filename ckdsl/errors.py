@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
+
+_EXCERPT_COLUMNS = 160
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,24 @@ class Span:
         return f"{self.path}:{self.line}:{self.column}"
 
     def excerpt(self) -> str:
-        lead = len(self.text[: self.column - 1].expandtabs(4))
+        """The line, or of a long one the part around the place, and under it the carets."""
+        start = self.column - 1
+        first = 0 if start < _EXCERPT_COLUMNS * 3 // 4 else start - _EXCERPT_COLUMNS // 2
+        last = first + _EXCERPT_COLUMNS
+        before = ("..." if first else "") + _visible(self.text[first:start])
+        marked = _visible(self.text[start : min(start + self.width, last)])
+        line = before + _visible(self.text[start:last]) + ("..." if self.text[last:] else "")
         gutter = " " * len(str(self.line))
-        return f" {self.line} | {self.text.expandtabs(4)}\n {gutter} | {' ' * lead}{'^' * max(self.width, 1)}"
+        return f" {self.line} | {line}\n {gutter} | {' ' * _columns(before)}{'^' * max(_columns(marked), 1)}"
+
+
+def _visible(text: str) -> str:
+    """Without control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else "\ufffd" for char in text.replace("\t", "    "))
+
+
+def _columns(text: str) -> int:
+    return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
 
 
 class Error(Exception):
@@ -63,7 +82,15 @@ class DeviceError(Error):
 class CompilerBug(Exception):
     """ckdsl broke one of its own invariants. No program should be able to cause this."""
 
+    folder: Path | None = None  # where its reproducer was saved
+
+    def __str__(self) -> str:
+        report = f"A reproducer is saved in {self.folder}: please report it." if self.folder else "Please report it."
+        return f"{super().__str__()}\nThis is a bug in ckdsl, not in your program. {report}"
+
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean '{close[0]}'?" if close else ""
+    """Names that differ only in case are the closest. Likeness takes quadratic time, so only a name's start counts."""
+    by_key = {other[:64].lower(): other for other in known}
+    close = difflib.get_close_matches(name[:64].lower(), by_key, n=1)
+    return f"; did you mean '{by_key[close[0]]}'?" if close else ""

@@ -18,6 +18,7 @@ from ckdsl.passes.dots import plan_dots, widen_dots
 from ckdsl.passes.exponentials import fuse_exponentials
 from ckdsl.passes.masks import guard_masks, sink_into_branches
 from ckdsl.passes.placements import attach_placements
+from ckdsl.passes.prints import drop_prints
 from ckdsl.passes.simplify import simplify
 from ckdsl.schedule.ahead import compute_ahead
 from ckdsl.schedule.chains import chain_dots
@@ -39,6 +40,7 @@ Pass = Callable[[Function, Context], Function]
 
 PREPARE: tuple[Pass, ...] = (
     attach_placements,  # the schedule's lines sit on the operations that they name
+    drop_prints,  # no `print` is left
     lower_asserts,  # no `assert` is left
     simplify,  # dots accumulate in place; no dead code
     fuse_exponentials,  # a scale and a shift before an exponential cost one multiply-add

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import importlib
 import logging
+import re
 import sys
 import traceback
 from typing import Any
 
 import click
 
-from ckdsl.errors import Error
+from ckdsl.errors import CompilerBug, Error
 
 # Each is the `command` of the module of that name, which is imported only when it is needed.
 COMMANDS = ("compile", "run", "check", "bench", "doctor", "cache")
 BUG_STATUS = 70  # EX_SOFTWARE
 
 log = logging.getLogger("ckdsl")
+
+
+def say(kind: str, message: object) -> None:
+    """Prints an error or a warning. On a terminal, its kind and its carets are in colour."""
+    colour = "yellow" if kind == "warning" else "red"
+    text = re.sub(r"(?m)(?<= )\^+$", lambda carets: click.style(carets[0], colour, bold=True), str(message))
+    click.echo(f"{click.style(f'{kind}:', colour, bold=True)} {text}", err=True)
 
 
 def _be_verbose(context: click.Context, _: click.Parameter, wanted: bool) -> None:
@@ -52,18 +60,16 @@ class _Main(click.Group):
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except Error as error:
-            click.echo(f"error: {error}", err=True)
+            say("error", error)
         except OSError as error:
-            click.echo(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", err=True)
+            say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         except MemoryError:
-            click.echo("error: out of memory", err=True)
+            say("error", "out of memory")
         except Exception as error:
             if log.isEnabledFor(logging.DEBUG):
                 traceback.print_exc()
-            click.echo(f"internal error: {type(error).__name__}: {error}", err=True)
-            click.echo(
-                "This is a bug in ckdsl, not in your program. Please report it, with the output of -v.", err=True
-            )
+            bug = error if isinstance(error, CompilerBug) else CompilerBug(f"{type(error).__name__}: {error}")
+            say("internal error", f"{bug}{'' if bug.folder else ' -v adds the traceback.'}")
             sys.exit(BUG_STATUS)
         sys.exit(1)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import click
 
-from ckdsl.cli import options, verbose
+from ckdsl.cli import options, say, verbose
 from ckdsl.errors import Error
 from ckdsl.frontend import SourceModule, syntax
 from ckdsl.frontend.elaborator import is_optional
@@ -28,7 +28,7 @@ def command(files: tuple[str, ...]) -> None:
         except Error as error:
             errors = [error]
         for message in {(error.span, error.message): str(error) for error in reversed(errors)}.values():
-            click.echo(f"error: {message}", err=True)
+            say("error", message)
         if not errors:
             click.echo(f"{file}: ok")
         failed = failed or bool(errors)
@@ -52,7 +52,7 @@ def _check(source: SourceModule) -> Iterator[Error]:
 
 def _check_kernel(source: SourceModule, kernel: syntax.Kernel) -> None:
     if unset := [constant.name for constant in kernel.constants if constant.default is None]:
-        click.echo(f"warning: {kernel.span}: '{kernel.name}' is not checked: {unset[0]} has no default", err=True)
+        say("warning", f"{kernel.span}: '{kernel.name}' is not checked: {unset[0]} has no default")
         return
     tunings: list[Schedule] = [Schedule()]
     for name in source.schedules().names(source.kernel(kernel.name)[1]):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ckdsl.cli import verbose
+from ckdsl.cli import say, verbose
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import syntax
 from ckdsl.runtime.module import Module, SourceWarning, load
@@ -39,7 +39,7 @@ def open_module(file: str) -> Module:
         warnings.simplefilter("always", SourceWarning)
         module = load(file)
     for warning in caught:
-        click.echo(f"warning: {warning.message}", err=True)
+        say("warning", warning.message)
     return module
 
 

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from ckdsl.frontend import derivatives, operators
 from ckdsl.frontend.objects import Builtin, Object, Range, View, describe
-from ckdsl.frontend.rules import natural_dtype, static
+from ckdsl.frontend.rules import as_constant, natural_dtype, static
 from ckdsl.frontend.views import Views
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Value
-from ckdsl.ir.types import BOOL, DTYPES, F32, I32, I64, U8, U64, Shape, cdiv
+from ckdsl.ir.types import BOOL, DTYPES, F32, I32, I64, U8, U64, DType, Shape, cdiv
 
 BUILTINS: dict[str, Object] = {**DTYPES, "inf": math.inf, "nan": math.nan}
 
@@ -30,13 +30,16 @@ def builtin(name: str, takes_view: bool = False, takes_function: bool = False) -
 
 def _shape(views: Views, thing: Object, lowest: int = 0) -> Shape:
     items = thing if isinstance(thing, tuple) else (thing,)
+    for item in items:
+        if isinstance(item, Value) and item.op.code == "param" and item.op.attrs["size"]:
+            raise views.error(f"a tile's extent must be a constant integer, and {as_constant(item)}")
     shape = tuple(views.rules.integer(item, "a tile's extent") for item in items)
     if min(shape, default=0) < lowest:
         raise views.error(f"the shape {list(shape)} has a negative extent")
     return shape
 
 
-def _axis(views: Views, thing: Object, rank: int) -> int:
+def axis_of(views: Views, thing: Object, rank: int) -> int:
     axis = views.rules.integer(thing, "an axis")
     if not -rank <= axis < rank:
         raise views.error(f"there is no axis {axis} in a tile of {rank} {'axis' if rank == 1 else 'axes'}")
@@ -106,6 +109,25 @@ def _atomic_add(views: Views, view: Object, value: Object) -> Object:
         raise views.error(f"atomic_add takes tensors of f32 and of 32- and 64-bit integers, not of {view.dtype}")
     views.store("atomic_add", view, value)
     return None
+
+
+@builtin("print")
+def _print(views: Views, *items: Object) -> Object:
+    def shown(item: Object) -> Value | str:
+        if isinstance(item, View):
+            views.rules.operand(item, "print")
+        return item if isinstance(item, Value) else _spelled(item)
+
+    parts = list(map(shown, items))
+    texts = tuple(part if isinstance(part, str) else None for part in parts)
+    views.builder.emit("print", [part for part in parts if isinstance(part, Value)], texts=texts)
+    return None
+
+
+def _spelled(thing: Object) -> str:
+    if isinstance(thing, tuple):
+        return f"[{', '.join(map(_spelled, thing))}]"
+    return str(thing) if isinstance(thing, str | float | DType) or type(thing) is int else describe(thing)
 
 
 # Elementwise.
@@ -201,13 +223,13 @@ def _differentiate(views: Views, f: Callable[[Object], Object], x: Object) -> Ob
 # Reducing.
 
 
-def _reduce(views: Views, name: str, combine: str, value: Value, axis: Object, keepdims: Object) -> Value:
+def reduce(views: Views, name: str, combine: str, value: Value, axis: Object, keepdims: Object) -> Value:
     builder, rank = views.builder, len(value.shape)
     if isinstance(axis, Value | float) and axis is not None and not isinstance(static(axis), int):
         hint = f"; to compare elementwise, use {combine}(a, b)" if name in ("max", "min") else ""
         raise views.error(f"the second argument of {name} is an axis, not {describe(axis)}{hint}")
     listed = tuple(range(rank)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    axes = sorted({_axis(views, item, rank) for item in listed}, reverse=True)
+    axes = sorted({axis_of(views, item, rank) for item in listed}, reverse=True)
     if not isinstance(keepdims, bool):
         raise views.error(f"keepdims must be true or false, not {describe(keepdims)}")
     counts = value.dtype is BOOL or (value.dtype is U8 and name == "sum")
@@ -229,7 +251,7 @@ def _reduction(name: str, combine: str) -> None:
             return operators.binary(views.rules, combine, x, axis)
         value = views.rules.value(x, name)
         value = views.builder.cast(value, BOOL) if name in ("any", "all") else value
-        return _reduce(views, name, combine, value, axis, keepdims)
+        return reduce(views, name, combine, value, axis, keepdims)
 
 
 for _name, _combine in {"sum": "add", "max": "maximum", "min": "minimum", "any": "maximum", "all": "minimum"}.items():
@@ -265,7 +287,7 @@ def transpose(views: Views, x: Object, axes: Object = None) -> View:
     rank = len(view.dims)
     order = list(reversed(range(rank)))
     if axes is not None:
-        order = [_axis(views, item, rank) for item in (axes if isinstance(axes, tuple) else (axes,))]
+        order = [axis_of(views, item, rank) for item in (axes if isinstance(axes, tuple) else (axes,))]
     if sorted(order) != list(range(rank)):
         raise views.error(f"transpose needs each of the {rank} axes once, not {order}")
     return replace(view, dims=tuple(view.dims[axis] for axis in order), whole=False)
@@ -276,7 +298,7 @@ def _concat(views: Views, tiles: Object, axis: Object = 0) -> Object:
     if not isinstance(tiles, tuple) or not tiles:
         raise views.error(f"concat needs a list of tiles, as in concat([a, b], 0), not {describe(tiles)}")
     values = [views.rules.value(views.used(tile), "concat") for tile in tiles]
-    along = _axis(views, axis, len(values[0].shape))
+    along = axis_of(views, axis, len(values[0].shape))
     if len({(x.dtype, len(x.shape), x.shape[:along], x.shape[along + 1 :]) for x in values}) > 1:
         types = ", ".join(str(value.type) for value in values)
         raise views.error(f"concat needs tiles that differ only along axis {along}, not {types}")

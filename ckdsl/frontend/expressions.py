@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ckdsl.errors import CompileError, did_you_mean
-from ckdsl.frontend import limits, merging, operators, syntax
+from ckdsl.frontend import habits, limits, merging, operators, syntax
 from ckdsl.frontend.builtins import BUILTINS, transpose
 from ckdsl.frontend.checked import CheckedBuilder
 from ckdsl.frontend.objects import Builtin, Closure, Object, Scope, Unavailable, View, describe
@@ -19,12 +19,6 @@ from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.types import BOOL, DType
 
-_FOREIGN_NAMES = {
-    "break": "there is no 'break'; shorten the range, or guard the body with 'if'",
-    "continue": "there is no 'continue'; guard the rest of the body with 'if'",
-    "float": "'float' is not defined; the type is f32, and infinity is inf",
-    "int": "'int' is not defined; the type is i32",
-}
 _signature = functools.cache(inspect.signature)
 
 
@@ -119,8 +113,8 @@ class Evaluator(ABC):
                 if thing.span and self.builder.span and thing.span.line != self.builder.span.line:
                     error.notes.append(f"'{name}' is read at {self.builder.span}")
                 raise error
-        hint = did_you_mean(name, [*self.scope.visible(), *BUILTINS])
-        raise self.error(_FOREIGN_NAMES.get(name, f"'{name}' is not defined{hint}"))
+        hint = f"; {habits.NAMES[name]}" if name in habits.NAMES else ""
+        raise self.error(f"'{name}' is not defined{hint or did_you_mean(name, [*self.scope.visible(), *BUILTINS])}")
 
     def _tuple(self, items: tuple[Object, ...]) -> Object:
         pending, count = list(items), 0
@@ -220,7 +214,10 @@ class Evaluator(ABC):
         try:
             nodes = signature.bind(None, *node.arguments, **{k.name: k.value for k in node.keywords}).arguments
         except TypeError as error:
-            raise self.error(f"{callee.name}({', '.join(names)}): {error}") from None
+            hints = [f"; {habits.KEYWORDS[k.name]}" for k in node.keywords if k.name in habits.KEYWORDS]
+            raise self.error(f"{callee.name}({', '.join(names)}): {error}{''.join(hints[:1])}") from None
+        if inspect.Parameter.VAR_POSITIONAL in (parameter.kind for parameter in signature.parameters.values()):
+            return callee.function(self.views, *map(self.used, node.arguments))
         arguments: dict[str, object] = {}
         for name in filter(nodes.__contains__, names):
             evaluate: Callable[[syntax.Node], object] = self.used
@@ -280,8 +277,8 @@ class Evaluator(ABC):
         hint = did_you_mean(name, ["dtype", "shape", "ndim", "T"]) if isinstance(base, View | Value) else ""
         if isinstance(BUILTINS.get(name), Builtin):
             hint = f"; write {name}(x, ...)"
-        elif name in ("to", "astype"):
-            hint = "; a cast is written f32(x)"
+        elif name in habits.ATTRIBUTES:
+            hint = f"; {habits.ATTRIBUTES[name]}"
         raise self.error(f"{describe(static(base))} has no attribute '{name}'{hint}")
 
 

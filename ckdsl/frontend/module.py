@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from ckdsl import kernels
+from ckdsl import bugs, kernels
 from ckdsl.errors import ArgumentError, CompileError, Span, did_you_mean
-from ckdsl.frontend import limits, syntax
+from ckdsl.frontend import limits, origin, syntax
 from ckdsl.frontend.elaborator import Elaborator
-from ckdsl.frontend.objects import Closure, Object, Scope
+from ckdsl.frontend.objects import Closure, File, Object
 from ckdsl.frontend.parser import parse
 from ckdsl.frontend.schedules import Schedules, Written
 from ckdsl.ir.nodes import Function
@@ -20,14 +21,8 @@ from ckdsl.schedule.directives import Schedule
 LIBRARY = Path(kernels.__file__).parent
 
 
-class SourceModule(Scope):
-    """One parsed file, which is also the outermost scope of all that it defines."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__()
-        self.path = path
-        self.items: list[syntax.Node] = []
-        self.imports: list[SourceModule] = []
+class SourceModule(File):
+    """A parsed file, with the kernels and schedules that can be made from it."""
 
     @property
     def kernels(self) -> list[str]:
@@ -45,9 +40,9 @@ class SourceModule(Scope):
     def schedules(self, constants: Mapping[str, object] = {}) -> Schedules:
         """Every schedule in this file, in those that it imports, and beside the functions among `constants`."""
         pending = [self, *(thing.scope for thing in constants.values() if isinstance(thing, Closure))]
-        files: dict[SourceModule, None] = {}
+        files: dict[File, None] = {}
         while pending:
-            if isinstance(file := pending.pop(0), SourceModule) and file not in files:
+            if isinstance(file := pending.pop(0), File) and file not in files:
                 files[file] = None
                 pending += file.imports
         nodes = [(item, file) for file in files for item in file.items if isinstance(item, syntax.Schedule)]
@@ -68,10 +63,14 @@ class SourceModule(Scope):
         """The kernel's IR. `present` names the optional arguments that are passed."""
         definition, closure = self.kernel(kernel)
         tuned = {name: setting.value for name, setting in schedule.constants.items()} if schedule else {}
-        elaborator = Elaborator(closure.scope, definition, present)
-        elaborator.fix_constants(definition, {**tuned, **constants})
-        function = elaborator.elaborate(definition)
-        verify(function)
+        given = {**tuned, **constants}
+        made_from = functools.partial(origin.of_kernel, self, kernel, given, present)
+        with bugs.reported(made_from):
+            elaborator = Elaborator(closure.scope, definition, present)
+            elaborator.fix_constants(definition, given)
+            function = elaborator.elaborate(definition)
+            verify(function)
+        bugs.ORIGINS[function] = made_from
         return function
 
 
@@ -111,8 +110,9 @@ class _Loader:
     def text(self, text: str, path: str) -> SourceModule:
         if len(text) > limits.FILE_BYTES:
             raise CompileError(f"{path} is larger than the limit of {limits.FILE_BYTES // 1024} KiB")
-        module = SourceModule(path)
-        module.items = parse(text, path)
+        module = SourceModule(path, text)
+        with bugs.reported(functools.partial(origin.of_text, text)):
+            module.items = parse(text, path)
         evaluator = Elaborator(module)
         for item in module.items:
             match item:
@@ -140,7 +140,9 @@ class _Loader:
             )
         # A file may share its name with the library file that it builds on.
         others = [path for path in found if Path(os.path.realpath(path)) not in self._loading[-1:]]
-        imported = self.file((others or found)[0], node.span)
+        chosen = (others or found)[0]
+        imported = self.file(chosen, node.span)
+        imported.from_library = chosen != candidates[0]
         module.imports.append(imported)
         name = node.name.name
         if name not in imported.variables:

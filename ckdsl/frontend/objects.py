@@ -97,6 +97,17 @@ class Scope:
         return {name: value for scope in reversed(self.chain()) for name, value in scope.variables.items()}
 
 
+class File(Scope):
+    """One source file, which is also the outermost scope of all that it defines."""
+
+    def __init__(self, path: str, text: str) -> None:
+        super().__init__()
+        self.path, self.text = path, text
+        self.imports: list[File] = []
+        self.items: list[syntax.Node] = []
+        self.from_library = False  # whether an import found it in ckdsl's library
+
+
 @dataclass(frozen=True)
 class Closure:
     """A kernel or helper with the scope that it was defined in."""

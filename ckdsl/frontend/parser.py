@@ -16,7 +16,7 @@ from lark.indenter import DedentError, PythonIndenter
 
 from ckdsl import grammar
 from ckdsl.errors import CompileError, did_you_mean
-from ckdsl.frontend import limits, syntax
+from ckdsl.frontend import habits, limits, syntax
 from ckdsl.frontend.tree import Source, TreeReader
 
 _PARSING = threading.Lock()  # the indenter has state
@@ -39,13 +39,6 @@ _INDENTATION = {
     "_INDENT": "unexpected indentation",
     "_DEDENT": "expected an indented block",
     "MISALIGNED": "this indentation matches no enclosing block",
-}
-_FOREIGN_WORDS = {
-    "def": "a helper is written 'fn name(...):', and a kernel 'kernel name(...):'",
-    "while": "there is no 'while'; loop with 'for i in range(...)'",
-    "import": "an import is written 'from file import name'",
-    "else": "this 'else' follows no 'if'",
-    "elif": "this 'elif' follows no 'if'",
 }
 
 
@@ -77,8 +70,9 @@ def parse(text: str, path: str) -> list[syntax.Node]:
         with _PARSING:
             tree = _parser().parse(text)
     except UnexpectedCharacters as error:
-        cause = "this string is never closed" if error.char in "\"'" else f"unexpected character {error.char!r}"
-        raise CompileError(cause, source.span(error.line, error.column, 1)) from None
+        span = source.span(error.line, error.column, 1)
+        advice = habits.about_line(span.text) if error.char == "`" or span.text.lstrip().startswith("/") else None
+        raise CompileError(advice or habits.about_character(error.char), span) from None
     except UnexpectedToken as error:
         raise _explain(error, source) from None
     _check_nesting(tree, source)
@@ -105,9 +99,11 @@ def _explain(error: UnexpectedToken, source: Source) -> CompileError:
     span = source.of(token)
     first_word = re.match(r"\s*(\w*)", span.text)
     word = first_word[1] if first_word else ""
-    if word in _FOREIGN_WORDS and not (word in ("else", "elif") and token.type == "_NEWLINE"):
-        return CompileError(_FOREIGN_WORDS[word], span)
-    found = {"_NEWLINE": "the end of the line", "$END": "the end of the file"}.get(token.type, f"'{token}'")
+    if advice := habits.about_line(span.text):
+        return CompileError(advice, span)
+    if word in ("else", "elif") and span.text[: span.column - 1].strip() in ("", word) and token.type != "_NEWLINE":
+        return CompileError(f"this '{word}' follows no 'if'", span)
+    found = {"_NEWLINE": "the end of the line", "$END": "the end of the file"}.get(token.type, f"'{token[:40]}'")
     hint = ""
     if token.type in ("NAME", "WORD") and span.text[: span.column - 1].strip() == word:
         hint = did_you_mean(word, {"kernel", "fn", "schedule", "from", "grid", "require", "assert", "return"} - {word})

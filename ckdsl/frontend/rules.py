@@ -88,6 +88,11 @@ def static(thing: Object) -> Object:
     return thing.constant if isinstance(thing, Value) and thing.constant is not None else thing
 
 
+def as_constant(size: Value) -> str:
+    name = size.op.attrs["name"]
+    return f"'{name}' is a run-time size; to build for each of its values, declare it as in 'kernel k[{name} = 64]'"
+
+
 class Rules:
     """Checks and converts operands. Its errors point at the builder's current span."""
 
@@ -99,10 +104,13 @@ class Rules:
         if isinstance(thing, Value | int | float):
             return thing
         if isinstance(thing, View):
-            raise self.error(
+            error = self.error(
                 f"{describe(thing)} has an extent that is known only at run time, so it is not a tile; "
                 "slice it to a static extent, as in [i:i + 64]"
             )
+            stops = [thing.axes[dim.index].stop for dim in thing.dims if dim.extent is None]
+            error.notes += [as_constant(x) for x in stops if x and x.op.code == "param" and x.op.attrs["size"]][-1:]
+            raise error
         raise self.error(f"{user} needs a number or a tile, not {describe(thing)}")
 
     def value(self, thing: Object, user: str) -> Value:

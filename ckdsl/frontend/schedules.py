@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckdsl.errors import ArgumentError, CompileError, did_you_mean
-from ckdsl.frontend import syntax
+from ckdsl.frontend import habits, syntax
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.objects import Closure, Scope, describe
 from ckdsl.schedule.directives import MAX_STAGES, Placement, Schedule, Setting
@@ -153,7 +153,8 @@ class _Reader:
             self._tune(node, layer.subject.definition, constants)
         elif isinstance(node, syntax.Setting):
             if node.name not in SETTINGS:
-                hint = did_you_mean(node.name, SETTINGS) or f"; there are {', '.join(SETTINGS)}"
+                hint = f"; {habits.SETTINGS[node.name]}" if node.name in habits.SETTINGS else ""
+                hint = hint or did_you_mean(node.name, SETTINGS) or f"; there are {', '.join(SETTINGS)}"
                 raise CompileError(f"a schedule has no setting '{node.name}'{hint}", node.span)
             change: dict[str, Any] = {node.name: Setting(SETTINGS[node.name](node, constants), node.span)}
             self.schedule = replace(self.schedule, **change)
@@ -168,6 +169,8 @@ class _Reader:
             return  # the helper also serves kernels that give it this value in some other way
         if node.name not in declared:
             hint = did_you_mean(node.name, declared)
+            if node.name in SETTINGS:
+                hint = f"; a setting has no '=', as in '{node.name} {node.value.text}'"
             raise CompileError(f"'{self.kernel.name}' has no constant '{node.name}'{hint}", node.span)
         if not declared[node.name].tune:
             raise CompileError(f"a schedule may set only constants marked 'tune', and '{node.name}' is not", node.span)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -130,6 +131,8 @@ class _Machine:
             case "assert":
                 if not operands[0].all():
                     raise KernelError(f"assertion failed: {op.attrs['message']}")
+            case "print":
+                print(self._printed(op, operands))
             case "store" | "atomic_add":
                 if (selection := select(op.attrs["axes"], operands[1:], op.operands[0].shape)) is not None:
                     memory = self.memories[op.attrs["tensor"].name]
@@ -137,6 +140,21 @@ class _Machine:
                     write(self.cell, selection, operands[0])
             case _:
                 raise CompilerBug(f"the interpreter cannot run {op}")
+
+    def _printed(self, op: Op, operands: list[Any]) -> str:
+        shown = (_show(value, np.asarray(data)) for value, data in zip(op.operands, operands, strict=True))
+        place = [f"{os.path.basename(op.span.path)}:{op.span.line}"] if op.span else []
+        place += [self._name_cell(self.cell)] if self.grid else []
+        parts = [next(shown) if text is None else text for text in op.attrs["texts"]]
+        return " ".join([f"{', '.join(place)}:", *parts])
+
+
+def _show(value: Value, data: Data) -> str:
+    """As numpy's print options have it. A tile of several axes starts on a line of its own."""
+    numbers = data.astype(np.float32) if value.dtype.is_narrow else data
+    if not value.shape:
+        return str(numbers[()]).lower()
+    return f"{value.type}{' ' if data.ndim == 1 else chr(10)}{np.array2string(numbers)}"
 
 
 def _broadcast(tile: Data, dims: tuple[int | None, ...], shape: tuple[int, ...]) -> Data:

@@ -114,6 +114,7 @@ OPCODES: dict[str, Opcode] = {
     "if": Opcode("(condition): two blocks, which yield its results"),
     "return": Opcode("ends this grid cell", "writes"),
     "assert": Opcode("(condition){message}: every element is true", "writes"),
+    "print": Opcode("(a, ...){texts}: shows the texts, with an operand in place of each None", "writes"),
     # After layout inference.
     "permute": Opcode("(a, b, ...){sources}: register r is the register sources[r] = (operand, register)"),
     "view": Opcode("(slot){buffer, dims, origin, ahead}: a part of one stage of a buffer; see ckdsl.ir.views"),

@@ -58,7 +58,9 @@ BODIES = [
     ("z = t.sum()", "write sum(x, ...)"),
     ("z = t.shap", "did you mean 'shape'?"),
     ("z = f32(t, t)", "a cast takes one argument"),
-    ("z = zeros([N], f32)", "extent must be a constant integer, not a run-time i32 scalar"),
+    ("z = zeros([n], f32)", "extent must be a constant integer, not a run-time i32 scalar"),
+    ("z = zeros([N], f32)", "'N' is a run-time size; to build for each of its values, declare it"),
+    ("z = x[:] * 2", "note: 'N' is a run-time size"),
     ("z = zeros([D / 2], f32)", "extent must be a constant integer, not the number 4.0"),
     ("z = zeros([4], 0)", "must be a type"),
     ("z = arange(N)", "arange needs a static extent"),
@@ -115,7 +117,33 @@ BODIES = [
     ("fn f(a: f16[M]):\n    return a\nf(t) #!", "must be f16[M], not a tile f32[4]"),
 ]
 
+# What people bring from Python, numpy, Triton, C and web pages.
+BODIES += [
+    ("z = tl.exp(t)", "built-ins have no prefix"),
+    ("z = program_id(0)", "a variable of the 'grid' line"),
+    ("store(y[i], 1)", "a store is an assignment"),
+    ("z = load(x[i:i + 4], mask=t > 0)", "needs no mask"),
+    ("z = sum(m, 1, keepdim=true)", "it is called 'keepdims'"),
+    ("z = x.stride(0)", "the compiler applies their strides"),
+    ("z = bm", "did you mean 'BM'?"),
+    ("z = [a for a in (1, 2)]", "there are no comprehensions"),
+    ("z = t; w = t", "a line of its own"),
+    ("// why", "a comment begins with '#'"),
+    ("z = n > 0 && n < 3", "write 'and' and 'or'"),
+    ("z = n ? 1 : 2", "'a if condition else b'"),
+    ("n++", "write '+= 1'"),
+    ("z = 1.0f", "takes no suffix"),
+    ("z = 1 \N{MINUS SIGN} 2", "U+2212 (minus sign)"),
+    ("if n = 1: #!\n    pass", "a comparison is written '=='"),
+    ("if n > 1:\n    pass\nelse if n > 0: #!\n    pass", "write 'elif'"),
+    ("if n > 1:\n    pass\nelif n >: #!\n    pass", "expected an expression, not ':'"),
+    ("print(x)", "so it is not a tile"),
+]
+
 SCHEDULES = [
+    ("t in shared, stages=2", "follows a space"),
+    ("waves = 2", "as in 'waves 2'"),
+    ("num_warps 2", "write 'waves 4'"),
     ("tt in shared", "no variable 'tt'; did you mean 't'?"),
     ("x in shared", "place a tile that is loaded from that tensor"),
     ("t in lds", "'registers' or 'shared'"),
@@ -132,6 +160,16 @@ SCHEDULES = [
 ]
 
 FILES = [
+    ("@triton.jit #!\ndef k(x):\n    pass", "a kernel 'kernel name(...):'"),
+    ("```ckd #!\n" + HEAD + "```", "Markdown's fence"),
+    ("kernel k(x: f32[N]) -> f32[N]: #!\n    pass", "outputs have names and stand in parentheses"),
+    ("kernel k[BM: int = 3](): #!\n    pass", "a constant has a default and no type"),
+    ("kernel k(BM: constexpr): #!\n    pass", "constants stand in brackets"),
+    ("kernel k() { #!\n}", "there are no braces"),
+    ("kernel k():\n    grid i in range(4): #!\n        pass", "'grid' takes no colon"),
+    ("fn f(x) -> f32: #!\n    return x", "no declared type"),
+    ("from masks import * #!", "each name spelled out"),
+    (HEAD + "schedule fast: #!\n    waves 4", "a schedule names its kernel"),
     ("kernel k(x): #!\n    pass", "needs a type"),
     ("kernel k(x: f32[N], x: f32[N]): #!\n    pass", "'x' is named twice"),
     ("kernel k(x: f64[N]): #!\n    pass", "'f64' is not defined"),
@@ -189,6 +227,19 @@ def test_the_caret_marks_the_expression():
         " 6 |     z = 1 + dot(m, m) * 2",
         "   |             ^^^^^^^^^",
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "shown", "lead"),
+    [
+        ("\t长度 = 1 + oops", "    长度 = 1 + oops", 15),
+        ("\tz = oops  # \x1b[2J", "    z = oops  # \ufffd[2J", 8),
+        ("\tz = " + " " * 9000 + "oops" + " " * 9000 + "+ 1", f"...{'':80}oops{'':76}...", 83),
+    ],
+    ids=["wide characters", "control characters", "a long line"],
+)
+def test_the_excerpt_is_fit_for_a_terminal(line, shown, lead):
+    assert str(failure(f"kernel k():\n{line}")).splitlines()[1:] == [f" 2 | {shown}", f"   | {'':{lead}}^^^^"]
 
 
 def doubling(first, step, count):
