@@ -13,4 +13,5 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "CKDSL_CACHE" not in os.environ:
             patch.setenv("CKDSL_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"))
+        patch.setenv("CKDSL_TUNING", str(base / "tuning.json"))
         yield

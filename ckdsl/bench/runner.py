@@ -17,6 +17,9 @@ from ckdsl.bench.clock import Clock
 from ckdsl.bench.results import Entry, Result
 from ckdsl.bench.variants import Variant
 from ckdsl.errors import Error
+from ckdsl.frontend.amendments import amend
+from ckdsl.library.plans import PlannedCall
+from ckdsl.library.tuned import step_key, untuned, with_schedules
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.tuning.building import build_all
 
@@ -53,10 +56,11 @@ class Runner:
         for case in cases:
             with _blaming():
                 trial = case.trial(self.device)
-                ours = [partial(trial.call, **options) for options in self.contenders.values()]
-                for call in [*trial.before, *trial.others, *ours]:
+                for call in [*trial.before, *trial.others]:
+                    yield from _kernels_of(call)
+                for options in self.contenders.values():
                     with _blaming():
-                        yield from _kernels_of(call)
+                        yield from _kernels_of(_contender(trial.call, **options))
 
     def _checked(self, trial: Trial, result: Result) -> dict[str, Work]:
         """The contenders whose results are right. The rival is checked too, to show that it does the same work."""
@@ -65,7 +69,7 @@ class Runner:
             call()
         for label, options in self.contenders.items():
             with _blaming(result.ours[label]):
-                call = partial(trial.call, **options)
+                call = _contender(trial.call, **options)
                 poison(trial.outputs)
                 call()
                 require_finite(trial.outputs)
@@ -80,8 +84,23 @@ class Runner:
         return works
 
 
+def _contender(call: partial[Any], /, schedule: str | None = None, **options: Any) -> partial[Any]:
+    """The call with more options. For a library function, `schedule` amends that of the launch with the most dots."""
+    function: Any = call.func
+    if schedule is None:
+        return partial(call, **options)
+    if not hasattr(function, "plan"):
+        return partial(call, schedule=schedule, **options)
+    planned = untuned(function)(*call.args, **call.keywords | options)
+    dots = [sum(op.code == "dot" for op in kernel.function.body.walk()) for kernel in planned.kernels()]
+    step = planned.plan.steps[dots.index(max(dots))]
+    return partial(PlannedCall.run, with_schedules(planned, {step_key(step): amend(step.schedule, schedule)}))
+
+
 def _kernels_of(call: partial[Any]) -> list[Kernel]:
     function: Any = call.func
+    if function is PlannedCall.run:
+        return PlannedCall.kernels(*call.args)
     if hasattr(function, "plan"):
         return list(function.plan(*call.args, **call.keywords).kernels())
     return [function.specialize(*call.args, **call.keywords)]

@@ -27,6 +27,7 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("-k", "--case", "patterns", metavar="GLOB,...", multiple=True, help="Cases whose names hold a pattern.")
 @click.option("--list", "lists", is_flag=True, help="Name the cases, and run nothing.")
 @click.option("--pipeline", "pipelines", metavar="NAME,...", multiple=True, help="Also time these pipelines.")
+@click.option("--schedule", "schedules", metavar="'LINE; ...'", multiple=True, help="Also time this schedule.")
 @click.option(
     "--try", "tries", metavar="'NAME=VALUE ...'", multiple=True, help="Also time our call with these options."
 )
@@ -54,6 +55,7 @@ def _against_rivals(
     patterns: tuple[str, ...],
     lists: bool,
     pipelines: tuple[str, ...],
+    schedules: tuple[str, ...],
     tries: tuple[str, ...],
     no_rivals: bool,
     build_only: bool,
@@ -84,6 +86,7 @@ def _against_rivals(
         return
     contenders: dict[str, dict[str, Any]] = {"default": {}}
     contenders |= {name: {"pipeline": name} for name in split_list(pipelines)}
+    contenders |= {text: {"schedule": text} for text in schedules if text.strip()}
     contenders |= {text: _options(text) for text in tries if text.strip()}
     device, machine = _machine(arch)
     runner = Runner(device, contenders, not no_rivals)

@@ -13,6 +13,7 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.plans import Plan, PlannedCall
+from ckdsl.library.tuned import tuned
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.binding import remember
 from ckdsl.runtime.helper import Helper
@@ -32,7 +33,7 @@ class Planned(Generic[P]):
     """A library function. Its `plan` takes the same arguments, and launches nothing."""
 
     def __init__(self, plan: Callable[P, PlannedCall]) -> None:
-        self.plan = plan
+        self.plan = tuned(plan)
         functools.update_wrapper(self, plan)
         self.__signature__ = inspect.signature(plan).replace(return_annotation=Any)
         parameters = self.__signature__.parameters.values()
@@ -49,6 +50,10 @@ class Planned(Generic[P]):
         if given is not None and all(given.objects.get(name) is obj for name, obj in call.objects.items()):
             remember(self._plans, given.key, call.plan)
         return call.run()
+
+    def forget_calls(self) -> None:
+        """Makes each later call plan again."""
+        self._plans.clear()
 
 
 def _examine(named: Mapping[str, object]) -> _Arguments | None:

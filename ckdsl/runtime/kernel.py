@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ckdsl.errors import ArgumentError
-from ckdsl.frontend import SourceModule
+from ckdsl.frontend import SourceModule, amendments
 from ckdsl.frontend.elaborator import as_dtype
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.printer import to_text
@@ -53,7 +53,7 @@ class Kernel:
         general: frozenset[str] = frozenset(),
     ) -> None:
         self.name, self.arch, self.constants = name, arch, constants
-        self.schedule = module.schedule(name, schedule, arch, constants)
+        self.schedule = amendments.resolve(module, name, schedule, arch, constants)
         self.report: Report | None = None  # the emulator's counts for the latest launch
         self._module, self._declaration, self._requested_device = module, declaration, device
         self._general = general

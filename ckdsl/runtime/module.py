@@ -13,7 +13,7 @@ from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend import SourceModule, load_file, load_text
 from ckdsl.frontend.lint import lint
 from ckdsl.frontend.objects import Closure
-from ckdsl.runtime import devices
+from ckdsl.runtime import devices, winners
 from ckdsl.runtime.binding import remember
 from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.helper import Helper
@@ -101,6 +101,10 @@ class KernelTemplate:
             _ = kernel.build
         return kernel
 
+    def forget_calls(self) -> None:
+        """Makes each later call choose its schedule again."""
+        self._recent.clear()
+
     def _kernel(self, call: Call) -> Kernel:
         options = call.options
         arch, schedule, device = options.get("arch"), options.get("schedule"), options.get("device")
@@ -118,6 +122,7 @@ class KernelTemplate:
         if (kernel := self._recent.get(key)) is None:
             arch = devices.choose_arch(arch, device, call.gpu)
             constants = self._declaration.infer(call.arrays, call.constants)
+            schedule = winners.schedule_for(self._source, self.name, schedule, arch, constants, call)
             choice = (arch, schedule, device, general, frozenset((name, _identity(x)) for name, x in constants.items()))
             if choice not in self._kernels:
                 self._kernels[choice] = Kernel(

@@ -44,3 +44,8 @@ def test_ours_and_the_rival_both_match_float64(case):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_calls_whose_host_time_is_measured(name):
     assert run(Launch(name), has_rivals=False).ours["default"].error < 1e-2
+
+
+def test_a_schedule_is_another_contender():
+    result = run(Backward(SHAPE), False, short={"schedule": "BM = 32"}, wrong={"schedule": "BX = 32"})
+    assert result.ours["short"].error < 1e-2 and "'dq_dk_dv' has no constant 'BX'" in result.ours["wrong"].failure
