@@ -17,9 +17,11 @@ from ckdsl.passes.context import Context
 from ckdsl.passes.dots import plan_dots, widen_dots
 from ckdsl.passes.exponentials import fuse_exponentials
 from ckdsl.passes.masks import guard_masks, sink_into_branches
+from ckdsl.passes.order import order_cells
 from ckdsl.passes.placements import attach_placements
 from ckdsl.passes.prints import drop_prints
 from ckdsl.passes.simplify import simplify
+from ckdsl.passes.sums import defer_sums
 from ckdsl.schedule.ahead import compute_ahead
 from ckdsl.schedule.chains import chain_dots
 from ckdsl.schedule.directives import Schedule
@@ -43,6 +45,7 @@ PREPARE: tuple[Pass, ...] = (
     drop_prints,  # no `print` is left
     lower_asserts,  # no `assert` is left
     simplify,  # dots accumulate in place; no dead code
+    order_cells,  # long cells do not start last
     fuse_exponentials,  # a scale and a shift before an exponential cost one multiply-add
     guard_masks,  # interior tiles skip their masks
     compute_ahead,  # computed tiles with stages are made trips ahead
@@ -54,6 +57,7 @@ SCHEDULE: tuple[Pass, ...] = (
     split_dots,  # sliced tiles are separate loads, and a dot's fragments fit in registers
     assign_layouts,  # every tile has a layout, and shared memory is explicit
     sink_into_branches,  # work that one side of a branch needs is done there
+    defer_sums,  # lanes add up their shares of a running sum after its loop
     land_late,  # every copy has a wait, and writes stand where their tiles are needed
     lay_out_buffers,  # every buffer has its layout
     choose_producer,  # the copies that a producer wave will make are marked

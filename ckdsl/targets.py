@@ -26,6 +26,7 @@ class Target:
     wide_read_order: tuple[int, ...] = tuple(range(8))
     vector_atomics: bool = False  # of f32
     shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better turned in shared memory first
+    orders_cells: bool = False  # whether its longest cells start first unasked; only where that was timed
     max_waves: int = 16
     # Waves that should share one processor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
@@ -71,6 +72,7 @@ TARGETS = {
             has_tma=True,
             vector_atomics=True,
             shortest_store=32,
+            orders_cells=True,
             max_waves=32,
         ),
     )

@@ -17,7 +17,6 @@ from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import identity
 from ckdsl.ir.types import BOOL, F32, I32
 from ckdsl.ir.variants import Variant, size_divisors
-from ckdsl.layout.registers import with_places
 from ckdsl.passes.context import Context
 from ckdsl.runtime.plan import Argument, LaunchPlan, TensorMap
 from ckdsl.schedule.directives import Schedule
@@ -35,6 +34,7 @@ class Emitter(ABC):
         self.dynamic_shared_bytes = 0
         self.tensor_maps: dict[TensorMap, str] = {}
         self.declarations: list[str] = []  # what stands between the prelude and the kernel
+        self.ticket = "blockIdx.x"
         self._scalars: dict[str, str] = {}
 
     @abstractmethod
@@ -142,9 +142,13 @@ class Emitter(ABC):
             key, self.names.fresh(key)
         )
 
+    def op_ticket(self, op: Op) -> None:
+        self.values.declare(op.result, lambda _: self.ticket)
+
     def op_cell(self, op: Op) -> None:
-        inner = f"u32({bare(self.element(op.operands[1]))})"
-        number = "blockIdx.x" if op.operands[1].constant == 1 else f"blockIdx.x / {inner}"
+        number = f"u32({bare(self.element(op.operands[2]))})" if op.operands[2:] else self.ticket
+        if op.operands[1].constant != 1:
+            number += f" / u32({bare(self.element(op.operands[1]))})"
         outermost = op.attrs["axis"] == len(self.function.signature.grid) - 1
         position = number if outermost else f"{number} % u32({bare(self.element(op.operands[0]))})"
         self.values.declare(op.result, lambda _: position)
@@ -169,15 +173,22 @@ class Emitter(ABC):
         head, r = nest(r=layout.size)
         own = self.element(result, projected_register(layout, set(range(layout.rank)) - {axis}, r))
         self.out.line(f"{head}{own} = {bare(combine(own, self.element(source, r)))};")
-
-        def with_neighbour(mask: int, r: str) -> str:
-            return combine(self.element(result, r), f"other_lane<{mask}>({self.element(result, r)})")
-
-        for place, digit in with_places(layout.lanes):
-            for bit in range(digit.size.bit_length() - 1) if digit.dim == axis else ():
-                values.assign(name, result, partial(with_neighbour, place << bit))
+        if not op.attrs.get("per_lane"):
+            self._across_lanes(result, combine, layout.lane_masks(axis))
         if not result.shape:
             self.out.line(f"{name} = uniform({name});")
+
+    def op_sum_lanes(self, op: Op) -> None:
+        result, values = op.result, self.values
+        values.variables[result] = values.scratch(result, wish_for(result), partial(self.element, op.operands[0]))
+        self._across_lanes(result, partial(binary, "add", result.dtype), op.attrs["masks"])
+
+    def _across_lanes(self, tile: Value, combine: Callable[[str, str], str], masks: tuple[int, ...]) -> None:
+        def with_neighbour(mask: int, r: str) -> str:
+            return combine(self.element(tile, r), f"other_lane<{mask}>({self.element(tile, r)})")
+
+        for mask in masks:
+            self.values.assign(self.values.variables[tile], tile, partial(with_neighbour, mask))
 
     def op_dot(self, op: Op) -> None:
         """Instructions whose operands are all in registers."""

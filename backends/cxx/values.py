@@ -27,7 +27,7 @@ from ckdsl.ir.views import buffer_of
 
 DEEPEST_EXPRESSION = 6
 MANY_REGISTERS = 8
-_WISHES = {"dot": "product", "cell": "cell", "cast": "converted", "where": "chosen"}
+_WISHES = {"dot": "product", "cell": "cell", "ticket": "ticket", "cast": "converted", "where": "chosen"}
 
 
 class Values:

@@ -29,10 +29,17 @@ def _count(highest: int, lowest: int = 1) -> Reader:
     return read
 
 
-def _switch(node: syntax.Setting, _: Elaborator) -> bool:
-    if not isinstance(node.value, syntax.Name) or node.value.name not in ("on", "off"):
-        raise CompileError(f"'{node.name}' is followed by 'on' or 'off'", node.span)
-    return node.value.name == "on"
+def _word(*words: str) -> Reader:
+    def read(node: syntax.Setting, _: Elaborator) -> str:
+        if not isinstance(node.value, syntax.Name) or node.value.name not in words:
+            raise CompileError(f"'{node.name}' is followed by {' or '.join(map(repr, words))}", node.span)
+        return node.value.name
+
+    return read
+
+
+def _switch(node: syntax.Setting, constants: Elaborator) -> bool:
+    return bool(_word("on", "off")(node, constants) == "on")
 
 
 def _flag(node: syntax.Setting, _: Elaborator) -> bool:
@@ -42,7 +49,15 @@ def _flag(node: syntax.Setting, _: Elaborator) -> bool:
 
 
 # A line `word value` sets the field of `Schedule` that has the word's name.
-SETTINGS: dict[str, Reader] = {"waves": _count(32), "matrix": _count(256), "producer": _switch, "groups": _count(2)}
+SETTINGS: dict[str, Reader] = {
+    "waves": _count(32),
+    "matrix": _count(256),
+    "producer": _switch,
+    "persistent": _switch,
+    "overlap": _switch,
+    "order": _word("plain", "ascending", "descending"),
+    "groups": _count(2),
+}
 # An option of a placement sets a field of `Placement`.
 OPTIONS: dict[str, tuple[str, Reader]] = {
     "async": ("asynchronous", _flag),

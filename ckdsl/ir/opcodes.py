@@ -56,9 +56,8 @@ OPCODES: dict[str, Opcode] = {
     # Leaves.
     "const": Opcode("{value}: a scalar"),
     "param": Opcode("{name, size}: a scalar argument, or with `size` a run-time dimension"),
-    "cell": Opcode(
-        "(count, inner){axis}: this cell's position along a grid axis; the axes before it have `inner` cells"
-    ),
+    "ticket": Opcode("this cell's place in the order in which cells start"),
+    "cell": Opcode("(count, inner, number = ticket){axis}: number / inner % count, a position along the grid's axis"),
     "arange": Opcode("0, 1, 2, ... as an i32 tile of one axis"),
     # Elementwise.
     "add": _binary("a + b", NUMBER, np.add),
@@ -117,6 +116,7 @@ OPCODES: dict[str, Opcode] = {
     "print": Opcode("(a, ...){texts}: shows the texts, with an operand in place of each None", "writes"),
     # After layout inference.
     "permute": Opcode("(a, b, ...){sources}: register r is the register sources[r] = (operand, register)"),
+    "sum_lanes": Opcode("(a){masks}: finishes a sum whose `reduce` was {per_lane}, across those bits of the lane"),
     "view": Opcode("(slot){buffer, dims, origin, ahead}: a part of one stage of a buffer; see ckdsl.ir.views"),
     "read": Opcode("(view){transposing}: shared memory to registers", "reads"),
     "write": Opcode("(view, a): registers to shared memory", "writes"),

@@ -138,6 +138,11 @@ class Layout:
             length *= digit.size if (digit.dim, digit.stride) == (dim, length) else 1
         return length
 
+    def lane_masks(self, dim: int) -> tuple[int, ...]:
+        """The bits of a lane's number that move along an axis."""
+        along = [(place, digit) for place, digit in with_places(self.lanes) if digit.dim == dim]
+        return tuple(place << bit for place, digit in along for bit in range(digit.size.bit_length() - 1))
+
     def coordinates(self, digits: Digits) -> Data:
         """What each value of these digits adds to the coordinates, as [value, axis]."""
         numbers = np.arange(count(digits))
