@@ -49,11 +49,15 @@ def build(function: Function, schedule: Schedule, arch: str, variant: Variant) -
         binary, resources = backend.compile(source, plan, TARGETS[arch])
         return saved.to_blobs(Build(arch, source, binary, plan, resources))
 
+    return saved.from_blobs(cache.get_or_build(cache_key(function, schedule, arch, variant), compile_it))
+
+
+def cache_key(function: Function, schedule: Schedule, arch: str, variant: Variant) -> str:
     # The source lines are part of the key, as the C++ quotes them and errors point at them.
     lines = dict.fromkeys(f"{op.span}{op.span.text}" for op in function.body.walk() if op.span)
     placed = [f"{key}{[value.op.span for value in function.bindings.get(key, [])]}" for key in schedule.placements]
     parts = [to_text(function), *lines, repr(schedule), *placed, repr(sorted(variant.items())), arch]
-    return saved.from_blobs(cache.get_or_build(cache.digest(*parts, backend.identity(), _own_source()), compile_it))
+    return cache.digest(*parts, _backend(arch).identity(), _own_source())
 
 
 def disassemble(built: Build) -> str:
