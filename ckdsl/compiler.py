@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ckdsl import bugs
 from ckdsl.errors import Span
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.printer import to_text
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _BACKENDS = {"amd": "ckdsl.backends.ck.backend", "nvidia": "ckdsl.backends.cuda.backend"}
 
 
+@bugs.reporting
 def lower(function: Function, schedule: Schedule, arch: str, variant: Variant) -> Function:
     """The scheduled IR: laid out, pipelined, synchronised, and checked for races."""
     from ckdsl.lowering import run_passes  # a cached kernel needs none of the passes, nor networkx
@@ -34,10 +36,12 @@ def lower(function: Function, schedule: Schedule, arch: str, variant: Variant) -
     return run_passes(function, schedule, TARGETS[arch], variant)
 
 
+@bugs.reporting
 def generate(function: Function, schedule: Schedule, arch: str, variant: Variant) -> str:
     return _backend(arch).emit(lower(function, schedule, arch, variant), TARGETS[arch], variant)[0]
 
 
+@bugs.reporting
 def build(function: Function, schedule: Schedule, arch: str, variant: Variant) -> Build:
     backend = _backend(arch)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ckdsl
-from ckdsl import bugs
+from ckdsl import bugs, lowering
 from ckdsl.frontend import operators, tree
 
 FILES = {
@@ -63,6 +63,18 @@ def test_in_the_parser(call, monkeypatch):
 def test_in_the_checker(call, monkeypatch):
     monkeypatch.setattr(operators, "mathematical", lambda *_: {}["planted"])
     crashes_twice(call)
+
+
+def test_in_a_pass(call, monkeypatch):
+    seen = []
+
+    def broken(function, context):
+        seen.append((repr(context), [(op.code, op.attrs.get("value")) for op in function.body.walk()]))
+        raise KeyError("planted")
+
+    monkeypatch.setattr(lowering, "PREPARE", (broken,))
+    crashes_twice(call)
+    assert seen[0] == seen[1]
 
 
 def test_a_bug_is_reported_though_nothing_can_be_saved(call, monkeypatch, tmp_path):
