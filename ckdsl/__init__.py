@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ckdsl.errors import ArgumentError, CompileError, CompilerBug, DeviceError, Error, KernelError, ToolchainError
 
 if TYPE_CHECKING:
+    from ckdsl.deploy.library import Library as Library
     from ckdsl.runtime.devices import ARCHS as ARCHS
     from ckdsl.runtime.kernel import Kernel as Kernel
     from ckdsl.runtime.module import Module as Module
@@ -18,6 +19,8 @@ _EXPORTS = {
     "Helper": "ckdsl.runtime.helper",
     "Kernel": "ckdsl.runtime.kernel",
     "KernelTemplate": "ckdsl.runtime.module",
+    "Library": "ckdsl.deploy.library",
+    "MissingKernel": "ckdsl.deploy.prebuilt",
     "Module": "ckdsl.runtime.module",
     "SourceWarning": "ckdsl.runtime.module",
     "load": "ckdsl.runtime.module",

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, ParamSpec
 
 import numpy as np
 
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.library.plans import Plan, PlannedCall
+from ckdsl.library.plans import PlannedCall, Request
 from ckdsl.library.tuned import tuned
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.binding import remember
@@ -32,23 +33,34 @@ class _Arguments(NamedTuple):
 class Planned(Generic[P]):
     """A library function. Its `plan` takes the same arguments, and launches nothing."""
 
-    def __init__(self, plan: Callable[P, PlannedCall]) -> None:
-        self.plan = tuned(plan)
+    def __init__(self, plan: Callable[P, PlannedCall], is_tuned: bool = True) -> None:
+        self.name = plan.__name__
+        self.plan = self._noting_the_request(tuned(plan) if is_tuned else plan)
         functools.update_wrapper(self, plan)
         self.__signature__ = inspect.signature(plan).replace(return_annotation=Any)
         parameters = self.__signature__.parameters.values()
         self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, PlannedCall] = {}
+
+    def _noting_the_request(self, plan: Callable[P, PlannedCall]) -> Callable[P, PlannedCall]:
+        @functools.wraps(plan)
+        def noted(*arguments: P.args, **options: P.kwargs) -> PlannedCall:
+            return replace(plan(*arguments, **options), request=Request(self.name, self.named(arguments, options)))
+
+        return noted
+
+    def named(self, arguments: Sequence[object], options: Mapping[str, object]) -> dict[str, object]:
+        return {**dict(zip(self._positional, arguments, strict=False)), **options}
 
     def __call__(self, *arguments: P.args, **options: P.kwargs) -> Any:
-        named = dict(zip(self._positional, arguments, strict=False)) | options
+        named = self.named(arguments, options)
         given = _examine(named) if len(named) == len(arguments) + len(options) else None
-        if given is not None and (plan := self._plans.get(given.key)):
-            return PlannedCall(plan, given.objects, given.arrays, given.stream).run()
+        if given is not None and (known := self._plans.get(given.key)):
+            return replace(known, objects=given.objects, arrays=given.arrays, stream=given.stream).run()
         call = self.plan(*arguments, **options)
         # A plan finds its arrays by name, so it can serve again only if those are the parameters' names.
         if given is not None and all(given.objects.get(name) is obj for name, obj in call.objects.items()):
-            remember(self._plans, given.key, call.plan)
+            remember(self._plans, given.key, PlannedCall(call.plan, {}, {}, 0, None, call.prebuilt))
         return call.run()
 
     def forget_calls(self) -> None:

@@ -7,7 +7,7 @@ nothing that was read from an array.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,10 @@ from ckdsl.library.sources import library_file
 from ckdsl.runtime.arrays import Array, c_strides, describe, empty_like_kind
 from ckdsl.runtime.gpu_launch import fill_array
 from ckdsl.runtime.kernel import Kernel
+
+# Saved libraries hold kernels that later plans launch. Add 1 when an argument or constant keeps its name and its shape
+# but changes its meaning.
+CONTRACT = 1
 
 
 class View(NamedTuple):
@@ -88,6 +92,13 @@ class Plan:
     example: str  # the array whose kind the buffers take
 
 
+class Request(NamedTuple):
+    """A call of one of the library's functions, as it was written."""
+
+    function: str
+    arguments: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class PlannedCall:
     """A plan, with the arrays that it was made for."""
@@ -96,6 +107,8 @@ class PlannedCall:
     objects: Mapping[str, Any]  # as the caller gave them
     arrays: Mapping[str, Array]
     stream: int
+    request: Request | None = None
+    prebuilt: Sequence[Callable[..., object]] | None = None  # for each step, what takes its arguments and launches it
 
     def run(self) -> Any:
         """Launches the kernels. Gives None, the one result, or a tuple of them."""
@@ -103,8 +116,12 @@ class PlannedCall:
         for name, buffer in self.plan.buffers.items():
             if buffer.fill is not None:
                 fill_array(arrays[name], buffer.fill, self.stream)
-        for step in self.plan.steps:
-            library_file(step.file)[step.kernel](**self._keywords(step, arrays))
+        for index, step in enumerate(self.plan.steps):
+            arguments = self._arguments(step, arrays)
+            if self.prebuilt is None:
+                library_file(step.file)[step.kernel](**arguments, **self._choices(step))
+            else:
+                self.prebuilt[index](**arguments)
         results = tuple([objects[name] for name in self.plan.results])
         return results if len(results) > 1 else results[0] if results else None
 
@@ -112,7 +129,8 @@ class PlannedCall:
         """The kernel of each step, which is built when its source, binary or resources are first read."""
         arrays = self._allocate()[1]
         return [
-            library_file(step.file)[step.kernel].specialize(**self._keywords(step, arrays)) for step in self.plan.steps
+            library_file(step.file)[step.kernel].specialize(**self._arguments(step, arrays), **self._choices(step))
+            for step in self.plan.steps
         ]
 
     def _allocate(self) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -130,13 +148,13 @@ class PlannedCall:
             arrays[name] = describe(objects[name], self.stream)
         return objects, arrays
 
-    def _keywords(self, step: Step, arrays: Mapping[str, Array]) -> dict[str, object]:
+    def _arguments(self, step: Step, arrays: Mapping[str, Array]) -> dict[str, object]:
         return {
             **{name: x.of(arrays[x.name]) if isinstance(x, View) else x for name, x in step.arguments.items()},
-            **step.constants,
-            "schedule": step.schedule,
-            "arch": self.plan.arch,
             "device": self.plan.device,
             "stream": self.stream,
             "debug": self.plan.debug,
         }
+
+    def _choices(self, step: Step) -> dict[str, object]:
+        return {**step.constants, "schedule": step.schedule, "arch": self.plan.arch}

@@ -1,4 +1,4 @@
-"""Sorts the arguments of a Python call by the kernel's declaration, and infers constants from its arrays."""
+"""Sorts the arguments of a Python call by the kernel's declaration."""
 
 from __future__ import annotations
 
@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ckdsl.errors import ArgumentError
+from ckdsl.errors import ArgumentError, Span
 from ckdsl.frontend import syntax
 from ckdsl.frontend.elaborator import is_optional
-from ckdsl.ir.host import Expr, names_in
-from ckdsl.ir.types import FROM_NUMPY
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.helper import Helper
-from ckdsl.runtime.sizes import solve
 
 OPTIONS = frozenset({"arch", "schedule", "device", "debug", "present", "stream", "general"})
 _NUMBERS = (int, float, np.generic)
-_OPERATORS = {"+": "add", "-": "sub", "*": "mul"}
 
 
 @dataclass(slots=True)
@@ -33,30 +29,47 @@ class Call:
     stream: int = 0
 
 
+@dataclass(frozen=True)
 class Declaration:
-    """A kernel's signature as it is written, before any constant is known."""
+    """The names in a kernel's signature as it is written, before any constant is known."""
 
-    def __init__(self, kernel: syntax.Kernel) -> None:
-        self.kernel = kernel
-        self.parameters = {parameter.name: parameter for parameter in [*kernel.parameters, *kernel.outputs]}
-        self.constants = {constant.name for constant in kernel.constants}
-        self.optional = {parameter.name for parameter in kernel.parameters if is_optional(parameter)}
-        self.conditional = [name for name, parameter in self.parameters.items() if parameter.condition]
-        self._positional = [parameter.name for parameter in kernel.parameters if not parameter.keyword_only]
-        self._tensors = {name for name, parameter in self.parameters.items() if parameter.dimensions is not None}
+    name: str
+    span: Span
+    parameters: Mapping[str, Span]  # and outputs
+    positional: tuple[str, ...]
+    tensors: tuple[str, ...]
+    outputs: tuple[str, ...]
+    optional: tuple[str, ...]
+    constants: tuple[str, ...]
+    tunable: tuple[str, ...]
+
+    @staticmethod
+    def of(kernel: syntax.Kernel) -> Declaration:
+        everything = [*kernel.parameters, *kernel.outputs]
+        return Declaration(
+            kernel.name,
+            kernel.span,
+            parameters={each.name: each.span for each in everything},
+            positional=tuple(each.name for each in kernel.parameters if not each.keyword_only),
+            tensors=tuple(each.name for each in everything if each.dimensions is not None),
+            outputs=tuple(each.name for each in kernel.outputs),
+            optional=tuple(each.name for each in kernel.parameters if is_optional(each)),
+            constants=tuple(each.name for each in kernel.constants),
+            tunable=tuple(each.name for each in kernel.constants if each.tune),
+        )
 
     def sort(self, arguments: Sequence[object], keywords: Mapping[str, object], bound: Mapping[str, object]) -> Call:
         """`bound` holds the arguments of functions that were given earlier, to `compile`."""
-        if len(arguments) > len(self._positional):
+        if len(arguments) > len(self.positional):
             raise ArgumentError(
-                f"{self.kernel.name}({', '.join(self._positional)}) takes {len(self._positional)} arguments by "
+                f"{self.name}({', '.join(self.positional)}) takes {len(self.positional)} arguments by "
                 f"position, not {len(arguments)}; outputs and constants are passed by keyword",
-                self.kernel.span,
+                self.span,
             )
-        call = Call(dict(zip(self._positional, arguments, strict=False)), {}, {})
+        call = Call(dict(zip(self.positional, arguments, strict=False)), {}, {})
         for name, value in keywords.items():
             if name in call.values:
-                raise ArgumentError(f"'{name}' is given twice", self.parameters[name].span)
+                raise ArgumentError(f"'{name}' is given twice", self.parameters[name])
             if name in self.constants and isinstance(value, Helper):
                 call.constants[name] = value.closure
                 call.values.update({f"{name}.{key}": argument for key, argument in value.arguments.items()})
@@ -75,7 +88,7 @@ class Declaration:
             name: value
             for name, value in call.values.items()
             if not isinstance(value, _NUMBERS)
-            and (name in self._tensors or (name not in self.parameters and is_array(value)))
+            and (name in self.tensors or (name not in self.parameters and is_array(value)))
         }
         stream = call.options.get("stream")
         if stream is not None and (not isinstance(stream, int) or not 0 <= stream < 2**64):
@@ -85,8 +98,7 @@ class Declaration:
             try:
                 array = call.arrays[name] = describe(value, call.stream)
             except ArgumentError as error:
-                span = self.parameters[name].span if name in self.parameters else None
-                raise ArgumentError(f"'{name}': {error.message}", span) from None
+                raise ArgumentError(f"'{name}': {error.message}", self.parameters.get(name)) from None
             if call.example is None or (call.gpu is None and array.gpu is not None):
                 call.example, call.gpu = value, array.gpu
             elif array.gpu is not None and array.gpu != call.gpu:
@@ -98,48 +110,6 @@ class Declaration:
 
     def tensors_named(self, names: object) -> frozenset[str]:
         """Reads the option `general`."""
-        if not isinstance(names, tuple | list) or not all(isinstance(x, str) and x in self._tensors for x in names):
-            raise ArgumentError(f"'general' lists some of {', '.join(sorted(self._tensors))}, not {names!r:.60}")
+        if not isinstance(names, tuple | list) or not all(isinstance(x, str) and x in self.tensors for x in names):
+            raise ArgumentError(f"'general' lists some of {', '.join(sorted(self.tensors))}, not {names!r:.60}")
         return frozenset(names)
-
-    def infer(self, arrays: Mapping[str, Array], given: Mapping[str, object]) -> dict[str, object]:
-        """The given constants, and those that the arrays' types and shapes determine."""
-        found: dict[str, tuple[object, str]] = {}
-
-        def record(constant: str, value: object, parameter: syntax.Parameter) -> None:
-            first, origin = found.setdefault(constant, (value, parameter.name))
-            if first != value:
-                raise ArgumentError(
-                    f"{constant} is {first} in '{origin}', but {value} in '{parameter.name}'", parameter.span
-                )
-
-        unknown = self.constants - set(given)
-        for name, parameter in self.parameters.items():
-            if (array := arrays.get(name)) is None or parameter.dimensions is None:
-                continue
-            if len(array.shape) != len(parameter.dimensions):
-                axes = ", ".join(node.text for node in parameter.dimensions)
-                raise ArgumentError(
-                    f"'{name}' must have the axes [{axes}], but its shape is {array.shape}", parameter.span
-                )
-            if isinstance(parameter.dtype, syntax.Name) and parameter.dtype.name in unknown:
-                if array.dtype not in FROM_NUMPY:
-                    types = ", ".join(map(str, FROM_NUMPY))
-                    raise ArgumentError(f"'{name}' is {array.dtype}; a kernel takes {types}", parameter.span)
-                record(parameter.dtype.name, FROM_NUMPY[array.dtype], parameter)
-            for node, extent in zip(parameter.dimensions, array.shape, strict=True):
-                expr = _simple_expression(node)
-                if expr is not None and names_in(expr) <= unknown and (solution := solve(expr, extent, {})):
-                    record(*solution, parameter)
-        return {**{constant: value for constant, (value, _) in found.items()}, **given}
-
-
-def _simple_expression(node: syntax.Node) -> Expr | None:
-    if isinstance(node, syntax.Name):
-        return node.name
-    if isinstance(node, syntax.Literal) and isinstance(node.value, int):
-        return node.value
-    if isinstance(node, syntax.Binary) and node.operator in _OPERATORS:
-        left, right = _simple_expression(node.left), _simple_expression(node.right)
-        return None if left is None or right is None else (_OPERATORS[node.operator], left, right)
-    return None

@@ -8,26 +8,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ckdsl import interpreter
+from ckdsl.errors import Span
 from ckdsl.runtime.arrays import as_numpy
 from ckdsl.runtime.binding import Bound
-from ckdsl.runtime.plan import CHECKING, STATUS
-from ckdsl.runtime.program import Program, check_status
+from ckdsl.runtime.plan import CHECKING, STATUS, Build
+from ckdsl.runtime.program import Program, SourceProgram, check_status
 
 if TYPE_CHECKING:
     from ckdsl.backends.emulator import CodeObject, Report
 
+EMULATED_PROCESSORS = 4  # few, so that resident workgroups take several cells even of a small grid
 
-def interpret(program: Program, bound: Bound) -> None:
+
+def interpret(program: SourceProgram, bound: Bound) -> None:
     arrays = {name: as_numpy(array) for name, array in bound.arrays.items()}
     interpreter.run(program.function, {**arrays, **bound.numbers})
 
 
 def emulate(program: Program, bound: Bound) -> Report | None:
-    from ckdsl import compiler
     from ckdsl.backends import emulator
 
     arrays = {STATUS: np.zeros(1, np.int32)}
-    for name, tensor in program.function.signature.tensors.items():
+    for name, tensor in program.signature.tensors.items():
         array = as_numpy(bound.arrays[name])
         if tensor.fill is not None:
             array[...] = tensor.fill
@@ -42,6 +44,8 @@ def emulate(program: Program, bound: Bound) -> Report | None:
     for argument in build.plan.arguments:
         if argument.kind == "address":
             arguments.append(arrays[argument.name])
+        elif argument.kind == "counter":
+            arguments.append(np.zeros(1, np.uint32))
         elif argument.kind == "stride":
             arguments.append(np.int64(choice.strides[argument.name][argument.index]))
         else:
@@ -49,14 +53,20 @@ def emulate(program: Program, bound: Bound) -> Report | None:
     report = emulator.launch(
         _code_object(build.binary),
         build.plan.symbol,
-        (bound.geometry.cells, 1, 1),
+        (build.plan.workgroups(bound.geometry.cells, EMULATED_PROCESSORS), 1, 1),
         (build.plan.threads, 1, 1),
         arguments,
         shared_bytes=build.plan.dynamic_shared_bytes,
-        locate=lambda address: compiler.locator(build)(address),
+        locate=functools.partial(_locate, build),
     )
     check_status(build.plan, int(arrays[STATUS][0]))
     return report
+
+
+def _locate(build: Build, address: int) -> Span | None:
+    from ckdsl import compiler  # only a fault needs it
+
+    return compiler.locator(build)(address)
 
 
 @functools.lru_cache(maxsize=32)

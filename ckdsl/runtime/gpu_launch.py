@@ -21,7 +21,7 @@ from ckdsl.runtime.binding import Bound, Geometry, remember
 from ckdsl.runtime.driver import DeviceMemory, Driver, Function, require_gpu
 from ckdsl.runtime.overlap import byte_range, is_gapless
 from ckdsl.runtime.plan import CHECKING, STATUS, Build, LaunchPlan, TensorMap
-from ckdsl.runtime.program import Program, check_status
+from ckdsl.runtime.program import Program, SourceProgram, check_status
 from ckdsl.schedule.directives import Schedule
 
 # struct's code for each scalar type. Narrow floats go as bytes.
@@ -46,7 +46,7 @@ class _Prepared:
 class GpuLauncher:
     def __init__(self, program: Program, driver: Driver) -> None:
         self.program, self.driver = program, driver
-        tensors = program.function.signature.tensors.values()
+        tensors = program.signature.tensors.values()
         self._filled = [(tensor, tensor.fill) for tensor in tensors if tensor.fill is not None]
         self._prepared: dict[Hashable, _Prepared] = {}
         self._descriptors: dict[Hashable, bytes] = {}
@@ -72,7 +72,7 @@ class GpuLauncher:
         driver.launch(prepared.function, grid, (plan.threads,), plan.dynamic_shared_bytes, parameters, stream)
 
         for name, array in on_host.items():
-            if self.program.function.signature.tensors[name].writable:
+            if self.program.signature.tensors[name].writable:
                 staging.download(driver, arrays[name], array, stream)
         if status is not None:
             word = np.zeros(1, np.int32)
@@ -204,4 +204,4 @@ def _filler(driver: Driver, dtype: DType, rank: int) -> GpuLauncher:
         f"{''.join(f', i{axis} in range(N{axis})' for axis in outer)}\n"
         f"    x[{''.join(f'i{axis}, ' for axis in outer)}r:r + {_FILL_ROWS}, c:c + {_FILL_COLUMNS}] = value\n"
     )
-    return GpuLauncher(Program(load_text(source, "<fill>").specialize("fill"), Schedule(), driver.arch), driver)
+    return GpuLauncher(SourceProgram(load_text(source, "<fill>").specialize("fill"), Schedule(), driver.arch), driver)

@@ -17,6 +17,7 @@ from ckdsl.runtime import devices, winners
 from ckdsl.runtime.binding import remember
 from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.helper import Helper
+from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
 
 log = logging.getLogger(__name__)
@@ -71,8 +72,9 @@ class KernelTemplate:
 
     def __init__(self, source: SourceModule, name: str) -> None:
         self.name = name
-        self._source = source
-        self._declaration = Declaration(source.kernel(name)[0])
+        self.module = source
+        self._syntax = source.kernel(name)[0]
+        self.declaration = Declaration.of(self._syntax)
         self._kernels: dict[Hashable, Kernel] = {}
         self._recent: dict[Hashable, Kernel] = {}  # by the types and shapes of a call, which saves inferring again
 
@@ -82,16 +84,16 @@ class KernelTemplate:
     @property
     def schedules(self) -> list[str]:
         """The names of its own schedules, and those of its helpers'."""
-        return self._source.schedules().names(self._source.kernel(self.name)[1])
+        return self.module.schedules().names(self.module.kernel(self.name)[1])
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         """Runs the kernel. The keywords may also hold constants, `arch`, `schedule`, `device` and `debug`."""
-        call = self._declaration.sort(arguments, keywords, {})
+        call = self.declaration.sort(arguments, keywords, {})
         return self._kernel(call).run(call)
 
     def specialize(self, /, *arguments: object, **keywords: object) -> Kernel:
         """As `compile`, but checks the kernel without building it."""
-        call = self._declaration.sort(arguments, keywords, {})
+        call = self.declaration.sort(arguments, keywords, {})
         return self._kernel(call).configured(call)
 
     def compile(self, /, *arguments: object, **keywords: object) -> Kernel:
@@ -113,7 +115,7 @@ class KernelTemplate:
         if arch == "cpu" and device in ("gpu", "emulator"):
             raise ArgumentError(f"arch='cpu' is the interpreter, so it cannot run on device='{device}'")
         device = devices.requested_device(device)
-        general = self._declaration.tensors_named(options.get("general", ()))
+        general = self.declaration.tensors_named(options.get("general", ()))
         key = (
             (arch, schedule, device, general, call.gpu),
             *[(name, _identity(value)) for name, value in call.constants.items()],
@@ -121,12 +123,12 @@ class KernelTemplate:
         )
         if (kernel := self._recent.get(key)) is None:
             arch = devices.choose_arch(arch, device, call.gpu)
-            constants = self._declaration.infer(call.arrays, call.constants)
-            schedule = winners.schedule_for(self._source, self.name, schedule, arch, constants, call)
+            constants = infer_constants(self._syntax, call.arrays, call.constants)
+            schedule = winners.schedule_for(self.module, self.name, schedule, arch, constants, call)
             choice = (arch, schedule, device, general, frozenset((name, _identity(x)) for name, x in constants.items()))
             if choice not in self._kernels:
                 self._kernels[choice] = Kernel(
-                    self._source, self.name, self._declaration, constants, schedule, arch, device, general
+                    self.module, self.name, self.declaration, constants, schedule, arch, device, general
                 )
             kernel = self._kernels[choice]
             remember(self._recent, key, kernel)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ckdsl.errors import ArgumentError, KernelError
+from ckdsl.errors import ArgumentError, KernelError, Span
 from ckdsl.ir.nodes import Function
+from ckdsl.ir.signature import Signature
 from ckdsl.ir.types import I32, DType
 from ckdsl.ir.variants import Classifier, Variant
 from ckdsl.runtime.arrays import Array
 from ckdsl.runtime.plan import STATUS, Build, LaunchPlan
 from ckdsl.schedule.directives import Schedule
 from ckdsl.targets import TARGETS
+
+# For each tensor that is accessed in tiles and may be dense, how far one tile reaches along each of its axes.
+Reach = Mapping[str, tuple[int, ...]]
+Axes = tuple[int | None, ...]  # a variant, in the order of the signature's tensors
 
 
 @dataclass(frozen=True)
@@ -23,24 +29,18 @@ class Choice:
     strides: Mapping[str, tuple[int, ...]]
 
 
-class Program:
-    def __init__(self, function: Function, schedule: Schedule, arch: str, general: Collection[str] = ()) -> None:
-        """The tensors in `general` take the general variant, whatever their strides."""
-        self.function, self.schedule, self.arch = function, schedule, arch
-        self._classifier = Classifier(function, general)
-        self._builds: dict[tuple[int | None, ...], Build] = {}
+class Program(ABC):
+    def __init__(self, signature: Signature, span: Span | None, arch: str, reach: Reach) -> None:
+        self.signature, self.span, self.arch, self.reach = signature, span, arch, reach
+        self._classifier = _KnownClassifier(reach)
+
+    @abstractmethod
+    def build(self, variant: Variant) -> Build:
+        """A build that can take tensors of this variant."""
 
     def variant(self, arrays: Mapping[str, Array]) -> Variant:
         """The variant of these arrays. Any that are left out are taken to be contiguous, with round sizes."""
-        return {**self._classifier.usual(self.function.signature), **self._classify(arrays)[0]}
-
-    def build(self, variant: Variant) -> Build:
-        from ckdsl import compiler  # slow to import, and the interpreter has no need of it
-
-        key = tuple(variant[name] for name in self.function.signature.tensors)
-        if key not in self._builds:
-            self._builds[key] = compiler.build(self.function, self.schedule, self.arch, variant)
-        return self._builds[key]
+        return {**self._classifier.usual(self.signature), **self._classify(arrays)[0]}
 
     def choose(self, arrays: Mapping[str, Array], cells: int) -> Choice:
         variant, strides = self._classify(arrays)
@@ -48,23 +48,52 @@ class Program:
         if TARGETS[self.arch].vendor == "amd" and cells * build.plan.threads >= 2**32:
             raise ArgumentError(
                 f"{cells} grid cells of {build.plan.threads} threads are over {self.arch}'s limit of 2**32 - 1 threads",
-                self.function.span,
+                self.span,
             )
         return Choice(build, {**strides, STATUS: (1,)})
 
     def dtype_of(self, number: str) -> DType:
         """The type of a scalar argument or of a size."""
-        scalars = self.function.signature.scalars
+        scalars = self.signature.scalars
         return scalars[number].dtype if number in scalars else I32
 
     def _classify(self, arrays: Mapping[str, Array]) -> tuple[Variant, dict[str, tuple[int, ...]]]:
         variant, strides = {}, {}
-        for name, tensor in self.function.signature.tensors.items():
+        for name, tensor in self.signature.tensors.items():
             if (array := arrays.get(name)) is not None:
                 variant[name], strides[name] = self._classifier.classify(
                     tensor, array.address, array.shape, array.strides
                 )
         return variant, strides
+
+
+class SourceProgram(Program):
+    """Builds each variant when it is first needed."""
+
+    def __init__(self, function: Function, schedule: Schedule, arch: str, general: Collection[str] = ()) -> None:
+        """The tensors in `general` take the general variant, whatever their strides."""
+        super().__init__(function.signature, function.span, arch, _KnownClassifier.reach_in(function, general))
+        self.function, self.schedule = function, schedule
+        self.builds: dict[Axes, Build] = {}
+
+    def build(self, variant: Variant) -> Build:
+        key = tuple(variant[name] for name in self.signature.tensors)
+        if key not in self.builds:
+            from ckdsl import compiler  # slow to import, and the interpreter has no need of it
+
+            self.builds[key] = compiler.build(self.function, self.schedule, self.arch, variant)
+        return self.builds[key]
+
+
+class _KnownClassifier(Classifier):
+    """Needs no IR, which a saved kernel lacks."""
+
+    def __init__(self, reach: Reach) -> None:
+        self._reach = {name: list(extents) for name, extents in reach.items()}
+
+    @staticmethod
+    def reach_in(function: Function, general: Collection[str]) -> Reach:
+        return {name: tuple(extents) for name, extents in Classifier(function, general)._reach.items()}
 
 
 def check_status(plan: LaunchPlan, status: int) -> None:

@@ -22,7 +22,7 @@ from ckdsl.frontend.schedules import reachable
 from ckdsl.runtime import cache
 from ckdsl.runtime.arrays import Array
 from ckdsl.runtime.calls import Call
-from ckdsl.runtime.program import Program
+from ckdsl.runtime.program import SourceProgram
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ def schedule_for(
         return schedule
     try:
         tuned = amendments.resolve(module, name, text, arch, constants)
-        program = Program(module.specialize(name, constants, schedule=tuned, present=call.values), tuned, arch)
+        program = SourceProgram(module.specialize(name, constants, schedule=tuned, present=call.values), tuned, arch)
         program.build(program.variant(call.arrays))
     except Error as error:
         report_stale(winner, error)

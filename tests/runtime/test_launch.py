@@ -37,7 +37,7 @@ class StandIn(driver.Driver):
     """Runs AMD binaries in the emulator, finding each argument where the binary says it is. Others are recorded."""
 
     def __init__(self, arch):
-        self.arch, self.name, self.ordinal = arch, "Stand-in", 0
+        self.arch, self.name, self.ordinal, self.multiprocessors = arch, "Stand-in", 0, 4
         self.vendor = HIP if arch.startswith("gfx") else CUDA
         self.memory, self.calls, self.maps = [], [], []
 

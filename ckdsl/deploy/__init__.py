@@ -1,0 +1,1 @@
+"""Kernels built ahead of time: libraries for Python, and headers for C and C++."""

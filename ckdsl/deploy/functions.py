@@ -1,0 +1,144 @@
+"""ckdsl.attention and its kin, launching a library's kernels in place of building their own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel, choose_arch, missing, spell
+from ckdsl.errors import ArgumentError
+from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.library.planned import Planned
+from ckdsl.library.plans import CONTRACT, Plan, PlannedCall, Request, Step, View
+from ckdsl.library.tuned import untuned
+from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
+from ckdsl.runtime.helper import Helper
+
+# Options that bear on speed alone. A call that leaves them out may take any that lead to kernels in the library.
+_OTHER_WAYS: list[dict[str, object]] = [
+    *({"pack_heads": packs, "num_splits": splits} for splits in (None, 1, 2) for packs in (None, False, True)),
+    *({"split_k": splits} for splits in (1, 2)),
+]
+_HOW_IT_RUNS = ("arch", "device", "debug")
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    """A call that was added to a library. Its steps' constants are as `spell` writes them."""
+
+    function: str
+    arguments: Mapping[str, str]  # as `_outline` writes them
+    plan: Plan
+    kernels: tuple[int, ...]  # for each step, its place among the library's kernels
+    contract: int = CONTRACT
+
+    @staticmethod
+    def of(call: PlannedCall, kernels: Sequence[int]) -> SavedPlan:
+        request = call.request or Request("", {})  # a plan that was put together by hand is no call's own
+        steps = tuple(replace(step, constants=_constants(step)) for step in call.plan.steps)
+        plan = replace(call.plan, steps=steps, device="auto", debug=False)
+        return SavedPlan(request.function, _outline(request)[0], plan, tuple(kernels))
+
+
+class Functions:
+    """Plans each call as usual, and finds its steps among the saved ones. Failing that, a saved plan may be its own."""
+
+    def __init__(self, plans: Sequence[SavedPlan], kernels: Sequence[SavedKernel]) -> None:
+        self._plans, self._kernels = plans, kernels
+        self._prebuilt: dict[tuple[int, ...], Prebuilt] = {}
+
+    def over(self, function: Planned[...]) -> Planned[...]:
+        @functools.wraps(function, updated=())
+        def plan(*arguments: object, **options: Any) -> PlannedCall:
+            return self._plan(function, arguments, options)
+
+        return Planned(plan, is_tuned=False)  # a winner's kernels would have to be built
+
+    def _plan(self, function: Planned[...], arguments: Sequence[object], options: dict[str, Any]) -> PlannedCall:
+        named = function.named(arguments, options)
+        outline, objects, arrays, stream = _outline(Request(function.name, named))
+        ordinal = next((array.gpu for array in arrays.values() if array.gpu is not None), None)
+        if (arch := named.get("arch")) is None:
+            if not self._plans:
+                raise MissingKernel(f"the library holds no call of {function.name}")
+            arch = choose_arch({saved.plan.arch for saved in self._plans}, ordinal)
+            options = options | {"arch": arch}
+        usual = untuned(function)(*arguments, **options)
+        try:
+            return self._served(usual)
+        except MissingKernel:
+            for saved in self._plans:
+                if (saved.function, saved.plan.arch, saved.arguments) == (function.name, arch, outline):
+                    plan = replace(saved.plan, device=usual.plan.device, debug=usual.plan.debug)
+                    return PlannedCall(plan, objects, arrays, stream, None, [self._of((i,)) for i in saved.kernels])
+            for call in _other_ways(function, arguments, options):
+                with contextlib.suppress(MissingKernel):
+                    return self._served(call)
+            raise
+
+    def _served(self, call: PlannedCall) -> PlannedCall:
+        return replace(call, prebuilt=[self._find(step, call.plan.arch) for step in call.plan.steps])
+
+    def _find(self, step: Step, arch: str) -> Prebuilt:
+        """Prefers the step's own schedule and tile. Any other gives the same results, but for rounding."""
+        constants = _constants(step)
+        arrays = {name: (x.dtype.numpy, x.shape) for name, x in step.arguments.items() if isinstance(x, View)}
+        namesakes, found = {}, {}
+        for saved in self._plans:
+            for other, index in zip(saved.plan.steps, saved.kernels, strict=True):
+                kernel = self._kernels[index]
+                if (other.file, other.kernel, saved.contract) != (step.file, step.kernel, CONTRACT):
+                    continue
+                namesakes[index] = kernel
+                theirs = {name: str(value) for name, value in other.constants.items()}
+                is_equivalent = kernel.arch == arch and kernel.meaning(theirs) == kernel.meaning(constants)
+                if is_equivalent and kernel.takes(step.arguments, arrays):
+                    found[index] = min((other.schedule != step.schedule, theirs != constants), found.get(index, (2, 2)))
+        if not found:
+            error = missing(f"'{step.kernel}' kernel for {arch} that this call can use", [*namesakes.values()])
+            error.notes.append("add this call's plan to it")
+            raise error
+        return self._of(tuple(sorted(found, key=found.__getitem__)))
+
+    def _of(self, indices: tuple[int, ...]) -> Prebuilt:
+        if indices not in self._prebuilt:
+            self._prebuilt[indices] = Prebuilt([replace(self._kernels[index], constants={}) for index in indices])
+        return self._prebuilt[indices]
+
+
+def _other_ways(function: Planned[...], arguments: Sequence[object], options: dict[str, Any]) -> Iterator[PlannedCall]:
+    for way in _OTHER_WAYS:
+        chosen = {name: value for name, value in way.items() if value is not None}
+        if chosen and all(options.get(name) is None for name in chosen):
+            try:
+                yield untuned(function)(*arguments, **options | chosen)
+            except (ArgumentError, TypeError):  # the function has no such option, or this call cannot take it
+                continue
+
+
+def _constants(step: Step) -> dict[str, str]:
+    return {name: spell(value) for name, value in step.constants.items() if name != "general"}
+
+
+def _outline(request: Request) -> tuple[dict[str, str], dict[str, Any], dict[str, Array], int]:
+    """All that a plan follows from, as text; and the call's arrays, their descriptions and their stream."""
+    outline, objects = {}, {}
+    pending = [(name, value) for name, value in request.arguments.items() if name not in _HOW_IT_RUNS]
+    for name, value in pending:
+        if isinstance(value, Helper):
+            outline[name] = spell(value.closure)
+            pending += [(f"{name}.{hidden}", bound) for hidden, bound in value.arguments.items()]
+        elif is_array(value):
+            objects[name] = value
+        elif value is not None:
+            outline[name] = spell(value)
+    stream, arrays = stream_of(objects.values()), {}
+    first_at: dict[int, str] = {}
+    for name in sorted(objects):
+        x = arrays[name] = describe(objects[name], stream)
+        start = first_at.setdefault(x.address, name)
+        outline[name] = f"{x.dtype} {x.shape} by {x.strides} at {start}+{x.address % VECTOR_BYTES}"
+    return outline, objects, arrays, stream

@@ -1,0 +1,135 @@
+"""A set of kernels that is built once, on a machine with no GPU, and used on machines with no compiler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ckdsl.deploy import archive
+from ckdsl.deploy.functions import Functions, SavedPlan
+from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel, spell
+from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.library.planned import Planned
+from ckdsl.library.plans import PlannedCall
+from ckdsl.runtime import saved
+from ckdsl.runtime.kernel import Kernel
+
+
+class Library:
+    def __init__(self, metadata: Mapping[str, Any] | None = None) -> None:
+        """`metadata` is any JSON of the caller's own, to be kept in the file."""
+        self._contents = archive.Contents(dict(metadata or {}))
+        self._named: dict[str, Prebuilt] = {}
+        self._functions: dict[object, Planned[...]] = {}
+
+    @staticmethod
+    def open(path: str | os.PathLike[str]) -> Library:
+        """Reads the whole file. It holds GPU code, so open only what you would run."""
+        library = Library()
+        library._contents = archive.read(Path(path))
+        return library
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        archive.write(self._contents, Path(path))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._contents.metadata
+
+    @property
+    def kernels(self) -> list[SavedKernel]:
+        """Every kernel, those of plans included."""
+        return list(self._contents.kernels)
+
+    @property
+    def archs(self) -> list[str]:
+        return sorted({kernel.arch for kernel in self.kernels})
+
+    def add(self, item: Kernel | PlannedCall, name: str | None = None, *, general: bool = True) -> None:
+        """Builds and keeps a kernel, or the kernels of a call such as `ckdsl.attention.plan(q, k, v, arch=...)`.
+
+        A kernel brings every variant that it has built. With `general`, each also gets the one for any strides.
+        """
+        contents = self._contents
+        if isinstance(item, Kernel) and isinstance(name, str | None):
+            name, kernel = name or item.name, _saved(item, general)
+            places = contents.names.get(name, [])
+            if not all(_can_share_a_name(kernel, contents.kernels[place]) for place in places):
+                raise ArgumentError(f"the library has another kernel called '{name}'; give this one its own name")
+            contents.names[name] = [*dict.fromkeys([*places, self._keep(kernel)])]
+        elif isinstance(item, PlannedCall) and name is None:
+            kernels = [_saved(kernel, general) for kernel in item.kernels()]
+            if (plan := SavedPlan.of(item, [self._keep(kernel) for kernel in kernels])) not in contents.plans:
+                contents.plans.append(plan)
+        else:
+            raise ArgumentError(
+                "a library takes what module[name].compile(...) gives, with an optional name, or what "
+                f"ckdsl.attention.plan(...) and its kin give; not {item!r:.60}" + f" with {name!r:.60}" * bool(name)
+            )
+        self._named.clear()
+        self._functions.clear()
+
+    def function(self, function: Planned[...]) -> Planned[...]:
+        """One of ckdsl's functions, such as `ckdsl.attention`, that launches this library's kernels and builds none."""
+        if not isinstance(function, Planned):
+            raise ArgumentError(f"expected a function such as ckdsl.attention or ckdsl.gemm, not {function!r:.60}")
+        if function not in self._functions:
+            self._functions[function] = Functions(self._contents.plans, self._contents.kernels).over(function)
+        return self._functions[function]
+
+    def __getitem__(self, name: str) -> Prebuilt:
+        if name not in self._named:
+            names = self._contents.names
+            if name not in names:
+                hint = did_you_mean(str(name), names) or f"; it has {', '.join(names) or 'none'}"
+                if any(plan.function == name for plan in self._contents.plans):
+                    hint = f"; its calls of that function are served by library.function(ckdsl.{name})"
+                raise MissingKernel(f"the library has no kernel '{name}'{hint}")
+            self._named[name] = Prebuilt([self._contents.kernels[place] for place in names[name]])
+        return self._named[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._contents.names)
+
+    def __repr__(self) -> str:
+        return f"<ckdsl library of {len(self.kernels)} kernels for {', '.join(self.archs) or 'no target'}>"
+
+    def _keep(self, kernel: SavedKernel) -> int:
+        kernels = self._contents.kernels
+        for place, other in enumerate(kernels):
+            if _is_alike(kernel, other) and _agree(kernel, other):
+                other.builds.update(kernel.builds)
+                return place
+        kernels.append(kernel)
+        return len(kernels) - 1
+
+
+def _saved(kernel: Kernel, general: bool) -> SavedKernel:
+    if kernel.arch == "cpu":
+        raise ArgumentError("a library holds binaries, and the interpreter has none; choose a GPU target with 'arch'")
+    program = kernel.program
+    program.build(kernel.variant)
+    if general:
+        program.build(dict.fromkeys(program.signature.tensors))
+    constants = {name: spell(value) for name, value in sorted(kernel.constants.items())}
+    present = tuple(sorted(kernel.present))
+    facts = kernel.declaration, kernel.arch, kernel.schedule.name, constants, present, program.signature, program.reach
+    return SavedKernel(*facts, dict(program.builds))
+
+
+def _is_alike(a: SavedKernel, b: SavedKernel) -> bool:
+    def facts(kernel: SavedKernel) -> object:
+        return saved.to_data([getattr(kernel, name) for name in vars(kernel) if name != "builds"])
+
+    return a.constants == b.constants and facts(a) == facts(b)
+
+
+def _agree(a: SavedKernel, b: SavedKernel) -> bool:
+    """Whether their code is the same, as far as the variants that both have can show."""
+    return all(a.builds[axes].source == b.builds[axes].source for axes in a.builds.keys() & b.builds.keys())
+
+
+def _can_share_a_name(a: SavedKernel, b: SavedKernel) -> bool:
+    return a.declaration == b.declaration and (not _is_alike(a, b) or _agree(a, b))

@@ -1,0 +1,189 @@
+"""Kernels that are already built, and how a call finds the one that serves it. Nothing here reaches a compiler."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ckdsl.errors import ArgumentError
+from ckdsl.frontend import syntax
+from ckdsl.frontend.elaborator import as_dtype
+from ckdsl.frontend.objects import Closure
+from ckdsl.ir.signature import Signature
+from ckdsl.ir.types import Shape
+from ckdsl.ir.variants import Variant
+from ckdsl.runtime import devices
+from ckdsl.runtime.calls import Call, Declaration
+from ckdsl.runtime.driver import find_gpu
+from ckdsl.runtime.form import Form
+from ckdsl.runtime.plan import Build
+from ckdsl.runtime.program import Axes, Program, Reach
+
+if TYPE_CHECKING:
+    from ckdsl.backends.emulator import Report
+
+
+class MissingKernel(ArgumentError):
+    """A library holds no build that can serve a call."""
+
+
+@dataclass(frozen=True)
+class SavedKernel:
+    """A kernel with its constants, schedule, target and optional arguments fixed, and some of its variants."""
+
+    declaration: Declaration
+    arch: str
+    schedule: str
+    constants: Mapping[str, str]  # each as `spell` writes it
+    present: tuple[str, ...]
+    signature: Signature
+    reach: Reach
+    builds: dict[Axes, Build] = field(default_factory=dict, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        constants = ", ".join(f"{name}={value}" for name, value in self.constants.items())
+        tensors = ", ".join(
+            f"{name}: {tensor.dtype}[{', '.join(str(x) if isinstance(x, int) else '_' for x in tensor.shape)}]"
+            for name, tensor in self.signature.tensors.items()
+        )
+        optional = ", ".join(name for name in self.present if name in self.signature.scalars)
+        return f"{self.declaration.name}[{constants}]({tensors}{optional and ', '}{optional}) for {self.arch}"
+
+    def meaning(self, constants: Mapping[str, str]) -> dict[str, str]:
+        """The constants that bear on results. The others, like the schedule, bear on speed alone."""
+        return {name: value for name, value in constants.items() if name not in self.declaration.tunable}
+
+    def takes(self, names: Collection[str], arrays: Mapping[str, tuple[np.dtype, Shape]]) -> bool:
+        """Whether it was built for these optional arguments, types and constant extents."""
+        signature, declaration = self.signature, self.declaration
+        known = {_short(name) for name in [*self.present, *signature.tensors, *signature.scalars, *signature.sizes]}
+        if {*declaration.optional} & {*names} != {*declaration.optional} & {*self.present}:
+            return False
+        if any("." in name and _short(name) not in known for name in names):
+            return False
+        for name, tensor in signature.tensors.items():
+            if (given := arrays.get(name)) is not None:
+                dtype, shape = given
+                fixed = [(want, have) for want, have in zip(tensor.shape, shape, strict=False) if isinstance(want, int)]
+                if dtype != tensor.dtype.numpy or any(want != have for want, have in fixed):
+                    return False
+        return True
+
+
+class SavedProgram(Program):
+    def __init__(self, kernel: SavedKernel) -> None:
+        super().__init__(kernel.signature, kernel.declaration.span, kernel.arch, kernel.reach)
+        self.kernel = kernel
+
+    def nearest(self, variant: Variant) -> Axes | None:
+        """The saved variant that assumes the most, and nothing that is untrue of this one."""
+        wanted = [variant[name] for name in self.signature.tensors]
+        able = [x for x in self.kernel.builds if all(a in (None, b) for a, b in zip(x, wanted, strict=True))]
+        return min(able, key=lambda axes: axes.count(None), default=None)
+
+    def build(self, variant: Variant) -> Build:
+        if (axes := self.nearest(variant)) is None:
+            names, usual = self.signature.tensors, next(iter(self.kernel.builds))
+            odd = [f"'{name}'" for name, axis in zip(names, usual, strict=True) if axis not in (None, variant[name])]
+            error = MissingKernel(f"the library has no build for the strides or alignment of {' and '.join(odd)}")
+            error.notes.append("add it with arrays like these as examples, or with general=True")
+            raise error
+        return self.kernel.builds[axes]
+
+
+class Prebuilt:
+    """Saved kernels of one name. Call it as the kernel itself is called."""
+
+    def __init__(self, kernels: Sequence[SavedKernel]) -> None:
+        """Of those that serve a call equally well, the first is used."""
+        self.kernels = kernels
+        self.report: Report | None = None  # the emulator's counts for the latest launch
+        self._declaration = kernels[0].declaration
+        self._forms: dict[tuple[int, frozenset[str]], Form[SavedProgram]] = {}
+
+    def __repr__(self) -> str:
+        return f"<ckdsl prebuilt kernel {self._declaration.name}>"
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> Any:
+        call = self._declaration.sort(arguments, keywords, {})
+        if building := call.options.keys() & {"general", "present"}:
+            raise ArgumentError(f"'{min(building)}' is for building a kernel, and this one is already built")
+        device = devices.requested_device(call.options.get("device"))
+        results, self.report = self._form(call).run(call, device)
+        return results
+
+    def _form(self, call: Call) -> Form[SavedProgram]:
+        arch = call.options.get("arch") or choose_arch({kernel.arch for kernel in self.kernels}, call.gpu)
+        constants = {name: spell(value) for name, value in call.constants.items()}
+        arrays = {name: (array.dtype, array.shape) for name, array in call.arrays.items()}
+        present = self._declaration.present(call)
+        forms = []
+        for index, kernel in enumerate(self.kernels):
+            is_chosen = kernel.arch == arch and call.options.get("schedule") in (None, kernel.schedule)
+            if is_chosen and constants.items() <= kernel.constants.items() and kernel.takes(call.values, arrays):
+                if (index, present) not in self._forms:
+                    self._forms[index, present] = Form(self._declaration, SavedProgram(kernel), present)
+                forms.append(self._forms[index, present])
+        if not forms:
+            raise missing(f"'{self._declaration.name}' for {arch} that takes these arguments", self.kernels)
+        kernels = [form.program.kernel for form in forms]
+        settings = [{*kernel.meaning(kernel.constants).items()} for kernel in kernels]
+        # A call that leaves a constant out means its default, as does a kernel that was built without it.
+        least = set.intersection(*settings)
+        if least not in settings:
+            names = sorted({name for name, _ in set.union(*settings) - least})
+            raise ArgumentError(f"several kernels in the library take these arguments; pass {' and '.join(names)}")
+        forms = [form for form, setting in zip(forms, settings, strict=True) if setting == least]
+        return forms[0] if len(forms) == 1 else min(forms, key=lambda form: _generality(form, call))
+
+
+def choose_arch(archs: Collection[str], ordinal: int | None) -> str:
+    """The target of the GPU that holds the arrays, or the only one there is, or that of the machine's GPU."""
+    if ordinal is None and len(archs) == 1:
+        return min(archs)
+    gpu = find_gpu(ordinal or 0)
+    if gpu is None or (ordinal is None and gpu.arch not in archs):
+        raise ArgumentError(f"the library is for {', '.join(sorted(archs))}; choose one with 'arch'")
+    return gpu.arch
+
+
+def missing(what: str, kernels: Sequence[SavedKernel]) -> MissingKernel:
+    error = MissingKernel(f"the library has no {what}")
+    error.notes += [f"it has {kernel}" for kernel in kernels[:8]]
+    return error
+
+
+def spell(constant: object) -> str:
+    """A constant as text that is the same in every process. A function's holds a digest of its source."""
+    if isinstance(constant, Closure):
+        return f"{constant.definition.name}#{hashlib.sha256(_source_of(constant, set()).encode()).hexdigest()[:16]}"
+    if isinstance(constant, tuple | list):
+        return f"({', '.join(map(spell, constant))})"
+    return repr(constant.item() if isinstance(constant, np.generic) else as_dtype(constant) or constant)
+
+
+def _source_of(closure: Closure, seen: set[syntax.Node]) -> str:
+    """Its lines, and what the names in them stand for."""
+    seen.add(closure.definition)
+    parts = []
+    for node in syntax.walk([closure.definition]):
+        parts.append(node.text)
+        thing = closure.scope.variables.get(node.name) if isinstance(node, syntax.Name) else None
+        if not isinstance(thing, Closure):
+            parts.append(f"{node.span.column} {spell(thing)}")
+        elif thing.definition not in seen:
+            parts.append(_source_of(thing, seen))
+    return "\n".join(parts)
+
+
+def _generality(form: Form[SavedProgram], call: Call) -> float:
+    axes = form.program.nearest(form.program.variant(form.binder.given_arrays(call)))
+    return float("inf") if axes is None else axes.count(None)
+
+
+def _short(name: str) -> str:
+    return name.rpartition(".")[2]
