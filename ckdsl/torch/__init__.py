@@ -1,0 +1,17 @@
+"""ckdsl for PyTorch: attention with autograd, and any kernel as a custom operator. It needs the extra `torch`."""
+
+from ckdsl.torch.functions import Attention, append_kv, attention, attention_paged, attention_varlen
+from ckdsl.torch.huggingface import register_with_transformers
+from ckdsl.torch.kernels import op
+from ckdsl.torch.sdpa import scaled_dot_product_attention
+
+__all__ = [
+    "Attention",
+    "append_kv",
+    "attention",
+    "attention_paged",
+    "attention_varlen",
+    "op",
+    "register_with_transformers",
+    "scaled_dot_product_attention",
+]

@@ -1,0 +1,123 @@
+"""The library's functions for torch. They are plain Python around an operator, which `torch.compile` traces through."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckdsl.errors import ArgumentError
+from ckdsl.runtime.helper import Helper
+from ckdsl.torch import operators
+from ckdsl.torch.operators import BATCH, DESCALES, PAGED, VARLEN, AttentionOperator
+from ckdsl.torch.schemas import free_name
+
+RANDOM_BYTE = 256  # the values that dropout draws from
+
+
+class Attention:
+    """The attention functions, with your own `score_fn`, `mask_fn` and `keys_fn` built into their operators.
+
+    Make one outside any compiled code. Its methods also take the functions' keyword-only parameters.
+    """
+
+    def __init__(
+        self, *, score_fn: Helper | None = None, mask_fn: Helper | None = None, keys_fn: Helper | None = None
+    ) -> None:
+        given = {"score_fn": score_fn, "mask_fn": mask_fn, "keys_fn": keys_fn}
+        functions = {option: function for option, function in given.items() if function is not None}
+        for option, function in functions.items():
+            if not isinstance(function, Helper):
+                raise ArgumentError(f"'{option}' must be a fn written in .ckd, not {type(function).__name__}")
+        self._batch, self._varlen, self._paged = (
+            AttentionOperator(free_name(form.name), form, functions) for form in (BATCH, VARLEN, PAGED)
+        )
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        """`ckdsl.attention`, with autograd. `visible` is a boolean mask, which broadcasts to the scores."""
+        return _call(self._batch, {"q": autocast(q), "k": autocast(k), "v": autocast(v), **options})
+
+    def attention_varlen(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, **options: Any
+    ) -> Any:
+        """`ckdsl.attention_varlen`, with autograd."""
+        starts = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+        return _call(self._varlen, {"q": autocast(q), "k": autocast(k), "v": autocast(v), **starts, **options})
+
+    def attention_paged(
+        self,
+        q: Tensor,
+        k_pool: Tensor,
+        v_pool: Tensor,
+        block_table: Tensor,
+        seqlens_k: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        """`ckdsl.attention_paged`. It has no gradient."""
+        cache = {"k_pool": k_pool, "v_pool": v_pool, "block_table": block_table, "seqlens_k": seqlens_k}
+        return _call(self._paged, {"q": autocast(q, k_pool), **cache, **options})
+
+
+def append_kv(
+    k_new: Tensor,
+    v_new: Tensor | None,
+    k_pool: Tensor,
+    v_pool: Tensor | None,
+    block_table: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    **options: Any,
+) -> None:
+    """`ckdsl.append_kv`, which writes the pools and rotates `q` in place."""
+    new = {"k_new": autocast(k_new, k_pool), "v_new": autocast(v_new, k_pool)}
+    given = {**new, "k_pool": k_pool, "v_pool": v_pool, "block_table": block_table, "seqlens_k": seqlens_k, **options}
+    tensors, options = operators.APPEND.split("append_kv", {**given, **_descales(given, k_pool)})
+    operators.append(*tensors, **options)
+
+
+def autocast(x: Any, pool: Any = None) -> Any:
+    """`x` in the type that autocast asks for. A pool is too large to convert, so `x` takes its type instead."""
+    if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return x
+    device = "cuda" if x.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return x
+    return x.to(pool.dtype if isinstance(pool, Tensor) and pool.itemsize > 1 else torch.get_autocast_dtype(device))
+
+
+def _call(operator: AttentionOperator, given: dict[str, Any]) -> Any:
+    q, return_lse = given["q"], given.pop("return_lse", False)
+    if isinstance(q, Tensor):
+        given.update(_descales(given, q))
+        given.update(_dropout(given.get("dropout"), given.get("seed"), q))
+    if isinstance(given.get("sink_logits"), Tensor):
+        given["sink_logits"] = given["sink_logits"].float()
+    if isinstance(given.get("window"), (tuple, list)):
+        given["window"] = [-1 if side is None else side for side in given["window"]]
+    tensors, options = operator.schema.split(operator.form.name, given)
+    o, lse = operator.forward(*tensors, **options)
+    return (o, lse) if return_lse else o
+
+
+def _descales(given: Mapping[str, Any], example: Tensor) -> dict[str, Tensor]:
+    numbers = [name for name in DESCALES if isinstance(given.get(name), (int, float))]
+    return {name: torch.full((), given[name], dtype=torch.float32, device=example.device) for name in numbers}
+
+
+def _dropout(rate: float | None, seed: Tensor | int | None, q: Tensor) -> dict[str, Any]:
+    if not rate:
+        return {"dropout": None, "seed": None}
+    if not 0 < rate < 1:
+        raise ArgumentError(f"'dropout' is the chance of dropping a weight, from 0 to below 1, not {rate}")
+    if seed is None:
+        # Drawn on the device, a seed is new at each replay of a graph, and the same when a checkpoint runs again.
+        seed = torch.randint(2**62, (), device=q.device)
+    elif isinstance(seed, int):
+        seed = torch.full((), seed, dtype=torch.int64, device=q.device)
+    # Only at a chance that a byte can meet exactly do the kept weights make up for the dropped ones.
+    return {"dropout": min(max(round(rate * RANDOM_BYTE), 1), RANDOM_BYTE - 1) / RANDOM_BYTE, "seed": seed}
+
+
+_PLAIN = Attention()
+attention, attention_varlen, attention_paged = _PLAIN.attention, _PLAIN.attention_varlen, _PLAIN.attention_paged

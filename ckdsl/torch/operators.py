@@ -1,0 +1,213 @@
+"""The library's functions as custom operators. Each is pure: dropout's seed is one of its tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ckdsl
+from ckdsl.errors import ArgumentError
+from ckdsl.runtime.helper import Helper
+from ckdsl.torch.schemas import NAMESPACE, Schema, hidden_parameters, target
+from ckdsl.torch.visibility import mask_functions
+
+DESCALES = ("q_descale", "k_descale", "v_descale")
+_TENSORS = ("bias", "sink_logits", "seed", "seqlens_q", "seqlens_k", "alibi", *DESCALES)
+_SCORES = {
+    "scale": "float",
+    "mask": "str",
+    "window": "SymInt[]",
+    "sink_tokens": "SymInt",
+    "softcap": "float",
+    "dropout": "float",
+    "out_scale": "float",
+    "arch": "str",
+    "debug": "bool",
+}
+# These bear on no gradient, so the backward is not told of them.
+_FORWARD_ONLY = {
+    "out_dtype": "ScalarType",
+    "max_seqlen_q": "SymInt",
+    "max_seqlen_k": "SymInt",
+    "pipeline": "str",
+    "tile": "int[]",
+    "pack_heads": "bool",
+    "num_splits": "SymInt",
+}
+_DIFFERENTIABLE = ("q", "k", "v", "bias", "sink_logits")
+
+
+@dataclass(frozen=True)
+class Form:
+    """One of the library's attention functions."""
+
+    name: str
+    required: tuple[str, ...]  # queries, keys and values first
+    optional: tuple[str, ...]
+    ranks: tuple[int, ...]  # of the queries
+    has_backward: bool = True
+
+
+BATCH = Form("attention", ("q", "k", "v"), ("visible", *_TENSORS, "cache_batch_idx"), (4,))
+VARLEN = Form(
+    "attention_varlen",
+    ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
+    (*_TENSORS, "block_starts_q", "block_starts_k"),
+    (3,),
+)
+PAGED = Form(
+    "attention_paged",
+    ("q", "k_pool", "v_pool", "block_table"),
+    (*_TENSORS, "cu_seqlens_q", "kv_indptr", "kv_last_page_lens", "block_starts_q"),
+    (3, 4),
+    has_backward=False,
+)
+
+
+class AttentionOperator:
+    """Defines an operator that gives `(o, lse)`, and if the form has one, another for its backward."""
+
+    def __init__(self, name: str, form: Form, functions: Mapping[str, Helper]) -> None:
+        self.form, self._functions = form, functions
+        optional, options = list(form.optional), dict(_SCORES)
+        taken = {*form.required, *optional, *options, *_FORWARD_ONLY, "return_lse", "do", "o", "lse", "dlse"}
+        unbound = {
+            parameter.name: parameter
+            for function in functions.values()
+            for parameter in hidden_parameters(function.closure)
+            if parameter.name not in function.arguments
+        }
+        for key, parameter in unbound.items():
+            if key in taken:
+                raise ArgumentError(f"attention has an argument '{key}' of its own; rename this one", parameter.span)
+            if parameter.dimensions is None:
+                options[key] = "Scalar"
+            else:
+                optional.append(key)
+        self._unbound = tuple(unbound)
+        self.schema = Schema(form.required, optional, options | _FORWARD_ONLY)
+        self.forward = torch.library.custom_op(
+            name, self._forward, mutates_args=(), schema=self.schema.text("(Tensor, Tensor)")
+        )
+        self.forward.register_fake(lambda *tensors, **options: self._results(self.schema.join(tensors, options)))
+        if form.has_backward:
+            options |= {"dbias": "bool", "dsink": "bool"}
+            self._backward_schema = schema = Schema(("do", *form.required, "o", "lse"), ("dlse", *optional), options)
+            self.backward = torch.library.custom_op(
+                f"{name}_backward", self._backward, mutates_args=(), schema=schema.text("Tensor[]")
+            )
+            self.backward.register_fake(
+                lambda *tensors, **options: [*_gradients(schema.join(tensors, options)).values()]
+            )
+            self.forward.register_autograd(self._differentiate, setup_context=self._save)
+
+    def _forward(self, *tensors: Tensor | None, **options: Any) -> tuple[Tensor, Tensor]:
+        given = self.schema.join(tensors, options)
+        o, lse = self._results(given)
+        getattr(ckdsl, self.form.name)(**self._for_library(given), out=o, lse=lse)
+        return o, lse
+
+    def _backward(self, *tensors: Tensor | None, **options: Any) -> list[Tensor]:
+        given = self._backward_schema.join(tensors, options)
+        # The gradient of a sum repeats one element, and a copy costs less than the kernels for any strides.
+        if given["do"].stride(-1) != 1 or 0 in given["do"].stride():
+            given["do"] = given["do"].contiguous()
+        gradients = _gradients(given)
+        getattr(ckdsl, f"{self.form.name}_backward")(
+            **self._for_library(given) | gradients, deterministic=torch.are_deterministic_algorithms_enabled()
+        )
+        return [*gradients.values()]
+
+    def _for_library(self, given: dict[str, Any]) -> dict[str, Any]:
+        q = given["q"]
+        given["arch"] = target(given.get("arch"), [q])
+        arguments = {name: given.pop(name) for name in self._unbound if name in given}
+        for option, function in self._functions.items():
+            given[option] = function.bind(**{name: x for name, x in arguments.items() if name in function.hidden})
+        if (visible := given.pop("visible", None)) is not None:
+            if "mask_fn" in given or "keys_fn" in given:
+                raise ArgumentError("'visible' takes the place of 'mask_fn' and 'keys_fn', so it cannot go with them")
+            given |= mask_functions(visible, (*q.shape[:3], given["k"].shape[-2]), given["arch"])
+        return given
+
+    def _results(self, given: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        q, v = given["q"], given[self.form.required[2]]
+        if q.ndim not in self.form.ranks or v.ndim < 3:
+            ranks = " or ".join(map(str, self.form.ranks))
+            raise ArgumentError(f"{self.form.name} takes {ranks} axes, but 'q' has {q.ndim} and the values {v.ndim}")
+        is_packed = "cu_seqlens_q" in given
+        dtype = given.get("out_dtype", torch.bfloat16 if q.itemsize == 1 else q.dtype)
+        o = _laid_out_like(q, v.shape[-2 if v.ndim == 5 else -1], dtype)
+        lse = q.new_empty((q.shape[1], q.shape[0]) if is_packed else q.shape[:-1], dtype=torch.float32)
+        if is_packed or "seqlens_q" in given:
+            # The kernels leave rows outside every sequence alone, and junk there would reach the weights' gradients.
+            o.zero_()
+            lse.fill_(-math.inf)
+        return o, lse
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Mapping[str, Any], output: Any) -> None:
+        ctx.save_for_backward(*output, *inputs)
+        ctx.options = {name: value for name, value in keyword_only_inputs.items() if name not in _FORWARD_ONLY}
+        ctx.set_materialize_grads(False)
+
+    def _differentiate(self, ctx: Any, do: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        o, lse, *inputs = ctx.saved_tensors
+        wanted = [name for name, needs in zip(self.schema.tensors, ctx.needs_input_grad, strict=False) if needs]
+        if others := [name for name in wanted if name not in _DIFFERENTIABLE]:
+            raise ArgumentError(f"'{others[0]}' gets no gradient; detach it, or pass a term that is learned as 'bias'")
+        do = (torch.zeros_like(o) if do is None else do).to(inputs[0].dtype)
+        count = len(self.schema.required)
+        results = self.backward(
+            *(do, *inputs[:count], o, lse, dlse, *inputs[count:]),
+            **ctx.options,
+            dbias="bias" in wanted,
+            dsink="sink_logits" in wanted,
+        )
+        names = [name for name in _DIFFERENTIABLE if name in wanted or name in self.schema.required]
+        gradients = dict(zip(names, results, strict=True))
+        return tuple(gradients[name] if name in wanted else None for name in self.schema.tensors)
+
+
+def _laid_out_like(x: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+    """Keeps the order of heads and tokens, so that undoing a transposed view copies nothing."""
+    shape = (*x.shape[:-1], channels)
+    if x.ndim == 4 and 0 < x.stride(1) < x.stride(2):
+        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype, device=x.device)
+    return x.new_empty(shape, dtype=dtype)
+
+
+def _gradients(given: Mapping[str, Any]) -> dict[str, Tensor]:
+    gradients = {f"d{name}": _laid_out_like(given[name], given[name].shape[-1], given[name].dtype) for name in "qkv"}
+    for name, source in (("dbias", "bias"), ("dsink", "sink_logits")):
+        if given.get(name):
+            gradients[name] = given[source].new_empty(given[source].shape)
+    if any(name in given for name in ("cu_seqlens_q", "seqlens_q", "seqlens_k")):
+        for gradient in gradients.values():
+            gradient.zero_()
+    return gradients
+
+
+APPEND = Schema(
+    ("k_new", "k_pool"),
+    (
+        *("v_new", "v_pool", "block_table", "seqlens_k", "slot_mapping", "cu_seqlens", "kv_indptr", "cache_batch_idx"),
+        *("cos", "sin", "positions", "q", "k_descale", "v_descale"),
+    ),
+    {"rope": "str", "mask": "str", "arch": "str", "debug": "bool"},
+    written=("k_pool", "v_pool", "q"),
+)
+
+
+def _append(*tensors: Tensor | None, **options: Any) -> None:
+    given = {"v_new": None, "v_pool": None} | APPEND.join(tensors, options)
+    ckdsl.append_kv(**given | {"arch": target(options.get("arch"), tensors)})
+
+
+append = torch.library.custom_op(
+    f"{NAMESPACE}::append_kv", _append, mutates_args=APPEND.written, schema=APPEND.text("()")
+)

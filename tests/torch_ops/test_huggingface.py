@@ -1,0 +1,109 @@
+"""Small models with random weights, against Transformers' eager attention."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+import ckdsl
+import ckdsl.torch
+from torch_support import devices, needs_cuda
+
+SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
+DECODER = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 16, "bos_token_id": 1, "eos_token_id": None}
+DECODERS = {
+    "llama": DECODER,
+    "mistral": DECODER | {"sliding_window": 5},
+    "gemma2": DECODER | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
+    "gpt_oss": DECODER | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def models(kind, device="cpu", auto=AutoModelForCausalLM, arch=None, **settings):
+    """One set of weights, under ckdsl and under eager attention. They are large, so that scores are far from equal."""
+    for implementation in (ckdsl.torch.register_with_transformers(arch=arch), "eager"):
+        config = AutoConfig.for_model(kind, **SIZES | DECODERS.get(kind, {}) | settings, initializer_range=0.3)
+        torch.manual_seed(0)
+        yield auto.from_config(config, attn_implementation=implementation).to(device).eval()
+
+
+def batch(device="cpu", padding=None):
+    tokens = torch.randint(2, 64, (2, 12), generator=torch.Generator().manual_seed(0)).to(device)
+    mask = torch.ones_like(tokens)
+    if padding:
+        mask[0, padding] = 0
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
+def assert_same(pair):
+    ours, theirs = pair
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def generated(model, inputs, **options):
+    options |= {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    return torch.stack(model.generate(**inputs, **options).logits)
+
+
+@devices
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize(("padding", "cache"), [(None, "dynamic"), (slice(4), "dynamic"), (None, "static")])
+def test_generation(device, kind, padding, cache):
+    options = {"cache_implementation": cache, "disable_compile": True}
+    assert_same(generated(model, batch(device, padding), **options) for model in models(kind, device))
+
+
+def test_generation_in_the_emulator():
+    assert_same(generated(model, batch(padding=slice(4))) for model in models("llama", arch="gfx942"))
+
+
+@needs_cuda
+def test_compiled_generation():
+    ours, theirs = models("llama", "cuda")
+    inputs = batch("cuda", slice(4))
+    assert_same([generated(ours, inputs, cache_implementation="static"), generated(theirs, inputs)])
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_every_gradient(kind):
+    inputs = batch(padding=slice(9, None))
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    gradients = [
+        torch.autograd.grad(model(**inputs, labels=labels).loss, [*model.parameters()]) for model in models(kind)
+    ]
+    for pair in zip(*gradients, strict=True):
+        assert_same(pair)
+
+
+def test_a_prompt_in_two_parts():
+    def second_part(model):
+        first, second = batch()["input_ids"].split([7, 5], 1)
+        return model(second, past_key_values=model(first).past_key_values).logits
+
+    assert_same(map(second_part, models("llama")))
+
+
+def test_packed_sequences_and_a_mask_of_your_own():
+    tokens, positions = batch()["input_ids"], torch.tensor([[*range(5), *range(7)]] * 2)
+    assert_same(model(tokens, position_ids=positions, use_cache=False).logits for model in models("llama"))
+    mask = torch.randn(2, 1, 12, 12)
+    assert_same(model(tokens, attention_mask=mask).logits for model in models("llama"))
+
+
+@pytest.mark.parametrize("padding", [None, slice(8, None)])
+def test_encoders_and_cross_attention(padding):
+    inputs = batch(padding=padding)
+    assert_same(model(**inputs).last_hidden_state for model in models("bert", auto=AutoModel, intermediate_size=32))
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, :5]
+    pair = models("t5", auto=AutoModel, d_kv=16, d_ff=32, num_decoder_layers=1)
+    assert_same(model(**inputs).last_hidden_state for model in pair)
+
+
+def test_a_compiled_model_is_one_graph():
+    ours, theirs = models("gemma2")
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    assert_same(model(**batch(padding=slice(9, None))).logits for model in (compiled, theirs))
+
+
+def test_an_unknown_arch():
+    with pytest.raises(ckdsl.ArgumentError, match="gfx942"):
+        ckdsl.torch.register_with_transformers(arch="mi300")
