@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import ckdsl.torch
 from ckdsl.torch import scaled_dot_product_attention as sdpa
@@ -63,12 +62,11 @@ def test_opcheck_pages(device):
 
 @compilers
 def test_one_compiled_graph_serves_every_length(device, backend):
-    backend = CompileCounterWithBackend(backend)
     compiled = torch.compile(partial(sdpa, enable_gqa=True), fullgraph=True, dynamic=True, backend=backend)
-    for rows, keys in ((20, 24), (35, 48)):
+    for rows, keys, stance in ((20, 24, "default"), (35, 48, "fail_on_recompile")):
         inputs = randn((2, 4, rows, 32), (2, 2, keys, 32), (2, 2, keys, 32), (rows, keys), device=device)
-        compare(compiled, partial(reference, enable_gqa=True), *inputs)
-    assert backend.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            compare(compiled, partial(reference, enable_gqa=True), *inputs)
 
 
 @compilers
