@@ -41,6 +41,8 @@ __all__ += _EXPORTS
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torch":  # not in __all__, as it needs an extra
+        return importlib.import_module("ckdsl.torch")
     if name not in _EXPORTS:
         raise AttributeError(f"module 'ckdsl' has no attribute '{name}'")
     globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from support import BF16, F16, F32, assert_close, needs_hopper
+from support import AMD, BF16, F16, F32, assert_close, needs_hopper
 
 torch.set_num_threads(1)  # tests run in several processes
 
@@ -16,8 +16,7 @@ places = pytest.mark.parametrize(
     ("arch", "device"),
     [
         (None, "cpu"),
-        ("gfx942", "cpu"),
-        *(pytest.param(arch, "cpu", marks=pytest.mark.slow) for arch in ("gfx90a", "gfx950", "gfx1100", "gfx1201")),
+        *(pytest.param(arch, "cpu", marks=pytest.mark.slow) for arch in AMD),
         pytest.param(None, "cuda", marks=[needs_cuda, needs_hopper]),
     ],
 )

@@ -15,10 +15,11 @@ from torch import Tensor
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend import syntax
 from ckdsl.frontend.elaborator import dimension_names
+from ckdsl.frontend.objects import Closure
 from ckdsl.ir.host import names_in
 from ckdsl.ir.signature import Signature
-from ckdsl.runtime.calls import Declaration
 from ckdsl.runtime.helper import Helper
+from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.module import KernelTemplate
 from ckdsl.runtime.sizes import evaluate, solve
@@ -48,9 +49,8 @@ def op(kernel: KernelTemplate | Kernel, name: str | None = None, /, **fixed: Any
 class _KernelOperator:
     def __init__(self, kernel: KernelTemplate | Kernel, fixed: Mapping[str, Any]) -> None:
         self.kernel, self.fixed = kernel, fixed
-        source = kernel._source if isinstance(kernel, KernelTemplate) else kernel._module
-        definition, self.closure = source.kernel(kernel.name)
-        self.declaration = Declaration(definition)
+        definition, self.closure = kernel.module.kernel(kernel.name)
+        self.definition, self.declaration = definition, kernel.declaration
         self._check_fixed()
         self.parameters = {parameter.name: parameter for parameter in definition.parameters}
         for function in [Helper.of(self.closure), *fixed.values()]:
@@ -70,7 +70,7 @@ class _KernelOperator:
         if unknown := self.fixed.keys() - known:
             name = min(unknown)
             hint = "; pass it to the operator" if name in self.declaration.parameters else did_you_mean(name, known)
-            raise ArgumentError(f"{self.kernel.name} has no constant '{name}'{hint}", self.declaration.kernel.span)
+            raise ArgumentError(f"{self.kernel.name} has no constant '{name}'{hint}", self.definition.span)
 
     def _free_sizes(self) -> list[str]:
         """The sizes that only outputs have."""
@@ -80,7 +80,7 @@ class _KernelOperator:
                 name.name for each in parameters for node in each.dimensions or [] for name in dimension_names(node)
             ]
 
-        definition = self.declaration.kernel
+        definition = self.definition
         known = {*sizes(definition.parameters), *self.parameters, *self.declaration.constants}
         known.update(self.closure.scope.visible())
         return [name for name in dict.fromkeys(sizes(definition.outputs)) if name not in known]
@@ -103,9 +103,9 @@ class _KernelOperator:
 
     def digest(self) -> str:
         """torch keeps compiled graphs on disk by their operators' names, so the name must follow the shapes."""
-        lines = [node.span.text for node in syntax.walk(getattr(self.closure.scope, "items", []))]
+        lines = [node.span.text for node in syntax.walk([self.definition, *self.kernel.module.items])]
         constants = self.kernel.constants if isinstance(self.kernel, Kernel) else self.fixed
-        plain = {name: value for name, value in constants.items() if not hasattr(value, "scope")}
+        plain = {name: value for name, value in constants.items() if not isinstance(value, Closure)}
         return hashlib.sha256(repr((lines, plain)).encode()).hexdigest()[:8]
 
     def run(self, *arguments: Any) -> Any:
@@ -122,7 +122,7 @@ class _KernelOperator:
             name: SimpleNamespace(shape=tuple(x.shape), dtype=np.dtype(str(x.dtype).removeprefix("torch.")))
             for name, x in tensors.items()
         }
-        inferred = self.declaration.infer(stand_ins, self.fixed)
+        inferred = infer_constants(self.definition, stand_ins, self.fixed)
         constants = {name: int(x) if isinstance(x, torch.SymInt) else x for name, x in inferred.items()}
         present = [
             name for name in given if name in self.declaration.optional or name not in self.declaration.parameters
@@ -142,7 +142,7 @@ class _KernelOperator:
     def _by_name(self, arguments: Sequence[Any]) -> dict[str, Any]:
         given = {name: value for name, value in zip(self.names, arguments, strict=False) if value is not None}
         if not any(isinstance(value, Tensor) for value in given.values()):
-            raise ArgumentError("an operator needs a tensor, to say where it runs", self.declaration.kernel.span)
+            raise ArgumentError("an operator needs a tensor, to say where it runs", self.definition.span)
         return given
 
     def _choices(self, arch: str | None) -> Mapping[str, Any]:
@@ -159,7 +159,7 @@ class _KernelOperator:
             raise ArgumentError(
                 f"the operator has {len(self.outputs)} outputs, and for these arguments the kernel has {count}; "
                 "give op() the constants that decide which exist",
-                self.declaration.kernel.span,
+                self.definition.span,
             )
 
 

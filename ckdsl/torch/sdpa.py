@@ -96,7 +96,7 @@ def _check_mask(mask: Tensor, scores: tuple[int, ...]) -> None:
 
 
 def _heads(x: Tensor) -> int:
-    return x.shape[-3] if x.ndim > 2 else 1  # type: ignore[no-any-return]
+    return x.shape[-3] if x.ndim > 2 else 1
 
 
 def _leading_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int, ...]:

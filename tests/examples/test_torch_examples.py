@@ -1,0 +1,46 @@
+"""Each example compares ckdsl with torch's attention, and fails if they differ. The manual runs as printed."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+
+def run(name, *arguments):
+    result = subprocess.run([sys.executable, ROOT / "examples" / name, *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--dtype", "float32", "--steps", "10"],
+        pytest.param([], marks=pytest.mark.slow),
+        pytest.param(["--arch", "gfx942"], marks=pytest.mark.slow),
+    ],
+)
+def test_training(arguments):
+    losses = re.findall(r"^ *\d+  \S+  (\S+)$", run("torch_training.py", *arguments), re.MULTILINE)
+    assert float(losses[-1]) < 0.9 * float(losses[0])
+
+
+@pytest.mark.slow
+def test_generation_with_a_real_model():
+    output = run("transformers_generation.py")
+    assert output.count("Paris") == 2 and output.count("from gfx942 equal") == 2
+
+
+def test_the_manual():
+    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/torch.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert len(examples) > 3
+    exec("\n".join(examples), {})
+
+
+def test_ckdsl_alone_loads_neither_torch_nor_a_gpu_library():
+    script = "import sys; from ckdsl import *; print(*{name.partition('.')[0] for name in sys.modules})"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "ckdsl" in loaded and not {"torch", "transformers", "cuda", "hip", "rocm", "cupy"} & set(loaded)
