@@ -57,6 +57,15 @@ def select_kernels(module: Module, kernel: str | None, schedule: str | None) -> 
     return [name for name in names if schedule in module[name].schedules] or names
 
 
+def select_one_kernel(module: Module, kernel: str | None, schedule: str | None) -> str:
+    name, *others = select_kernels(module, kernel, schedule)
+    if others:
+        raise ArgumentError(
+            f"{module.source.path} has the kernels {', '.join([name, *others])}; choose one with --kernel"
+        )
+    return name
+
+
 def split_list(items: Iterable[str]) -> list[str]:
     return [part.strip() for item in items for part in item.split(",") if part.strip()]
 

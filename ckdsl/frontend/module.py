@@ -39,12 +39,8 @@ class SourceModule(File):
 
     def schedules(self, constants: Mapping[str, object] = {}) -> Schedules:
         """Every schedule in this file, in those that it imports, and beside the functions among `constants`."""
-        pending = [self, *(thing.scope for thing in constants.values() if isinstance(thing, Closure))]
-        files: dict[File, None] = {}
-        while pending:
-            if isinstance(file := pending.pop(0), File) and file not in files:
-                files[file] = None
-                pending += file.imports
+        scopes = [thing.scope for thing in constants.values() if isinstance(thing, Closure)]
+        files = self.with_imports(*(scope for scope in scopes if isinstance(scope, File)))
         nodes = [(item, file) for file in files for item in file.items if isinstance(item, syntax.Schedule)]
         return Schedules([Written.resolve(node, file) for node, file in nodes])
 

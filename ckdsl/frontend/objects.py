@@ -107,6 +107,13 @@ class File(Scope):
         self.items: list[syntax.Node] = []
         self.from_library = False  # whether an import found it in ckdsl's library
 
+    def with_imports(self, *others: File) -> list[File]:
+        """This file and the others, then all that they import: the nearest first."""
+        found = list(dict.fromkeys([self, *others]))
+        for file in found:
+            found += [each for each in dict.fromkeys(file.imports) if each not in found]
+        return found
+
 
 @dataclass(frozen=True)
 class Closure:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ckdsl.bugs import SCRIPT
@@ -43,7 +43,11 @@ class _Copier:
         """Copies a file and its imports into a folder of their own. Gives the script's name for the file."""
         if root not in self._loaded:
             folder = self._loaded[root] = f"files{len(self._loaded)}"
-            paths = {file: os.path.abspath(file.path) for file in _beside(root)}
+            paths = {
+                file: os.path.abspath(file.path)
+                for file in root.with_imports()
+                if file is root or not file.from_library
+            }
             top = os.path.commonpath([os.path.dirname(path) for path in paths.values()])
             names = {file: f"{folder}/{os.path.relpath(path, top)}" for file, path in paths.items()}
             names[root] = names[root] if Path(root.path).suffix == ".ckd" else f"{Path(names[root]).parent}/_.ckd"
@@ -63,11 +67,3 @@ class _Copier:
 
 def _is_same(thing: object, closure: Closure) -> bool:
     return isinstance(thing, Closure) and thing.definition is closure.definition
-
-
-def _beside(root: File) -> Iterable[File]:
-    """The file, and all that it imports from elsewhere than ckdsl's library."""
-    found = [root]
-    for file in found:
-        found += [each for each in dict.fromkeys(file.imports) if each not in found and not each.from_library]
-    return found

@@ -1,0 +1,155 @@
+"""The facts that the summary and the page both show."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckdsl import compiler
+from ckdsl.errors import ArgumentError, Span
+from ckdsl.explain import hardware
+from ckdsl.explain.work import UNITS, Meter, Work, unit_of
+from ckdsl.ir.nodes import Buffer, Function, Op, Value, parents
+from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.rewrite import ties
+from ckdsl.ir.views import buffer_of, views_of
+from ckdsl.runtime.kernel import Kernel
+from ckdsl.targets import TARGETS
+
+_ENGINES = {"tma": "TMA", "direct": "direct loads", None: "registers"}
+
+
+@dataclass(frozen=True)
+class Region:
+    """One trip of a loop, in all the roles that run it; or with no loop, a whole cell."""
+
+    title: str
+    loops: tuple[Op, ...]
+    work: Work
+
+
+@dataclass(frozen=True)
+class BufferUse:
+    buffer: Buffer
+    purpose: str
+    in_loop: bool
+    conflicts: str
+
+
+class Explanation:
+    """Builds the kernel, as only its binary tells how many registers it takes."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        if kernel.arch == "cpu":
+            raise ArgumentError("the interpreter has no schedule to explain; choose a GPU target with --arch")
+        self.kernel, self.build = kernel, kernel.build
+        self.function = compiler.lower(kernel.function, kernel.schedule, kernel.arch, kernel.variant)
+        self.target, self.processor = TARGETS[kernel.arch], hardware.PROCESSORS[kernel.arch]
+        self.meter = Meter(self.target, self.processor, self.function.waves)
+        used = self.build.resources
+        self.occupancy = hardware.occupancy(self.processor, used.waves, used.registers, used.shared_bytes)
+        self._enclosing = parents(self.function.body)
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        """The busiest first."""
+        loops: dict[tuple[str, Span | None], list[Op]] = defaultdict(list)
+        for op in self.function.body.walk():
+            if op.code == "for" and not any(inner.code == "for" for inner in op.blocks[0].walk()):
+                loops[op.attrs["name"], op.span].append(op)
+        regions = []
+        for (name, span), copies in loops.items():
+            # A helper that is called twice gives two loops in one role, and they are not one trip.
+            own = tuple({self._role(loop): loop for loop in copies}.values())
+            work = sum((self.meter.block(loop.blocks[0]) for loop in own), Work())
+            regions += [Region(f"a trip over {name} ({self.where(span)})", own, work)] if work.cycles.total() else []
+        regions.sort(key=lambda region: -max(region.work.cycles.values()))
+        whole = sum((self.meter.op(op) for op in self._unbranched()), Work())
+        return regions or [Region("a grid cell", (), whole)]
+
+    def verdict(self, region: Region) -> str:
+        """What limits a region, if every unit could work at once."""
+        cycles, traffic, rate = region.work.cycles, region.work.traffic, self.processor.memory_rate
+        if not cycles.total():
+            return "nothing: it has no work on tiles"
+        unit = max(cycles, key=lambda unit: (cycles[unit], unit == "matrix"))
+        longest = cycles[unit]
+        own = sum(nbytes for name, nbytes in traffic.items() if name not in self._common_tensors)
+        if own / rate >= longest:
+            return f"memory bandwidth: {own} bytes that no other cell shares take {own / rate:.0f} cycles"
+        busiest = {"global": "the cache's bandwidth", "shared": UNITS["shared"]}.get(unit, f"the {UNITS[unit]}")
+        if (uncached := traffic.total() / rate) <= longest:
+            return busiest
+        return f"{busiest}, if caches serve {1 - longest / uncached:.0%} of its bytes; otherwise memory bandwidth"
+
+    @cached_property
+    def buffers(self) -> list[BufferUse]:
+        uses: dict[Buffer, list[Op]] = defaultdict(list)
+        for op in self.function.body.walk():
+            for view in views_of(op):
+                uses[buffer_of(view)].append(op)
+        found = []
+        for buffer, ops in uses.items():
+            loaded = buffer.staging and _ENGINES.get(buffer.staging.engine, buffer.staging.engine)
+            leaves = any("tensor" in op.attrs for op in ops) and not loaded
+            purpose = f"filled through {loaded}" if loaded else "on its way out" if leaves else "changes its layout"
+            found.append(BufferUse(buffer, purpose, any(map(self._in_loop, ops)), self._conflicts(ops)))
+        return sorted(found, key=lambda use: use.buffer.offset)
+
+    @cached_property
+    def permutes(self) -> list[Op]:
+        """The changes of layout that leave every element in its lane."""
+        ops = [op for op in self.function.body.walk() if op.code == "permute"]
+        return [op for op in ops if [value.shape for value in op.operands] == [op.result.shape]]
+
+    @cached_property
+    def dots(self) -> list[Op]:
+        """One for each dot in the source, which may have been cut into several."""
+        return list(
+            {(op.span, str(op.attrs["plan"])): op for op in self.function.body.walk() if "plan" in op.attrs}.values()
+        )
+
+    def where(self, span: Span | None) -> str:
+        if span is None:
+            return "no line"
+        own = self.function.span is not None and span.path == self.function.span.path
+        return f"line {span.line}" if own else f"{span.path.rpartition('/')[2]}:{span.line}"
+
+    def _conflicts(self, ops: list[Op]) -> str:
+        found = []
+        for code in ("write", "read"):
+            counts = [self.meter.bank_cycles(op) for op in ops if op.code == code]
+            taken, least = sum(taken for taken, _ in counts), sum(least for _, least in counts)
+            found += [f"{code}s take {taken / least:.2g} times as long"] if taken > least else []
+        gathers = any(unit_of(op) == "shared" and "axes" in op.attrs for op in ops)
+        return " and ".join(found) or ("not counted, as it is indexed" if gathers else "none")
+
+    def _in_loop(self, op: Op) -> bool:
+        return any(loop in self._enclosing[op] for region in self.regions for loop in region.loops)
+
+    def _role(self, op: Op) -> int:
+        sides = [block for outer in self._enclosing[op] if outer.code not in ("for", "if") for block in outer.blocks]
+        return next((number for number, block in enumerate(sides) if op in set(block.walk())), 0)
+
+    def _unbranched(self) -> list[Op]:
+        return [op for op, outer in self._enclosing.items() if all(each.code != "if" for each in outer)]
+
+    @cached_property
+    def _common_tensors(self) -> set[str]:
+        return _read_by_several_cells(self.kernel.function)
+
+
+def _read_by_several_cells(function: Function) -> set[str]:
+    """The tensors with a load whose place does not follow every axis of the grid. A quotient follows none."""
+    found = set()
+    for op in function.body.walk():
+        if "tensor" in op.attrs and OPCODES[op.code].effect == "reads":
+            pending, seen = list(op.operands), set[Value]()
+            while pending:
+                if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod"):
+                    seen.add(value)
+                    pending += ties(value) if value.op.blocks else value.op.operands
+            if sum(value.op.code == "cell" for value in seen) < len(function.signature.grid):
+                found.add(op.attrs["tensor"].name)
+    return found

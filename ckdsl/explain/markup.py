@@ -1,0 +1,55 @@
+"""Builds the page as a tree of elements, so that whatever a user wrote stays text."""
+
+from __future__ import annotations
+
+from xml.etree.ElementTree import Element, SubElement
+
+from ckdsl.errors import Span
+
+CHARACTER_WIDTH = 6.7  # of the pictures' font
+COLOURS = 8  # the style sheet has the classes c0, c1, ...
+
+
+def add(parent: Element, tag: str, text: object = None, **attributes: object) -> Element:
+    """In an attribute's name, `_` stands for `-`, and `kind` for `class`. Attributes that are None are left out."""
+    named = {
+        "class" if name == "kind" else name.replace("_", "-"): f"{value:.5g}" if type(value) is float else str(value)
+        for name, value in attributes.items()
+        if value is not None
+    }
+    element = SubElement(parent, tag, named)
+    if text is not None:
+        element.text = "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in str(text))
+    return element
+
+
+def picture(parent: Element, width: float, height: float, label: str) -> Element:
+    width, height = round(width), round(height)
+    return add(parent, "svg", width=width, height=height, viewBox=f"0 0 {width} {height}", role="img", aria_label=label)
+
+
+def box(
+    parent: Element,
+    place: tuple[float, float, float, float],
+    kind: str,
+    label: str = "",
+    tip: str = "",
+    span: Span | None = None,
+) -> None:
+    """A rectangle at (x, y, width, height), with its label if that fits."""
+    x, y, width, height = place
+    group = add(parent, "g", data_line=line_key(span)) if tip or span else parent
+    if tip:
+        add(group, "title", tip)
+    add(group, "rect", x=x, y=y, width=width, height=height, kind=kind)
+    if label and len(label) * CHARACTER_WIDTH <= width + 1:
+        add(group, "text", label, x=x + width / 2, y=y + height / 2, kind="inside")
+
+
+def line_key(span: Span | None) -> str | None:
+    """What ties a shape or a line of C++ to its line of source."""
+    return span and f"{span.path}:{span.line}"
+
+
+def colour(number: int | None) -> str:
+    return "plain" if number is None else f"c{number % COLOURS}"

@@ -1,0 +1,118 @@
+"""An explanation as one HTML page, which loads nothing."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Mapping
+from importlib import resources
+from xml.etree.ElementTree import Element, tostring
+
+from ckdsl.explain import graph, lanes, memory, summary, timeline
+from ckdsl.explain.explanation import Explanation
+from ckdsl.explain.hardware import LATENCY_CYCLES
+from ckdsl.explain.markup import add, line_key
+from ckdsl.explain.trace import trace
+
+_MOST_FIGURES = 12
+
+
+def to_html(explanation: Explanation, sources: Mapping[str, str] = {}) -> str:
+    """`sources` has the text of .ckd files by their paths. Of any other, the lines that became code are shown."""
+    html, own = Element("html", lang="en"), resources.files(__package__)
+    head, body = add(html, "head"), add(html, "body")
+    add(head, "meta", charset="utf-8")
+    add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
+    add(head, "title", summary.title(explanation))
+    add(head, "style", (own / "page.css").read_text(encoding="utf-8"))
+    add(body, "h1", summary.title(explanation))
+    table = add(body, "table")
+    for heading, lines in summary.sections(explanation).items():
+        row = add(table, "tr")
+        add(row, "th", heading)
+        add(row, "td", "\n".join(lines))
+    _schedule(body, explanation)
+    _memory(body, explanation)
+    _layouts(body, explanation)
+    _code(body, explanation, sources)
+    add(body, "script", (own / "page.js").read_text(encoding="utf-8"))
+    return f"<!DOCTYPE html>\n{tostring(html, 'unicode', method='html')}\n"
+
+
+def _section(body: Element, name: str, heading: str, caption: str) -> Element:
+    section = add(body, "section", id=name)
+    add(section, "h2", heading)
+    add(section, "p", caption)
+    return section
+
+
+def _schedule(body: Element, explanation: Explanation) -> None:
+    if not (events := trace(explanation.function, explanation.meter)):
+        return
+    caption = (
+        "One workgroup alone, through a few trips. A curve leads from a load to its use. This is a model: each unit "
+        f"works at its peak rate, a load takes {LATENCY_CYCLES} cycles to arrive, and all waves keep in step. On a GPU "
+        "they drift apart, and other workgroups fill the gaps."
+    )
+    timeline.draw(add(_section(body, "timeline", "Timeline", caption), "div", kind="wide"), events)
+    region = explanation.regions[0]
+    caption = (
+        f"The steps of {region.title}, in order. On the left is what each takes from the same trip. On the right, with "
+        "the distance in trips: data from an earlier trip (solid), and a stage that is read before it is refilled "
+        "(dashed)."
+    )
+    graph.draw(add(_section(body, "dependences", "Dependences", caption), "div", kind="wide"), events, region)
+
+
+def _memory(body: Element, explanation: Explanation) -> None:
+    if not explanation.buffers:
+        return
+    caption = (
+        "Buffers that overlap are never in use together. Under the map is the first bank of each 16 bytes in a "
+        "buffer's first rows: where a column has many colours, lanes can read down it without conflicts."
+    )
+    section = _section(body, "memory", "Shared memory", caption)
+    memory.draw_map(add(section, "div", kind="wide"), explanation)
+    figures = add(section, "div", kind="figures")
+    for use in [use for use in explanation.buffers if len(use.buffer.shape) == 2][:_MOST_FIGURES]:
+        figure = add(figures, "figure", data_line=line_key(use.buffer.span))
+        add(figure, "figcaption", f"{use.buffer.name}; conflicts: {use.conflicts}")
+        memory.draw_banks(figure, use.buffer, explanation.target.banks)
+
+
+def _layouts(body: Element, explanation: Explanation) -> None:
+    if not (layouts := list(lanes.notable(explanation.function).values())):
+        return
+    caption = "The wave that holds each part of a tile, and the lane that holds each element. Of replicas, the first."
+    figures = add(_section(body, "layouts", "Lane layouts", caption), "div", kind="figures")
+    for tile, names in layouts[:_MOST_FIGURES]:
+        figure = add(figures, "figure", data_line=line_key(tile.op.span))
+        label = add(figure, "figcaption", f"{', '.join(names[:6])}: {list(tile.shape)}, {tile.spread.size} in a lane")
+        add(label, "small", tile.spread)
+        lanes.draw(figure, tile)
+
+
+def _code(body: Element, explanation: Explanation, sources: Mapping[str, str]) -> None:
+    caption = "Click a line, or a shape above, to mark all that comes from the same line of source."
+    panes = add(_section(body, "code", "Source and C++", caption), "div", kind="panes")
+    files: dict[str, dict[int, str]] = defaultdict(dict)
+    for span in [explanation.function.span, *(op.span for op in explanation.function.body.walk())]:
+        if span is not None:
+            files[span.path][span.line] = span.text
+    left, right = add(panes, "div", kind="pane"), add(panes, "div", kind="pane")
+    for path, lines in files.items():
+        add(left, "h3", path.rpartition("/")[2])
+        for number, text in enumerate(sources[path].split("\n"), 1) if path in sources else sorted(lines.items()):
+            _line(left, number, text, "#", f"{path}:{number}")
+    add(right, "h3", explanation.build.plan.symbol)
+    origins = explanation.build.plan.lines
+    for number, text in enumerate(explanation.build.source.split("\n"), 1):
+        before = bisect.bisect_right(origins, number, key=lambda origin: origin[0])
+        _line(right, number, text, "//", line_key(origins[before - 1][1]) if before else None)
+
+
+def _line(pane: Element, number: int, text: str, comment_mark: str, key: str | None) -> None:
+    code, mark, comment = text.partition(comment_mark)
+    line = add(pane, "div", code, data_number=number, data_line=key)
+    if mark:
+        add(line, "i", mark + comment)

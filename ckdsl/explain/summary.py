@@ -1,0 +1,89 @@
+"""An explanation in a screen of text."""
+
+from __future__ import annotations
+
+from ckdsl.explain.explanation import BufferUse, Explanation
+from ckdsl.explain.work import UNITS
+from ckdsl.ir.nodes import Buffer
+from ckdsl.ir.types import Type
+
+_BAR_COLUMNS = 24
+_MOST_REGIONS = 3
+
+
+def to_summary(explanation: Explanation) -> str:
+    lines = [title(explanation)]
+    for heading, (first, *rest) in sections(explanation).items():
+        lines += [f"  {heading:<13}{first}", *(f"  {'':<13}{line}" for line in rest)]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def title(explanation: Explanation) -> str:
+    kernel = explanation.kernel
+    return f"{kernel.name} for {kernel.arch}, with the {kernel.schedule.name} schedule"
+
+
+def sections(explanation: Explanation) -> dict[str, list[str]]:
+    used, fit, processor = explanation.build.resources, explanation.occupancy, explanation.processor
+    registers = [f"{used.registers} a lane", *([f"{used.scalar_registers} scalar"] if used.scalar_registers else [])]
+    registers.append(f"{used.spilled_bytes} bytes a lane spilled" if used.spilled_bytes else "no spills")
+    found = {
+        "registers": [", ".join(registers)],
+        "occupancy": [
+            f"{_counted(fit.workgroups, 'workgroup')} of {_counted(used.waves, 'wave')} on a {processor.name} "
+            f"({fit.waves_per_simd} a SIMD), set by {' and '.join(fit.limits)}"
+        ],
+        "dots": [f"{explanation.where(op.span)}: {op.attrs['plan']}" for op in explanation.dots],
+        "buffers": [f"{used.shared_bytes} bytes of shared memory", *_table(list(map(_row, explanation.buffers)))],
+        "conversions": _conversions(explanation),
+        "conflicts": [f"{use.buffer.name}: {use.conflicts}" for use in explanation.buffers if use.conflicts != "none"]
+        or ["none in the banks of shared memory"],
+        "limit": _limits(explanation),
+        "notes": explanation.function.notes,
+    }
+    return {heading: lines for heading, lines in found.items() if lines}
+
+
+def contents(buffer: Buffer) -> str:
+    return f"{f'{buffer.stages} x ' if buffer.stages > 1 else ''}{Type(buffer.dtype, buffer.shape)}"
+
+
+def _row(use: BufferUse) -> list[str]:
+    return [use.buffer.name, contents(use.buffer), f"{use.buffer.bytes} bytes", use.purpose]
+
+
+def _conversions(explanation: Explanation) -> list[str]:
+    lines = [
+        f"{explanation.where(use.buffer.span)}: {contents(use.buffer)} through shared memory"
+        + (", on every trip" if use.in_loop else "")
+        for use in explanation.buffers
+        if use.buffer.staging is None
+    ]
+    lines += [f"{len(explanation.permutes)} within lanes, which move no data"] if explanation.permutes else []
+    return list(dict.fromkeys(lines)) or ["none"]
+
+
+def _limits(explanation: Explanation) -> list[str]:
+    lines = []
+    for region in explanation.regions[:_MOST_REGIONS]:
+        cycles = region.work.cycles
+        rows = [
+            [f"  {name}", f"{cycles[unit]:>6}", "#" * round(_BAR_COLUMNS * cycles[unit] / max(cycles.values()))]
+            for unit, name in {**UNITS, "global": "cache"}.items()
+            if cycles[unit]
+        ]
+        lines += [f"in {region.title}: {explanation.verdict(region)}", *_table(rows)]
+    if explanation.occupancy.waves_per_simd == 1:
+        lines.append("with one wave a SIMD, the units mostly take turns, so their cycles add up")
+    if explanation.build.resources.spilled_bytes:
+        lines.append("the spills come on top: use smaller tiles, or more waves")
+    return [*lines, f"These are modelled cycles at an {explanation.processor.card}'s peak rates, not measurements."]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]

@@ -1,0 +1,136 @@
+"""Which unit of a processor each scheduled operation keeps busy, and for how many cycles at its peak rate.
+
+An operation is known by what it touches, so a new one needs no entry here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ckdsl.explain.hardware import Processor
+from ckdsl.ir.nodes import Block, Op
+from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.views import views_of
+from ckdsl.layout.buffers import coordinates_of, vectors_of
+from ckdsl.layout.registers import count
+from ckdsl.layout.shared import CHUNK_BYTES, bank_cycles
+from ckdsl.schedule.dependences import FILLS
+from ckdsl.targets import Target
+
+Unit = Literal["global", "shared", "matrix", "vector", "sync"]
+UNITS: dict[Unit, str] = {
+    "global": "global memory",
+    "shared": "shared memory",
+    "matrix": "matrix units",
+    "vector": "vector units",
+    "sync": "waits",
+}
+# These only rename registers.
+_FREE = ("broadcast", "permute", "pad", "bitcast", "view")
+_SPECIAL = ("exp", "exp2", "scaled_exp", "log", "log2", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "div")
+
+
+def unit_of(op: Op) -> Unit | None:
+    """None for scalar work, control, and what costs nothing."""
+    tiles = [value for value in [*op.operands, *op.results] if value.layout]
+    if op.blocks or op.code in _FREE or op.code == "return":
+        return None
+    if "plan" in op.attrs:
+        return "vector" if op.attrs["plan"].instruction.kind == "fma" else "matrix"
+    if "tensor" in op.attrs:
+        return "global" if tiles or views_of(op) else None
+    if views_of(op) and tiles:
+        return "shared"
+    if OPCODES[op.code].effect == "writes":
+        return "sync"
+    return "vector" if tiles else None
+
+
+def is_fetch(op: Op) -> bool:
+    """Whether it only brings a tile nearer to its users."""
+    return op.code in FILLS or OPCODES[op.code].effect == "reads"
+
+
+@dataclass
+class Work:
+    cycles: Counter[Unit] = field(default_factory=Counter)  # global memory's are at the cache's rate
+    traffic: Counter[str] = field(default_factory=Counter)  # bytes, by tensor
+
+    def __add__(self, other: Work) -> Work:
+        return Work(self.cycles + other.cycles, self.traffic + other.traffic)
+
+
+class Meter:
+    """Counts the work of a whole workgroup."""
+
+    def __init__(self, target: Target, processor: Processor, waves: int) -> None:
+        self.target, self.processor, self.waves = target, processor, waves
+        self._works: dict[Op, Work] = {}
+        self._banks: dict[Op, tuple[int, int]] = {}
+
+    def block(self, block: Block) -> Work:
+        return sum(map(self.op, block.ops), Work())
+
+    def op(self, op: Op) -> Work:
+        """A loop's is left out."""
+        if op not in self._works:
+            if op.code == "if":
+                self._works[op] = self.block(self.usual_side(op))
+            else:
+                self._works[op] = Work() if op.blocks else self._plain(op)
+        return self._works[op]
+
+    def usual_side(self, branch: Op) -> Block:
+        """A branch that only chooses between values is a short cut, as round a mask. Any other guards real work."""
+        inside = [op for side in branch.blocks for op in side.walk()]
+        guards = any(unit_of(op) not in (None, "vector") or op.code == "for" for op in inside)
+        staying = [side for side in branch.blocks if not any(op.code == "return" for op in side.ops)]
+
+        def weight(side: Block) -> tuple[bool, int]:
+            return any(op.code == "for" for op in side.walk()), self.block(side).cycles.total()
+
+        return (max if guards else min)(staying or branch.blocks, key=weight)
+
+    def bank_cycles(self, op: Op) -> tuple[int, int]:
+        """What one wave's `read` or `write` takes, and what it would take with no conflicts."""
+        if op not in self._banks:
+            view, banks = op.operands[0], self.target.banks
+            offsets = view.op.attrs["buffer"].layout.offsets(coordinates_of(op, self.target.lanes))
+            vectors, size = vectors_of(op, offsets), view.dtype.size
+            nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
+            if op.code == "read" and nbytes == CHUNK_BYTES:
+                quads = offsets.reshape(-1, 8, 4, offsets.shape[1])
+                offsets = quads[:, self.target.wide_read_order].reshape(offsets.shape)
+            banks = banks if op.code == "read" and nbytes > 4 else min(banks, 32)
+            least = math.ceil(self.target.lanes * max(nbytes // 4, 1) / banks)
+            self._banks[op] = sum(bank_cycles(offsets[:, r] * size, nbytes, banks) for r in starts), least * len(starts)
+        return self._banks[op]
+
+    def _plain(self, op: Op) -> Work:
+        work, unit, rates = Work(), unit_of(op), self.processor
+        tiles = [value for value in [*op.results, *op.operands] if value.shape]
+        if unit is None or unit == "sync":
+            return work
+        if "plan" in op.attrs:
+            plan, (a, b) = op.attrs["plan"], op.operands[:2]
+            rows, columns = plan.c.extents
+            work.cycles[unit] = math.ceil(rows * columns * a.shape[1] / rates.multiply_adds[a.dtype.size])
+            # Each team reads its own part of `a`, and for each of its repeats its part of `b`.
+            reads = {a: plan.teams[1] * plan.repeats[1], b: plan.teams[0] * plan.repeats[0]}
+            nbytes = sum(reads.get(view, 1) * view.type.elements * view.dtype.size for view in views_of(op))
+            work.cycles["shared"] = nbytes // rates.shared_rate
+        elif unit == "global":
+            nbytes = work.traffic[op.attrs["tensor"].name] = tiles[0].type.elements * tiles[0].dtype.size
+            work.cycles[unit] = math.ceil(nbytes / rates.cache_rate)
+            work.cycles["shared"] = nbytes // rates.shared_rate if views_of(op) else 0
+        elif op.code in ("read", "write"):
+            work.cycles[unit] = self.waves * self.bank_cycles(op)[0] * 4 * self.target.banks // rates.shared_rate
+        else:
+            layout = max((tile.spread for tile in tiles if tile.layout), key=lambda layout: layout.size)
+            elements = layout.size * count(layout.waves) * self.target.lanes
+            special = rates.special_lanes if op.code in _SPECIAL else rates.vector_lanes
+            work.cycles[unit] = math.ceil(elements / (rates.shared_rate // 4 if unit == "shared" else special))
+        return work
