@@ -90,7 +90,9 @@ class CompilerBug(Exception):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """Names that differ only in case are the closest. Likeness takes quadratic time, so only a name's start counts."""
-    by_key = {other[:64].lower(): other for other in known}
-    close = difflib.get_close_matches(name[:64].lower(), by_key, n=1)
-    return f"; did you mean '{by_key[close[0]]}'?" if close else ""
+    """Likeness takes quadratic time, so long names are passed over."""
+    names = [other for other in known if len(other) <= 64]
+    close = [other for other in names if other.lower() == name.lower()] or difflib.get_close_matches(
+        name[:99], names, 1
+    )
+    return f"; did you mean '{close[0]}'?" if close else ""

@@ -14,7 +14,6 @@ import click
 import numpy as np
 
 from ckdsl.cli import verbose
-from ckdsl.cli.comparison import BOUNDS
 from ckdsl.cli.timing import Stopwatch
 from ckdsl.errors import ArgumentError, Error, KernelError
 from ckdsl.ir.types import DTYPES, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, Data, DType
@@ -23,6 +22,7 @@ from ckdsl.library.planner import FLOATS
 from ckdsl.library.plans import PlannedCall, View
 from ckdsl.runtime import devices, staging
 from ckdsl.runtime.arrays import describe
+from ckdsl.runtime.comparison import BOUNDS
 from ckdsl.runtime.driver import Driver
 from ckdsl.targets import TARGETS
 

@@ -11,10 +11,10 @@ import click
 import numpy as np
 
 from ckdsl.cli import inputs, options
-from ckdsl.cli.comparison import bound_of, compare
 from ckdsl.errors import ArgumentError, KernelError, did_you_mean
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.types import FROM_NUMPY, Data, Type
+from ckdsl.runtime.comparison import bound_of, compare
 from ckdsl.runtime.devices import DEVICES
 from ckdsl.runtime.kernel import Kernel
 

@@ -33,7 +33,7 @@ def draw_map(parent: Element, explanation: Explanation) -> None:
             place = (_LEFT + start * scale, top, max(buffer.stage_bytes * scale, 1.0), _ROW)
             tip = f"{buffer.name}: bytes {start} to {start + buffer.stage_bytes}, {use.purpose}"
             kind = colour(stage if buffer.staging else None)
-            box(svg, place, kind, f"stage {stage}" if buffer.stages > 1 else "", tip, buffer.span)
+            box(svg, place, kind, str(stage) if buffer.stages > 1 else "", tip, buffer.span)
 
 
 def draw_banks(parent: Element, buffer: Buffer, banks: int) -> None:

@@ -68,8 +68,8 @@ def _memory(body: Element, explanation: Explanation) -> None:
     if not explanation.buffers:
         return
     caption = (
-        "Buffers that overlap are never in use together. Under the map is the first bank of each 16 bytes in a "
-        "buffer's first rows: where a column has many colours, lanes can read down it without conflicts."
+        "Stages are numbered, and buffers that overlap are never in use together. Under the map is the first bank of "
+        "each 16 bytes in a buffer's first rows: lanes can read down a column of many colours without conflicts."
     )
     section = _section(body, "memory", "Shared memory", caption)
     memory.draw_map(add(section, "div", kind="wide"), explanation)

@@ -36,7 +36,7 @@ def sections(explanation: Explanation) -> dict[str, list[str]]:
         "dots": [f"{explanation.where(op.span)}: {op.attrs['plan']}" for op in explanation.dots],
         "buffers": [f"{used.shared_bytes} bytes of shared memory", *_table(list(map(_row, explanation.buffers)))],
         "conversions": _conversions(explanation),
-        "conflicts": [f"{use.buffer.name}: {use.conflicts}" for use in explanation.buffers if use.conflicts != "none"]
+        "conflicts": [*{f"{x.buffer.name}: {x.conflicts}": None for x in explanation.buffers if x.conflicts != "none"}]
         or ["none in the banks of shared memory"],
         "limit": _limits(explanation),
         "notes": explanation.function.notes,

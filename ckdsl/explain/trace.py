@@ -150,17 +150,23 @@ class _Tracer:
 
 
 def _useful(events: list[Event]) -> list[Event]:
-    """Without the fetches for trips past the end. A fetch serves the trip of its first user."""
+    """Without the work for trips past the end. Work that runs ahead serves the trip of its users."""
     users: dict[Event, list[Event]] = defaultdict(list)
     for event in events:
         for needed in event.needs if event.unit != "sync" else ():
             users[needed].append(event)
+    ancestors: dict[Event, set[Op]] = {}
+    for event in events:
+        ancestors[event] = {op for needed in event.needs for op in (needed.op, *ancestors.get(needed, ()))}
+    recurrent = {event.op for event in events if event.op in ancestors[event]}
+    # What feeds no later copy of itself, and is used in some trip, is worth nothing in a trip where it is not.
+    feeders = {event.op for event in events if is_fetch(event.op) or (users[event] and event.op not in recurrent)}
     dropped = set()
     for event in reversed(events):  # a producer's events come before all their users too
         kept = [user for user in users[event] if user not in dropped]
-        if not kept and (users[event] or is_fetch(event.op)):
+        if not kept and (users[event] or event.op in feeders):
             dropped.add(event)
-        elif kept and (is_fetch(event.op) or event.loop is None) and not _is_held(kept):
+        elif kept and (event.op in feeders or event.loop is None) and not _is_held(kept):
             event.serves = kept[0].serves
         elif event.loop is not None and not any(inner.code == "for" for inner in event.loop.blocks[0].walk()):
             event.serves = event.trip

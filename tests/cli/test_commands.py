@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from ckdsl.cli import main
-from ckdsl.cli.comparison import compare
 from ckdsl.runtime import cache, cpu_launch
+from ckdsl.runtime.comparison import compare
 
 TEXT = """\
 fn square(t):
