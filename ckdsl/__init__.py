@@ -34,6 +34,8 @@ _EXPORTS = {
     "attention_varlen_backward": "ckdsl.library",
     "gemm": "ckdsl.library",
     "quantize": "ckdsl.library",
+    "build_all": "ckdsl.tuning.building",
+    "tune": "ckdsl.tuning.tuner",
 }
 
 __all__ = ["ArgumentError", "CompileError", "CompilerBug", "DeviceError", "Error", "KernelError", "ToolchainError"]

@@ -8,6 +8,7 @@ import importlib.util
 import json
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,7 @@ def _against_rivals(
     contenders: dict[str, dict[str, Any]] = {"default": {}}
     contenders |= {name: {"pipeline": name} for name in split_list(pipelines)}
     contenders |= {text: {"schedule": text} for text in schedules if text.strip()}
-    contenders |= {text: _options(text) for text in tries if text.strip()}
+    contenders |= {text: literal_options(text.split(), "--try") for text in tries if text.strip()}
     device, machine = _machine(arch)
     runner = Runner(device, contenders, not no_rivals)
 
@@ -115,9 +116,9 @@ def _against_rivals(
         sys.exit(1)
 
 
-def _options(text: str) -> dict[str, Any]:
-    """Reads `tile=128,64 pipeline=qr`. A value is a Python literal, or else a name."""
-    options: dict[str, Any] = pairs(text.split(), "--try")
+def literal_options(items: Iterable[str], option: str) -> dict[str, Any]:
+    """Reads `tile=128,64` or `pipeline=qr`. A value is a Python literal, or else a name."""
+    options: dict[str, Any] = pairs(items, option)
     for name, value in options.items():
         with contextlib.suppress(ValueError, SyntaxError):
             options[name] = ast.literal_eval(value)

@@ -40,6 +40,13 @@ class Winner:
     options: dict[str, int]  # of a library function
     shapes: list[list[int]] | None = None  # set if it serves these shapes alone, and not all in their class
 
+    def __str__(self) -> str:
+        return f"{self.call}, {'timed' if self.is_timed else 'ranked by counts, not times,'} on {self.device}"
+
+    def choices(self) -> list[str]:
+        schedules = [f"{key.partition(' ')[0]}: schedule='{text}'" for key, text in self.schedules.items()]
+        return [*schedules, *(f"{name}={value}" for name, value in self.options.items())]
+
 
 def path() -> Path:
     return Path(os.environ.get("CKDSL_TUNING") or platformdirs.user_data_path("ckdsl") / "tuning.json")

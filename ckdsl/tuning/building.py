@@ -1,13 +1,19 @@
-"""Builds many kernels at once, on any executor."""
+"""Builds many kernels at once, on any executor. Workers need ckdsl and the compiler, but none of the caller's files."""
 
 from __future__ import annotations
 
 import multiprocessing
+import pickle
 from collections.abc import Iterable
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 
 from ckdsl import compiler
+from ckdsl.errors import ToolchainError
+from ckdsl.ir.nodes import Function
+from ckdsl.ir.variants import Variant
+from ckdsl.runtime import cache, saved
 from ckdsl.runtime.kernel import Kernel
+from ckdsl.schedule.directives import Schedule
 
 
 def local_pool(jobs: int | None = None) -> Executor:
@@ -15,13 +21,53 @@ def local_pool(jobs: int | None = None) -> Executor:
     return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
 
 
-def build_all(kernels: Iterable[Kernel], executor: Executor) -> list[BaseException | None]:
-    """Builds kernels into the cache. Gives for each the error that stopped it, or None."""
-    futures, order = {}, []
-    for kernel in kernels:
-        order.append(key := (kernel.function, kernel.arch, *kernel.variant.items()))
-        if key not in futures:
-            futures[key] = executor.submit(
-                compiler.build, kernel.function, kernel.schedule, kernel.arch, kernel.variant
-            )
-    return [futures[key].exception() for key in order]
+def build_all(kernels: Iterable[Kernel], executor: Executor) -> list[Exception | None]:
+    """Builds what the caller's cache lacks, and puts it there. Gives for each the error that stopped it, or None.
+
+    The kernels come from `specialize`, or from a plan's `kernels()`.
+    """
+    keys: list[str | None] = []
+    futures: dict[str | None, Future[cache.Blobs]] = {}
+    errors: dict[str | None, Exception] = {}
+    try:
+        for kernel in kernels:
+            key = None if kernel.arch == "cpu" else compiler.cache_key(*_inputs(kernel))
+            keys.append(key)
+            if key is not None and key not in futures and not _is_cached(key):
+                futures[key] = executor.submit(_build, packed(kernel), key)
+        for key, future in futures.items():
+            try:
+                cache.get_or_build(str(key), future.result().copy)
+            except Exception as error:
+                errors[key] = error
+    finally:
+        for future in futures.values():
+            future.cancel()
+    return [errors.get(key) for key in keys]
+
+
+def packed(kernel: Kernel) -> bytes:
+    """The compiler's inputs, pickled. Each task gets its own copy, as analyses leave notes on the IR."""
+    return pickle.dumps(_inputs(kernel))
+
+
+def _inputs(kernel: Kernel) -> tuple[Function, Schedule, str, Variant]:
+    return kernel.function, kernel.schedule, kernel.arch, kernel.variant
+
+
+def _build(task: bytes, key: str) -> cache.Blobs:
+    inputs = pickle.loads(task)
+    if compiler.cache_key(*inputs) != key:
+        raise ToolchainError("a worker has another version of ckdsl, or of the GPU compiler, than its caller")
+    return saved.to_blobs(compiler.build(*inputs))
+
+
+def _is_cached(key: str) -> bool:
+    def refuse() -> cache.Blobs:
+        raise LookupError
+
+    try:
+        cache.get_or_build(key, refuse)
+    except LookupError:
+        return False
+    return True

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 import ckdsl
+from ckdsl.bench.gemm_sweep import edge_shapes
 from ckdsl.cli import main
-from ckdsl.cli.bench_gemm import edge_shapes
 from ckdsl.library.plans import PlannedCall
 from support import AMD, needs_hopper
 

@@ -1,0 +1,139 @@
+"""ckdsl tune"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+import numpy as np
+
+import ckdsl
+from ckdsl.bench.gemm_sweep import DTYPE_NAMES, element_type
+from ckdsl.cli import inputs, options
+from ckdsl.cli.bench import literal_options
+from ckdsl.cli.run import _as_example, _complete
+from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.runtime import devices, staging, winners
+from ckdsl.runtime.arrays import describe
+from ckdsl.runtime.driver import Driver
+from ckdsl.tuning import examples
+from ckdsl.tuning.building import local_pool
+from ckdsl.tuning.search import Candidate
+from ckdsl.tuning.tuner import DEFAULT_LIMIT, REFERENCES, show_cost, tune
+
+Example = tuple[Any, list[Any], dict[str, Any]]
+
+
+def _list_winners(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        found = winners.read(winners.path())
+        click.echo(f"{winners.path()} holds {len(found)} tuned calls")
+        for winner in found.values():
+            click.echo("\n  ".join([f"{winner}: {winner.gain:.2f}", *winner.choices()]))
+        context.exit()
+
+
+@click.command("tune")
+@options.kernel_options
+@click.option("--arch", metavar="ARCH", help="The target. By default the machine's GPU.")
+@click.option("--device", type=click.Choice(devices.DEVICES), help="Insist on a GPU, or on the emulator.")
+@click.option("--shape", "shapes", metavar="B=2,H=8,...", multiple=True, help="Sizes for the random inputs.")
+@click.option("--input", "given", metavar="NAME=FILE.npy|NUMBER", multiple=True, help="One argument of a kernel.")
+@click.option("--dtype", type=click.Choice(DTYPE_NAMES), help="Of a library function's arrays. By default bf16.")
+@click.option("-o", "--option", "extras", metavar="NAME=VALUE", multiple=True, help="A library function's option.")
+@click.option("--space", "choices", metavar="NAME=A,B,...", multiple=True, help="Try every mixture of these values.")
+@click.option("--limit", type=click.IntRange(1), default=DEFAULT_LIMIT, show_default=True, help="Candidates to build.")
+@click.option(
+    "--reference", type=click.Choice(REFERENCES), default=REFERENCES[0], show_default=True, help="To check against."
+)
+@click.option("-j", "--jobs", type=click.IntRange(1), help="Processes that build. By default one for each core.")
+@click.option("--no-save", is_flag=True, help="Print the winner, and leave later calls as they are.")
+@click.option(
+    "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_winners, help="Show the saved winners."
+)
+def command(
+    file: str,
+    arch: str | None,
+    device: str | None,
+    shapes: tuple[str, ...],
+    dtype: str | None,
+    extras: tuple[str, ...],
+    choices: tuple[str, ...],
+    limit: int,
+    reference: str,
+    jobs: int | None,
+    no_save: bool,
+    **for_a_kernel: Any,
+) -> None:
+    """Find the best schedule for a kernel of FILE, and keep it for later calls.
+
+    FILE may also name a function of the library: attention, attention_varlen, the backward of either,
+    attention_paged or gemm.
+    """
+    device = devices.requested_device(device)
+    arch = devices.choose_arch(arch, device)
+    where = devices.choose_device(arch, device)
+    space = {name: options.split_list([values]) for name, values in options.pairs(choices, "--space").items()}
+    if file in examples.FUNCTIONS:
+        if any(for_a_kernel.values()):
+            raise ArgumentError(f"{file} takes --shape, --dtype and -o; the other options are for a kernel's file")
+        function, arguments, keywords = _of_library(file, arch, device, where, shapes, dtype, extras)
+    elif not os.path.exists(file) and (hint := did_you_mean(file, examples.FUNCTIONS)):
+        raise ArgumentError(f"there is no file or library function '{file}'{hint}")
+    elif dtype or extras:
+        raise ArgumentError("--dtype and -o are for the library's functions; a kernel takes -D and --input")
+    else:
+        function, arguments, keywords = _of_file(file, arch, device, shapes, **for_a_kernel)
+
+    def show(candidate: Candidate) -> None:
+        outcome = candidate.status if candidate.cost is None else show_cost(candidate.cost, isinstance(where, Driver))
+        reason = candidate.reason and f"  ({candidate.reason.splitlines()[0]})"
+        click.echo(f"{outcome:>18}  {candidate.kernel}: {candidate.schedule}{reason}", err=True)
+
+    with local_pool(jobs) as pool:
+        settings: dict[str, Any] = {"space": space, "limit": limit, "reference": reference, "save": not no_save}
+        click.echo(tune(function, arguments, keywords, executor=pool, progress=show, **settings))
+
+
+def _of_library(
+    name: str,
+    arch: str,
+    device: str,
+    where: devices.Device,
+    shapes: tuple[str, ...],
+    dtype: str | None,
+    extras: tuple[str, ...],
+) -> Example:
+    keywords = literal_options(extras, "-o") | {"arch": arch, "device": device}
+    sizes = literal_options(options.split_list(shapes), "--shape")
+    arrays: list[Any] = examples.arguments_for(name, sizes, element_type(dtype or "bf16", arch), keywords)
+    if isinstance(where, Driver):  # a plan counts the multiprocessors of the GPU that holds its arrays
+        arrays = [staging.upload(where, describe(array), 0) for array in arrays]
+    return getattr(ckdsl, name), arrays, keywords
+
+
+def _of_file(
+    file: str,
+    arch: str,
+    device: str,
+    shapes: tuple[str, ...],
+    kernel: str | None,
+    schedule: str | None,
+    defines: tuple[str, ...],
+    optional: tuple[str, ...],
+    given: tuple[str, ...],
+) -> Example:
+    module = options.open_module(file)
+    name, *others = options.select_kernels(module, kernel, schedule)
+    if others:
+        raise ArgumentError(f"{file} has the kernels {', '.join([name, *others])}; choose one with --kernel")
+    texts = options.pairs(options.split_list(shapes), "--shape") | options.pairs(given, "--input")
+    values = {key: options.parse_value(text, module) for key, text in texts.items()}
+    constants = {key: values.pop(key) for key in options.constant_names(module, name) if key in values}
+    constants |= options.parse_constants(defines, module)
+    values = {key: inputs.read_array(value) if isinstance(value, str) else value for key, value in values.items()}
+    place = {"arch": arch, "device": device, "schedule": schedule}
+    samples = {key: _as_example(value) for key, value in values.items()}
+    chosen = module[name].specialize(**place, present=options.split_list(optional), **constants | samples)
+    return module[name], [], place | constants | _complete(chosen.function, values, np.random.default_rng(0))

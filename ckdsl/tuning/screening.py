@@ -1,0 +1,39 @@
+"""Weighs a candidate by the passes alone, before the vendor's compiler is paid for it."""
+
+from __future__ import annotations
+
+import pickle
+from typing import NamedTuple
+
+from ckdsl import compiler
+from ckdsl.ir.printer import to_text
+from ckdsl.ir.types import cdiv
+from ckdsl.layout.pressure import peak_registers
+from ckdsl.runtime.cache import digest
+from ckdsl.targets import TARGETS, Target
+
+_SIMDS = 4  # in a multiprocessor; each has 512 registers for each lane, to divide among its waves
+
+
+class Screening(NamedTuple):
+    program: str  # equal for schedules that come to the same thing
+    waves: int  # without a producer's
+    registers: int  # for tiles alone, so a lower bound
+    most_registers: int
+
+
+def screen(task: bytes) -> Screening:
+    """Takes a packed kernel. Raises `CompileError` if the target cannot follow the schedule, or hold its buffers."""
+    function, schedule, arch, variant = pickle.loads(task)
+    lowered = compiler.lower(function, schedule, arch, variant)
+    choices = [f"{name}={value}" for name, value in vars(lowered).items() if isinstance(value, int)]
+    lowered.notes = []
+    return Screening(
+        digest(to_text(lowered), *choices), lowered.waves, peak_registers(lowered), _most(TARGETS[arch], lowered.waves)
+    )
+
+
+def _most(target: Target, waves: int) -> int:
+    if target.vendor == "amd" and target.lanes == 32:
+        return 256
+    return min(512 // cdiv(waves, _SIMDS), 255 if target.vendor == "nvidia" else 512)

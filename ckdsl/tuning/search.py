@@ -1,0 +1,190 @@
+"""The search: from the untuned plan, it takes the best of the neighbours until none is better."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ckdsl.errors import ArgumentError, CompileError, Error
+from ckdsl.frontend.schedules import DEFAULT
+from ckdsl.ir.signature import Signature
+from ckdsl.library.plans import Plan
+from ckdsl.tuning.building import build_all, packed
+from ckdsl.tuning.rig import Rig, Run
+from ckdsl.tuning.screening import screen
+from ckdsl.tuning.space import Point, Space
+
+MARGIN = 0.02  # a smaller gain may be noise
+LEAST_SHARE = 0.1  # of a call's cost, for a launch to be worth tuning
+
+Status = Literal["measured", "pruned", "failed", "wrong"]
+
+
+@dataclass
+class Candidate:
+    kernel: str  # or the library function, for one of its options
+    schedule: str  # or that option
+    status: Status = "measured"
+    cost: float | None = None  # of the whole call
+    reason: str = ""
+
+    def reject(self, status: Status, cause: Exception | str) -> None:
+        self.status = status
+        self.reason = cause.message if isinstance(cause, Error) else cause if isinstance(cause, str) else repr(cause)
+
+
+@dataclass
+class Search:
+    rig: Rig
+    executor: Executor
+    limit: int  # of candidates that are built
+    progress: Callable[[Candidate], None]
+    best: Run
+    options: dict[str, int] = field(default_factory=dict)
+    schedules: dict[str, str] = field(default_factory=dict)
+    candidates: list[Candidate] = field(default_factory=list)
+    fits_other_shapes: bool = True
+    _waves: dict[str, int] = field(default_factory=dict)  # by schedule
+
+    def tune_splits(self) -> None:
+        """Counts cannot see idle multiprocessors, so this needs a clock."""
+        subject = self.rig.subject
+        if subject.splits is None or self.rig.stopwatch is None:
+            return
+        option, buffer = subject.splits
+        tried = set()
+        while self.limit > 0:
+            splits = max(self.best.plan.buffers[buffer].shape[0], 1) if buffer in self.best.plan.buffers else 1
+            tried.add(splits)
+            batch, counts = [], []
+            for count in sorted({splits // 2, splits * 3 // 4, splits * 3 // 2, splits * 2} - tried - {0}):
+                tried.add(count)
+                try:
+                    batch.append((Candidate(subject.name, f"{option}={count}"), subject.plan(**{option: count})))
+                    counts.append(count)
+                except ArgumentError:
+                    continue  # more than the function allows, or than its workspace holds
+            if (winner := self._contest(batch[: self.limit])) is None:
+                return
+            self.options = {option: counts[winner]}
+
+    def tune_launches(self, choices: Mapping[str, Collection[object]] | None) -> None:
+        shares = self.rig.shares(self.best)
+        order = sorted(range(len(shares)), key=lambda index: -shares[index])
+        indices = [index for index in order if shares[index] >= LEAST_SHARE]
+        if choices:
+            fitting = launches_with(self.rig, self.best.plan, choices, self.limit)
+            indices = [next(index for index in order if index in fitting)]
+        for done, index in enumerate(indices):
+            kept = self.limit - self.limit // (len(indices) - done)  # for the launches after this one
+            self.limit -= kept
+            self._tune_launch(index, choices)
+            self.limit += kept
+
+    def _tune_launch(self, index: int, choices: Mapping[str, Collection[object]] | None) -> None:
+        subject, step, untuned = self.rig.subject, self.best.plan.steps[index], self.best.launches[index][0]
+        space = Space(subject.module(step), untuned, self.rig.stopwatch is not None)
+        point = Point(step.schedule or DEFAULT)
+        first = self.executor.submit(screen, packed(untuned)).result()
+        if choices:
+            points = space.product(point.base, choices, self.limit)
+        else:
+            others = [] if step.schedule else subject.template(step).schedules
+            points = [*map(Point, others), *space.neighbours(point, untuned, first.waves)]
+        texts, programs = {space.text(point)}, {first.program}
+        while self.limit > 0:
+            fresh = {text: each for each in points if (text := space.text(each)) not in texts}
+            texts |= fresh.keys()
+            batch = self._screened(index, list(fresh), untuned.function.signature, programs)
+            if (winner := self._contest(batch)) is None:
+                return
+            text, kernel = batch[winner][0].schedule, self.best.launches[index][0]
+            self.schedules[subject.step_key(step)] = text
+            if _conditions(kernel.function.signature) != _conditions(untuned.function.signature):
+                self.fits_other_shapes = False
+            points = [] if choices else list(space.neighbours(fresh[text], kernel, self._waves[text]))
+
+    def _screened(
+        self, index: int, texts: Sequence[str], signature: Signature, programs: set[str]
+    ) -> list[tuple[Candidate, Plan]]:
+        """The schedules for one launch that fit the target, and differ from all before them."""
+        steps, pending, batch = self.best.plan.steps, [], list[tuple[Candidate, Plan]]()
+        for text in texts:
+            step = replace(steps[index], schedule=text)
+            candidate, plan = (
+                Candidate(step.kernel, text),
+                replace(self.best.plan, steps=(*steps[:index], step, *steps[index + 1 :])),
+            )
+            try:
+                kernel = self.rig.kernels(plan)[index]
+                if kernel.function.signature.tensors != signature.tensors:
+                    raise CompileError("it changes the kernel's tensors")
+                pending.append((candidate, plan, self.executor.submit(screen, packed(kernel))))
+            except Error as error:
+                candidate.reject("pruned", error)
+                self._record(candidate)
+        for candidate, plan, future in pending:
+            if len(batch) >= self.limit:
+                future.cancel()
+                continue
+            try:
+                program, self._waves[candidate.schedule], registers, most = future.result()
+                if registers > most:
+                    raise CompileError(f"its tiles take {registers} registers, and a lane has {most}")
+            except Exception as error:
+                candidate.reject("pruned" if isinstance(error, CompileError) else "failed", error)
+                self._record(candidate)
+                continue
+            if program not in programs:
+                programs.add(program)
+                batch.append((candidate, plan))
+        return batch
+
+    def _contest(self, batch: Sequence[tuple[Candidate, Plan]]) -> int | None:
+        """Builds, checks and measures the plans. Gives the place of the one that beat the best so far, if any did."""
+        self.limit -= len(batch)
+        kernels = [self.rig.kernels(plan) for _, plan in batch]
+        errors = iter(build_all([kernel for each in kernels for kernel in each], self.executor))
+        runs = {}
+        for place, (candidate, plan) in enumerate(batch):
+            if failures := [error for _ in kernels[place] if (error := next(errors))]:
+                candidate.reject("failed", failures[0])
+                continue
+            try:
+                runs[place] = self.rig.checked(plan)
+            except Error as error:
+                candidate.reject("pruned" if isinstance(error, ArgumentError) else "wrong", error)
+        to_beat, *costs = self.rig.costs([self.best, *runs.values()])
+        for place, cost in zip(runs, costs, strict=True):
+            batch[place][0].cost = cost
+        for candidate, _ in batch:
+            self._record(candidate)
+        if not costs or min(costs) > (1 - MARGIN) * to_beat:
+            return None
+        winner = list(runs)[costs.index(min(costs))]
+        self.best = runs[winner]
+        return winner
+
+    def _record(self, candidate: Candidate) -> None:
+        self.candidates.append(candidate)
+        self.progress(candidate)
+
+
+def launches_with(rig: Rig, plan: Plan, choices: Mapping[str, Collection[object]], limit: int) -> list[int]:
+    """The places of the launches that have all these knobs. If none has, the error is that of the first."""
+    fitting, errors = [], []
+    for index, (step, kernel) in enumerate(zip(plan.steps, rig.kernels(plan), strict=True)):
+        try:
+            Space(rig.subject.module(step), kernel, True).product(DEFAULT, choices, limit)
+            fitting.append(index)
+        except ArgumentError as error:
+            errors.append(error)
+    if not fitting:
+        raise errors[0]
+    return fitting
+
+
+def _conditions(signature: Signature) -> list[object]:
+    return [requirement.condition for requirement in signature.requirements]

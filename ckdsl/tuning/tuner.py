@@ -1,0 +1,108 @@
+"""ckdsl.tune"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from os import cpu_count
+from pathlib import Path
+from typing import Any
+
+from ckdsl.errors import ArgumentError, KernelError
+from ckdsl.library.planner import integer, one_of
+from ckdsl.runtime import winners
+from ckdsl.tuning.building import build_all
+from ckdsl.tuning.rig import Rig
+from ckdsl.tuning.search import MARGIN, Candidate, Search, launches_with
+from ckdsl.tuning.subjects import subject_of
+
+REFERENCES = ("interpreter", "untuned")
+DEFAULT_LIMIT = 64
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What a search found. Costs are seconds if `is_timed`, and otherwise the emulator's counts."""
+
+    winner: winners.Winner
+    untuned_cost: float
+    cost: float
+    candidates: Sequence[Candidate]
+    path: Path | None  # where the winner was saved
+
+    def __str__(self) -> str:
+        winner, lines = self.winner, self.winner.choices()
+        costs = f"{show_cost(self.cost, winner.is_timed)} against {show_cost(self.untuned_cost, winner.is_timed)}"
+        verdict = f"{costs} untuned, a ratio of {winner.gain:.2f}" if lines else "nothing beat the untuned schedule"
+        place = f"saved in {self.path}" if self.path else "not saved"
+        return "\n  ".join([str(winner), verdict, *lines, place])
+
+
+def show_cost(cost: float, is_timed: bool) -> str:
+    return f"{cost * 1e6:.1f} us" if is_timed else f"{cost:,.0f} counts"
+
+
+def tune(
+    function: Any,
+    arguments: Sequence[Any] = (),
+    keywords: Mapping[str, Any] | None = None,
+    *,
+    space: Mapping[str, Collection[object]] | None = None,
+    limit: int = DEFAULT_LIMIT,
+    executor: Executor | None = None,
+    reference: str = "interpreter",
+    save: bool = True,
+    progress: Callable[[Candidate], None] = lambda _: None,
+) -> Tuning:
+    """Finds the best schedule for `function(*arguments, **keywords)`, which later calls like it then use.
+
+    `function` is a kernel or a library function. The arrays are left as they are. docs/tuning.md has the options.
+    """
+    if not isinstance(arguments, tuple | list):
+        raise ArgumentError("the call's arguments go in a tuple, as in tune(kernel, (a, b), {'arch': 'gfx942'})")
+    for name, values in (space or {}).items():
+        if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
+            raise ArgumentError(f"space['{name}'] must list some values, not {values!r:.60}")
+    limit, interprets = integer("limit", limit, 1), one_of("reference", reference, REFERENCES) == "interpreter"
+    if save:
+        winners.read(winners.path())  # so that a file which cannot be added to is refused before the work
+    subject = subject_of(function, tuple(arguments), keywords or {})
+    plan = subject.plan()
+    if plan.arch == "cpu":
+        raise ArgumentError("the interpreter has nothing to tune; with no GPU, name an AMD target such as gfx942")
+    rig = Rig(subject, plan)
+    if space:
+        launches_with(rig, plan, space, limit)  # to refuse a mistake before any work
+
+    with contextlib.nullcontext(executor) if executor else ThreadPoolExecutor(cpu_count()) as pool:
+        for error in filter(None, build_all(rig.kernels(plan), pool)):
+            raise error
+        rig.set_reference(plan, interprets)
+        try:
+            untuned = rig.checked(plan)
+        except KernelError as error:
+            error.notes.append("this is the untuned schedule's result, so no other was tried")
+            raise
+        search = Search(rig, pool, limit, progress, untuned)
+        if not space:
+            search.tune_splits()
+        search.tune_launches(space)
+
+    # The best of many noisy figures flatters itself, so the winner is measured once more.
+    before, after = rig.costs([untuned, search.best])
+    has_won = search.best is not untuned and after <= (1 - MARGIN / 2) * before
+    winner = winners.Winner(
+        call=str(subject),
+        arch=plan.arch,
+        device=rig.runner,
+        is_timed=rig.stopwatch is not None,
+        gain=round(before / after, 3) if has_won else 1.0,
+        schedules=search.schedules if has_won else {},
+        options=search.options if has_won else {},
+        shapes=None if search.fits_other_shapes else winners.exact_shapes(subject.inputs),
+    )
+    is_saved = save and winners.store(subject.key, winner)
+    function.forget_calls()
+    return Tuning(winner, before, after if has_won else before, search.candidates, winners.path() if is_saved else None)

@@ -1,0 +1,186 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import ckdsl
+from ckdsl.cli import main
+from ckdsl.frontend import amendments
+from ckdsl.frontend.schedules import SETTINGS
+from ckdsl.runtime import winners
+from ckdsl.tuning.building import packed
+from ckdsl.tuning.rig import Rig
+from ckdsl.tuning.screening import screen
+from ckdsl.tuning.space import Point, Space
+from ckdsl.tuning.subjects import subject_of
+from support import BF16, F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, wide
+
+# With BM = 2048 it does less work, and is wrong in one element.
+SOURCE = """
+fn by_place(i, *, gains: f32[N]):
+    return gains[i]
+
+kernel grow[GAIN = None, tune BM = 256](inout x: f32[N], step: f32 = 1.0) -> (y: f32[N]):
+    require N % BM == 0
+    grid i in range(0, N, BM)
+    t = x[i:i + BM] + step * GAIN(i + arange(BM))
+    x[i:i + BM] = t
+    y[i:i + BM] = where((BM == 2048) & (i + arange(BM) == 5), 1.002 * t, t)
+
+kernel matmul[tune BM = 64, tune BN = 64, tune BK = 32](a: f16[M, K], b: f16[N, K]) -> (c: f16[M, N]):
+    grid j in range(0, N, BN), i in range(0, M, BM)
+    acc = zeros([BM, BN], f32)
+    for k in range(0, K, BK):
+        at, bt = a[i:i + BM, k:k + BK], b[j:j + BN, k:k + BK]
+        acc += dot(at, bt.T)
+    c[i:i + BM, j:j + BN] = f16(acc)
+"""
+EMULATED = {"arch": "gfx942", "device": "emulator"}
+
+
+def statuses(tuning):
+    return {x.schedule.partition("; ")[2]: x.status for x in tuning.candidates}
+
+
+@pytest.mark.parametrize("place", [EMULATED, pytest.param({"arch": "sm_90"}, marks=needs_hopper)], ids=str)
+def test_a_users_kernel(place, monkeypatch):
+    if place is not EMULATED:  # a kernel this small takes the same time under any schedule
+        monkeypatch.setattr(
+            Rig, "costs", lambda _, runs: [2 - len(run.launches[0][0].schedule.constants) for run in runs]
+        )
+    module, (x, gains) = ckdsl.loads(SOURCE), normal(0, F32, 4096, 4096)
+    x[5] = 3.0
+    grow, before = module["grow"], x.copy()
+    keywords = {"GAIN": module["by_place"].bind(gains=gains), "step": 0.5, **place}
+    grow(x.copy(), **keywords)
+    found = ckdsl.tune(grow, (x,), keywords, space={"BM": [256, 1024, 2048]})
+    assert statuses(found) == {"BM = 1024": "measured", "BM = 2048": "wrong"}
+    assert "'y': 1 of 4096 elements differ" in found.candidates[-1].reason and (x == before).all()
+    assert found.cost < found.untuned_cost and ("not times" in str(found)) == (place is EMULATED)
+
+    assert grow.specialize(x, **keywords).schedule.constants["BM"].value == 1024
+    assert_close(grow(x, **keywords), wide(before) + 0.5 * wide(gains))
+    # Its requirement would refuse the winner here.
+    keywords["GAIN"] = module["by_place"].bind(gains=gains[:3840])
+    assert not grow.specialize(x[:3840], **keywords).schedule.constants
+
+
+def test_a_library_function():
+    a, b = normal(0, F16, (256, 64), (64, 64))
+    ckdsl.gemm(a, b, **EMULATED)
+    found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, space={"BM": [128, 4096], "waves": [4]})
+    assert statuses(found) == {"BM = 128; waves 4": "measured", "BM = 4096; waves 4": "pruned"}
+    assert ckdsl.gemm.plan(a, b, **EMULATED).plan.steps[0].schedule == "small; BM = 128; waves 4"
+    assert_close(ckdsl.gemm(a, b, **EMULATED), wide(a) @ wide(b))
+
+
+def test_a_candidate_that_writes_nothing_cannot_pass_on_an_earlier_result():
+    lazy = ckdsl.loads("""
+kernel lazy[tune SKIP = false](x: f32[64], inout y: f32[64]):
+    if not SKIP:
+        y[:] = x[:]
+""")["lazy"]
+    x = normal(0, F32, 64)
+    subject = subject_of(lazy, (x, x.copy()), {"arch": "cpu"})
+    rig = Rig(subject, plan := subject.plan())
+    rig.set_reference(plan, interprets=True)
+    rig.checked(plan)
+    with pytest.raises(ckdsl.KernelError, match="64 of 64 elements are NaN"):
+        rig.checked(subject.plan(steps=(replace(plan.steps[0], schedule="SKIP = true"),)))
+
+
+def test_screening_needs_no_compiler():
+    def screened(text):
+        return screen(packed(ckdsl.loads(SOURCE)["matmul"].specialize(arch="gfx942", schedule=text)))
+
+    usual, huge = screened("waves 4"), screened("BM = 256; BN = 256; waves 1")
+    assert usual.registers < usual.most_registers == 512 < huge.registers
+    assert screened("waves 4; BK = 32").program == usual.program != screened("waves 2").program
+    with pytest.raises(ckdsl.CompileError, match="shared memory"):
+        screened("BK = 128; at, bt in shared, stages 4")
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx950"])
+def test_every_neighbour_is_a_schedule_of_the_language(arch):
+    q = np.zeros((1, 2, 256, 64), F16)
+    subject = subject_of(ckdsl.attention, (q, q, q), {"arch": arch})
+    (step,), (kernel,) = subject.plan().steps, ckdsl.attention.plan(q, q, q, arch=arch).kernels()
+    space = Space(subject.module(step), kernel, is_timed=True)
+    texts = {space.text(point) for point in space.neighbours(Point("default"), kernel, waves=4)}
+    assert "default; attend.kt in shared, async, stages 3; attend.vt in shared, async, stages 3" in texts
+    assert {"default; HOP = true", "default; waves 8"} <= texts and all(map(space.has, SETTINGS))
+    for text in texts:
+        amendments.resolve(subject.module(step), step.kernel, text, arch, kernel.constants)
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (print, {}, "takes a kernel"),
+        (ckdsl.gemm, {"keywords": {"arch": "cpu"}}, "nothing to tune"),
+        (ckdsl.gemm, {"space": {"BN": 64}}, "must list some values"),
+        (ckdsl.gemm, {"space": {"wave": [1]}}, "did you mean 'waves'"),
+        (ckdsl.gemm, {"space": {"BM": range(10**6), "BN": range(10**6)}}, "over the limit of 64"),
+        (ckdsl.gemm, {"reference": "none"}, "there is no reference"),
+        (ckdsl.gemm, {"limit": 0}, "'limit' must be"),
+    ],
+)
+def test_mistakes(function, options, message, tuning_file):
+    with pytest.raises(ckdsl.ArgumentError, match=message):
+        ckdsl.tune(function, normal(0, F16, (256, 64), (64, 64)), **{"keywords": EMULATED, **options})
+    assert not tuning_file.exists()
+
+
+def command(*words):
+    return CliRunner().invoke(main, ["tune", *map(str, words)])
+
+
+def test_the_command():
+    words = [ROOT / "examples/softmax.ckd", "--arch=gfx942", "--device=emulator", "--limit=1", "-j1"]
+    result = command(*words)
+    assert result.exit_code == 0, result.output
+    assert "counts  softmax: default; " in result.stderr and "ranked by counts, not times" in result.stdout
+    assert "holds 1 tuned calls\nsoftmax(" in command("--list").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("atention", "did you mean 'attention'"),
+        ("gemm --shape L=3", "gemm has no size 'L'"),
+        ("gemm --shape M=-3", "positive integer"),
+        ("gemm -D T=f16", "are for a kernel's file"),
+        ("attention -o maks=causal", "did you mean 'mask'"),
+    ],
+)
+def test_mistaken_commands(words, message):
+    result = command(*words.split(), "--arch=gfx942", "--device=emulator")
+    assert result.exit_code == 1 and message in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", ["attention_backward", "attention_paged", "attention_varlen_backward"])
+def test_the_librarys_examples_in_the_emulator(function):
+    result = command(function, "--shape=S=80,D=32", "-o", "mask=b", "--arch=gfx950", "--limit=2", "-j1")
+    assert result.exit_code == 0 and " counts  " in result.stderr and "wrong" not in result.stderr, result.output
+
+
+@needs_hopper
+def test_a_search_on_a_gpu_mends_a_poor_tile():
+    matmul, (a, b) = ckdsl.loads(SOURCE)["matmul"], normal(0, F16, (2048, 1024), (2048, 1024))
+    found = ckdsl.tune(matmul, (a, b), {"arch": "sm_90"}, limit=8, reference="untuned")
+    assert found.winner.is_timed and found.winner.gain > 1.1 and "wrong" not in statuses(found).values()
+    assert_close(matmul(a, b), wide(a) @ wide(b).T)
+
+
+@needs_hopper
+def test_splits_are_tuned_for_arrays_on_the_gpu():
+    import torch
+
+    q, k, v = normal(0, BF16, (1, 8, 1, 128), (1, 2, 8192, 128), (1, 2, 8192, 128))
+    tensors = [torch.from_numpy(x.astype(F32)).cuda().bfloat16() for x in (q, k, v)]
+    found = ckdsl.tune(ckdsl.attention, tensors, limit=6)
+    assert any(x.schedule.startswith("num_splits=") and x.status == "measured" for x in found.candidates)
+    assert list(winners.current().values()) == [found.winner]
+    assert_close(ckdsl.attention(*tensors).float().cpu().numpy(), reference_attention(q, k, v), BF16)
