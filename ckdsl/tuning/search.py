@@ -85,7 +85,7 @@ class Search:
 
     def _tune_launch(self, index: int, choices: Mapping[str, Collection[object]] | None) -> None:
         subject, step, untuned = self.rig.subject, self.best.plan.steps[index], self.best.launches[index][0]
-        space = Space(subject.module(step), untuned, self.rig.stopwatch is not None)
+        space = Space(untuned, self.rig.stopwatch is not None)
         point = Point(step.schedule or DEFAULT)
         first = self.executor.submit(screen, packed(untuned)).result()
         if choices:
@@ -175,9 +175,9 @@ class Search:
 def launches_with(rig: Rig, plan: Plan, choices: Mapping[str, Collection[object]], limit: int) -> list[int]:
     """The places of the launches that have all these knobs. If none has, the error is that of the first."""
     fitting, errors = [], []
-    for index, (step, kernel) in enumerate(zip(plan.steps, rig.kernels(plan), strict=True)):
+    for index, kernel in enumerate(rig.kernels(plan)):
         try:
-            Space(rig.subject.module(step), kernel, True).product(DEFAULT, choices, limit)
+            Space(kernel, True).product(DEFAULT, choices, limit)
             fitting.append(index)
         except ArgumentError as error:
             errors.append(error)

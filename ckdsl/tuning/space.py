@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ckdsl.errors import ArgumentError, did_you_mean
-from ckdsl.frontend import SourceModule
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.schedules import SETTINGS, reachable
 from ckdsl.ir.nodes import Function, Op, parents
@@ -54,9 +53,9 @@ class Point:
 
 
 class Space:
-    def __init__(self, module: SourceModule, kernel: Kernel, is_timed: bool) -> None:
+    def __init__(self, kernel: Kernel, is_timed: bool) -> None:
         """`kernel` is the untuned one. The constants that its caller gave stay as they are."""
-        self._definition, self._closure = module.kernel(kernel.name)
+        self._definition, self._closure = kernel.module.kernel(kernel.name)
         self.constants = [x.name for x in self._definition.constants if x.tune and x.name not in kernel.constants]
         owners = [definition.name for definition in reachable(self._closure, kernel.constants)]
         self._streamed = _streamed(kernel, owners)

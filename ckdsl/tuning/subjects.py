@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from ckdsl.errors import ArgumentError
-from ckdsl.frontend import SourceModule
 from ckdsl.frontend.amendments import is_amended
 from ckdsl.frontend.schedules import DEFAULT
 from ckdsl.ir.types import FROM_NUMPY, Type
@@ -19,7 +18,6 @@ from ckdsl.library.sources import library_file
 from ckdsl.runtime import devices, winners
 from ckdsl.runtime.arrays import Array
 from ckdsl.runtime.binding import Binder
-from ckdsl.runtime.calls import Declaration
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.module import KernelTemplate
 
@@ -41,7 +39,6 @@ class Subject:
     stream: int
     plan: Callable[..., Plan]  # untuned, given more options
     template: Callable[[Step], KernelTemplate]
-    module: Callable[[Step], SourceModule]
     step_key: Callable[[Step], str]
     splits: tuple[str, str] | None = None
 
@@ -79,15 +76,13 @@ def _of_library(function: Planned[Any], arguments: tuple[Any, ...], keywords: Ma
         stream=call.stream,
         plan=lambda **options: plan(*arguments, **{**keywords, **options}).plan,
         template=lambda step: library_file(step.file)[step.kernel],
-        module=lambda step: library_file(step.file).source,
         step_key=tuned.step_key,
         splits=splits if splits and keywords.get(splits[0]) is None else None,
     )
 
 
 def _of_kernel(template: KernelTemplate, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Subject:
-    module, name = template.source, template.name
-    declaration = Declaration(module.kernel(name)[0])
+    module, name, declaration = template.module, template.name, template.declaration
     call = declaration.sort(arguments, keywords, {})
     if is_amended(schedule := call.options.get("schedule")):
         raise ArgumentError("tune starts from a schedule's name; put the lines in a schedule of the file")
@@ -106,6 +101,5 @@ def _of_kernel(template: KernelTemplate, arguments: tuple[Any, ...], keywords: M
         stream=call.stream,
         plan=partial(replace, plan),
         template=lambda _: template,
-        module=lambda _: module,
         step_key=lambda _: key,
     )

@@ -104,14 +104,13 @@ def test_screening_needs_no_compiler():
 @pytest.mark.parametrize("arch", ["sm_90", "gfx950"])
 def test_every_neighbour_is_a_schedule_of_the_language(arch):
     q = np.zeros((1, 2, 256, 64), F16)
-    subject = subject_of(ckdsl.attention, (q, q, q), {"arch": arch})
-    (step,), (kernel,) = subject.plan().steps, ckdsl.attention.plan(q, q, q, arch=arch).kernels()
-    space = Space(subject.module(step), kernel, is_timed=True)
+    (kernel,) = ckdsl.attention.plan(q, q, q, arch=arch).kernels()
+    space = Space(kernel, is_timed=True)
     texts = {space.text(point) for point in space.neighbours(Point("default"), kernel, waves=4)}
     assert "default; attend.kt in shared, async, stages 3; attend.vt in shared, async, stages 3" in texts
     assert {"default; HOP = true", "default; waves 8"} <= texts and all(map(space.has, SETTINGS))
     for text in texts:
-        amendments.resolve(subject.module(step), step.kernel, text, arch, kernel.constants)
+        amendments.resolve(kernel.module, kernel.name, text, arch, kernel.constants)
 
 
 @pytest.mark.parametrize(
