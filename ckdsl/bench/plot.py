@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 
 from ckdsl.bench.results import Result, scores
 
+_MARKS = [("a case", "o", 24, "#4c78a880"), ("geometric mean", "D", 50, "#1b3a5c"), ("target", "|", 320, "#d1495b")]
+
 
 def save(results: Sequence[Result], title: str, path: Path) -> None:
     """A row for each goal: a dot for each case, a diamond at their geometric mean, and a bar at the target."""
@@ -18,13 +20,8 @@ def save(results: Sequence[Result], title: str, path: Path) -> None:
     names = []
     for y, score in enumerate(rows):
         members = [result for result in results if score.goal in result.goals and result.ratio(score.label)]
-        ratios = [result.ratio(score.label) for result in members]
-        marks = [
-            (ratios, "o", 24, "#4c78a880"),
-            ([score.mean], "D", 50, "#1b3a5c"),
-            ([score.goal.mean], "|", 320, "#d1495b"),
-        ]
-        for (xs, marker, size, colour), label in zip(marks, ["a case", "geometric mean", "target"], strict=True):
+        ratios: list[float | None] = [result.ratio(score.label) for result in members]
+        for xs, (label, marker, size, colour) in zip([ratios, [score.mean], [score.goal.mean]], _MARKS, strict=True):
             axes.scatter(xs, [y] * len(xs), size, colour, marker=marker, label=None if y else label)
         tag = f" [{score.label}]" if len(members[0].ours) > 1 else ""
         names.append(f"{score.goal.name} / {members[0].rival_name}{tag}: {score.mean:.2f}")

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ckdsl.cli import bench_gemm, verbose
 from ckdsl.cli.options import pairs, split_list
 from ckdsl.errors import ArgumentError, DeviceError, ToolchainError
-from ckdsl.runtime import devices
+from ckdsl.runtime import devices, winners
 
 SECONDS_FOR_A_CASE = 0.2
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -48,6 +49,8 @@ def command(context: click.Context, /, arch: str | None, **options: Any) -> None
     """Check the library's results on a GPU, and time it beside its rivals."""
     if context.invoked_subcommand is None:
         _against_rivals(arch, **options)
+    elif any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in context.params):
+        raise ArgumentError(f"put the options after '{context.invoked_subcommand}'; those before it are for the suites")
 
 
 def _against_rivals(
@@ -135,6 +138,8 @@ def _machine(arch: str | None) -> tuple[str, dict[str, str]]:
         raise DeviceError("the suites need a GPU, and a build of torch that can use it")
     torch.cuda.set_device(gpu.ordinal)
     machine = {"device": devices.describe_device(gpu, arch), "torch": str(torch.__version__)}
+    if winners.current():
+        machine["tuned by"] = str(winners.path())
     return f"cuda:{gpu.ordinal}", machine | {
         "MIOpen" if torch.version.hip else "cuDNN": str(torch.backends.cudnn.version())
     }

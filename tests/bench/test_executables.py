@@ -44,9 +44,21 @@ def test_flags(init, capsys, tmp_path):
     for _ in range(2):
         assert interpreted(*flags, layout="crr") == 0
         assert json.loads(capsys.readouterr().out)["problem"] == {
-            "split_k": 2, "m": 20, "n": 3, "k": 70, "stride_a": 32, "stride_b": 3, "stride_c": 3,
-            "dtype_a": "fp8", "dtype_b": "fp8", "dtype_acc": "fp32", "dtype_c": "fp16",
-            "layout_a": "ColumnMajor", "layout_b": "RowMajor", "layout_c": "RowMajor", "structured_sparsity": False,
+            "split_k": 2,
+            "m": 20,
+            "n": 3,
+            "k": 70,
+            "stride_a": 32,
+            "stride_b": 3,
+            "stride_c": 3,
+            "dtype_a": "fp8",
+            "dtype_b": "fp8",
+            "dtype_acc": "fp32",
+            "dtype_c": "fp16",
+            "layout_a": "ColumnMajor",
+            "layout_b": "RowMajor",
+            "layout_c": "RowMajor",
+            "structured_sparsity": False,
         }
     assert [row["k"] for row in csv.DictReader((tmp_path / "a.csv").read_text().splitlines())] == ["70", "70"]
 

@@ -1,13 +1,23 @@
 """The suites' own logic, on small cases in the interpreter."""
 
+import json
+import time
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
+from click.testing import CliRunner
 
 from ckdsl.bench.attention import Backward, Decode, Forward, Fp8Forward, Shape
+from ckdsl.bench.clock import Clock
 from ckdsl.bench.launches import CALLS, Launch
 from ckdsl.bench.products import Product
 from ckdsl.bench.runner import Runner
+from ckdsl.bench.suites import SUITES, select
 from ckdsl.bench.variants import KINDS, Variant
+from ckdsl.cli import main
+from support import needs_hopper
 
 SHAPE = Shape(2, 2, 150, 64, is_causal=True, is_bshd=True)
 SMALL = [
@@ -27,7 +37,7 @@ def run(case, has_rivals=True, **contenders):
     return Runner("cpu", contenders or {"default": {}}, has_rivals).run(case.name, case, None, 1, 0)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def on_the_cpu(monkeypatch):
     monkeypatch.setattr("ckdsl.runtime.devices.find_gpu", lambda *_: None)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
@@ -35,17 +45,108 @@ def on_the_cpu(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: f"{type(case).__name__}-{case.name}")
-def test_ours_and_the_rival_both_match_float64(case):
+def test_ours_and_the_rival_both_match_float64(case, on_the_cpu):
     result = run(case)
     for entry in (result.ours["default"], result.rival):
         assert entry.failure is None and 1e-4 < entry.error < 6e-2
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_the_calls_whose_host_time_is_measured(name):
+def test_the_calls_whose_host_time_is_measured(name, on_the_cpu):
     assert run(Launch(name), has_rivals=False).ours["default"].error < 1e-2
 
 
-def test_a_schedule_is_another_contender():
+def test_a_schedule_is_another_contender(on_the_cpu):
     result = run(Backward(SHAPE), False, short={"schedule": "BM = 32"}, wrong={"schedule": "BX = 32"})
     assert result.ours["short"].error < 1e-2 and "'dq_dk_dv' has no constant 'BX'" in result.ours["wrong"].failure
+
+
+class Spoiled(Forward):
+    """Runs the true call, and then `spoil` on its output."""
+
+    def trial(self, device):
+        trial = super().trial(device)
+
+        def call(spoil=lambda _: None, runs=True):
+            if runs:
+                trial.call()
+            spoil(trial.outputs[0])
+
+        return replace(trial, call=partial(call))
+
+
+def test_wrong_results_are_caught(on_the_cpu):
+    result = run(
+        Spoiled(SHAPE),
+        right={},
+        lazy={"runs": False},
+        scaled={"spoil": lambda o: o.mul_(1.02)},
+        last={"spoil": lambda o: o[-1, -1, -1, -1].add_(0.1)},
+    )
+    failures = [entry.failure for entry in result.ours.values()]
+    assert failures[0] is None and not result.is_right
+    for failure, cause in zip(failures[1:], ["were not written", "RMS error", "1 sampled elements"], strict=True):
+        assert cause in failure
+
+
+def test_selection():
+    assert len(select([], [])) == sum(map(len, SUITES.values()))
+    assert list(select(["gemm", "fp8"], ["fp8-4096", "bshd"])) == [
+        "gemm/fp8-4096x4096x4096",
+        "fp8/d128-s16001-causal-bshd",
+    ]
+
+
+def bench(*words):
+    return CliRunner().invoke(main, ["bench", *map(str, words)])
+
+
+def test_the_report(on_the_cpu, monkeypatch, tmp_path):
+    class StandIn:
+        """Ours takes 2 us, and the rival 1 us and then 16."""
+
+        def __init__(self, _):
+            self.rivals = iter([1e-6, 16e-6])
+
+        def race(self, works, limit, rounds, budget):
+            return {name: [2e-6 if name else next(self.rivals), 0, 1] for name in works}
+
+    cases = [Forward(Shape(1, 1, 64, size)) for size in (32, 128)]
+    monkeypatch.setitem(SUITES, "forward", cases)
+    monkeypatch.setitem(SUITES, "gemm", [Product(-1, 32, 32)])
+    monkeypatch.setattr("ckdsl.cli.bench._machine", lambda _: ("cpu", {"device": "a stand-in"}))
+    monkeypatch.setattr("ckdsl.bench.clock.Clock", StandIn)
+    result = bench("-s", "gemm,forward", "--json", tmp_path / "a.json", "--plot", tmp_path / "a.svg")
+    assert result.exit_code == 1 and "FAILED: RuntimeError" in result.stdout
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert [case["ours"]["default"]["ratio"] for case in report["cases"]] == [None, 0.5, 8]
+    assert report["cases"][1]["ours"]["default"]["rate"] == pytest.approx(4 * 64 * 64 * 32 / 2e6)
+    goals = [(x["goal"]["name"], x["mean"] and round(x["mean"], 6), x["met"]) for x in report["goals"]]
+    assert goals == [("skinny GEMM", None, False), ("forward", 2, False), ("forward, D=128", 8, True)]
+    assert "2.00   0.50  1.00, none under 0.85: short" in result.stdout
+    assert "forward / torch flash: 2.00" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("-s forwad", "did you mean 'forward'"),
+        ("-s fp8 -k d64", "no case matches 'd64'"),
+        ("--try tile", "NAME=VALUE"),
+        ("--plot a.doc", ".png, .svg or .pdf"),
+        ("--json no/such/a.json", "there is no folder"),
+        ("--rounds 3 gemm", "after 'gemm'"),
+    ],
+)
+def test_mistakes(words, message):
+    result = bench(*words.split())
+    assert result.exit_code == 1 and message in result.stderr
+
+
+@needs_hopper
+def test_device_time_leaves_out_the_hosts():
+    x = torch.zeros(1024, device="cuda")
+    works = {"quick": lambda: x.add_(1), "slow host": lambda: (time.sleep(0.002), x.add_(1))}
+    for limit in ("compute", "memory"):
+        assert all(0 < min(times) < 2e-4 for times in Clock("cuda").race(works, limit, 3, 0.1).values())
+    assert min(Clock("cuda").race(works, "host", 1, 0.02)["slow host"]) > 0.002
