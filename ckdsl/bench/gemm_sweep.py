@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckdsl.cli.comparison import BOUNDS
 from ckdsl.errors import Error, KernelError
 from ckdsl.ir.types import DTYPES, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, FROM_NUMPY, Data, DType
 from ckdsl.library import gemm
@@ -21,6 +20,7 @@ from ckdsl.library.plans import PlannedCall, View
 from ckdsl.library.tuned import untuned
 from ckdsl.runtime import devices, staging
 from ckdsl.runtime.arrays import DeviceArray, describe
+from ckdsl.runtime.comparison import BOUNDS
 from ckdsl.runtime.driver import Driver
 from ckdsl.targets import TARGETS
 from ckdsl.tuning.stopwatch import Stopwatch

@@ -125,9 +125,7 @@ def _of_file(
     given: tuple[str, ...],
 ) -> Example:
     module = options.open_module(file)
-    name, *others = options.select_kernels(module, kernel, schedule)
-    if others:
-        raise ArgumentError(f"{file} has the kernels {', '.join([name, *others])}; choose one with --kernel")
+    name = options.select_one_kernel(module, kernel, schedule)
     texts = options.pairs(options.split_list(shapes), "--shape") | options.pairs(given, "--input")
     values = {key: options.parse_value(text, module) for key, text in texts.items()}
     constants = {key: values.pop(key) for key in options.constant_names(module, name) if key in values}

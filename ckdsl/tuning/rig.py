@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ckdsl.cli.comparison import bound_of, compare
 from ckdsl.errors import KernelError
 from ckdsl.ir.types import FROM_NUMPY, Data
 from ckdsl.library.plans import Plan, View
 from ckdsl.runtime import devices, staging
 from ckdsl.runtime.arrays import Array, as_numpy, c_strides
+from ckdsl.runtime.comparison import bound_of, compare
 from ckdsl.runtime.driver import Driver, require_gpu
 from ckdsl.runtime.gpu_launch import fill_array
 from ckdsl.runtime.kernel import Kernel

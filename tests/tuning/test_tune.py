@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -183,3 +184,7 @@ def test_splits_are_tuned_for_arrays_on_the_gpu():
     assert any(x.schedule.startswith("num_splits=") and x.status == "measured" for x in found.candidates)
     assert list(winners.current().values()) == [found.winner]
     assert_close(ckdsl.attention(*tensors).float().cpu().numpy(), reference_attention(q, k, v), BF16)
+
+
+def test_the_manuals_examples():
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/tuning.md").read_text(), re.S | re.M)), {})
