@@ -61,7 +61,9 @@ class Reference:
             b, h = divmod(index, heads)
             got.append(o[b, h, rows])
             expected.append(self._rows(b, h, rows, *self._head(b, h)))
-        return checked_error("o", torch.cat(got), torch.cat(expected), bound)
+        # Each row counts by its own size, or under a causal mask the first few would drown out the rest.
+        sizes = torch.cat(expected).square().mean(-1, keepdim=True).sqrt()
+        return checked_error("o", torch.cat(got) / sizes, torch.cat(expected) / sizes, bound)
 
     def check_gradients(self, do: Tensor, *gradients: Tensor) -> float:
         """Checks the whole of the first head and of the last."""
@@ -69,7 +71,8 @@ class Reference:
         for b, h in [(0, 0), (len(do) - 1, do.shape[1] - 1)]:
             inputs = [x.requires_grad_() for x in self._head(b, h)]
             for rows in torch.arange(do.shape[2], device=do.device).split(_ROWS_AT_ONCE):
-                self._rows(b, h, rows, *inputs).backward(do[b, h, rows].double())
+                with torch.autograd.set_multithreading_enabled(False):  # its own threads have no GPU context yet
+                    self._rows(b, h, rows, *inputs).backward(do[b, h, rows].double())
             for name, got, x in zip(("dq", "dk", "dv"), gradients, inputs, strict=True):
                 errors.append(checked_error(name, got[b, h], x.grad, BF16_BOUND))
         return max(errors)
@@ -168,14 +171,14 @@ class Fp8Forward:
 
     def trial(self, device: str) -> Trial:
         shape = self.shape
-        (q, k, v), (o,) = shape.tensors(3, device, native_fp8(device)), shape.tensors(1, device)
-        wide = [x.bfloat16() for x in (q, k, v)]
+        # The rival has the numbers unrounded: with their low bits zero it would draw less power, and run faster.
+        rival = Forward(shape).trial(device)
+        q, k, v = (x.to(native_fp8(device)) for x in rival.call.args)
+        check = partial(Reference(q.bfloat16(), k.bfloat16(), v.bfloat16(), shape.mask).check, bound=FP8_BOUND)
         descales = {f"{name}_descale": torch.ones(1, device=device) for name in "qkv"}
-        v = v.mT.contiguous().mT if self.by_columns else v
+        v, o = v.mT.contiguous().mT if self.by_columns else v, torch.empty_like(rival.outputs[0])
         call = partial(ckdsl.attention, q, k, v, out=o, **descales, **shape.options)
-        work = partial(ckdsl.attention, *wide, out=torch.empty_like(o), **shape.options)
-        check = partial(Reference(wide[0], wide[1], wide[2], shape.mask).check, bound=FP8_BOUND)
-        return Trial(call, [o], check, shape.operations, "ckdsl bf16", lambda: work, others=[work])
+        return Trial(call, [o], check, shape.operations, "ckdsl bf16", lambda: rival.call, [rival.call], rival.check)
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,8 @@ class Trial:
     amount: float  # operations or bytes
     rival_name: str
     make_rival: Callable[[], Work]  # the work returns what `check` takes, or None if it is only launched
-    before: Sequence[functools.partial[Any]] = ()  # calls that make the inputs
-    others: Sequence[functools.partial[Any]] = ()  # further calls of ours that the rival makes
+    before: Sequence[functools.partial[Any]] = ()  # other calls of ours, which are built and run first
+    check_rival: Callable[..., float] | None = None  # if its inputs are not ours
 
 
 class Case(Protocol):
@@ -75,7 +75,7 @@ def checked_error(name: str, got: Tensor, expected: Tensor, bound: float, unit: 
     rms = float(error.square().mean().sqrt()) / unit
     if not rms <= bound:
         raise KernelError(f"the relative RMS error of {name} is {rms:.2e}, over the bound of {bound:g}")
-    # A row's own size counts, since under a causal mask the first rows are far larger than the rest.
+    # A row that is far larger than the rest has errors to match.
     allowed = 6 * bound * (expected.abs() + expected.square().mean(-1, keepdim=True).sqrt().clamp(min=unit))
     if wrong := int((error > allowed).sum()):
         raise KernelError(f"{wrong} sampled elements of {name} are wrong, by up to {float(error.max()):.3g}")

@@ -56,7 +56,7 @@ class Runner:
         for case in cases:
             with _blaming():
                 trial = case.trial(self.device)
-                for call in [*trial.before, *trial.others]:
+                for call in trial.before:
                     yield from _kernels_of(call)
                 for options in self.contenders.values():
                     with _blaming():
@@ -79,7 +79,8 @@ class Runner:
             with _blaming(result.rival):
                 work = trial.make_rival()
                 if (got := work()) is not None:
-                    result.rival.error = trial.check(*got) if isinstance(got, tuple) else trial.check(got)
+                    check = trial.check_rival or trial.check
+                    result.rival.error = check(*got) if isinstance(got, tuple) else check(got)
                 works[""] = work
         return works
 

@@ -96,6 +96,7 @@ def _against_rivals(
     runner = Runner(device, contenders, not no_rivals)
 
     start = time.perf_counter()
+    click.echo(f"building for {len(cases)} cases", err=True)
     with local_pool(jobs) as pool:
         runner.build(cases.values(), pool, compiles_rivals=build_only)
     click.echo(f"built in {time.perf_counter() - start:.1f} s", err=True)

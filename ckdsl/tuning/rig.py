@@ -83,6 +83,10 @@ class Rig:
         arrays = self._host | {name: self._blank(name, plan) for name in plan.buffers}
         return [self.subject.kernel(step, arrays, self.arch, self.device)[0] for step in plan.steps]
 
+    def seconds(self, plan: Plan) -> float:
+        """A rough time on the GPU, or 0 without one."""
+        return self.stopwatch.race([self._run(plan, False)], 1)[0] if self.stopwatch else 0.0
+
     def set_reference(self, plan: Plan, interprets: bool) -> None:
         self._expected = self._results(self._run(plan, interprets))
 

@@ -18,7 +18,9 @@ from ckdsl.tuning.rig import Rig
 from ckdsl.tuning.search import MARGIN, Candidate, Search, launches_with
 from ckdsl.tuning.subjects import subject_of
 
-REFERENCES = ("interpreter", "untuned")
+REFERENCES = ("auto", "interpreter", "untuned")
+# The interpreter takes about a minute over what a GPU does in this time.
+MOST_INTERPRETED_SECONDS = 200e-6
 DEFAULT_LIMIT = 64
 
 
@@ -29,6 +31,7 @@ class Tuning:
     winner: winners.Winner
     untuned_cost: float
     cost: float
+    reference: str  # what the candidates were checked against
     candidates: Sequence[Candidate]
     path: Path | None  # where the winner was saved
 
@@ -36,8 +39,9 @@ class Tuning:
         winner, lines = self.winner, self.winner.choices()
         costs = f"{show_cost(self.cost, winner.is_timed)} against {show_cost(self.untuned_cost, winner.is_timed)}"
         verdict = f"{costs} untuned, a ratio of {winner.gain:.2f}" if lines else "nothing beat the untuned schedule"
+        against = "the interpreter" if self.reference == "interpreter" else "the untuned schedule's result"
         place = f"saved in {self.path}" if self.path else "not saved"
-        return "\n  ".join([str(winner), verdict, *lines, place])
+        return "\n  ".join([str(winner), verdict, *lines, f"checked against {against}", place])
 
 
 def show_cost(cost: float, is_timed: bool) -> str:
@@ -52,7 +56,7 @@ def tune(
     space: Mapping[str, Collection[object]] | None = None,
     limit: int = DEFAULT_LIMIT,
     executor: Executor | None = None,
-    reference: str = "interpreter",
+    reference: str = "auto",
     save: bool = True,
     progress: Callable[[Candidate], None] = lambda _: None,
 ) -> Tuning:
@@ -65,7 +69,7 @@ def tune(
     for name, values in (space or {}).items():
         if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
             raise ArgumentError(f"space['{name}'] must list some values, not {values!r:.60}")
-    limit, interprets = integer("limit", limit, 1), one_of("reference", reference, REFERENCES) == "interpreter"
+    limit, reference = integer("limit", limit, 1), one_of("reference", reference, REFERENCES)
     if save:
         winners.read(winners.path())  # so that a file which cannot be added to is refused before the work
     subject = subject_of(function, tuple(arguments), keywords or {})
@@ -79,7 +83,9 @@ def tune(
     with contextlib.nullcontext(executor) if executor else ThreadPoolExecutor(cpu_count()) as pool:
         for error in filter(None, build_all(rig.kernels(plan), pool)):
             raise error
-        rig.set_reference(plan, interprets)
+        if reference == "auto":
+            reference = "untuned" if rig.seconds(plan) > MOST_INTERPRETED_SECONDS else "interpreter"
+        rig.set_reference(plan, reference == "interpreter")
         try:
             untuned = rig.checked(plan)
         except KernelError as error:
@@ -105,4 +111,6 @@ def tune(
     )
     is_saved = save and winners.store(subject.key, winner)
     function.forget_calls()
-    return Tuning(winner, before, after if has_won else before, search.candidates, winners.path() if is_saved else None)
+    return Tuning(
+        winner, before, after if has_won else before, reference, search.candidates, winners.path() if is_saved else None
+    )

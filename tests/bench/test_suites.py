@@ -81,11 +81,14 @@ def test_wrong_results_are_caught(on_the_cpu):
         right={},
         lazy={"runs": False},
         scaled={"spoil": lambda o: o.mul_(1.02)},
+        later_rows={"spoil": lambda o: o[:, :, 100:].mul_(1.025)},
         last={"spoil": lambda o: o[-1, -1, -1, -1].add_(0.1)},
     )
     failures = [entry.failure for entry in result.ours.values()]
     assert failures[0] is None and not result.is_right
-    for failure, cause in zip(failures[1:], ["were not written", "RMS error", "1 sampled elements"], strict=True):
+    for failure, cause in zip(
+        failures[1:], ["were not written", "RMS error", "RMS error", "1 sampled elements"], strict=True
+    ):
         assert cause in failure
 
 

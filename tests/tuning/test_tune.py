@@ -169,7 +169,7 @@ def test_the_librarys_examples_in_the_emulator(function):
 @needs_hopper
 def test_a_search_on_a_gpu_mends_a_poor_tile():
     matmul, (a, b) = ckdsl.loads(SOURCE)["matmul"], normal(0, F16, (2048, 1024), (2048, 1024))
-    found = ckdsl.tune(matmul, (a, b), {"arch": "sm_90"}, limit=8, reference="untuned")
+    found = ckdsl.tune(matmul, (a, b), {"arch": "sm_90"}, limit=6)
     assert found.winner.is_timed and found.winner.gain > 1.1 and "wrong" not in statuses(found).values()
     assert_close(matmul(a, b), wide(a) @ wide(b).T)
 
