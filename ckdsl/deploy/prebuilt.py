@@ -22,6 +22,7 @@ from ckdsl.runtime.driver import find_gpu
 from ckdsl.runtime.form import Form
 from ckdsl.runtime.plan import Build
 from ckdsl.runtime.program import Axes, Program, Reach
+from ckdsl.runtime.warm import WarmCalls
 
 if TYPE_CHECKING:
     from ckdsl.backends.emulator import Report
@@ -104,12 +105,16 @@ class Prebuilt:
         self.report: Report | None = None  # the emulator's counts for the latest launch
         self._declaration = kernels[0].declaration
         self._forms: dict[tuple[int, frozenset[str]], Form[SavedProgram]] = {}
+        self._warm = WarmCalls(self._declaration.takes_stream)
 
     def __repr__(self) -> str:
         return f"<ckdsl prebuilt kernel {self._declaration.name}>"
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
-        call = self._declaration.sort(arguments, keywords, {})
+        return self._warm.call(self._cold, arguments, keywords)
+
+    def _cold(self, /, *arguments: object, **keywords: object) -> Any:
+        call = self._declaration.sort(arguments, keywords)
         if building := call.options.keys() & {"general", "present"}:
             raise ArgumentError(f"'{min(building)}' is for building a kernel, and this one is already built")
         device = devices.requested_device(call.options.get("device"))

@@ -1,7 +1,7 @@
 """A library call as data: the buffers that it needs, and the kernels that it launches.
 
-A plan follows from the options and from the types, shapes and strides of the arrays. It holds no address, and
-nothing that was read from an array.
+A plan follows from the options and from the types, shapes and strides of the arrays. Of an address it may ask
+only its alignment to 16 bytes, and whether another is equal; warm calls rely on that. It reads nothing from an array.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from ckdsl.errors import ArgumentError
 from ckdsl.ir.host import Number
 from ckdsl.ir.types import DType, Shape
 from ckdsl.library.sources import library_file
-from ckdsl.runtime.arrays import Array, c_strides, describe, empty_like_kind
+from ckdsl.runtime.arrays import Array, c_strides
 from ckdsl.runtime.gpu_launch import fill_array
 from ckdsl.runtime.kernel import Kernel
+from ckdsl.runtime.queues import allocate
 
 # Saved libraries hold kernels that later plans launch. Add 1 when an argument or constant keeps its name and its shape
 # but changes its meaning.
@@ -142,10 +143,9 @@ class PlannedCall:
                 arrays[name] = Array(dtype, shape, c_strides(shape), lender.address, lender.gpu, True, lender.owner)
                 continue
             try:
-                objects[name] = empty_like_kind(objects[self.plan.example], shape, dtype)
+                objects[name], arrays[name] = allocate(objects[self.plan.example], shape, dtype, self.stream)
             except (MemoryError, ValueError):
                 raise ArgumentError(f"there is no memory for '{name}', of shape {shape}") from None
-            arrays[name] = describe(objects[name], self.stream)
         return objects, arrays
 
     def _arguments(self, step: Step, arrays: Mapping[str, Array]) -> dict[str, object]:

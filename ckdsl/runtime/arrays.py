@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -18,8 +18,10 @@ from ckdsl.runtime import dlpack
 from ckdsl.runtime.driver import Driver, require_gpu
 from ckdsl.runtime.gpu_api import CUDA
 
+Allocator = Callable[[tuple[int, ...], int], tuple[Any, int]]  # a shape and a stream give an array and its address
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Array:
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -38,6 +40,8 @@ def describe(obj: object, stream: int = 0) -> Array:
         array = _describe_numpy(np.asarray(obj))
     elif _is_plain_torch(obj, stream):
         array = _describe_torch(obj)
+    elif _library_of(obj, "cupy", "ndarray") and current_stream(obj) == stream:
+        array = _describe_cupy(obj)
     elif hasattr(obj, "__dlpack__"):
         array = _describe_dlpack(obj, stream)
     else:
@@ -80,27 +84,54 @@ def stream_of(objects: Iterable[object]) -> int:
 
 def empty_like_kind(example: Any, shape: Sequence[int], dtype: npt.DTypeLike) -> Any:
     """An uninitialised C-order array from the library of `example` if it can be, and on the same device."""
-    shape, dtype = tuple(shape), np.dtype(dtype)
-    if torch := _library_of(example, "torch", "Tensor"):
-        return torch.empty(shape, dtype=getattr(torch, _name(dtype)), device=example.device)
-    if cupy := _library_of(example, "cupy", "ndarray"):
-        with example.device:
-            return cupy.empty(shape, dtype)
-    if not isinstance(example, np.ndarray | np.generic):
-        device_type, ordinal = example.__dlpack_device__()
-        if device_type in dlpack.GPU_DEVICES:
-            return DeviceArray(require_gpu(ordinal), shape, dtype)
-    return np.empty(shape, dtype)
+    return allocator(example, np.dtype(dtype))(tuple(shape), 0)[0]
+
+
+def allocator(example: Any, dtype: np.dtype) -> Allocator:
+    """Makes such arrays. It holds no reference to `example`."""
+    if _library_of(example, "torch", "Tensor"):
+        return _torch_allocator(example.device, dtype)
+    if _library_of(example, "cupy", "ndarray"):
+        return _cupy_allocator(example.device.id, dtype)
+    if isinstance(example, Array):
+        return _own_allocator(None if example.gpu is None else require_gpu(example.gpu), dtype)
+    device_type, ordinal = (None, 0) if isinstance(example, np.ndarray | np.generic) else example.__dlpack_device__()
+    return _own_allocator(require_gpu(ordinal) if device_type in dlpack.GPU_DEVICES else None, dtype)
+
+
+@functools.cache
+def _torch_allocator(device: object, dtype: np.dtype) -> Allocator:
+    empty, torch_dtype = sys.modules["torch"].empty, getattr(sys.modules["torch"], dtype.name)
+    return lambda shape, _: (made := empty(shape, dtype=torch_dtype, device=device), made.data_ptr())
+
+
+@functools.cache
+def _cupy_allocator(ordinal: int, dtype: np.dtype) -> Allocator:
+    cupy = sys.modules["cupy"]
+
+    def make(shape: tuple[int, ...], _: int) -> tuple[Any, int]:
+        with cupy.cuda.Device(ordinal):
+            return (made := cupy.empty(shape, dtype)), made.data.ptr
+
+    return make
+
+
+@functools.cache
+def _own_allocator(driver: Driver | None, dtype: np.dtype) -> Allocator:
+    if driver is None:
+        return lambda shape, _: (host := np.empty(shape, dtype), host.ctypes.data)
+    return lambda shape, stream: (made := DeviceArray(driver, shape, dtype, stream), made.address)
 
 
 class DeviceArray:
-    """A C-order GPU array, written on the default stream, that any library can take over with `from_dlpack`."""
+    """A C-order GPU array, written on `stream`, that any library can take over with `from_dlpack`."""
 
-    def __init__(self, driver: Driver, shape: Sequence[int], dtype: npt.DTypeLike) -> None:
+    def __init__(self, driver: Driver, shape: Sequence[int], dtype: npt.DTypeLike, stream: int = 0) -> None:
         self.shape = tuple(shape)
         self.dtype = np.dtype(dtype)
-        self._driver = driver
+        self._driver, self._stream = driver, 0 if stream == 1 else stream
         self._memory = driver.allocate(math.prod(self.shape) * self.dtype.itemsize)
+        self.address = self._memory.address
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, gpu={self._driver.ordinal})"
@@ -108,7 +139,7 @@ class DeviceArray:
     def to_numpy(self) -> np.ndarray:
         """A copy on the host."""
         host = np.empty(self.shape, self.dtype)
-        self._driver.download(self._memory.address, host)
+        self._driver.download(self._memory.address, host, self._stream)
         return host
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -124,8 +155,9 @@ class DeviceArray:
     ) -> object:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray is only exported in place; to_numpy() copies it to the host")
-        if stream is not None and stream > 1:  # 0 and 1 are the default stream, and -1 asks for no ordering
-            self._driver.order(0, stream)
+        consumer = 0 if stream is None or stream == 1 else stream  # -1 asks for no ordering
+        if consumer not in (-1, self._stream):
+            self._driver.order(self._stream, consumer)
         # numpy makes the capsule, never touching the data, and we correct its device and type. Its deleter is
         # written in C, and so is safe on any thread and at exit, where a ctypes callback is not.
         memory = self._memory
@@ -138,16 +170,28 @@ class DeviceArray:
 
 
 def _describe_numpy(array: np.ndarray) -> Array:
-    dtype, size = array.dtype, array.itemsize
-    if not dtype.isnative:
-        raise ArgumentError(f"its bytes are swapped ({dtype.str}); convert it with astype('={dtype.str[1:]}')")
+    return Array(array.dtype, array.shape, _strides(array), array.ctypes.data, None, array.flags.writeable, array)
+
+
+def _describe_cupy(array: Any) -> Array:
+    return Array(array.dtype, array.shape, _strides(array), array.data.ptr, array.device.id, True, array)
+
+
+def _strides(array: Any) -> tuple[int, ...]:
+    """Those of a numpy or CuPy array, in elements."""
+    dtype, size, steps = array.dtype, array.itemsize, array.strides
     if dtype not in dlpack.CODES:
+        if not dtype.isnative:
+            raise ArgumentError(f"its bytes are swapped ({dtype.str}); convert it with astype('={dtype.str[1:]}')")
         raise ArgumentError(f"unsupported element type {dtype}")
     # numpy gives any stride at all to an axis that is never stepped along.
-    if array.size and any(step % size and extent > 1 for step, extent in zip(array.strides, array.shape, strict=True)):
-        raise ArgumentError(f"its strides of {array.strides} bytes are not whole {dtype} elements; pass a copy")
-    strides = tuple([step // size for step in array.strides])
-    return Array(dtype, array.shape, strides, array.ctypes.data, None, array.flags.writeable, array)
+    if (
+        math.gcd(*steps) % size
+        and array.size
+        and any(s % size and n > 1 for s, n in zip(steps, array.shape, strict=True))
+    ):
+        raise ArgumentError(f"its strides of {steps} bytes are not whole {dtype} elements; pass a copy")
+    return tuple([step // size for step in steps])
 
 
 def _is_plain_torch(obj: Any, stream: int) -> bool:
@@ -184,12 +228,6 @@ def _library_of(obj: object, module: str, array_class: str) -> Any:
     """The module, if `obj` is one of its arrays. Whoever made such an array has already imported it."""
     library = sys.modules.get(module)
     return library if library and isinstance(obj, getattr(library, array_class)) else None
-
-
-@functools.cache
-def _name(dtype: np.dtype) -> str:
-    """torch and numpy name their types alike, but numpy takes microseconds to say so."""
-    return dtype.name
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,27 @@ from ckdsl.errors import ArgumentError, Span, did_you_mean
 from ckdsl.frontend.rules import fits
 from ckdsl.ir.host import Expr, Number, names_in, show
 from ckdsl.ir.signature import Signature, Tensor
-from ckdsl.ir.types import BOOL, I32, DType, Shape
-from ckdsl.runtime.arrays import Array, describe, empty_like_kind
+from ckdsl.ir.types import BOOL, F32, I32, DType, Shape
+from ckdsl.runtime.arrays import Array, describe
 from ckdsl.runtime.calls import OPTIONS, Call
 from ckdsl.runtime.overlap import byte_range, overlap, overlaps_itself
+from ckdsl.runtime.queues import allocate, is_tracing
 from ckdsl.runtime.sizes import evaluate, solve
+from ckdsl.runtime.tracing import plain
 
 I32_MAX = 2**31 - 1
 LONGEST_AXIS = 2**31 - 2**21  # so that a tile that starts inside an axis ends within i32
+LARGEST_F32 = float(np.finfo(np.float32).max)
 REMEMBERED = 1024
 
 
-@dataclass(eq=False)
+@dataclass(slots=True)
 class Geometry:
-    """All that follows from the types, shapes and strides of a call. Calls that agree on those share one."""
+    """All that follows from the types, shapes and strides of a call."""
 
     sizes: dict[str, Number]
     cells: int
     missing: dict[str, Shape]  # the outputs to allocate
-    byte_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -61,14 +63,7 @@ class Binder:
         self._keys = {name: self._key(name) for name in [*signature.tensors, *signature.scalars]}
         self._written = [name for name, tensor in signature.tensors.items() if tensor.writable]
         self._outputs = [name for name, tensor in signature.tensors.items() if tensor.role == "out"]
-        exprs = [
-            *(extent for tensor in signature.tensors.values() for extent in tensor.shape),
-            *(requirement.condition for requirement in signature.requirements),
-            *signature.grid,
-        ]
-        self._host_names = sorted(set().union(*map(names_in, exprs)) & {*signature.scalars, *extra})
         self._given_sizes = [name for name in signature.sizes if name in extra]
-        self._geometries: dict[Hashable, Geometry] = {}
         self._check_names()
 
     def _key(self, name: str) -> str:
@@ -93,24 +88,23 @@ class Binder:
     def bind(self, call: Call) -> Bound:
         numbers = self._numbers(call)
         arrays = self._arrays(call)
-        key = (
-            *[(name, x.dtype, x.shape, x.strides, x.writable) for name, x in arrays.items()],
-            *[numbers[name] for name in self._host_names],
-        )
-        geometry = self._geometries.get(key) or remember(self._geometries, key, self._geometry(arrays, numbers))
-        self._check_overlap(arrays, geometry)
+        geometry = self._geometry(arrays, numbers)
+        if not is_tracing():
+            self._check_overlap(arrays)
         outputs = []
         for name in self._outputs:
             if name in geometry.missing:
-                outputs.append(self._allocate(self.signature.tensors[name], geometry.missing[name], call))
-                arrays[name] = describe(outputs[-1], call.stream)
+                made, arrays[name] = self._allocate(self.signature.tensors[name], geometry.missing[name], call)
+                outputs.append(made)
             else:
                 outputs.append(call.values[name])
         return Bound(geometry, arrays, numbers | geometry.sizes, outputs)
 
-    def _allocate(self, tensor: Tensor, shape: Shape, call: Call) -> Any:
+    def _allocate(self, tensor: Tensor, shape: Shape, call: Call) -> tuple[Any, Array]:
         try:
-            return empty_like_kind(np.empty(0) if call.example is None else call.example, shape, tensor.dtype.numpy)
+            return allocate(
+                np.empty(0) if call.example is None else call.example, shape, tensor.dtype.numpy, call.stream
+            )
         except (MemoryError, ValueError):
             raise ArgumentError(f"there is no memory for '{tensor.name}', of shape {shape}", tensor.span) from None
 
@@ -138,10 +132,8 @@ class Binder:
                 raise ArgumentError(f"'{name}' must be an array, not {type(call.values[key]).__name__}", tensor.span)
             else:
                 number = _number(name, call.values[key], tensor.dtype, tensor.span)
-                arrays[name] = describe(np.array(number, tensor.dtype.numpy))
+                arrays[name] = describe(np.array(plain(number), tensor.dtype.numpy))
         return arrays
-
-    # What is checked once for each geometry.
 
     def _geometry(self, arrays: Mapping[str, Array], given: Mapping[str, Number]) -> Geometry:
         tensors = self.signature.tensors
@@ -164,7 +156,7 @@ class Binder:
                 f"a grid of {' x '.join(map(str, grid))} is over the limit of 2**31 - 1 cells", self.span
             )
         sizes = {name: numbers[name] for name in self.signature.sizes}
-        return Geometry(sizes, math.prod(grid), missing, {name: byte_range(array) for name, array in arrays.items()})
+        return Geometry(sizes, math.prod(grid), missing)
 
     def _solve(
         self, arrays: Mapping[str, Array], given: Mapping[str, Number]
@@ -206,16 +198,13 @@ class Binder:
                 values = _values(names_in(requirement.condition), numbers)
                 raise ArgumentError(f"requirement not met: {requirement.message} ({values})", requirement.span)
 
-    def _check_overlap(self, arrays: Mapping[str, Array], geometry: Geometry) -> None:
-        ranges = geometry.byte_ranges
-        for name in self._written:
-            if name not in ranges:
-                continue
-            array = arrays[name]
-            start, end = array.address + ranges[name][0], array.address + ranges[name][1]
-            for other, (low, high) in ranges.items():
-                address = arrays[other].address
-                if other != name and start < address + high and address + low < end and overlap(array, arrays[other]):
+    def _check_overlap(self, arrays: Mapping[str, Array]) -> None:
+        written = [name for name in self._written if name in arrays]
+        spans = {name: [x.address + end for end in byte_range(x)] for name, x in arrays.items()} if written else {}
+        for name in written:
+            start, end = spans[name]
+            for other, (low, high) in spans.items():
+                if other != name and start < high and low < end and overlap(arrays[name], arrays[other]):
                     raise ArgumentError(
                         f"'{name}' is written, and shares memory with '{other}'; pass a copy of one of them",
                         self.signature.tensors[name].span,
@@ -239,7 +228,7 @@ def _check_array(tensor: Tensor, array: Array) -> None:
 
 
 def shape_of(tensor: Tensor, numbers: Mapping[str, Number]) -> Shape:
-    shape = tuple(int(_compute(expr, numbers, tensor.span)) for expr in tensor.shape)
+    shape = tuple(_compute(expr, numbers, tensor.span) + 0 for expr in tensor.shape)
     if not all(0 <= extent <= LONGEST_AXIS for extent in shape):
         raise ArgumentError(
             f"'{tensor.name}' would have the shape {shape}; axes run from 0 to 2**31 - 2**21", tensor.span
@@ -274,6 +263,9 @@ def _number(name: str, value: object, dtype: DType, span: Span | None) -> Number
         return bool(value)
     if isinstance(value, int) and value.bit_length() > 128:
         raise ArgumentError(f"'{name}' must be {dtype}, and this integer is far too large", span)
+    # Arithmetic converts here, as int() and float() would tie a trace to this one value.
+    if dtype is F32 and abs(value) <= LARGEST_F32:
+        return value * 1.0
     if not fits(value, dtype):
         raise ArgumentError(f"'{name}' must be {dtype}, which cannot hold {value}", span)
-    return float(value) if dtype.is_float else int(value)
+    return float(value) if dtype.is_float else value + 0

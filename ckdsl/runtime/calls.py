@@ -58,8 +58,12 @@ class Declaration:
             tunable=tuple(each.name for each in kernel.constants if each.tune),
         )
 
-    def sort(self, arguments: Sequence[object], keywords: Mapping[str, object], bound: Mapping[str, object]) -> Call:
-        """`bound` holds the arguments of functions that were given earlier, to `compile`."""
+    @property
+    def takes_stream(self) -> bool:
+        """Whether the keyword `stream` is the option, which a name of the kernel's own would hide."""
+        return "stream" not in self.parameters and "stream" not in self.constants
+
+    def sort(self, arguments: Sequence[object], keywords: Mapping[str, object]) -> Call:
         if len(arguments) > len(self.positional):
             raise ArgumentError(
                 f"{self.name}({', '.join(self.positional)}) takes {len(self.positional)} arguments by "
@@ -79,7 +83,7 @@ class Declaration:
                 call.options[name] = value
             else:
                 call.values[name] = value
-        call.values = {name: value for name, value in {**bound, **call.values}.items() if value is not None}
+        call.values = {name: value for name, value in call.values.items() if value is not None}
         self._describe(call)
         return call
 

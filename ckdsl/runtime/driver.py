@@ -7,6 +7,8 @@ import ctypes
 import functools
 import itertools
 import logging
+import struct
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +22,15 @@ from ckdsl.runtime.gpu_api import CUDA, HIP, Api, Vendor
 log = logging.getLogger(__name__)
 
 _EVENT_DISABLE_TIMING = 2
+_STREAM_NON_BLOCKING = 1
 _TENSOR_MAP_BYTES = 128
+_MOST_PARAMETER_BYTES = 1 << 15
+# The values of CUDA's enumerations. Only additions care for a tensor map's type, and those are of f32.
+_MAP_TYPES, _SWIZZLES, _L2_PROMOTION_128B = {1: 0, 2: 1, 4: 7, 8: 4}, {0: 0, 32: 1, 64: 2, 128: 3}, 2
+_MAP_ARRAYS = [struct.Struct(f"<{n}Q{40 - 8 * n}x{n - 1}Q{48 - 8 * n}x{n}I{20 - 4 * n}x") for n in range(1, 6)]
+
+# The arguments of `Driver.tensor_map` after the address.
+MapShape = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,18 @@ class Function:
     binary: bytes = field(repr=False)  # HIP may read it again later
     # The stretch of the argument buffer that the parameters fill. HIP does not say.
     parameters: range | None
+
+    def start_of(self, nbytes: int) -> int:
+        """Where in the buffer to put arguments that take `nbytes` as a C struct, with any tensor maps first.
+
+        ptxas aligns a parameter by its address in the constant bank, where the buffer starts at 0x210. A leading
+        64-byte-aligned parameter therefore shifts the rest by 48 bytes; a later one could not be placed.
+        """
+        if self.parameters is None:
+            return 0
+        if not 0 <= nbytes - len(self.parameters) < 8:
+            raise CompilerBug(f"{self.name} takes {len(self.parameters)} bytes of arguments, not {nbytes}")
+        return self.parameters.start
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +69,30 @@ class _LaunchOptions(ctypes.Structure):
 
     _fields_ = (
         ("buffer_tag", ctypes.c_size_t),
-        ("buffer", ctypes.c_char_p),
+        ("buffer", ctypes.c_size_t),
         ("size_tag", ctypes.c_size_t),
         ("size_address", ctypes.c_size_t),
         ("end", ctypes.c_size_t),
         ("size", ctypes.c_size_t),
     )
+
+
+class _Scratch(threading.local):
+    """Memory in which a thread hands arguments to the driver, which has copied them by the time that it returns."""
+
+    def __init__(self, vendor: Vendor) -> None:
+        self._buffer = ctypes.create_string_buffer(_MOST_PARAMETER_BYTES)
+        options = _LaunchOptions(1, ctypes.addressof(self._buffer), 2, 0, vendor.end_of_launch_options, 0)
+        options.size_address = ctypes.addressof(options) + _LaunchOptions.size.offset
+        self.for_launch = memoryview(self._buffer).cast("B"), options, ctypes.addressof(options)
+
+        # A descriptor, and after it the arrays that describe it: dims, strides, the box, and steps of 1.
+        self._map = ctypes.create_string_buffer(3 * _TENSOR_MAP_BYTES)
+        skip = -ctypes.addressof(self._map) % 64
+        memory = memoryview(self._map).cast("B")[skip:]
+        struct.pack_into("<5I", memory, 228, *[1] * 5)
+        pointers = [ctypes.c_void_p(ctypes.addressof(self._map) + skip + offset) for offset in (0, 128, 168, 208, 228)]
+        self.for_map = memory, memory[:_TENSOR_MAP_BYTES], *pointers
 
 
 class Driver:
@@ -63,6 +103,8 @@ class Driver:
         self.ordinal = ordinal
         self._api = api = Api(vendor)
         api.Init(0)
+        self._scratch = _Scratch(vendor)
+        self._get_context, self._launch = api.unchecked("CtxGetCurrent"), api.unchecked("LaunchKernel")
         if not 0 <= ordinal < (count := api.DeviceGetCount()):
             raise DeviceError(f"there is no device {ordinal} among {count}")
         self.name: str
@@ -87,7 +129,7 @@ class Driver:
 
     def load(self, binary: bytes, kernel_name: str, shared_bytes: int = 0) -> Function:
         """Loads a cubin or code object whose kernel will be launched with up to `shared_bytes` of dynamic memory."""
-        with self._current() as api:
+        with self.current() as api, self._beside_any_capture():
             handle = api.ModuleGetFunction(api.ModuleLoadData(binary), kernel_name.encode())
             if self.vendor is HIP:
                 return Function(kernel_name, handle, binary, None)
@@ -104,25 +146,40 @@ class Driver:
         params: bytes,
         stream: int = 0,
     ) -> None:
-        """Queues a kernel. `params` holds its arguments as a C struct would, with any tensor maps first.
+        """Queues a kernel. `params` holds its arguments as a C struct would, with any tensor maps first."""
+        start = function.start_of(len(params))
+        params = (bytes(start) + params)[: None if function.parameters is None else function.parameters.stop]
+        if 0 not in grid:
+            with self.current():
+                self.enqueue(function, (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes), params, stream)
 
-        ptxas aligns a parameter by its address in the constant bank, where the buffer starts at 0x210. A leading
-        64-byte-aligned parameter therefore shifts the rest by 48 bytes, which is done here; a later one cannot be.
-        """
-        if (extent := function.parameters) is not None:
-            if not 0 <= len(params) - len(extent) < 8:
-                raise CompilerBug(f"{function.name} takes {len(extent)} bytes of arguments, not {len(params)}")
-            params = bytes(extent.start) + params[: len(extent)]
-        if 0 in grid:
-            return
-        options = _LaunchOptions(1, params, 2, 0, self.vendor.end_of_launch_options, len(params))
-        options.size_address = ctypes.addressof(options) + _LaunchOptions.size.offset
-        extra = ctypes.addressof(options) if params else 0
-        with self._current() as api:
-            api.LaunchKernel(function.handle, *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes, stream, 0, extra)
+    def enqueue(self, function: Function, shape: Sequence[int], buffer: bytes, stream: int) -> None:
+        """The bare launch, where this device is current. `shape` is the grid, the block and the shared bytes."""
+        memory, options, extra = self._scratch.for_launch
+        options.size = size = len(buffer)
+        memory[:size] = buffer
+        (status,) = self._launch(function.handle, *shape, stream, 0, extra if size else 0)
+        if status:
+            raise self._api.failure("LaunchKernel", status.name)
+
+    def capture(self, stream: int) -> int | None:
+        """The number of the graph capture that the stream is part of, if there is one."""
+        if not self.is_current():
+            with self.current():
+                return self.capture(stream)
+        return int(self._api.StreamGetCaptureInfo(stream)[1]) if self._api.StreamIsCapturing(stream) else None
+
+    def allocate_zeros(self, nbytes: int) -> DeviceMemory:
+        """Waits for no other work, and adds nothing to a graph that is being captured."""
+        with self.current() as api, self._beside_any_capture():
+            memory, stream = self.allocate(nbytes), api.StreamCreate(_STREAM_NON_BLOCKING)
+            api.MemsetD8Async(memory.address, 0, nbytes, stream)
+            api.StreamSynchronize(stream)
+            api.StreamDestroy(stream)
+        return memory
 
     def allocate(self, nbytes: int) -> DeviceMemory:
-        with self._current() as api:
+        with self.current() as api:
             memory = DeviceMemory(int(api.MemAlloc(max(nbytes, 1))), nbytes)
         weakref.finalize(memory, self._free, memory.address).atexit = False
         return memory
@@ -131,7 +188,7 @@ class Driver:
         """Copies `source` in C order, after the stream's earlier work. Returns when the copy is done."""
         host = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else np.ascontiguousarray(source)
         if host.nbytes:
-            with self._current() as api:
+            with self.current() as api:
                 api.MemcpyHtoDAsync(address, host.ctypes.data, host.nbytes, stream)
                 api.StreamSynchronize(stream)
 
@@ -139,7 +196,7 @@ class Driver:
         """Fills `out` in C order, after the stream's earlier work. Returns when the copy is done."""
         host = out if out.flags.c_contiguous and out.flags.writeable else np.empty(out.shape, out.dtype)
         if host.nbytes:
-            with self._current() as api:
+            with self.current() as api:
                 api.MemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, stream)
                 api.StreamSynchronize(stream)
         if host is not out:
@@ -153,30 +210,30 @@ class Driver:
             return
         if len(pattern) < 8:
             value = int.from_bytes(pattern, "little", signed=self.vendor.signed_memset and len(pattern) == 4)
-            with self._current() as api:
+            with self.current() as api:
                 getattr(api, f"MemsetD{8 * len(pattern)}Async")(address, value, count, stream)
         elif pattern[:4] == pattern[4:]:
             self.fill(address, pattern[:4], 2 * count, stream)
         else:  # no memset is this wide: write one copy, then keep doubling what is there
             self.fill(address, pattern[:4], 1, stream)
             self.fill(address + 4, pattern[4:], 1, stream)
-            with self._current() as api:
+            with self.current() as api:
                 for done in (1 << step for step in range((count - 1).bit_length())):
                     api.MemcpyDtoDAsync(address + 8 * done, address, 8 * min(done, count - done), stream)
 
     def synchronize(self, stream: int = 0) -> None:
-        with self._current() as api:
+        with self.current() as api:
             api.StreamSynchronize(stream)
 
     def order(self, earlier: int, later: int) -> None:
         """Makes the stream `later` wait for the work now queued on `earlier`. The host does not wait."""
-        with self._current() as api, self._event(_EVENT_DISABLE_TIMING) as event:
+        with self.current() as api, self._event(_EVENT_DISABLE_TIMING) as event:
             api.EventRecord(event, earlier)
             api.StreamWaitEvent(later, event, 0)
 
     def time(self, work: Callable[[], object], stream: int = 0) -> float:
         """The seconds that the device spends on what `work()` queues on `stream`."""
-        with self._current() as api, self._event() as start, self._event() as end:
+        with self.current() as api, self._event() as start, self._event() as end:
             api.EventRecord(start, stream)
             work()
             api.EventRecord(end, stream)
@@ -197,25 +254,30 @@ class Driver:
             raise DeviceError(f"{self.arch} has no tensor maps")
         if not len(dims) == len(box) == len(strides_bytes) + 1:
             raise CompilerBug(f"a tensor map cannot have dims {dims}, strides {strides_bytes} and box {box}")
-        with self._current() as api:
-            cuda = api.bindings
-            swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
-            # Only additions care for the type, and those are of f32.
-            element = "FLOAT32" if element_bytes == 4 else f"UINT{8 * element_bytes}"
-            descriptor = api.TensorMapEncodeTiled(
-                getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-                len(dims),
-                address,
-                [cuda.cuuint64_t(size) for size in dims],
-                [cuda.cuuint64_t(stride) for stride in strides_bytes or [0]],  # an empty list would pass NULL
-                [cuda.cuuint32_t(size) for size in box],
-                [cuda.cuuint32_t(1)] * len(dims),
-                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        return ctypes.string_at(descriptor.getPtr(), _TENSOR_MAP_BYTES)
+        if not self.is_current():
+            with self.current():
+                return self.tensor_map(address, element_bytes, dims, strides_bytes, box, swizzle_bytes)
+        memory, descriptor, to, dims_at, strides_at, box_at, steps_at = self._scratch.for_map
+        _MAP_ARRAYS[len(dims) - 1].pack_into(memory, _TENSOR_MAP_BYTES, *dims, *strides_bytes, *box)
+        element, swizzle = _MAP_TYPES[element_bytes], _SWIZZLES[swizzle_bytes]
+        arrays = dims_at, strides_at, box_at, steps_at
+        if status := self._encode(
+            to, element, len(dims), ctypes.c_void_p(address), *arrays, 0, swizzle, _L2_PROMOTION_128B, 0
+        ):
+            raise self._api.failure("TensorMapEncodeTiled", self._api.bindings.CUresult(status).name)
+        return bytes(descriptor)
+
+    def is_current(self) -> bool:
+        return int(self._get_context()[1]) == self._context_number
+
+    @functools.cached_property
+    def _encode(self) -> Any:
+        """A decode step encodes new maps, and the bindings take many times longer than the driver to do so."""
+        return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
+
+    @functools.cached_property
+    def _context_number(self) -> int:
+        return int(self._context)
 
     @functools.cached_property
     def _context(self) -> Any:
@@ -225,7 +287,8 @@ class Driver:
         )
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[Api]:
+    def current(self) -> Iterator[Api]:
+        """Makes this the thread's device for a while."""
         previous = self._api.CtxGetCurrent()
         if int(previous) == int(self._context):
             yield self._api
@@ -235,6 +298,19 @@ class Driver:
             yield self._api
         finally:
             self._api.CtxSetCurrent(previous)
+
+    @contextlib.contextmanager
+    def _beside_any_capture(self) -> Iterator[None]:
+        """Lets this thread allocate and load while a graph is captured. HIP's bindings cannot ask for that."""
+        if self.vendor is not CUDA:
+            yield
+            return
+        relaxed = self._api.bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = self._api.ThreadExchangeStreamCaptureMode(relaxed)
+        try:
+            yield
+        finally:
+            self._api.ThreadExchangeStreamCaptureMode(previous)
 
     @contextlib.contextmanager
     def _event(self, flags: int = 0) -> Iterator[Any]:
@@ -254,7 +330,7 @@ class Driver:
 
     def _free(self, address: int) -> None:
         try:
-            with self._current() as api:
+            with self.current() as api:
                 api.CtxSynchronize()
                 api.MemFree(address)
         except DeviceError as error:  # nobody can catch it here, and the next call will meet the same fault

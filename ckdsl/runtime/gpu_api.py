@@ -38,6 +38,7 @@ HIP = Vendor(
         "LaunchKernel": "ModuleLaunchKernel",
         "MemAlloc": "Malloc",
         "MemFree": "Free",
+        "StreamCreate": "StreamCreateWithFlags",
     },
     end_of_launch_options=3,
     signed_memset=True,
@@ -54,18 +55,27 @@ class Api:
         except ImportError as cause:
             raise DeviceError(f"ckdsl's `{vendor.extra}` extra is not installed") from cause
 
+    def unchecked(self, call: str) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(self.bindings, self._name(call))
+        return function
+
+    def failure(self, call: str, status: str) -> DeviceError:
+        return DeviceError(f"{self._name(call)} failed with {status}")
+
     def __getattr__(self, call: str) -> Callable[..., Any]:
-        name = self.vendor.prefix + self.vendor.renamed.get(call, call)
-        function = getattr(self.bindings, name)
+        function = self.unchecked(call)
 
         def checked(*arguments: object) -> Any:
             try:
                 status, *values = function(*arguments)
             except (RuntimeError, OverflowError) as cause:  # no such library or symbol; an integer out of range
-                raise DeviceError(f"{name} failed: {cause}") from cause
+                raise DeviceError(f"{self._name(call)} failed: {cause}") from cause
             if status:
-                raise DeviceError(f"{name} failed with {status.name}")
+                raise self.failure(call, status.name)
             return values[0] if len(values) == 1 else values
 
         setattr(self, call, checked)
         return checked
+
+    def _name(self, call: str) -> str:
+        return self.vendor.prefix + self.vendor.renamed.get(call, call)

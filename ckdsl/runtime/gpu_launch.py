@@ -1,154 +1,138 @@
-"""Launches on a GPU. What a geometry fixes is worked out once, so a warm call only packs addresses and scalars."""
+"""Launches on a GPU: turns a checked call into fills and a launch, and stages any host arrays."""
 
 from __future__ import annotations
 
 import functools
 import math
 import struct
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ckdsl.errors import ArgumentError
 from ckdsl.frontend import load_text
 from ckdsl.ir.host import Number
 from ckdsl.ir.types import FROM_NUMPY, DType, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.runtime import staging
 from ckdsl.runtime.arrays import Array, as_numpy
-from ckdsl.runtime.binding import Bound, Geometry, remember
-from ckdsl.runtime.driver import DeviceMemory, Driver, Function, require_gpu
+from ckdsl.runtime.binding import Bound, Geometry
+from ckdsl.runtime.driver import DeviceMemory, Driver, Function, MapShape, require_gpu
 from ckdsl.runtime.overlap import byte_range, is_gapless
-from ckdsl.runtime.plan import CHECKING, STATUS, Build, LaunchPlan, TensorMap
-from ckdsl.runtime.program import Program, SourceProgram, check_status
+from ckdsl.runtime.plan import CHECKING, STATUS, Build, TensorMap
+from ckdsl.runtime.program import Choice, Program, SourceProgram, check_status
+from ckdsl.runtime.queues import RECORDING, Fill, Immediate, Launch, Recording, Unrecordable, queue_for
+from ckdsl.runtime.reserve import reserve
+from ckdsl.runtime.tracing import plain
 from ckdsl.schedule.directives import Schedule
 
 # struct's code for each scalar type. Narrow floats go as bytes.
 _CODES = {"bool": "?", "i32": "i", "i64": "q", "u8": "B", "u32": "I", "u64": "Q", "f32": "f"}
+_OTHER_CODES = {
+    "tensor_map": ("128s", 64),
+    "address": ("Q", 8),
+    "counter": ("Q", 8),
+    "stride": ("q", 8),
+}  # and alignment
 _FILL_ROWS, _FILL_COLUMNS = 16, 128
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    """A launch of one geometry. `values` lacks only what the lists after it name, each by its position."""
-
-    plan: LaunchPlan
-    function: Function
-    strides: Mapping[str, tuple[int, ...]]
-    packer: struct.Struct
-    values: list[Any]
-    addresses: list[tuple[int, str]]
-    scalars: list[tuple[int, str, DType]]
-    tensor_maps: list[tuple[int, TensorMap]]
 
 
 class GpuLauncher:
     def __init__(self, program: Program, driver: Driver) -> None:
         self.program, self.driver = program, driver
-        tensors = program.signature.tensors.values()
-        self._filled = [(tensor, tensor.fill) for tensor in tensors if tensor.fill is not None]
-        self._prepared: dict[Hashable, _Prepared] = {}
-        self._descriptors: dict[Hashable, bytes] = {}
+        self._loaded: dict[int, tuple[Function, struct.Struct]] = {}  # by the identity of a build of the program's
 
     def launch(self, bound: Bound, stream: int, debug: bool = False) -> None:
-        arrays, driver = bound.arrays, self.driver
-        for tensor, fill in self._filled:
-            fill_array(arrays[tensor.name], fill, stream)
+        arrays, driver, tensors = bound.arrays, self.driver, self.program.signature.tensors
+        on_host = {name: array for name, array in arrays.items() if array.gpu is None and 0 not in array.shape}
+        if on_host or debug:
+            self._check_host_may_wait(on_host, stream)
+        for name, tensor in tensors.items():
+            if tensor.fill is not None:
+                fill_array(arrays[name], tensor.fill, stream)
         if not bound.geometry.cells:
             return
-        on_host = {name: array for name, array in arrays.items() if array.gpu is None and 0 not in array.shape}
-        if on_host:
-            arrays = arrays | {name: staging.upload(driver, array, stream) for name, array in on_host.items()}
-
-        key = (bound.geometry, *[array.address % VECTOR_BYTES == 0 for array in arrays.values()])
-        prepared = self._prepared.get(key) or remember(self._prepared, key, self._prepare(arrays, bound.geometry))
-        plan, status = prepared.plan, None
-        if debug and plan.assertions:
+        arrays = arrays | {name: staging.upload(driver, array, stream) for name, array in on_host.items()}
+        choice = self.program.choose(arrays, bound.geometry.cells)
+        status = None
+        if debug and choice.build.plan.assertions:
             status = driver.allocate(4)
             driver.fill(status.address, bytes(4), 1, stream)
-        parameters = self._pack(prepared, arrays, bound.numbers, status, stream)
-        grid = (plan.workgroups(bound.geometry.cells, driver.multiprocessors),)
-        driver.launch(prepared.function, grid, (plan.threads,), plan.dynamic_shared_bytes, parameters, stream)
+        queue = queue_for(stream)
+        queue.add(driver, self._describe(choice, bound, arrays, status, queue))
 
         for name, array in on_host.items():
-            if self.program.signature.tensors[name].writable:
+            if tensors[name].writable:
                 staging.download(driver, arrays[name], array, stream)
         if status is not None:
             word = np.zeros(1, np.int32)
             driver.download(status.address, word, stream)
-            check_status(plan, int(word[0]))
+            check_status(choice.build.plan, int(word[0]))
 
-    def _prepare(self, arrays: Mapping[str, Array], geometry: Geometry) -> _Prepared:
-        choice = self.program.choose(arrays, geometry.cells)
-        plan = choice.build.plan
-        layout = "<"
+    def _check_host_may_wait(self, on_host: Collection[str], stream: int) -> None:
+        if RECORDING.get():
+            raise Unrecordable
+        if self.driver.capture(stream) is not None:
+            cause = f"'{min(on_host)}' is in host memory" if on_host else "a debug launch waits for its result"
+            raise ArgumentError(f"{cause}, so this call cannot be captured in a graph", self.program.span)
+
+    def _describe(
+        self,
+        choice: Choice,
+        bound: Bound,
+        arrays: Mapping[str, Array],
+        status: DeviceMemory | None,
+        queue: Immediate | Recording,
+    ) -> Launch:
+        driver, plan, tensors = self.driver, choice.build.plan, self.program.signature.tensors
+        function, packer = self._load(choice.build)
         values: list[Any] = []
-        addresses, scalars, tensor_maps = [], [], []
+        addresses, tensor_maps, counter = [], [], None
         for position, argument in enumerate(plan.arguments):
             name, value = argument.name, None
             if argument.kind == "tensor_map":
-                code, alignment = "128s", 64
-                tensor_maps.append((position, plan.tensor_maps[argument.index]))
+                wanted = plan.tensor_maps[argument.index]
+                array = arrays[wanted.tensor]
+                shape = _map_shape(wanted, array, choice.strides[wanted.tensor])
+                if 0 in array.shape:
+                    value = _empty_map(driver, shape)
+                else:
+                    tensor_maps.append((position, *queue.place(array, tensors[wanted.tensor].writable), shape))
             elif argument.kind == "stride":
-                code, alignment, value = "q", 8, choice.strides[name][argument.index]
+                value = choice.strides[name][argument.index]
             elif argument.kind == "counter":
-                code, alignment = "Q", 8
-            elif argument.kind == "address":
-                code, alignment = "Q", 8
-                if name != STATUS and 0 in arrays[name].shape:
-                    value = _zeros(self.driver, VECTOR_BYTES).address
-                else:
-                    addresses.append((position, name))
-            else:
+                counter = position
+            elif argument.kind == "value":
+                number = status is not None if name == CHECKING else bound.numbers[name]
                 dtype = self.program.dtype_of(name)
-                code, alignment = _CODES.get(dtype.name, f"{dtype.size}s"), dtype.size
-                if name in geometry.sizes:
-                    value = int(geometry.sizes[name])
-                else:
-                    scalars.append((position, name, dtype))
-            layout += f"{-struct.calcsize(layout) % alignment}x{code}"
+                value = np.array(plain(number), dtype.numpy).tobytes() if dtype.is_narrow else number
+            elif name == STATUS and status is not None:
+                value = status.address
+            elif name == STATUS or 0 in arrays[name].shape:
+                value = reserve(driver).zeros(VECTOR_BYTES)
+            else:
+                addresses.append((position, *queue.place(arrays[name], tensors[name].writable)))
             values.append(value)
-        function = _load(self.driver, choice.build)
-        return _Prepared(plan, function, choice.strides, struct.Struct(layout), values, addresses, scalars, tensor_maps)
+        workgroups = plan.workgroups(bound.geometry.cells, driver.multiprocessors)
+        extents = (workgroups, 1, 1, plan.threads, 1, 1, plan.dynamic_shared_bytes)
+        return Launch(function, extents, packer, tuple(values), tuple(addresses), tuple(tensor_maps), counter)
 
-    def _pack(
-        self,
-        prepared: _Prepared,
-        arrays: Mapping[str, Array],
-        numbers: Mapping[str, Number],
-        status: DeviceMemory | None,
-        stream: int,
-    ) -> bytes:
-        values = prepared.values.copy()
-        for position, argument in enumerate(prepared.plan.arguments):
-            if argument.kind == "counter":
-                values[position] = _counter(self.driver, stream).address
-        for position, name in prepared.addresses:
-            memory = (status or _zeros(self.driver, VECTOR_BYTES)) if name == STATUS else arrays[name]
-            values[position] = memory.address
-        for position, name, dtype in prepared.scalars:
-            number = status is not None if name == CHECKING else numbers[name]
-            values[position] = np.array(number, dtype.numpy).tobytes() if dtype.is_narrow else number
-        for position, tensor_map in prepared.tensor_maps:
-            name = tensor_map.tensor
-            values[position] = self._descriptor(tensor_map, arrays[name], prepared.strides[name])
-        return prepared.packer.pack(*values)
-
-    def _descriptor(self, tensor_map: TensorMap, array: Array, strides: Sequence[int]) -> bytes:
-        key = (tensor_map, array.address, array.shape, strides)
-        if (descriptor := self._descriptors.get(key)) is None:
-            size, address = array.dtype.itemsize, array.address
-            dims = [max(array.shape[axis], 1) for axis in tensor_map.axes]
-            steps = [strides[axis] * size for axis in tensor_map.axes]
-            if 0 in array.shape:  # a descriptor cannot be empty, so it describes zeros, which is what lies outside
-                reach = size + sum((dim - 1) * step for dim, step in zip(dims, steps, strict=True))
-                address = _zeros(self.driver, 1 << (round_up(reach, VECTOR_BYTES) - 1).bit_length()).address
-            descriptor = self.driver.tensor_map(
-                address, size, dims, steps[1:], tensor_map.box, tensor_map.swizzle_bytes
-            )
-            remember(self._descriptors, key, descriptor)
-        return descriptor
+    def _load(self, build: Build) -> tuple[Function, struct.Struct]:
+        if id(build) not in self._loaded:
+            layout = ""
+            for argument in build.plan.arguments:
+                if argument.kind == "value":
+                    dtype = self.program.dtype_of(argument.name)
+                    code, alignment = _CODES.get(dtype.name, f"{dtype.size}s"), dtype.size
+                else:
+                    code, alignment = _OTHER_CODES[argument.kind]
+                layout += f"{-struct.calcsize(f'<{layout}') % alignment}x{code}"
+            reserve(self.driver)
+            function = _load(self.driver, build)
+            start = function.start_of(struct.calcsize(f"<{layout}"))
+            self._loaded[id(build)] = function, struct.Struct(f"<{start}x{layout}")
+        return self._loaded[id(build)]
 
 
 @functools.cache
@@ -156,32 +140,33 @@ def _load(driver: Driver, build: Build) -> Function:
     return driver.load(build.binary, build.plan.symbol, build.plan.dynamic_shared_bytes)
 
 
-@functools.cache
-def _zeros(driver: Driver, nbytes: int) -> DeviceMemory:
-    """Memory that is never written or freed, for an empty tensor to point at."""
-    memory = driver.allocate(nbytes)
-    driver.upload(memory.address, bytes(nbytes))
-    return memory
+def _map_shape(wanted: TensorMap, array: Array, strides: Sequence[int]) -> MapShape:
+    size = array.dtype.itemsize
+    dims = tuple([max(array.shape[axis], 1) for axis in wanted.axes])
+    return size, dims, tuple([strides[axis] * size for axis in wanted.axes[1:]]), wanted.box, wanted.swizzle_bytes
 
 
-@functools.cache
-def _counter(driver: Driver, stream: int) -> DeviceMemory:
-    """Launches on one stream never overlap, so they can share a work counter."""
-    memory = driver.allocate(4)
-    driver.upload(memory.address, bytes(4))
-    return memory
+def _empty_map(driver: Driver, shape: MapShape) -> bytes:
+    """A descriptor cannot be empty, so it describes zeros, which is what lies outside a tensor."""
+    size, dims, steps = shape[0], tuple(map(plain, shape[1])), tuple(map(plain, shape[2]))
+    reach = dims[0] * size + sum((dim - 1) * step for dim, step in zip(dims[1:], steps, strict=True))
+    with driver.current():
+        return driver.tensor_map(reserve(driver).zeros(round_up(reach, VECTOR_BYTES)), size, dims, steps, *shape[3:])
 
 
 def fill_array(array: Array, number: Number, stream: int) -> None:
     if 0 in array.shape:
         return
     if array.gpu is None:
+        if RECORDING.get():
+            raise Unrecordable
         as_numpy(array)[...] = number
         return
     driver, dtype = require_gpu(array.gpu), FROM_NUMPY[array.dtype]
     if is_gapless(array):
-        pattern = np.array(number, dtype.numpy).tobytes()
-        driver.fill(array.address + byte_range(array)[0], pattern, math.prod(array.shape), stream)
+        queue, pattern = queue_for(stream), np.array(number, dtype.numpy).tobytes()
+        place, offset = queue.place(array, True)
+        queue.add(driver, Fill(place, offset + byte_range(array)[0], pattern, math.prod(array.shape)))
     else:
         # A memset cannot skip gaps, so a kernel does it, over the axes in order of stride.
         axes = sorted(

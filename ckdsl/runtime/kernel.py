@@ -19,6 +19,7 @@ from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.form import Form
 from ckdsl.runtime.plan import Build, Resources
 from ckdsl.runtime.program import SourceProgram
+from ckdsl.runtime.warm import WarmCalls
 
 if TYPE_CHECKING:
     from ckdsl.backends.emulator import Report
@@ -46,6 +47,7 @@ class Kernel:
         self.module, self.declaration, self._requested_device = module, declaration, device
         self._general = general
         self._forms: dict[frozenset[str], Form[SourceProgram]] = {}
+        self._warm = WarmCalls(declaration.takes_stream)
         # What `compile` was given.
         self._bound: Mapping[str, object] = {}
         self._debug = False
@@ -56,7 +58,10 @@ class Kernel:
         return f"<ckdsl kernel {self.name} for {self.arch}>"
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
-        call = self.declaration.sort(arguments, keywords, self._bound)
+        return self._warm.call(self._cold, arguments, {**self._bound, **keywords} if self._bound else keywords)
+
+    def _cold(self, /, *arguments: object, **keywords: object) -> Any:
+        call = self.declaration.sort(arguments, keywords)
         for name, value in call.constants.items():
             fixed = self.constants.get(name)
             if name not in self.constants or (as_dtype(value) or value) != (as_dtype(fixed) or fixed):
@@ -107,6 +112,7 @@ class Kernel:
     def configured(self, call: Call) -> Kernel:
         """A kernel that shares this one's builds, and keeps the bindings and examples of a call to `compile`."""
         kernel = copy.copy(self)
+        kernel._warm = WarmCalls(self.declaration.takes_stream)
         kernel._bound = {name: value for name, value in call.values.items() if "." in name}
         kernel._debug = bool(call.options.get("debug"))
         kernel.present = self.declaration.present(call) | frozenset(call.options.get("present", ()))

@@ -19,6 +19,8 @@ from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
+from ckdsl.runtime.queues import is_tracing
+from ckdsl.runtime.warm import WarmCalls
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +79,7 @@ class KernelTemplate:
         self.declaration = Declaration.of(self._syntax)
         self._kernels: dict[Hashable, Kernel] = {}
         self._recent: dict[Hashable, Kernel] = {}  # by the types and shapes of a call, which saves inferring again
+        self._warm = WarmCalls(self.declaration.takes_stream)
 
     def __repr__(self) -> str:
         return f"<ckdsl kernel {self.name}>"
@@ -88,12 +91,15 @@ class KernelTemplate:
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         """Runs the kernel. The keywords may also hold constants, `arch`, `schedule`, `device` and `debug`."""
-        call = self.declaration.sort(arguments, keywords, {})
+        return self._warm.call(self._cold, arguments, keywords)
+
+    def _cold(self, /, *arguments: object, **keywords: object) -> Any:
+        call = self.declaration.sort(arguments, keywords)
         return self._kernel(call).run(call)
 
     def specialize(self, /, *arguments: object, **keywords: object) -> Kernel:
         """As `compile`, but checks the kernel without building it."""
-        call = self.declaration.sort(arguments, keywords, {})
+        call = self.declaration.sort(arguments, keywords)
         return self._kernel(call).configured(call)
 
     def compile(self, /, *arguments: object, **keywords: object) -> Kernel:
@@ -106,6 +112,7 @@ class KernelTemplate:
     def forget_calls(self) -> None:
         """Makes each later call choose its schedule again."""
         self._recent.clear()
+        self._warm.forget()
 
     def _kernel(self, call: Call) -> Kernel:
         options = call.options
@@ -121,7 +128,8 @@ class KernelTemplate:
             *[(name, _identity(value)) for name, value in call.constants.items()],
             *[(name, array.dtype, array.shape) for name, array in call.arrays.items()],
         )
-        if (kernel := self._recent.get(key)) is None:
+        # Hashing the shapes would tie a trace to them.
+        if is_tracing() or (kernel := self._recent.get(key)) is None:
             arch = devices.choose_arch(arch, device, call.gpu)
             constants = infer_constants(self._syntax, call.arrays, call.constants)
             schedule = winners.schedule_for(self.module, self.name, schedule, arch, constants, call)
@@ -131,7 +139,8 @@ class KernelTemplate:
                     self.module, self.name, self.declaration, constants, schedule, arch, device, general
                 )
             kernel = self._kernels[choice]
-            remember(self._recent, key, kernel)
+            if not is_tracing():
+                remember(self._recent, key, kernel)
         return kernel
 
 

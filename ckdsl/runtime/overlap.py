@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from ckdsl.runtime.arrays import Array, as_numpy
+from ckdsl.runtime.queues import is_tracing
 
 # The exact problem is NP-hard. Strides so tangled that this much work cannot settle them count as overlapping.
 _MAX_WORK = 1_000_000
@@ -22,7 +24,8 @@ def byte_range(array: Array) -> tuple[int, int]:
 
 
 def overlap(a: Array, b: Array) -> bool:
-    return a.gpu == b.gpu and _share(_addresses(a), _addresses(b))
+    """A traced call is not checked here, as each of its replays is."""
+    return a.gpu == b.gpu and not is_tracing() and _share(_addresses(a), _addresses(b))
 
 
 def overlaps_itself(array: Array) -> bool:
@@ -35,7 +38,7 @@ def overlaps_itself(array: Array) -> bool:
 
 def is_gapless(array: Array) -> bool:
     """Whether the elements fill one stretch of memory, in any order."""
-    return _nested_length(array) == np.prod(array.shape)
+    return _nested_length(array) == math.prod(array.shape)
 
 
 def _nested_length(array: Array) -> int | None:
@@ -52,7 +55,9 @@ def _nested_length(array: Array) -> int | None:
 
 def _addresses(array: Array) -> np.ndarray:
     """A numpy view that must never be read: the memory may be a GPU's."""
-    return as_numpy(replace(array, gpu=None))
+    return as_numpy(
+        replace(array, shape=tuple(map(int, array.shape)), strides=tuple(map(int, array.strides)), gpu=None)
+    )
 
 
 def _share(a: np.ndarray, b: np.ndarray) -> bool:

@@ -81,3 +81,16 @@ hipError_t hipEventElapsedTime(float* ms, hipEvent_t start, hipEvent_t stop) {
     return fill(ms, start < stop ? 250.0f : -250.0f, 1);
 }
 hipError_t hipEventDestroy(hipEvent_t) { return hipSuccess; }
+
+// The stream 0xca is always being captured.
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
+    return fill(status, stream == hipStream_t(0xca) ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone, 1);
+}
+hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long* id) {
+    *id = 77;
+    return hipStreamIsCapturing(stream, status);
+}
+hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
+    return flags == hipStreamNonBlocking ? fill(stream, hipStream_t(0x50), 1) : hipErrorInvalidValue;
+}
+hipError_t hipStreamDestroy(hipStream_t) { return hipSuccess; }

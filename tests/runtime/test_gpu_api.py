@@ -80,6 +80,16 @@ def test_copies_and_fills(on_mock):
     assert on_mock(script) == ["[[5, 3, 1], [4, 2, 0]]"]
 
 
+def test_zeros_and_captures(on_mock):
+    script = """
+        gpu = Driver(HIP, 1)
+        memory, host = gpu.allocate_zeros(100), np.ones(100, np.uint8)
+        gpu.download(memory.address, host)
+        print(host.any(), gpu.capture(0), gpu.capture(0xCA))
+    """
+    assert on_mock(script) == ["False None 77"]
+
+
 def test_a_device_array_is_ordered_for_its_consumer_and_freed_after_it(on_mock):
     script = """
         gpu = Driver(HIP, 1)

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 import ckdsl
-from ckdsl.backends import emulator
-from ckdsl.runtime import devices, dlpack, driver
+from ckdsl.runtime import dlpack
 from ckdsl.runtime.arrays import DeviceArray, describe
-from ckdsl.runtime.gpu_api import CUDA, HIP
 
 TEXT = """
 kernel scale(x: f32[M, N], by: f16, count: i64) -> (y: f32[M, N] = 0.5):
@@ -31,66 +29,6 @@ kernel many(n: i32) -> (y: i32[1] = 0):
 schedule default for product:
     at, bt in shared, async, stages 2
 """
-
-
-class StandIn(driver.Driver):
-    """Runs AMD binaries in the emulator, finding each argument where the binary says it is. Others are recorded."""
-
-    def __init__(self, arch):
-        self.arch, self.name, self.ordinal, self.multiprocessors = arch, "Stand-in", 0, 4
-        self.vendor = HIP if arch.startswith("gfx") else CUDA
-        self.memory, self.calls, self.maps = [], [], []
-
-    def bytes_at(self, address, count):
-        (block,) = (x for x in self.memory if x.ctypes.data <= address <= x.ctypes.data + x.size - count)
-        return block[address - block.ctypes.data :][:count]
-
-    def allocate(self, nbytes):
-        block = np.full(nbytes + 512, 0xFF, np.uint8)
-        self.memory.append(block[-block.ctypes.data % 256 :][: max(nbytes, 1)])
-        return driver.DeviceMemory(self.memory[-1].ctypes.data, nbytes)
-
-    def upload(self, address, source, stream=0):
-        self.calls.append("upload")
-        data = np.frombuffer(source if isinstance(source, bytes) else source.tobytes(), np.uint8)
-        self.bytes_at(address, data.size)[:] = data
-
-    def download(self, address, out, stream=0):
-        self.calls.append("download")
-        out[...] = self.bytes_at(address, out.nbytes).view(out.dtype).reshape(out.shape)
-
-    def fill(self, address, pattern, count, stream=0):
-        self.bytes_at(address, len(pattern) * count)[:] = np.frombuffer(pattern * count, np.uint8)
-
-    def load(self, binary, kernel_name, shared_bytes=0):
-        return driver.Function(kernel_name, None, binary, None)
-
-    def tensor_map(self, *description):
-        self.maps.append(description)
-        return struct.pack("<Q120x", len(self.maps))
-
-    def launch(self, function, grid, block, shared_bytes, params, stream=0):
-        self.params = params
-        if self.vendor is HIP:
-            code = emulator.CodeObject(function.binary)
-            arguments = [params[x.offset : x.offset + x.size] for x in code.kernel(function.name).explicit_arguments]
-            shape = (*grid, 1, 1), (*block, 1, 1)
-            emulator.launch(code, function.name, *shape, arguments, shared_bytes=shared_bytes, memory=self.memory)
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    """Gives the machine one GPU of the given arch, or none."""
-
-    def install(arch):
-        gpu = arch and StandIn(arch)
-        monkeypatch.setattr(driver, "_search", lambda ordinal: gpu if gpu and ordinal == 0 else ["none here"])
-        return gpu
-
-    monkeypatch.delenv("CKDSL_DEVICE", raising=False)
-    monkeypatch.delenv("CKDSL_DEBUG", raising=False)
-    devices._announce.cache_clear()
-    return install
 
 
 def on_device(gpu, array):
@@ -213,7 +151,7 @@ def test_tensor_maps_are_encoded_once_and_passed_first(machine):
 
     gpu.maps.clear()
     kernel(np.ones((64, 0), np.float16), np.ones((0, 64), np.float16))
-    assert sorted(dims for _, _, dims, *_ in gpu.maps) == [[1, 64], [64, 1]]
+    assert sorted(dims for _, _, dims, *_ in gpu.maps) == [(1, 64), (64, 1)]
     for address, size, dims, (stride,), *_ in gpu.maps:
         assert address % 16 == stride % 16 == 0
         assert not gpu.bytes_at(address, (dims[1] - 1) * stride + dims[0] * size).any()

@@ -1,0 +1,60 @@
+"""Device memory that launches share and that is never freed: zeros for empty tensors, and work counters."""
+
+from __future__ import annotations
+
+import functools
+import threading
+
+from ckdsl.runtime.driver import DeviceMemory, Driver
+
+_COUNTERS_IN_A_BLOCK, _COUNTER_SPACING = 4096, 32
+_FEWEST_ZEROS = 1 << 16
+# The handles that can name another stream in each thread: the default one, and CUDA's and HIP's "per thread".
+_PER_THREAD = (0, 2)
+
+
+class Reserve:
+    """Made when a device loads its first kernel, so that a launch that is being captured finds all that it needs."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._lock = threading.Lock()
+        self._zeros = [driver.allocate_zeros(_FEWEST_ZEROS)]
+        self._blocks: list[DeviceMemory] = []
+        self._free = self._new_counters()
+        self._counters: dict[tuple[int, int | None], int] = {}
+        self._thread = threading.local()
+
+    def zeros(self, nbytes: int) -> int:
+        """The address of at least this many zeros, which nothing may write."""
+        with self._lock:
+            if nbytes > self._zeros[-1].nbytes:
+                self._zeros.append(self._driver.allocate_zeros(1 << (nbytes - 1).bit_length()))
+            return self._zeros[-1].address
+
+    def counter(self, stream: int) -> int:
+        """The address of a zero that no launch uses while the one that is next on `stream` runs.
+
+        Launches on one stream never overlap, and each leaves its counter at zero, so they share one. A graph can be
+        replayed on any stream, so each stream of each capture keeps one of its own.
+        """
+        counters = vars(self._thread).setdefault("counters", {}) if stream in _PER_THREAD else self._counters
+        key = (stream, self._driver.capture(stream))
+        if (address := counters.get(key)) is None:
+            with self._lock:
+                self._free = self._free or self._new_counters()
+                address = counters[key] = self._free.pop()
+        return int(address)
+
+    def _new_counters(self) -> list[int]:
+        self._blocks.append(block := self._driver.allocate_zeros(_COUNTERS_IN_A_BLOCK * _COUNTER_SPACING))
+        return list(range(block.address, block.address + block.nbytes, _COUNTER_SPACING))
+
+
+@functools.cache
+def reserve(driver: Driver) -> Reserve:
+    _KEPT.append(Reserve(driver))
+    return _KEPT[-1]
+
+
+_KEPT: list[Reserve] = []  # two threads may each make one, and the one that the cache drops may be in use

@@ -1,0 +1,70 @@
+"""A GPU whose memory is the host's."""
+
+import contextlib
+import struct
+
+import numpy as np
+
+from ckdsl.backends import emulator
+from ckdsl.runtime import driver
+from ckdsl.runtime.gpu_api import CUDA, HIP
+
+
+class StandIn(driver.Driver):
+    """Runs AMD binaries in the emulator, finding each argument where the binary says it is. Others are recorded."""
+
+    def __init__(self, arch):
+        self.arch, self.name, self.ordinal, self.multiprocessors = arch, "Stand-in", 0, 4
+        self.vendor = HIP if arch.startswith("gfx") else CUDA
+        self.memory, self.calls, self.maps = [], [], []
+        self.captures = {}
+
+    def bytes_at(self, address, count):
+        (block,) = (x for x in self.memory if x.ctypes.data <= address <= x.ctypes.data + x.size - count)
+        return block[address - block.ctypes.data :][:count]
+
+    def allocate(self, nbytes):
+        block = np.full(nbytes + 512, 0xFF, np.uint8)
+        self.memory.append(block[-block.ctypes.data % 256 :][: max(nbytes, 1)])
+        return driver.DeviceMemory(self.memory[-1].ctypes.data, nbytes)
+
+    def allocate_zeros(self, nbytes):
+        memory = self.allocate(nbytes)
+        self.fill(memory.address, b"\0", nbytes)
+        return memory
+
+    def is_current(self):
+        return True
+
+    def current(self):
+        return contextlib.nullcontext()
+
+    def capture(self, stream):
+        return self.captures.get(stream)
+
+    def upload(self, address, source, stream=0):
+        self.calls.append("upload")
+        data = np.frombuffer(source if isinstance(source, bytes) else source.tobytes(), np.uint8)
+        self.bytes_at(address, data.size)[:] = data
+
+    def download(self, address, out, stream=0):
+        self.calls.append("download")
+        out[...] = self.bytes_at(address, out.nbytes).view(out.dtype).reshape(out.shape)
+
+    def fill(self, address, pattern, count, stream=0):
+        self.bytes_at(address, len(pattern) * count)[:] = np.frombuffer(pattern * count, np.uint8)
+
+    def load(self, binary, kernel_name, shared_bytes=0):
+        return driver.Function(kernel_name, None, binary, None)
+
+    def tensor_map(self, *description):
+        self.maps.append(description)
+        return struct.pack("<Q120x", len(self.maps))
+
+    def enqueue(self, function, shape, params, stream):
+        self.params = params
+        if self.vendor is HIP:
+            code = emulator.CodeObject(function.binary)
+            arguments = [params[x.offset : x.offset + x.size] for x in code.kernel(function.name).explicit_arguments]
+            grid, block, shared_bytes = shape[:3], shape[3:6], shape[6]
+            emulator.launch(code, function.name, grid, block, arguments, shared_bytes=shared_bytes, memory=self.memory)
