@@ -14,7 +14,7 @@ import click
 from ckdsl.errors import CompilerBug, Error
 
 # Each is the `command` of the module of that name, which is imported only when it is needed.
-COMMANDS = ("compile", "run", "check", "explain", "bench", "tune", "doctor", "cache")
+COMMANDS = ("compile", "run", "check", "explain", "bench", "tune", "worker", "doctor", "cache")
 BUG_STATUS = 70  # EX_SOFTWARE
 
 log = logging.getLogger("ckdsl")

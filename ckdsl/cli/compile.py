@@ -35,7 +35,17 @@ def command(
     emit: str | None,
     output: Path | None,
 ) -> None:
-    """Build FILE's kernels, and print the resources that they use. No GPU is needed."""
+    """Build FILE's kernels, and print the resources that they use. No GPU is needed.
+
+    FILE may also be the FMHA dispatcher's config JSON, and then each config becomes a library.
+    """
+    if Path(file).suffix.lower() == ".json":
+        from ckdsl.cli.compile_configs import compile_configs
+
+        if kernel or schedule or defines or optional:
+            raise ArgumentError("--kernel, --schedule, -D and --with are for .ckd files; a config says all that itself")
+        compile_configs(Path(file), options.split_list(archs), emit, output, lambda each: _make(each, emit)[0])
+        return
     module = options.open_module(file)
     names = options.select_kernels(module, kernel, schedule)
     constants = options.parse_constants(defines, module)

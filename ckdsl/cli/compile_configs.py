@@ -1,0 +1,85 @@
+"""ckdsl compile, for the FMHA dispatcher's config JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from ckdsl.errors import Error
+from ckdsl.fmha.building import build_libraries
+from ckdsl.fmha.config_json import Entry, read_configs
+from ckdsl.fmha.features import Features, Tile
+from ckdsl.fmha.jobs import example_jobs
+from ckdsl.fmha.library import SUFFIX, FmhaDispatcherLib, library_path
+from ckdsl.fmha.tiles import with_fitting_tile
+from ckdsl.runtime.kernel import Kernel
+
+Product = str | bytes
+_SUFFIXES = {"asm": "s", "source": "cpp", "header": "h"}
+
+
+def compile_configs(
+    file: Path,
+    archs: Sequence[str],
+    emit: str | None,
+    output: Path | None,
+    make: Callable[[Kernel], Product | None],
+) -> None:
+    """Builds a library for each config. With `emit`, gives what `make` makes of each of its kernels instead."""
+    entries = []
+    for entry in read_configs(file, archs):
+        if entry.excluded_by:
+            click.echo(f"{entry.name}: left out by the profile {entry.excluded_by}", err=True)
+        else:
+            entries.append(entry)
+    if emit in (None, "library"):
+        _build(entries, output)
+    else:
+        for entry in entries:
+            _emit(entry, str(emit), output, make)
+
+
+def _build(entries: Sequence[Entry], output: Path | None) -> None:
+    wanted = {library_path(entry.config, output, entry.name): entry for entry in entries}
+    if output is not None and output.suffix == SUFFIX and wanted:
+        if len(wanted) > 1:
+            raise Error(f"each of these {len(wanted)} configs has a library of its own, so -o must name a folder")
+        wanted = {output: entries[0]}
+    failures = 0
+    for path, outcome in build_libraries({path: entry.config for path, entry in wanted.items()}):
+        title = f"{wanted[path].name} for {wanted[path].config.gfx_arch}"
+        if outcome.error:
+            failures += 1
+            click.echo(f"{title}: {outcome.error}", err=True)
+            continue
+        library = FmhaDispatcherLib.load(path)
+        count, tile = library.kernel_count(), library.features.tile
+        facts = [f"{count} kernel{'s' * (count != 1)}", *([f"tile {tile[0]}x{tile[1]}"] if tile else [])]
+        click.echo(f"{title}: {', '.join(facts)}; ready in {outcome.seconds:.1f} s\nwrote {path}")
+    if failures:
+        raise Error(f"{failures} of {len(wanted)} configs did not build")
+
+
+def _emit(entry: Entry, emit: str, output: Path | None, make: Callable[[Kernel], Product | None]) -> None:
+    features = Features.of(entry.config)
+
+    def products(tile: Tile | None) -> dict[Product | None, str]:
+        calls = [call for job in example_jobs(replace(features, tile=tile)) for call in job.calls]
+        return {make(kernel): kernel.name for call in calls for kernel in call.plan().kernels()}
+
+    for number, (product, kernel) in enumerate(with_fitting_tile(features, products)[1].items()):
+        name = f"{entry.name}.{features.arch}.{number}.{kernel}"
+        if output is None and not isinstance(product, bytes):
+            click.echo(name, err=True)
+            click.echo(product)
+            continue
+        binary_suffix = "co" if features.arch.startswith("gfx") else "cubin"
+        path = (
+            output or Path()
+        ) / f"{name}.{binary_suffix if isinstance(product, bytes) else _SUFFIXES.get(emit, 'txt')}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(product if isinstance(product, bytes) else str(product).encode())
+        click.echo(f"wrote {path}")

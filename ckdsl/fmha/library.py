@@ -1,0 +1,123 @@
+"""The library of one config: a saved ckdsl library, with the config and the tile that fitted as its metadata."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+
+from ckdsl.deploy.library import Library
+from ckdsl.errors import ArgumentError, Error
+from ckdsl.fmha.config import FmhaKernelConfig
+from ckdsl.fmha.config_json import config_from_json, kernel_name_from_config
+from ckdsl.fmha.features import Features, Tile
+from ckdsl.fmha.jobs import example_jobs
+from ckdsl.fmha.machine import detect_gpu_arch, get_dispatcher_root
+from ckdsl.fmha.request import Job
+from ckdsl.fmha.tiles import with_fitting_tile
+from ckdsl.runtime import cache
+from ckdsl.runtime.kernel import Kernel
+
+VERSION = 1  # of the metadata
+SUFFIX = ".ckdlib"
+
+
+class LibraryError(Error, RuntimeError):
+    """A library cannot be opened. Scripts for the dispatcher catch this as a RuntimeError."""
+
+
+class FmhaDispatcherLib:
+    def __init__(self, kernels: Library, path: Path) -> None:
+        self.kernels, self.path = kernels, path
+        try:
+            facts = kernels.metadata["fmha"]
+            if facts["version"] > VERSION:
+                raise LibraryError(f"{path} was written by a later release; upgrade ckdsl")
+            self.config = config_from_json(facts["config"])
+            self.features = replace(Features.of(self.config), tile=facts["tile"] and tuple(facts["tile"]))
+            self.is_current: bool = facts["built_by"] == _own_source()
+        except (LookupError, TypeError, ArgumentError):
+            raise LibraryError(f"{path} is a ckdsl library, but was not built from a dispatcher config") from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> FmhaDispatcherLib:
+        try:
+            return cls(Library.open(path), Path(path))
+        except ArgumentError as cause:
+            error = LibraryError(cause.message)
+            if Path(path).suffix == ".so":
+                error.notes.append("ckdsl opens only libraries that it built; set the config up again")
+            raise error from None
+
+    @classmethod
+    def find(cls) -> FmhaDispatcherLib | None:
+        """The library of `FmhaRunner.from_prebuilt()`, if it has been built."""
+        try:
+            return cls.load(library_path(FmhaKernelConfig(gfx_arch=detect_gpu_arch())))
+        except Error:
+            return None
+
+    def initialize(self, arch: str | None = None) -> bool:
+        """Whether its kernels are for that target."""
+        return arch in (None, self.features.arch)
+
+    def kernel_count(self) -> int:
+        return sum(len(kernel.builds) for kernel in self.kernels.kernels)
+
+    def cleanup(self) -> None:
+        """Nothing needs it: each run frees its own memory."""
+
+
+def library_path(config: FmhaKernelConfig, folder: str | os.PathLike[str] | None = None, name: str = "") -> Path:
+    """Unlike `config.name`, the file's name tells apart any two configs that build differently."""
+    Features.of(config)
+    name = name or kernel_name_from_config(json.loads(config.to_codegen_json()))
+    return Path(get_dispatcher_root() if folder is None else folder).absolute() / f"{name}.{config.gfx_arch}{SUFFIX}"
+
+
+def is_reusable(path: Path) -> bool:
+    try:
+        return FmhaDispatcherLib.load(path).is_current
+    except LibraryError:
+        return False
+
+
+def build_library(config: FmhaKernelConfig) -> Library:
+    features = Features.of(config)
+
+    def build(tile: Tile | None) -> Library:
+        kernels = Library()
+        add_kernels(kernels, example_jobs(replace(features, tile=tile)))
+        return kernels
+
+    tile, library = with_fitting_tile(features, build)
+    document = json.loads(config.to_codegen_json())
+    library.metadata["fmha"] = {"version": VERSION, "config": document, "tile": tile, "built_by": _own_source()}
+    return library
+
+
+def add_kernels(library: Library, jobs: Iterable[Job]) -> None:
+    plans = [call.plan() for job in jobs for call in job.calls]
+    if plans[0].plan.arch == "cpu":
+        return
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(_build, [kernel for plan in plans for kernel in plan.kernels()]))
+    for plan in plans:
+        library.add(plan, general=False)
+
+
+def _build(kernel: Kernel) -> object:
+    return kernel.build
+
+
+@functools.cache
+def _own_source() -> str:
+    """A digest of ckdsl, so that a setup never reuses what another version built."""
+    folders = [Path(str(resources.files(package))) for package in ("ckdsl", "ckdsl.backends", "ckdsl.kernels")]
+    files = {path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".ckd", ".hpp", ".cuh")}
+    return cache.digest(*sorted(path.read_text(encoding="utf-8") for path in files))
