@@ -217,7 +217,7 @@ def _check_array(tensor: Tensor, array: Array) -> None:
         problem = f"must be {tensor.dtype} ({tensor.dtype.numpy}), not {array.dtype}"
     elif len(array.shape) != len(tensor.shape):
         problem = f"must have the axes [{', '.join(map(show, tensor.shape))}], but its shape is {array.shape}"
-    elif max(array.shape, default=0) > LONGEST_AXIS:
+    elif any(extent > LONGEST_AXIS for extent in array.shape):
         problem = f"has the shape {array.shape}, and no axis may be longer than 2**31 - 2**21"
     elif tensor.writable and not array.writable:
         problem = "is written, but the array is read-only"

@@ -44,10 +44,9 @@ def is_gapless(array: Array) -> bool:
 def _nested_length(array: Array) -> int | None:
     """The elements that the array spans, if each stride clears all the smaller ones together."""
     length = 1
-    for stride, extent in sorted(
-        (abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True)
-    ):
-        if extent > 1 and stride < length:
+    axes = [(abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True) if extent != 1]
+    for stride, extent in sorted(axes, key=lambda axis: axis[0]):
+        if extent and stride < length:
             return None
         length += stride * (extent - 1)
     return length
