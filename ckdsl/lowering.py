@@ -24,12 +24,15 @@ from ckdsl.passes.simplify import simplify
 from ckdsl.passes.sums import defer_sums
 from ckdsl.schedule.ahead import compute_ahead
 from ckdsl.schedule.chains import chain_dots
+from ckdsl.schedule.depths import deepen_buffers
 from ckdsl.schedule.directives import Schedule
 from ckdsl.schedule.groups import stagger_groups
+from ckdsl.schedule.overlap import overlap_dots
 from ckdsl.schedule.packing import SharedMemoryOverflow, pack_buffers
 from ckdsl.schedule.pipeline import pipeline_loops
 from ckdsl.schedule.races import check_races
 from ckdsl.schedule.roles import choose_producer, split_roles
+from ckdsl.schedule.sends import send_tiles
 from ckdsl.schedule.slices import split_dots
 from ckdsl.schedule.staging import choose_staging
 from ckdsl.schedule.sync import count_waits, insert_barriers
@@ -61,9 +64,12 @@ SCHEDULE: tuple[Pass, ...] = (
     land_late,  # every copy has a wait, and writes stand where their tiles are needed
     lay_out_buffers,  # every buffer has its layout
     choose_producer,  # the copies that a producer wave will make are marked
+    send_tiles,  # stores that can leave through TMA do
+    deepen_buffers,  # the producer's buffers have as many stages as fit
     chain_dots,  # a loop that only accumulates leaves its dot in flight
     pipeline_loops,  # all other stages are filled trips ahead
     split_roles,  # the producer has a program of its own
+    overlap_dots,  # a loop's vector work runs under its dots
     stagger_groups,  # if asked, half the waves run a phase behind
     pack_buffers,  # every buffer has its offset, and they fit
     insert_barriers,  # waves cannot race

@@ -38,7 +38,8 @@ _CDNA3 = (*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for
 _CDNA4 = (*(mfma(t, m, 512 // m, 512) for t in (*_HALVES, E4M3, E5M2) for m in (32, 16)), mfma(F32, 16, 4, 32))
 _RDNA3 = (*map(wmma_gfx11, _HALVES), fma(32))
 _RDNA4 = (*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32))
-_HOPPER = (*(wgmma(t, n) for t in (*_HALVES, E4M3, E5M2) for n in range(16, 257, 16)), fma(32))
+# An fp8 product needs registers beside its sum's, so it is no wider than 128.
+_HOPPER = (*(wgmma(t, n) for t in (*_HALVES, E4M3, E5M2) for n in range(16, 128 * t.size + 1, 16)), fma(32))
 
 _GFX90A = Target("gfx90a", "amd", 64, 64 * KIB, 32, _CDNA2, 4, wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6))
 _GFX1100 = Target("gfx1100", "amd", 32, 64 * KIB, 32, _RDNA3, max_waves=32)

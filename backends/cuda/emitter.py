@@ -4,73 +4,87 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 
-from ckdsl.backends.cuda import ptx
-from ckdsl.backends.cuda.wgmma import Batch
+from ckdsl.backends.cuda import wgmma
+from ckdsl.backends.cuda.tma import Tma
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import first_replica, linear, nest, total
+from ckdsl.backends.cxx.expressions import first_replica
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
-from ckdsl.ir.access import indices_of
-from ckdsl.ir.nodes import Buffer, Function, Op
-from ckdsl.ir.types import BF16, E4M3, E5M2, F16, cdiv, round_up
+from ckdsl.ir.nodes import Buffer, Function, Op, Value
+from ckdsl.ir.types import BF16, E4M3, E5M2, F16, round_up
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
-from ckdsl.runtime.plan import TensorMap
+from ckdsl.layout.pressure import registers_at_dots
 from ckdsl.schedule.packing import shared_bytes
-from ckdsl.schedule.roles import TEAM
+from ckdsl.schedule.roles import LEAST_REGISTERS, SPARE_REGISTERS, TEAM, handed_buffers, register_shares
 from ckdsl.targets import Target
 
-REGISTER_FILE = 65536
-PRODUCER_REGISTERS = 24
-MOST_BOX_ROWS = 256
-
-
-def registers_at_entry(threads: int) -> int:
-    return REGISTER_FILE // threads // 8 * 8
+# A processor's shared memory, and what the hardware keeps of it for each workgroup.
+PROCESSOR_BYTES, RESERVED_BYTES = 228 * 1024, 1024
+SIGNAL_BYTES = 8
+ROOMY_PRODUCER = 40  # registers; with fewer it spills what it needs only from cell to cell
+MAILBOX_STAGES = 2  # as in prelude.cuh
 
 
 class CudaEmitter(Emitter):
     def __init__(self, function: Function, target: Target, variant: Variant) -> None:
         super().__init__(function, target, variant, prelude.load("ckdsl.backends.cuda", "prelude.cuh"))
-        codes = {op.code for op in function.body.walk()}
+        self.codes = codes = {op.code for op in function.body.walk()}
         self.consumers = self.threads
         self.threads += TEAM * target.lanes * ("roles" in codes)
         engines = {op.attrs.get("engine") for op in function.body.walk()}
         self.publishes = ("write" in codes or "direct" in engines) and ("dot" in codes or "tma" in engines)
+        self.tma = Tma(self)
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
+        self.workgroups = 1  # that share a processor, in a kernel with a producer
+        self.producing = False
 
     def header(self) -> str:
         return ""
 
     def launch_bounds(self) -> str:
-        return f"{self.threads}, 1" if self.threads > self.consumers else str(self.threads)
+        return f"{self.threads}, {self.workgroups}" if "roles" in self.codes else str(self.threads)
 
     def begin(self) -> None:
-        self.out.line("extern __shared__ __align__(1024) char shared[];")
-        self.dynamic_shared_bytes = round_up(shared_bytes(self.function), 8)
-        creations = []
-        for op in self.function.body.walk():
-            signals = {"copy": self.full, "acquire": self.free}.get(op.code)
-            if (
-                signals is not None
-                and op.attrs.get("engine") != "direct"
-                and (buffer := buffer_of(op.operands[0])) not in signals
-            ):
-                full = signals is self.full
-                name = signals[buffer] = self.names.fresh(f"{buffer.name}_{'full' if full else 'free'}")
-                # A wait for the phase before the first passes at once, so every stage starts free.
-                self.out.line(
-                    f"Signals {name}{{shared_address(shared) + {self.dynamic_shared_bytes}, {'0' if full else '~0u'}}};"
-                )
-                creations.append(f"{name}.create({buffer.stages}, {1 if full else self.function.waves});")
-                self.dynamic_shared_bytes += 8 * buffer.stages
+        function, out, creations = self.function, self.out, []
+        out.line("extern __shared__ __align__(1024) char shared[];")
+        self.dynamic_shared_bytes = round_up(shared_bytes(function), SIGNAL_BYTES)
+
+        def reserve(signals: int) -> str:
+            self.dynamic_shared_bytes += SIGNAL_BYTES * signals
+            return f"shared_address(shared) + {self.dynamic_shared_bytes - SIGNAL_BYTES * signals}"
+
+        def declare(buffer: Buffer, role: str, phases: str, arrivals: int) -> str:
+            name = self.names.fresh(f"{buffer.name}_{role}")
+            out.line(f"Signals<{buffer.stages}> {name}{{{reserve(buffer.stages)}, {phases}}};")
+            creations.append(f"{name}.create({arrivals});")
+            return name
+
+        copies = [op for op in function.body.walk() if op.code == "copy" and op.attrs["engine"] == "tma"]
+        for buffer in dict.fromkeys(buffer_of(op.operands[0]) for op in copies):
+            self.full[buffer] = declare(buffer, "full", "0", 1)
+        for buffer in handed_buffers(function.body):
+            # A wait for the phase before the first passes at once, so every stage starts free.
+            self.free[buffer] = declare(buffer, "free", "~0u", function.waves)
+        if function.persistent:
+            out.line(f"Mailbox mailbox({reserve(3 * MAILBOX_STAGES)});")
+            creations.append(f"mailbox.create({function.waves});")
+        if "finish" in self.codes:
+            out.line(f"const Signals<1> idle{{{reserve(1)}, 0}};")
+            creations.append("idle.create(1);")
+        if "send" in self.codes:
+            out.line("const SlabGuard slab_guard;")
         if creations:
-            with self.out.braces("if (threadIdx.x == 0)"):
-                for line in [*creations, "publish();"]:
-                    self.out.line(line)
-            self.out.line("__syncthreads();")
+            with out.braces("if (threadIdx.x == 0)"):
+                out.each([*creations, "publish();"])
+            out.line("__syncthreads();")
+        if function.waves == TEAM and 2 * (self.dynamic_shared_bytes + RESERVED_BYTES) <= PROCESSOR_BYTES:
+            self.workgroups += (
+                registers_at_dots(function) + SPARE_REGISTERS <= register_shares(TEAM, LEAST_REGISTERS, 2)[1]
+            )
+        self.resident = self.workgroups * function.persistent
 
     def op_cast(self, op: Op) -> None:
         result = op.result
@@ -82,6 +96,16 @@ class CudaEmitter(Emitter):
             f"FOR(r, {result.spread.size // 2}) pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});"
         )
 
+    def between_trips(self, carried: Value) -> tuple[str, str] | None:
+        """A narrow tile would otherwise take a register for each element."""
+        nbytes = carried.spread.size * carried.dtype.size if carried.shape else 0
+        if not (carried.dtype.is_narrow and nbytes and nbytes % 4 == 0):
+            return None
+        tile = self.values.variables[carried]
+        words = self.names.fresh(f"{tile}_carried")
+        self.out.line(f"u32 {words}[{nbytes // 4}];")
+        return f"pack({words}, {tile}); pin({words});", f"unpack({tile}, {words});"
+
     # Synchronisation.
 
     def op_barrier(self, op: Op) -> None:
@@ -89,6 +113,9 @@ class CudaEmitter(Emitter):
 
     def _slot(self, op: Op) -> str:
         return bare(self.element(op.operands[0].op.operands[0]))
+
+    def op_turn(self, op: Op) -> None:
+        self.values.declare(op.result, lambda _: f"{self.full[op.attrs['buffer']]}.turn()")
 
     def op_wait(self, op: Op) -> None:
         if op.attrs["engine"] == "direct":
@@ -106,61 +133,68 @@ class CudaEmitter(Emitter):
         chosen = conjunction(["lane == 0", *[self.element(op.operands[1])] * (not op.operands[1].constant)])
         self.out.line(f"{self.free[buffer]}.arrive_if({chosen}, {self._slot(op)});")
 
-    def op_end_chain(self, op: Op) -> None:
-        self.out.line(f"wgmma_wait<0>(); pin({self.values.array(op.operands[0])});")
+    # Roles.
 
     def op_roles(self, op: Op) -> None:
-        waves, teams = self.function.waves, self.function.waves // TEAM
-        spare = (registers_at_entry(self.threads) * (teams + 1) - PRODUCER_REGISTERS) // teams // 8 * 8
+        waves = self.function.waves
+        producer, consumer = register_shares(waves, ROOMY_PRODUCER, self.workgroups)
+        if registers_at_dots(self.function) + 3 * SPARE_REGISTERS > consumer:
+            producer, consumer = register_shares(waves, LEAST_REGISTERS, self.workgroups)
         with self.out.braces(f"if (wave >= {waves})"):
-            if teams > 1:
-                self.out.line(f"give_up_registers<{PRODUCER_REGISTERS}>();")
+            if producer < consumer:
+                self.out.line(f"give_up_registers<{producer}>();")
             with self.out.braces(f"if (wave == {waves} && elected())"):
+                self.producing = True
                 self.block(op.blocks[0])
+                self.producing = False
         with self.out.braces("else"):
-            if teams > 1:
-                self.out.line(f"take_registers<{spare}>();")
+            if producer < consumer:
+                self.out.line(f"take_registers<{consumer}>();")
             self.block(op.blocks[1])
+
+    def op_cells(self, op: Op) -> None:
+        self.ticket, count = self.names.fresh("ticket"), self.element(op.operands[0])
+        following = f"mailbox.draw(counter, {bare(count)})" if self.producing else "mailbox.receive(lane)"
+        head = f"for (u32 {self.ticket} = blockIdx.x; {self.ticket} < u32({bare(count)}); {self.ticket} = {following})"
+        self.out.line("#pragma unroll 1")
+        with self.out.braces(head):
+            self.block(op.blocks[0])
+
+    def op_return(self, op: Op) -> None:
+        self.out.line("continue;" if self.function.persistent else "return;")
 
     # Copies.
 
     def op_copy(self, op: Op) -> None:
+        when, memory = op.operands[1], self.memory
+        conditions = [self.element(when)] * (not when.constant)
         if op.attrs["engine"] == "tma":
-            return self._copy_by_tma(op)
-        tile, when, memory = tile_of(op), op.operands[1], self.memory
-        offset, bounds = memory.addressing(op)
-        inside = conjunction([*[self.element(when)] * (not when.constant), *bounds])
+            one_thread = conjunction(["wave == 0", *conditions, "elected()"])
+            with nullcontext() if self.producing else self.out.braces(f"if ({one_thread})"):
+                return self.tma.load(op, self.full[buffer_of(op.operands[0])], self._slot(op))
+        tile, (offset, bounds) = tile_of(op), memory.addressing(op)
+        inside = conjunction([*conditions, *bounds])
         call = f"copy_direct({memory.address(op)}, {memory.pointer(op.attrs['tensor'].name)}, {offset}, {inside});"
         takes_part = [*memory.unpadded(tile), *first_replica(tile.spread)]
         memory.each(tile, memory.vectors(op), f"if ({conjunction(takes_part)}) {call}" if takes_part else call)
         return self.out.line("end_copy();")
 
-    def _copy_by_tma(self, op: Op) -> None:
-        view, when = op.operands[:2]
-        buffer, indices, tensor = buffer_of(view), indices_of(op), op.attrs["tensor"].name
-        columns, rows, _ = buffer.layout.terms
-        boxes = cdiv(view.shape[rows.dim], MOST_BOX_ROWS)
-        while boxes > 1 and rows.size % (8 * boxes):
-            boxes += 1
-        height = view.shape[rows.dim] if boxes == 1 else rows.size // boxes
-        panels = cdiv(view.shape[columns.dim], columns.size)
-        axes = sorted(range(len(indices)), key=lambda axis: (indices[axis].dim != columns.dim, -axis))
-        box = tuple({None: 1, columns.dim: columns.size, rows.dim: height}[indices[axis].dim] for axis in axes)
-        key = TensorMap(tensor, tuple(axes), box, columns.size * buffer.dtype.size)
-        tensor_map = self.tensor_maps.get(key) or self.tensor_maps.setdefault(key, self.names.fresh(f"{tensor}_map"))
+    def op_clip(self, op: Op) -> None:
+        self.tma.clip(op)
 
-        head, jn, im = nest(jn=panels, im=boxes)
-        steps = {None: "0", columns.dim: linear((jn, columns.size)), rows.dim: linear((im, height))}
-        corner = [bare(total([self.element(indices[a].offset), steps[indices[a].dim]])) for a in axes]
-        to = bare(total([self.memory.stage(view), linear((jn, rows.size * columns.size), (im, height * columns.size))]))
-        full, slot, load = self.full[buffer], self._slot(op), self.declared(*ptx.tma_load(len(axes)))
-        one_thread = conjunction(["wave == 0", *[self.element(when)] * (not when.constant), "elected()"])
-        with nullcontext() if op.attrs.get("producer") else self.out.braces(f"if ({one_thread})"):
-            self.out.line(f"{full}.expect({slot}, {panels * boxes * height * columns.size * buffer.dtype.size});")
-            self.out.line(f"{head}{load}({to}, {tensor_map}, {full}.of({slot}), {', '.join(corner)});")
+    def op_send(self, op: Op) -> None:
+        self.tma.send(op)
+
+    # Dots.
 
     def op_dot(self, op: Op) -> None:
         if op.attrs["plan"].instruction.reads_shared:
-            Batch(self, op).emit()
+            wgmma.Batch(self, op).emit()
         else:
             super().op_dot(op)
+
+    def op_finish(self, op: Op) -> None:
+        wgmma.finish(self, op)
+
+    def op_end_chain(self, op: Op) -> None:
+        self.out.line(f"wgmma_wait<0>(); pin({self.values.array(op.operands[0])});")

@@ -80,8 +80,21 @@ DEV float from_e5m2fnuz(fp8 x) { return E5M2FNUZ::decode(x); }
 
 DEV fp8 to_e5m2fnuz(float x) { return E5M2FNUZ::encode(x); }
 
-DEV u32 packed(u16 low, u16 high) { return u32(low) | u32(high) << 16; }
-DEV u32 packed(u8 a, u8 b, u8 c, u8 d) { return packed(u16(a | b << 8), u16(c | d << 8)); }
+template <int N> DEV void pack(u32 (&words)[N], const u16* from) {
+  FOR(i, N) words[i] = u32(from[2 * i]) | u32(from[2 * i + 1]) << 16;
+}
+template <int N> DEV void pack(u32 (&words)[N], const u8* from) {
+  u16 halves[2 * N];
+  FOR(i, 2 * N) halves[i] = from[2 * i] | from[2 * i + 1] << 8;
+  pack(words, halves);
+}
+
+template <int N> DEV void unpack(u16* to, const u32 (&words)[N]) { FOR(i, 2 * N) to[i] = words[i / 2] >> i % 2 * 16; }
+template <int N> DEV void unpack(u8* to, const u32 (&words)[N]) {
+  u16 halves[2 * N];
+  unpack(halves, words);
+  FOR(i, 4 * N) to[i] = halves[i / 2] >> i % 2 * 8;
+}
 
 // A product that is always rounded. Were it fused into a subtraction, x * k - max(x * k) could be far from zero.
 DEV float times(float a, float b) { return __fmul_rn(a, b); }
@@ -191,11 +204,13 @@ template <int Count> DEV void take_registers() { asm volatile("setmaxnreg.inc.sy
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // An mbarrier for each stage of a buffer. Bit s of `phases` is the parity that stage s is next waited for with.
-struct Signals {
+template <int Stages> struct Signals {
   u32 address, phases;
+  int latest = Stages - 1;
   DEV u32 of(int stage) const { return address + 8 * stage; }
-  DEV void create(int stages, int arrivals) const {
-    FOR(stage, stages) asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(of(stage)), "r"(arrivals) : "memory");
+  DEV int turn() { return latest = Stages <= 2 ? latest ^ (Stages - 1) : latest == Stages - 1 ? 0 : latest + 1; }
+  DEV void create(int arrivals) const {
+    FOR(stage, Stages) asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(of(stage)), "r"(arrivals) : "memory");
   }
   DEV void expect(int stage, u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(of(stage)), "r"(bytes) : "memory");
@@ -205,12 +220,90 @@ struct Signals {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
                  ::"r"(of(stage)), "r"(u32(chosen)) : "memory");
   }
-  DEV void wait(int stage) {
+  DEV void wait_for(int stage, u32 parity) const {
     asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
-                 ::"r"(of(stage)), "r"(phases >> stage & 1) : "memory");
+                 ::"r"(of(stage)), "r"(parity) : "memory");
+  }
+  DEV void wait(int stage) {
+    wait_for(stage, phases >> stage & 1);
     phases ^= 1 << stage;
   }
+  // Passes at once if nothing ever arrives, but ptxas moves no instruction across it.
+  DEV void end_block() const { wait_for(0, 1); }
 };
+
+// Carries the number of a persistent workgroup's next cell from its producer to the other waves.
+struct Mailbox {
+  Signals<2> full, free;
+  u32 tickets;
+  DEV explicit Mailbox(u32 address) : full{address, 0}, free{address + 16, ~0u}, tickets(address + 32) {}
+  DEV void create(int waves) const { full.create(1), free.create(waves); }
+  // Each cell draws once, so the counter ends where it began.
+  DEV u32 draw(u32* counter, u32 cells) {
+    const u32 ticket = gridDim.x < cells ? gridDim.x + atomicInc(counter, cells - 1) : cells;
+    const int stage = full.turn();
+    free.wait(stage);
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(tickets + 4 * stage), "r"(ticket) : "memory");
+    full.arrive_if(true, stage);
+    return ticket;
+  }
+  DEV u32 receive(int lane) {
+    u32 ticket;
+    const int stage = full.turn();
+    full.wait(stage);
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(ticket) : "r"(tickets + 4 * stage) : "memory");
+    ticket = __shfl_sync(~0u, ticket, 0);
+    free.arrive_if(lane == 0, stage);
+    return ticket;
+  }
+};
+
+// Zeros the rows outside [first, end) in every panel. Each team of waves does it all, so no team waits for another.
+template <int RowBytes, int Used, int Rows, int Count, int Team>
+DEV void keep_rows(void* tile, int first, int end, int wave) {
+  if (first <= 0 && end >= Used) return;
+  constexpr int chunks = RowBytes / 16, threads = 32 * Team;
+  #pragma unroll 1
+  for (int base = 0; base < Rows * chunks; base += threads) {
+    const int chunk = base + threadIdx.x % threads, row = chunk / chunks;
+    const bool outside = row < Rows && !within(row, first, end);
+    FOR(panel, Count)
+      asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.v4.u32 [%0], {0, 0, 0, 0};}"
+                   ::"r"(shared_address(tile) + 16 * chunk + panel * Rows * RowBytes), "r"(u32(outside)) : "memory");
+  }
+  publish();
+  asm volatile("bar.sync %0, %1;" ::"r"(2 + wave / Team), "n"(threads) : "memory");
+}
+
+// Until TMA has read all but this wave's youngest slabs.
+template <int Pending> DEV void wait_for_slabs() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+  __syncwarp();
+}
+
+// Shared memory must outlive what is sent from it.
+struct SlabGuard {
+  DEV ~SlabGuard() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+};
+
+// Writes 16 rows of a wgmma's result, swizzled as TMA reads them.
+template <int RowBytes, class T> DEV void fill_slab(u32 slab, const T* from, int lane) {
+  const auto at = [&](int row, int bytes) { return slab + swizzled<RowBytes - 16, 3>(row * RowBytes + bytes); };
+  if constexpr (sizeof(T) == 2) {
+    u32 x[RowBytes / 8];
+    pack(x, from);
+    FOR(i, RowBytes / 32)
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                   ::"r"(at(lane % 16, lane / 16 * 16) ^ 32 * i),
+                   "r"(x[4 * i]), "r"(x[4 * i + 1]), "r"(x[4 * i + 2]), "r"(x[4 * i + 3]) : "memory");
+  } else {
+    FOR(i, RowBytes / 16)
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"((at(lane / 4, lane % 4 * 8) ^ i / 2 * 32) + i % 2 * 8 * RowBytes),
+                   "r"(reinterpret<u32>(from[2 * i])), "r"(reinterpret<u32>(from[2 * i + 1])) : "memory");
+  }
+  publish();
+  __syncwarp();
+}
 
 // A matrix in swizzled panels whose rows are RowBytes long, for wgmma.
 template <int RowBytes, int PanelBytes> struct Panels {

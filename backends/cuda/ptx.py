@@ -43,3 +43,17 @@ def tma_load(rank: int) -> tuple[str, str]:
         f'               ::"r"(shared_address(to)), "l"(&map), "r"(signal), {inputs} : "memory");\n'
         "}"
     )
+
+
+def tma_store(rank: int, adds: bool) -> tuple[str, str]:
+    """One lane makes the copy. It is predicated, as a branch could cost the kernel's loops their uniform registers."""
+    name, axes = f"tma_{'add' if adds else 'store'}_{rank}d", range(rank)
+    places, inputs = ", ".join(f"%{2 + i}" for i in axes), ", ".join(f'"r"(x{i})' for i in axes)
+    copy = f"cp{'.reduce' * adds}.async.bulk.tensor.{rank}d.global.shared::cta{'.add' * adds}.bulk_group"
+    return name, (
+        f"DEV void {name}(const TensorMap& map, u32 from, {', '.join(f'int x{i}' for i in axes)}) {{\n"
+        f'  asm volatile("{{.reg .pred p; elect.sync _|p, -1; @p {copy} "\n'
+        f'               "[%0, {{{places}}}], [%1]; cp.async.bulk.commit_group;}}"\n'
+        f'               ::"l"(&map), "r"(from), {inputs} : "memory");\n'
+        "}"
+    )

@@ -11,6 +11,7 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
 from ckdsl.ir.nodes import Op, Value
 from ckdsl.ir.rewrite import needed
+from ckdsl.ir.types import F32
 from ckdsl.ir.views import buffer_of, in_buffer
 from ckdsl.layout.matrix import DotPlan
 from ckdsl.passes.simplify import is_zero
@@ -30,32 +31,43 @@ class Batch:
         in_shared = (0, 1) if a.type.shared else (1,)
         operands = [self._descriptor(index) if index in in_shared else self._words(a) for index in (0, 1)]
         call = self.emitter.declared(*ptx.wgmma(unit, not a.type.shared, [*map(self._is_turned, in_shared)]))
-        # fp8's accumulator drops low bits, so each such product starts from zero and is added afterwards.
-        from_zero, chained = is_zero(c) or a.dtype.size == 1, self.dot.attrs.get("chained", False)
-        if chained:  # nothing may copy a sum that is in flight
+        attrs, sums_size = self.dot.attrs, unit.c.size
+        if a.dtype.size == 1 and not is_zero(c):
+            return self._add_afterwards(f"{call}({{}}, {', '.join(operands)}, {self.ik} > 0);")
+        if attrs.get("chained"):  # nothing may copy a sum that is in flight
             sums = self.values.variables[result] = self.values.array(c)
         else:
-            sums = self.values.declare(result) if from_zero else self.values.accumulator(result, c)
-        piece = bare(linear((self.jn, self.plan.repeats[0] * unit.c.size), (self.im, unit.c.size)))
-        adds = f"{self.ik} > 0" if from_zero else "true"
-        self.out.line("wgmma_fence();" if from_zero else f"pin({sums}); wgmma_fence();")
+            sums = self.values.declare(result) if is_zero(c) else self.values.accumulator(result, c)
+        piece = bare(linear((self.jn, self.plan.repeats[0] * sums_size), (self.im, sums_size)))
+        adds = f"{self.ik} > 0" if is_zero(c) else "true"
+        self.out.line("wgmma_fence();" if is_zero(c) else f"pin({sums}); wgmma_fence();")
         self.out.line(f"{self.loops}{call}(&{sums}[{piece}], {', '.join(operands)}, {adds});")
-        self.out.line(f"wgmma_commit(); wgmma_wait<{int(chained)}>(); pin({sums});")
-        if from_zero and not is_zero(c):
-            self.values.assign(sums, result, lambda r: f"{sums}[{r}] + {self.values.element(c, r)}")
+        wait = "" if attrs.get("in_flight") else f" wgmma_wait<{int('chained' in attrs)}>(); pin({sums});"
+        return self.out.line(f"wgmma_commit();{wait}")
+
+    def _add_afterwards(self, instruction: str) -> None:
+        """fp8's accumulator drops low bits. So one piece at a time starts from zero, and is added to the sums."""
+        size, (rows, columns), out = self.plan.instruction.c.size, self.plan.repeats, self.out
+        sums, product = self.values.accumulator(self.dot.result, self.dot.operands[2]), self.values.names.fresh("piece")
+        start = linear((self.jn, rows * size), (self.im, size))
+        with out.braces(nest(jn=columns, im=rows)[0].rstrip()):
+            out.line(f"float {product}[{size}];")
+            out.line("wgmma_fence();")
+            out.line(nest(ik=self.steps)[0] + instruction.format(product))
+            out.line(f"wgmma_commit(); wgmma_wait<0>(); pin({product});")
+            out.line(f"FOR(r, {size}) {sums}[{bare(total([start, 'r']))}] += {product}[r];")
+            out.line(f"pin({sums});")
 
     def _words(self, tile: Value) -> str:
         """Packs a register operand, and gives its piece for one instruction."""
-        name, per_word = self.values.names.fresh(f"{wish_for(tile)}_words"), 4 // tile.dtype.size
-        parts = ", ".join(self.values.element(tile, total([f"{per_word} * r", str(i)])) for i in range(per_word))
-        self.out.line(f"u32 {name}[{tile.spread.size // per_word}];")
-        self.out.line(f"FOR(r, {tile.spread.size // per_word}) {name}[r] = packed({parts});")
+        name, elements = self.values.names.fresh(f"{wish_for(tile)}_words"), self.values.array(tile)
+        self.out.line(f"u32 {name}[{tile.spread.size * tile.dtype.size // 4}]; pack({name}, {elements});")
         self.out.line(f"keep_in_loop({name}); pin({name});" if self._may_be_invariant(tile) else f"pin({name});")
         return f"&{name}[{bare(linear((self.im, WORDS * self.steps), (self.ik, WORDS)))}]"
 
     def _may_be_invariant(self, tile: Value) -> bool:
         """False outside loops, and for a tile that is made from a dot in the same loop."""
-        loops = [op for op in self.values.enclosing[self.dot] if op.code == "for"]
+        loops = [op for op in self.values.enclosing[self.dot] if op.code in ("for", "cells")]
         if not loops:
             return False
         body = loops[-1].blocks[0]
@@ -87,6 +99,22 @@ class Batch:
         along = _lookup([size * offset for offset in repeats], (self.im, self.jn)[index])
         deep = _lookup([size * offset for offset in offsets(1 - index, self.steps, unit.k)], self.ik)
         return f"{name}.at({bare(total([along, deep]))})"
+
+
+def finish(emitter: Emitter, op: Op) -> None:
+    """Unless a basic block ends before the wait, ptxas lifts it above the work that should hide it."""
+    values, flying = emitter.values, op.operands[0]
+    ops = values.enclosing[op][-1].blocks[0].ops
+    before = ops[: ops.index(op)]
+    last_wait = max(position for position, other in enumerate(before) if other.code in ("dot", "finish"))
+    tiles = [x for other in before[last_wait + 1 :] for x in other.results if x.shape and x in values.variables]
+    done = {inner for other in before for inner in other.walk()}
+    kept = [x for x in tiles if x.dtype is F32 and not done.issuperset(values.readers(x))]
+    if kept:
+        pins = dict.fromkeys(f"pin({values.variables[x]});" for x in kept)
+        emitter.out.line(f"{' '.join(pins)} idle.end_block();")
+    sums = values.variables[op.result] = values.variables[flying]
+    emitter.out.line(f"wgmma_wait<{op.attrs['pending']}>(); pin({sums});")
 
 
 def _lookup(table: list[int], number: str) -> str:

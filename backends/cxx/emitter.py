@@ -12,7 +12,7 @@ from ckdsl.backends.cxx.expressions import binary, c_type, fitted, linear, liter
 from ckdsl.backends.cxx.memory import Memory
 from ckdsl.backends.cxx.prelude import Prelude
 from ckdsl.backends.cxx.text import Names, Writer, bare, comment, identifier
-from ckdsl.backends.cxx.values import Values, wish_for
+from ckdsl.backends.cxx.values import MANY_REGISTERS, Values, wish_for
 from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import identity
 from ckdsl.ir.types import BOOL, F32, I32
@@ -35,6 +35,7 @@ class Emitter(ABC):
         self.tensor_maps: dict[TensorMap, str] = {}
         self.declarations: list[str] = []  # what stands between the prelude and the kernel
         self.ticket = "blockIdx.x"
+        self.resident = 0
         self._scalars: dict[str, str] = {}
 
     @abstractmethod
@@ -76,6 +77,7 @@ class Emitter(ABC):
             tuple(self.tensor_maps),
             function.assertions,
             tuple((top.count("\n") + 2 + line, span) for line, span in out.origins),
+            self.resident,
         )
         return "\n".join([top, *out.lines, "}", ""]), plan
 
@@ -89,6 +91,8 @@ class Emitter(ABC):
                 # With `__restrict__`, the compiler could move a written tensor's accesses across a barrier.
                 form = "{}* {}" if tensor.writable else "const {}* __restrict__ {}"
                 parameters[Argument("address", tensor.name)] = form.format(c_type(tensor.dtype), pointer)
+        if self.resident:
+            parameters[Argument("counter", "")] = "u32* counter"
         for (tensor_name, axis), name in sorted(self.memory.strides.items()):
             parameters[Argument("stride", tensor_name, axis)] = f"i64 {name}"
         types = {key: signature.scalars[key].dtype if key in signature.scalars else I32 for key in self._scalars}
@@ -117,6 +121,11 @@ class Emitter(ABC):
     def op_elementwise(self, op: Op) -> None:
         self.values.declare(op.result, partial(self.values.expression, op))
 
+    def op_tanh(self, op: Op) -> None:
+        if not op.result.shape or op.result.spread.size < MANY_REGISTERS:
+            return self.op_elementwise(op)
+        return self.out.line(f"hyperbolic_tangents({self.values.accumulator(op.result, op.operands[0])});")
+
     def op_scaled_exp(self, op: Op) -> None:
         """A row whose shift is large takes the multiplication and the subtraction first, each with its own rounding."""
         (tile, factor, shift), values, out = op.operands, self.values, self.out
@@ -128,6 +137,14 @@ class Emitter(ABC):
         large = values.scratch(
             replace(rows, type=replace(rows.type, dtype=BOOL)), "large", lambda r: f"is_large({m(r)})"
         )
+        if rows.shape and rows.spread.size > MANY_REGISTERS:  # too many to hold a slope and a start for each
+            name, own = values.accumulator(op.result, tile), self.element(shift, "r")
+            fused = f"fmaf({name}[r], {k} * {to_base_2}, -{own} * {to_base_2})"
+            either = f"{large}[{bare(row)}] ? (times({name}[r], {k}) - {own}) * {to_base_2} : {fused}"
+            for head, exponent in ((f"if (any_lane(any_of({large})))", either), ("else", fused)):
+                with out.braces(head):
+                    out.line(f"FOR(r, {tile.spread.size}) {name}[r] = power_of_2({exponent});")
+            return
         slope = values.scratch(rows, "slope", lambda r: f"{large}[{r}] ? {to_base_2} : {k} * {to_base_2}")
         start = values.scratch(rows, "start", lambda r: f"{large}[{r}] ? 0.0f : -{m(r)} * {to_base_2}")
         name, row = values.accumulator(op.result, tile), bare(row)
@@ -232,9 +249,14 @@ class Emitter(ABC):
         for arg, result, initial in zip(carried, op.results, op.operands[1:], strict=True):
             values.variables[result] = values.declare(arg, partial(self.element, initial))
         counter = values.variables[trip] = self.names.fresh(trip.name or f"{op.attrs['name']}_trip")
+        packings = [statements for arg in carried if (statements := self.between_trips(arg))]
+        saves, restores = ([statements[side] for statements in packings] for side in (0, 1))
+        self.out.each(saves)
         if any(inner.code in ("dot", "barrier", "wait", "acquire") for inner in body.walk()):
             self.out.line("#pragma unroll 1")
-        with self.out.braces(f"for (int {counter} = 0; {counter} < {self.element(op.operands[0])}; ++{counter})"):
+        first, end = op.attrs.get("start", 0), self.element(op.operands[0])
+        with self.out.braces(f"for (int {counter} = {first}; {counter} < {end}; ++{counter})"):
+            self.out.each(restores)
             self.block(body)
             self.out.span = op.span
             # Every next value is read before any carried one changes.
@@ -250,6 +272,12 @@ class Emitter(ABC):
                     updates.append((arg, partial(values.at, following, arg)))
             for arg, element in updates:
                 values.assign(values.variables[arg], arg, element)
+            self.out.each(saves)
+        self.out.each(restores)
+
+    def between_trips(self, carried: Value) -> tuple[str, str] | None:
+        """Statements that put a carried value into another form and take it out again, if it crosses better so."""
+        return None
 
     def op_if(self, op: Op) -> None:
         names = [self.values.declare(result) for result in op.results]

@@ -145,6 +145,10 @@ def thread_coordinate(layout: Layout, dim: int) -> str:
     return total([*_along("wave", layout.waves, dim), *_along("lane", layout.lanes, dim)])
 
 
+def wave_coordinate(layout: Layout, dim: int) -> str:
+    return total(_along("wave", layout.waves, dim))
+
+
 def register_coordinate(layout: Layout, dim: int, r: str) -> str:
     return total(_along(r, layout.registers, dim))
 

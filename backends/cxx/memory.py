@@ -25,7 +25,7 @@ from ckdsl.backends.cxx.values import MANY_REGISTERS, Values
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index, accessed, indices_of
 from ckdsl.ir.nodes import Op, Value
-from ckdsl.ir.types import Shape
+from ckdsl.ir.types import Data, Shape
 from ckdsl.ir.views import buffer_of, steps_in_buffer
 from ckdsl.layout.buffers import coordinates_of, moved_layout, vectors_of
 from ckdsl.layout.registers import count, with_places
@@ -193,6 +193,8 @@ class Memory:
         parts = [fitted(table.tolist(), name) for table, name in zip(tables, ("wave", "lane", "r"), strict=True)]
         if None not in parts and np.array_equal(offsets, sum(np.ix_(*tables))):
             offset = total(filter(None, parts))
+            if shared.swizzle.mask and _have_no_bit_in_common(offsets[..., 0] - offsets[0, 0, 0], tables[2]):
+                offset = f"{bare(total(filter(None, parts[:2])))}, {bare(parts[2] or '0')}"
         else:
             offset = _offset(view, [coordinate(layout, dim, "r") for dim in range(layout.rank)])
         return bare(total([self.stage(view), _swizzled(shared, offset)]))
@@ -207,6 +209,10 @@ class Memory:
         self.values.declare(
             tile, lambda _: element if tile.shape else f"uniform<{c_type(tile.dtype)}>({bare(element)})"
         )
+
+
+def _have_no_bit_in_common(first: Data, second: Data) -> bool:
+    return not np.bitwise_or.reduce(first, None) & np.bitwise_or.reduce(second, None)
 
 
 def _offset(view: Value, coordinates: list[str]) -> str:

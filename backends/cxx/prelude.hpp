@@ -94,6 +94,11 @@ template <class T, class Exchange> DEV T by_words(T x, Exchange exchange) {
 }
 
 template <int Mask, int Shift> DEV int swizzled(int offset) { return offset ^ (offset >> Shift & Mask); }
+// Of a sum without carries. Most of the register's part becomes an immediate, so few addresses are held.
+template <int Mask, int Shift> DEV int swizzled(int thread, int reg) {
+  const int own = swizzled<Mask, Shift>(reg);
+  return (swizzled<Mask, Shift>(thread) ^ (own & Mask)) + (own & ~Mask);
+}
 
 template <class T> DEV T load_scalar(const T* tensor, i64 offset, bool inside, T fill) {
   load_global<1, 1>(&fill, tensor, offset, inside, fill);
@@ -113,10 +118,22 @@ template <int N> DEV bool any_of(const bool (&flags)[N]) {
   return found;
 }
 
-// Without the library's branches. Near zero the exponential would cancel, so a series takes over.
-DEV float hyperbolic_tangent(float x) {
+// A minimax polynomial, good to 1e-6 of the result up to 0.5.
+DEV float small_tangent(float x) {
   const float square = x * x;
-  const float series = x * fmaf(square, fmaf(square, fmaf(square, -17.0f / 315, 2.0f / 15), -1.0f / 3), 1.0f);
+  return x * fmaf(square, fmaf(square, fmaf(square, -0.0447506297f, 0.132053593f), -0.333281593f), 1.0f);
+}
+
+// Without the library's branches. Near zero the exponential would cancel, so the polynomial takes over.
+DEV float hyperbolic_tangent(float x) {
   const float rest = fmaf(-2.0f, reciprocal(power_of_2(x * 2.88539008f) + 1.0f), 1.0f);
-  return square < 0.04f ? series : rest;
+  return fabsf(x) <= 0.5f ? small_tangent(x) : rest;
+}
+
+// A wave whose arguments are all small needs only the polynomial.
+template <int N> DEV void hyperbolic_tangents(float (&x)[N]) {
+  float largest = 0.0f;
+  FOR(i, N) largest = fmaxf(largest, fabsf(x[i]));
+  if (any_lane(largest > 0.5f)) FOR(i, N) x[i] = hyperbolic_tangent(x[i]);
+  else FOR(i, N) x[i] = small_tangent(x[i]);
 }

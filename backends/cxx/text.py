@@ -19,7 +19,10 @@ typedef typeid typename typeof union unsigned using virtual void volatile wchar_
 stdin stdout stderr math_errhandling sched_priority threadIdx blockIdx blockDim gridDim warpSize
 """
 # Names that the emitters write themselves, besides those of the prelude.
-_OWN = "r im jn ik lane wave shared ck_tile fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf"
+_OWN = """
+r im jn ik lane wave shared counter mailbox idle slab slab_guard
+ck_tile fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf
+"""
 # Macros and CK's types could have any such name.
 _RISKY = re.compile(r"[A-Z][A-Z0-9]{2,}|[A-Z]\w*_\w*|(hip|cuda|Layout)\w+|s[aiet]_\w+")
 
@@ -77,6 +80,10 @@ class Writer:
                 "  " * self._depth + comment(f"{PurePath(span.path).name}:{span.line}: {span.text.strip()}")
             )
         self.lines.append("  " * self._depth + text)
+
+    def each(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            self.line(text)
 
     @contextmanager
     def braces(self, head: str = "") -> Iterator[None]:

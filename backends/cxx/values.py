@@ -30,6 +30,11 @@ MANY_REGISTERS = 8
 _WISHES = {"dot": "product", "cell": "cell", "ticket": "ticket", "cast": "converted", "where": "chosen"}
 
 
+def _is_expression(op: Op) -> bool:
+    """Other elementwise operations look at the whole tile first."""
+    return is_elementwise(op) and op.code not in ("scaled_exp", "tanh")
+
+
 class Values:
     def __init__(self, function: Function, out: Writer, names: Names) -> None:
         self.out, self.names = out, names
@@ -42,16 +47,9 @@ class Values:
                 op.code == "permute" and self._closed_form(op, "r")
             ):
                 self.inline[op.result] = self._depth(op)
-            elif (
-                is_elementwise(op)
-                and op.code != "scaled_exp"
-                and op.result.name is None
-                and len(used := self.users[op.result]) == 1
-            ):
+            elif _is_expression(op) and op.result.name is None and len(used := self.users[op.result]) == 1:
                 # A loop's trip count is read on every trip, and a yield is read after other variables have changed.
-                folds = (
-                    is_elementwise(used[0]) and used[0].code != "scaled_exp" and used[0].result.shape == op.result.shape
-                )
+                folds = _is_expression(used[0]) and used[0].result.shape == op.result.shape
                 if folds and enclosing[used[0]] == enclosing[op] and self._depth(op) < DEEPEST_EXPRESSION:
                     self.inline[op.result] = self._depth(op) + 1
 
@@ -136,6 +134,12 @@ class Values:
                 return None
             value = op.operands[0]
         return value
+
+    def readers(self, value: Value) -> list[Op]:
+        """The operations whose C++ reads the value, which for an inlined one are its own readers."""
+        inlined = [op for op in self.users[value] if len(op.results) == 1 and op.result in self.inline]
+        own = [op for op in self.users[value] if op not in inlined]
+        return own + [reader for op in inlined for reader in self.readers(op.result)]
 
     def accumulator(self, result: Value, initial: Value) -> str:
         """Storage for a result that starts as `initial`: that one's own, if nothing else will read it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckdsl.ir.nodes import Op, Value
 
@@ -47,6 +47,15 @@ def indices_of(op: Op) -> list[Index]:
         Index(offset, lo, hi, dim, step)
         for offset, lo, hi, (dim, step) in zip(values[::3], values[1::3], values[2::3], op.attrs["axes"], strict=True)
     ]
+
+
+def boxes_of(op: Op) -> list[list[Index]]:
+    """The accesses of a `copy`: one, or with {boxes} one for each so many rows, of which the last is the usual one."""
+    if "boxes" not in op.attrs:
+        return [indices_of(op)]
+    length = 3 * len(op.attrs["axes"])
+    ends = range(len(op.operands), 0, -length)[: op.operands[0].shape[0] // op.attrs["boxes"]]
+    return [indices_of(replace(op, operands=op.operands[:end])) for end in reversed(ends)]
 
 
 def accessed(op: Op) -> Value:

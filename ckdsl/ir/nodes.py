@@ -126,6 +126,7 @@ class Function:
     # (kernel or helper, variable) -> each value that the variable was bound to. Schedules name tiles through it.
     bindings: dict[tuple[str, str], list[Value]] = field(default_factory=dict)
     waves: int = 0  # in a workgroup, once chosen; a producer's come on top
+    persistent: bool = False  # each workgroup takes cell after cell
     assertions: tuple[Assertion, ...] = ()  # by their numbers, once they have become stores
     notes: list[str] = field(default_factory=list)  # where the compiler departed from the schedule, and why
 

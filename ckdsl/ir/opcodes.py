@@ -109,7 +109,7 @@ OPCODES: dict[str, Opcode] = {
     "store": Opcode("(a, access){tensor}", "writes"),
     "atomic_add": Opcode("(a, access){tensor}", "writes"),
     # Control. Conditions and trip counts are scalars, so a whole workgroup always takes the same path.
-    "for": Opcode("(trips, initial...){name}: its block takes (trip, carried...) and yields the next carried values"),
+    "for": Opcode("(trips, initial...){name, start}: its block takes (trip, carried...) and yields the next carried"),
     "if": Opcode("(condition): two blocks, which yield its results"),
     "return": Opcode("ends this grid cell", "writes"),
     "assert": Opcode("(condition){message}: every element is true", "writes"),
@@ -121,12 +121,22 @@ OPCODES: dict[str, Opcode] = {
     "read": Opcode("(view){transposing}: shared memory to registers", "reads"),
     "write": Opcode("(view, a): registers to shared memory", "writes"),
     "copy": Opcode("(view, when, access){tensor, engine}: starts a copy from global to shared memory", "writes"),
+    # With {boxes}, it is (view, when, row, end, access...): see ckdsl.schedule.gathers.
     "wait": Opcode("(view){engine, pending}: the copy into the view has landed", "writes"),
+    "clip": Opcode("(view, offset, lo, hi): zeros the rows whose offset + row is not in [lo, hi)", "writes"),
+    "send": Opcode("(a, view, access){tensor, adds, columns}: a store or an atomic_add through TMA", "writes"),
     "barrier": Opcode("{tensors}: orders the waves' shared accesses, and with `tensors` their global ones", "writes"),
     "stagger": Opcode("{begins}: one half of the waves passes a barrier; see ckdsl.schedule.groups", "writes"),
     "roles": Opcode("two blocks that run side by side: the producer wave's, and that of all other waves"),
+    "cells": Opcode("(count): its block runs for one cell after another, until none is left"),
+    "turn": Opcode(
+        "{buffer}: the slot of the buffer's next stage. Each role takes them all, round and round", "writes"
+    ),
     "acquire": Opcode("(view): the producer waits until the stage is free", "writes"),
     "release": Opcode("(view, when): this wave is done with the stage", "writes"),
+    "finish": Opcode(
+        "(sum, a, b){pending}: the result of a dot that was {in_flight}, as younger ones may be", "writes"
+    ),
     "end_chain": Opcode("(sum): the last {chained} dot is complete; see ckdsl.schedule.chains", "writes"),
 }
 

@@ -16,6 +16,7 @@ from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.direct import Runs
 from ckdsl.layout.graph import LayoutGraph
 from ckdsl.layout.registers import Layout, blocked
+from ckdsl.layout.slabs import boxed_stores, slab_columns
 from ckdsl.passes.context import Context
 
 TRANSPOSED_BYTES = 8  # what a lane writes at once when it transposes a tile on its way to shared memory
@@ -52,6 +53,7 @@ class Inference:
                 if op.code == "load" or views:
                     self.only_shared.add(op.result)
         self.graph = LayoutGraph(function, lambda op: len(op.results) == 1 and op.results[0] in self.only_shared)
+        self.boxed = boxed_stores(function, context)
         self.home: dict[Value, Layout] = {}
         self._proposals: list[tuple[float, _Reason, int, Value, Layout | None]] = []
         self._order = itertools.count()
@@ -138,6 +140,8 @@ class Inference:
         home, best = self.home[tile], self.coalesced(op)
         if op.code != "load" and tile in self.graph.free:
             return best
+        if op in self.boxed and slab_columns(op, home, self.context):
+            return home
         size = tile.dtype.size
         run, best_run = (layout.run(inner, across_lanes=True) * size for layout in (home, best))
         piecemeal = home.run(inner) * size < 4 and best.run(inner) * size == VECTOR_BYTES

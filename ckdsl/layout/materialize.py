@@ -170,7 +170,8 @@ class _Materializer(Rewriter):
         buffer.staging = staging
         view = views.whole(b, buffer)
         if staging.engine is not None:
-            attrs = {"tensor": op.attrs["tensor"], "axes": op.attrs["axes"], "engine": staging.engine}
+            attrs = {key: value for key, value in op.attrs.items() if key in ("tensor", "axes", "boxes")}
+            attrs["engine"] = staging.engine
             if staging.engine == "direct":
                 attrs["layout"] = layout = self.inference.for_staging(op)
                 # What its wait counts: on AMD each load, and on Hopper the group of them all.
@@ -273,7 +274,9 @@ class _Materializer(Rewriter):
         operands = []
         for index, old in enumerate(op.operands[:2]):
             layout, in_place = plan.operand(index, depth), plan.instruction.reads_shared
-            if old in self.parts and (not in_place or _is_panel(self.parts[old], 1 - index)):
+            if in_place and index == 0 and (kept := self._still_in_registers(old, layout)):
+                operands.append(kept)
+            elif old in self.parts and (not in_place or _is_panel(self.parts[old], 1 - index)):
                 operands.append(self._view(old) if in_place else self._read(self._view(old), layout))
             elif in_place and index == 1:
                 operands.append(self._spill(self._as_is(old)))
@@ -281,6 +284,18 @@ class _Materializer(Rewriter):
                 operands.append(self.want(old, layout))
         total = self.want(op.operands[2], plan.c)
         return self.b.value("dot", [*operands, total], op.result.type, plan.c, plan=plan)
+
+    def _still_in_registers(self, old: Value, layout: Layout) -> Value | None:
+        """A computed tile that was staged for another dot, if its registers suit this one."""
+        root = old.op.operands[0] if old in self.inference.only_shared and views.is_transpose(old.op) else old
+        if old not in self.parts or root in self.free or root.op.attrs["staging"].demanded:
+            return None
+        tile = self.get(root)
+        if root is not old:
+            dims = old.op.attrs["dims"]
+            turned = tile.spread.projected(views.inverse(dims, len(old.shape)))
+            tile = self.b.value("broadcast", [tile], old.type, turned, dims=dims)
+        return tile if tile.layout == layout else self._permuted([tile], lambda arrays: arrays[0], old.type, layout)
 
 
 def _is_panel(part: _Part, along_k: int) -> bool:

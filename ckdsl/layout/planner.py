@@ -90,6 +90,8 @@ def choose_waves(function: Function, context: Context) -> int:
     results = sorted(dot.result.type.elements for dot in dots)
     if team > 1:
         wide = any(max(dot.result.shape) >= 128 and min(dot.result.shape) >= 64 for dot in dots)
+        if all(dot.result.shape[0] == 3 * 64 for dot in dots):
+            return team * 3
         return team * (2 if wide or largest > 128 * 128 else 1)
     waves = min(4, _power_of_two_in(max(results[-1] // 256, largest // (16 * target.lanes))))
     while max(sum(results[-3:]), largest) > 128 * waves * target.lanes and waves * target.lanes < 512:
@@ -196,6 +198,8 @@ class _CostModel:
         nbytes = layout.size * root.dtype.size
         if self.graph.is_invariant(root, self.dot) and nbytes <= 4 * RESIDENT_REGISTERS:
             return nbytes / 4
+        if plan.instruction.reads_shared and root.op.code == "load":
+            nbytes *= plan.repeats[1]  # each instruction reads it anew
         narrow_reads = 1 + 0.1 * (plan.run * root.dtype.size < VECTOR_BYTES)
         return nbytes * count(layout.lanes) / SHARED_BYTES_PER_CYCLE * narrow_reads
 

@@ -10,19 +10,25 @@ def peak_registers(function: Function) -> int:
     return _peak(function.body, set())
 
 
-def _peak(block: Block, after: set[Value]) -> int:
+def registers_at_dots(function: Function) -> int:
+    """What is held as a dot is issued or finished: unlike the work in between, that cannot be done piecemeal."""
+    return _peak(function.body, set(), ("dot", "finish"))
+
+
+def _peak(block: Block, after: set[Value], only: tuple[str, ...] = ()) -> int:
     live = after | _storage(block.yields)
-    peak = _registers(live)
+    peak = 0 if only else _registers(live)
     for op in reversed(block.ops):
         live -= set(op.results)
         if op.blocks:
-            inside = {value for inner in op.walk() for value in inner.results} | {a for b in op.blocks for a in b.args}
+            inside = {x for inner in op.walk() for x in [*inner.results, *(a for b in inner.blocks for a in b.args)]}
             read = _storage([value for inner in op.walk() if inner is not op for value in inner.operands]) - inside
-            peak = max(peak, *(_peak(inner, live | read if op.code == "for" else set(live)) for inner in op.blocks))
+            held = live | read if op.code in ("for", "cells") else live
+            peak = max(peak, *(_peak(inner, set(held), only) for inner in op.blocks))
             live |= read
         live |= _storage(op.operands)
         # Elementwise work is done a register at a time, so its operands need not all exist at once.
-        peak = peak if is_elementwise(op) else max(peak, _registers(live))
+        peak = peak if is_elementwise(op) or (only and op.code not in only) else max(peak, _registers(live))
     return peak
 
 
@@ -32,7 +38,7 @@ def _storage(values: list[Value]) -> set[Value]:
     for value in values:
         if value.op.code in ("broadcast", "permute", "pad"):
             found |= _storage(value.op.operands)
-        elif value.layout is not None:
+        elif value.layout is not None and value.op.code != "arange":
             found.add(value)
     return found
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ckdsl.errors import ArgumentError
-from ckdsl.ir.types import BF16, DTYPES, F32, U8, DType, Shape, cdiv
+from ckdsl.ir.types import BF16, DTYPES, F32, U8, DType, Shape, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library import masks, pipelines, scores
 from ckdsl.library.layouts import GROUP_STATISTICS, Keys, Layout, pool_arguments, take_lengths
@@ -18,6 +18,7 @@ from ckdsl.runtime.overlap import is_gapless
 
 # A row of partial results holds its sums, its peak and its total, and is padded to keep its alignment.
 PARTIAL_EXTRAS = 4
+TURNED_ROWS = 256  # fp8 values that so many rows read are worth turning first
 _FOR_COMBINE = ("starts_q", "lengths_q", "skip_up_to", "sink_logits")
 # Small tensors whose alignment follows the lengths, and is not worth a build.
 _GENERAL = ("lse", "table", "randval", "q_descales", "k_descales", "v_descales")
@@ -60,6 +61,9 @@ def plan_forward(
         "LATENT": is_latent,
     }
     arguments["randval"] = randval
+    if _gains_by_turning(planner, options, problem, keys) and not is_latent:
+        constants["TURNED"] = True
+        arguments |= {"v": None, "v_turned": _turned(planner, keys.v)}
     partials = _partials(planner, options, choice.splits, (*q.shape[:3], problem.value_size + PARTIAL_EXTRAS))
     if partials is None:
         planner.launch("attention", "attention", choice.schedule, constants, arguments | results)
@@ -89,6 +93,21 @@ def _is_latent(planner: Planner, keys: Keys) -> bool:
     k, v = planner.arrays[keys.k.name], planner.arrays[keys.v.name]
     is_same_memory = (k.address, k.gpu, k.strides) == (v.address, v.gpu, v.strides)
     return is_same_memory and not keys.is_vectorized and v.shape[-1] < k.shape[-1]
+
+
+def _gains_by_turning(planner: Planner, options: Options, problem: pipelines.Problem, keys: Keys) -> bool:
+    """Whether to run turning.ckd first. It takes whole entries, and memory that a workspace has not promised."""
+    is_whole = keys.page_size is None and not any(keys.arguments.values())
+    rows = problem.queries * problem.heads // problem.kv_heads
+    is_automatic = options.pipeline is None and options.workspace is None
+    return planner.arch == "sm_90" and problem.dtype.size == 1 and is_whole and is_automatic and rows >= TURNED_ROWS
+
+
+def _turned(planner: Planner, v: View) -> View:
+    entries, heads, tokens, size = v.shape
+    turned = planner.make("turned", v.dtype, (entries, heads, size, round_up(tokens, VECTOR_BYTES)))
+    planner.launch("turning", "turn_values", None, {}, {"v": v, "turned": turned})
+    return turned
 
 
 def _results(

@@ -93,7 +93,7 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):
         cells = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
         # Fed by TMA, one cell keeps a processor busy. Otherwise it takes two.
-        gathers = problem.page_size is not None and not tuned.get("HOP")
+        gathers = (problem.page_size or 0) % 8
         resident = 1 if arch == "sm_90" and not gathers else 2
         to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(cells, 1)
         worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)

@@ -13,6 +13,8 @@ from ckdsl.ir.variants import VECTOR_BYTES, Variant
 from ckdsl.schedule.directives import Schedule
 from ckdsl.targets import Target
 
+MOST_BOX_AXES = 5
+
 
 @dataclass(frozen=True)
 class Context:
@@ -34,6 +36,18 @@ class Context:
             return None
         others = indices[:axis] + indices[axis + 1 :]
         return None if any(dense.dim in varying_dims(index) for index in others) else dense
+
+    def is_box(self, op: Op) -> bool:
+        """Whether an access has the shape that TMA moves: two plain slices, which start at a multiple of 16 bytes."""
+        indices, dense = indices_of(op), self.dense_index(op)
+        return (
+            dense is not None
+            and len(indices) <= MOST_BOX_AXES
+            and len(accessed(op).shape) == 2
+            and not any(index.gathers for index in indices)
+            and sorted((index.dim, index.step) for index in indices if index.dim is not None) == [(0, 1), (1, 1)]
+            and affine.divisor(dense.offset, self.size_divisors) * accessed(op).dtype.size % VECTOR_BYTES == 0
+        )
 
     def inner_dim(self, op: Op) -> int:
         """The tile axis along which an access's addresses are closest, or most likely to be."""

@@ -11,6 +11,7 @@ from ckdsl.ir.rewrite import Rewriter
 from ckdsl.passes.context import Context
 
 FEWEST_STAGES = 3  # one more stage is in use, and with fewer the producer would have none to fill
+_HANDOVER = ("acquire", "copy", "wait", "clip", "dot", "release")
 
 
 def chain_dots(function: Function, context: Context) -> Function:
@@ -26,7 +27,7 @@ def _chain(loop: Op, used_by: dict[Value, list[Op]]) -> tuple[Op, int] | None:
     dots = [op for op in touches if op.code == "dot"]
     if len(dots) != 1 or dots[0] not in body.ops or len(views.views_of(dots[0])) != 2:
         return None
-    handed_over = all(op.code in ("acquire", "copy", "wait", "dot", "release") and op in body.ops for op in touches)
+    handed_over = all(op.code in _HANDOVER and op in body.ops for op in touches)
     released = {views.buffer_of(op.operands[0]) for op in touches if op.code == "release"}
     copied = {views.buffer_of(op.operands[0]) for op in touches if op.code == "copy"}
     deep = released == copied and min((buffer.stages for buffer in released), default=0) >= FEWEST_STAGES
@@ -46,19 +47,32 @@ class _Chainer(Rewriter):
     def __init__(self, source: Function, chains: dict[Op, tuple[Op, int]]) -> None:
         super().__init__(source)
         self.chains = chains
-        self.loops = {op: loop for loop in chains for op in loop.blocks[0].ops}
 
     def visit(self, op: Op) -> None:
-        if op in self.loops and op.code == "release":
-            self._release(op, self.get(self.loops[op].blocks[0].args[0]))
-        else:
-            self.copy(op, **({"chained": True} if op in self.loops and op.code == "dot" else {}))
         if op in self.chains:
-            self.b.emit("end_chain", [self.get(op.results[self.chains[op][1]])])
-            for release in (inner for inner in op.blocks[0].ops if inner.code == "release"):
-                self._release(release, self.get(op.operands[0]))
+            self._chain(op)
+        else:
+            self.copy(op)
 
-    def _release(self, release: Op, trips_done: Value) -> None:
-        b, buffer = self.b, views.buffer_of(release.operands[0])
-        slot = b.apply("mod", b.apply("add", trips_done, buffer.stages - 1), buffer.stages)
-        b.emit("release", [views.whole(b, buffer, slot, ahead=None), b.apply("lt", 0, trips_done)])
+    def _chain(self, loop: Op) -> None:
+        """The loop also carries the slots of the trip before."""
+        b, body, (trips, *initial) = self.b, loop.blocks[0], map(self.get, loop.operands)
+        releases = [op for op in body.ops if op.code == "release"]
+        new = b.loop(trips, [*initial, *[b.const(0)] * len(releases)], loop.attrs["name"])
+        with b.inside(new.blocks[0]) as block:
+            for old, arg in zip(body.args, block.args, strict=False):
+                self.define(old, arg)
+            for op in body.ops:
+                if op not in releases:
+                    self.copy(op, **({"chained": True} if op.code == "dot" else {}))
+            self._release(releases, block.args[len(body.args) :], block.args[0])
+            block.yields = [self.get(x) for x in [*body.yields, *(op.operands[0].op.operands[0] for op in releases)]]
+        for old, result in zip(loop.results, new.results, strict=False):
+            self.define(old, result)
+        b.emit("end_chain", [new.results[self.chains[loop][1]]])
+        self._release(releases, new.results[len(initial) :], trips)
+
+    def _release(self, releases: list[Op], slots: list[Value], trips_done: Value) -> None:
+        for op, slot in zip(releases, slots, strict=True):
+            view = views.whole(self.b, views.buffer_of(op.operands[0]), slot, ahead=None)
+            self.b.emit("release", [view, self.b.apply("lt", 0, trips_done)])

@@ -38,6 +38,8 @@ class Dataflow:
         for op in list(block.ops):
             if op.code == "for":
                 facts = self._loop(op, facts)
+            elif op.code == "cells":
+                facts = self._cells(op, facts)
             elif op.code == "roles":
                 facts = self.run(op.blocks[1], facts)
             elif op.code == "if":
@@ -45,6 +47,14 @@ class Dataflow:
             else:
                 facts = {} if op.code == "return" else self.step(op, facts, block)
         return facts
+
+    def _cells(self, loop: Op, facts: Facts) -> Facts:
+        """A cell inherits its forerunner's use of shared memory. Its use of tensors is nothing to it."""
+        while True:
+            left = {key: age for key, age in self.run(loop.blocks[0], facts).items() if isinstance(key[0], Stage)}
+            if (updated := _join(facts, left)) == facts:
+                return facts
+            facts = updated
 
     def _loop(self, loop: Op, entry: Facts) -> Facts:
         rotating = loop.attrs.get("rotates", ())

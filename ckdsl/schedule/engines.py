@@ -7,17 +7,16 @@ from typing import Literal
 from ckdsl.ir import affine
 from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Op
-from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.passes.context import Context
 from ckdsl.passes.reload import can_reload
 from ckdsl.passes.simplify import is_zero
+from ckdsl.schedule.gathers import find_boxes
 
 # direct: each lane loads its own piece, and a wave waits by counting. tma: one unit moves the tile, and signals.
 Engine = Literal["direct", "tma"]
-MOST_TMA_AXES = 5
 
 
-def choose_engine(op: Op, inner: int, context: Context) -> tuple[Engine | None, str]:
+def choose_engine(op: Op, inner: int, context: Context, is_whole: bool = True) -> tuple[Engine | None, str]:
     """The best engine for a tile whose axis `inner` is contiguous in shared memory, or else why there is none."""
     target = context.target
     if not target.direct_bytes:
@@ -33,21 +32,17 @@ def choose_engine(op: Op, inner: int, context: Context) -> tuple[Engine | None, 
         return None, "it is transposed on its way to shared memory"
     if not can_reload(op):
         return None, f"the kernel also writes '{tensor.name}'"
-    if target.has_tma and _is_box(op, context):
+    if target.has_tma and context.is_box(op) and _ends_suit_tma(op, context):
+        return "tma", ""
+    if target.has_tma and is_whole and find_boxes(op, context):
         return "tma", ""
     if context.vector_width(op) * tensor.dtype.size % target.direct_bytes:
         return None, f"its rows do not start and end at multiples of {target.direct_bytes} bytes"
     return "direct", ""
 
 
-def _is_box(load: Op, context: Context) -> bool:
-    """TMA moves boxes that start at a multiple of 16 bytes, and clips them only at the tensor's own ends."""
-    tensor, indices, dense = load.attrs["tensor"], indices_of(load), context.dense_index(load)
-    return (
-        dense is not None
-        and len(indices) <= MOST_TMA_AXES
-        and not any(index.gathers for index in indices)
-        and sorted((index.dim, index.step) for index in indices if index.dim is not None) == [(0, 1), (1, 1)]
-        and affine.divisor(dense.offset, context.size_divisors) * tensor.dtype.size % VECTOR_BYTES == 0
-        and all(map(affine.spans_axis, indices, tensor.shape))
-    )
+def _ends_suit_tma(load: Op, context: Context) -> bool:
+    """TMA clips a box only at its tensor's ends. Other rows can be zeroed afterwards, but not parts of rows."""
+    tensor = load.attrs["tensor"]
+    dense = context.variant[tensor.name] or 0
+    return affine.spans_axis(indices_of(load)[dense], tensor.shape[dense])

@@ -11,6 +11,7 @@ from ckdsl.ir.nodes import Buffer, Function, Op, parents
 from ckdsl.ir.types import round_up
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.passes.context import Context
+from ckdsl.schedule.dependences import FILLS
 
 
 class SharedMemoryOverflow(CompileError):
@@ -32,6 +33,14 @@ def pack_buffers(function: Function, context: Context) -> Function:
     for buffer, offset in offsets.items():
         buffer.offset = offset
     return function
+
+
+def planned_bytes(function: Function) -> int:
+    """What the buffers will take, before loops are pipelined."""
+    fills = [op for op in function.body.walk() if op.code in FILLS and not op.attrs.get("producer")]
+    own = {buffer_of(op.operands[0]) for op in fills}
+    growth = sum((x.staging.stages - x.stages) * x.stage_bytes for x in own if x.staging)
+    return _end(_place(_interference(function, keep_apart=True))) + growth
 
 
 def shared_bytes(function: Function) -> int:
@@ -63,8 +72,13 @@ def _interference(function: Function, keep_apart: bool) -> nx.Graph[Buffer]:
         held = [loop for own in loops for loop in own if loop not in around_all]
         if keep_apart and buffer.staging and buffer.staging.slices == 1:
             held += around_all[-1:]
+        # The producer may be any way ahead, and a tile that is sent may be any way behind.
+        leads, trails = (any(op.code == code for op in touches[buffer]) for code in ("acquire", "send"))
+        if function.persistent and (leads or trails):
+            return range(len(ops))
+        held += around_all[:1] if leads or trails else []
         points = [position[inner] for op in [*touches[buffer], *dict.fromkeys(held)] for inner in op.walk()]
-        return range(min(points), max(points) + 1)
+        return range(0 if leads else min(points), len(ops) if trails else max(points) + 1)
 
     lifetimes = {buffer: lifetime(buffer) for buffer in touches}
     graph: nx.Graph[Buffer] = nx.Graph()

@@ -17,6 +17,7 @@ from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.passes.context import Context
 
+CELLS = 3  # that a persistent workgroup takes
 MOST_STEPS = 2_000  # of each run; loops of constant length may be far longer, and only repeat themselves
 
 
@@ -45,6 +46,7 @@ class _Cell:
     read: bool = False  # since the last barrier or release
     # With groups out of phase, a barrier orders only what came before the one before it.
     older: tuple[set[object], bool] = field(default_factory=lambda: (set(), False))
+    sending: bool = False  # TMA may be reading it from now on
     taken: bool = False  # acquired by the producer, and not yet released
 
     def overlaps(self, other: _Cell) -> bool:
@@ -54,10 +56,11 @@ class _Cell:
 
 
 _Event = tuple[Op, list[tuple[_Cell, int]]]
+_Known = dict[Value | Buffer, Any]  # scalars, and the slot that each buffer last gave
 
 
 def _is_event(op: Op) -> bool:
-    return op.code in ("barrier", "stagger", "end_chain", "return") or bool(views_of(op))
+    return op.code in ("barrier", "stagger", "end_chain", "return", "turn") or bool(views_of(op))
 
 
 class _Machine:
@@ -72,7 +75,7 @@ class _Machine:
         self.producer: Iterator[_Event] = iter(())
         self.blocked: _Event | None = None
         self.staggered = False
-        self.multiplying: list[_Cell] = []  # what a dot that is still in flight reads
+        self.multiplying: list[tuple[Op, list[_Cell]]] = []  # dots in flight with what they read, oldest first
 
     def run(self) -> None:
         body = self.function.body
@@ -85,46 +88,61 @@ class _Machine:
             self._do(op, cells)
         for cell in self.cells.values():
             self._require(not cell.in_flight, None, cell, "is still being copied when the kernel ends")
+        if self.blocked:
+            self._require(False, self.blocked[0], self.blocked[1][0][0], "is never released")
 
     # Control flow.
 
     def _events(self, body: Block) -> Iterator[_Event]:
         counts = [op.operands[0] for op in body.walk() if op.code == "for" and op.operands[0].constant is None]
-        known: dict[Value, Any] = {}
+        known: _Known = {}
         for count in counts:
             least = next((n for n in range(9, 0, -1) if affine.is_nonnegative(affine.scalar(count) - n)), 0)
             known[count] = max(self.trips, least)
-        for event in self._block(body, known, set(known), {}):
+        for event in self._block(body, known, set(counts), {}):
             if event[0].code == "return":
                 return
             yield event
 
-    def _block(
-        self, block: Block, known: dict[Value, Any], fixed: set[Value], now: dict[Buffer, int]
-    ) -> Iterator[_Event]:
+    def _block(self, block: Block, known: _Known, fixed: set[Value], now: dict[Buffer, int]) -> Iterator[_Event]:
         for op in block.ops:
             if op.blocks and not any(map(_is_event, op.walk())):
                 continue
             if op.code == "for":
-                for trip in range(known[op.operands[0]]):
-                    known[op.blocks[0].args[0]] = trip
-                    inner = {**now, **dict.fromkeys(op.attrs.get("rotates", ()), trip)}
-                    yield from self._block(op.blocks[0], known, fixed, inner)
+                yield from self._loop(op, known, fixed, now)
+            elif op.code == "cells":
+                for _ in range(CELLS):
+                    yield from self._block(op.blocks[0], known, fixed, now)
             elif op.code == "if":
-                yield from self._block(op.blocks[0 if self.taken else 1], known, fixed, now)
+                guards_a_loop = any("start" in inner.attrs for inner in op.blocks[0].ops)
+                side = op.blocks[0 if (known[op.operands[0]] if guards_a_loop else self.taken) else 1]
+                yield from self._block(side, known, fixed, now)
+            elif op.code == "turn":
+                buffer = op.attrs["buffer"]
+                known[buffer] = known[op.result] = (known.get(buffer, -1) + 1) % buffer.stages
             elif op.code == "const":
                 known[op.result] = op.attrs["value"]
             elif op.code in ("add", "mod", "lt") and op.result not in fixed and all(x in known for x in op.operands):
                 if op.code != "mod" or known[op.operands[1]]:
                     known[op.result] = OPERATIONS[op.code](*(known[x] for x in op.operands))
             elif _is_event(op):
-                if (op.code == "release" or (op.code == "copy" and op.attrs["engine"] == "tma")) and not known[
-                    op.operands[1]
-                ]:
-                    continue
-                yield op, [self._locate(view, known, now) for view in views_of(op)]
+                is_guarded = op.code == "release" or (op.code == "copy" and op.attrs["engine"] == "tma")
+                if not is_guarded or known[op.operands[1]]:
+                    yield op, [self._locate(view, known, now) for view in views_of(op)]
 
-    def _locate(self, view: Value, known: dict[Value, Any], now: dict[Buffer, int]) -> tuple[_Cell, int]:
+    def _loop(self, loop: Op, known: _Known, fixed: set[Value], now: dict[Buffer, int]) -> Iterator[_Event]:
+        def assign(targets: list[Value], sources: list[Value]) -> None:
+            known.update({x: known[y] for x, y in zip(targets, sources, strict=True) if y in known and x not in fixed})
+
+        (counter, *carried), body = loop.blocks[0].args, loop.blocks[0]
+        assign(carried, loop.operands[1:])
+        for trip in range(loop.attrs.get("start", 0), known[loop.operands[0]]):
+            known[counter] = trip
+            yield from self._block(body, known, fixed, {**now, **dict.fromkeys(loop.attrs.get("rotates", ()), trip)})
+            assign(carried, body.yields)
+        assign(loop.results, carried)
+
+    def _locate(self, view: Value, known: _Known, now: dict[Buffer, int]) -> tuple[_Cell, int]:
         buffer = buffer_of(view)
         return self.cells[buffer, known[view.op.operands[0]]], now.get(buffer, 0) + (view.op.attrs["ahead"] or 0)
 
@@ -139,23 +157,25 @@ class _Machine:
     # Shared memory.
 
     def _do(self, op: Op, cells: list[tuple[_Cell, int]]) -> None:
-        if op.code in ("dot", "end_chain"):
-            self.multiplying = [cell for cell, _ in cells if op.attrs.get("chained")]
+        if op.code in ("dot", "finish", "end_chain"):
+            self._multiply(op, [cell for cell, _ in cells])
         if op.code == "stagger":
             self.staggered = op.attrs["begins"]
         for cell in self.cells.values() if op.code in ("barrier", "stagger") else ():
             cell.older = (cell.written, cell.read) if self.staggered and op.code == "barrier" else (set(), False)
             if op.code == "barrier":
-                cell.written, cell.read = set(), False
+                cell.written, cell.read = set(), self._is_multiplied(cell)
         for cell, trip in cells:
             if op.code in ("write", "copy"):
                 self._fill(op, cell, trip)
             elif op.code == "wait":
                 self._wait(op, cell)
+            elif op.code == "send":
+                self._send(op, cell)
             elif op.code == "acquire":
                 cell.taken = True
             elif op.code == "release":
-                self._require(cell not in self.multiplying, op, cell, "is released while a dot reads it")
+                self._require(not self._is_multiplied(cell), op, cell, "is released while a dot reads it")
                 cell.taken, cell.holds = False, None
                 self._produce()
             else:
@@ -166,12 +186,33 @@ class _Machine:
                 self._require(cell.holds == trip, op, cell, "does not hold the tile that is read")
                 cell.read = True
 
+    def _multiply(self, op: Op, cells: list[_Cell]) -> None:
+        if op.code == "dot":
+            self.multiplying.append((op, cells))
+        if not op.attrs.get("in_flight"):
+            pending = op.attrs.get("pending", int(op.attrs.get("chained", False)))
+            del self.multiplying[: max(len(self.multiplying) - pending, 0)]
+        if op.code == "finish" and any(dot is op.operands[0].op for dot, _ in self.multiplying):
+            raise Race(f"the dot at {op.span} is still in flight when its result is used")
+
+    def _is_multiplied(self, cell: _Cell) -> bool:
+        return any(cell in cells for _, cells in self.multiplying)
+
+    def _send(self, op: Op, cell: _Cell) -> None:
+        for own in (other for other in self.cells.values() if other.buffer is cell.buffer):
+            for other in (other for other in self.cells.values() if other is not own and own.overlaps(other)):
+                is_busy = other.in_flight or other.read or other.written
+                self._require(not is_busy, op, other, "is overwritten while it may be in use")
+                other.holds = None
+            own.sending = True
+
     def _fill(self, op: Op, cell: _Cell, trip: int) -> None:
         part = op.operands[0].op.attrs["origin"]
         if op.attrs.get("producer"):
             self._require(cell.taken and cell.holds is None, op, cell, "is filled before it is free")
             cell.read = False
         for other in filter(cell.overlaps, self.cells.values()):
+            self._require(not other.sending, op, other, "is overwritten while it may be being sent")
             self._require(not other.in_flight, op, other, "is overwritten while a copy into it is in flight")
             self._require(
                 not (other.read or other.older[1]), op, other, "is overwritten with no barrier after it was read"

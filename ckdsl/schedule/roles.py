@@ -1,36 +1,73 @@
-"""Hands the TMA copies of loops to a producer wave, which runs as far ahead as there are free stages."""
+"""Hands TMA copies to a producer wave, which runs as far ahead as there are free stages.
+
+In a persistent kernel both roles take cell after cell, so the producer fetches the next cell's tiles during this one.
+"""
 
 from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import replace
 
 from ckdsl.errors import CompileError
 from ckdsl.ir import views
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, parents
 from ckdsl.ir.rewrite import Rewriter, needed, prune
-from ckdsl.ir.types import BOOL
+from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.passes.context import Context
 from ckdsl.schedule.dependences import Dependences
+from ckdsl.schedule.packing import planned_bytes
 
 TEAM = 4  # registers move from the producer to the consumers in teams of this many waves
 MOST_CONSUMERS = 16
+REGISTER_FILE, MOST_REGISTERS, LEAST_REGISTERS = 2048, 248, 24  # for a lane of every wave together, and of one
+SPARE_REGISTERS = 16  # beside a lane's tiles: for addresses, counters and temporaries
 
 
 def choose_producer(function: Function, context: Context) -> Function:
     """Marks the copies that the producer will make, and brackets each use of a stage by `acquire` and `release`."""
     setting, enclosing = context.schedule.producer, parents(function.body)
-    staged = [op for op in function.body.walk() if op.code == "copy" and op.attrs["engine"] == "tma"]
-    copies = [op for op in staged if _stages(op) > 1 and any(outer.code == "for" for outer in enclosing[op])]
+    copies = [op for op in function.body.walk() if op.code == "copy" and op.attrs["engine"] == "tma"]
+    single = [op for op in copies if not any(outer.code == "for" for outer in enclosing[op])]
+    streamed = [op for op in copies if op not in single and _stages(op) > 1]
     if setting is not None and not setting.value:
-        return function
-    if obstacle := _obstacle(function, copies):
-        if setting is not None and context.target.has_tma and copies:
+        return _without_persistence(function, context, "there is no producer wave")
+    if obstacle := _obstacle(function, streamed):
+        if setting is not None and context.target.has_tma and streamed:
             raise CompileError(f"there can be no producer wave: {obstacle}", setting.span)
         function.notes += [f"there is no producer wave: {obstacle}"] if setting else []
-        return function
-    return _Handover(function, set(copies)).run()
+        return _without_persistence(function, context, "there is no producer wave")
+
+    if not (obstacle := _obstacle_to_persistence(function, context)):
+        single = [op for op in single if not _obstacle(function, [op])]
+        persistent = _Handover(replace(function, persistent=True), streamed, single).run()
+        if planned_bytes(persistent) <= context.target.shared_bytes:
+            return persistent
+        obstacle = "its buffers fit only if they share their bytes"
+    return _without_persistence(_Handover(function, streamed, []).run(), context, obstacle)
 
 
 def split_roles(function: Function, context: Context) -> Function:
     return _Splitter(function).run() if any(map(_is_producers, function.body.walk())) else function
+
+
+def register_shares(waves: int, producer: int, workgroups: int = 1) -> tuple[int, int]:
+    """The registers of a producer's lane, which needs so many, and of a consumer's. With no producer it needs 0."""
+    everyone = waves + TEAM * bool(producer)
+    pool = min(REGISTER_FILE // (workgroups * everyone) // 8 * 8, MOST_REGISTERS) * everyone
+    consumer = min((pool - TEAM * producer) // waves // 8 * 8, MOST_REGISTERS)
+    return (pool - consumer * waves) // TEAM // 8 * 8, consumer
+
+
+def handed_buffers(body: Block) -> dict[Buffer, Op]:
+    """Those that the producer fills, each with the operation that takes its next stage."""
+    return {op.attrs["buffer"]: op for op in body.walk() if op.code == "turn"}
+
+
+def _without_persistence(function: Function, context: Context, reason: str) -> Function:
+    if (setting := context.schedule.persistent) and setting.value:
+        function.notes.append(f"the workgroups are not persistent: {reason}")
+    return function
 
 
 def _stages(copy: Op) -> int:
@@ -60,35 +97,48 @@ def _obstacle(function: Function, copies: list[Op]) -> str | None:
     return None
 
 
+def _obstacle_to_persistence(function: Function, context: Context) -> str | None:
+    if (setting := context.schedule.persistent) and not setting.value:
+        return "the schedule says so"
+    if all(cells == 1 for cells in function.signature.grid):
+        return "the grid has one cell"
+    enclosing = parents(function.body)
+    clear = set(itertools.takewhile(lambda op: not views.views_of(op), function.body.walk()))
+    for op in _exits(function.body):
+        if op not in clear or any(outer.code == "for" for outer in enclosing[op]):
+            return "a cell may return from a loop, or after it has used shared memory"
+    return None
+
+
 class _Handover(Rewriter):
-    def __init__(self, source: Function, copies: set[Op]) -> None:
+    """Buffers whose depth the schedule leaves open start as shallow as they can; `deepen_buffers` adds to them."""
+
+    def __init__(self, source: Function, streamed: list[Op], single: list[Op]) -> None:
         super().__init__(source)
-        self.copies = copies
-        self.buffers = {views.buffer_of(copy.operands[0]) for copy in copies}
-        self.trips: list[Value] = []
+        self.copies = {*streamed, *single}
+        self.buffers = {views.buffer_of(copy.operands[0]) for copy in self.copies}
         self.slots: dict[Buffer, Value] = {}
         self.releases: dict[Op, list[Op]] = {}
-        for block in (block for op in source.body.walk() for block in op.blocks):
-            if own := [op for op in block.ops if op in copies]:
+        for block in [source.body, *(block for op in source.body.walk() for block in op.blocks)]:
+            if own := [op for op in block.ops if op in self.copies]:
                 dependences = Dependences(block)
                 for copy in own:
                     self.releases.setdefault(dependences.readers(copy)[-1], []).append(copy)
-                    views.buffer_of(copy.operands[0]).stages = _stages(copy)
+                    buffer = views.buffer_of(copy.operands[0])
+                    buffer.stages = (
+                        _stages(copy) if buffer.staging and buffer.staging.demanded else 1 + (copy in streamed)
+                    )
 
     def visit(self, op: Op) -> None:
         b = self.b
         if op.code == "view" and (buffer := op.attrs["buffer"]) in self.buffers:
-            # The first view is the copy's, so it is in the loop over which the stages run.
-            if buffer not in self.slots:
-                self.slots[buffer] = b.apply("mod", self.get(self.trips[-1]), buffer.stages)
+            if buffer not in self.slots:  # the first view is the copy's
+                self.slots[buffer] = b.value("turn", [], Type(I32), buffer=buffer)
+                self.slots[buffer].name = f"{buffer.name}_stage"
             self.define(op.result, b.value("view", [self.slots[buffer]], op.result.type, **{**op.attrs, "ahead": None}))
         elif op in self.copies:
             b.emit("acquire", [self.get(op.operands[0])])
             self.copy(op, producer=True)
-        elif op.code == "for":
-            self.trips.append(op.blocks[0].args[0])
-            self.copy(op)
-            self.trips.pop()
         else:
             self.copy(op)
         for copy in self.releases.get(op, []):
@@ -99,13 +149,23 @@ class _Splitter(Rewriter):
     producing = True
 
     def run(self) -> Function:
-        producer = self.fill(self.source.body, Block())
+        producer = self._program()
         prune(producer, needed(producer, [*filter(_is_producers, producer.walk()), *_exits(producer)]))
         self.producing = False
-        consumers = self.fill(self.source.body, Block())
+        consumers = self._program()
         self.b.span = self.source.span
         self.b.emit("roles").blocks = [producer, consumers]
         return self.finish()
+
+    def _program(self) -> Block:
+        b = self.b
+        if not self.source.persistent:
+            return self.fill(self.source.body, Block())
+        with b.inside(Block()) as program:
+            b.span = self.source.span
+            count = functools.reduce(functools.partial(b.apply, "mul"), map(b.host, self.source.signature.grid))
+            b.emit("cells", [count]).blocks = [self.fill(self.source.body, Block())]
+        return program
 
     def visit(self, op: Op) -> None:
         if self.producing or not _is_producers(op):

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 
 from ckdsl.errors import CompileError, Span
-from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.variants import VECTOR_BYTES
@@ -18,6 +18,7 @@ from ckdsl.passes.context import Context
 from ckdsl.passes.placements import dim_in_root, root_of
 from ckdsl.schedule.directives import Placement
 from ckdsl.schedule.engines import Engine, choose_engine
+from ckdsl.schedule.gathers import as_boxes, find_boxes
 from ckdsl.targets import TARGETS, Target
 
 MOST_AUTOMATIC_STAGES = 4
@@ -56,6 +57,7 @@ class _Stager(Rewriter):
             for index, operand in enumerate(dot.operands[:2]):
                 if self._wants_shared(dot, index):
                     self.readers.setdefault(_readable_root(operand, dot).op, (dot, index))
+        self.scalars: dict[Block, dict[tuple[Value, int], Value]] = {}
         self.stages = self._automatic_stages()
         self.placements = self._final_placements()
         self.stagings = {op: self._staging(op) for op in {**self.placements, **self.readers}}
@@ -83,6 +85,16 @@ class _Stager(Rewriter):
         self.copy(op, **({"staging": self.stagings[op]} if op in self.stagings else {}))
         if "placement" in op.attrs:
             del self.get(op.result).op.attrs["placement"]
+        if op in self.stagings and self.stagings[op].engine == "tma" and not self.context.is_box(op):
+            self._cut_into_boxes(op.result)
+
+    def _cut_into_boxes(self, tile: Value) -> None:
+        b, gather = self.b, self.b.block.ops.pop()
+        boxes = find_boxes(gather, self.context)
+        assert boxes is not None
+        axes = tuple((0, 1) if axis == boxes.rising else along for axis, along in enumerate(gather.attrs["axes"]))
+        operands = as_boxes(b, gather, boxes, self.scalars.setdefault(b.block, {}))
+        self.define(tile, b.value("load", operands, tile.type, **{**gather.attrs, "axes": axes, "boxes": boxes.height}))
 
     def _wants_shared(self, dot: Op, index: int) -> bool:
         plan, operand = dot.attrs["plan"], dot.operands[index]
@@ -140,7 +152,7 @@ class _Stager(Rewriter):
         staging = replace(staging, stages=placement.stages, slices=placement.slices, demanded=placement.span)
         if not placement.asynchronous:
             return staging
-        engine, obstacle = choose_engine(op, staging.inner, self.context)
+        engine, obstacle = choose_engine(op, staging.inner, self.context, is_whole=staging.slices == 1)
         if engine is not None:
             return replace(staging, engine=engine)
         self.b.function.notes.append(f"'{staging.name}' is prefetched through registers: {obstacle}")

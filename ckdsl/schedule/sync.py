@@ -52,6 +52,8 @@ def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
         return writes, writes
     if op.code == "copy":
         return [(stages[0], "write")], []
+    if op.code == "send":
+        return [(stages[0], "send")], [(stages[0], "send")]
     if op.code == "wait":
         # A wave waits only for its own direct loads. TMA tells every wave, but not again until all have heard.
         return [], [(stages[0], "write" if op.attrs["engine"] == "direct" else "read")]
@@ -63,7 +65,7 @@ def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
 
 def _conflict(old: _Access, new: _Access) -> bool:
     (first, first_kind), (second, second_kind) = old, new
-    if first_kind == second_kind and first_kind in ("read", "atomic_add"):
+    if first_kind == second_kind and first_kind in ("read", "atomic_add", "send"):
         return False
     if isinstance(first, str) or isinstance(second, str):
         return first == second

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ckdsl.ir import affine
+from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Block, Function, Op, Value, users
 from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.views import buffer_of
@@ -24,13 +26,26 @@ def _land_in(block: Block, fills: list[Op], used_by: dict[Value, list[Op]]) -> N
     anchors = {fill: dependences.needed_at(fill) for fill in fills if fill not in unread}
     for fill, anchor in anchors.items():
         if fill.code == "copy":
-            arrival = [Op("wait", fill.operands[:1], {"engine": fill.attrs["engine"]}, fill.span)]
+            arrival = [Op("wait", fill.operands[:1], {"engine": fill.attrs["engine"]}, fill.span), *_clips(fill)]
         else:
             arrival = _with_its_arithmetic(fill, block, used_by)
         block.ops = [op for op in block.ops if op not in arrival]
         position = block.ops.index(anchor)
         block.ops[position:position] = arrival
     block.ops = [op for op in block.ops if op not in unread]
+
+
+def _clips(copy: Op) -> list[Op]:
+    """TMA brings the rows that lie outside a narrowed view too."""
+    if "boxes" in copy.attrs:
+        row, end = copy.operands[2:4]
+        return [Op("clip", [copy.operands[0], row, row, end], {}, copy.span)]
+    axes = zip(indices_of(copy), copy.attrs["tensor"].shape, strict=True) if copy.attrs["engine"] == "tma" else ()
+    return [
+        Op("clip", [copy.operands[0], index.offset, index.lo, index.hi], {}, copy.span)
+        for index, size in axes
+        if index.dim is not None and not affine.spans_axis(index, size)
+    ]
 
 
 def _with_its_arithmetic(write: Op, block: Block, used_by: dict[Value, list[Op]]) -> list[Op]:

@@ -66,7 +66,7 @@ def test_a_kernel_that_overflows_is_sliced_unasked():
 
 def test_hopper_gives_tma_to_a_producer_unless_told_not_to():
     (roles,) = (op for op in lowered("sm_90").body.ops if op.code == "roles")
-    assert codes(roles.blocks[0], "copy", "dot") == ["copy", "copy"]
+    assert codes(roles.blocks[0], "copy", "dot") == ["copy"] * 3
     assert not codes(lowered("sm_90", "producer off").body, "roles", "acquire")
 
 

@@ -1,0 +1,104 @@
+"""Copies by the tensor memory accelerator."""
+
+from __future__ import annotations
+
+from ckdsl.backends.cuda import ptx
+from ckdsl.backends.cxx.emitter import Emitter
+from ckdsl.backends.cxx.expressions import linear, nest, register_coordinate, total, wave_coordinate
+from ckdsl.backends.cxx.memory import conjunction
+from ckdsl.backends.cxx.text import bare
+from ckdsl.ir import affine
+from ckdsl.ir.access import Index, boxes_of, indices_of
+from ckdsl.ir.nodes import Op
+from ckdsl.ir.types import cdiv
+from ckdsl.ir.views import buffer_of
+from ckdsl.layout.slabs import SLAB_ROWS
+from ckdsl.runtime.plan import TensorMap
+from ckdsl.schedule.roles import TEAM
+
+MOST_BOX_ROWS = 256
+
+
+class Tma:
+    def __init__(self, emitter: Emitter) -> None:
+        self.emitter, self.out, self.memory = emitter, emitter.out, emitter.memory
+
+    def load(self, op: Op, full: str, slot: str) -> None:
+        """`full` names the signals that tell of its arrival."""
+        view = op.operands[0]
+        buffer = buffer_of(view)
+        columns, rows, _ = buffer.layout.terms
+        accesses = boxes_of(op)
+        share = view.shape[rows.dim] // len(accesses)
+        boxes = cdiv(share, MOST_BOX_ROWS)
+        while boxes > 1 and rows.size % (8 * boxes):
+            boxes += 1
+        height = share if boxes == 1 else rows.size // boxes
+        panels = cdiv(view.shape[columns.dim], columns.size)
+        head, jn, im = nest(jn=panels, im=boxes)
+        steps = {columns.dim: linear((jn, columns.size)), rows.dim: linear((im, height))}
+        nbytes = len(accesses) * panels * boxes * height * columns.size * buffer.dtype.size
+        self.out.line(f"{full}.expect({slot}, {nbytes});")
+        for number, indices in enumerate(accesses):
+            tensor_map, corner = self._box(op, indices, (columns.dim, columns.size), height, steps)
+            within = linear((jn, rows.size * columns.size), (im, height * columns.size))
+            to = bare(total([self.memory.stage(view), within, str(number * share * columns.size)]))
+            load = self.emitter.declared(*ptx.tma_load(len(corner)))
+            self.out.line(f"{head}{load}({to}, {tensor_map}, {full}.of({slot}), {', '.join(corner)});")
+
+    def clip(self, op: Op) -> None:
+        view, (offset, lo, hi) = op.operands[0], (bare(self.emitter.element(x)) for x in op.operands[1:])
+        buffer, waves = buffer_of(view), self.emitter.function.waves
+        columns, rows, panels = buffer.layout.terms
+        form = (
+            columns.size * buffer.dtype.size,
+            view.shape[rows.dim],
+            rows.size,
+            panels.size,
+            waves if waves % TEAM else TEAM,
+        )
+        ends = ", ".join(f"saturated(i64({end}) - ({offset}))" for end in (lo, hi))
+        self.out.line(f"keep_rows<{', '.join(map(str, form))}>({bare(self.memory.stage(view))}, {ends}, wave);")
+
+    def send(self, op: Op) -> None:
+        tile, view = op.operands[:2]
+        outbox, layout, width = buffer_of(view), tile.spread, op.attrs["columns"]
+        per_slab, source = SLAB_ROWS * width // self.emitter.target.lanes, self.emitter.values.array(tile)
+        steps = {
+            dim: total([wave_coordinate(layout, dim), register_coordinate(layout, dim, f"(jn * {per_slab})")])
+            for dim in (0, 1)
+        }
+        tensor_map, corner = self._box(
+            op, indices_of(op), (self.emitter.context.inner_dim(op), width), SLAB_ROWS, steps
+        )
+        store = self.emitter.declared(*ptx.tma_store(len(corner), op.attrs["adds"]))
+        place = linear((f"jn % {outbox.stages}", outbox.stage_bytes), ("wave", outbox.shape[1]))
+        with self.out.braces(f"FOR(jn, {layout.size // per_slab})"):
+            self.out.line(f"const u32 slab = shared_address({self.memory.buffers[outbox]}) + {bare(place)};")
+            self.out.line(f"if (jn == 0) wait_for_slabs<0>(); else wait_for_slabs<{outbox.stages - 1}>();")
+            self.out.line(f"fill_slab<{width * tile.dtype.size}>(slab, &{source}[jn * {per_slab}], lane);")
+            self.out.line(f"{store}({tensor_map}, slab, {', '.join(corner)});")
+
+    def _box(
+        self, op: Op, indices: list[Index], columns: tuple[int, int], height: int, steps: dict[int, str]
+    ) -> tuple[str, list[str]]:
+        """The name of an access's tensor map, and a box's corner in it: `steps` from the access's own.
+
+        `columns` is the tile's dense axis, and the box's extent along it.
+        """
+        emitter, tensor, (inner, width) = self.emitter, op.attrs["tensor"], columns
+        axes = sorted(range(len(indices)), key=lambda axis: (indices[axis].dim != inner, -axis))
+        box = tuple(1 if (dim := indices[axis].dim) is None else width if dim == inner else height for axis in axes)
+        key = TensorMap(tensor.name, tuple(axes), box, width * tensor.dtype.size)
+        if key not in emitter.tensor_maps:
+            emitter.tensor_maps[key] = emitter.names.fresh(f"{tensor.name}_map")
+
+        def start(axis: int) -> str:
+            index, offset = indices[axis], emitter.element(indices[axis].offset)
+            if index.dim is not None:
+                return bare(total([offset, steps[index.dim]]))
+            narrowed = op.code == "copy" and not affine.spans_axis(index, tensor.shape[axis])
+            inside = self.memory.bounds(index, offset, ()) if narrowed else []
+            return f"{conjunction(inside)} ? {offset} : -1" if inside else bare(offset)
+
+        return emitter.tensor_maps[key], list(map(start, axes))

@@ -1,0 +1,130 @@
+"""Finds the gathers that are really a few boxes: runs of neighbouring rows, such as the pages of a cache."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from ckdsl.ir import affine
+from ckdsl.ir.access import Index, indices_of
+from ckdsl.ir.builder import Builder
+from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.types import I32
+from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.passes.context import MOST_BOX_AXES, Context
+from ckdsl.passes.reload import can_reload
+
+LOWEST_BOX = 8  # rows: the period of a swizzle
+MOST_BOXES = 32
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """Within each aligned run of `length` elements, a vector rises by `step` from one to the next."""
+
+    length: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Boxes:
+    height: int
+    rising: int  # the tensor's axis that a box's rows run along
+    live: Op | None  # the comparison `start + arange < end`, past which an index is sent outside the tensor
+
+
+def find_boxes(load: Op, context: Context) -> Boxes | None:
+    tensor, indices, dense = load.attrs["tensor"], indices_of(load), context.dense_index(load)
+    if dense is None or dense.dim != 1 or len(indices) > MOST_BOX_AXES or not any(index.gathers for index in indices):
+        return None
+    if affine.divisor(dense.offset, context.size_divisors) * tensor.dtype.size % VECTOR_BYTES:
+        return None
+    height, rising = load.result.shape[0], []
+    masks: set[Op] = set()
+    for axis, index in enumerate(indices):
+        if not affine.spans_axis(index, tensor.shape[axis]) or (index.dim == 0 and index.step != 1):
+            return None
+        rising += [axis] * (index.dim == 0)
+        if index.gathers:
+            if (vector := _vector(index)) is None or index.dim is not None:
+                return None
+            vector, live = _unmasked(vector)
+            runs = _runs(vector, context)
+            if live and runs.step:
+                return None
+            height, masks = math.gcd(height, runs.length), masks | ({live} if live else set())
+            rising += [axis] * runs.step
+    suits = height % LOWEST_BOX == 0 and height <= 256 and load.result.shape[0] <= MOST_BOXES * height
+    return Boxes(height, rising[0], next(iter(masks), None)) if suits and len(rising) == 1 and len(masks) < 2 else None
+
+
+def as_boxes(b: Builder, load: Op, boxes: Boxes, scalars: dict[tuple[Value, int], Value]) -> list[Value]:
+    """The operands of a `load` with {boxes}: the fill, the first row's number, the end of the live rows, and then an
+    access for each box. `scalars` remembers the elements that have been made."""
+
+    def element(vector: Value, position: int) -> Value:
+        op = vector.op
+        if not vector.shape:
+            return vector
+        if (vector, position) not in scalars:
+            if op.code == "arange":
+                made = b.const(position)
+            elif op.code == "load":
+                made = b.load(op.attrs["tensor"], [at(index, position) for index in indices_of(op)], (), op.operands[0])
+            else:
+                operands = [element(operand, position) for operand in op.operands]
+                made = operands[0] if op.code == "broadcast" else b.apply(op.code, *operands, to=vector.dtype)
+            scalars[vector, position] = made
+        return scalars[vector, position]
+
+    def at(index: Index, position: int) -> Index:
+        offset = b.apply("add", element(index.offset, position), index.step * position)
+        return Index(offset, index.lo, index.hi)
+
+    rows = load.result.shape[0]
+    operands = [
+        load.operands[0],
+        *([element(x, 0) for x in boxes.live.operands] if boxes.live else map(b.const, (0, rows))),
+    ]
+    for first in range(0, rows, boxes.height):
+        for index in indices_of(load):
+            index = index if index.dim == 1 else at(replace(index, offset=_vector(index) or index.offset), first)
+            operands += [index.offset, index.lo, index.hi]
+    return operands
+
+
+def _vector(index: Index) -> Value | None:
+    """The offsets of a gather of whole rows."""
+    op = index.offset.op
+    return op.operands[0] if op.code == "broadcast" and op.attrs["dims"] == (0,) else None
+
+
+def _unmasked(vector: Value) -> tuple[Value, Op | None]:
+    op = vector.op
+    if op.code == "where" and op.operands[0].op.code == "lt" and (op.operands[2].constant or 0) < 0:
+        row, end = op.operands[0].op.operands
+        if (form := affine.linear(row)) and form.steps == {0: 1} and not end.shape:
+            return op.operands[1], op.operands[0].op
+    return vector, None
+
+
+def _runs(vector: Value, context: Context) -> _Runs:
+    """Runs of length 1 where nothing is known. Those of a scalar have length 0, which any length divides."""
+    op = vector.op
+    if not vector.shape:
+        return _Runs(0, 0)
+    if (form := affine.linear(vector)) is not None:
+        return _Runs(0, form.steps.get(0, 0)) if form.steps.get(0, 0) in (0, 1) else _Runs(1, 0)
+    divides = op.code in ("floordiv", "mod") and (op.operands[1].constant or 0) > 0
+    if divides and (form := affine.linear(op.operands[0])) and form.steps == {0: 1}:
+        factors = (factor * affine.divisor(x, context.size_divisors) for x, factor in form.scalars.items())
+        return _Runs(math.gcd(op.operands[1].constant, form.constant, *factors), int(op.code == "mod"))
+    is_gather = can_reload(op) and all(index.dim is None for index in indices_of(op))
+    if not (is_gather or (is_elementwise(op) and not op.attrs)):
+        return _Runs(1, 0)
+    parts = [_runs(operand, context) for operand in op.operands]
+    steps, length = sum(part.step for part in parts), math.gcd(*(part.length for part in parts))
+    return (
+        _Runs(length, steps) if not steps or (steps == 1 and op.code == "add" and vector.dtype is I32) else _Runs(1, 0)
+    )
