@@ -188,3 +188,18 @@ def test_splits_are_tuned_for_arrays_on_the_gpu():
 
 def test_the_manuals_examples():
     exec("\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/tuning.md").read_text(), re.S | re.M)), {})
+
+
+@pytest.mark.slow
+def test_the_search_takes_several_steps():
+    x = normal(0, F32, 8192)
+    double = ckdsl.loads("""
+kernel double[tune BM = 256](x: f32[N]) -> (y: f32[N]):
+    grid i in range(0, N, BM)
+    y[i:i + BM] = 2.0 * x[i:i + BM]
+""")["double"]
+    found = ckdsl.tune(double, (x,), EMULATED, limit=14)
+    measured = [x for x in found.candidates if x.status == "measured"]
+    assert len({x.schedule for x in measured}) == len(measured) <= 14
+    assert found.cost == min(x.cost for x in measured) < min(x.cost for x in measured[:5])
+    assert_close(double(x, **EMULATED), 2 * wide(x))
