@@ -18,6 +18,8 @@ from ckdsl.ir.types import Shape, Type
 
 
 class CheckedBuilder(Builder):
+    _emitted = 0
+
     def error(self, message: str) -> CompileError:
         return CompileError(message, self.span)
 
@@ -30,6 +32,9 @@ class CheckedBuilder(Builder):
             self.span = outer
 
     def emit(self, code: str, operands: Sequence[Value] = (), types: Sequence[Type] = (), **attrs: Any) -> Op:
+        self._emitted += 1
+        if self._emitted > limits.OPERATIONS:
+            raise self.error(f"with its helpers inlined, this kernel has more than {limits.OPERATIONS} operations")
         for type_ in types:
             if max((type_.elements, *type_.shape)) > limits.TILE_ELEMENTS:
                 raise self.error(f"the tile {type_} is too large: the limit is {limits.TILE_ELEMENTS} elements")

@@ -24,7 +24,7 @@ LIBRARY = Path(kernels.__file__).parent
 class SourceModule(File):
     """A parsed file, with the kernels and schedules that can be made from it."""
 
-    @property
+    @functools.cached_property
     def kernels(self) -> list[str]:
         """The kernels that the file defines or imports."""
         return [name for name, thing in self.variables.items() if _kernel_of(thing)]

@@ -20,6 +20,7 @@ from ckdsl.frontend import habits, limits, syntax
 from ckdsl.frontend.tree import Source, TreeReader
 
 _PARSING = threading.Lock()  # the indenter has state
+_TOO_DEEP = f"this is nested more than {limits.NESTING} deep; split it up"
 _TERMINALS = {
     "COLON": "':'",
     "RPAR": "')'",
@@ -42,7 +43,17 @@ _INDENTATION = {
 }
 
 
+class _TooDeep(Exception):
+    """Holds the token at which brackets or blocks pass the limit."""
+
+
 class _Indenter(PythonIndenter):
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        for token in super().process(stream):
+            if self.paren_level + len(self.indent_level) > limits.NESTING:
+                raise _TooDeep(token)
+            yield token
+
     def handle_NL(self, token: Token) -> Iterator[Token]:
         try:
             yield from super().handle_NL(token)
@@ -73,6 +84,8 @@ def parse(text: str, path: str) -> list[syntax.Node]:
         span = source.span(error.line, error.column, 1)
         advice = habits.about_line(span.text) if error.char == "`" or span.text.lstrip().startswith("/") else None
         raise CompileError(advice or habits.about_character(error.char), span) from None
+    except _TooDeep as error:
+        raise CompileError(_TOO_DEEP, source.of(error.args[0])) from None
     except UnexpectedToken as error:
         raise _explain(error, source) from None
     _check_nesting(tree, source)
@@ -85,7 +98,7 @@ def _check_nesting(tree: Tree[Token], source: Source) -> None:
     while pending:
         node, depth = pending.pop()
         if depth > limits.NESTING and not node.meta.empty:
-            raise CompileError(f"this is nested more than {limits.NESTING} deep; split it up", source.of(node.meta))
+            raise CompileError(_TOO_DEEP, source.of(node.meta))
         pending += [(child, depth + 1) for child in node.children if isinstance(child, Tree)]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckdsl.errors import ArgumentError, CompileError, did_you_mean
-from ckdsl.frontend import habits, syntax
+from ckdsl.frontend import habits, limits, syntax
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.objects import Closure, Scope, describe
 from ckdsl.schedule.directives import MAX_STAGES, Placement, Schedule, Setting
@@ -110,9 +110,12 @@ class Schedules:
             hint = did_you_mean(name, known) or f"; it has {', '.join(known) or 'none'}"
             raise ArgumentError(f"'{definition.name}' has no schedule '{name}'{hint}", definition.span)
         reader = _Reader(kernel, definition, reached, constants)
-        for layer in layers:
-            for directive in _for_target(layer.node.directives, arch):
-                reader.read(directive, layer)
+        lines = [(directive, layer) for layer in layers for directive in _for_target(layer.node.directives, arch)]
+        if len(lines) > limits.SCHEDULE_LINES:
+            message = f"with those that it extends, a schedule may have {limits.SCHEDULE_LINES} lines for one target"
+            raise CompileError(message, lines[limits.SCHEDULE_LINES][0].span)
+        for directive, layer in lines:
+            reader.read(directive, layer)
         return replace(reader.schedule, name=name or DEFAULT) if layers else reader.schedule
 
     def check(self, written: Written) -> None:
@@ -134,6 +137,8 @@ class Schedules:
             if (parent := written.node.extends) is not None:
                 if written in extending:
                     raise CompileError(f"the schedule '{name}' extends itself", parent.span)
+                if len(extending) >= limits.CALL_DEPTH:
+                    raise CompileError(f"schedules extend each other more than {limits.CALL_DEPTH} deep", parent.span)
                 below = reachable(written.subject)
                 inherited = self._layers(below[parent.name == name :], parent.name, (*extending, written))
                 if not inherited:

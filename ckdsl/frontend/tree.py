@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,7 @@ class TreeReader:
     def name(self, span: Span, token: Token) -> Name:
         if token in _KEYWORDS:
             raise CompileError(f"'{token}' is a keyword, and cannot stand here", span)
+        _check_count(token, limits.NAME_CHARACTERS, "a name", "characters", span)
         return Name(span, str(token))
 
     def _name(self, token: Token) -> Name:
@@ -94,6 +95,9 @@ class TreeReader:
     ) -> Node:
         constants, outputs = constants or [], outputs or []
         _check_distinct([*constants, *parameters, *outputs])
+        _check_count(
+            [*constants, *parameters, *outputs], limits.PARAMETERS, "a kernel", "parameters", self._name(name).span
+        )
         for parameter in parameters:
             if parameter.dtype is None:
                 example = f"'{parameter.name}: f32[N]' or '{parameter.name}: f32'"
@@ -106,6 +110,7 @@ class TreeReader:
             if parameter.condition:
                 raise CompileError("only a kernel's parameter can have a condition", parameter.condition.span)
         name = self._name(token)
+        _check_count(parameters, limits.PARAMETERS, "a helper", "parameters", name.span)
         return syntax.Definition(name.span, name.name, parameters, body)
 
     def parameters(self, _: Span, *items: Parameter | Token) -> list[Parameter]:
@@ -123,6 +128,7 @@ class TreeReader:
         result = Parameter(span, self._name(name).name, annotation, None, default, inout is not None)
         if isinstance(annotation, syntax.Subscript):
             result.dtype, result.dimensions = annotation.base, annotation.indices
+            _check_count(annotation.indices, limits.TENSOR_AXES, "a tensor", "axes", span)
         elif inout:
             raise CompileError(f"only a tensor can be 'inout'; one with no axes is written '{name}: f32[]'", span)
         return result
@@ -185,6 +191,7 @@ class TreeReader:
     def grid(self, span: Span, *axes: tuple[Name, Node]) -> Node:
         variables = [variable for variable, _ in axes]
         _check_distinct(variables)
+        _check_count(variables, limits.GRID_AXES, "a grid", "axes", span)
         return syntax.Grid(span, variables, [over for _, over in axes])
 
     def grid_axis(self, _: Span, name: Token, over: Node) -> tuple[Name, Node]:
@@ -272,6 +279,11 @@ class TreeReader:
 def _unquote(token: Token) -> str:
     quotes = 3 if token.startswith('"""') else 1
     return re.sub(r"""\\(["'\\])""", r"\1", token[quotes:-quotes])
+
+
+def _check_count(items: Sized, most: int, owner: str, what: str, span: Span) -> None:
+    if len(items) > most:
+        raise CompileError(f"{owner} may have {most} {what}, and this one has {len(items)}", span)
 
 
 def _check_distinct(items: Sequence[Name | Parameter | syntax.Constant | syntax.Keyword]) -> None:

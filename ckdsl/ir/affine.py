@@ -5,6 +5,7 @@ Signed overflow is an error in the language, so these treat i32 as the integers.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from ckdsl.ir.nodes import Value
 from ckdsl.ir.types import BOOL, I32, DType, Shape
 
 PROOF_DEPTH = 5
+PROOF_STEPS = 50  # the search branches at each minimum and maximum
 
 
 @dataclass(frozen=True)
@@ -94,16 +96,17 @@ def _decompose(value: Value) -> Linear | None:
     return None
 
 
-def is_nonnegative(form: Linear, depth: int = PROOF_DEPTH) -> bool:
+def is_nonnegative(form: Linear, depth: int = PROOF_DEPTH, steps: Iterator[int] | None = None) -> bool:
     """Whether a scalar form is provably at least zero, by putting bounds in place of its terms."""
     if not form.scalars:
         return form.constant >= 0
-    if depth == 0 or len(form.scalars) > PROOF_DEPTH:
+    steps = steps or itertools.count()
+    if depth == 0 or len(form.scalars) > PROOF_DEPTH or next(steps) > PROOF_STEPS:
         return False
     for value, factor in form.scalars.items():
         rest = form - Linear(0, {value: factor})
         for cases in _bounds(value, factor < 0, depth - 1):
-            if all(is_nonnegative(rest + bound * factor, depth - 1) for bound in cases):
+            if all(is_nonnegative(rest + bound * factor, depth - 1, steps) for bound in cases):
                 return True
     return False
 

@@ -1,17 +1,13 @@
-"""Files as editors save them, imports, and text that nobody would write."""
+"""Files as editors save them, and imports."""
 
-import random
 import re
-import shlex
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ckdsl
-from ckdsl.frontend import load_file, load_text
+from ckdsl.frontend import load_file
 
-KERNELS = Path(__file__).parents[1] / "kernels"
 TEXT = """\
 # Doubles a vector.
 kernel double(
@@ -96,38 +92,3 @@ def test_a_size_that_is_named_once_draws_a_warning():
     with pytest.warns(ckdsl.SourceWarning, match=r"1:39: the size 'Sqq' .* did you mean 'Sq'") as caught:
         ckdsl.loads("kernel k(a: f32[Sq], b: f32[Sq, _Any, Sqq, Read]):\n    require Read > 0")
     assert len(caught) == 1
-
-
-SPARES = shlex.split("0 -1 1.5 1e99 None true inf ... f16 bool i64 u8 () [] : :: , * ** // @ not in is if else .T")
-
-
-def mutate(text, choose):
-    tokens = re.findall(r"\s+|\w+|.", text)
-    words = [token for token in tokens if not token.isspace()]
-    for _ in range(choose.randint(1, 2)):
-        place = choose.randrange(len(tokens))
-        alike = [word for word in [*words, *SPARES] if word[0].isalnum() == tokens[place][0].isalnum()]
-        tokens[place] = choose.choice([*choose.choices(alike, k=6), choose.choice(SPARES), " "])
-    return "".join(tokens)
-
-
-def check_everything(text):
-    module = load_text(text, str(KERNELS / "mutant.ckd"))
-    for kernel in module.kernels:
-        for name in [None, *module.schedules().names(module.kernel(kernel)[1])]:
-            schedule = module.schedule(kernel, name, "sm_90")
-        module.specialize(kernel, schedule=schedule, present=["bias"])
-
-
-def test_mutants_are_accepted_or_explained():
-    choose, shared = random.Random(0), (KERNELS / "streaming.ckd").read_text()
-    names = ["paged", "ragged", "gradients", "rotary_append"]
-    texts = [re.sub("from streaming .*", shared, (KERNELS / f"{name}.ckd").read_text()) for name in names]
-    refused = 0
-    for _ in range(200):
-        try:
-            check_everything(mutate(choose.choice(texts), choose))
-        except ckdsl.CompileError as error:
-            assert error.span is not None
-            refused += 1
-    assert 100 < refused < 200

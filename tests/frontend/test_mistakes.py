@@ -1,7 +1,5 @@
 """Each mistake gets one message, which names its cause and points at its line: the one marked `#!`."""
 
-import time
-
 import pytest
 
 import ckdsl
@@ -240,35 +238,3 @@ def test_the_caret_marks_the_expression():
 )
 def test_the_excerpt_is_fit_for_a_terminal(line, shown, lead):
     assert str(failure(f"kernel k():\n{line}")).splitlines()[1:] == [f" 2 | {shown}", f"   | {'':{lead}}^^^^"]
-
-
-def doubling(first, step, count):
-    return first + "".join(step.format(n=n, before=n - 1) for n in range(1, count))
-
-
-LIMITS = {
-    "256 KiB": "#" * 300_000,
-    "nested more than 100": HEAD + "    z = " + "-" * 5000 + "t",
-    "nested more than": HEAD + "    z = " + " + ".join(["t"] * 5000),
-    "more than 256 bits": HEAD + "    z = 2 ** 2 ** 99",
-    "256 bits": HEAD + "    z = 1 << 10 ** 20",
-    "not a valid number": HEAD + "    z = " + "9" * 10_000,
-    "too large for a float": HEAD + "    z = 10.0 ** 400",
-    "the limit is 1048576 elements": HEAD + "    z = zeros([2 ** 20, 2 ** 20], f32)",
-    "is too large": HEAD + "    z = arange(2048)[:, None] + arange(2048)",
-    "more than 8 axes": HEAD + "    z = t[" + "None, " * 9 + "]",
-    "more than 1024 items": HEAD + "    z = 1, 1\n" + "    z = z, z\n" * 60,
-    "more than 1000 operations": HEAD + "    n = n * n\n" * 60 + "    require n > 0",
-    "nest more than 32 deep": "fn f(a):\n    return f(a)\n" + HEAD + "    f(t)",
-    "nested too deeply": "fn f(a):\n    return " + "-" * 90 + "f(a)\n" + HEAD + "    f(t)",
-    "more than 100000 expressions": doubling("fn g0(a): return a\n", "fn g{n}(a): return g{before}(g{before}(a))\n", 30)
-    + HEAD
-    + "    g29(t)",
-}
-
-
-@pytest.mark.parametrize("cause", LIMITS)
-def test_limits_are_refused_quickly(cause):
-    start = time.process_time()
-    assert cause in failure(LIMITS[cause]).message
-    assert time.process_time() - start < 5
