@@ -55,12 +55,15 @@ def _build(entries: Sequence[Entry], output: Path | None) -> None:
             failures += 1
             click.echo(f"{title}: {outcome.error}", err=True)
             continue
-        library = FmhaDispatcherLib.load(path)
-        count, tile = library.kernel_count(), library.features.tile
-        facts = [f"{count} kernel{'s' * (count != 1)}", *([f"tile {tile[0]}x{tile[1]}"] if tile else [])]
-        click.echo(f"{title}: {', '.join(facts)}; ready in {outcome.seconds:.1f} s\nwrote {path}")
+        click.echo(f"{title}: {_summary(FmhaDispatcherLib.load(path))}; ready in {outcome.seconds:.1f} s\nwrote {path}")
     if failures:
         raise Error(f"{failures} of {len(wanted)} configs did not build")
+
+
+def _summary(library: FmhaDispatcherLib) -> str:
+    spills = [build.resources.spilled_bytes for kernel in library.kernels.kernels for build in kernel.builds.values()]
+    tile = "tile {}x{}, ".format(*library.features.tile) if library.features.tile else ""
+    return f"{len(spills)} kernel{'s' * (len(spills) != 1)}, {tile}{max(spills, default=0)} bytes spilled"
 
 
 def _emit(entry: Entry, emit: str, output: Path | None, make: Callable[[Kernel], Product | None]) -> None:

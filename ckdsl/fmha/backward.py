@@ -26,7 +26,7 @@ def backward_job(request: Request, out: object, LSE: object, dO: object) -> Job:
     operands = [request.operand(tensor) for tensor in (do, q, k, v, o)]
     operands.append(lse if q.is_packed else request.rows_to_library(lse))
     starts = [request.starts("cu_seqlens_q", q), request.starts("cu_seqlens_k", k)] if features.is_group else []
-    options = request.options(wants_bias=features.dbias) | request.indices("seqlens_k")
+    options = request.options(wants_dbias=features.dbias) | request.indices("seqlens_k")
     wanted = {"deterministic": features.deterministic, "dbias": features.dbias, "dsink": features.sink}
     backward = attention_varlen_backward if features.is_group else attention_backward
     call = Call(backward, *operands, *starts, **options, **wanted)

@@ -68,6 +68,7 @@ _IMPLIES = {
     "dropout": "dropout",
     "min_seqlen_q": "skip",
     "cu_seqlens_q": "is_group",
+    "cu_seqlens_k": "is_group",
     "block_table": "paged_kv",
 }
 

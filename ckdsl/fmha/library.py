@@ -22,6 +22,7 @@ from ckdsl.fmha.request import Job
 from ckdsl.fmha.tiles import with_fitting_tile
 from ckdsl.runtime import cache
 from ckdsl.runtime.kernel import Kernel
+from ckdsl.targets import TARGETS
 
 VERSION = 1  # of the metadata
 SUFFIX = ".ckdlib"
@@ -40,7 +41,7 @@ class FmhaDispatcherLib:
                 raise LibraryError(f"{path} was written by a later release; upgrade ckdsl")
             self.config = config_from_json(facts["config"])
             self.features = replace(Features.of(self.config), tile=facts["tile"] and tuple(facts["tile"]))
-            self.is_current: bool = facts["built_by"] == _own_source()
+            self.built_by: str = facts["built_by"]
         except (LookupError, TypeError, ArgumentError):
             raise LibraryError(f"{path} is a ckdsl library, but was not built from a dispatcher config") from None
 
@@ -57,10 +58,10 @@ class FmhaDispatcherLib:
     @classmethod
     def find(cls) -> FmhaDispatcherLib | None:
         """The library of `FmhaRunner.from_prebuilt()`, if it has been built."""
-        try:
-            return cls.load(library_path(FmhaKernelConfig(gfx_arch=detect_gpu_arch())))
-        except Error:
+        if (arch := detect_gpu_arch()) not in TARGETS:
             return None
+        path = library_path(FmhaKernelConfig(gfx_arch=arch))
+        return cls.load(path) if is_reusable(path) else None
 
     def initialize(self, arch: str | None = None) -> bool:
         """Whether its kernels are for that target."""
@@ -81,9 +82,10 @@ def library_path(config: FmhaKernelConfig, folder: str | os.PathLike[str] | None
 
 
 def is_reusable(path: Path) -> bool:
+    """It holds code that we will run, so, as in the cache, another user's is not taken."""
     try:
-        return FmhaDispatcherLib.load(path).is_current
-    except LibraryError:
+        return path.stat().st_uid == os.geteuid() and FmhaDispatcherLib.load(path).built_by == _own_source()
+    except (OSError, LibraryError):
         return False
 
 

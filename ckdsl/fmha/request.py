@@ -99,14 +99,14 @@ class Request:
             return array
         return arrays.unpack_rows(array, self.problem.batch, self.problem.seqlen_q)
 
-    def options(self, wants_bias: bool = False) -> dict[str, Any]:
+    def options(self, wants_dbias: bool = False) -> dict[str, Any]:
         """The options that forward and backward share."""
         features, given, heads = self.features, self.keywords, self.problem.nhead_q
         # Debugging checks lengths and tables on a GPU too. Timed launches go without it.
-        options = {"arch": features.arch, "debug": True, "tile": features.tile, "scale": given.get("scale")}
-        options |= self._mask() | self.indices("seqlens_q")
-        if wants_bias or features.bias == "bias" or "bias" in given:
-            options["bias"] = self._bias()
+        options = {"arch": features.arch, "debug": True, "tile": features.tile}
+        options |= {"scale": given.get("scale", self.problem.scale)} | self._mask() | self.indices("seqlens_q")
+        if wants_dbias or features.bias == "bias" or "bias" in given:
+            options["bias"] = self._bias(wants_dbias)
         if features.bias == "alibi" or "alibi" in given:
             options["alibi"] = cast("alibi", given.get("alibi", alibi_slopes(heads)), np.float32)
         if features.logits:
@@ -127,11 +127,11 @@ class Request:
             window = WIDE_BOUND if window[0] < 0 else window[0], WIDE_BOUND if window[1] < 0 else window[1]
         return {"mask": features.mask, "window": window, "sink_tokens": sink_tokens}
 
-    def _bias(self) -> np.ndarray:
+    def _bias(self, has_gradient: bool) -> np.ndarray:
         """With its rows and columns written out, so that how it broadcasts never calls for another build."""
         dtype = self.dtype if self.dtype.itemsize > 1 else np.dtype(np.float32)
-        bias = cast("bias", self.keywords.get("bias", 0.0), dtype)
         entries, heads, rows, _ = self.q.view.shape
+        bias = cast("bias", self.keywords.get("bias", np.zeros((entries, heads, 1, 1)) if has_gradient else 0), dtype)
         shape = (1, 1, 1, 1, *bias.shape)[-4:]
         columns = shape[3] if self.q.is_packed and shape[3] > 1 else self.problem.seqlen_k
         full = (entries, heads, rows, columns)

@@ -40,6 +40,23 @@ def test_many(executor, tmp_path):
     Trial(other, problem(other)).run(results[2].runner)
 
 
+@pytest.mark.slow
+def test_a_cluster_whose_workers_have_caches_of_their_own(tmp_path, monkeypatch):
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path / "dask")}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    configs = [config("gfx942", mask=mask) for mask in ("no", "top_left")]
+    monkeypatch.setenv("CKDSL_CACHE", str(tmp_path / "caller"))
+    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
+        client.run(lambda dask_worker: os.environ.update(CKDSL_CACHE=f"{tmp_path}/worker-{dask_worker.name}"))
+        setups = setup_multiple_fmha_dispatchers(configs, tmp_path / "built", executor=client.get_executor())
+    for setup in setups:
+        assert setup.success, setup.error
+        Trial(setup.config, problem(setup.config)).run(setup.runner)
+    assert list(tmp_path.glob("worker-*/*.entry")) and not (tmp_path / "caller").exists()
+
+
 def test_a_library_is_reused_unless_it_is_damaged_or_stale(tmp_path, monkeypatch):
     built = []
     monkeypatch.setattr(building, "build_library", lambda given: built.append(given) or library.build_library(given))

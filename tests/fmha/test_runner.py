@@ -58,6 +58,10 @@ def test_features_with_no_data(runner):
     t.check(run(runner, t, bias_type=1, has_logits=1, has_sink=1, has_skip=1, qscale="blockscale", is_group_mode=1))
     t = trial(keywords={"alibi": alibi_slopes(4), "dropout": 0.2})
     t.check(run(runner, t, bias_type=2, has_dropout=1))
+    t = trial(dbias=True)
+    t.keywords["bias"] = np.zeros((2, 4, 37, 45))
+    without = runner.run_bwd(t.q, t.k, t.v, *t.expected(), t.do, SIZES, bias_type=1, has_dbias=1)
+    assert np.array_equal(without.dbias, t.run_backward(setup_fmha_dispatcher(t.config).runner).dbias)
 
 
 @pytest.mark.parametrize("size", [32, 45], ids=["ambiguous", "plain"])
