@@ -99,4 +99,5 @@ def _save(path: Path, inputs: tuple[np.ndarray, ...], result: FmhaResult) -> Non
     arrays: dict[str, Any] = {name: value for name, value in vars(result).items() if isinstance(value, np.ndarray)}
     if isinstance(result.output, tuple):
         arrays |= dict(zip(("dQ", "dK", "dV"), result.output, strict=True))
-    np.savez(path, **dict(zip(_INPUTS, inputs, strict=False)), **arrays)
+    arrays |= zip(_INPUTS, inputs, strict=False)
+    np.savez(path, **arrays)

@@ -52,7 +52,7 @@ def read_configs(path: Path, archs: Collection[str] = ()) -> list[Entry]:
     entries = []
     for number, document in enumerate(documents, 1):
         try:
-            entries += [_entry(document, arch) for arch in archs or [None]]
+            entries += [_entry(document, arch) for arch in archs or [""]]
         except ArgumentError as error:
             where = f"{path}, config {number}" if documents is found else path
             raise ArgumentError(f"{where}: {error.message}") from None
@@ -117,7 +117,7 @@ def kernel_name_from_config(config: dict[str, Any]) -> str:
     )
 
 
-def _entry(document: object, arch: str | None) -> Entry:
+def _entry(document: object, arch: str) -> Entry:
     document = as_object("a config", document) | ({"arch": arch} if arch else {})
     config = config_from_json(document)
     name = kernel_name_from_config(document)
