@@ -1,5 +1,6 @@
 """What is past a limit is refused in little time and memory, and what is large but legal compiles in linear time."""
 
+import itertools
 import multiprocessing
 import resource
 import time
@@ -10,6 +11,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.frontend import limits
+from ckdsl.ir import affine
 from support import ROOT
 
 HEAD = "kernel k(x: f32[N], n: i32) -> (y: f32[N]):\n    grid i in range(0, N, 4)\n    t = x[i:i + 4]\n"
@@ -137,7 +139,9 @@ def test_compile_time_grows_about_linearly(arch, part):
     assert seconds(10) < 35 * usual  # quadratic growth would give 100
 
 
-def test_proofs_about_tangled_indices_give_up():
-    start = time.process_time()
-    generate(HEAD + "    n = maximum(n * 2, n + 1) - minimum(n, 5)\n" * 60 + "    y[i + n:i + n + 4] = t")
-    assert time.process_time() - start < 5
+def test_a_proof_about_tangled_indices_gives_up():
+    text = HEAD + "    n = maximum(n * 2, n + 1) - minimum(n, 5)\n" * 8 + "    y[n] = 1"
+    *_, store = ckdsl.loads(text)["k"].specialize(arch="cpu").function.body.ops
+    steps = itertools.count()
+    assert not affine.is_nonnegative(affine.scalar(store.operands[1]), steps=steps)
+    assert affine.PROOF_STEPS < next(steps) < 3 * affine.PROOF_STEPS
