@@ -23,6 +23,7 @@ _EXPORTS = {
     "MissingKernel": "ckdsl.deploy.prebuilt",
     "Module": "ckdsl.runtime.module",
     "SourceWarning": "ckdsl.runtime.module",
+    "export_header": "ckdsl.deploy.header",
     "load": "ckdsl.runtime.module",
     "loads": "ckdsl.runtime.module",
     "alibi_slopes": "ckdsl.library",

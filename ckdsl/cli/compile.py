@@ -9,13 +9,14 @@ from pathlib import Path
 
 import click
 
+from ckdsl.backends.cxx.text import identifier
 from ckdsl.cli import options
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.ir.printer import to_text
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.targets import TARGETS
 
-EMITS = ("ir", "schedule", "source", "asm", "object")
+EMITS = ("ir", "schedule", "source", "asm", "object", "header", "library")
 
 
 @click.command("compile")
@@ -25,6 +26,7 @@ EMITS = ("ir", "schedule", "source", "asm", "object")
 )
 @click.option("--emit", type=click.Choice(EMITS), help="What to print, or with -o to save.")
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="The file to write.")
+@click.option("--name", "prefix", metavar="NAME", help="What a header's functions or a library's kernel are called.")
 def command(
     file: str,
     kernel: str | None,
@@ -34,6 +36,7 @@ def command(
     archs: tuple[str, ...],
     emit: str | None,
     output: Path | None,
+    prefix: str | None,
 ) -> None:
     """Build FILE's kernels, and print the resources that they use. No GPU is needed.
 
@@ -42,8 +45,8 @@ def command(
     if Path(file).suffix.lower() == ".json":
         from ckdsl.cli.compile_configs import compile_configs
 
-        if kernel or schedule or defines or optional:
-            raise ArgumentError("--kernel, --schedule, -D and --with are for .ckd files; a config says all that itself")
+        if kernel or schedule or defines or optional or prefix:
+            raise ArgumentError("--kernel, --schedule, -D, --with and --name are for .ckd files, not for configs")
         compile_configs(Path(file), options.split_list(archs), emit, output, lambda each: _make(each, emit)[0])
         return
     module = options.open_module(file)
@@ -60,10 +63,17 @@ def command(
         present = options.split_list(optional)
         kernels += [module[name].specialize(arch=arch, schedule=schedule, present=present, **own) for arch in targets]
 
+    if prefix is not None and (emit not in ("header", "library") or len(names) > 1):
+        raise ArgumentError("--name is for one kernel, with --emit header or --emit library")
+
+    def make(each: Kernel) -> tuple[str | bytes | None, str]:
+        # Headers for several targets can then be included together.
+        return _make(each, emit, f"{prefix or identifier(each.name)}_{each.arch}" if len(targets) > 1 else prefix)
+
     with ThreadPoolExecutor(min(len(kernels), os.cpu_count() or 1)) as pool:
-        for each, (product, summary) in zip(kernels, pool.map(lambda k: _make(k, emit), kernels), strict=True):
+        for each, (product, summary) in zip(kernels, pool.map(make, kernels), strict=True):
             tags = [each.name] * (len(names) > 1) + [each.arch] * (len(targets) > 1)
-            path = _destination(each, output, tags, isinstance(product, bytes))
+            path = _destination(each, output, tags, emit)
             prints = product is not None and path is None
             if summary or (prints and tags):
                 click.echo(f"{each.name} for {each.arch}: {summary}".rstrip(), err=prints)
@@ -72,9 +82,21 @@ def command(
                 click.echo(f"wrote {path}")
             elif prints:
                 click.echo(product)
+    if emit == "library":
+        _save_library(kernels, prefix, Path(file).stem, output or Path())
 
 
-def _make(kernel: Kernel, emit: str | None) -> tuple[str | bytes | None, str]:
+def _save_library(kernels: list[Kernel], name: str | None, stem: str, output: Path) -> None:
+    from ckdsl.deploy.library import Library
+
+    library, path = Library(), output / f"{stem}.ckdlib" if output.is_dir() else output
+    for kernel in kernels:
+        library.add(kernel, name)
+    library.save(path)
+    click.echo(f"wrote {path}")
+
+
+def _make(kernel: Kernel, emit: str | None, name: str | None = None) -> tuple[str | bytes | None, str]:
     """What was asked for, and the resources of the binary if that took one."""
     if emit == "ir":
         return to_text(kernel.function), ""
@@ -98,13 +120,19 @@ def _make(kernel: Kernel, emit: str | None) -> tuple[str | bytes | None, str]:
         f"{used.shared_bytes} bytes of shared memory, {used.spilled_bytes} bytes spilled; "
         f"ready in {time.perf_counter() - start:.1f} s"
     )
+    if emit == "header":
+        from ckdsl.deploy.header import export_header
+
+        return export_header(kernel, name), summary
     return (compiler.disassemble(build) if emit == "asm" else build.binary if emit == "object" else None), summary
 
 
-def _destination(kernel: Kernel, output: Path | None, tags: list[str], is_binary: bool) -> Path | None:
+def _destination(kernel: Kernel, output: Path | None, tags: list[str], emit: str | None) -> Path | None:
     if output is not None and not output.is_dir():
         return output.with_name(".".join([output.stem, *tags]) + output.suffix)
-    if output is None and not is_binary:
+    if output is None and emit != "object":
         return None
-    suffix = "txt" if not is_binary else "co" if TARGETS[kernel.arch].vendor == "amd" else "cubin"
+    suffix = "h" if emit == "header" else "txt"
+    if emit == "object":
+        suffix = "co" if TARGETS[kernel.arch].vendor == "amd" else "cubin"
     return (output or Path()) / f"{kernel.name}.{kernel.arch}.{suffix}"

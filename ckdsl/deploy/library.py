@@ -9,7 +9,7 @@ from typing import Any
 
 from ckdsl.deploy import archive
 from ckdsl.deploy.functions import Functions, SavedPlan
-from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel, spell
+from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.library.planned import Planned
 from ckdsl.library.plans import PlannedCall
@@ -54,13 +54,13 @@ class Library:
         """
         contents = self._contents
         if isinstance(item, Kernel) and isinstance(name, str | None):
-            name, kernel = name or item.name, _saved(item, general)
+            name, kernel = name or item.name, SavedKernel.of(item, general)
             places = contents.names.get(name, [])
             if not all(_can_share_a_name(kernel, contents.kernels[place]) for place in places):
                 raise ArgumentError(f"the library has another kernel called '{name}'; give this one its own name")
             contents.names[name] = [*dict.fromkeys([*places, self._keep(kernel)])]
         elif isinstance(item, PlannedCall) and name is None:
-            kernels = [_saved(kernel, general) for kernel in item.kernels()]
+            kernels = [SavedKernel.of(kernel, general) for kernel in item.kernels()]
             if (plan := SavedPlan.of(item, [self._keep(kernel) for kernel in kernels])) not in contents.plans:
                 contents.plans.append(plan)
         else:
@@ -104,19 +104,6 @@ class Library:
                 return place
         kernels.append(kernel)
         return len(kernels) - 1
-
-
-def _saved(kernel: Kernel, general: bool) -> SavedKernel:
-    if kernel.arch == "cpu":
-        raise ArgumentError("a library holds binaries, and the interpreter has none; choose a GPU target with 'arch'")
-    program = kernel.program
-    program.build(kernel.variant)
-    if general:
-        program.build(dict.fromkeys(program.signature.tensors))
-    constants = {name: spell(value) for name, value in sorted(kernel.constants.items())}
-    present = tuple(sorted(kernel.present))
-    facts = kernel.declaration, kernel.arch, kernel.schedule.name, constants, present, program.signature, program.reach
-    return SavedKernel(*facts, dict(program.builds))
 
 
 def _is_alike(a: SavedKernel, b: SavedKernel) -> bool:

@@ -1,4 +1,4 @@
-"""Kernels that are already built, and how a call finds the one that serves it. Nothing here reaches a compiler."""
+"""Kernels that are already built, and how a call finds the one that serves it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ckdsl.runtime import devices
 from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.driver import find_gpu
 from ckdsl.runtime.form import Form
+from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.plan import Build
 from ckdsl.runtime.program import Axes, Program, Reach
 from ckdsl.runtime.warm import WarmCalls
@@ -44,6 +45,26 @@ class SavedKernel:
     signature: Signature
     reach: Reach
     builds: dict[Axes, Build] = field(default_factory=dict, compare=False, repr=False)
+
+    @staticmethod
+    def of(kernel: Kernel, general: bool) -> SavedKernel:
+        """Takes the variants that it has built, its own, and with `general` the one for any strides."""
+        if kernel.arch == "cpu":
+            raise ArgumentError("this takes binaries, and the interpreter has none; choose a GPU target with 'arch'")
+        program = kernel.program
+        program.build(kernel.variant)
+        if general:
+            program.build(dict.fromkeys(program.signature.tensors))
+        return SavedKernel(
+            kernel.declaration,
+            kernel.arch,
+            kernel.schedule.name,
+            {name: spell(value) for name, value in sorted(kernel.constants.items())},
+            tuple(sorted(kernel.present)),
+            program.signature,
+            program.reach,
+            dict(program.builds),
+        )
 
     def __str__(self) -> str:
         constants = ", ".join(f"{name}={value}" for name, value in self.constants.items())

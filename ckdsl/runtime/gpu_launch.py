@@ -13,8 +13,7 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import load_text
 from ckdsl.ir.host import Number
-from ckdsl.ir.types import FROM_NUMPY, DType, cdiv, round_up
-from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.ir.types import FROM_NUMPY, DType, cdiv
 from ckdsl.runtime import staging
 from ckdsl.runtime.arrays import Array, as_numpy
 from ckdsl.runtime.binding import Bound, Geometry
@@ -93,12 +92,13 @@ class GpuLauncher:
             name, value = argument.name, None
             if argument.kind == "tensor_map":
                 wanted = plan.tensor_maps[argument.index]
-                array = arrays[wanted.tensor]
+                array, is_written = arrays[wanted.tensor], tensors[wanted.tensor].writable
                 shape = _map_shape(wanted, array, choice.strides[wanted.tensor])
                 if 0 in array.shape:
-                    value = _empty_map(driver, shape)
+                    steps = tuple(map(plain, shape[2]))
+                    value = driver.tensor_map(reserve(driver).empty(is_written), *shape[:2], steps, *shape[3:])
                 else:
-                    tensor_maps.append((position, *queue.place(array, tensors[wanted.tensor].writable), shape))
+                    tensor_maps.append((position, *queue.place(array, is_written), shape))
             elif argument.kind == "stride":
                 value = choice.strides[name][argument.index]
             elif argument.kind == "counter":
@@ -110,7 +110,7 @@ class GpuLauncher:
             elif name == STATUS and status is not None:
                 value = status.address
             elif name == STATUS or 0 in arrays[name].shape:
-                value = reserve(driver).zeros(VECTOR_BYTES)
+                value = reserve(driver).empty(name != STATUS and tensors[name].writable)
             else:
                 addresses.append((position, *queue.place(arrays[name], tensors[name].writable)))
             values.append(value)
@@ -141,17 +141,10 @@ def _load(driver: Driver, build: Build) -> Function:
 
 
 def _map_shape(wanted: TensorMap, array: Array, strides: Sequence[int]) -> MapShape:
-    size = array.dtype.itemsize
-    dims = tuple([max(array.shape[axis], 1) for axis in wanted.axes])
+    """A map cannot be empty, so an empty tensor's has one element: a zero, which is what lies outside a tensor."""
+    size, is_empty = array.dtype.itemsize, 0 in array.shape
+    dims = tuple([1 if is_empty else array.shape[axis] for axis in wanted.axes])
     return size, dims, tuple([strides[axis] * size for axis in wanted.axes[1:]]), wanted.box, wanted.swizzle_bytes
-
-
-def _empty_map(driver: Driver, shape: MapShape) -> bytes:
-    """A descriptor cannot be empty, so it describes zeros, which is what lies outside a tensor."""
-    size, dims, steps = shape[0], tuple(map(plain, shape[1])), tuple(map(plain, shape[2]))
-    reach = dims[0] * size + sum((dim - 1) * step for dim, step in zip(dims[1:], steps, strict=True))
-    with driver.current():
-        return driver.tensor_map(reserve(driver).zeros(round_up(reach, VECTOR_BYTES)), size, dims, steps, *shape[3:])
 
 
 def fill_array(array: Array, number: Number, stream: int) -> None:

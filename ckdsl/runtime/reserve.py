@@ -8,7 +8,7 @@ import threading
 from ckdsl.runtime.driver import DeviceMemory, Driver
 
 _COUNTERS_IN_A_BLOCK, _COUNTER_SPACING = 4096, 32
-_FEWEST_ZEROS = 1 << 16
+_EMPTY_BYTES = 128
 # The handles that can name another stream in each thread: the default one, and CUDA's and HIP's "per thread".
 _PER_THREAD = (0, 2)
 
@@ -19,18 +19,15 @@ class Reserve:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._lock = threading.Lock()
-        self._zeros = [driver.allocate_zeros(_FEWEST_ZEROS)]
+        self._empty = driver.allocate_zeros(2 * _EMPTY_BYTES)
         self._blocks: list[DeviceMemory] = []
         self._free = self._new_counters()
         self._counters: dict[tuple[int, int | None], int] = {}
         self._thread = threading.local()
 
-    def zeros(self, nbytes: int) -> int:
-        """The address of at least this many zeros, which nothing may write."""
-        with self._lock:
-            if nbytes > self._zeros[-1].nbytes:
-                self._zeros.append(self._driver.allocate_zeros(1 << (nbytes - 1).bit_length()))
-            return self._zeros[-1].address
+    def empty(self, is_written: bool) -> int:
+        """The address of an empty tensor. A tensor map there has one element, so inputs keep zeros of their own."""
+        return self._empty.address + is_written * _EMPTY_BYTES
 
     def counter(self, stream: int) -> int:
         """The address of a zero that no launch uses while the one that is next on `stream` runs.

@@ -8,6 +8,9 @@
 #include <cstring>
 
 static thread_local int device;
+// If a test sets this, it is given each launch.
+void (*mock_on_launch)(const void* image, unsigned grid, unsigned block, unsigned shared, void* stream, void* bytes,
+                       size_t size);
 
 template <typename... Values>
 static hipError_t say(const char* format, Values... values) {
@@ -59,13 +62,16 @@ hipError_t hipMemsetD32Async(hipDeviceptr_t to, int value, size_t n, hipStream_t
 
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image) { return fill(module, hipModule_t(image), 1); }
 hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, const char* name) {
-    return strstr(reinterpret_cast<char*>(module), name) ? fill(function, hipFunction_t(module), 1) : hipErrorNotFound;
+    const bool is_found = mock_on_launch || strstr(reinterpret_cast<char*>(module), name);
+    return is_found ? fill(function, hipFunction_t(module), 1) : hipErrorNotFound;
 }
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                                  unsigned bz, unsigned shared, hipStream_t stream, void** params, void** extra) {
     if (params || extra[0] != HIP_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != HIP_LAUNCH_PARAM_BUFFER_SIZE ||
         extra[4] != HIP_LAUNCH_PARAM_END)
         return hipErrorInvalidValue;
+    if (mock_on_launch)
+        return mock_on_launch(function, gx, bx, shared, stream, extra[1], *static_cast<size_t*>(extra[3])), hipSuccess;
     return say("%s<<<(%u, %u, %u), (%u, %u, %u), %u, %p>>>(%.*s) on device %d\n", function, gx, gy, gz, bx, by, bz,
                shared, stream, int(*static_cast<size_t*>(extra[3])), extra[1], device);
 }
@@ -82,9 +88,9 @@ hipError_t hipEventElapsedTime(float* ms, hipEvent_t start, hipEvent_t stop) {
 }
 hipError_t hipEventDestroy(hipEvent_t) { return hipSuccess; }
 
-// The stream 0xca is always being captured.
+// The streams 0xca, 0x1ca, 0x2ca and so on are always being captured.
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
-    return fill(status, stream == hipStream_t(0xca) ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone, 1);
+    return fill(status, uint8_t(uintptr_t(stream)) == 0xca ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone, 1);
 }
 hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long* id) {
     *id = 77;
@@ -94,3 +100,16 @@ hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
     return flags == hipStreamNonBlocking ? fill(stream, hipStream_t(0x50), 1) : hipErrorInvalidValue;
 }
 hipError_t hipStreamDestroy(hipStream_t) { return hipSuccess; }
+
+// These are for exported headers alone.
+const char* hipGetErrorString(hipError_t) { return "the mock failed"; }
+hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
+    return attribute == hipDeviceAttributeMultiprocessorCount ? fill(value, 4, 1) : hipErrorInvalidValue;
+}
+hipError_t hipModuleUnload(hipModule_t) { return hipSuccess; }
+hipError_t hipMemsetAsync(void* to, int value, size_t n, hipStream_t) { return fill(to, char(value), n); }
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind, hipStream_t) {
+    return copy(to, from, bytes);
+}
+hipError_t hipMallocAsync(void** memory, size_t bytes, hipStream_t) { return hipMalloc(memory, bytes); }
+hipError_t hipFreeAsync(void*, hipStream_t stream) { return say("freed after %p\n", stream); }

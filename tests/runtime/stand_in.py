@@ -1,13 +1,17 @@
 """A GPU whose memory is the host's."""
 
 import contextlib
+import hashlib
 import struct
+from dataclasses import replace
 
 import numpy as np
 
+from ckdsl import compiler
 from ckdsl.backends import emulator
 from ckdsl.runtime import driver
 from ckdsl.runtime.gpu_api import CUDA, HIP
+from ckdsl.runtime.plan import Argument
 
 
 class StandIn(driver.Driver):
@@ -68,3 +72,38 @@ class StandIn(driver.Driver):
             arguments = [params[x.offset : x.offset + x.size] for x in code.kernel(function.name).explicit_arguments]
             grid, block, shared_bytes = shape[:3], shape[3:6], shape[6]
             emulator.launch(code, function.name, grid, block, arguments, shared_bytes=shared_bytes, memory=self.memory)
+
+
+class Listener(StandIn):
+    """Has no memory, and writes down what it is asked to do."""
+
+    def __init__(self, arch):
+        super().__init__(arch)
+        self.multiprocessors, self.kept, self.made = 132, 1 << 46, 1 << 47
+
+    def allocate(self, nbytes):
+        self.made += 1 << 40
+        return driver.DeviceMemory(self.made, nbytes)
+
+    def allocate_zeros(self, nbytes):
+        self.kept += 1 << 40
+        return driver.DeviceMemory(self.kept, nbytes)
+
+    def fill(self, *arguments):
+        self.calls.append(arguments)
+
+    def download(self, address, out, stream=0):
+        self.calls.append("download")
+
+    def tensor_map(self, *description):
+        return hashlib.sha512(repr(description).encode()).digest() * 2
+
+    def enqueue(self, function, shape, params, stream):
+        self.calls.append((hash(function.binary), shape, params, stream))
+
+
+def with_counter(*job, build=compiler.build):
+    """Stands in for `compiler.build`, and makes any kernel ask for a work counter and two resident workgroups."""
+    built = build(*job)
+    arguments = [argument for argument in built.plan.arguments if argument.kind != "counter"]
+    return replace(built, plan=replace(built.plan, arguments=(*arguments, Argument("counter", "work")), resident=2))

@@ -151,7 +151,7 @@ def test_tensor_maps_are_encoded_once_and_passed_first(machine):
 
     gpu.maps.clear()
     kernel(np.ones((64, 0), np.float16), np.ones((0, 64), np.float16))
-    assert sorted(dims for _, _, dims, *_ in gpu.maps) == [(1, 64), (64, 1)]
+    assert sorted(dims for _, _, dims, *_ in gpu.maps) == [(1, 1), (1, 1)]
     for address, size, dims, (stride,), *_ in gpu.maps:
         assert address % 16 == stride % 16 == 0
         assert not gpu.bytes_at(address, (dims[1] - 1) * stride + dims[0] * size).any()

@@ -1,6 +1,5 @@
 """A warm call asks of the GPU exactly what the same call would ask if it were the first."""
 
-import hashlib
 import random
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +11,12 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.library.sources import library_file
-from ckdsl.runtime import driver, warm
+from ckdsl.runtime import warm
 from ckdsl.runtime.arrays import Array, c_strides
-from ckdsl.runtime.plan import Argument
 from ckdsl.runtime.reserve import reserve
 from support import F16, F32
 
-from .stand_in import StandIn
+from .stand_in import Listener, with_counter
 
 I32 = np.dtype(np.int32)
 TEXT = """
@@ -34,34 +32,6 @@ kernel scale[GAIN = None](x: f32[M, N], by: f32, half: f16 = 1.0, every: i32 = 1
         t *= GAIN(i + arange(8))[:, None]
     atomic_add(y[i:i + 8, j:j + 32], t)
 """
-
-
-class Listener(StandIn):
-    """Has no memory, and writes down what it is asked to do."""
-
-    def __init__(self, arch):
-        super().__init__(arch)
-        self.multiprocessors, self.kept, self.made = 132, 1 << 46, 1 << 47
-
-    def allocate(self, nbytes):
-        self.made += 1 << 40
-        return driver.DeviceMemory(self.made, nbytes)
-
-    def allocate_zeros(self, nbytes):
-        self.kept += 1 << 40
-        return driver.DeviceMemory(self.kept, nbytes)
-
-    def fill(self, *arguments):
-        self.calls.append(arguments)
-
-    def download(self, address, out, stream=0):
-        self.calls.append("download")
-
-    def tensor_map(self, *description):
-        return hashlib.sha512(repr(description).encode()).digest() * 2
-
-    def enqueue(self, function, shape, params, stream):
-        self.calls.append((hash(function.binary), shape, params, stream))
 
 
 def at(place, shape, dtype=F16, strides=None, offset=0):
@@ -205,11 +175,6 @@ def test_backward_sees_an_overlap_between_its_launches_on_any_call(compare):
 
 
 def test_launches_that_may_overlap_have_counters_of_their_own(gpu, monkeypatch):
-    def with_counter(*job, build=compiler.build):
-        built = build(*job)
-        plan = replace(built.plan, arguments=(*built.plan.arguments, Argument("counter", "work")), resident=2)
-        return replace(built, plan=plan)
-
     def counter(stream):
         kernel(at(0, (8000, 64), F32), 1.0, stream=stream)
         _, shape, params, _ = gpu.calls[-1]
@@ -229,4 +194,4 @@ def test_launches_that_may_overlap_have_counters_of_their_own(gpu, monkeypatch):
         captured.append(counter(0x70))
         assert counter(0x70) == captured[-1] and (gpu.kept == allocated or capture > 4000)
     everything = [*eager, *own, *captured]
-    assert len(set(everything)) == len(everything) and reserve(gpu).zeros(16) not in everything
+    assert len(set(everything)) == len(everything) and reserve(gpu).empty(False) not in everything
