@@ -16,25 +16,38 @@ from ckdsl.torch.functions import attention
 def register_with_transformers(name: str = "ckdsl", *, arch: str | None = None) -> str:
     """Lets models take `attn_implementation=name`, and gives that name."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
+    from transformers.masking_utils import eager_mask, sdpa_mask
 
     if arch is not None and arch not in ckdsl.ARCHS:
         raise ArgumentError(f"there is no arch {arch!r}; there are {', '.join(ckdsl.ARCHS)}")
 
-    def make_mask(*, q_length: int, kv_length: int, allow_is_causal_skip: bool = True, **given: Any) -> Tensor | None:
-        # No mask stands for a diagonal that ends at the last key, which that of a half-empty static cache does not.
-        may_skip = allow_is_causal_skip and (q_length == kv_length or _is_last(q_length, kv_length, given))
-        return sdpa_mask(q_length=q_length, kv_length=kv_length, allow_is_causal_skip=may_skip, **given)
+    def make_mask(**given: Any) -> Tensor | None:
+        if not _allows_other_masks(type(given.get("config"))):
+            return eager_mask(**given | {"allow_is_bidirectional_skip": False})
+        return sdpa_mask(**given | ({} if _is_aligned(**given) else {"allow_is_causal_skip": False}))
 
     AttentionInterface.register(name, functools.partial(_attend, arch))
     AttentionMaskInterface.register(name, make_mask)
     return name
 
 
-def _is_last(q_length: int, kv_length: int, given: dict[str, Any]) -> bool:
-    """Whether the one query is the last of the keys. A static cache keeps its length in a tensor."""
-    position = given.get("q_offset", 0)
-    return q_length == 1 and isinstance(position, int) and position + 1 == given.get("kv_offset", 0) + kv_length
+@torch.compiler.assume_constant_result
+def _allows_other_masks(config_class: type) -> bool:
+    """Models written for eager attention alone compute with their mask, so it must be additive, and never left out."""
+    from transformers import PreTrainedModel
+
+    models, pending = [], [PreTrainedModel]
+    while pending:
+        model = pending.pop()
+        pending += model.__subclasses__()
+        if model.config_class is config_class:
+            models.append(model)
+    return any(model._supports_sdpa or model._supports_flex_attn for model in models)
+
+
+def _is_aligned(q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: int = 0, **_: Any) -> bool:
+    """Whether the last query is the last key, as it is taken to be with no mask. In a static cache it may not be."""
+    return q_length == kv_length or (not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length)
 
 
 def _attend(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModel, AutoModelForCausalLM
 
 import ckdsl
 import ckdsl.torch
@@ -52,8 +52,11 @@ def test_generation(device, kind, padding, cache):
     assert_same(generated(model, batch(device, padding), **options) for model in models(kind, device))
 
 
-def test_generation_in_the_emulator():
+def test_generation_in_the_emulator(monkeypatch):
+    calls, attention = [], ckdsl.attention
+    monkeypatch.setattr(ckdsl, "attention", lambda **given: (calls.append(given), attention(**given)))
     assert_same(generated(model, batch(padding=slice(4))) for model in models("llama", arch="gfx942"))
+    assert [(call["arch"], "keys_fn" in call) for call in calls] == [("gfx942", True)] * 8
 
 
 @needs_cuda
@@ -74,10 +77,27 @@ def test_every_gradient(kind):
         assert_same(pair)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("bloom", {}), ("bigbird_pegasus", {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.3})],
+)
+def test_models_written_for_eager_attention_alone(kind, settings):
+    """One adds the mask to its own scores, and the other does not say that it is causal."""
+    assert_same(model(**batch()).logits for model in models(kind, **settings))
+
+
+def test_a_sink_for_each_row():
+    q, k, v = torch.randn(3, 2, 2, 6, 16).unbind()
+    sinks = torch.randn(2, 2, 6, 1)
+    attend = AttentionInterface()[ckdsl.torch.register_with_transformers()]
+    expected = torch.cat([q @ k.mT / 4, sinks], -1).softmax(-1)[..., :-1] @ v
+    assert_same([attend(None, q, k, v, None, is_causal=False, sinks=sinks)[0], expected.transpose(1, 2)])
+
+
 def test_a_prompt_in_two_parts():
     def second_part(model):
         first, second = batch()["input_ids"].split([7, 5], 1)
-        return model(second, past_key_values=model(first).past_key_values).logits
+        return model(second, cache=model(first).cache).logits
 
     assert_same(map(second_part, models("llama")))
 
