@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ckdsl.errors import ArgumentError
 from ckdsl.runtime.helper import Helper
-from ckdsl.torch import operators
-from ckdsl.torch.operators import BATCH, DESCALES, PAGED, VARLEN, AttentionOperator
-from ckdsl.torch.schemas import free_name
+from ckdsl.torch.dispatch import Operator
+from ckdsl.torch.operators import APPEND, BATCH, DESCALES, PAGED, VARLEN, AttentionOperators
 
 RANDOM_BYTE = 256  # the values that dropout draws from
 
@@ -32,7 +31,7 @@ class Attention:
             if not isinstance(function, Helper):
                 raise ArgumentError(f"'{option}' must be a fn written in .ckd, not {type(function).__name__}")
         self._batch, self._varlen, self._paged = (
-            AttentionOperator(free_name(form.name), form, functions) for form in (BATCH, VARLEN, PAGED)
+            AttentionOperators(form, functions).forward for form in (BATCH, VARLEN, PAGED)
         )
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -72,8 +71,7 @@ def append_kv(
     """`ckdsl.append_kv`, which writes the pools and rotates `q` in place."""
     new = {"k_new": autocast(k_new, k_pool), "v_new": autocast(v_new, k_pool)}
     given = {**new, "k_pool": k_pool, "v_pool": v_pool, "block_table": block_table, "seqlens_k": seqlens_k, **options}
-    tensors, options = operators.APPEND.split("append_kv", {**given, **_descales(given, k_pool)})
-    operators.append(*tensors, **options)
+    APPEND.call({**given, **_descales(given, k_pool)})
 
 
 def autocast(x: Any, pool: Any = None) -> Any:
@@ -86,7 +84,7 @@ def autocast(x: Any, pool: Any = None) -> Any:
     return x.to(pool.dtype if isinstance(pool, Tensor) and pool.itemsize > 1 else torch.get_autocast_dtype(device))
 
 
-def _call(operator: AttentionOperator, given: dict[str, Any]) -> Any:
+def _call(operator: Operator, given: dict[str, Any]) -> Any:
     q, return_lse = given["q"], given.pop("return_lse", False)
     if isinstance(q, Tensor):
         given.update(_descales(given, q))
@@ -95,8 +93,7 @@ def _call(operator: AttentionOperator, given: dict[str, Any]) -> Any:
         given["sink_logits"] = given["sink_logits"].float()
     if isinstance(given.get("window"), (tuple, list)):
         given["window"] = [-1 if side is None else side for side in given["window"]]
-    tensors, options = operator.schema.split(operator.form.name, given)
-    o, lse = operator.forward(*tensors, **options)
+    o, lse = operator.call(given)
     return (o, lse) if return_lse else o
 
 

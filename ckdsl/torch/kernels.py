@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend import syntax
-from ckdsl.frontend.elaborator import dimension_names
+from ckdsl.frontend.elaborator import dimension_names, is_hidden
 from ckdsl.frontend.objects import Closure
+from ckdsl.frontend.schedules import reachable
 from ckdsl.ir.host import names_in
 from ckdsl.ir.signature import Signature
 from ckdsl.runtime.helper import Helper
@@ -23,7 +24,7 @@ from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.module import KernelTemplate
 from ckdsl.runtime.sizes import evaluate, solve
-from ckdsl.torch.schemas import free_name, hidden_parameters, target
+from ckdsl.torch.dispatch import NAMESPACE, free_name, target
 
 _OPTIONS = ("arch", "schedule", "device", "debug", "general")
 
@@ -37,13 +38,19 @@ def op(kernel: KernelTemplate | Kernel, name: str | None = None, /, **fixed: Any
         raise ArgumentError(f"op takes a kernel, as ckdsl.load(path)[name] gives, not {type(kernel).__name__}")
     operator = _KernelOperator(kernel, fixed)
     custom = torch.library.custom_op(
-        name or free_name(f"{kernel.name}_{operator.digest()}"),
+        name or f"{NAMESPACE}::" + free_name(f"{kernel.name}_{operator.digest()}"),
         operator.run,
         mutates_args=operator.written,
         schema=operator.schema(),
     )
     custom.register_fake(operator.trace)
     return custom
+
+
+def hidden_parameters(function: Helper) -> list[syntax.Parameter]:
+    """Those of a function, and of the helpers that it calls, that are not bound."""
+    parameters = [parameter for definition in reachable(function.closure) for parameter in definition.parameters]
+    return [parameter for parameter in parameters if is_hidden(parameter) and parameter.name not in function.arguments]
 
 
 class _KernelOperator:
@@ -54,9 +61,8 @@ class _KernelOperator:
         self._check_fixed()
         self.parameters = {parameter.name: parameter for parameter in definition.parameters}
         for function in [Helper.of(self.closure), *fixed.values()]:
-            for parameter in hidden_parameters(function.closure) if isinstance(function, Helper) else []:
-                if parameter.name not in function.arguments:
-                    self.parameters.setdefault(parameter.name, parameter)
+            for parameter in hidden_parameters(function) if isinstance(function, Helper) else []:
+                self.parameters.setdefault(parameter.name, parameter)
         self.names = [*self.parameters, *self._free_sizes()]
         self.written = [parameter.name for parameter in definition.parameters if parameter.inout]
         self.outputs = [output.name for output in definition.outputs]

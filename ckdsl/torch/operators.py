@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor
 import ckdsl
 from ckdsl.errors import ArgumentError
 from ckdsl.runtime.helper import Helper
-from ckdsl.torch.schemas import NAMESPACE, Schema, hidden_parameters, target
+from ckdsl.torch.dispatch import Given, Operator, free_name, target
+from ckdsl.torch.kernels import hidden_parameters
 from ckdsl.torch.visibility import mask_functions
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
@@ -40,6 +41,7 @@ _FORWARD_ONLY = {
     "num_splits": "SymInt",
 }
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sink_logits")
+_RESERVED = ("return_lse", "do", "o", "lse", "dlse", "dbias", "dsink")
 
 
 @dataclass(frozen=True)
@@ -69,51 +71,40 @@ PAGED = Form(
 )
 
 
-class AttentionOperator:
-    """Defines an operator that gives `(o, lse)`, and if the form has one, another for its backward."""
+class AttentionOperators:
+    """An operator that gives `(o, lse)`, and if the form has one, another for its backward."""
 
-    def __init__(self, name: str, form: Form, functions: Mapping[str, Helper]) -> None:
+    def __init__(self, form: Form, functions: Mapping[str, Helper]) -> None:
         self.form, self._functions = form, functions
+        self._unbound = {each.name: each for function in functions.values() for each in hidden_parameters(function)}
         optional, options = list(form.optional), dict(_SCORES)
-        taken = {*form.required, *optional, *options, *_FORWARD_ONLY, "return_lse", "do", "o", "lse", "dlse"}
-        unbound = {
-            parameter.name: parameter
-            for function in functions.values()
-            for parameter in hidden_parameters(function.closure)
-            if parameter.name not in function.arguments
-        }
-        for key, parameter in unbound.items():
-            if key in taken:
-                raise ArgumentError(f"attention has an argument '{key}' of its own; rename this one", parameter.span)
+        for name, parameter in self._unbound.items():
+            if name in {*form.required, *form.optional, *_SCORES, *_FORWARD_ONLY, *_RESERVED}:
+                raise ArgumentError(f"attention has an argument '{name}' of its own; rename this one", parameter.span)
             if parameter.dimensions is None:
-                options[key] = "Scalar"
+                options[name] = "Scalar"
             else:
-                optional.append(key)
-        self._unbound = tuple(unbound)
-        self.schema = Schema(form.required, optional, options | _FORWARD_ONLY)
-        self.forward = torch.library.custom_op(
-            name, self._forward, mutates_args=(), schema=self.schema.text("(Tensor, Tensor)")
+                optional.append(name)
+        self.forward = Operator(
+            *(free_name(form.name), form.required, optional, options | _FORWARD_ONLY, "(Tensor, Tensor)"),
+            run=self._forward,
+            trace=self._results,
+            derivative=self._derivative if form.has_backward else None,
         )
-        self.forward.register_fake(lambda *tensors, **options: self._results(self.schema.join(tensors, options)))
         if form.has_backward:
-            options |= {"dbias": "bool", "dsink": "bool"}
-            self._backward_schema = schema = Schema(("do", *form.required, "o", "lse"), ("dlse", *optional), options)
-            self.backward = torch.library.custom_op(
-                f"{name}_backward", self._backward, mutates_args=(), schema=schema.text("Tensor[]")
+            self.backward = Operator(
+                *(f"{self.forward.name}_backward", ("do", *form.required, "o", "lse"), ("dlse", *optional)),
+                *(options | {"dbias": "bool", "dsink": "bool"}, "Tensor[]"),
+                run=self._backward,
+                trace=lambda given: [*_gradients(given).values()],
             )
-            self.backward.register_fake(
-                lambda *tensors, **options: [*_gradients(schema.join(tensors, options)).values()]
-            )
-            self.forward.register_autograd(self._differentiate, setup_context=self._save)
 
-    def _forward(self, *tensors: Tensor | None, **options: Any) -> tuple[Tensor, Tensor]:
-        given = self.schema.join(tensors, options)
+    def _forward(self, given: Given) -> tuple[Tensor, Tensor]:
         o, lse = self._results(given)
         getattr(ckdsl, self.form.name)(**self._for_library(given), out=o, lse=lse)
         return o, lse
 
-    def _backward(self, *tensors: Tensor | None, **options: Any) -> list[Tensor]:
-        given = self._backward_schema.join(tensors, options)
+    def _backward(self, given: Given) -> list[Tensor]:
         # The gradient of a sum repeats one element, and a copy costs less than the kernels for any strides.
         if given["do"].stride(-1) != 1 or 0 in given["do"].stride():
             given["do"] = given["do"].contiguous()
@@ -123,7 +114,7 @@ class AttentionOperator:
         )
         return [*gradients.values()]
 
-    def _for_library(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _for_library(self, given: Given) -> Given:
         q = given["q"]
         given["arch"] = target(given.get("arch"), [q])
         arguments = {name: given.pop(name) for name in self._unbound if name in given}
@@ -150,27 +141,19 @@ class AttentionOperator:
             lse.fill_(-math.inf)
         return o, lse
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Mapping[str, Any], output: Any) -> None:
-        ctx.save_for_backward(*output, *inputs)
-        ctx.options = {name: value for name, value in keyword_only_inputs.items() if name not in _FORWARD_ONLY}
-        ctx.set_materialize_grads(False)
-
-    def _differentiate(self, ctx: Any, do: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        o, lse, *inputs = ctx.saved_tensors
-        wanted = [name for name, needs in zip(self.schema.tensors, ctx.needs_input_grad, strict=False) if needs]
+    def _derivative(
+        self, given: Given, results: Sequence[Tensor], gradients: Sequence[Tensor | None], wanted: Collection[str]
+    ) -> dict[str, Tensor]:
         if others := [name for name in wanted if name not in _DIFFERENTIABLE]:
             raise ArgumentError(f"'{others[0]}' gets no gradient; detach it, or pass a term that is learned as 'bias'")
-        do = (torch.zeros_like(o) if do is None else do).to(inputs[0].dtype)
-        count = len(self.schema.required)
-        results = self.backward(
-            *(do, *inputs[:count], o, lse, dlse, *inputs[count:]),
-            **ctx.options,
-            dbias="bias" in wanted,
-            dsink="sink_logits" in wanted,
+        (o, lse), (do, dlse) = results, gradients
+        do = (torch.zeros_like(o) if do is None else do).to(given["q"].dtype)
+        found = self.backward.call(
+            {name: value for name, value in given.items() if name not in _FORWARD_ONLY}
+            | {"do": do, "o": o, "lse": lse, "dlse": dlse, "dbias": "bias" in wanted, "dsink": "sink_logits" in wanted}
         )
-        names = [name for name in _DIFFERENTIABLE if name in wanted or name in self.schema.required]
-        gradients = dict(zip(names, results, strict=True))
-        return tuple(gradients[name] if name in wanted else None for name in self.schema.tensors)
+        names = [name for name in _DIFFERENTIABLE if name in wanted or name in self.form.required]
+        return dict(zip(names, found, strict=True))
 
 
 def _laid_out_like(x: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
@@ -192,22 +175,24 @@ def _gradients(given: Mapping[str, Any]) -> dict[str, Tensor]:
     return gradients
 
 
-APPEND = Schema(
+_APPEND_WRITES = ("k_pool", "v_pool", "q")
+
+
+def _append(given: Given) -> None:
+    ckdsl.append_kv(**{"v_new": None, "v_pool": None, **given, "arch": target(given.get("arch"), [given["k_pool"]])})
+    torch.autograd.graph.increment_version([given[name] for name in _APPEND_WRITES if name in given])
+
+
+APPEND = Operator(
+    "append_kv",
     ("k_new", "k_pool"),
     (
         *("v_new", "v_pool", "block_table", "seqlens_k", "slot_mapping", "cu_seqlens", "kv_indptr", "cache_batch_idx"),
         *("cos", "sin", "positions", "q", "k_descale", "v_descale"),
     ),
     {"rope": "str", "mask": "str", "arch": "str", "debug": "bool"},
-    written=("k_pool", "v_pool", "q"),
-)
-
-
-def _append(*tensors: Tensor | None, **options: Any) -> None:
-    given = {"v_new": None, "v_pool": None} | APPEND.join(tensors, options)
-    ckdsl.append_kv(**given | {"arch": target(options.get("arch"), tensors)})
-
-
-append = torch.library.custom_op(
-    f"{NAMESPACE}::append_kv", _append, mutates_args=APPEND.written, schema=APPEND.text("()")
+    "()",
+    run=_append,
+    trace=lambda given: None,
+    written=_APPEND_WRITES,
 )

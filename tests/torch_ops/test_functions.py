@@ -90,7 +90,7 @@ def test_appending_to_pages_and_decoding(device):
     check(ckdsl.torch.attention_paged(q, k_pool, v_pool, table, lengths + 40), expected)
     with torch.autocast(device, torch.bfloat16):
         check(ckdsl.torch.attention_paged(q.float(), k_pool, v_pool, table, lengths + 40), expected)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(ckdsl.ArgumentError, match="no derivative"):
         ckdsl.torch.attention_paged(q.requires_grad_(), k_pool, v_pool, table, lengths + 40).sum().backward()
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
@@ -232,6 +233,27 @@ def test_deterministic_algorithms(device, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert asked == [False, True, True] and torch.equal(first, second)
+
+
+def test_a_gradient_for_each_sample():
+    q, k, v = (x.detach() for x in randn((3, 2, 5, 16), (2, 3, 7, 16), (2, 7, 16), dtype=torch.float32))
+
+    def each_sample(attention, *inputs):
+        gradient = torch.func.grad(lambda *qkv: attention(*qkv, is_causal=True).square().sum(), (0, 1, 2))
+        return torch.vmap(gradient, (0, 1, None))(*inputs)
+
+    wide = [x.double() for x in (q, k, v)]
+    for got, expected in zip(each_sample(sdpa, q, k, v), each_sample(reference, *wide), strict=True):
+        check(got, expected)
+
+
+def test_other_derivatives_are_refused():
+    x = randn((5, 16), dtype=torch.float32)
+    (gradient,) = torch.autograd.grad(sdpa(x, x, x).sum(), x, create_graph=True)
+    with pytest.raises(ckdsl.ArgumentError, match="no derivative"):
+        gradient.sum().backward()
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        sdpa(forward_ad.make_dual(x, x), x, x)
 
 
 X = torch.zeros(2, 4, 5, 8)
