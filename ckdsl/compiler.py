@@ -89,5 +89,6 @@ def _own_source() -> str:
         *(here / name for name in ("ir", "passes", "layout", "schedule")),
         *(backends / name for name in ("cxx", "ck", "cuda")),
     ]
-    files = [*here.glob("*.py"), *(path for folder in folders for path in folder.iterdir() if path.is_file())]
+    files = [*here.glob("*.py"), here / "runtime/plan.py", here / "runtime/saved.py"]
+    files += [path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".hpp", ".cuh")]
     return cache.digest(*(path.read_text(encoding="utf-8") for path in sorted(files)))

@@ -54,6 +54,8 @@ def install(parts: Sequence[Part], home: Path) -> None:
             _install_part(part, home)
         except (OSError, ToolchainError) as cause:
             error = ToolchainError(f"could not set up {part.origin} in {home}: {cause}")
+            if "No space left on device" in str(cause):
+                error.notes.append("set CKDSL_TOOLCHAIN to a folder with 2 GB free")
             error.notes.append(f"to do without this download, {part.remedy}")
             raise error from cause
 

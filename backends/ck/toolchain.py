@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Sequence
@@ -43,6 +44,7 @@ static_assert(ckdsl_warm_16_bits<32, 8> + ckdsl_warm_16_bits<16, 16>);
 static_assert(ckdsl_warm_16_bits<16, 16>);
 #endif
 """
+_EMPTY_KERNEL = PRELUDE + 'extern "C" __global__ void empty() {}\n'
 _OPENING = re.compile(rf"(?://.*\n|\n)*{re.escape(PRELUDE)}")
 
 _FLAGS = (
@@ -152,7 +154,7 @@ class Toolchain:
         result = hipcc.run(self._words(arch, flags, source, output), source.parent, time_limit)
         messages = result.stdout.replace(f"{source.parent}/", "")
         if result.returncode:
-            raise _Rejected(messages)
+            raise _Rejected(messages + "Killed" * (result.returncode == -signal.SIGKILL))
         log.debug("%s", messages)
         log.info("hipcc built %s for %s in %.2f s", source.name, arch, time.perf_counter() - start)
 
@@ -163,7 +165,13 @@ class Toolchain:
 
     def _failure(self, source: str, arch: str, flags: Sequence[str], output: str) -> Exception:
         if "No space left on device" in output:
-            return ToolchainError(f"hipcc ran out of disk space in {tempfile.gettempdir()}")
+            return ToolchainError(f"hipcc ran out of disk space in {tempfile.gettempdir()}; free some, or set TMPDIR")
+        if re.search(r"\bKilled\b|out of memory|std::bad_alloc", output):
+            return ToolchainError("hipcc was killed or ran out of memory; build fewer kernels at a time")
+        if not re.search(r"kernel\.hip:\d+:\d+: error", output) and (fault := self._own_fault(arch)):
+            error = ToolchainError(f"the toolchain cannot build even an empty kernel: {fault}")
+            error.notes.append(f"check ROCm and CKDSL_CK if you use them, or delete {self.home} to fetch it afresh")
+            return error
         return rejected(
             f"hipcc rejected the code generated for {arch}",
             "kernel.hip",
@@ -171,6 +179,14 @@ class Toolchain:
             output,
             lambda path: self.command(arch, flags=flags, source=path),
         )
+
+    def _own_fault(self, arch: str) -> str | None:
+        try:
+            self._build(_EMPTY_KERNEL, arch, (), TIME_LIMIT_SECONDS)
+        except _Rejected as rejection:
+            lines = str(rejection).strip().splitlines() or ["hipcc failed, and said nothing"]
+            return next((line for line in lines if "error" in line), lines[0])
+        return None
 
 
 @functools.cache

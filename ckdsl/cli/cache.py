@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 
 import click
 
-from ckdsl.runtime import cache
+from ckdsl.runtime import cache, saved
 
 MEGABYTE = 10**6
 DAY_SECONDS = 24 * 60 * 60
@@ -26,7 +27,7 @@ def list_entries() -> None:
     """List the entries, the most recently used first."""
     for entry in cache.entries():
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
-        click.echo(f"{entry.path.stem[:16]}  {entry.size / MEGABYTE:7.2f} MB  last used {used}")
+        click.echo(f"{entry.path.stem[:16]}  {entry.size / MEGABYTE:7.2f} MB  last used {used}  {_contents(entry)}")
     click.echo(summary())
 
 
@@ -35,6 +36,8 @@ def list_entries() -> None:
 @click.option("--max-age", type=click.FloatRange(0), metavar="DAYS", help="Keep only what was used this recently.")
 def prune(max_size: float | None, max_age: float | None) -> None:
     """Remove the least recently used entries: with no option, all of them."""
+    if math.isnan((max_size or 0) + (max_age or 0)):
+        raise click.BadParameter("a limit must be a number")
     if max_size is None and max_age is None:
         max_size = 0
     removed = cache.prune(
@@ -46,6 +49,14 @@ def prune(max_size: float | None, max_age: float | None) -> None:
 
 def summary() -> str:
     return f"{_total(cache.entries())} in {cache.folder()}"
+
+
+def _contents(entry: cache.Entry) -> str:
+    try:
+        build = saved.from_blobs(entry.peek() or {})
+    except (KeyError, TypeError):
+        return "damaged, or from another version"
+    return f"{build.plan.symbol} for {build.arch}"
 
 
 def _total(entries: Sequence[cache.Entry]) -> str:

@@ -31,6 +31,10 @@ class Entry:
     size: int
     last_used: float  # seconds since the epoch
 
+    def peek(self) -> Blobs | None:
+        """What it holds, unless it is damaged. This does not count as a use."""
+        return _read(self.path)
+
 
 def folder() -> Path:
     return Path(os.environ.get("CKDSL_CACHE") or platformdirs.user_cache_path("ckdsl") / "kernels")
@@ -45,6 +49,9 @@ def get_or_build(key: str, build: Callable[[], Blobs]) -> Blobs:
     """The blobs stored under `key`, else those of `build()`. Of racing callers one builds and the others wait."""
     path = folder() / f"{digest(key)}.entry"
     if (blobs := _read(path)) is not None:
+        log.info("found %s", path)
+        with contextlib.suppress(OSError):
+            os.utime(path)
         return blobs
 
     from filelock import FileLock
@@ -110,8 +117,6 @@ def _read(path: Path) -> Blobs | None:
     if header != _FORMAT or checksum != hashlib.sha256(payload).digest():
         log.info("%s is damaged or of another format", path)
         return None
-    with contextlib.suppress(OSError):
-        os.utime(path)
     blobs: Blobs = msgpack.unpackb(payload)
     return blobs
 

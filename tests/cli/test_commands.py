@@ -138,7 +138,16 @@ def test_cache_and_doctor(ckdsl, monkeypatch, tmp_path):
     monkeypatch.setenv("CKDSL_CACHE", str(tmp_path / "cache"))
     for key in "ab":
         cache.get_or_build(key, lambda: {"binary": bytes(10**6)})
-    assert "2 entries (2.00 MB)" in ckdsl("cache").stdout
+    assert "2 entries (2.00 MB)" in ckdsl("cache").stdout and "damaged" in ckdsl("cache").stdout
     assert "2 entries (2.00 MB)" in ckdsl("doctor").stdout
     assert "removed 1 entry" in ckdsl("cache prune --max-size 1.5").stdout
     assert "left 0 entries" in ckdsl("cache prune").stdout
+    assert "ckd_rows for sm_90" in (ckdsl("compile k.ckd --arch sm_90") and ckdsl("cache list").stdout)
+
+
+def test_verbose_shows_each_stage_and_the_command(ckdsl, monkeypatch, tmp_path):
+    monkeypatch.setenv("CKDSL_CACHE", str(tmp_path / "cache"))
+    log = ckdsl("compile k.ckd --arch gfx942 -v").stderr
+    for stage in ("parsed k.ckd in", "checked rows in", "assign_layouts took", "--offload-arch=gfx942", "hipcc built"):
+        assert stage in log
+    assert "--offload-arch" not in (again := ckdsl("-v compile k.ckd --arch gfx942").stderr) and ".entry" in again

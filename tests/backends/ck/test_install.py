@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +56,12 @@ def test_a_kill_in_mid_download_needs_no_cleaning_up(tmp_path, capsys):
     install_and_check(SLOW, tmp_path)
     assert not list(tmp_path.rglob("half"))
     assert "fetching the Composable Kernel headers" in capsys.readouterr().err
+
+
+def test_a_full_disk_says_how_to_use_another(tmp_path):
+    with pytest.raises(ToolchainError, match=r"(?s)No space left.*CKDSL_TOOLCHAIN"):
+        install([dataclasses.replace(CK, fetch=lambda *_: Path("/dev/full").write_text("x"))], tmp_path)
+    assert not list(tmp_path.glob("partial-*"))
 
 
 def test_without_apt_the_error_says_what_to_install(monkeypatch, tmp_path):

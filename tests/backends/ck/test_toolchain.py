@@ -78,6 +78,20 @@ def test_a_cpp_error_is_short_and_leaves_a_reproducer_that_fails_alike(scratch):
     assert "'missing14'" in subprocess.run(["sh", saved / "build.sh"], capture_output=True, text=True).stderr
 
 
+def test_a_damaged_toolchain_is_not_called_a_bug(tmp_path):
+    toolchain = dataclasses.replace(find_toolchain(), ck_root=tmp_path, home=tmp_path)
+    (tmp_path / "include/ck_tile").mkdir(parents=True)
+    with pytest.raises(ToolchainError, match=r"(?s)even an empty kernel: .*core.hpp' file not found.*delete"):
+        toolchain.compile(WITH_CK, "gfx942")
+
+
+def test_a_killed_compiler_is_not_called_a_bug():
+    toolchain = find_toolchain()
+    killed = dataclasses.replace(toolchain.hipcc, launcher=("sh", "-c", "kill -9 $$"))
+    with pytest.raises(ToolchainError, match="killed or ran out of memory"):
+        dataclasses.replace(toolchain, hipcc=killed).compile(PLAIN, "gfx942")
+
+
 def test_the_command_shown_builds_the_same_binary(tmp_path):
     source = tmp_path / "my kernel.hip"
     source.write_text(PLAIN)
