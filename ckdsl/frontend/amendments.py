@@ -11,7 +11,7 @@ from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend import syntax
 from ckdsl.frontend.module import SourceModule
 from ckdsl.frontend.objects import Closure
-from ckdsl.frontend.parser import parse
+from ckdsl.frontend.parsed import parse
 from ckdsl.frontend.schedules import DEFAULT, Schedules, Written, reachable
 from ckdsl.schedule.directives import Schedule
 
