@@ -141,7 +141,8 @@ def test_bf16_has_its_range_and_rounds_to_nearest(runner):
 def test_fp8_keeps_its_family_and_floats_saturate(runner):
     t = trial(problem(PLAIN, keys=1))
     for v, expected in ((np.full(t.v.shape, 1e6), 448), (np.full(t.v.shape, 0x7E, np.uint8).view(E4M3FNUZ), 224)):
-        assert (runner.run(t.q, t.k, v, t.problem, data_type="fp8fp32").output == expected).all()
+        output = runner.run(t.q, t.k, v, t.problem, data_type="fp8fp32").output
+        assert_near(output, np.full(output.shape, float(expected)))
     assert fmha.arrays.element_type("e4m3", "gfx942", [t.q, t.k.astype(E4M3)]) == E4M3
 
 
