@@ -1,6 +1,7 @@
 """Libraries: built with no GPU, saved, and used with no compiler."""
 
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -11,7 +12,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.deploy import archive, functions
-from support import F16, F32, assert_close, needs_hopper, normal, reference_attention, wide
+from support import F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, wide
 
 TEXT = """
 fn by_row(rows, *, gains: f32[M]):
@@ -190,3 +191,11 @@ def test_files_that_cannot_be_opened(module, tmp_path):
         ckdsl.Library.open(path)
     with pytest.raises(ckdsl.ArgumentError, match="cannot read"):
         ckdsl.Library.open(tmp_path / "absent")
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CKDSL_DEVICE", "emulator")
+    examples = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/deploying.md").read_text())
+    exec("\n".join(examples), {})
+    assert len(examples) == 2 and ckdsl.Library.open("tiny.ckdlib").metadata == {"model": "tiny"}
