@@ -35,7 +35,8 @@ class Contents:
 
 def write(contents: Contents, path: Path) -> None:
     """Replaces the file in one step, so that no reader sees half of it. Equal contents give equal bytes."""
-    members, builds = {}, []
+    members: dict[str, bytes] = {}
+    builds: list[dict[str, object]] = []
     for index, kernel in enumerate(contents.kernels):
         for axes, build in kernel.builds.items():
             folder = f"builds/{hashlib.sha256(build.source.encode() + build.binary).hexdigest()[:16]}-{len(builds)}"

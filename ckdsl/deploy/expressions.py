@@ -66,7 +66,8 @@ def solutions(equations: Iterable[tuple[Expr, str]], known: Collection[str]) -> 
 
     As in a Python call, a bare size goes first. A division goes last, since its divisor may be 0.
     """
-    pending, found = sorted(equations, key=lambda pair: (not isinstance(pair[0], str), "mul" in repr(pair[0]))), {}
+    pending = sorted(equations, key=lambda pair: (not isinstance(pair[0], str), "'mul'" in repr(pair[0])))
+    found: dict[str, Expr] = {}
     while solved := next(filter(None, (_solve(*pair, {*known, *found}) for pair in pending)), None):
         found[solved[0]] = solved[1]
     return found

@@ -18,7 +18,7 @@ from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.helper import Helper
 
 # Options that bear on speed alone. A call that leaves them out may take any that lead to kernels in the library.
-_OTHER_WAYS: list[dict[str, object]] = [
+_OTHER_WAYS: list[Mapping[str, object]] = [
     *({"pack_heads": packs, "num_splits": splits} for splits in (None, 1, 2) for packs in (None, False, True)),
     *({"split_k": splits} for splits in (1, 2)),
 ]
@@ -86,7 +86,8 @@ class Functions:
         """Prefers the step's own schedule and tile. Any other gives the same results, but for rounding."""
         constants = _constants(step)
         arrays = {name: (x.dtype.numpy, x.shape) for name, x in step.arguments.items() if isinstance(x, View)}
-        namesakes, found = {}, {}
+        namesakes = {}
+        found: dict[int, tuple[int, int]] = {}
         for saved in self._plans:
             for other, index in zip(saved.plan.steps, saved.kernels, strict=True):
                 kernel = self._kernels[index]

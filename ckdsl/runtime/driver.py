@@ -92,7 +92,7 @@ class _Scratch(threading.local):
         memory = memoryview(self._map).cast("B")[skip:]
         struct.pack_into("<5I", memory, 228, *[1] * 5)
         pointers = [ctypes.c_void_p(ctypes.addressof(self._map) + skip + offset) for offset in (0, 128, 168, 208, 228)]
-        self.for_map = memory, memory[:_TENSOR_MAP_BYTES], *pointers
+        self.for_map: tuple[Any, ...] = memory, memory[:_TENSOR_MAP_BYTES], *pointers
 
 
 class Driver:

@@ -89,7 +89,8 @@ class GpuLauncher:
         values: list[Any] = []
         addresses, tensor_maps, counter = [], [], None
         for position, argument in enumerate(plan.arguments):
-            name, value = argument.name, None
+            name = argument.name
+            value: object = None
             if argument.kind == "tensor_map":
                 wanted = plan.tensor_maps[argument.index]
                 array, is_written = arrays[wanted.tensor], tensors[wanted.tensor].writable

@@ -16,7 +16,8 @@ from ckdsl.ir.types import DTYPES, DType
 from ckdsl.runtime import plan
 from ckdsl.runtime.plan import Build
 
-_BUILD_RECORDS = [Span, *(x for x in vars(plan).values() if isinstance(x, type) and dataclasses.is_dataclass(x))]
+_BUILD_RECORDS: list[type] = [x for x in vars(plan).values() if isinstance(x, type) and dataclasses.is_dataclass(x)]
+_BUILD_RECORDS.append(Span)
 
 
 def to_data(thing: Any) -> Any:

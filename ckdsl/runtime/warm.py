@@ -173,7 +173,8 @@ def _read_torch(
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    kinds, facts, extents, addresses = (torch.Tensor, torch.nn.Parameter), [], [], []
+    kinds, extents, addresses = (torch.Tensor, torch.nn.Parameter), [], []
+    facts: list[object] = []
     try:
         for x in arrays:
             if type(x) not in kinds or not x.is_cuda or x.is_neg():

@@ -83,7 +83,7 @@ def _of_library(function: Planned[Any], arguments: tuple[Any, ...], keywords: Ma
 
 def _of_kernel(template: KernelTemplate, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Subject:
     module, name, declaration = template.module, template.name, template.declaration
-    call = declaration.sort(arguments, keywords, {})
+    call = declaration.sort(arguments, keywords)
     if is_amended(schedule := call.options.get("schedule")):
         raise ArgumentError("tune starts from a schedule's name; put the lines in a schedule of the file")
     kernel = template.specialize(*arguments, **{**keywords, "schedule": f"{schedule or DEFAULT};"})
