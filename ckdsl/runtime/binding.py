@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class Bound:
     arrays: dict[str, Array]
     numbers: dict[str, Number]  # sizes and scalars
     outputs: list[Any]
+    words: dict[str, Number] = field(default_factory=dict)  # numbers given for GPU tensors, to be written there first
 
 
 def remember(memo: dict[Any, Any], key: Hashable, value: Any) -> Any:
@@ -87,7 +88,7 @@ class Binder:
 
     def bind(self, call: Call) -> Bound:
         numbers = self._numbers(call)
-        arrays = self._arrays(call)
+        arrays, words = self._arrays(call)
         geometry = self._geometry(arrays, numbers)
         if not is_tracing():
             self._check_overlap(arrays)
@@ -98,7 +99,7 @@ class Binder:
                 outputs.append(made)
             else:
                 outputs.append(call.values[name])
-        return Bound(geometry, arrays, numbers | geometry.sizes, outputs)
+        return Bound(geometry, arrays, numbers | geometry.sizes, outputs, words)
 
     def _allocate(self, tensor: Tensor, shape: Shape, call: Call) -> tuple[Any, Array]:
         try:
@@ -119,8 +120,8 @@ class Binder:
             numbers[name] = _number(name, call.values[name], I32, self.span)
         return numbers
 
-    def _arrays(self, call: Call) -> dict[str, Array]:
-        arrays = {}
+    def _arrays(self, call: Call) -> tuple[dict[str, Array], dict[str, Number]]:
+        arrays, words = {}, {}
         for name, tensor in self.signature.tensors.items():
             key = self._keys[name]
             if key in call.arrays:
@@ -132,8 +133,11 @@ class Binder:
                 raise ArgumentError(f"'{name}' must be an array, not {type(call.values[key]).__name__}", tensor.span)
             else:
                 number = _number(name, call.values[key], tensor.dtype, tensor.span)
-                arrays[name] = describe(np.array(plain(number), tensor.dtype.numpy))
-        return arrays
+                if call.gpu is None:
+                    arrays[name] = describe(np.array(number, tensor.dtype.numpy))
+                else:  # an upload would make the host wait
+                    arrays[name], words[name] = self._allocate(tensor, (), call)[1], plain(number)
+        return arrays, words
 
     def _geometry(self, arrays: Mapping[str, Array], given: Mapping[str, Number]) -> Geometry:
         tensors = self.signature.tensors

@@ -47,9 +47,9 @@ class GpuLauncher:
         on_host = {name: array for name, array in arrays.items() if array.gpu is None and 0 not in array.shape}
         if on_host or debug:
             self._check_host_may_wait(on_host, stream)
-        for name, tensor in tensors.items():
-            if tensor.fill is not None:
-                fill_array(arrays[name], tensor.fill, stream)
+        fills = {name: tensor.fill for name, tensor in tensors.items() if tensor.fill is not None}
+        for name, number in (fills | bound.words).items():
+            fill_array(arrays[name], number, stream)
         if not bound.geometry.cells:
             return
         arrays = arrays | {name: staging.upload(driver, array, stream) for name, array in on_host.items()}

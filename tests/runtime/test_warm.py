@@ -115,6 +115,14 @@ def test_a_compiled_kernel_keeps_its_own_bindings(compare):
     assert first == again != second and compare.planned == 2
 
 
+def test_a_number_for_a_tensor_is_written_on_the_stream(compare, gpu):
+    kernel = ckdsl.loads("kernel shift(x: f32[8], by: f32[]) -> (y: f32[8]):\n    y[:] = x[:] + by[...]")["shift"]
+    gpu.captures[0] = 1
+    for number in (1.0, 2.0, 3.0, 4.0, 1.0):
+        ((address, *fill), launch), _ = compare(kernel, at(0, (8,), F32), number)
+        assert fill == [struct.pack("<f", number), 1, 0] and struct.pack("<Q", address) in launch[2]
+
+
 def test_debug_calls_are_never_replayed(compare, gpu, monkeypatch):
     kernel, x = ckdsl.loads(TEXT)["scale"], at(0, (8, 64), F32)
     for _ in range(2):
