@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 from ckdsl.backends.cuda import wgmma
+from ckdsl.backends.cuda.proxies import publishing_barriers
 from ckdsl.backends.cuda.tma import Tma
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
@@ -15,7 +17,10 @@ from ckdsl.ir.nodes import Buffer, Function, Op, Value
 from ckdsl.ir.types import BF16, E4M3, E5M2, F16, round_up
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
+from ckdsl.layout.buffers import coordinates_of, vectors_of
 from ckdsl.layout.pressure import registers_at_dots
+from ckdsl.layout.registers import Digit
+from ckdsl.layout.shared import Vectors
 from ckdsl.schedule.packing import shared_bytes
 from ckdsl.schedule.roles import LEAST_REGISTERS, SPARE_REGISTERS, TEAM, handed_buffers, register_shares
 from ckdsl.targets import Target
@@ -33,8 +38,7 @@ class CudaEmitter(Emitter):
         self.codes = codes = {op.code for op in function.body.walk()}
         self.consumers = self.threads
         self.threads += TEAM * target.lanes * ("roles" in codes)
-        engines = {op.attrs.get("engine") for op in function.body.walk()}
-        self.publishes = ("write" in codes or "direct" in engines) and ("dot" in codes or "tma" in engines)
+        self.publishing = publishing_barriers(function)
         self.tma = Tma(self)
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
@@ -109,7 +113,7 @@ class CudaEmitter(Emitter):
     # Synchronisation.
 
     def op_barrier(self, op: Op) -> None:
-        self.out.line(f"{'publish(); ' * self.publishes}synchronize<{self.consumers}>();")
+        self.out.line(f"{'publish(); ' * (op in self.publishing)}synchronize<{self.consumers}>();")
 
     def _slot(self, op: Op) -> str:
         return bare(self.element(op.operands[0].op.operands[0]))
@@ -179,6 +183,13 @@ class CudaEmitter(Emitter):
         memory.each(tile, memory.vectors(op), f"if ({conjunction(takes_part)}) {call}" if takes_part else call)
         return self.out.line("end_copy();")
 
+    def op_write(self, op: Op) -> None:
+        if (by_rows := _as_matrices(op)) is None:
+            return super().op_write(op)
+        tile, address = op.operands[1], self.memory.address(by_rows)
+        store = f"store_matrices(shared_address({address}), &{self.values.array(tile)}[r]);"
+        return self.memory.each(tile, Vectors(8), store)
+
     def op_clip(self, op: Op) -> None:
         self.tma.clip(op)
 
@@ -198,3 +209,21 @@ class CudaEmitter(Emitter):
 
     def op_end_chain(self, op: Op) -> None:
         self.out.line(f"wgmma_wait<0>(); pin({self.values.array(op.operands[0])});")
+
+
+def _as_matrices(write: Op) -> Op | None:
+    """The write as stmatrix addresses it, if it can: each lane names a row of one of four 8 by 8 matrices."""
+    view, tile = write.operands
+    layout = tile.spread
+    if tile.dtype.size != 2 or layout.extents != tile.shape or first_replica(layout) or len(layout.registers) < 3:
+        return None
+    pair, halves, top, *rest = layout.registers
+    if (pair.size, pair.stride, halves.size, top.size % 2) != (2, 1, 2, 0) or len(layout.lanes) != 2:
+        return None
+    if layout.lanes[0] != Digit(4, pair.dim, 2):
+        return None
+    lanes = (layout.lanes[1], halves, replace(top, size=2))
+    registers = (Digit(8, pair.dim, 1), Digit(top.size // 2, top.dim, 2 * top.stride), *rest)
+    by_rows = replace(write, operands=[view, replace(tile, layout=replace(layout, lanes=lanes, registers=registers))])
+    is_contiguous = vectors_of(by_rows, buffer_of(view).layout.offsets(coordinates_of(by_rows))) == Vectors(8)
+    return by_rows if is_contiguous else None

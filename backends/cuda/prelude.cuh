@@ -286,23 +286,24 @@ struct SlabGuard {
   DEV ~SlabGuard() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 };
 
+// Four 8 by 8 matrices. Each lane holds two elements of each, and gives the address of one row.
+DEV void store_matrices(u32 row, const u16* from) {
+  u32 x[4];
+  pack(x, from);
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+}
+
 // Writes 16 rows of a wgmma's result, swizzled as TMA reads them.
 template <int RowBytes, class T> DEV void fill_slab(u32 slab, const T* from, int lane) {
   const auto at = [&](int row, int bytes) { return slab + swizzled<RowBytes - 16, 3>(row * RowBytes + bytes); };
   if constexpr (sizeof(T) == 2) {
-    u32 x[RowBytes / 8];
-    pack(x, from);
-    FOR(i, RowBytes / 32)
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(at(lane % 16, lane / 16 * 16) ^ 32 * i),
-                   "r"(x[4 * i]), "r"(x[4 * i + 1]), "r"(x[4 * i + 2]), "r"(x[4 * i + 3]) : "memory");
+    FOR(i, RowBytes / 32) store_matrices(at(lane % 16, lane / 16 * 16) ^ 32 * i, &from[8 * i]);
   } else {
     FOR(i, RowBytes / 16)
       asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"((at(lane / 4, lane % 4 * 8) ^ i / 2 * 32) + i % 2 * 8 * RowBytes),
                    "r"(reinterpret<u32>(from[2 * i])), "r"(reinterpret<u32>(from[2 * i + 1])) : "memory");
   }
-  publish();
-  __syncwarp();
 }
 
 // A matrix in swizzled panels whose rows are RowBytes long, for wgmma.

@@ -72,12 +72,17 @@ class Tma:
             op, indices_of(op), (self.emitter.context.inner_dim(op), width), SLAB_ROWS, steps
         )
         store = self.emitter.declared(*ptx.tma_store(len(corner), op.attrs["adds"]))
-        place = linear((f"jn % {outbox.stages}", outbox.stage_bytes), ("wave", outbox.shape[1]))
-        with self.out.braces(f"FOR(jn, {layout.size // per_slab})"):
-            self.out.line(f"const u32 slab = shared_address({self.memory.buffers[outbox]}) + {bare(place)};")
-            self.out.line(f"if (jn == 0) wait_for_slabs<0>(); else wait_for_slabs<{outbox.stages - 1}>();")
-            self.out.line(f"fill_slab<{width * tile.dtype.size}>(slab, &{source}[jn * {per_slab}], lane);")
-            self.out.line(f"{store}({tensor_map}, slab, {', '.join(corner)});")
+        slab = f"shared_address({self.memory.buffers[outbox]}) + wave * {outbox.shape[1]}"
+        slab += f" + jn % {outbox.stages} * {outbox.stage_bytes}" if outbox.stages > 1 else ""
+        # Two slabs share one fence, which is slow. A longer tile takes turns at the stages instead.
+        count = layout.size // per_slab
+        batch = count if count <= outbox.stages else 1
+        with self.out.braces(f"FOR(im, {count // batch})"):
+            each = f"FOR(jn, {count}) if (jn / {batch} == im)"
+            self.out.line(f"if (im == 0) wait_for_slabs<0>(); else wait_for_slabs<{outbox.stages - 1}>();")
+            self.out.line(f"{each} fill_slab<{width * tile.dtype.size}>({slab}, &{source}[jn * {per_slab}], lane);")
+            self.out.line("publish(); __syncwarp();")
+            self.out.line(f"{each} {store}({tensor_map}, {slab}, {', '.join(corner)});")
 
     def _box(
         self, op: Op, indices: list[Index], columns: tuple[int, int], height: int, steps: dict[int, str]

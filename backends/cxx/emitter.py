@@ -134,17 +134,20 @@ class Emitter(ABC):
         if shift.op.code == "broadcast" and shift.op.operands[0].shape:
             rows, row = shift.op.operands[0], projected_register(shift.spread, shift.op.attrs["dims"], "r")
         m, k = partial(self.element, rows), self.element(factor)
-        large = values.scratch(
-            replace(rows, type=replace(rows.type, dtype=BOOL)), "large", lambda r: f"is_large({m(r)})"
-        )
         if rows.shape and rows.spread.size > MANY_REGISTERS:  # too many to hold a slope and a start for each
             name, own = values.accumulator(op.result, tile), self.element(shift, "r")
             fused = f"fmaf({name}[r], {k} * {to_base_2}, -{own} * {to_base_2})"
-            either = f"{large}[{bare(row)}] ? (times({name}[r], {k}) - {own}) * {to_base_2} : {fused}"
-            for head, exponent in ((f"if (any_lane(any_of({large})))", either), ("else", fused)):
+            either = f"is_large({own}) ? (times({name}[r], {k}) - {own}) * {to_base_2} : {fused}"
+            for head, exponent in (
+                (f"if (any_lane(is_large(farthest({values.array(rows)}))))", either),
+                ("else", fused),
+            ):
                 with out.braces(head):
                     out.line(f"FOR(r, {tile.spread.size}) {name}[r] = power_of_2({exponent});")
             return
+        large = values.scratch(
+            replace(rows, type=replace(rows.type, dtype=BOOL)), "large", lambda r: f"is_large({m(r)})"
+        )
         slope = values.scratch(rows, "slope", lambda r: f"{large}[{r}] ? {to_base_2} : {k} * {to_base_2}")
         start = values.scratch(rows, "start", lambda r: f"{large}[{r}] ? 0.0f : -{m(r)} * {to_base_2}")
         name, row = values.accumulator(op.result, tile), bare(row)

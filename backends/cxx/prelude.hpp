@@ -118,6 +118,13 @@ template <int N> DEV bool any_of(const bool (&flags)[N]) {
   return found;
 }
 
+// The largest magnitude, by two chains that do not wait for each other.
+template <int N> DEV float farthest(const float (&x)[N]) {
+  float largest[2] = {};
+  FOR(i, N) largest[i % 2] = fmaxf(largest[i % 2], fabsf(x[i]));
+  return fmaxf(largest[0], largest[1]);
+}
+
 // A minimax polynomial, good to 1e-6 of the result up to 0.5.
 DEV float small_tangent(float x) {
   const float square = x * x;
@@ -132,8 +139,6 @@ DEV float hyperbolic_tangent(float x) {
 
 // A wave whose arguments are all small needs only the polynomial.
 template <int N> DEV void hyperbolic_tangents(float (&x)[N]) {
-  float largest = 0.0f;
-  FOR(i, N) largest = fmaxf(largest, fabsf(x[i]));
-  if (any_lane(largest > 0.5f)) FOR(i, N) x[i] = hyperbolic_tangent(x[i]);
+  if (any_lane(farthest(x) > 0.5f)) FOR(i, N) x[i] = hyperbolic_tangent(x[i]);
   else FOR(i, N) x[i] = small_tangent(x[i]);
 }

@@ -125,7 +125,7 @@ class _Chooser:
 
     def _panels(self) -> SharedLayout:
         buffer = self.buffer
-        if buffer.staging:
+        if buffer.staging and (buffer.staging.engine or buffer.dtype.size != 2):
             inner = buffer.staging.inner
         elif buffer.dtype.size == 1:  # scratch space, for the b of one dot, which wgmma can turn only if it has 16 bits
             inner = 0

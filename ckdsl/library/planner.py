@@ -119,14 +119,14 @@ def rank(obj: object) -> int | None:
 def integer(name: str, value: object, lowest: int = 0, highest: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= value <= highest:
         raise ArgumentError(f"'{name}' must be an integer from {lowest} to {highest}, not {value!r:.60}")
-    return int(value)
+    return value if isinstance(value, int) else int(value)  # int() would tie a trace to this one value
 
 
 def real(name: str, value: object) -> float:
     number = value.item() if isinstance(value, np.generic) else value
     if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) <= LARGEST_F32:
         raise ArgumentError(f"'{name}' must be a number that is finite in f32, not {value!r:.60}")
-    return float(number)
+    return number * 1.0
 
 
 def flag(name: str, value: object) -> bool:

@@ -39,10 +39,18 @@ class _Guard(Rewriter):
 
         if rest := [term for term in terms if term not in tests]:
             kept = b.apply("where", every(rest), kept, other)
-        interior = every(list(tests.values()))
         with b.inside(Block()) as edge:
-            edge.yields = [b.apply("where", every(list(tests)), kept, other)]
-        return self.define(op.result, b.branch(interior, Block(yields=[kept]), edge).result)
+            # A tile seldom crosses more than one of the mask's edges.
+            masked = kept
+            for term, test in tests.items():
+                with b.inside(Block()) as crossed:
+                    crossed.yields = [b.apply("where", term, masked, other)]
+                masked = b.branch(test, Block(yields=[masked]), crossed).result
+            edge.yields = [masked]
+        if len(tests) == 1:
+            b.block.ops += edge.ops
+            return self.define(op.result, masked)
+        return self.define(op.result, b.branch(every(list(tests.values())), Block(yields=[kept]), edge).result)
 
     def _terms(self, mask: Value) -> Iterator[Value]:
         """Conditions whose conjunction is the mask."""

@@ -1,6 +1,8 @@
-"""Lets each lane keep its own share of a running sum, so that the lanes meet once, after the loop."""
+"""Lets each lane keep its own share of a running sum, so that lanes and waves meet once, after the loop."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 from ckdsl.ir.nodes import Function, Op, Value, users
 from ckdsl.ir.rewrite import Rewriter
@@ -8,32 +10,47 @@ from ckdsl.passes.context import Context
 from ckdsl.passes.simplify import is_zero
 
 
+@dataclass(frozen=True)
+class _Sum:
+    """`x = x * factor + sum(tile, axis)`, where x starts at zero and the loop has no other use for it."""
+
+    position: int  # of x among the carried values
+    factor: Value | None
+    reduction: Op
+    joining: list[Op]  # if the waves divide the axis: the write, the read and the reduction that join their shares
+
+
 def defer_sums(function: Function, context: Context) -> Function:
     used_by = users(function.body)
     sums = {
-        result: reduction
+        loop: found
         for loop in function.body.walk()
-        if loop.code == "for"
-        for position, result in enumerate(loop.results)
-        if (reduction := _running_sum(loop, position, used_by))
+        if loop.code == "for" and (found := [x for n in range(len(loop.results)) if (x := _find(loop, n, used_by))])
     }
     return _Deferrer(function, sums).run() if sums else function
 
 
-def _running_sum(loop: Op, position: int, used_by: dict[Value, list[Op]]) -> Op | None:
-    """The sum in `x = x * factor + sum(tile, axis)`, if x starts at zero and the loop has no other use for it."""
+def _find(loop: Op, position: int, used_by: dict[Value, list[Op]]) -> _Sum | None:
     body = loop.blocks[0]
     carried, following = body.args[position + 1], body.yields[position]
     if following.op.code != "add" or not (following.shape and is_zero(loop.operands[position + 1])):
         return None
     for kept, added in (following.op.operands, following.op.operands[::-1]):
-        reduction = added.op
         scales = kept is carried or (kept.op.code == "mul" and carried in kept.op.operands)
-        is_sum = reduction.code == "reduce" and reduction.attrs["combine"] == "add" and reduction in body.ops
         alone = all(len(used_by[value]) == 1 for value in (carried, kept, added, following))
-        if scales and is_sum and alone and _lane_masks(reduction):
-            return reduction
+        if scales and alone and _adds_up(added.op) and added.op in body.ops:
+            factor = None if kept is carried else next(x for x in kept.op.operands if x is not carried)
+            read = added.op.operands[0].op
+            writes = [op for op in used_by[read.operands[0]] if op.code == "write"] if read.code == "read" else []
+            if len(writes) == 1 and (share := writes[0].operands[1].op).attrs.get("per_wave"):
+                is_aligned = share.result.spread.projected(range(1, len(share.result.shape))) == added.layout
+                return _Sum(position, factor, share, [writes[0], read, added.op]) if is_aligned else None
+            return _Sum(position, factor, added.op, []) if _lane_masks(added.op) else None
     return None
+
+
+def _adds_up(op: Op) -> bool:
+    return op.code == "reduce" and op.attrs["combine"] == "add"
 
 
 def _lane_masks(reduction: Op) -> tuple[int, ...]:
@@ -41,15 +58,55 @@ def _lane_masks(reduction: Op) -> tuple[int, ...]:
 
 
 class _Deferrer(Rewriter):
-    def __init__(self, source: Function, sums: dict[Value, Op]) -> None:
+    def __init__(self, source: Function, sums: dict[Op, list[_Sum]]) -> None:
         super().__init__(source)
         self.sums = sums
 
     def visit(self, op: Op) -> None:
-        self.copy(op, **({"per_lane": True} if op in self.sums.values() else {}))
-        for result in op.results:
-            if result in self.sums:
-                masks = _lane_masks(self.sums[result])
-                self.define(
-                    result, self.b.value("sum_lanes", [self.get(result)], result.type, result.layout, masks=masks)
-                )
+        if op not in self.sums:
+            return self.copy(op)
+        b, body, sums = self.b, op.blocks[0], self.sums[op]
+        trips, *initial = map(self.get, op.operands)
+        shares = [self._spread(b.const(0, x.reduction.result.dtype), x.reduction.result) for x in sums]
+        loop = b.loop(trips, [*initial, *shares], op.attrs["name"])
+        # The old sums are still made, but nothing uses them. Only their writes would outlive that.
+        skipped = {inner for x in sums for inner in x.joining[:1]}
+        with b.inside(loop.blocks[0]) as block:
+            for old, new in zip(body.args, block.args, strict=False):
+                self.define(old, new)
+            updates = {}
+            for inner in body.ops:
+                self.visit_all([] if inner in skipped else [inner])
+                for x, share in zip(sums, block.args[len(body.args) :], strict=True):
+                    if inner is body.yields[x.position].op:
+                        updates[x.position] = self._updated(x, share)
+            block.yields = [*map(self.get, body.yields), *(updates[x.position] for x in sums)]
+        for old, new in zip(op.results, loop.results, strict=False):
+            self.define(old, new)
+        b.span = op.span
+        for x, share in zip(sums, loop.results[len(initial) :], strict=True):
+            self.define(op.results[x.position], self._joined(x, share))
+        return None
+
+    def _spread(self, value: Value, like: Value) -> Value:
+        if value.type == like.type:
+            return value
+        dims = tuple(range(len(like.shape) - len(value.shape), len(like.shape)))
+        return self.b.value("broadcast", [value], like.type, like.layout, dims=dims)
+
+    def _updated(self, x: _Sum, share: Value) -> Value:
+        b, reduction = self.b, x.reduction
+        added = b.value(
+            "reduce", [self.get(reduction.operands[0])], share.type, share.layout, **reduction.attrs, per_lane=True
+        )
+        if x.factor is not None:
+            share = b.value("mul", [share, self._spread(self.get(x.factor), share)], share.type, share.layout)
+        return b.value("add", [share, added], share.type, share.layout)
+
+    def _joined(self, x: _Sum, share: Value) -> Value:
+        total = self.b.value("sum_lanes", [share], share.type, share.layout, masks=_lane_masks(x.reduction))
+        if not x.joining:
+            return total
+        self.new[x.reduction.result] = total
+        self.visit_all([x.joining[0].operands[0].op.operands[0].op, x.joining[0].operands[0].op, *x.joining])
+        return self.get(x.joining[-1].result)

@@ -29,12 +29,12 @@ def overlap_dots(function: Function, context: Context) -> Function:
         return function
     has_producer = any(op.code == "roles" for op in function.body.walk())
     room = register_shares(function.waves, LEAST_REGISTERS * has_producer)[1] - SPARE_REGISTERS
-    for rotates in (True, False):
+    for rotates, hoists in ((True, True), (False, True), (False, False)):
         trial = _Unfuser(function).run()
         if rotates:
             trial = rotate_loops(trial, [loop for loop in _loops(trial) if _gains_by_rotation(loop)])
         for loop in _loops(trial):
-            _Scheduler(loop.blocks[0]).run()
+            _Scheduler(loop.blocks[0]).run(hoists)
         if setting or registers_at_dots(trial) <= room:
             return trial
     return function
@@ -46,7 +46,11 @@ def _loops(function: Function) -> list[Op]:
     def qualifies(body: Block) -> bool:
         dots = [op for op in body.walk() if op.code == "dot"]
         are_asynchronous = all(dot in body.ops and dot.attrs["plan"].instruction.reads_shared for dot in dots)
-        return len(dots) > 1 and are_asynchronous and not any(op.code == "return" for op in body.walk())
+        # ptxas copies a product that is carried as it is, and may do so while it is in flight.
+        is_carried = any(x.op in dots and is_zero(x.op.operands[2]) for x in map(_storage, body.yields))
+        return (
+            len(dots) > 1 and are_asynchronous and not is_carried and not any(op.code == "return" for op in body.walk())
+        )
 
     return [op for op in function.body.walk() if op.code == "for" and qualifies(op.blocks[0])]
 
@@ -88,8 +92,8 @@ class _Scheduler:
         self.needs: dict[Op, set[Op]] = {}
         self._find_needs()
 
-    def run(self) -> None:
-        waiting = self._hoisted()
+    def run(self, hoists: bool) -> None:
+        waiting = self._hoisted() if hoists else list(self.body.ops)
         flying: list[Op] = []
         placed: dict[Op, None] = {}
         while waiting or flying:
@@ -113,6 +117,7 @@ class _Scheduler:
             for place, is_change in _touches(op, bool(filled)):
                 self.needs[op] |= (changes[place] | (reads[place] if is_change else set())) - {op}
                 (changes if is_change else reads)[place].add(self.finishes.get(op, op))
+        sums = {x for x, y in zip(body.args[1:], body.yields, strict=True) if _storage(y).op.code == "finish"}
         for dot, finish in self.finishes.items():
             later = body.ops[body.ops.index(dot) + 1 :]
             # The next trip's operand is made once this one's has been read, or it would need registers of its own.
@@ -120,9 +125,11 @@ class _Scheduler:
                 maker = _storage(body.yields[body.args.index(operand) - 1]).op
                 if maker in later:
                     self.needs[maker].add(finish)
-            # Nor is a tile spread out of small ones before the product that it will meet is there.
-            if _starts_afresh(dot, body):
-                for op in filter(_spreads, later):
+            # Nor is a tile spread out of small ones before the product that it will meet is there. And ptxas would
+            # wait for this dot before any work on the sum that another one left on the trip before.
+            for op in filter(is_elementwise, later) if _starts_afresh(dot, body) else ():
+                sources = [_storage(operand) for operand in op.operands]
+                if all(x.type.elements < op.result.type.elements for x in sources) or sums.intersection(sources):
                     self.needs[op].add(finish)
 
     def _hoisted(self) -> list[Op]:
@@ -151,10 +158,6 @@ def _storage(value: Value) -> Value:
     while value.op.code in ("broadcast", "permute"):
         value = value.op.operands[0]
     return value
-
-
-def _spreads(op: Op) -> bool:
-    return is_elementwise(op) and all(_storage(x).type.elements < op.result.type.elements for x in op.operands)
 
 
 def _is_scalar(op: Op) -> bool:

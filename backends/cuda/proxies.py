@@ -1,0 +1,30 @@
+"""wgmma and TMA see a thread's writes to shared memory only after a fence, which is too slow for every barrier."""
+
+from __future__ import annotations
+
+from ckdsl.ir.nodes import Block, Function, Op
+from ckdsl.ir.views import buffer_of, views_of
+from ckdsl.schedule.dataflow import Dataflow, Facts, Stage
+
+
+def publishing_barriers(function: Function) -> set[Op]:
+    """Those that are the first after such a write."""
+    analysis = _Unpublished(function)
+    analysis.run(function.body, {})
+    return analysis.barriers
+
+
+class _Unpublished(Dataflow):
+    def __init__(self, function: Function) -> None:
+        engines = [op for op in function.body.walk() if op.code in ("dot", "send") or op.attrs.get("engine") == "tma"]
+        self.watched = {Stage(buffer_of(view), None) for op in engines for view in views_of(op)}
+        self.barriers: set[Op] = set()
+
+    def step(self, op: Op, facts: Facts, block: Block) -> Facts:
+        if op.code == "barrier":
+            self.barriers |= {op} if facts else set()
+            return {}
+        if op.code == "write" or (op.code == "wait" and op.attrs["engine"] == "direct"):
+            stage = Stage(buffer_of(op.operands[0]), None)
+            return {**facts, (stage, None): 0} if any(map(stage.may_overlap, self.watched)) else facts
+        return facts

@@ -1,0 +1,44 @@
+"""The order of cells changes no result, and is chosen from how their loops grow."""
+
+import numpy as np
+import pytest
+
+import ckdsl
+from ckdsl import compiler
+from support import on
+
+COUNT = """
+kernel count(inout visits: i32[A, B, C]):
+    grid c in range(C), b in range(B), a in range(A)
+    atomic_add(visits[a, b, c], 1)
+"""
+TRIANGLE = """
+kernel triangle(x: f16[N, 64]) -> (y: f32[N, 64]):
+    grid i in range(0, N, 64)
+    acc = zeros([64, 64])
+    for j in range(RANGE, 64):
+        acc += dot(x[i:i + 64], x[j:j + 64])
+    y[i:i + 64] = acc
+"""
+
+
+@on("gfx942", "sm_90")
+@pytest.mark.parametrize("order", ["ascending", "descending"])
+def test_every_cell_runs_once(arch, order):
+    kernel = ckdsl.loads(COUNT)["count"]
+    for shape in [(1, 1, 1), (2, 3, 5), (3, 20, 7), (1, 2, 400), (390, 1, 1), (2, 0, 3)]:
+        visits = np.zeros(shape, np.int32)
+        kernel(visits, arch=arch, schedule=f"order {order}")
+        assert (visits == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("steps", "order"),
+    [("0, minimum(i + 64, N)", "descending"), ("i, N", "ascending"), ("0, N", "plain"), ("i // 2, i", "plain")],
+)
+def test_the_longest_cells_start_first(steps, order):
+    def source(schedule):
+        kernel = ckdsl.loads(TRIANGLE.replace("RANGE", steps))["triangle"].specialize(arch="sm_90", schedule=schedule)
+        return compiler.generate(kernel.function, kernel.schedule, "sm_90", kernel.variant)
+
+    assert [each for each in ("plain", "ascending", "descending") if source(f"order {each}") == source(None)] == [order]

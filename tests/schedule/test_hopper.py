@@ -1,0 +1,130 @@
+"""Overlap, persistent workgroups and TMA: the structure that each gives a kernel, and the results."""
+
+import re
+
+import numpy as np
+import pytest
+from streams import Stream
+
+import ckdsl
+from ckdsl import compiler
+from ckdsl.schedule.races import Race, check_races
+from support import BF16, ROOT, needs_hopper
+
+ATTENTION = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"]
+
+
+def lowered(kernel):
+    return compiler.lower(kernel.function, kernel.schedule, kernel.arch, kernel.variant)
+
+
+def attention(lines="", **constants):
+    return ATTENTION.specialize(arch="sm_90", schedule=f"default; BN = 128; {lines}", **constants)
+
+
+def codes(block, *wanted):
+    return [op.code for op in block.walk() if op.code in wanted]
+
+
+def last_loop(function):
+    return [op for op in function.body.walk() if op.code == "for"][-1].blocks[0]
+
+
+def library_kernels(function, *shapes, dtype=BF16, **options):
+    arrays = [np.zeros(shape, dtype) if isinstance(shape, tuple) else shape for shape in shapes]
+    return function.plan(*arrays, arch="sm_90", **options).kernels()
+
+
+@needs_hopper
+@pytest.mark.parametrize("seed", range(80))
+def test_random_streams(seed):
+    Stream(seed).check("sm_90", count=450)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_streams_build_with_no_remark_from_ptxas(seed, caplog):
+    assert Stream(seed).kernel.compile(arch="sm_90").binary
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(("seed", "arch"), [(0, "cpu"), (1, "cpu"), (2, "cpu"), (3, "gfx942")])
+def test_random_streams_elsewhere(seed, arch):
+    Stream(seed).check(arch, count=12)
+
+
+def test_the_softmax_runs_under_the_product_of_the_trip_before():
+    loop = last_loop(lowered(attention()))
+    assert codes(loop, "dot", "finish", "scaled_exp", "cast") == [
+        "dot",
+        "dot",
+        "finish",
+        "scaled_exp",
+        "finish",
+        "cast",
+    ]
+    assert not codes(lowered(attention("overlap off")).body, "finish")
+
+
+def test_ptxas_leaves_the_exponentials_between_the_waits():
+    kernel = attention()
+    code = compiler.disassemble(kernel.build)
+    (between,) = re.findall(r"(?s)DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code)
+    assert between.count("MUFU.EX2") >= 64
+    assert kernel.resources.spilled_bytes == 0
+
+
+def test_overlap_that_would_spill_is_left_out_unless_asked_for():
+    def is_rotated(lines):
+        return any("start" in op.attrs for op in lowered(attention(f"BM = 192; {lines}")).body.walk())
+
+    assert not is_rotated("")
+    assert is_rotated("overlap on")
+
+
+def test_workgroups_are_persistent_and_send_their_results():
+    function = lowered(attention())
+    assert codes(function.body, "cells", "send", "barrier", "store") == ["cells", "cells", "send"]
+    assert not codes(lowered(attention("persistent off")).body, "cells")
+
+
+def test_a_refusal_to_persist_gives_its_cause():
+    assert lowered(attention("persistent on; producer off")).notes == [
+        "the workgroups are not persistent: there is no producer wave"
+    ]
+
+
+@pytest.mark.parametrize("lines", ["", "persistent off"])
+def test_the_race_check_catches_each_deletion_from_an_overlapped_loop(lines):
+    function = lowered(attention(lines))
+    blocks = [block for op in function.body.walk() for block in op.blocks]
+    # Without persistence, nothing fills a stage again after the loop.
+    victims = [(b, op) for b in blocks for op in b.ops if op.code in ("wait", "acquire", "finish", "release")]
+    victims = [(b, op) for b, op in victims if op.code != "release" or b.args or function.persistent]
+    assert len(victims) >= 11
+    for block, op in victims:
+        position = block.ops.index(op)
+        block.ops.remove(op)
+        with pytest.raises(Race):
+            check_races(function)
+        block.ops.insert(position, op)
+
+
+@pytest.mark.parametrize(("page", "boxes"), [(16, 16), (24, 8), (4, None)])
+def test_pages_are_copied_as_boxes(page, boxes):
+    lists = np.zeros((1, 8), np.int32), np.ones(1, np.int32)
+    (kernel,) = library_kernels(ckdsl.attention_paged, (1, 2, 256, 64), *[(8, page, 2, 64)] * 2, *lists)
+    copies = [op for op in lowered(kernel).body.walk() if op.code == "copy" and op.attrs["tensor"].name != "q"]
+    assert {(op.attrs["engine"], op.attrs.get("boxes")) for op in copies} == {("tma" if boxes else "direct", boxes)}
+
+
+def test_packed_sequences_come_by_tma_and_are_clipped():
+    starts = np.array([0, 100, 300], np.int32)
+    (kernel,) = library_kernels(ckdsl.attention_varlen, *[(300, 2, 64)] * 3, starts, starts)
+    function = lowered(kernel)
+    assert {op.attrs["engine"] for op in function.body.walk() if op.code == "copy"} == {"tma"}
+    assert codes(last_loop(function), "clip") == ["clip"]
+
+
+def test_fp8_weights_stay_in_registers():
+    _, kernel = library_kernels(ckdsl.attention, *[(1, 1, 512, 128)] * 3, dtype="float8_e4m3fn", num_splits=1)
+    assert not codes(lowered(kernel).body, "write", "barrier")
