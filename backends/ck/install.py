@@ -71,7 +71,7 @@ def _install_part(part: Part, home: Path) -> None:
             shutil.rmtree(abandoned, ignore_errors=True)
         print(f"ckdsl: fetching {part.origin} into {part.folder(home)}", file=sys.stderr, flush=True)
         start = time.perf_counter()
-        with tempfile.TemporaryDirectory(prefix="partial-", dir=home) as scratch:
+        with tempfile.TemporaryDirectory(prefix="partial-", dir=home, ignore_cleanup_errors=True) as scratch:
             part.fetch(part, Path(scratch)).rename(part.folder(home))
         log.info("fetched %s in %.1f s", part.name, time.perf_counter() - start)
 
@@ -124,13 +124,16 @@ def conda_install(packages: Sequence[str], part: Part, scratch: Path, *, depende
         )
 
     # In a thread of its own, because a notebook's main thread already runs an event loop.
-    pool = ThreadPoolExecutor(1)
+    loop = asyncio.new_event_loop()
+    task, pool = loop.create_task(solve_and_link()), ThreadPoolExecutor(1)
     try:
-        pool.submit(asyncio.run, solve_and_link()).result()
+        pool.submit(loop.run_until_complete, task).result()
     except Exception as cause:  # rattler's errors share no base class
         raise ToolchainError(str(cause).strip()) from cause
     finally:
-        pool.shutdown(wait=False)
+        loop.call_soon_threadsafe(task.cancel)  # after Ctrl-C, it would go on downloading
+        pool.shutdown()
+        loop.close()
     return prefix
 
 

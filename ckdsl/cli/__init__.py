@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from ckdsl.errors import CompilerBug, Error
+from ckdsl.errors import CompilerBug, Error, did_you_mean
 
 # Each is the `command` of the module of that name, which is imported only when it is needed.
 COMMANDS = ("compile", "run", "check", "explain", "bench", "tune", "worker", "doctor", "cache")
@@ -53,6 +53,13 @@ class _Main(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing and (hint := did_you_mean(args[0], COMMANDS)):
+            ctx.fail(f"there is no command '{args[0]}'{hint}")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

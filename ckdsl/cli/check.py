@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import click
 
 from ckdsl.cli import options, say, verbose
-from ckdsl.errors import Error
+from ckdsl.errors import CompileError, Error
 from ckdsl.frontend import SourceModule, syntax
 from ckdsl.frontend.elaborator import is_optional
 from ckdsl.runtime.devices import ARCHS
@@ -24,13 +24,13 @@ def command(files: tuple[str, ...]) -> None:
     for file in files:
         try:
             source = options.open_module(file).source
-            errors = list(_check(source))
+            errors = list(_check(source)) if source.items else [CompileError(f"{file} defines nothing")]
         except Error as error:
             errors = [error]
         for message in {(error.span, error.message): str(error) for error in reversed(errors)}.values():
             say("error", message)
         if not errors:
-            click.echo(f"{file}: ok")
+            click.echo(f"{click.format_filename(file)}: ok")
         failed = failed or bool(errors)
     sys.exit(1 if failed else 0)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from ckdsl.cli import options
-from ckdsl.errors import ArgumentError
 from ckdsl.explain import Explanation, to_html, to_summary
 
 
@@ -27,12 +26,11 @@ def command(
     """Show what the compiler made of one kernel of FILE, and what limits it. No GPU is needed."""
     module = options.open_module(file)
     name = options.select_one_kernel(module, kernel, schedule)
-    files = module.source.with_imports()
-    if output is not None and output.exists() and any(output.samefile(each.path) for each in files):
-        raise ArgumentError(f"{output} is a source file; name another file for the page")
+    options.spare_sources(module, [output] if output else [])
     constants, present = options.parse_constants(defines, module), options.split_list(optional)
     explanation = Explanation(module[name].specialize(arch=arch, schedule=schedule, present=present, **constants))
     click.echo(to_summary(explanation))
     if output is not None:
-        output.write_text(to_html(explanation, {each.path: each.text for each in files}), encoding="utf-8")
+        sources = {each.path: each.text for each in module.source.with_imports()}
+        output.write_text(to_html(explanation, sources), encoding="utf-8")
         click.echo(f"wrote {output}")

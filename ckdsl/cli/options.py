@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -64,6 +65,12 @@ def select_one_kernel(module: Module, kernel: str | None, schedule: str | None) 
             f"{module.source.path} has the kernels {', '.join([name, *others])}; choose one with --kernel"
         )
     return name
+
+
+def spare_sources(module: Module, outputs: Iterable[Path]) -> None:
+    for path in outputs:
+        if path.exists() and any(path.samefile(file.path) for file in module.source.with_imports()):
+            raise ArgumentError(f"{path} is a source file; name another file to write")
 
 
 def split_list(items: Iterable[str]) -> list[str]:

@@ -58,6 +58,7 @@ def command(
     arguments = _complete(chosen.function, values, np.random.default_rng(seed))
     written = [key for key, tensor in chosen.function.signature.tensors.items() if tensor.writable]
     destinations = _destinations(saves, written)
+    options.spare_sources(module, destinations)
     before = {key: value.copy() if key in written else value for key, value in arguments.items()}
 
     fixed = {key: constants.get(key, value) for key, value in chosen.constants.items()}

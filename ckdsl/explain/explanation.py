@@ -9,7 +9,7 @@ from functools import cached_property
 from ckdsl import compiler
 from ckdsl.errors import ArgumentError, Span
 from ckdsl.explain import hardware
-from ckdsl.explain.work import UNITS, Meter, Work, unit_of
+from ckdsl.explain.work import UNITS, Meter, Work, is_innermost, unit_of
 from ckdsl.ir.nodes import Buffer, Function, Op, Value, parents
 from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.rewrite import ties
@@ -33,6 +33,7 @@ class Region:
 class BufferUse:
     buffer: Buffer
     purpose: str
+    converts: bool  # whether it is there only to change a tile's layout
     in_loop: bool
     conflicts: str
 
@@ -56,7 +57,7 @@ class Explanation:
         """The busiest first."""
         loops: dict[tuple[str, Span | None], list[Op]] = defaultdict(list)
         for op in self.function.body.walk():
-            if op.code == "for" and not any(inner.code == "for" for inner in op.blocks[0].walk()):
+            if is_innermost(op):
                 loops[op.attrs["name"], op.span].append(op)
         regions = []
         for (name, span), copies in loops.items():
@@ -92,9 +93,9 @@ class Explanation:
         found = []
         for buffer, ops in uses.items():
             loaded = buffer.staging and _ENGINES.get(buffer.staging.engine, buffer.staging.engine)
-            leaves = any("tensor" in op.attrs for op in ops) and not loaded
-            purpose = f"filled through {loaded}" if loaded else "on its way out" if leaves else "changes its layout"
-            found.append(BufferUse(buffer, purpose, any(map(self._in_loop, ops)), self._conflicts(ops)))
+            converts = not loaded and not any("tensor" in op.attrs for op in ops)
+            purpose = f"filled through {loaded}" if loaded else "changes a layout" if converts else "holds stores"
+            found.append(BufferUse(buffer, purpose, converts, any(map(self._in_loop, ops)), self._conflicts(ops)))
         return sorted(found, key=lambda use: use.buffer.offset)
 
     @cached_property
@@ -129,7 +130,7 @@ class Explanation:
         return any(loop in self._enclosing[op] for region in self.regions for loop in region.loops)
 
     def _role(self, op: Op) -> int:
-        sides = [block for outer in self._enclosing[op] if outer.code not in ("for", "if") for block in outer.blocks]
+        sides = [block for outer in self._enclosing[op] if outer.code == "roles" for block in outer.blocks]
         return next((number for number, block in enumerate(sides) if op in set(block.walk())), 0)
 
     def _unbranched(self) -> list[Op]:

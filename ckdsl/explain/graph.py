@@ -60,7 +60,7 @@ def draw(parent: Element, events: list[Event], region: Region) -> None:
         kind = "reuse" if edge.is_reuse else "carried" if across else "same"
         add(svg, "path", d=f"M{x} {y0}C{reach:.0f} {y0} {reach:.0f} {y1} {x + 6 * outward} {y1}", kind=f"arc {kind}")
         add(svg, "path", d=f"M{x} {y1}l{7 * outward} -3.5v7z", kind=f"head {kind}")
-        if across:
+        if across and edge.distance != 1:
             add(svg, "text", f"+{edge.distance}", x=x + 0.75 * (reach - x) + 4, y=(y0 + y1) / 2, kind=f"head {kind}")
     for node, span in nodes.items():
         place = (_SIDE, middles[node] - _HEIGHT / 2, _NODE, _HEIGHT)

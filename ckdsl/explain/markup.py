@@ -13,14 +13,20 @@ COLOURS = 8  # the style sheet has the classes c0, c1, ...
 def add(parent: Element, tag: str, text: object = None, **attributes: object) -> Element:
     """In an attribute's name, `_` stands for `-`, and `kind` for `class`. Attributes that are None are left out."""
     named = {
-        "class" if name == "kind" else name.replace("_", "-"): f"{value:.5g}" if type(value) is float else str(value)
+        "class" if name == "kind" else name.replace("_", "-"): f"{value:.5g}"
+        if type(value) is float
+        else _printable(value)
         for name, value in attributes.items()
         if value is not None
     }
     element = SubElement(parent, tag, named)
     if text is not None:
-        element.text = "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in str(text))
+        element.text = _printable(text)
     return element
+
+
+def _printable(text: object) -> str:
+    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in str(text))
 
 
 def picture(parent: Element, width: float, height: float, label: str) -> Element:

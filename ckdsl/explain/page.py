@@ -57,9 +57,9 @@ def _schedule(body: Element, explanation: Explanation) -> None:
     timeline.draw(add(_section(body, "timeline", "Timeline", caption), "div", kind="wide"), events)
     region = explanation.regions[0]
     caption = (
-        f"The steps of {region.title}, in order. On the left is what each takes from the same trip. On the right, with "
-        "the distance in trips: data from an earlier trip (solid), and a stage that is read before it is refilled "
-        "(dashed)."
+        f"The steps of {region.title}, in order. On the left is what each takes from the same trip. On the right is "
+        "data from an earlier trip (solid), and a stage that must be read before it is refilled (dashed). Those span "
+        "one trip unless they say otherwise."
     )
     graph.draw(add(_section(body, "dependences", "Dependences", caption), "div", kind="wide"), events, region)
 
@@ -74,7 +74,9 @@ def _memory(body: Element, explanation: Explanation) -> None:
     section = _section(body, "memory", "Shared memory", caption)
     memory.draw_map(add(section, "div", kind="wide"), explanation)
     figures = add(section, "div", kind="figures")
-    for use in [use for use in explanation.buffers if len(use.buffer.shape) == 2][:_MOST_FIGURES]:
+    for use in [
+        use for use in explanation.buffers if len(use.buffer.shape) == 2 and (use.converts or use.buffer.staging)
+    ][:_MOST_FIGURES]:
         figure = add(figures, "figure", data_line=line_key(use.buffer.span))
         add(figure, "figcaption", f"{use.buffer.name}; conflicts: {use.conflicts}")
         memory.draw_banks(figure, use.buffer, explanation.target.banks)

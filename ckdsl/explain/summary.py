@@ -26,6 +26,7 @@ def title(explanation: Explanation) -> str:
 def sections(explanation: Explanation) -> dict[str, list[str]]:
     used, fit, processor = explanation.build.resources, explanation.occupancy, explanation.processor
     registers = [f"{used.registers} a lane", *([f"{used.scalar_registers} scalar"] if used.scalar_registers else [])]
+    registers += ["before the producer gives up its share"] * (used.waves > explanation.function.waves)
     registers.append(f"{used.spilled_bytes} bytes a lane spilled" if used.spilled_bytes else "no spills")
     found = {
         "registers": [", ".join(registers)],
@@ -57,7 +58,7 @@ def _conversions(explanation: Explanation) -> list[str]:
         f"{explanation.where(use.buffer.span)}: {contents(use.buffer)} through shared memory"
         + (", on every trip" if use.in_loop else "")
         for use in explanation.buffers
-        if use.buffer.staging is None
+        if use.converts
     ]
     lines += [f"{len(explanation.permutes)} within lanes, which move no data"] if explanation.permutes else []
     return list(dict.fromkeys(lines)) or ["none"]

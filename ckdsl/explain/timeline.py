@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
@@ -13,6 +12,7 @@ from ckdsl.ir.nodes import Op
 from ckdsl.ir.views import buffer_of, views_of
 
 _LEFT, _WIDTH, _ROW, _GAP, _TOP = 150, 1000, 24, 7, 30
+_CURVES = 22  # room under the first row
 _WIDTH_FOR_EACH_BOX = 9
 
 
@@ -21,7 +21,7 @@ def name_of(op: Op) -> str:
     if "plan" in op.attrs:
         return "dot"
     names = [value.name for value in op.results if value.name]
-    names += [buffer_of(view).name for view in views_of(op)]
+    names += [buffer_of(view).name for view in views_of(op) if is_fetch(op) or "tensor" not in op.attrs]
     names += [op.attrs["tensor"].name] if "tensor" in op.attrs else []
     return names[0] if names else ""
 
@@ -30,8 +30,8 @@ def draw(parent: Element, events: list[Event]) -> None:
     boxes = _merged(events)
     roles = sorted({event.role for event in events})
     rows = [(unit, role) for unit in UNITS for role in {0, *roles} if any(_row(e) == (unit, role) for e in boxes)]
-    tops = {row: _TOP + number * (_ROW + _GAP) for number, row in enumerate(rows)}
-    last, bottom = max(max(event.arrives for event in events), 1), _TOP + len(rows) * (_ROW + _GAP)
+    tops = {row: _TOP + number * (_ROW + _GAP) + _CURVES * bool(number) for number, row in enumerate(rows)}
+    last, bottom = max(max(event.arrives for event in events), 1), _TOP + len(rows) * (_ROW + _GAP) + _CURVES
     width = max(_WIDTH, min(len(boxes) * _WIDTH_FOR_EACH_BOX // 2, 8 * _WIDTH))
     svg, scale = picture(parent, _LEFT + width + 30, bottom + 24, "timeline"), width / last
 
@@ -61,8 +61,7 @@ def draw(parent: Element, events: list[Event]) -> None:
         if user is not None:
             x0, y0 = _LEFT + (event.end or 0) * scale, tops[_row(event)] + _ROW
             x1, y1 = _LEFT + user.start * scale, tops[_row(user)]
-            bend = y0 + math.copysign(14, y1 - y0)
-            path = f"M{x0:.1f} {y0}C{x0:.1f} {bend} {x1:.1f} {y1 - 14} {x1:.1f} {y1}"
+            path = f"M{x0:.1f} {y0}C{x0:.1f} {y0 + _CURVES} {x1:.1f} {y1 - _CURVES} {x1:.1f} {y1}"
             add(svg, "path", d=path, kind=f"flow {colour(event.serves)}")
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ckdsl.explain.hardware import LATENCY_CYCLES
-from ckdsl.explain.work import Meter, Unit, is_fetch, unit_of
+from ckdsl.explain.work import Meter, Unit, is_fetch, is_innermost, unit_of
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
 from ckdsl.ir.opcodes import OPCODES, compute
-from ckdsl.ir.views import buffer_of, views_of
+from ckdsl.ir.views import buffer_of
 from ckdsl.schedule.dependences import FILLS
 
 FEWEST_TRIPS = 4
@@ -40,6 +41,7 @@ def trace(function: Function, meter: Meter) -> list[Event]:
     tracer.block(function.body)
     tracer.link_roles()
     events = _useful(tracer.events)
+    _follow_data(events)
     _time(events, meter)
     return events
 
@@ -52,9 +54,10 @@ class _Tracer:
         self.numbers: dict[Value, Any] = {}
         self.role, self.trip = 0, 0
         self.loop: Op | None = None
-        # Enough for a stage to be filled a second time.
-        self.trips = max([FEWEST_TRIPS, *(buffer.stages + 1 for buffer in function.buffers())])
+        # Enough for a stage to be filled a second time, even if the first trip was taken out of its loop.
+        self.trips = max([FEWEST_TRIPS, *(buffer.stages + 2 for buffer in function.buffers())])
         self.assumed = {op.operands[0] for op in function.body.walk() if op.code == "for"}
+        self.turns: Counter[tuple[int, Buffer]] = Counter()
         self.fills: dict[Stage, list[Event]] = defaultdict(list)
         self.readers: dict[Stage, list[Event]] = defaultdict(list)
         # Stages that pass between roles: the fills that nobody has waited for yet, and the releases.
@@ -71,6 +74,8 @@ class _Tracer:
                 side = self.meter.usual_side(op)
                 self.block(side)
                 self._tie(op.results, side.yields)
+            elif len(op.blocks) == 1:
+                self.block(op.blocks[0])
             elif op.blocks:
                 for self.role, inner in enumerate(op.blocks):
                     self.block(inner)
@@ -90,9 +95,9 @@ class _Tracer:
 
     def _loop(self, op: Op) -> None:
         body, outer = op.blocks[0], (self.loop, self.trip)
-        is_innermost = not any(inner.code == "for" for inner in body.walk())
-        carried = op.operands[1:]
-        for trip in range(min(int(self.numbers[op.operands[0]]), self.trips if is_innermost else 1)):
+        carried, start, trips = op.operands[1:], op.attrs.get("start", 0), self.numbers.get(op.operands[0])
+        most = self.trips if is_innermost(op) else start + 1
+        for trip in range(start, most if trips is None else min(int(trips), most)):
             self.loop, self.trip = op, trip
             self._tie(body.args[1:], carried)
             self.numbers[body.args[0]] = np.int32(trip)
@@ -100,18 +105,18 @@ class _Tracer:
             carried = body.yields
         self._tie(op.results, carried)
         self.loop, self.trip = outer
-        for value in {*op.results, *body.args} & self.assumed:
-            self.numbers[value] = np.int32(self.trips)
 
     def _step(self, op: Op) -> None:
-        sources = {event for value in op.operands for event in self.sources.get(value, ())}
         unit, known = unit_of(op), [self.numbers.get(value) for value in op.operands]
+        # A wait for a result names the operands too, but only to keep them alive.
+        taken = op.operands[:1] if unit == "sync" and op.results else op.operands
+        sources = {event for value in taken for event in self.sources.get(value, ())}
         if unit == "sync" and any(number is not None and number.dtype == bool and not number for number in known):
             return
         if unit is not None:
             event = Event(op, unit, self.role, self.loop, self.trip, sources)
             self.events.append(event)
-            for view in views_of(op):
+            for view in (value for value in taken if value.type.shared):
                 self._touch(event, (buffer_of(view), int(self.numbers.get(view.op.operands[0]) or 0)))
             sources = {event}
         for value in op.results:
@@ -120,6 +125,10 @@ class _Tracer:
     def _number(self, op: Op, value: Value, known: list[Any]) -> Any:
         if op.code == "const":
             return value.dtype.numpy.type(value.constant)
+        if op.code == "turn":
+            buffer = op.attrs["buffer"]
+            self.turns[self.role, buffer] += 1
+            return np.int32((self.turns[self.role, buffer] - 1) % buffer.stages)
         if value in self.assumed:
             return np.int32(self.trips)
         if value.shape or OPCODES[op.code].numpy is None or any(number is None for number in known):
@@ -143,41 +152,54 @@ class _Tracer:
                 self.fills[stage] = []
             self.fills[stage].append(event)
         else:
-            if event.unit == "sync" and self.handed[stage]:
+            if code == "wait" and self.handed[stage]:
                 self.fills[stage] = [self.handed[stage].popleft()]
             event.needs.update(self.fills[stage])
             self.readers[stage] += [] if event.unit == "sync" else [event]
 
 
 def _useful(events: list[Event]) -> list[Event]:
-    """Without the work for trips past the end. Work that runs ahead serves the trip of its users."""
+    """Without the work for trips past the end."""
     users: dict[Event, list[Event]] = defaultdict(list)
-    for event in events:
-        for needed in event.needs if event.unit != "sync" else ():
-            users[needed].append(event)
     ancestors: dict[Event, set[Op]] = {}
     for event in events:
         ancestors[event] = {op for needed in event.needs for op in (needed.op, *ancestors.get(needed, ()))}
+        for needed in event.needs if event.unit != "sync" or event.op.results else ():
+            users[needed].append(event)
     recurrent = {event.op for event in events if event.op in ancestors[event]}
     # What feeds no later copy of itself, and is used in some trip, is worth nothing in a trip where it is not.
     feeders = {event.op for event in events if is_fetch(event.op) or (users[event] and event.op not in recurrent)}
-    dropped = set()
+    dropped: set[Event] = set()
     for event in reversed(events):  # a producer's events come before all their users too
-        kept = [user for user in users[event] if user not in dropped]
-        if not kept and (users[event] or event.op in feeders):
+        if dropped.issuperset(users[event]) and (users[event] or event.op in feeders):
             dropped.add(event)
-        elif kept and (event.op in feeders or event.loop is None) and not _is_held(kept):
-            event.serves = kept[0].serves
-        elif event.loop is not None and not any(inner.code == "for" for inner in event.loop.blocks[0].walk()):
-            event.serves = event.trip
     for event in events:
         event.needs -= dropped
         event.reuses -= dropped
     return [event for event in events if event not in dropped]
 
 
-def _is_held(users: list[Event]) -> bool:
-    return len({user.serves for user in users}) > 1
+def _follow_data(events: list[Event]) -> None:
+    """A loop's nth load of a tile is for its nth trip, wherever it was moved to. Other work is for the latest trip
+    whose data it takes."""
+
+    def source(event: Event) -> Hashable:
+        return event.op.span, event.op.code
+
+    inside = [event for event in events if event.loop is not None and is_innermost(event.loop)]
+    homes = {source(event): event.loop and event.loop.span for event in inside}
+    in_one_trip = Counter(source(event) for event in {event.op: event for event in inside}.values())
+    loads: Counter[Hashable] = Counter()
+    followed: dict[Event, int] = {}
+    for event in (event for event in events if source(event) in homes):
+        key = source(event)
+        earlier = [followed[needed] for needed in event.needs & followed.keys() if homes[source(needed)] == homes[key]]
+        if event.unit == "global" and is_fetch(event.op):
+            earlier = [loads[key] // in_one_trip[key]]
+            loads[key] += 1
+        if earlier:
+            followed[event] = max(earlier)
+        event.serves = followed.get(event, event.trip)
 
 
 def _time(events: list[Event], meter: Meter) -> None:

@@ -42,11 +42,18 @@ def unit_of(op: Op) -> Unit | None:
         return "vector" if op.attrs["plan"].instruction.kind == "fma" else "matrix"
     if "tensor" in op.attrs:
         return "global" if tiles or views_of(op) else None
+    stays = OPCODES[op.code].effect == "writes"
+    if stays and op.results:  # it hands over what was in flight
+        return "sync" if tiles else None
     if views_of(op) and tiles:
         return "shared"
-    if OPCODES[op.code].effect == "writes":
+    if stays:
         return "sync"
     return "vector" if tiles else None
+
+
+def is_innermost(op: Op) -> bool:
+    return op.code == "for" and not any(inner.code == "for" for inner in op.blocks[0].walk())
 
 
 def is_fetch(op: Op) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 import threading
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,22 +44,30 @@ _INDENTATION = {
 }
 
 
-class _TooDeep(Exception):
-    """Holds the token at which brackets or blocks pass the limit."""
+class _Refused(Exception):
+    """Holds a cause, and the token that it is about."""
 
 
 class _Indenter(PythonIndenter):
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
         for token in super().process(stream):
             if self.paren_level + len(self.indent_level) > limits.NESTING:
-                raise _TooDeep(token)
-            yield token
+                raise _Refused(_TOO_DEEP, token)
+            yield token if token.type != "NAME" or token.isascii() else _normalized(token)
 
     def handle_NL(self, token: Token) -> Iterator[Token]:
         try:
             yield from super().handle_NL(token)
         except DedentError:
             yield Token.new_borrow_pos("MISALIGNED", "", token)  # no rule takes it, so the parser reports its place
+
+
+def _normalized(name: Token) -> Token:
+    """As Python has it, so that a call's keywords match."""
+    if not name.isidentifier():
+        stray = next((character for character in name if not f"_{character}".isidentifier()), name[0])
+        raise _Refused(habits.about_character(stray), name)
+    return name.update(value=unicodedata.normalize("NFKC", name))
 
 
 @functools.cache
@@ -84,8 +93,8 @@ def parse(text: str, path: str) -> list[syntax.Node]:
         span = source.span(error.line, error.column, 1)
         advice = habits.about_line(span.text) if error.char == "`" or span.text.lstrip().startswith("/") else None
         raise CompileError(advice or habits.about_character(error.char), span) from None
-    except _TooDeep as error:
-        raise CompileError(_TOO_DEEP, source.of(error.args[0])) from None
+    except _Refused as error:
+        raise CompileError(error.args[0], source.of(error.args[1])) from None
     except UnexpectedToken as error:
         raise _explain(error, source) from None
     _check_nesting(tree, source)

@@ -1,3 +1,4 @@
+import os
 import shlex
 from pathlib import Path
 
@@ -101,6 +102,8 @@ def test_check_reports_every_file(ckdsl):
     ("line", "message"),
     [
         ("compile bad.ckd --arch gfx942", "bad.ckd:6:28: 'scal' is not defined; did you mean 'scale'?"),
+        ("run k.ckd --arch cpu --output k.ckd", "k.ckd is a source file"),
+        ("check /dev/null", "defines nothing"),
         ("compile absent.ckd", "cannot read absent.ckd"),
         ("compile k.ckd --arch gfx9", "there is no arch 'gfx9'"),
         ("compile k.ckd --arch cpu --emit asm", "the interpreter has no asm"),
@@ -124,6 +127,26 @@ def test_a_mistake_is_one_message(ckdsl, line, message):
     result = ckdsl(line)
     assert result.exit_code == 1
     assert result.stderr.count("error: ") == 1 and message in result.stderr
+
+
+def test_any_path_and_any_names(ckdsl, monkeypatch):
+    folder = Path(os.fsdecode(b"a b;$(touch x) `y` *?'\"\n#error \xff\\"))
+    folder.mkdir()
+    (folder / "é.ckd").write_text("fn template(行): return 行 + 1")
+    path = folder / (folder.name + ".ckd")
+    path.write_text(
+        "from é import template\nkernel 核(变量: f32[N], 常量: f32[N]) -> (int: f32[N]):\n"
+        "    int[0:160] = template(变量[0:160]) - 常量[0:160]  # ??/"
+    )
+    monkeypatch.setenv("CKDSL_CACHE", str(folder))
+    for words in (["check"], ["run", "--arch", "gfx942", "--check"], ["explain", "--arch", "sm_90", "-o", "page.html"]):
+        result = CliRunner().invoke(main, [*words, str(path)])
+        assert result.exit_code == 0, result.output
+    assert not Path("x").exists() and len(cache.entries()) == 2
+
+
+def test_a_misspelt_command(ckdsl):
+    assert "did you mean 'check'?" in ckdsl("chek k.ckd").stderr
 
 
 def test_a_bug_says_that_it_is_one(ckdsl, monkeypatch):

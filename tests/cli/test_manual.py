@@ -8,6 +8,7 @@ import numpy as np
 from click.testing import CliRunner
 
 import ckdsl
+from ckdsl import interpreter
 from ckdsl.cli import main
 from ckdsl.frontend.builtins import BUILTINS
 
@@ -41,6 +42,15 @@ def test_every_builtin_is_documented():
     assert set(BUILTINS) <= set(re.findall(r"\w+", code))
 
 
+def test_the_example_pass():
+    variables = {}
+    exec(*examples("architecture.md", "python"), variables)
+    function = ckdsl.loads("kernel k(x: f32[4]) -> (y: f32[4]): y[:] = x / 2")["k"].specialize(arch="cpu").function
+    halved, y = variables["halve"](function, None), np.zeros(4, np.float32)
+    interpreter.run(halved, {"x": np.arange(4, dtype=np.float32), "y": y})
+    assert y.tolist() == [0, 0.5, 1, 1.5] and "div" not in [op.code for op in halved.body.walk()]
+
+
 def test_python():
     exec("\n".join(examples("python.md", "python")), {})
 
@@ -51,3 +61,4 @@ def test_command_line(tmp_path, monkeypatch):
     Path("softmax.ckd").write_text(examples("language.md", "ckd")[0])
     for line in "".join(examples("cli.md", "sh")).splitlines():
         succeeds(line)
+    exec("\n".join(examples("cli.md", "python")), {})

@@ -89,7 +89,7 @@ def test_the_pipeline_is_read_from_the_schedule(arch, ahead, reuse):
     explained = Explanation(ckdsl.loads(PRODUCT)["product"].specialize(arch=arch))
     events = trace(explained.function, explained.meter)
     copies = [event for event in events if event.op.code == "copy"]
-    assert [event.serves for event in copies] == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert [event.serves for event in copies] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
     assert all(event.end >= needed.arrives for event in events for needed in event.needs)
     first_dot = next(event for event in events if event.unit == "matrix")
     assert copies[3].start < first_dot.start
@@ -99,6 +99,15 @@ def test_the_pipeline_is_read_from_the_schedule(arch, ahead, reuse):
         (reuse, True),
     }
     assert any(edge.before.label == edge.after.label == "dot" and edge.distance == 1 for edge in edges)
+
+
+def test_dots_that_overlap_are_coloured_by_their_data():
+    explained = attention("sm_90")
+    events = trace(explained.function, explained.meter)
+    dots = [event for event in events if event.unit == "matrix"]
+    assert [(dot.op.span.line, dot.serves) for dot in dots[:5]] == [(27, 0), (27, 1), (32, 0), (27, 2), (32, 1)]
+    assert any(event.unit == "vector" and dots[2].start <= event.start < dots[2].end for event in events)
+    assert "shared" not in {event.unit for event in events}
 
 
 def test_what_limits_a_kernel():

@@ -48,6 +48,12 @@ def test_words_of_schedules_are_free_elsewhere(word):
     assert ckdsl.loads(text)["k"](arch="cpu") == 3
 
 
+def test_names_in_any_script_match_pythons_keywords():
+    micro, decomposed = "\N{MICRO SIGN}", "e\N{COMBINING ACUTE ACCENT}"
+    text = f"kernel k({micro}: f32, {decomposed}: f32, लंबाई: f32) -> (y: f32[]):\n    y[] = {micro} + é * लंबाई"
+    assert eval(f"k({micro}=1, é=2, लंबाई=3, arch='cpu')", {"k": ckdsl.loads(text)["k"]}) == 7
+
+
 @pytest.mark.parametrize(("encoding", "line"), [("latin-1", 9), ("utf-16", 1)])
 def test_other_encodings_are_refused(tmp_path, encoding, line):
     (tmp_path / "a.ckd").write_bytes((TEXT + "# größe").encode(encoding))

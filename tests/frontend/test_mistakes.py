@@ -132,6 +132,7 @@ BODIES += [
     ("n++", "write '+= 1'"),
     ("z = 1.0f", "takes no suffix"),
     ("z = 1 \N{MINUS SIGN} 2", "U+2212 (minus sign)"),
+    ("z = t\N{SUPERSCRIPT TWO}", "U+00B2 (superscript two)"),
     ("if n = 1: #!\n    pass", "a comparison is written '=='"),
     ("if n > 1:\n    pass\nelse if n > 0: #!\n    pass", "write 'elif'"),
     ("if n > 1:\n    pass\nelif n >: #!\n    pass", "expected an expression, not ':'"),
