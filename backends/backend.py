@@ -10,6 +10,8 @@ from ckdsl.ir.variants import Variant
 from ckdsl.runtime.plan import LaunchPlan, Resources
 from ckdsl.targets import Target
 
+BUILD_SECONDS = 300.0  # after which a vendor's compiler is stopped
+
 
 @dataclass(frozen=True)
 class Backend:

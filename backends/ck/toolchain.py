@@ -19,6 +19,7 @@ from pathlib import Path
 
 import platformdirs
 
+from ckdsl.backends.backend import BUILD_SECONDS
 from ckdsl.backends.ck import hipcc
 from ckdsl.backends.ck.hipcc import Hipcc
 from ckdsl.backends.ck.install import CK, HIP, Part, install
@@ -27,7 +28,6 @@ from ckdsl.errors import ToolchainError
 
 log = logging.getLogger(__name__)
 
-TIME_LIMIT_SECONDS = 300.0
 # A source that begins with these lines, after any // comments, is built with a precompiled header.
 PRELUDE = "#include <ck_tile/core.hpp>\n#include <ck_tile/ops/gemm/warp/warp_gemm_dispatcher.hpp>\n"
 # Templates that most kernels need, instantiated once in that header. Each takes up to half a second.
@@ -99,9 +99,7 @@ class Toolchain:
         path = Path(source).absolute()
         return shlex.join(self._words(arch, flags, path, path.with_suffix(".co")))
 
-    def compile(
-        self, source: str, arch: str, *, flags: Sequence[str] = (), time_limit: float = TIME_LIMIT_SECONDS
-    ) -> bytes:
+    def compile(self, source: str, arch: str, *, flags: Sequence[str] = (), time_limit: float = BUILD_SECONDS) -> bytes:
         """Builds `source` into an unbundled code object. Paths in `flags` must be absolute."""
         try:
             header = self._precompiled_prelude(arch, flags, time_limit) if _OPENING.match(source) else None
@@ -182,7 +180,7 @@ class Toolchain:
 
     def _own_fault(self, arch: str) -> str | None:
         try:
-            self._build(_EMPTY_KERNEL, arch, (), TIME_LIMIT_SECONDS)
+            self._build(_EMPTY_KERNEL, arch, (), BUILD_SECONDS)
         except _Rejected as rejection:
             lines = str(rejection).strip().splitlines() or ["hipcc failed, and said nothing"]
             return next((line for line in lines if "error" in line), lines[0])
