@@ -62,13 +62,6 @@ def test_a_winner_that_no_longer_builds_is_passed_over(caplog):
     assert caplog.text.count("runs untuned") == 2 and "no setting 'retired'" in caplog.text
 
 
-def test_a_warm_call_does_not_look_at_the_file(monkeypatch):
-    double, a = ckdsl.loads(SOURCE)["double"], np.ones((16, 16), "f2")
-    for _ in range(2):
-        assert not double(X, arch="cpu").any() and (ckdsl.gemm(a, a, arch="cpu") == 16).all()
-        monkeypatch.setattr(winners, "current", None)
-
-
 def test_format_1_as_it_was_first_written(tuning_file):
     """Users keep these files, so neither the keys nor the fields may change without a new format."""
     entry = {"call": "double(x: f32[1000])", "arch": "sm_90", "device": "a GPU", "is_timed": True, "gain": 1.5}

@@ -1,0 +1,76 @@
+"""Tuning and its winners, on a stand-in for a GPU."""
+
+import numpy as np
+import pytest
+
+import ckdsl
+from ckdsl.library.sources import library_file
+from ckdsl.runtime import staging, warm, winners
+from ckdsl.runtime.arrays import Array, c_strides, describe
+from ckdsl.tuning.subjects import subject_of
+from support import F16, assert_close, normal, wide
+
+from .stand_in import Listener, StandIn
+
+
+@pytest.fixture(autouse=True)
+def fresh(tmp_path, monkeypatch):
+    """The library's kernels keep the device that they ran on."""
+    monkeypatch.setenv("CKDSL_TUNING", str(tmp_path / "tuning.json"))
+    library_file.cache_clear()
+    ckdsl.gemm.forget_calls()
+    yield
+    library_file.cache_clear()
+    ckdsl.gemm.forget_calls()
+
+
+def test_warm_calls_follow_a_winner_across_its_shapes_and_never_read_the_file(machine, monkeypatch):
+    gpu = machine("sm_90", Listener)
+
+    def operands(rows):
+        shapes = [(rows, 64), (64, 64)]
+        return [
+            Array(F16, shape, c_strides(shape), place << 36, 0, True, None) for place, shape in enumerate(shapes, 1)
+        ]
+
+    def binary(rows):
+        ckdsl.gemm(*operands(rows))
+        return gpu.calls[-1][0]
+
+    subject = subject_of(ckdsl.gemm, tuple(operands(100)), {})
+    (step,) = subject.plan().steps
+    schedules = {subject.step_key(step): f"{step.schedule}; BK = 32"}
+    winners.store(subject.key, winners.Winner(str(subject), "sm_90", gpu.name, True, 2.0, schedules, {}))
+    (tuned,) = {binary(rows) for rows in range(70, 80)}
+    with monkeypatch.context() as patch:
+        patch.setattr(winners, "current", None)
+        patch.setattr(warm._Example, "_record", None)
+        assert {binary(rows) for rows in range(65, 129)} == {tuned}
+    assert binary(129) != tuned
+
+
+class Clocked(StandIn):
+    """Its clock says that three ways of splitting are the fastest."""
+
+    def time(self, work, stream=0):
+        work()
+        parts = getattr(work, "arrays", {}).get("parts")
+        return 1e-3 * (1 + abs((max(parts.shape[0], 1) if parts else 1) - 3))
+
+
+def test_splits_are_searched_by_the_clock(machine, monkeypatch):
+    monkeypatch.setattr("ckdsl.tuning.stopwatch.FLUSH_BYTES", 4)
+    monkeypatch.setattr("ckdsl.tuning.stopwatch._host_seconds", lambda _: 0)
+    monkeypatch.setattr("ckdsl.tuning.rig.ROUNDS", 1)
+    gpu, (a, b), c = machine("gfx942", Clocked), normal(0, F16, (64, 512), (512, 16)), np.zeros((64, 16), F16)
+    left, right, out = (staging.upload(gpu, describe(x), 0) for x in (a, b, c))
+    found = ckdsl.tune(ckdsl.gemm, (left, right), {"out": out}, limit=3, reference="interpreter")
+    assert [x.schedule for x in found.candidates] == ["split_k=2", "split_k=3", "split_k=4"]
+    assert (found.winner.options, found.winner.gain, found.winner.is_timed) == ({"split_k": 3}, 3, True)
+    staging.download(gpu, out, describe(c), 0)
+    assert not c.any()
+
+    assert ckdsl.gemm.plan(left, right).plan.buffers["parts"].shape[0] == 3
+    ckdsl.gemm(left, right, out=out)
+    staging.download(gpu, out, describe(c), 0)
+    assert_close(c, wide(a) @ wide(b))
