@@ -70,7 +70,7 @@ def test_a_fresh_environment(origin, wheel, checkout, tmp_path):
             run("git", *words, cwd=checkout)
     run(sys.executable, "-m", "venv", tmp_path / "an environment")
     programs = tmp_path / "an environment/bin"
-    run(programs / "pip", "install", wheel if origin == "wheel" else f"ckdsl @ git+{checkout.as_uri()}")
+    run(programs / "pip", "install", wheel if origin == "wheel" else f"git+{checkout.as_uri()}")
     environment = os.environ | {"CKDSL_CACHE": str(tmp_path / "cache")}
     run(programs / "python", "-c", ATTEND, tmp_path, cwd=tmp_path, env=environment)
     example = shutil.copy(ROOT / "examples/attention.ckd", tmp_path)

@@ -54,7 +54,7 @@ def box(
 
 def line_key(span: Span | None) -> str | None:
     """What ties a shape or a line of C++ to its line of source."""
-    return span and f"{span.path}:{span.line}"
+    return f"{span.path}:{span.line}" if span else None
 
 
 def colour(number: int | None) -> str:

@@ -50,7 +50,7 @@ class _Refused(Exception):
 
 class _Indenter(PythonIndenter):
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        for token in super().process(stream):
+        for token in super().process(stream):  # type: ignore[no-untyped-call]
             if self.paren_level + len(self.indent_level) > limits.NESTING:
                 raise _Refused(_TOO_DEEP, token)
             yield token if token.type != "NAME" or token.isascii() else _normalized(token)

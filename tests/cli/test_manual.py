@@ -1,7 +1,10 @@
 """The examples in the reference pages run as printed."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +56,19 @@ def test_the_example_pass():
 
 def test_python():
     exec("\n".join(examples("python.md", "python")), {})
+
+
+def test_emulator(capsys):
+    exec(examples("emulator.md", "python")[0], {})
+    assert capsys.readouterr().out == "[0. 2. 4. 6.] 2048\n"
+
+
+def test_toolchain(tmp_path):
+    script = "\n".join(examples("toolchain.md", "python"))
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"CKDSL_CACHE": tmp_path}, capture_output=True
+    )
+    assert done.stdout == b"0\n"
 
 
 def test_command_line(tmp_path, monkeypatch):

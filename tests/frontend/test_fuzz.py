@@ -10,7 +10,7 @@ import time
 import pytest
 
 import ckdsl
-from ckdsl.frontend import load_text
+from ckdsl.frontend import load_text, parser
 from ckdsl.frontend.builtins import BUILTINS
 from ckdsl.frontend.lint import lint
 from ckdsl.frontend.objects import Builtin
@@ -101,6 +101,11 @@ def invention(choose):
     ]
     parts = (expression(choose, choose.randint(0, 2)) for _ in range(4))
     return f"{HEAD}    {choose.choice(forms).format(*parts, v=choose.choice('tmcn'))}\n"
+
+
+@pytest.fixture(autouse=True)
+def keep_no_trees(monkeypatch):
+    monkeypatch.setattr("ckdsl.frontend.module.parse", parser.parse)
 
 
 def is_accepted(text):
