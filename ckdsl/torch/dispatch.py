@@ -92,7 +92,7 @@ class Operator:
             elif value is not None or name in self._required:
                 raise ArgumentError(f"'{name}' must be a tensor, not {type(value).__name__}")
         if self._is_pure and not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-            return _Transformable.apply(self, options, *tensors)
+            return _TransformableOperator.apply(self, options, *tensors)
         return self.overload(*tensors, **options)
 
     def by_name(self, tensors: Sequence[Tensor | None], options: Mapping[str, Any]) -> Given:
@@ -111,7 +111,7 @@ class Operator:
         for x in tensors:
             # A tangent would be lost below autograd, where here it is refused.
             if x is not None and ((is_recording and x.requires_grad) or unpack_dual(x).tangent is not None):
-                return _Recorded.apply(self, options, *tensors)
+                return CkdslOperator.apply(self, options, *tensors)
         return self.below_autograd(tensors, options)
 
     def _map(self, info: Any, axes: Sequence[int | None], *tensors: Any, **options: Any) -> tuple[Any, int]:
@@ -127,11 +127,13 @@ class Operator:
         raise ArgumentError(f"torch.ops.{NAMESPACE}.{self.name} has no derivative")
 
 
-class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+class CkdslOperator(torch.autograd.Function):  # type: ignore[misc]
+    """An operator as a node of the autograd graph, which shows this name."""
+
     @staticmethod
     def forward(ctx: Any, operator: Operator, options: Mapping[str, Any], *tensors: Tensor | None) -> Any:
         results = tuple(operator.below_autograd(tensors, options))
-        _Transformable.setup_context(ctx, (operator, options, *tensors), results)
+        _TransformableOperator.setup_context(ctx, (operator, options, *tensors), results)
         return results
 
     @staticmethod
@@ -143,7 +145,7 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         return None, None, *(found[name] if needs[name] else None for name in needs)
 
 
-class _Transformable(_Recorded):
+class _TransformableOperator(CkdslOperator):
     """The form that `torch.func` needs. It costs more at each call, and cannot be used from within the dispatcher."""
 
     generate_vmap_rule = True

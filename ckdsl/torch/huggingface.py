@@ -31,7 +31,7 @@ def register_with_transformers(name: str = "ckdsl", *, arch: str | None = None) 
     return name
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _allows_other_masks(config_class: type) -> bool:
     """Models written for eager attention alone compute with their mask, so it must be additive, and never left out."""
     from transformers import PreTrainedModel
