@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import logging
@@ -18,12 +19,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ckdsl.backends.backend import BUILD_SECONDS
 from ckdsl.backends.reproducer import rejected
 from ckdsl.errors import CompilerBug, ToolchainError
 
 log = logging.getLogger(__name__)
 
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v")
+_Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _GET_EXTRA = "install ckdsl's `cuda` extra: run pip install '.[cuda]' in its checkout"
 
 
@@ -36,7 +39,7 @@ class Compiled:
     remarks: list[str]  # ptxas's C75xx messages: it serialised wgmma or ignored setmaxnreg, and still succeeded
 
 
-def compile_cuda(source: str, *, flags: Sequence[str] = ()) -> Compiled:
+def compile_cuda(source: str, *, flags: Sequence[str] = (), time_limit: float = BUILD_SECONDS) -> Compiled:
     """Builds `source` for sm_90a. With several kernels in it, each figure is the largest of theirs."""
 
     def bug(summary: str) -> CompilerBug:
@@ -47,9 +50,13 @@ def compile_cuda(source: str, *, flags: Sequence[str] = ()) -> Compiled:
     log.debug("nvrtc %s", " ".join(options))
     start = time.perf_counter()
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+    is_late = _Callback(lambda *_: time.perf_counter() - start > time_limit)  # NVRTC asks between its phases
     try:
+        _call("nvrtcSetFlowCallback", program, ctypes.cast(is_late, ctypes.c_void_p).value, 0)
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         messages = _fetch("nvrtcGetProgramLog", program).rstrip(b"\0").decode(errors="replace")
+        if status and time.perf_counter() - start > time_limit:
+            raise ToolchainError(f"NVRTC did not finish in {time_limit:g} s")
         if status.name == "NVRTC_ERROR_COMPILATION":
             raise bug("NVRTC rejected the code generated for sm_90")
         if status:

@@ -69,3 +69,8 @@ def test_without_nvdisasm_the_error_says_what_to_install(monkeypatch, tmp_path):
         patch.setenv("PATH", str(tmp_path))
         patch.setattr(sys, "path", [])
         disassemble(b"")
+
+
+def test_a_build_past_its_time_limit_is_stopped():
+    with pytest.raises(ToolchainError, match="did not finish in 0 s"):
+        compile_cuda('extern "C" __global__ void k(float* x) { *x = 1; }', time_limit=0)
