@@ -161,12 +161,14 @@ class _Tracer:
 def _useful(events: list[Event]) -> list[Event]:
     """Without the work for trips past the end."""
     users: dict[Event, list[Event]] = defaultdict(list)
-    ancestors: dict[Event, set[Op]] = {}
+    bits = {op: 1 << number for number, op in enumerate(dict.fromkeys(event.op for event in events))}
+    ancestors: dict[Event, int] = defaultdict(int)  # as bits, since sets would take quadratic memory
     for event in events:
-        ancestors[event] = {op for needed in event.needs for op in (needed.op, *ancestors.get(needed, ()))}
+        for needed in event.needs:
+            ancestors[event] |= bits[needed.op] | ancestors[needed]
         for needed in event.needs if event.unit != "sync" or event.op.results else ():
             users[needed].append(event)
-    recurrent = {event.op for event in events if event.op in ancestors[event]}
+    recurrent = {event.op for event in events if bits[event.op] & ancestors[event]}
     # What feeds no later copy of itself, and is used in some trip, is worth nothing in a trip where it is not.
     feeders = {event.op for event in events if is_fetch(event.op) or (users[event] and event.op not in recurrent)}
     dropped: set[Event] = set()

@@ -18,7 +18,12 @@ from ckdsl.ir.types import Shape, Type
 
 
 class CheckedBuilder(Builder):
-    _emitted = 0
+    _emitted = _steps = 0
+
+    def count_step(self, weight: int = 1) -> None:
+        self._steps += weight
+        if self._steps > limits.STEPS:
+            raise self.error(f"with its helpers inlined, this kernel has more than {limits.STEPS} expressions")
 
     def error(self, message: str) -> CompileError:
         return CompileError(message, self.span)

@@ -29,7 +29,6 @@ class Evaluator(ABC):
         self.views = Views(self.rules)
         self.error = self.builder.error
         self.scope = scope
-        self.steps = 0
         self.branch_depth = 0  # how many run-time conditions guard the current line
         self._for_host = False
 
@@ -37,14 +36,10 @@ class Evaluator(ABC):
     def inline(self, callee: Closure, arguments: list[Object], keywords: dict[str, Object]) -> Object:
         """Calls a helper."""
 
-    def count_step(self) -> None:
-        self.steps += 1
-        if self.steps > limits.STEPS:
-            raise self.error(f"with its helpers inlined, this kernel has more than {limits.STEPS} expressions")
-
     @contextmanager
     def guarded(self, block: Block) -> Iterator[None]:
         """Fills one side of a run-time condition."""
+        self.builder.count_step(self.branch_depth)  # all that is done inside takes longer, the deeper it lies
         self.branch_depth += 1
         try:
             with self.builder.inside(block):
@@ -56,7 +51,7 @@ class Evaluator(ABC):
 
     def evaluate(self, node: syntax.Node) -> Object:
         with self.builder.pointing_at(node.span):
-            self.count_step()
+            self.builder.count_step()
             return self._evaluate(node)
 
     def bound(self, node: syntax.Node) -> Object:

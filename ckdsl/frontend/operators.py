@@ -55,6 +55,7 @@ _ON_BOOLS = {"maximum": "or", "minimum": "and", "mul": "and"}
 
 def binary(rules: Rules, symbol: str, left: Object, right: Object) -> Operand:
     user = f"'{symbol}'"
+    rules.builder.count_step()  # comparing with a tuple comes here for each of its items
     a, b = rules.operand(left, user), rules.operand(right, user)
     if symbol == "@":
         return dot(rules, a, b)

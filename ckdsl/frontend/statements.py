@@ -55,7 +55,7 @@ class Executor(Evaluator):
         while pending:
             statement = pending.popleft()
             with self.builder.pointing_at(statement.span):
-                self.count_step()
+                self.builder.count_step()
                 if (returned := self._execute(statement, pending)) is not None:
                     return returned
         return None

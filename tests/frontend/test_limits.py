@@ -56,6 +56,10 @@ LIMITS = {
     "more than 20000 operations": "fn d0(x): return sin(x) * x\n"
     + numbered("fn d{n}(x): return differentiate(d{before}, x)[1] * x\n", 14)
     + f"{HEAD}    d13(t)",
+    "100000 expressions": HEAD + f"    a = {'1, ' * 1000}\n" + "    z = 2 in a\n" * 1000,
+    "has more than 100000": "fn f(a, n):\n"
+    + "    if n > 1:\n        if n > 2:\n            return a\n" * 40
+    + f"    return a\n{HEAD}    f(t, n)",
     "imports nest more than 32 deep": "from link1 import f",
     "these imports form a cycle": "from ring import f",
 }
