@@ -50,6 +50,7 @@ def command(
         compile_configs(Path(file), options.split_list(archs), emit, output, lambda each: _make(each, emit)[0])
         return
     module = options.open_module(file)
+    options.spare_sources(module, [output] if output else [])
     names = options.select_kernels(module, kernel, schedule)
     constants = options.parse_constants(defines, module)
     known = [constant for name in names for constant in options.constant_names(module, name)]

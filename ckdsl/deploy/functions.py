@@ -96,7 +96,7 @@ class Functions:
                 namesakes[index] = kernel
                 theirs = {name: str(value) for name, value in other.constants.items()}
                 is_equivalent = kernel.arch == arch and kernel.meaning(theirs) == kernel.meaning(constants)
-                if is_equivalent and kernel.takes(step.arguments, arrays):
+                if is_equivalent and _ranks(other) == _ranks(step) and kernel.takes(step.arguments, arrays):
                     found[index] = min((other.schedule != step.schedule, theirs != constants), found.get(index, (2, 2)))
         if not found:
             error = missing(f"'{step.kernel}' kernel for {arch} that this call can use", [*namesakes.values()])
@@ -118,6 +118,10 @@ def _other_ways(function: Planned[...], arguments: Sequence[object], options: di
                 yield untuned(function)(*arguments, **options | chosen)
             except (ArgumentError, TypeError):  # the function has no such option, or this call cannot take it
                 continue
+
+
+def _ranks(step: Step) -> dict[str, int | None]:
+    return {name: len(x.shape) if isinstance(x, View) else None for name, x in step.arguments.items()}
 
 
 def _constants(step: Step) -> dict[str, str]:

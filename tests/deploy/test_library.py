@@ -199,3 +199,14 @@ def test_the_manual(tmp_path, monkeypatch):
     examples = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/deploying.md").read_text())
     exec("\n".join(examples), {})
     assert len(examples) == 2 and ckdsl.Library.open("tiny.ckdlib").metadata == {"model": "tiny"}
+
+
+def test_a_library_of_version_1_still_runs():
+    """Users keep such files, so this one is never made again."""
+    library = ckdsl.Library.open(ROOT / "tests/deploy/version_1.ckdlib")
+    for x in (X[0], X[:, 1]):
+        assert_close(library["double"](x, device="emulator"), wide(x) * 2)
+    with pytest.raises(ckdsl.ArgumentError, match="N != 13"):
+        library["double"](X[0, :13], device="emulator")
+    a, b = normal(0, F16, (8, 64), (64, 8))
+    assert_close(library.function(ckdsl.gemm)(a, b, split_k=2, device="emulator"), wide(a) @ wide(b))
