@@ -18,10 +18,12 @@ from ckdsl.passes.dots import plan_dots, widen_dots
 from ckdsl.passes.exponentials import fuse_exponentials
 from ckdsl.passes.masks import guard_masks, sink_into_branches
 from ckdsl.passes.order import order_cells
+from ckdsl.passes.orientations import load_each_way
 from ckdsl.passes.placements import attach_placements
 from ckdsl.passes.prints import drop_prints
 from ckdsl.passes.simplify import simplify
 from ckdsl.passes.sums import defer_sums
+from ckdsl.passes.updates import skip_idle_updates
 from ckdsl.schedule.ahead import compute_ahead
 from ckdsl.schedule.chains import chain_dots
 from ckdsl.schedule.depths import deepen_buffers
@@ -56,11 +58,13 @@ PREPARE: tuple[Pass, ...] = (
     plan_dots,  # the waves are counted, and each dot has a plan and a k that it divides
 )
 SCHEDULE: tuple[Pass, ...] = (
+    load_each_way,  # where reads cannot turn a tile, each contraction of it has its own copy
     choose_staging,  # it is settled which tiles go through shared memory, and how
     split_dots,  # sliced tiles are separate loads, and a dot's fragments fit in registers
     assign_layouts,  # every tile has a layout, and shared memory is explicit
     sink_into_branches,  # work that one side of a branch needs is done there
     defer_sums,  # lanes add up their shares of a running sum after its loop
+    skip_idle_updates,  # on AMD, a wave skips the updates that change nothing in its lanes
     land_late,  # every copy has a wait, and writes stand where their tiles are needed
     lay_out_buffers,  # every buffer has its layout
     choose_producer,  # the copies that a producer wave will make are marked

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32
+from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, round_up
 from ckdsl.layout.matrix import Instruction, fma, mfma, wgmma, wmma_gfx11, wmma_gfx12
 
 KIB = 1024
+SIMDS = 4  # that share one AMD processor's LDS
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,19 @@ class Target:
     transposing_reads: bool = False  # of 16-bit elements, from shared memory to registers
     # The order in which the banks serve fours of lanes that read 16 bytes each.
     wide_read_order: tuple[int, ...] = tuple(range(8))
+    packed_f32: bool = False  # one instruction adds or multiplies two
     vector_atomics: bool = False  # of f32
     shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better turned in shared memory first
     orders_cells: bool = False  # whether its longest cells start first unasked; only where that was timed
     max_waves: int = 16
     # Waves that should share one processor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
+
+    def resident(self, registers: int, shared_bytes: int, waves: int) -> int:
+        """On AMD, how many workgroups of so many waves one processor holds. RDNA's has twice a workgroup's LDS."""
+        file, granule, most, lds = (512, 8, 8, 1) if self.lanes == 64 else (1536, 24, 16, 2)
+        by_registers = min(most, file // round_up(max(registers, 1), granule)) * SIMDS // waves
+        return min(by_registers, lds * self.shared_bytes // max(shared_bytes, 1))
 
 
 _HALVES = (F16, BF16)
@@ -41,7 +49,9 @@ _RDNA4 = (*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32))
 # An fp8 product needs registers beside its sum's, so it is no wider than 128.
 _HOPPER = (*(wgmma(t, n) for t in (*_HALVES, E4M3, E5M2) for n in range(16, 128 * t.size + 1, 16)), fma(32))
 
-_GFX90A = Target("gfx90a", "amd", 64, 64 * KIB, 32, _CDNA2, 4, wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6))
+_GFX90A = Target(
+    "gfx90a", "amd", 64, 64 * KIB, 32, _CDNA2, 4, packed_f32=True, wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6)
+)
 _GFX1100 = Target("gfx1100", "amd", 32, 64 * KIB, 32, _RDNA3, max_waves=32)
 
 TARGETS = {

@@ -15,3 +15,7 @@ def private_cache(tmp_path_factory):
             patch.setenv("CKDSL_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"))
         patch.setenv("CKDSL_TUNING", str(base / "tuning.json"))
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--refresh-counts", action="store_true", help="store the AMD kernels' counts as they now are")

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from ckdsl.backends.backend import Backend
 from ckdsl.backends.ck.toolchain import find_toolchain
-from ckdsl.backends.emulator.code_object import CodeObject
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
 from ckdsl.runtime.plan import LaunchPlan, Resources
 from ckdsl.targets import Target
 
-# With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
-FLAGS = {"gfx1100": ("-Xclang", "-target-feature", "-Xclang", "-real-true16")}
+
+def flags(arch: str) -> tuple[str, ...]:
+    """The emitter makes its own pairs. LLVM's reach across branches, and then copy whole tiles on the usual path.
+
+    With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
+    """
+    return ("-fno-slp-vectorize", *("-Xclang", "-target-feature", "-Xclang", "-real-true16") * (arch == "gfx1100"))
 
 
 def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchPlan]:
@@ -21,10 +25,18 @@ def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, La
 
 
 def _compile(source: str, plan: LaunchPlan, target: Target) -> tuple[bytes, Resources]:
-    binary = find_toolchain().compile(source, target.name, flags=FLAGS.get(target.name, ()))
+    from ckdsl.backends.emulator.code_object import CodeObject
+
+    binary = find_toolchain().compile(source, target.name, flags=flags(target.name))
     kernel = CodeObject(binary).kernels[plan.symbol]
     waves = plan.threads // target.lanes
     return binary, Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, plan.dynamic_shared_bytes, waves)
 
 
-BACKEND = Backend(_emit, _compile, lambda binary: CodeObject(binary).disassembly(), lambda: find_toolchain().identity)
+def _disassemble(binary: bytes) -> str:
+    from ckdsl.backends.emulator.code_object import CodeObject
+
+    return CodeObject(binary).disassembly()
+
+
+BACKEND = Backend(_emit, _compile, _disassemble, lambda: find_toolchain().identity)

@@ -8,21 +8,21 @@ from ckdsl.layout.registers import Digit, Layout
 
 
 def one_vector(layout: Layout, width: int) -> Layout:
-    """What all lanes hold in their first vector along axis 1.
+    """What the lanes of one wave hold in their first vector along axis 1.
 
     A window costs the C++ compiler a template for each vector that it moves, so ours move one, and are then moved on.
-    CK's distributions have no gaps: register digits that lie below a lane's or a wave's become wave digits, too
-    high to be anything but zero.
+    The wave's place goes into the window's origin: CK would read the wave's number again on every trip of a loop.
+    CK's distributions have no gaps: other digits that lie below a lane's become lane digits, too high to be anything
+    but zero.
     """
     rest = [Digit(d.size // width, 1, width) if (d.dim, d.stride) == (1, 1) else d for d in layout.registers]
-    threads = layout.waves + layout.lanes
-    gaps = [d for d in rest if any(other.dim == d.dim and other.stride > d.stride for other in threads)]
-    return Layout(2, (*layout.waves, *gaps), layout.lanes, (Digit(width, 1, 1),))
+    gaps = [d for d in (*layout.waves, *rest) if any(x.dim == d.dim and x.stride > d.stride for x in layout.lanes)]
+    return Layout(2, (), (*layout.lanes, *gaps), (Digit(width, 1, 1),))
 
 
 def distribution(layout: Layout) -> str:
     """CK lists each axis's digits from the most significant down, and numbers the axes from 1: 0 is for replicas."""
-    parts = (layout.waves, layout.lanes, layout.registers)
+    parts = (layout.lanes, layout.registers)
     sizes: list[list[int]] = [[] for _ in range(layout.rank + 1)]
     places: dict[tuple[int, int], tuple[int, int]] = {}
 
@@ -37,7 +37,7 @@ def distribution(layout: Layout) -> str:
     for part, digits in enumerate(parts):
         # No list may be empty, so a digit of size 1 stands in.
         own = [places[part, position] for position in reversed(range(len(digits)))] or [
-            add(layout.rank * (part == 2), 1)
+            add(layout.rank * (part == 1), 1)
         ]
         mappings += [_sequence(axis for axis, _ in own), _sequence(position for _, position in own)]
     axes = ", ".join(_sequence(axis or [1]) for axis in sizes[1:])

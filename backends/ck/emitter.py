@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import partial
 
-from ckdsl.backends.ck.backend import FLAGS
+from ckdsl.backends.ck.backend import flags
 from ckdsl.backends.ck.distribution import distribution, one_vector
+from ckdsl.backends.ck.pairs import Pairs, each_pair, is_long, pair_of
 from ckdsl.backends.ck.toolchain import PRELUDE
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import c_type, register_coordinate, total
+from ckdsl.backends.cxx.expressions import (
+    c_type,
+    coordinate,
+    first_replica,
+    literal,
+    projected_register,
+    register_coordinate,
+    thread_coordinate,
+    total,
+)
 from ckdsl.backends.cxx.memory import conjunction, proven_inside, tile_of
 from ckdsl.backends.cxx.text import bare
+from ckdsl.backends.cxx.values import wish_for
 from ckdsl.ir.access import Index, accessed, indices_of
-from ckdsl.ir.nodes import Function, Op
-from ckdsl.ir.types import BF16, DTYPES, F16, F32, I32, Shape
+from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.types import BF16, BOOL, DTYPES, F16, F32, I32, Shape, cdiv
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.pressure import peak_registers
 from ckdsl.layout.registers import Layout
 from ckdsl.passes.simplify import is_zero
 from ckdsl.schedule.packing import shared_bytes
-from ckdsl.targets import Target
+from ckdsl.targets import SIMDS, Target
 
 # With two waves on a SIMD, each has 256 registers, of which addresses and temporaries take some.
-SHARED_SIMD_REGISTERS = 216
+SHARED_SIMD_REGISTERS = 228
+CROWDED = 200
+FEWEST_FOR_EACH_SHIFT = 4
 _WINDOW_TYPES = {F32, F16, BF16, I32, *(t for t in DTYPES.values() if t.size == 1 and t.kind != "bool")}
 _OPERANDS = {
     "e4m3": "ck_tile::fp8_t",
@@ -50,13 +66,22 @@ class CkEmitter(Emitter):
     def __init__(self, function: Function, target: Target, variant: Variant) -> None:
         super().__init__(function, target, variant, prelude.load("ckdsl.backends.ck", "prelude.hpp"))
         self.layouts: dict[Layout, str] = {}
+        self.registers = peak_registers(function)
+        self.shadowed: tuple[int, str] | None = None  # for each of so many registers, work for the next dot to hide
+        self.transposes = any(op.attrs.get("transposing") for op in function.body.walk())
+        self.pairs = Pairs(self.values) if target.packed_f32 else None
 
     def header(self) -> str:
-        flags = FLAGS.get(self.target.name)
-        return (f"// Build it with {' '.join(flags)}\n" if flags else "") + PRELUDE
+        return f"// Build it with {' '.join(flags(self.target.name))}\n{PRELUDE}"
 
     def launch_bounds(self) -> str:
-        return f"{self.threads}, {2 if peak_registers(self.function) <= SHARED_SIMD_REGISTERS else 1}"
+        """With a limit on its waves, LLVM stops saving registers for more of them than the LDS has room for."""
+        fewest = 2 if self.registers <= SHARED_SIMD_REGISTERS else 1
+        most = max(
+            2,
+            cdiv(self.target.resident(0, self.dynamic_shared_bytes, self.function.waves) * self.function.waves, SIMDS),
+        )
+        return f"{self.threads}) __attribute__((amdgpu_waves_per_eu({fewest}, {most}))"
 
     def begin(self) -> None:
         # Were its size known, LLVM might see that one wave fills a SIMD, and move the accumulators to AGPRs and back.
@@ -71,6 +96,133 @@ class CkEmitter(Emitter):
             self.layouts[layout] = name = f"Layout{len(self.layouts)}"
             self.declarations.append(f"// {layout}\nusing {name} = {distribution(layout)};")
         return self.layouts[layout]
+
+    # Arithmetic.
+
+    def op_elementwise(self, op: Op) -> None:
+        first, result = op.operands[0], op.result
+        if op.attrs.get("skips_ones"):
+            self._rescale(op)
+        elif self.pairs and self.pairs.takes(op):
+            self.out.line(
+                each_pair(result, f"set_pair(&{self.values.declare(result)}[r], {bare(self.pairs.expression(op))});")
+            )
+        elif op.code == "cast" and result.dtype in (F16, BF16) and is_long(result):
+            call = f"pair_to_{result.dtype}" + "<false>" * self._only_multiplied(result)
+            self.out.line(
+                each_pair(result, f"{call}(&{self.values.declare(result)}[r], {pair_of(self.values, first)});")
+            )
+        else:
+            super().op_elementwise(op)
+
+    def _only_multiplied(self, tile: Value) -> bool:
+        return all(
+            op.code == "dot"
+            or (op.code in ("permute", "broadcast", "join_halves") and self._only_multiplied(op.result))
+            for op in self.values.users[tile]
+        )
+
+    def op_any_lane(self, op: Op) -> None:
+        truths = self.values.array(op.operands[0])
+        self.values.declare(op.result, lambda _: f"any_lane(any_of({truths}))")
+
+    def _rescale(self, op: Op) -> None:
+        (tile, factors), values = op.operands, self.values
+        rows = factors.op.operands[0]
+        flags = replace(rows, type=replace(rows.type, dtype=BOOL))
+        changes = values.scratch(flags, "changes", lambda r: f"{self.element(rows, r)} != 1.0f")
+        name = values.accumulator(op.result, tile)
+        with self.out.braces(f"if (any_lane(any_of({changes})))"):
+            if self.pairs and is_long(tile):
+                product = f"times_pair(Pair{{{name}[r], {name}[r + 1]}}, {self.pairs.element(factors)})"
+                self.out.line(each_pair(tile, f"set_pair(&{name}[r], {product});"))
+            else:
+                values.assign(name, tile, lambda r: f"times({name}[{r}], {bare(self.element(factors, r))})")
+
+    def op_scaled_exp(self, op: Op) -> None:
+        """With few elements to each shift, the test for large shifts costs more than the multiply-add saves."""
+        tile, factor, shift = op.operands
+        rows = shift.op.operands[0] if shift.op.code == "broadcast" else shift
+        if not rows.shape or tile.spread.size >= FEWEST_FOR_EACH_SHIFT * rows.spread.size:
+            return super().op_scaled_exp(op)
+        name, k = self.values.declare(op.result), bare(self.element(factor))
+        to_base_2 = literal(math.log2(op.attrs["base"]), F32)
+        if self.pairs and is_long(tile):
+            exponents = (
+                f"(times_pair({pair_of(self.values, tile)}, Pair({k})) - {pair_of(self.values, shift)}) * {to_base_2}"
+            )
+            self.out.line(each_pair(tile, f"set_pair(&{name}[r], {exponents});"))
+        else:
+            self.values.assign(
+                name, tile, lambda r: f"(times({self.element(tile, r)}, {k}) - {self.element(shift, r)}) * {to_base_2}"
+            )
+        return self.values.assign(name, tile, lambda r: f"power_of_2({name}[{r}])")
+
+    def exponentiate(self, tile: Value, row: str, slope: str, start: str) -> None:
+        name, size = self.values.variables[tile], tile.spread.size
+        if "interleaved" in tile.op.attrs:
+            # The multiply-adds come first, so that the dot can write over the tile that they read.
+            self.out.line(f"FOR(r, {size}) keep_here({name}[r] = fmaf({name}[r], {slope}[{row}], {start}[{row}]));")
+            self.shadowed = size, f"keep_here({name}[r] = power_of_2({name}[r]));"
+        elif self.pairs and is_long(tile):
+            next_row = bare(re.sub(r"\br\b", "(r + 1)", row))
+            factors = ", ".join(f"Pair{{{array}[{row}], {array}[{next_row}]}}" for array in (slope, start))
+            self.out.line(each_pair(tile, f"set_pair(&{name}[r], fma_pair({pair_of(self.values, tile)}, {factors}));"))
+            self.values.assign(name, tile, lambda r: f"power_of_2({name}[{r}])")
+        else:
+            super().exponentiate(tile, row, slope, start)
+
+    def op_reduce(self, op: Op) -> None:
+        source, result, axis, combine = op.operands[0], op.result, op.attrs["axis"], op.attrs["combine"]
+        if result.dtype is not F32 or not result.shape:
+            return super().op_reduce(op)
+        layout, values = source.spread, self.values
+        row = bare(projected_register(layout, set(range(layout.rank)) - {axis}, "r"))
+        if combine != "add":
+            name = values.variables[result] = values.scratch(result, wish_for(result), lambda _: "neutral()")
+            own, call = f"{name}[{row}]", "fmaxf" if combine == "maximum" else "fminf"
+            self.out.line(f"FOR(r, {layout.size}) {own} = {call}({own}, {bare(self.element(source, 'r'))});")
+        elif (
+            is_long(source)
+            and "interleaved" not in source.op.attrs
+            and layout.registers[0].dim == axis
+            and layout.registers[0].size % 2 == 0
+        ):
+            halves, rows = self.names.fresh("halves"), result.spread.size
+            self.out.line(f"Pair {halves}[{rows}];")
+            self.out.line(f"FOR(r, {rows}) {halves}[r] = -0.0f;")
+            self.out.line(each_pair(source, f"{halves}[{row}] += {pair_of(values, source)};"))
+            values.declare(result, lambda r: f"add_of({halves}[{r}])")
+            if self.registers > CROWDED:  # LLVM would add them up last, and hold the whole tile until then
+                self.out.line(f"FOR(r, {rows}) keep_here({self.element(result, 'r')});")
+        else:
+            return super().op_reduce(op)
+        for mask in () if op.attrs.get("per_lane") else layout.lane_masks(axis):
+            values.assign(values.variables[result], result, partial(self._with_other_lane, result, combine, mask))
+        return None
+
+    def _with_other_lane(self, tile: Value, combine: str, mask: int, r: str) -> str:
+        return f"{combine}_of(with_other_lane<{mask}>({self.element(tile, r)}))"
+
+    def before_loop(self, loop: Op) -> None:
+        for carried, initial in zip(loop.blocks[0].args[1:], loop.operands[1:], strict=True):
+            if carried.dtype is F32 and is_long(carried) and is_zero(initial):
+                self.out.line(f"opaque_tile({self.values.variables[carried]});")
+
+    def between_trips(self, carried: Value) -> tuple[str, str] | None:
+        dtype = carried.dtype
+        if not carried.shape or dtype.size >= 4 or dtype is BOOL or carried.spread.size * dtype.size % 4:
+            return None
+        name = self.values.variables[carried]
+        words = self.names.fresh(f"{name}_words")
+        self.out.line(f"u32 {words}[{carried.spread.size * dtype.size // 4}];")
+        return f"to_words({words}, {name});", f"from_words({name}, {words});"
+
+    def op_join_halves(self, op: Op) -> None:
+        source = self.values.array(op.operands[0])
+        self.out.line(
+            each_pair(op.operands[0], f"join_halves(&{self.values.declare(op.result)}[2 * r], &{source}[r]);")
+        )
 
     # Global memory.
 
@@ -96,10 +248,14 @@ class CkEmitter(Emitter):
     def _window(self, op: Op, access: _Rows, conditions: list[str]) -> str:
         """Declares a window on the tile's first vectors. Gives that window, moved to the vectors at register r."""
         tile, tensor, width = tile_of(op), op.attrs["tensor"].name, self.memory.vectors(op).width
-        origin, stride = [self.memory.pointer(tensor)], "0"
+        origin, stride = [], "0"
         for axis, index in enumerate(indices_of(op)):
             if index.dim is None:
-                origin.append(self.memory.scaled(self.element(index.offset), tensor, axis))
+                # A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions.
+                position = self.element(index.offset)
+                origin.append(
+                    self.memory.scaled(position if position == "0" else f"u32({bare(position)})", tensor, axis)
+                )
                 conditions = conditions + self.memory.bounds(index, self.element(index.offset), ())
             elif index == access.rows:
                 stride = self.memory.stride(tensor, axis)
@@ -107,12 +263,15 @@ class CkEmitter(Emitter):
         padded = layout.extents[1] > tile.shape[access.columns.dim or 0]
         checks = access.rows is not None and (padded or not proven_inside(access.columns, tile.shape)[1])
         rows, columns = (self._stretch(index, tile.shape) for index in (access.rows, access.columns))
+        stride = stride if access.rows else f"{columns}.count"
+        place = ", ".join(bare(thread_coordinate(replace(layout, lanes=()), dim)) for dim in (0, 1))
         name = self.names.fresh(f"{tensor}_window")
-        self.out.line(
-            f"const auto {name} = window<{self._layout(one_vector(layout, width))}, {width}, {str(checks).lower()}>("
-        )
-        self.out.line(f"    {bare(total(origin))}, {conjunction(conditions)}, {rows}, {stride}, {columns});")
-        return f"moved({name}, {', '.join(bare(register_coordinate(layout, dim, 'r')) for dim in (0, 1))})"
+        self.out.line(f"const auto {name} = window<{self._layout(one_vector(layout, width))}, {width}>(")
+        start = f"{self.memory.pointer(tensor)}, {bare(total(origin))}, {conjunction(conditions)}"
+        self.out.line(f"    {start}, {rows}, {stride}, {columns}, {place});")
+        moves = [bare(register_coordinate(layout, dim, "r")) for dim in (0, 1)]
+        moves += [f"{coordinate(layout, 1, 'r')} < {columns}.count"] * checks
+        return f"moved({name}, {', '.join(moves)})"
 
     def op_load(self, op: Op) -> None:
         if (access := self._as_rows(op)) is None:
@@ -123,11 +282,17 @@ class CkEmitter(Emitter):
 
     op_store = op_load
 
+    def op_atomic_add(self, op: Op) -> None:
+        tile = accessed(op)
+        if tile.dtype is F32 and tile.shape and not first_replica(tile.spread) and self._as_rows(op):
+            return self.op_load(op)
+        return super().op_atomic_add(op)
+
     def op_copy(self, op: Op) -> None:
         tile, when, landing = tile_of(op), op.operands[1], self.memory.address(op, first_lane=True)
         conditions = [] if when.constant else [self.element(when)]
         if (access := self._as_rows(op)) is not None:
-            statement = f"copy_window({landing}, {self._window(op, access, conditions)});"
+            statement = f"copy_window{'_unseen' * self.transposes}({landing}, {self._window(op, access, conditions)});"
         else:
             offset, bounds = self.memory.addressing(op)
             inside = conjunction([*conditions, *self.memory.unpadded(tile), *bounds])
@@ -140,11 +305,23 @@ class CkEmitter(Emitter):
         )
 
     def op_barrier(self, op: Op) -> None:
-        plain = "end_phase();" if op.attrs.get("phase") else "ck_tile::block_sync_lds();"
+        plain = "end_phase();" if op.attrs.get("phase") else "sync_shared();"
         self.out.line("__syncthreads();" if op.attrs["tensors"] else plain)
 
     def op_stagger(self, op: Op) -> None:
         self.out.line(f"if (wave {'>=' if op.attrs['begins'] else '<'} {self.function.waves // 2}) end_phase();")
+
+    def with_matrix_call(self, call: str, number: str, count: int) -> str:
+        if self.shadowed is None:
+            return call
+        (size, statement), self.shadowed = self.shadowed, None
+        share = f"FOR(r, {size}) if (r * {count} / {size} == {bare(number)}) {statement}"
+        return f"{{ in_order(); {call} in_order(); {share} }}"
+
+    def sums_of(self, dot: Op) -> str:
+        if is_zero(dot.operands[2]) and dot.attrs["plan"].instruction.kind != "fma":
+            return self.values.declare(dot.result, lambda _: "zero_in_lanes()")
+        return super().sums_of(dot)
 
     def op_dot(self, op: Op) -> None:
         super().op_dot(op)

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ckdsl.backends.ck.backend import FLAGS
+from ckdsl.backends.ck.backend import flags
 from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator.code_object import CodeObject
 from ckdsl.errors import Span
@@ -17,7 +17,7 @@ from ckdsl.runtime.plan import Build
 def source_line(build: Build, address: int) -> Span | None:
     """Line tables slow every build down, so this builds the kernel again with them. They do not change its code."""
     toolchain = find_toolchain()
-    traced = toolchain.compile(build.source, build.arch, flags=[*FLAGS.get(build.arch, ()), "-gline-tables-only"])
+    traced = toolchain.compile(build.source, build.arch, flags=[*flags(build.arch), "-gline-tables-only"])
     entries = [CodeObject(binary).kernels[build.plan.symbol].descriptor.entry for binary in (build.binary, traced)]
     with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
         path = Path(folder, "kernel.co")

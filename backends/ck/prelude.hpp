@@ -6,12 +6,55 @@ using bf16 = ck_tile::bf16_t;
 
 DEV float from_f16(f16 x) { return x; }
 
+// A constant that LLVM sees only after it has chosen its instructions. There is no static LDS, so that size is 0.
+DEV float unknown(float x) { return float_bits(reinterpret<u32>(x) ^ __builtin_amdgcn_groupstaticsize()); }
+
 DEV f16 to_f16(float x) { return f16(x); }
 
 DEV float from_bf16(bf16 x) { return float_bits(u32(reinterpret<u16>(x)) << 16); }
 
 // CK's own conversion truncates.
 DEV bf16 to_bf16(float x) { return reinterpret<bf16>(__bf16(x)); }
+
+using Pair = ck_tile::ext_vector_t<float, 2>;
+
+DEV void set_pair(float* to, Pair x) { to[0] = x.x, to[1] = x.y; }
+
+DEV Pair fma_pair(Pair a, Pair b, Pair c) { return __builtin_elementwise_fma(a, b, c); }
+
+DEV Pair times_pair(Pair a, Pair b) {
+#pragma clang fp contract(off)
+  return a * b;
+}
+
+// A multiply-add can round into either half of a register. After plain conversions the halves must still be packed.
+// Without `SignsZero` a zero may come out positive, which no dot can tell.
+template <bool SignsZero = true> DEV void pair_to_f16(f16* to, Pair x) {
+  ck_tile::ext_vector_t<f16, 2> both;
+#if defined(__gfx950__)
+  both = __builtin_convertvector(x, decltype(both));
+#else
+  FOR(i, 2) both[i] = f16(fmaf(x[i], unknown(1.0f), SignsZero ? opaque(-0.0f) : 0.0f));
+#endif
+  if (SignsZero) both = opaque(both);  // or a store's conversion to words packs the halves again
+  FOR(i, 2) to[i] = both[i];
+}
+
+// Rounds to nearest even, in about half the instructions of LLVM's integer sequence. Rounding x * (1 - 2^-16) to f32
+// drops the low 16 bits of x * 2^-16, which the difference then lacks. The clamp keeps an infinity from becoming NaN.
+template <bool SignsZero = true> DEV void pair_to_bf16(bf16* to, Pair x) {
+#if defined(__gfx950__)
+  using Two = __bf16 __attribute__((ext_vector_type(2)));
+  const u32 both = reinterpret<u32>(__builtin_convertvector(x, Two));
+#else
+  Pair most = times_pair(x, Pair(1.0f - 0x1p-16f));
+  FOR(i, 2) most[i] = __builtin_amdgcn_fmed3f(most[i], -0x1.fffffep127f, 0x1.fffffep127f);
+  Pair rounded = times_pair(x - most, Pair(0x1p16f));
+  if (SignsZero) FOR(i, 2) rounded[i] = copysignf(rounded[i], x[i]);
+  const u32 both = __builtin_amdgcn_perm(reinterpret<u32>(rounded.y), reinterpret<u32>(rounded.x), 0x07060302);
+#endif
+  FOR(i, 2) to[i] = reinterpret<bf16>(reinterpret<ck_tile::ext_vector_t<u16, 2>>(both)[i]);
+}
 
 DEV float clamped(float x, float largest) { return x != x ? x : __builtin_amdgcn_fmed3f(x, largest, -largest); }
 
@@ -87,8 +130,27 @@ DEV float times(float a, float b) {
 
 // Hides how a lane's number was made. The compiler would regroup the sums, and hold one for each register through a loop.
 template <class T> DEV T opaque(T x) {
-  asm("" : "+v"(x));
+  [[clang::noconvergent]] asm("" : "+v"(x));
   return x;
+}
+
+// Left in view, a loop's counter would be kept up in 64 bits on every trip, for a mask that few trips need.
+DEV i64 widened(int x) { return opaque(x); }
+
+// Left in view, a comparison with the result would be made in 64 bits.
+DEV int saturated(i64 x) { return opaque(int(smaller<i64>(larger<i64>(x, -2147483647), 2147483647))); }
+
+// LLVM 21 folds this into every matrix instruction that starts from it. A plain 0 that two of them share is
+// copied into 16 registers on every trip.
+DEV float zero_in_lanes() { return float_bits(reinterpret<u32>(unknown(0.0f)) & threadIdx.x); }
+
+// The same for what a loop's accumulator starts as. LLVM would set it once for each way round the loop.
+template <int N> DEV void opaque_tile(float (&tile)[N]) {
+  FOR(r, N / 2) {
+    Pair both{tile[2 * r], tile[2 * r + 1]};
+    asm volatile("" : "+v"(both));
+    set_pair(&tile[2 * r], both);
+  }
 }
 
 DEV bool any_lane(bool x) { return __builtin_amdgcn_ballot_w64(x) != 0; }
@@ -107,14 +169,68 @@ template <class T> DEV T uniform(T x) {
 }
 
 template <int Mask, class T> DEV T other_lane(T x) {
-  return by_words(x, [](u32 word) { return ck_tile::warp_shuffle(word, ck_tile::get_lane_id() ^ Mask); });
+  return by_words(x, [](u32 word) -> u32 {
+#if !defined(__GFX9__)
+    if constexpr (Mask == 16) return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, true, false);
+#endif
+    return ck_tile::warp_shuffle(word, ck_tile::get_lane_id() ^ Mask);
+  });
 }
 
-template <class Replicas, class Axes, class WaveAxes, class WaveDigits, class LaneAxes, class LaneDigits,
-          class RegisterAxes, class RegisterDigits>
+// A lane's own number and another's, in either order.
+template <int Mask> DEV Pair with_other_lane(float x) {
+#if defined(__gfx950__)
+  const u32 word = reinterpret<u32>(x);
+  if constexpr (Mask == 32) return reinterpret<Pair>(__builtin_amdgcn_permlane32_swap(word, word, false, false));
+  if constexpr (Mask == 16) return reinterpret<Pair>(__builtin_amdgcn_permlane16_swap(word, word, false, false));
+#endif
+  return Pair{x, other_lane<Mask>(x)};
+}
+
+// Two 16-bit elements from each half of a wave of 32 become four in every lane: lower, upper, lower, upper.
+template <class T> DEV void join_halves(T* to, const T* from) {
+  using Two = ck_tile::ext_vector_t<T, 2>;
+  const u32 own = reinterpret<u32>(Two{from[0], from[1]}), other = other_lane<16>(own);
+  const u32 low_halves = threadIdx.x & 16 ? 0x01000504 : 0x05040100;
+  FOR(i, 2) {
+    const Two joined = reinterpret<Two>(__builtin_amdgcn_perm(other, own, low_halves + i * 0x02020202));
+    FOR(j, 2) to[2 * i + j] = joined[j];
+  }
+}
+
+// A loop carries narrow elements in words. One by one, LLVM would give each a register, and pack them on every trip.
+template <class T, int N> DEV void to_words(u32 (&words)[N], const T* tile) {
+  constexpr int each = 4 / sizeof(T);
+  FOR(r, N) {
+    ck_tile::ext_vector_t<T, each> vector;
+    FOR(i, each) vector[i] = tile[r * each + i];
+    words[r] = reinterpret<u32>(vector);
+  }
+}
+
+template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N]) {
+  constexpr int each = 4 / sizeof(T);
+  FOR(r, N * each) tile[r] = reinterpret<ck_tile::ext_vector_t<T, each>>(words[r / each])[r % each];
+}
+
+DEV float add_of(Pair x) { return x.x + x.y; }
+
+// A NaN changes nothing. LLVM quietens each operand of a two-way maximum first, but not those of a three-way one.
+DEV float neutral() { return unknown(float_bits(0x7fc00000)); }
+
+DEV float maximum_of(Pair x) { return fmaxf(fmaxf(neutral(), x.x), x.y); }
+
+DEV float minimum_of(Pair x) { return fminf(fminf(neutral(), x.x), x.y); }
+
+template <class Replicas, class Axes, class LaneAxes, class LaneDigits, class RegisterAxes, class RegisterDigits>
 using Distribution = decltype(ck_tile::make_static_tile_distribution(
-    ck_tile::tile_distribution_encoding<Replicas, Axes, ck_tile::tuple<WaveAxes, LaneAxes>,
-                                        ck_tile::tuple<WaveDigits, LaneDigits>, RegisterAxes, RegisterDigits>{}));
+    ck_tile::tile_distribution_encoding<Replicas, Axes, ck_tile::tuple<LaneAxes>, ck_tile::tuple<LaneDigits>,
+                                        RegisterAxes, RegisterDigits>{}));
+
+// For swizzled offsets whose plain ones share no bit. Steps that flip alike share a register, and differ by an immediate.
+template <int Flipped, class T> DEV T* swizzled_sum(T* buffer, int own, int step) {
+  return buffer + (own ^ (step & Flipped)) + (step & ~Flipped);
+}
 
 template <int... N> using Seq = ck_tile::sequence<N...>;
 
@@ -139,8 +255,23 @@ template <int Width, int Step, class T> DEV void store_vector(T* __restrict__ to
   }
 }
 
-// A lane that is outside reads the tensor's first bytes, which costs less than a branch.
+template <class T> DEV bool all_bits_clear(T x) {
+  u64 bits = 0;
+  __builtin_memcpy(&bits, &x, sizeof(T));
+  return bits == 0;
+}
+
+DEV const void* zeros() {
+  alignas(16) static const __device__ u32 bytes[4] = {};
+  return bytes;
+}
+
+// A lane that is outside reads elsewhere, which costs less than a branch. If it can read its zeros, nothing has to wait.
 template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {
+  const bool is_zero = Width > 1 && all_bits_clear(fill);
+  if (__builtin_constant_p(is_zero) && is_zero) {
+    return load_vector<Width, Step>(to, inside ? tensor + offset : static_cast<const T*>(zeros()));
+  }
   T loaded[Width];
   load_vector<Width, 1>(loaded, tensor + (inside ? offset : 0));
   FOR(i, Width) to[i * Step] = inside ? loaded[i] : fill;
@@ -162,7 +293,7 @@ struct Stretch {
   }
   DEV Stretch below(int hi) const {
     Stretch rest = *this;
-    rest.count = hi > first ? smaller(hi - first, count) : 0;
+    rest.count = smaller(larger(hi, first) - first, count);
     return rest;
   }
 };
@@ -172,32 +303,40 @@ template <class T> DEV T* known_to_ck(T* pointer) { return pointer; }
 DEV int8_t* known_to_ck(u8* pointer) { return reinterpret_cast<int8_t*>(pointer); }
 DEV const int8_t* known_to_ck(const u8* pointer) { return reinterpret_cast<const int8_t*>(pointer); }
 
-// A tile window on dense rows. The buffer's bounds drop the rows that are outside; columns need a check of their own.
-template <class Layout, int Width, bool ChecksColumns, class T>
-DEV auto window(T* origin, bool inside, Stretch rows, i64 stride, Stretch columns) {
+// A tile window on dense rows, in which this wave starts at (row, column). The buffer's bounds drop the rows that are
+// outside; for columns see `moved`. A single row gives its length as its stride.
+template <class Layout, int Width, class T>
+DEV auto window(T* tensor, i64 origin, bool inside, Stretch rows, i64 stride, Stretch columns, int row, int column) {
   using namespace ck_tile;
-  const int size = inside && rows.count > 0 && columns.count > 0 ? (rows.count - 1) * int(stride) + columns.count : 0;
+  const int size = rows.count * (inside ? int(stride) : 0);
   // LLVM may clamp with a vector instruction, and would then loop over the lanes to use the result in a descriptor.
-  auto* const first = known_to_ck(origin + rows.first * stride + columns.first);
+  auto* const first = known_to_ck(tensor + (origin + u32(rows.first) * stride + columns.first));
   const auto buffer = make_buffer_view<address_space_enum::global>(uniform(first), uniform(size));
-  const auto dense = make_naive_tensor_descriptor(make_tuple(rows.count, columns.count),
-                                                  make_tuple(int(stride), number<1>{}), number<Width>{}, number<1>{});
-  const auto descriptor = [&] {
-    if constexpr (ChecksColumns) {
-      return transform_tensor_descriptor(
-          dense, make_tuple(make_pass_through_transform(rows.count), make_right_pad_transform(columns.count, 0)),
-          make_tuple(Seq<0>{}, Seq<1>{}), make_tuple(Seq<0>{}, Seq<1>{}));
-    } else {
-      return dense;
-    }
-  }();
+  const auto descriptor = make_naive_tensor_descriptor(
+      make_tuple(rows.count, columns.count), make_tuple(int(stride), number<1>{}), number<Width>{}, number<1>{});
   const tensor_view<remove_cvref_t<decltype(buffer)>, remove_cvref_t<decltype(descriptor)>> view{buffer, descriptor};
-  return make_tile_window(view, Layout::get_lengths(), {-rows.skipped, 0}, Layout{});
+  return make_tile_window(view, Layout::get_lengths(), {row - rows.skipped, column}, Layout{});
 }
 
-template <class Window> DEV Window moved(Window window, int rows, int columns) {
-  ck_tile::move_tile_window(window, {rows, columns});
+// A lane whose columns are outside moves 2 GiB away, where the buffer's bounds drop it. CK's own check would mask what
+// is loaded, and so wait for it at once.
+template <class Window> DEV Window moved(Window window, int rows, int columns, bool inside = true) {
+  constexpr int away = (-2147483647 - 1) / int(sizeof(typename Window::DataType));
+  ck_tile::move_tile_window(window, {rows, columns + (inside ? 0 : away)});
   return window;
+}
+
+// Of this lane's vector, in elements from the start of the buffer.
+template <class Window> DEV int offset_in(const Window& window) {
+  const auto index = window.get_window_origin() + window.get_tile_distribution().calculate_index();
+  return window.get_bottom_tensor_view().get_tensor_descriptor().calculate_offset(index);
+}
+
+template <int Step, class Window> DEV void atomic_add_window(const float* from, const Window& window) {
+  const auto& buffer = window.get_bottom_tensor_view().get_buffer_view();
+  ck_tile::thread_buffer<float, 1> one;
+  one(0) = *from;
+  ck_tile::amd_buffer_atomic_add<float, 1>(one, buffer.p_data_, offset_in(window), true, buffer.buffer_size_);
 }
 
 template <int Step, class T, class Window> DEV void load_window(T* to, const Window& window) {
@@ -220,15 +359,26 @@ template <class T, class Window> DEV void copy_window(T* first, const Window& wi
   async_load_tile(make_tile_window(landing, one, {0, 0}), window);
 }
 
+template <class T> DEV u32 lds_address(T* pointer) { return uniform(u32(u64((__attribute__((address_space(3))) T*)pointer))); }
+
+// A transposing read cannot have an alias scope, so in a kernel with such reads the direct loads are kept out of LLVM's
+// sight. The nop covers the hazards that LLVM then cannot: a write of M0, and a vector instruction's of the descriptor.
+template <class T, class Window> DEV void copy_window_unseen(T* first, const Window& window) {
+  const auto& buffer = window.get_bottom_tensor_view().get_buffer_view();
+  const auto resource = ck_tile::make_wave_buffer_resource(buffer.p_data_, buffer.buffer_size_ * sizeof(T));
+  asm volatile("s_nop 4\nbuffer_load_dwordx4 %0, %1, 0 offen lds"
+               :
+               : "v"(u32(offset_in(window) * sizeof(T))), "s"(resource), "{m0}"(lds_address(first))
+               : "memory");
+}
+
 // The same from any address, which CK's buffers cannot reach. A lane that is outside loads zeros from elsewhere.
 template <class T> DEV void copy_direct(T* first, const T* tensor, i64 offset, bool inside) {
-  alignas(16) static const __device__ u32 zeros[4] = {};
-  auto* from = (__attribute__((address_space(1))) u32*)(inside ? (const void*)(tensor + offset) : (const void*)zeros);
-  auto* to = (__attribute__((address_space(3))) u32*)first;
+  auto* from = (__attribute__((address_space(1))) u32*)(inside ? (const void*)(tensor + offset) : zeros());
 #if defined(__gfx950__)
-  __builtin_amdgcn_global_load_lds(from, to, 16, 0, 0);
+  asm volatile("s_nop 0\nglobal_load_lds_dwordx4 %0, off" : : "v"(from), "{m0}"(lds_address(first)) : "memory");
 #else
-  __builtin_amdgcn_global_load_lds(from, to, 4, 0, 0);
+  __builtin_amdgcn_global_load_lds(from, (__attribute__((address_space(3))) u32*)first, 4, 0, 0);
 #endif
 }
 
@@ -239,14 +389,26 @@ template <int Width, int Step, class T> DEV void load_transposed(T* to, const T*
   FOR(i, 4) to[i] = reinterpret<T>(four[i]);
 }
 
-// A barrier that LLVM's scheduler moves nothing across.
-DEV void end_phase() {
-  __builtin_amdgcn_sched_barrier(0);
+// On gfx11 LLVM would wait for every load in flight before a barrier that it can see.
+DEV void sync_shared() {
+#if defined(__gfx11__)
+  asm volatile("s_waitcnt lgkmcnt(0)\ns_barrier" ::: "memory");
+#else
   ck_tile::block_sync_lds();
-  __builtin_amdgcn_sched_barrier(0);
+#endif
 }
 
-// Emits nothing. LLVM 21 does not know that WMMA needs every lane, and would sink it into a branch that stores its result.
+// LLVM's scheduler moves nothing across this.
+DEV void in_order() { __builtin_amdgcn_sched_barrier(0); }
+
+DEV void end_phase() {
+  in_order();
+  sync_shared();
+  in_order();
+}
+
+// Emits nothing, but needs its operand now. LLVM 21 does not know that WMMA needs every lane, and would
+// sink it into a branch that stores its result.
 DEV void keep_here(float x) { asm volatile("" ::"v"(x)); }
 
 template <class Operand, int M, int N, int K, class T> DEV void warp_gemm(float* c, const T* a, const T* b) {

@@ -148,13 +148,19 @@ class Emitter(ABC):
         large = values.scratch(
             replace(rows, type=replace(rows.type, dtype=BOOL)), "large", lambda r: f"is_large({m(r)})"
         )
-        slope = values.scratch(rows, "slope", lambda r: f"{large}[{r}] ? {to_base_2} : {k} * {to_base_2}")
-        start = values.scratch(rows, "start", lambda r: f"{large}[{r}] ? 0.0f : -{m(r)} * {to_base_2}")
+        slope = values.scratch(rows, "slope", lambda _: f"{k} * {to_base_2}")
+        start = values.scratch(rows, "start", lambda r: f"-{m(r)} * {to_base_2}")
         name, row = values.accumulator(op.result, tile), bare(row)
         with out.braces(f"if (any_lane(any_of({large})))"):
             exact = f"times({name}[r], {k}) - {self.element(shift, 'r')}"
             out.line(f"FOR(r, {tile.spread.size}) {name}[r] = {large}[{row}] ? {exact} : {name}[r];")
-        out.line(f"FOR(r, {tile.spread.size}) {name}[r] = power_of_2(fmaf({name}[r], {slope}[{row}], {start}[{row}]));")
+            out.line(f"FOR(r, {rows.spread.size}) if ({large}[r]) {slope}[r] = {to_base_2}, {start}[r] = 0.0f;")
+        self.exponentiate(op.result, row, slope, start)
+
+    def exponentiate(self, tile: Value, row: str, slope: str, start: str) -> None:
+        """In place. `row` is register r's index into the two arrays."""
+        own = self.element(tile, "r")
+        self.out.line(f"FOR(r, {tile.spread.size}) {own} = power_of_2(fmaf({own}, {slope}[{row}], {start}[{row}]));")
 
     def op_param(self, op: Op) -> None:
         key = op.attrs["name"]
@@ -168,10 +174,16 @@ class Emitter(ABC):
     def op_cell(self, op: Op) -> None:
         number = f"u32({bare(self.element(op.operands[2]))})" if op.operands[2:] else self.ticket
         if op.operands[1].constant != 1:
-            number += f" / u32({bare(self.element(op.operands[1]))})"
+            number += self._over(op.operands[1])
         outermost = op.attrs["axis"] == len(self.function.signature.grid) - 1
         position = number if outermost else f"{number} % u32({bare(self.element(op.operands[0]))})"
         self.values.declare(op.result, lambda _: position)
+
+    def _over(self, cells: Value) -> str:
+        """Divides by one axis after another, so that the axes share their divisions."""
+        if cells.op.code == "mul":
+            return "".join(map(self._over, reversed(cells.op.operands)))
+        return f" / u32({bare(self.element(cells))})"
 
     def op_permute(self, op: Op) -> None:
         name, sources = self.values.declare(op.result), op.attrs["sources"]
@@ -212,16 +224,25 @@ class Emitter(ABC):
 
     def op_dot(self, op: Op) -> None:
         """Instructions whose operands are all in registers."""
-        plan, (a, b, c) = op.attrs["plan"], op.operands
+        plan, (a, b, _) = op.attrs["plan"], op.operands
         unit, (rows, columns), steps = plan.instruction, plan.repeats, a.shape[1] // plan.instruction.k
-        left, right, sums = self.values.array(a), self.values.array(b), self.values.accumulator(op.result, c)
+        left, right, sums = self.values.array(a), self.values.array(b), self.sums_of(op)
         head, ik, jn, im = nest(ik=steps, jn=columns, im=rows)
         pieces = (
             f"&{sums}[{bare(linear((jn, rows * unit.c.size), (im, unit.c.size)))}]",
             f"&{left}[{bare(linear((im, steps * unit.a.size), (ik, unit.a.size)))}]",
             f"&{right}[{bare(linear((jn, steps * unit.b.size), (ik, unit.b.size)))}]",
         )
-        self.out.line(f"{head}{'multiply_add' if unit.kind == 'fma' else self.matrix_call(op)}({', '.join(pieces)});")
+        call = f"{'multiply_add' if unit.kind == 'fma' else self.matrix_call(op)}({', '.join(pieces)});"
+        number = linear((ik, rows * columns), (jn, rows), (im, 1))
+        self.out.line(head + self.with_matrix_call(call, number, steps * rows * columns))
+
+    def with_matrix_call(self, call: str, number: str, count: int) -> str:
+        """The statement for instruction `number` of a dot's `count`."""
+        return call
+
+    def sums_of(self, dot: Op) -> str:
+        return self.values.accumulator(dot.result, dot.operands[2])
 
     def matrix_call(self, op: Op) -> str:
         raise NotImplementedError
@@ -252,6 +273,7 @@ class Emitter(ABC):
         for arg, result, initial in zip(carried, op.results, op.operands[1:], strict=True):
             values.variables[result] = values.declare(arg, partial(self.element, initial))
         counter = values.variables[trip] = self.names.fresh(trip.name or f"{op.attrs['name']}_trip")
+        self.before_loop(op)
         packings = [statements for arg in carried if (statements := self.between_trips(arg))]
         saves, restores = ([statements[side] for statements in packings] for side in (0, 1))
         self.out.each(saves)
@@ -281,6 +303,9 @@ class Emitter(ABC):
     def between_trips(self, carried: Value) -> tuple[str, str] | None:
         """Statements that put a carried value into another form and take it out again, if it crosses better so."""
         return None
+
+    def before_loop(self, loop: Op) -> None:  # noqa: B027
+        """Called once the carried variables have their first values."""
 
     def op_if(self, op: Op) -> None:
         names = [self.values.declare(result) for result in op.results]

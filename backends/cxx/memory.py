@@ -167,12 +167,15 @@ class Memory:
     def stage(self, view: Value) -> str:
         """A pointer to the stage that a view lies in."""
         buffer, slot = buffer_of(view), self.values.element(view.op.operands[0])
+        if self.context.target.vendor == "amd" and buffer.stages.bit_count() > 1 and not slot.isdigit():
+            slot = f"uniform({bare(slot)})"  # or LLVM takes the remainder apart, and adds its parts to every address
         return self.buffers[buffer] if slot == "0" else f"({self.buffers[buffer]} + {slot} * {buffer.layout.elements})"
 
     def move(self, op: Op) -> None:
         """A `read` or a `write`."""
         view, tile = op.operands[0], op.result if op.code == "read" else op.operands[1]
-        vectors = vectors_of(op, buffer_of(view).layout.offsets(coordinates_of(op)))
+        shared = buffer_of(view).layout
+        vectors = vectors_of(op, offsets := shared.offsets(coordinates_of(op)))
         address, form = self.address(op), f"<{vectors.width}, {vectors.step}>"
         if op.code == "read":
             call = "load_transposed" if op.attrs.get("transposing") else "load_vector"
@@ -180,7 +183,15 @@ class Memory:
         else:
             source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.spread)]
             guard = f"if ({conjunction(conditions)}) " if conditions else ""
-            self.each(tile, vectors, f"{guard}store_vector{form}({address}, &{source}[r]);")
+            statement = f"{guard}store_vector{form}({address}, &{source}[r]);"
+            if self.context.target.vendor == "amd" and shared.swizzles and vectors.width * tile.dtype.size in (4, 8):
+                # Two short stores become one instruction if they follow each other, and share their address register.
+                order = sorted(vectors.starts(tile.spread.size), key=lambda r: offsets[0, r] & shared.flipped)
+                name = self.values.names.fresh("order")
+                self.out.line(f"constexpr int {name}[] = {{{', '.join(map(str, order))}}};")
+                self.out.line(f"FOR(im, {len(order)}) {{ const int r = {name}[im]; {statement} }}")
+            else:
+                self.each(tile, vectors, statement)
 
     def address(self, op: Op, first_lane: bool = False) -> str:
         """Where it can be, a sum of parts for the wave, the lane and the register; the last becomes an immediate."""
@@ -193,8 +204,12 @@ class Memory:
         parts = [fitted(table.tolist(), name) for table, name in zip(tables, ("wave", "lane", "r"), strict=True)]
         if None not in parts and np.array_equal(offsets, sum(np.ix_(*tables))):
             offset = total(filter(None, parts))
-            if shared.swizzle.mask and _have_no_bit_in_common(offsets[..., 0] - offsets[0, 0, 0], tables[2]):
-                offset = f"{bare(total(filter(None, parts[:2])))}, {bare(parts[2] or '0')}"
+            if shared.swizzles and _have_no_bit_in_common(offsets[..., 0] - offsets[0, 0, 0], tables[2]):
+                own, step = bare(total(filter(None, parts[:2]))), bare(parts[2] or "0")
+                if self.context.target.vendor == "amd":
+                    both = f"{_swizzled(shared, own)}, {_swizzled(shared, step)}"
+                    return f"swizzled_sum<{shared.flipped:#x}>({bare(self.stage(view))}, {both})"
+                offset = f"{own}, {step}"
         else:
             offset = _offset(view, [coordinate(layout, dim, "r") for dim in range(layout.rank)])
         return bare(total([self.stage(view), _swizzled(shared, offset)]))
@@ -226,5 +241,6 @@ def _offset(view: Value, coordinates: list[str]) -> str:
 
 
 def _swizzled(layout: SharedLayout, offset: str) -> str:
-    swizzle = layout.swizzle
-    return f"swizzled<{swizzle.mask:#x}, {swizzle.shift}>({bare(offset)})" if swizzle.mask else offset
+    for swizzle in layout.swizzles:
+        offset = f"swizzled<{swizzle.mask:#x}, {swizzle.shift}>({bare(offset)})"
+    return offset

@@ -107,6 +107,8 @@ template <class T> DEV T load_scalar(const T* tensor, i64 offset, bool inside, T
 
 DEV void multiply_add(float* c, const float* a, const float* b) { *c = fmaf(*a, *b, *c); }
 
+DEV i64 widened(int x) { return x; }
+
 DEV int saturated(i64 x) { return int(smaller<i64>(larger<i64>(x, -2147483647), 2147483647)); }
 
 // Up to here, folding a shift into a multiply-add costs about as much accuracy as rounding the exponent does.

@@ -96,7 +96,10 @@ class Values:
             return None
         room = large - small - (op.code == "lt")
         by_register = linear(*((register_coordinate(layout, dim, r), -step) for dim, step in room.steps.items()))
-        terms = [(f"i64({bare(self.element(x))})", factor) for x, factor in room.scalars.items()]
+        terms = [
+            (f"{'widened' if x.op.blocks else 'i64'}({bare(self.element(x))})", factor)
+            for x, factor in room.scalars.items()
+        ]
         terms += [(thread_coordinate(layout, dim), step) for dim, step in room.steps.items()]
         return f"({by_register} <= saturated({bare(total([linear(*terms), str(room.constant)]))}))"
 

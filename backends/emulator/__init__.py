@@ -2,8 +2,20 @@
 
 from ckdsl.backends.emulator.code_object import Argument, CodeObject, KernelInfo
 from ckdsl.backends.emulator.faults import Fault, Kind, Trap
-from ckdsl.backends.emulator.launcher import launch
+from ckdsl.backends.emulator.launcher import Launch, launch, watch
 from ckdsl.backends.emulator.report import Report
 from ckdsl.backends.emulator.syntax import Instruction
 
-__all__ = ["Argument", "CodeObject", "Fault", "Instruction", "KernelInfo", "Kind", "Report", "Trap", "launch"]
+__all__ = [
+    "Argument",
+    "CodeObject",
+    "Fault",
+    "Instruction",
+    "KernelInfo",
+    "Kind",
+    "Launch",
+    "Report",
+    "Trap",
+    "launch",
+    "watch",
+]

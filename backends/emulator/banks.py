@@ -36,6 +36,7 @@ class BankCounter:
             if len(self._known) == _REMEMBERED_PATTERNS:
                 self._known.clear()
             self._known[pattern] = _extra_cycles(words, active, *_phases(self._target, size, reading))
+        self._report.lds_phases += len(address) * len(_phases(self._target, size, reading)[0])
         if cycles := self._known[pattern]:
             self._report.conflicts[self._reporter.address] += cycles
 

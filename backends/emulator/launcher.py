@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import numpy as np
 
 from ckdsl.backends.emulator.abi import Dispatch, Triple, Value
 from ckdsl.backends.emulator.arrays import Array
 from ckdsl.backends.emulator.banks import BankCounter
-from ckdsl.backends.emulator.code_object import CodeObject
+from ckdsl.backends.emulator.code_object import CodeObject, KernelInfo
 from ckdsl.backends.emulator.faults import Kind, Locate, Reporter
 from ckdsl.backends.emulator.global_memory import Allocation, GlobalMemory
 from ckdsl.backends.emulator.machine import Batch, Machine
@@ -24,6 +27,29 @@ from ckdsl.errors import ArgumentError
 Progress = Callable[[int, int, float], None]
 
 _PROGRESS_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    code: CodeObject
+    kernel: KernelInfo
+    waves: int  # in a workgroup
+    shared_bytes: int  # static and dynamic
+    report: Report
+
+
+_WATCH: ContextVar[tuple[list[Launch], bool] | None] = ContextVar("watch", default=None)
+
+
+@contextmanager
+def watch(*, check: bool = True) -> Iterator[list[Launch]]:
+    """Lists every launch that is made inside, through whatever layers. Without `check`, none looks for hazards."""
+    launches: list[Launch] = []
+    token = _WATCH.set((launches, check))
+    try:
+        yield launches
+    finally:
+        _WATCH.reset(token)
 
 
 def print_progress(done: int, total: int, seconds: float) -> None:
@@ -65,6 +91,7 @@ def launch(
         progress: Called once in every `progress_seconds`.
     """
     started = time.perf_counter()
+    launches, may_check = _WATCH.get() or (None, True)
     info = code.kernel(kernel)
     program = program_of(code)
     grid, block = _as_ints(grid), _as_ints(block)
@@ -89,7 +116,7 @@ def launch(
         banks=BankCounter(program.target, reporter, report),
         reporter=reporter,
         report=report,
-        check=check,
+        check=check and may_check,
         skip=frozenset(skip),
         max_instructions=max_instructions,
         heartbeat=heartbeat,
@@ -99,12 +126,15 @@ def launch(
     with np.errstate(all="ignore"):  # overflow and NaN are the kernel's business
         for done in range(0, total, batch_size):
             numbers = range(done, min(done + batch_size, total))
-            Batch(machine, [(n % width, n // width % height, n // (width * height)) for n in numbers]).run()
+            workgroups = [(n % width, n // width % height, n // (width * height)) for n in numbers]
+            Batch(machine, workgroups, traced=launches is not None and not done).run()
 
     for address, count in report.executed.items():
         report.instructions[program.operations[address].unit] += count
     report.warnings = list(reporter.warnings.values())
     report.seconds = time.perf_counter() - started
+    if launches is not None:
+        launches.append(Launch(code, info, dispatch.waves_per_workgroup, dispatch.lds_bytes, report))
     return report
 
 

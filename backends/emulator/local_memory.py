@@ -97,7 +97,7 @@ class Lds(_Windows):
         active = self._inside(rows, address, size, active)
         offsets = pick(self._starts[rows] + address, active)
         values = pick(data, active)
-        if self._banks and mode is Mode.WRITE:
+        if self._banks:
             self._banks.count(address, size, active, reading=False)
         if not self._races or not len(offsets):
             scatter(self._bytes, offsets, values)

@@ -46,7 +46,8 @@ class Machine:
 
 
 class Batch:
-    def __init__(self, machine: Machine, workgroups: list[tuple[int, int, int]]) -> None:
+    def __init__(self, machine: Machine, workgroups: list[tuple[int, int, int]], traced: bool = False) -> None:
+        self._traced = traced
         self._machine = machine
         self._reporter = machine.reporter
         self._reporter.workgroups = workgroups
@@ -122,6 +123,8 @@ class Batch:
             executed[address] += count
             group.steps += 1
             address = operation.next_address
+        if self._traced:
+            machine.report.runs.append((group.rows, group.address, address))
         group.address = address
         return outcome
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ckdsl.backends.emulator.arrays import Array
 from ckdsl.backends.emulator.faults import Fault
 
 
@@ -19,7 +20,10 @@ class Report:
     global_bytes_read: int = 0
     global_bytes_written: int = 0
     conflicts: Counter[int] = field(default_factory=Counter)  # extra LDS cycles, by address
+    lds_phases: int = 0  # the LDS cycles that reads, writes and direct loads would take with no conflict
     warnings: list[Fault] = field(default_factory=list)  # hazards of the allowed kinds, one for each instruction
+    # Under `watch`: each straight run of code in the first batch, as (waves, first address, the address after).
+    runs: list[tuple[Array, int, int]] = field(default_factory=list)
 
     @property
     def lds_bank_conflicts(self) -> int:

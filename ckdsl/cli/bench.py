@@ -15,7 +15,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ckdsl.cli import bench_gemm, verbose
+from ckdsl.cli import bench_counts, bench_gemm, verbose
 from ckdsl.cli.options import pairs, split_list
 from ckdsl.errors import ArgumentError, DeviceError, ToolchainError
 from ckdsl.runtime import devices, winners
@@ -46,11 +46,32 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @verbose
 @click.pass_context
 def command(context: click.Context, /, arch: str | None, **options: Any) -> None:
-    """Check the library's results on a GPU, and time it beside its rivals."""
+    """Check the library's results on a GPU, and time it beside its rivals.
+
+    For an AMD target, also count what each contender executes in the emulator, which needs no GPU.
+    """
     if context.invoked_subcommand is None:
-        _against_rivals(arch, **options)
+        if not (arch and arch.startswith("gfx")) or _count_first(devices.choose_arch(arch, "auto"), options):
+            _against_rivals(arch, **options)
     elif any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in context.params):
         raise ArgumentError(f"put the options after '{context.invoked_subcommand}'; those before it are for the suites")
+
+
+def _count_first(arch: str, options: dict[str, Any]) -> bool:
+    """Prints an AMD target's counts, unless a GPU's suites are asked for. Gives whether a GPU is there to time them."""
+    gpu = devices.find_gpu(0)
+    has_gpu = gpu is not None and gpu.arch == arch
+    needs_gpu = [name for name in ("suites", "schedules", "tries", "plot_path", "build_only") if options[name]]
+    if has_gpu and (needs_gpu or options["patterns"]):
+        return True
+    if needs_gpu:
+        raise DeviceError(
+            f"this machine has no {arch} GPU; counts take only -k, --list, --pipeline, --no-rivals and --json"
+        )
+    patterns, pipelines = split_list(options["patterns"]), split_list(options["pipelines"])
+    json_path = None if has_gpu else options["json_path"]
+    bench_counts.print_counts(arch, patterns, pipelines, not options["no_rivals"], options["lists"], json_path)
+    return has_gpu
 
 
 def _against_rivals(

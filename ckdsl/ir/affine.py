@@ -121,6 +121,8 @@ def _bounds(value: Value, upper: bool, depth: int) -> Iterator[list[Linear]]:
     elif op.code in ("minimum", "maximum"):
         sides = [scalar(operand) for operand in op.operands]
         yield from ([side] for side in sides) if upper == (op.code == "minimum") else [sides]
+    elif op.code == "cast" and op.operands[0].dtype is BOOL:
+        yield [Linear(int(upper))]
     elif op.code == "mod" and (op.operands[1].constant or 0) > 0:
         yield [Linear(op.operands[1].constant - 1 if upper else 0)]
     elif op.code in ("mul", "floordiv", "mod") and not upper:

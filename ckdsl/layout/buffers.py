@@ -6,11 +6,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
-from ckdsl.ir.types import Data, Shape, Type, round_up
+from ckdsl.ir.types import Data, Shape, Type, cdiv, round_up
 from ckdsl.ir.views import buffer_of, in_buffer, views_of
 from ckdsl.layout.direct import Runs
 from ckdsl.layout.registers import Digit, Layout, with_places
@@ -26,10 +27,12 @@ from ckdsl.layout.shared import (
     row_major,
     vectorize,
 )
+from ckdsl.layout.swizzles import BANK_ROW_BYTES, best_swizzles
 from ckdsl.passes.context import Context
 from ckdsl.targets import Target
 
 PADDINGS = (0, 16, 32, 64, 8, 4)  # bytes between rows
+PADDED = 1.15  # about how much they add
 SAMPLES = 2  # accesses of each operation whose conflicts are counted
 
 
@@ -38,8 +41,12 @@ def lay_out_buffers(function: Function, context: Context) -> Function:
     for op in function.body.walk():
         for view in views_of(op):
             uses[buffer_of(view)].append((op, view))
+    # Whether padding would push the buffers past their share, side by side or one over another.
+    sizes = [buffer.stage_bytes * buffer.staging.stages for buffer in uses if buffer.staging]
+    budget = context.shared_budget(function.waves)
+    is_tight = any(budget < size * PADDED <= budget * PADDED for size in (sum(sizes), max(sizes, default=0)))
     for buffer, accesses in uses.items():
-        _Chooser(buffer, accesses, context, function.waves).choose()
+        _Chooser(buffer, accesses, context, function.waves, is_tight).choose()
     return function
 
 
@@ -90,8 +97,12 @@ def _least_factor(padded: int, needed: int) -> int:
 
 
 class _Chooser:
-    def __init__(self, buffer: Buffer, accesses: list[tuple[Op, Value]], context: Context, waves: int) -> None:
+    def __init__(
+        self, buffer: Buffer, accesses: list[tuple[Op, Value]], context: Context, waves: int, is_tight: bool
+    ) -> None:
+        self.is_tight = is_tight
         self.buffer, self.accesses, self.context, self.waves = buffer, accesses, context, waves
+        self.surveys: dict[SharedLayout, tuple[int, int]] = {}
         self.moves = [op for op, _ in accesses if op.code in ("read", "write")]
         for op in self.moves:
             if op.code == "read" and _can_transpose(op, context.target):
@@ -121,7 +132,7 @@ class _Chooser:
         elif len(buffer.shape) < 2 or not self.moves:
             buffer.layout = row_major(self.extents, buffer.dtype)
         else:
-            buffer.layout = min(dict.fromkeys(self._candidates()), key=self._cost)
+            buffer.layout = self._best()
 
     def _panels(self) -> SharedLayout:
         buffer = self.buffer
@@ -151,7 +162,9 @@ class _Chooser:
     def _candidates(self) -> Iterator[SharedLayout]:
         dtype, staging = self.buffer.dtype, self.buffer.staging
         chunk, long = CHUNK_BYTES // dtype.size, [dim for dim, n in enumerate(self.extents) if n > 1] or [0]
-        for inner in [staging.inner] if staging else reversed(long):
+        # A staged tile with very short rows may be read by columns.
+        is_free = staging is None or (staging.engine is None and self.extents[staging.inner] <= chunk)
+        for inner in [staging.inner] if staging and not is_free else reversed(long):
             rows, *rest = [dim for dim in reversed(range(len(self.extents))) if dim != inner]
             others = [(dim, 1, self.extents[dim], 0) for dim in rest]
             for columns in self._column_orders(inner):
@@ -162,7 +175,7 @@ class _Chooser:
                             groups = [(rows, 1, group, padding), (rows, group, self.extents[rows] // group, padding)]
                             yield nested([*columns, *groups, *others], dtype)
                 chunks = self.extents[inner] // chunk
-                if self.context.thrift and self.extents[inner] % chunk == 0 and chunks.bit_count() == 1:
+                if self.context.thrift and self.extents[inner] % chunk == 0 and chunks > 1 and chunks.bit_count() == 1:
                     swizzle = Swizzle((min(chunks, 8) - 1) * chunk, max(chunks, 8).bit_length() - 1)
                     yield nested([*columns, (rows, 1, self.extents[rows], 0), *others], dtype, swizzle)
 
@@ -180,22 +193,64 @@ class _Chooser:
                     yield [(inner, divisor, size, 0) for divisor, size in order]
                     return
 
-    def _cost(self, layout: SharedLayout) -> tuple[int, int]:
-        target, size, total = self.context.target, self.buffer.dtype.size, 0
-        seen: dict[object, int] = {}
+    def _best(self) -> SharedLayout:
+        """A swizzle takes a few registers for addresses, so padding comes first if there is room and it serves."""
+        candidates = list(dict.fromkeys(self._candidates()))
+        best = min(candidates, key=self._cost)
+        if (
+            self.context.target.vendor != "amd"
+            or len(self.extents) != 2
+            or not (self.is_tight or self._survey(best)[1])
+        ):
+            return best
+        unpadded = [x for x in candidates if x.elements == math.prod(self.extents) and not x.swizzles]
+        return min([best, *map(self._swizzled, unpadded)], key=self._cost)
+
+    def _swizzled(self, plain: SharedLayout) -> SharedLayout:
+        size, phases = self.buffer.dtype.size, []
+        row_bytes = self.extents[plain.innermost.dim] * size
+        if row_bytes.bit_count() > 1 or plain.elements * size % BANK_ROW_BYTES or not self._survey(plain)[1]:
+            return plain
+        for op, (coordinates, _) in self.patterns.items():
+            offsets = plain.offsets(coordinates)
+            nbytes = vectors_of(op, offsets).width * size
+            first, banks = self._as_served(op, offsets, nbytes)[:, 0] * size, _banks(op, nbytes, self.context.target)
+            phases += [(lanes, banks) for lanes in first.reshape(-1, min(len(first), 4 * banks // max(nbytes, 4)))[:2]]
+        return replace(plain, swizzles=best_swizzles(phases, row_bytes, size))
+
+    @cached_property
+    def patterns(self) -> dict[Op, tuple[Data, int]]:
+        """One of each kind of access: the coordinates that its first wave touches, and how many are like it."""
+        kinds: dict[object, list[Op]] = defaultdict(list)
         for op in self.moves:
-            key = (op.code, moved_layout(op), op.operands[0].op.attrs["dims"])
-            if key not in seen:
-                offsets = layout.offsets(coordinates_of(op, target.lanes))
+            kinds[op.code, moved_layout(op), op.operands[0].op.attrs["dims"]].append(op)
+        return {ops[0]: (coordinates_of(ops[0], self.context.target.lanes), len(ops)) for ops in kinds.values()}
+
+    def _as_served(self, op: Op, lanes: Data, nbytes: int) -> Data:
+        if op.code != "read" or nbytes != CHUNK_BYTES:
+            return lanes
+        return lanes.reshape(-1, 8, 4, lanes.shape[1])[:, self.context.target.wide_read_order].reshape(lanes.shape)
+
+    def _survey(self, layout: SharedLayout) -> tuple[int, int]:
+        """The instructions and cycles of all accesses, summed; and how many of those cycles are conflicts."""
+        if layout not in self.surveys:
+            target, size, total, conflicts = self.context.target, self.buffer.dtype.size, 0, 0
+            for op, (coordinates, copies) in self.patterns.items():
+                offsets = layout.offsets(coordinates)
                 vectors = vectors_of(op, offsets)
-                if op.code == "read" and vectors.width * size == CHUNK_BYTES:
-                    offsets = offsets.reshape(-1, 8, 4, offsets.shape[1])[:, target.wide_read_order].reshape(
-                        offsets.shape
-                    )
-                starts = vectors.starts(offsets.shape[1])
-                sampled = [
-                    bank_cycles(offsets[:, r] * size, vectors.width * size, target.banks) for r in starts[:SAMPLES]
-                ]
-                seen[key] = len(starts) * (1 + sum(sampled) // len(sampled))
-            total += seen[key]
-        return total, layout.elements
+                nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
+                offsets, banks = self._as_served(op, offsets, nbytes), _banks(op, nbytes, target)
+                sampled = [bank_cycles(offsets[:, r] * size, nbytes, banks) for r in starts[:SAMPLES]]
+                cycles = sum(sampled) // len(sampled)
+                total += copies * len(starts) * (1 + cycles)
+                conflicts += cycles - cdiv(target.lanes * max(nbytes, 4), 4 * banks)
+            self.surveys[layout] = total, conflicts
+        return self.surveys[layout]
+
+    def _cost(self, layout: SharedLayout) -> tuple[int, int]:
+        return self._survey(layout)[0], layout.elements
+
+
+def _banks(op: Op, nbytes: int, target: Target) -> int:
+    """Only wide reads use more than 32."""
+    return target.banks if op.code == "read" and nbytes >= 8 else 32

@@ -15,7 +15,7 @@ from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.direct import Runs
 from ckdsl.layout.graph import LayoutGraph
-from ckdsl.layout.registers import Layout, blocked
+from ckdsl.layout.registers import Layout, blocked, in_lines, turning
 from ckdsl.layout.slabs import boxed_stores, slab_columns
 from ckdsl.passes.context import Context
 
@@ -132,6 +132,10 @@ class Inference:
         widest = math.gcd(tile.shape[staging.outer], VECTOR_BYTES // tile.dtype.size)
         runs = {staging.outer: self.context.vector_width(op) if op.code == "load" else widest}
         runs.setdefault(staging.inner, math.gcd(tile.shape[staging.inner], max(1, TRANSPOSED_BYTES // tile.dtype.size)))
+        if len(runs) == len(tile.shape) == 2 and self.context.target.vendor == "amd":
+            return turning(tile.shape, list(runs), runs, self.waves, self.context.target.lanes)
+        if len(tile.shape) == 2 and self.context.target.vendor == "amd":
+            return in_lines(tile.shape, (staging.outer, 1 - staging.outer), runs, self.waves, self.context.target.lanes)
         return self._blocked(tile, staging.outer, runs)
 
     def for_access(self, op: Op) -> Layout:

@@ -205,6 +205,9 @@ class _Materializer(Rewriter):
         return None if sources is None else self.b.value("permute", operands, type_, layout, sources=sources)
 
     def _convert(self, tile: Value, layout: Layout) -> Value:
+        joined, is_amd = tile.spread.joined_halves(), self.inference.context.target.vendor == "amd"
+        if is_amd and joined and joined.same_threads(layout) and tile.dtype.size == 2 and tile.spread.size % 2 == 0:
+            tile = self.b.value("join_halves", [tile], tile.type, joined)
         permuted = self._permuted([tile], lambda arrays: arrays[0], tile.type, layout)
         return permuted or self._read(self._spill(tile), layout)
 

@@ -42,6 +42,11 @@ class Instruction:
         """Whether it takes b, and if need be a, straight from shared memory, in the hardware's order along k."""
         return self.kind == "wgmma"
 
+    @property
+    def repeats_halves(self) -> bool:
+        """Whether both halves of a wave hold the same operands."""
+        return self.kind == "wmma" and self.a.lanes[-1].dim is None
+
     def __str__(self) -> str:
         return f"{self.kind} {self.m}x{self.n}x{self.k}"
 

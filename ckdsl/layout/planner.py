@@ -121,6 +121,8 @@ def choose_dots(function: Function, context: Context) -> dict[Op, Choice]:
             key = port, chosen[port.dot]
             if key not in cache:
                 layout = port.layout(key[1])
+                if layout and port.index == 2 and key[1].plan.instruction.repeats_halves:
+                    layout = layout.joined_halves() or layout
                 cache[key] = layout and (layout.waves, layout.lanes)
             return cache[key]
 

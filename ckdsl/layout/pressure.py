@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Function, Value
 from ckdsl.ir.opcodes import is_elementwise
 
@@ -38,7 +39,7 @@ def _storage(values: list[Value]) -> set[Value]:
     for value in values:
         if value.op.code in ("broadcast", "permute", "pad"):
             found |= _storage(value.op.operands)
-        elif value.layout is not None and value.op.code != "arange":
+        elif value.layout is not None and affine.linear(value) is None:  # positions are constants, added to one number
             found.add(value)
     return found
 

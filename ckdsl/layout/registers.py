@@ -131,6 +131,17 @@ class Layout:
         """Whether each lane holds the same elements under both, perhaps in other registers."""
         return (self.waves, self.lanes) == (other.waves, other.lanes)
 
+    def joined_halves(self) -> Layout | None:
+        """What a wave of 32 holds once each half has the other's elements too, interleaved with its own."""
+        if count(self.lanes) != 32 or (half := self.lanes[-1]).size != 2 or half.dim is None:
+            return None
+        return Layout(self.rank, self.waves, (*self.lanes[:-1], Digit(2)), (half, *self.registers))
+
+    def reaches(self, other: Layout) -> bool:
+        """Whether a tile gets there with no shared memory. gfx11's operands need both halves of a result."""
+        joined = self.joined_halves()
+        return self.same_threads(other) or (joined is not None and joined.same_threads(other))
+
     def run(self, dim: int, *, across_lanes: bool = False) -> int:
         """How many neighbours along an axis one lane holds, or one wave's lanes between them in one access."""
         length = next((d.size for d in self.registers if (d.dim, d.stride) == (dim, 1)), 1)
@@ -182,6 +193,29 @@ def blocked(
 
     widths = [2**bits for bits in reversed(range(lanes.bit_length()))]
     return min((_spread(shape, inner, runs, waves, lanes, width) for width in widths), key=cost)
+
+
+def in_lines(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: int, lanes: int) -> Layout:
+    """`blocked`, but only 8 lanes wide, which fills a cache line. A step along a row needs no address register."""
+    usual = blocked(shape, order, runs, waves, lanes)
+    if min(shape) == 1:
+        return usual
+    narrow = _spread(shape, list(order), {dim: math.gcd(usual.run(dim), runs[dim]) for dim in runs}, waves, lanes, 8)
+    return usual if narrow.size > usual.size else narrow
+
+
+def turning(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: int, lanes: int) -> Layout:
+    """For a tile that is loaded along order[0] and written to shared memory along order[1].
+
+    Each 16 lanes form a square: four in a line load together, and four across write side by side, into different banks.
+    """
+    square = in_lines(shape, order, runs, waves, lanes)
+    along, across, *rest = (*square.lanes, Digit(1))
+    if (along.dim, across.dim) != tuple(order) or along.size % 4 or across.size % 4:
+        return square
+    low = (replace(along, size=4), replace(across, size=4))
+    high = (replace(digit, size=digit.size // 4, stride=digit.stride * 4) for digit in (along, across))
+    return replace(square, lanes=(*low, *high, *rest))
 
 
 def _spread(shape: Shape, order: list[int], runs: Mapping[int, int], waves: int, lanes: int, width: int) -> Layout:

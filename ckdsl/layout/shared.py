@@ -28,17 +28,17 @@ class Term:
 class Swizzle:
     """XORs an offset's bits `mask` with those `shift` places higher."""
 
-    mask: int = 0
-    shift: int = 0
+    mask: int
+    shift: int
 
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """A mixed-radix map from coordinates to an offset, then a swizzle. Everything counts elements."""
+    """A mixed-radix map from coordinates to an offset, then swizzles. Everything counts elements."""
 
     terms: tuple[Term, ...]
     elements: int
-    swizzle: Swizzle = Swizzle()
+    swizzles: tuple[Swizzle, ...] = ()  # none changes the bits that another reads
     alignment: int = CHUNK_BYTES  # in bytes
 
     def unswizzled(self, coordinates: Data) -> Data:
@@ -48,8 +48,15 @@ class SharedLayout:
         return offsets
 
     def offsets(self, coordinates: Data) -> Data:
-        plain = self.unswizzled(coordinates)
-        return np.asarray(plain ^ (plain >> self.swizzle.shift & self.swizzle.mask))
+        offsets = self.unswizzled(coordinates)
+        for swizzle in self.swizzles:
+            offsets = offsets ^ (offsets >> swizzle.shift & swizzle.mask)
+        return offsets
+
+    @property
+    def flipped(self) -> int:
+        """The bits of an offset that the swizzles may change."""
+        return int(np.bitwise_or.reduce([0, *(swizzle.mask for swizzle in self.swizzles)]))
 
     @property
     def innermost(self) -> Term:
@@ -57,17 +64,17 @@ class SharedLayout:
 
     def __str__(self) -> str:
         terms = " ".join(f"{term.size}:{term.divisor}@{term.dim}*{term.pitch}" for term in self.terms)
-        return f"({terms})" + (f" xor {self.swizzle.mask:#x} << {self.swizzle.shift}" if self.swizzle.mask else "")
+        return f"({terms})" + "".join(f" xor {swizzle.mask:#x} << {swizzle.shift}" for swizzle in self.swizzles)
 
 
-def nested(levels: Sequence[tuple[int, int, int, int]], dtype: DType, swizzle: Swizzle | None = None) -> SharedLayout:
+def nested(levels: Sequence[tuple[int, int, int, int]], dtype: DType, *swizzles: Swizzle) -> SharedLayout:
     """Levels (dim, divisor, size, padding) from the innermost out. Padding goes between a level's items."""
     terms, span = [], 1
     for dim, divisor, size, padding in levels:
         pitch = span + (padding if size > 1 else 0)
         terms.append(Term(dim, divisor, size, pitch))
         span = pitch * size
-    return SharedLayout(tuple(terms), round_up(span, CHUNK_BYTES // dtype.size), swizzle or Swizzle())
+    return SharedLayout(tuple(terms), round_up(span, CHUNK_BYTES // dtype.size), swizzles)
 
 
 def row_major(shape: Shape, dtype: DType) -> SharedLayout:
@@ -79,7 +86,8 @@ def panels(extents: Shape, inner: int, width: int, dtype: DType) -> SharedLayout
     chunk, rows = CHUNK_BYTES // dtype.size, round_up(extents[1 - inner], 8)
     levels = [(inner, 1, width, 0), (1 - inner, 1, rows, 0), (inner, width, math.ceil(extents[inner] / width), 0)]
     plain, period = nested(levels, dtype), 1024
-    return SharedLayout(plain.terms, round_up(plain.elements, period // dtype.size), Swizzle(width - chunk, 3), period)
+    swizzles = (Swizzle(width - chunk, 3),) * (width > chunk)
+    return SharedLayout(plain.terms, round_up(plain.elements, period // dtype.size), swizzles, period)
 
 
 @dataclass(frozen=True)

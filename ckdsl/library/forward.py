@@ -20,6 +20,7 @@ from ckdsl.runtime.overlap import is_gapless
 PARTIAL_EXTRAS = 4
 TURNED_ROWS = 256  # fp8 values that so many rows read are worth turning first
 _FOR_COMBINE = ("starts_q", "lengths_q", "skip_up_to", "sink_logits")
+_HEAVY = ("bias", "slopes", "softcap", "drop_rate", "q_descales", "k_descales", "v_descales")  # on registers
 # Small tensors whose alignment follows the lengths, and is not worth a build.
 _GENERAL = ("lse", "table", "randval", "q_descales", "k_descales", "v_descales")
 
@@ -145,6 +146,7 @@ def _problem(planner: Planner, options: Options, q: View, keys: Keys, arguments:
     left, right = arguments["left"], arguments["right"]
     if isinstance(left, int) and isinstance(right, int):
         length = min(length, left + queries + right)
+    extras = [options.score_fn, options.mask_fn, keys.page_size, *map(arguments.get, _HEAVY)]
     return pipelines.Problem(
         dtype=q.dtype,
         size=sizes["D"],
@@ -156,6 +158,7 @@ def _problem(planner: Planner, options: Options, q: View, keys: Keys, arguments:
         keys=length,
         page_size=keys.page_size,
         has_dropout="drop_rate" in arguments,
+        is_lean=keys.k.dtype.size == 2 and all(extra is None for extra in extras),
     )
 
 

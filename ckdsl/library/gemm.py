@@ -177,6 +177,9 @@ def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, dept
 
     if depth <= SKINNY:
         return "narrow_and_shallow" if columns <= SKINNY else "shallow", 1
+    is_cdna = planner.arch.startswith("gfx9")
+    if is_cdna and dtype.size == 2 and not has_blocks and min(rows, columns) > 128 and cells("large") >= processors:
+        return "large", 1
     if min(rows, columns) > 64 and 2 * cells("default") >= processors:
         return "default", 1
     schedule = "narrow" if columns <= SKINNY else "small"

@@ -60,6 +60,7 @@ class Problem:
     keys: int
     page_size: int | None
     has_dropout: bool
+    is_lean: bool = False  # a band is all that it has besides the products and their softmax
 
 
 @dataclass(frozen=True)
@@ -87,18 +88,21 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     # With few keys and no heads to pack, a short tile would save less than its build costs.
     if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
         tile = {"BM": min(usual_rows, SHORT_TILES[rows > SHORT_TILES[0]])}
-    tile_rows = tile.get("BM", usual_rows)
+    tile_rows, schedule = tile.get("BM", usual_rows), pipeline.schedule
+    is_slim = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
+    if schedule is None and arch.startswith("gfx") and is_slim and options.tile is None:
+        schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_lean and not tile else None
 
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):
         cells = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
         # Fed by TMA, one cell keeps a processor busy. Otherwise it takes two.
         gathers = (problem.page_size or 0) % 8
-        resident = 1 if arch == "sm_90" and not gathers else 2
+        resident = 1 if arch == "sm_90" and not gathers else 8 if schedule == "decode" else 2
         to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(cells, 1)
         worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
         splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
-    return Choice(pipeline.schedule, {"PACK": packs, **tile}, max(splits, 1))
+    return Choice(schedule, {"PACK": packs, **tile}, max(splits, 1))
 
 
 def _pipeline(name: str | None, problem: Problem, arch: str) -> Pipeline:

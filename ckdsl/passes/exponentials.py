@@ -14,17 +14,17 @@ from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import F32
 from ckdsl.ir.views import is_transpose
 from ckdsl.passes.context import Context
-from ckdsl.passes.masks import SMALLEST_TILE
+from ckdsl.passes.masks import smallest_tile
 
 ORDINARY = (2.0**-60, 2.0**60)  # factors whose product with log2(e) is sure to be a normal number
 
 
 def fuse_exponentials(function: Function, context: Context) -> Function:
-    return _Fuser(function).run()
+    return _Fuser(function, smallest_tile(context)).run()
 
 
-def _shifted(op: Op) -> tuple[Value, Value] | None:
-    if op.code not in ("exp", "exp2") or op.attrs or op.result.type.elements < SMALLEST_TILE:
+def _shifted(op: Op, smallest: int) -> tuple[Value, Value] | None:
+    if op.code not in ("exp", "exp2") or op.attrs or op.result.type.elements < smallest:
         return None
     difference = op.operands[0].op
     if difference.code != "sub" or difference.attrs:
@@ -34,14 +34,15 @@ def _shifted(op: Op) -> tuple[Value, Value] | None:
 
 
 class _Fuser(Rewriter):
-    def __init__(self, source: Function) -> None:
+    def __init__(self, source: Function, smallest: int) -> None:
         super().__init__(source)
-        self.exponents = {pair[0] for op in source.body.walk() if (pair := _shifted(op))}
+        self.smallest = smallest
+        self.exponents = {pair[0] for op in source.body.walk() if (pair := _shifted(op, smallest))}
         self.factored: dict[Value, tuple[Value, Value]] = {}
 
     def visit(self, op: Op) -> None:
         b, first = self.b, op.operands[0] if op.operands else None
-        if pair := _shifted(op):
+        if pair := _shifted(op, self.smallest):
             tile, factor = self.factored.get(pair[0]) or (self.get(pair[0]), b.const(1, F32))
             base = math.e if op.code == "exp" else 2.0
             self.define(op.result, b.value("scaled_exp", [tile, factor, self.get(pair[1])], tile.type, base=base))

@@ -12,20 +12,27 @@ from ckdsl.ir.rewrite import Rewriter
 from ckdsl.layout.graph import LayoutGraph
 from ckdsl.passes.context import Context
 
-SMALLEST_TILE = 1024  # below this, the test costs as much as the mask
+SMALLEST_SHARE = 256  # of a tile, for each wave: below this, the test costs as much as the mask
+_STAYS = ("dot", "view", "for")
+
+
+def smallest_tile(context: Context) -> int:
+    waves = context.schedule.waves
+    return SMALLEST_SHARE * min(4, waves.value if waves else 4)
 
 
 def guard_masks(function: Function, context: Context) -> Function:
-    return _Guard(function).run()
+    return _Guard(function, context).run()
 
 
 class _Guard(Rewriter):
-    def __init__(self, source: Function) -> None:
+    def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
-        self.graph = LayoutGraph(source)
+        self.graph, self.smallest = LayoutGraph(source), smallest_tile(context)
+        self.joins_branches = context.target.vendor == "amd"
 
     def visit(self, op: Op) -> None:
-        worthwhile = op.code == "where" and op.result.type.elements >= SMALLEST_TILE and self.graph.loops(op)
+        worthwhile = op.code == "where" and op.result.type.elements >= self.smallest and self.graph.loops(op)
         if not worthwhile or op.attrs or not op.operands[1].shape or op.operands[1] in self.graph.free:
             return self.copy(op)
         b, (mask, kept, other) = self.b, map(self.get, op.operands)
@@ -39,6 +46,14 @@ class _Guard(Rewriter):
 
         if rest := [term for term in terms if term not in tests]:
             kept = b.apply("where", every(rest), kept, other)
+        if self.joins_branches:
+            # LLVM makes two comparisons one. Another branch that usually does nothing goes inside this one.
+            interior = every(list(tests.values()))
+            with b.inside(Block()) as edge:
+                edge.yields = [b.apply("where", every(list(tests)), kept, other)]
+            if kept.op.code == "if" and len(kept.op.results) == 1 and not kept.op.blocks[0].ops:
+                interior, kept = b.apply("and", interior, kept.op.operands[0]), kept.op.blocks[0].yields[0]
+            return self.define(op.result, b.branch(interior, Block(yields=[kept]), edge).result)
         with b.inside(Block()) as edge:
             # A tile seldom crosses more than one of the mask's edges.
             masked = kept
@@ -87,7 +102,7 @@ class _Guard(Rewriter):
 
 def sink_into_branches(function: Function, context: Context) -> Function:
     """Moves pure work that only one side of an `if` needs into that side."""
-    used_by = users(function.body)
+    used_by, is_amd = users(function.body), context.target.vendor == "amd"
 
     def where_used(value: Value, user: Op, sides: dict[Op, Block]) -> list[Block | None]:
         if user.code == "if" and user not in sides and value is not user.operands[0]:
@@ -98,13 +113,14 @@ def sink_into_branches(function: Function, context: Context) -> Function:
         own = [side for op in block.ops if op.code == "if" for side in op.blocks]
         sides = {inner: side for side in own for inner in side.walk()}
         for op in reversed(list(block.ops)):
-            if op.blocks or OPCODES[op.code].effect != "none" or op.code in ("dot", "view", "const", "param"):
+            is_pure = all(OPCODES[inner.code].effect == "none" and inner.code not in _STAYS for inner in op.walk())
+            if not is_pure or len(op.results) != 1 or op.code in ("const", "param") or (op.blocks and not is_amd):
                 continue
             homes = {side for user in used_by[op.result] for side in where_used(op.result, user, sides)}
             if len(homes) == 1 and (side := homes.pop()) is not None and side in own:
                 block.ops.remove(op)
                 side.ops.insert(0, op)
-                sides[op] = side
+                sides |= dict.fromkeys(op.walk(), side)
         for op in block.ops:
             for inner in op.blocks:
                 sink(inner)

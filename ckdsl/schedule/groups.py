@@ -6,6 +6,8 @@ it they meet at different barriers, and an access is ordered after another only 
 
 from __future__ import annotations
 
+import itertools
+
 from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Block, Function, Op
 from ckdsl.ir.opcodes import is_elementwise
@@ -35,6 +37,7 @@ def stagger_groups(function: Function, context: Context) -> Function:
     for block in [function.body, *(block for op in function.body.walk() for block in op.blocks)]:
         for loop in [op for op in block.ops if is_phased(op)]:
             _part_phases(loop.blocks[0])
+            _interleave(loop.blocks[0])
             position = block.ops.index(loop)
             block.ops[position : position + 1] = [_barrier(loop), _stagger(loop, True), loop, _stagger(loop, False)]
     return function
@@ -56,6 +59,20 @@ def _part_phases(body: Block) -> None:
         if any(op.code == "read" for op in body.ops[start:end]):
             body.ops.insert(end, _barrier(dot))
             body.ops.insert(start, _barrier(dot))
+
+
+def _interleave(body: Block) -> None:
+    """A dot whose phase does not need its result moves behind that phase's exponentials, and takes turns with them."""
+    for dot in [op for op in body.ops if op.code == "dot"]:
+        start = body.ops.index(dot)
+        phase = list(itertools.takewhile(lambda op: op.code != "barrier", body.ops[start:]))
+        own = [dot, *(op for op in phase if op.code == "broadcast" and op.operands == dot.results)]
+        others = [op for op in phase if op not in own]
+        is_needed = any(op.code == "dot" or any(value.op in own for value in op.inputs()) for op in others)
+        if not is_needed and (partner := next((op for op in others if op.code == "scaled_exp"), None)):
+            after = others.index(partner) + 1
+            body.ops[start : start + len(phase)] = [*others[:after], *own, *others[after:]]
+            partner.attrs["interleaved"] = True
 
 
 def _prepares(op: Op) -> bool:

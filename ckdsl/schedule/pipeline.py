@@ -42,10 +42,22 @@ def _staging(op: Op) -> Staging | None:
     return views.buffer_of(op.operands[0]).staging if op.code in FILLS else op.attrs.get("staging")
 
 
+def _source(tile: Value) -> Value:
+    while tile.op.code in ("broadcast", "permute", "cast"):
+        tile = tile.op.operands[0]
+    return tile
+
+
+def _stages(op: Op) -> int:
+    staging = _staging(op)
+    return staging.stages if staging else 0
+
+
 class Pipeliner(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
         self.in_groups, self.in_prologue = runs_in_groups(context), False
+        self.saves_registers = context.target.vendor == "amd"
         self.slots: dict[Buffer, Value] = {}
         self.when: Value | None = None  # while building ahead: whether that trip exists
         self.served: set[Op] = set()
@@ -67,10 +79,15 @@ class Pipeliner(Rewriter):
     def lead(op: Op) -> int:
         if (staging := _staging(op)) is None:
             return 0
-        return staging.stages - 1 if op.code in FILLS else staging.prefetch
+        if op.code not in FILLS:
+            return staging.prefetch
+        return max(staging.stages - 1, staging.prefetch if op.code == "copy" else 0)
 
     def obstacle(self, op: Op, dependences: Dependences) -> str | None:
-        return dependences.obstacle(op)
+        is_last = op.code == "copy" and dependences.block.ops[-1] in dependences.readers(op)
+        return (
+            "nothing follows its last reader" if is_last and self.lead(op) == _stages(op) else dependences.obstacle(op)
+        )
 
     def give_up(self, op: Op, reason: str) -> None:
         staging = _staging(op)
@@ -82,11 +99,24 @@ class Pipeliner(Rewriter):
         """The operation before which the next fetch starts."""
         ops = dependences.block.ops
         fills = [op for op in ops if op.code in FILLS and _staging(op) is not None]
+        if stream.buffer is not None and stream.buffer.stages == 1:
+            # Its only buffer is free after its last reader. The barrier of the next phase, if there is one, says so.
+            free = dependences.order[dependences.readers(stream.op)[-1]] + 1
+            phases = [dependences.order[dependences.needed_at(fill)] for fill in fills]
+            return ops[min((phase for phase in phases if phase >= free), default=free)]
         if stream.op.attrs.get("engine") == "direct":
             # After this trip's loads into registers, which can then be waited for while the copy stays in flight.
             return min(map(dependences.needed_at, fills), key=dependences.order.__getitem__)
         # A tile that waits in registers makes room for the next by moving to its buffer.
         written = [fill for fill in fills if stream.buffer is None and _staging(fill) is _staging(stream.op)]
+        if written and self.saves_registers and fills[-1].code == "write":
+            written = fills[-1:]  # and so takes over the registers of the last tile to do so
+        if not written and self.saves_registers and stream.op.code == "load" and stream.lead == 1:
+            # Between two dots, once its own have read it. Any sooner, it would need a second set of registers.
+            dots = [op for op in ops if op.code == "dot"]
+            own = [dot for dot in dots if stream.op.result in map(_source, dot.operands[:2])]
+            if own and own[-1] is not dots[-1]:
+                return ops[dependences.order[own[-1]] + 1]
         return dependences.needed_at(written[0]) if written else ops[0]
 
     def changes_ahead(self, op: Op) -> dict[str, Any]:
@@ -115,8 +145,8 @@ class Pipeliner(Rewriter):
         trips, *initial = map(self.get, loop.operands)
         for stream in streams:
             stream.state = [initial[position] for position in stream.carried]
-            if stream.buffer is not None:
-                stream.buffer.stages = stream.lead + 1
+            if stream.buffer is not None and stream.buffer.staging is not None:
+                stream.buffer.stages = stream.buffer.staging.stages
         # The prologue is the fetches of trips -lead to -1, in the order that the loop would make them.
         self.in_prologue = True
         for trip in range(-max(stream.lead for stream in streams), 0):

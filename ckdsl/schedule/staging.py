@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ckdsl.errors import CompileError, Span
@@ -34,7 +35,7 @@ class Staging:
     outer: int = 0  # the axis that is contiguous where the tile comes from
     engine: Engine | None = None  # None: through registers
     stages: int = 1
-    prefetch: int = 0  # trips by which a load into registers runs ahead
+    prefetch: int = 0  # trips by which a load into registers, or a copy into a single buffer, runs ahead
     slices: int = 1
     # The schedule's line, when it asked for the stages; they are then an error to give up.
     demanded: Span | None = field(default=None, repr=False)
@@ -53,10 +54,12 @@ class _Stager(Rewriter):
         self.followers = {dot: self.graph.reach(dot.result) for dot in dots}
         # The first dot that reads each tile from shared memory, and as which operand.
         self.readers: dict[Op, tuple[Op, int]] = {}
+        self.uses: Counter[Op] = Counter()
         for dot in dots:
             for index, operand in enumerate(dot.operands[:2]):
                 if self._wants_shared(dot, index):
                     self.readers.setdefault(_readable_root(operand, dot).op, (dot, index))
+                    self.uses[_readable_root(operand, dot).op] += 1
         self.scalars: dict[Block, dict[tuple[Value, int], Value]] = {}
         self.stages = self._automatic_stages()
         self.placements = self._final_placements()
@@ -105,7 +108,7 @@ class _Stager(Rewriter):
             return bool(placement.space == "shared")
         for other, followers in self.followers.items():
             if operand in followers and operand not in self.graph.free:
-                return not other.attrs["plan"].c.projected(followers[operand]).same_threads(layout)
+                return not other.attrs["plan"].c.projected(followers[operand]).reaches(layout)
         if plan.instruction.reads_shared and root.op.code == "load":
             return True
         if self.graph.is_invariant(root, dot):
@@ -128,7 +131,22 @@ class _Stager(Rewriter):
         streamed = sum(size for op, size in sizes.items() if op.code == "load" and self.graph.loops(op))
         room = self.context.shared_budget(self.source.waves) - (sum(sizes.values()) - streamed)
         most = MOST_AUTOMATIC_STAGES if self.target.has_tma else 2
-        return max(2, min(most, room // max(streamed, 1)))
+        dots = {self.readers[op][0] for op in self.readers if op.code == "load" and self.graph.loops(op)}
+        take_turns = self.target.vendor == "amd" and len(dots) > 1 and set(self.uses.values()) == {1}
+        return max(1 if take_turns else 2, min(most, room // max(streamed, 1)))
+
+    def _lead(self, op: Op) -> int:
+        """A load that no earlier dot can hide is started a trip ahead."""
+        dot = self.readers[op][0]
+        earlier = itertools.takewhile(lambda other: other is not dot, self.followers)
+        return int(not any(self.graph.parents[other] == self.graph.parents[dot] for other in earlier))
+
+    def _copied(self, op: Op, staging: Staging, engine: Engine) -> Staging:
+        """On AMD a single buffer is filled again as soon as it has been read."""
+        refills = self.target.vendor == "amd" and staging.stages == staging.slices == 1 and op in self.readers
+        if refills and self.graph.loops(op) and self._lead(op):
+            return replace(staging, engine=engine, prefetch=1, demanded=None)
+        return replace(staging, engine=engine)
 
     def _staging(self, op: Op) -> Staging:
         tile, placement = op.result, self.placements.get(op)
@@ -154,7 +172,7 @@ class _Stager(Rewriter):
             return staging
         engine, obstacle = choose_engine(op, staging.inner, self.context, is_whole=staging.slices == 1)
         if engine is not None:
-            return replace(staging, engine=engine)
+            return self._copied(op, staging, engine)
         self.b.function.notes.append(f"'{staging.name}' is prefetched through registers: {obstacle}")
         return staging if staging.stages > 1 or staging.slices > 1 else replace(staging, prefetch=1, demanded=None)
 
@@ -163,12 +181,8 @@ class _Stager(Rewriter):
             return replace(staging, slices=2 ** (self.context.thrift - 1))
         engine, _ = choose_engine(op, staging.inner, self.context)
         if engine is not None and self.target.direct_bytes == VECTOR_BYTES:
-            return replace(staging, engine=engine, stages=self.stages if self.graph.loops(op) else 1)
-        # A load that no earlier dot can hide is started a trip ahead.
-        dot = self.readers[op][0]
-        earlier = itertools.takewhile(lambda other: other is not dot, self.followers)
-        hidden = any(self.graph.parents[other] == self.graph.parents[dot] for other in earlier)
-        return replace(staging, prefetch=0 if hidden else 1)
+            return self._copied(op, replace(staging, stages=self.stages if self.graph.loops(op) else 1), engine)
+        return replace(staging, prefetch=self._lead(op))
 
     def _check(self, op: Op, placement: Placement) -> None:
         name, span = placement.name, placement.span

@@ -12,7 +12,14 @@ MOST_PENDING = 63  # the counter's width
 
 
 def insert_barriers(function: Function, context: Context) -> Function:
-    _Barriers().run(function.body, {})
+    """A loop's first walk does not know what its last trip leaves, and may place a barrier that a later one, put in
+    front of it, makes idle. Those go, and a second walk puts back any that other accesses relied on."""
+    first = _Barriers()
+    first.run(function.body, {})
+    for barrier, block in first.idle.items():
+        block.ops.remove(barrier)
+    if first.idle:
+        _Barriers().run(function.body, {})
     return function
 
 
@@ -27,7 +34,15 @@ class _Barriers(Dataflow):
 
     enough = 1  # barriers, to order two accesses
 
+    def __init__(self) -> None:
+        self.guards: dict[Op, list[_Access]] = {}  # the accesses that each new barrier was put in for
+        self.idle: dict[Op, Block] = {}  # those that had nothing to order when they were last passed
+
     def step(self, op: Op, facts: Facts, block: Block) -> Facts:
+        if op in self.guards:
+            self.idle.pop(op, None)
+            if not any(_conflict(old, new) for new in self.guards[op] for old in facts):
+                self.idle[op] = block
         if op.code == "stagger":
             self.enough = 2 if op.attrs["begins"] else 1
         elif op.code == "barrier":
@@ -37,6 +52,7 @@ class _Barriers(Dataflow):
         while conflicts := [new[0] for new in starts for old in facts if _conflict(old, new)]:
             barrier = Op("barrier", [], {"tensors": any(isinstance(subject, str) for subject in conflicts)}, op.span)
             block.ops.insert(block.ops.index(op), barrier)
+            self.guards[barrier] = starts
             facts = self.step(barrier, facts, block)
         return {**facts, **dict.fromkeys(leaves, 0)}
 

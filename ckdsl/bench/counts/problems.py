@@ -1,0 +1,177 @@
+"""The problems that every contender solves, on N(0, 1) data, with their answers in float64."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ckdsl.errors import Error
+from ckdsl.ir.types import BF16, F16, Data, DType
+
+Arrays = dict[str, Data]
+# Errors are measured in units of the type's epsilon, against the root mean square of the answer or the element itself.
+TOLERANCE = 8
+
+
+class Problem(ABC):
+    dtype: DType
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def inputs(self) -> Arrays: ...
+
+    @abstractmethod
+    def answers(self) -> Arrays: ...
+
+    def check(self, contender: str, results: Arrays) -> None:
+        """Counts mean nothing if the result is wrong."""
+        epsilon = float(ml_dtypes.finfo(self.dtype.numpy).eps)
+        for name, answer in self.answers().items():
+            scale = np.maximum(abs(answer), np.sqrt(np.mean(answer**2, -1, keepdims=True)))
+            if not (abs(results[name].astype(np.float64) - answer) <= TOLERANCE * epsilon * scale).all():
+                raise Error(f"{contender} computes a wrong '{name}' for {self.name}")
+
+    def _normal(self, **shapes: tuple[int, ...]) -> Arrays:
+        random = np.random.default_rng(0)
+        return {name: random.standard_normal(shape).astype(self.dtype.numpy) for name, shape in shapes.items()}
+
+    def _wide(self, names: str) -> list[Data]:
+        return [self.inputs[name].astype(np.float64) for name in names.split()]
+
+
+def poisoned(shape: tuple[int, ...], dtype: Any) -> Data:
+    return np.full(shape, np.nan, dtype)
+
+
+def _softmax(q: Data, k: Data, causal: bool = False) -> tuple[Data, Data]:
+    """The weights, and each row's log-sum-exp."""
+    weights = np.exp(q @ k.swapaxes(-1, -2) * q.shape[-1] ** -0.5)
+    weights = np.tril(weights) if causal else weights
+    total = weights.sum(-1)
+    return weights / total[..., None], np.log(total)
+
+
+@dataclass(frozen=True)
+class Forward(Problem):
+    dtype: DType = F16
+    size: int = 128
+    causal: bool = False
+    heads: int = 4
+    length: int = 1024
+
+    @property
+    def name(self) -> str:
+        return f"forward-{self.dtype}-d{self.size}" + "-causal" * self.causal
+
+    @cached_property
+    def inputs(self) -> Arrays:
+        return self._normal(**dict.fromkeys("qkv", (1, self.heads, self.length, self.size)))
+
+    def answers(self) -> Arrays:
+        q, k, v = self._wide("q k v")
+        return {"o": _softmax(q, k, self.causal)[0] @ v}
+
+
+@dataclass(frozen=True)
+class Backward(Problem):
+    dtype: DType = F16
+    size: int = 128
+    heads: int = 2
+    length: int = 1024
+
+    @property
+    def name(self) -> str:
+        return "backward"
+
+    @cached_property
+    def inputs(self) -> Arrays:
+        arrays = self._normal(**dict.fromkeys(("q", "k", "v", "do"), (1, self.heads, self.length, self.size)))
+        weights, lse = _softmax(arrays["q"].astype(np.float64), arrays["k"].astype(np.float64))
+        o = (weights @ arrays["v"].astype(np.float64)).astype(self.dtype.numpy)
+        delta = (o.astype(np.float32) * arrays["do"]).sum(-1)
+        return arrays | {"o": o, "lse": lse.astype(np.float32), "delta": delta}
+
+    def answers(self) -> Arrays:
+        q, k, v, do, delta = self._wide("q k v do delta")
+        p = _softmax(q, k)[0]
+        ds = p * (do @ v.swapaxes(-1, -2) - delta[..., None]) * self.size**-0.5
+        return {"dq": ds @ k, "dk": ds.swapaxes(-1, -2) @ q, "dv": p.swapaxes(-1, -2) @ do}
+
+
+@dataclass(frozen=True)
+class Decode(Problem):
+    """One token for each sequence. K and V are [batch, KV heads, length, size], or with a page size pools."""
+
+    page: int | None = None
+    dtype: DType = F16
+    size: int = 128
+    batch: int = 2
+    kv_heads: int = 2
+    group: int = 8
+    length: int = 4096
+    splits: int = 4
+
+    @property
+    def name(self) -> str:
+        return "decode" if self.page is None else f"decode-page{self.page}"
+
+    @cached_property
+    def inputs(self) -> Arrays:
+        keys = (self.batch, self.kv_heads, self.length, self.size)
+        arrays = self._normal(q=(self.batch, self.kv_heads * self.group, 1, self.size), k=keys, v=keys)
+        if self.page is None:
+            return arrays
+        pages = np.random.default_rng(1).permutation(self.batch * self.length // self.page)
+        for name in "kv":
+            in_order = arrays[name].swapaxes(1, 2).reshape(-1, self.page, self.kv_heads, self.size)
+            arrays[f"{name}_pool"] = in_order[np.argsort(pages)]
+        table = pages.astype(np.int32).reshape(self.batch, -1)
+        return arrays | {"table": table, "lengths": np.full(self.batch, self.length, np.int32)}
+
+    def answers(self) -> Arrays:
+        q, k, v = self._wide("q k v")
+        return {"o": (_softmax(q.reshape(self.batch, self.kv_heads, -1, self.size), k)[0] @ v).reshape(q.shape)}
+
+    def partials(self) -> tuple[Data, Data]:
+        """Room for each split's normalized rows and their log-sum-exp."""
+        rows = (self.splits, *self.inputs["q"].shape[:2], 1)
+        return poisoned((*rows, self.size), np.float32), poisoned(rows, np.float32)
+
+    @staticmethod
+    def combine(rows: Data, lse: Data) -> Arrays:
+        weights = np.exp(lse.astype(np.float64))[..., None]
+        return {"o": (weights * rows).sum(0) / weights.sum(0)}
+
+
+@dataclass(frozen=True)
+class Gemm(Problem):
+    """a @ b.T, with both dense along the contraction, as in a linear layer."""
+
+    dtype: DType = F16
+    side: int = 1024
+
+    @property
+    def name(self) -> str:
+        return "gemm"
+
+    @cached_property
+    def inputs(self) -> Arrays:
+        return self._normal(a=(self.side, self.side), b=(self.side, self.side))
+
+    def answers(self) -> Arrays:
+        a, b = self._wide("a b")
+        return {"c": a @ b.T}
+
+
+_FORWARD = itertools.starmap(Forward, itertools.product((F16, BF16), (128, 64), (False, True)))
+PROBLEMS = {problem.name: problem for problem in (*_FORWARD, Backward(), Decode(), Decode(128), Decode(16), Gemm())}

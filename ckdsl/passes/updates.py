@@ -1,0 +1,90 @@
+"""Lets a wave skip the updates of a loop's variables on the trips when they change nothing in any of its lanes.
+
+A branch on `any_lane` is the one kind that a workgroup's waves may take differently, so it holds only arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ckdsl.ir.nodes import Block, Function, Op, Value, users
+from ckdsl.ir.types import BOOL, Type
+from ckdsl.passes.context import Context
+from ckdsl.passes.masks import sink_into_branches
+
+FEWEST_FOR_EACH_TEST = 8  # registers that are spared; with fewer, the test costs about as much as it can save
+
+Users = dict[Value, list[Op]]
+
+
+def skip_idle_updates(function: Function, context: Context) -> Function:
+    if context.target.vendor != "amd":
+        return function
+    used_by = users(function.body)
+    for body in [op.blocks[0] for op in function.body.walk() if op.code == "for"]:
+        by_condition: dict[Value, list[Op]] = defaultdict(list)
+        for op in body.ops:
+            if (factor := _factor(op, body)) is not None:
+                _mark_rescaling(op, factor, used_by)
+            if (condition := _condition(op, body)) is not None:
+                by_condition[condition].append(op)
+        for condition, updates in by_condition.items():
+            _guard(body, condition, updates, used_by)
+    return sink_into_branches(function, context)
+
+
+def _factor(op: Op, body: Block) -> Value | None:
+    """For `carried * factor`, the factor before it is broadcast. The carried tile is made the first operand."""
+    if op.code != "mul" or not op.result.shape or sum(operand in body.args for operand in op.operands) != 1:
+        return None
+    op.operands.sort(key=lambda operand: operand not in body.args)
+    factor = op.operands[1]
+    return factor.op.operands[0] if factor.op.code == "broadcast" else factor
+
+
+def _is_often_1(factor: Value) -> bool:
+    return bool(factor.shape) and factor.op.code == "where" and factor.op.operands[2].constant == 1
+
+
+def _mark_rescaling(product: Op, factor: Value, used_by: Users) -> None:
+    """An accumulator times an exponential for each row. Other factors are seldom 1, and other sums fuse the product."""
+
+    def starts_a_dot(tile: Value) -> bool:
+        return all(
+            starts_a_dot(op.result) if op.code == "broadcast" else op.code == "dot" and op.operands[2] is tile
+            for op in used_by[tile]
+        )
+
+    is_likely = _is_often_1(factor) or (factor.op.code in ("exp", "exp2") and starts_a_dot(product.result))
+    if is_likely and factor.shape and product.result.spread.size >= FEWEST_FOR_EACH_TEST * factor.spread.size:
+        product.attrs["skips_ones"] = True
+
+
+def _condition(op: Op, body: Block) -> Value | None:
+    """The c in `where(c, x, carried)` or in `carried * where(c, x, 1)`."""
+    if op.code == "where" and op.operands[2] in body.args and op.operands[0].shape:
+        return op.operands[0]
+    factor = _factor(op, body)
+    return factor.op.operands[0] if factor and _is_often_1(factor) and factor.op.operands[0].shape else None
+
+
+def _guard(body: Block, condition: Value, updates: list[Op], used_by: Users) -> None:
+    if sum(op.result.spread.size for op in updates) < FEWEST_FOR_EACH_TEST * condition.spread.size:
+        return
+    # The branch stands where the last input is ready, and the factors' broadcasts move into it.
+    spreads = [x.op for op in updates for x in op.operands if x.op.code == "broadcast" and used_by[x] == [op]]
+    moved = [op for op in body.ops if op in spreads or op in updates]
+    rest = [op for op in body.ops if op not in moved]
+    inputs, results = {x for op in moved for x in op.operands}, {op.result for op in updates}
+    position = max((number + 1 for number, op in enumerate(rest) if inputs.intersection(op.results)), default=0)
+    if results & inputs or any(results.intersection(op.inputs()) for op in rest[:position]):
+        return
+    test = Op("any_lane", [condition], span=updates[0].span)
+    test.results = [Value(Type(BOOL), test)]
+    branch = Op("if", test.results[:], {}, test.span, [op.result for op in updates])
+    for op in updates:
+        old = op.result
+        old.op, op.results = branch, [Value(old.type, op, old.name, old.layout)]
+    unchanged = [op.operands[2 if op.code == "where" else 0] for op in updates]
+    branch.blocks = [Block(ops=moved, yields=[op.result for op in updates]), Block(yields=unchanged)]
+    body.ops = [*rest[:position], test, branch, *rest[position:]]
