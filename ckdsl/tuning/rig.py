@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ckdsl.backends import emulator
+from ckdsl.bench.counts.measure import cost
 from ckdsl.errors import KernelError
 from ckdsl.ir.types import FROM_NUMPY, Data
 from ckdsl.library.plans import Plan, View
@@ -23,11 +25,7 @@ from ckdsl.runtime.overlap import byte_range
 from ckdsl.tuning.stopwatch import Stopwatch
 from ckdsl.tuning.subjects import Subject
 
-if TYPE_CHECKING:
-    from ckdsl.backends.emulator import Report
-
 ROUNDS = 15
-BYTES_FOR_AN_INSTRUCTION = 64  # of global memory, in the emulator's cost
 _ALIGNMENT = 256
 _POISON = 0xFF  # NaN in most floats, and -1 in integers
 
@@ -124,8 +122,10 @@ class Rig:
             arrays = self._inputs | {name: self._placed(array) for name, array in fresh.items()}
             arch, device = self.arch, self.device
         run = Run(plan, arrays, self._launches(plan, arrays, arch, device), [])
-        run()
-        run.counts = [_count(kernel.report) for kernel, _ in run.launches]
+        with emulator.watch() as emulated:
+            run()
+        costs = {id(launch.report): cost(launch) for launch in emulated}
+        run.counts = [costs.get(id(kernel.report), 0.0) for kernel, _ in run.launches]
         return run
 
     def _launches(
@@ -173,13 +173,6 @@ def _copy(array: Array, keeps_values: bool) -> Array:
     if keeps_values:
         as_numpy(room)[...] = as_numpy(array)
     return room
-
-
-def _count(report: Report | None) -> float:
-    if report is None:
-        return 0.0
-    traffic = report.global_bytes_read + report.global_bytes_written
-    return report.instructions.total() + report.lds_bank_conflicts + traffic / BYTES_FOR_AN_INSTRUCTION
 
 
 def _require_agreement(name: str, got: Data, expected: Data, bound: float) -> None:
