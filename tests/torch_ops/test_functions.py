@@ -92,6 +92,8 @@ def test_appending_to_pages_and_decoding(device):
         check(ckdsl.torch.attention_paged(q.float(), k_pool, v_pool, table, lengths + 40), expected)
     with pytest.raises(ckdsl.ArgumentError, match="no derivative"):
         ckdsl.torch.attention_paged(q.requires_grad_(), k_pool, v_pool, table, lengths + 40).sum().backward()
+    with pytest.raises(ckdsl.ArgumentError, match="no derivative"):
+        ckdsl.torch.append_kv(k, v, k_pool, v_pool, table, lengths, q=q, rope="half")
 
 
 @devices
