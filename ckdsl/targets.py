@@ -9,7 +9,7 @@ from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, round
 from ckdsl.layout.matrix import Instruction, fma, mfma, wgmma, wmma_gfx11, wmma_gfx12
 
 KIB = 1024
-SIMDS = 4  # that share one AMD processor's LDS
+SIMDS = 4  # in a processor, on every target
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,18 @@ class Target:
     # Waves that should share one processor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
 
+    def room(self, registers: int, shared_bytes: int, waves: int) -> dict[str, int]:
+        """For how many workgroups one processor has room, by each resource. RDNA's has twice a workgroup's LDS."""
+        file, granule, slots, shared = (512, 8, 8, 1) if self.lanes == 64 else (1536, 24, 16, 2)
+        capacity, most = shared * self.shared_bytes, slots * SIMDS // waves
+        if self.vendor == "nvidia":  # the driver keeps 1 KiB beside each workgroup's
+            file, granule, most = 512, 8, min(most, 32)
+            capacity, shared_bytes = 228 * KIB, round_up(shared_bytes, 128) + KIB
+        by_registers = file // round_up(max(registers, 1), granule) * SIMDS // waves
+        return {"registers": by_registers, "shared memory": capacity // max(shared_bytes, 1), "wave slots": most}
+
     def resident(self, registers: int, shared_bytes: int, waves: int) -> int:
-        """On AMD, how many workgroups of so many waves one processor holds. RDNA's has twice a workgroup's LDS."""
-        file, granule, most, lds = (512, 8, 8, 1) if self.lanes == 64 else (1536, 24, 16, 2)
-        by_registers = min(most, file // round_up(max(registers, 1), granule)) * SIMDS // waves
-        return min(by_registers, lds * self.shared_bytes // max(shared_bytes, 1))
+        return min(self.room(registers, shared_bytes, waves).values())
 
 
 _HALVES = (F16, BF16)

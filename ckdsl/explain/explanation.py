@@ -13,11 +13,19 @@ from ckdsl.explain.work import UNITS, Meter, Work, is_innermost, unit_of
 from ckdsl.ir.nodes import Buffer, Function, Op, Value, parents
 from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.rewrite import ties
+from ckdsl.ir.types import cdiv
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.targets import TARGETS
+from ckdsl.targets import SIMDS, TARGETS
 
 _ENGINES = {"tma": "TMA", "direct": "direct loads", None: "registers"}
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    workgroups: int  # on one processor at a time
+    waves_per_simd: int  # on the fullest one
+    limits: tuple[str, ...]  # what leaves no room for one more workgroup
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,10 @@ class Explanation:
         self.target, self.processor = TARGETS[kernel.arch], hardware.PROCESSORS[kernel.arch]
         self.meter = Meter(self.target, self.processor, self.function.waves)
         used = self.build.resources
-        self.occupancy = hardware.occupancy(self.processor, used.waves, used.registers, used.shared_bytes)
+        room = self.target.room(used.registers, used.shared_bytes, used.waves)
+        fitting = min(room.values())
+        limits = tuple(name for name, count in room.items() if count == fitting)
+        self.occupancy = Occupancy(fitting, cdiv(fitting * used.waves, SIMDS), limits)
         self._enclosing = parents(self.function.body)
 
     @cached_property

@@ -12,8 +12,9 @@ from programs import Program
 import ckdsl
 from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.cli import main
-from ckdsl.explain import Explanation, graph, hardware, lanes, to_html, to_summary
+from ckdsl.explain import Explanation, graph, lanes, to_html, to_summary
 from ckdsl.explain.trace import trace
+from ckdsl.targets import TARGETS
 from support import AMD, F16, ROOT, needs_hopper, normal
 
 ATTENTION = ROOT / "examples" / "attention.ckd"
@@ -53,6 +54,17 @@ def test_a_trips_counts_are_the_emulators(arch):
     )
 
 
+def test_conflicts_are_the_emulators():
+    text = "kernel k(x: f32[32, 64]) -> (y: f32[2048]):\n    t = tanh(x[:])\n"
+    text += "    y[:] = reshape(t.T, [2048]) + reshape(t, [2048])"
+    explained = Explanation(ckdsl.loads(text)["k"].specialize(arch="gfx942", device="emulator"))
+    explained.kernel(np.zeros((32, 64), np.float32))
+    moves = [explained.meter.bank_cycles(op) for op in explained.function.body.walk() if op.code in ("read", "write")]
+    assert "times as long" in to_summary(explained)
+    conflicts = explained.meter.waves * sum(taken - least for taken, least in moves)
+    assert conflicts == explained.kernel.report.lds_bank_conflicts > 0
+
+
 @pytest.mark.parametrize("arch", AMD)
 def test_occupancy_by_registers_is_llvms(arch, tmp_path):
     source = "".join(
@@ -66,7 +78,7 @@ def test_occupancy_by_registers_is_llvms(arch, tmp_path):
     found = re.findall(r" VGPRs: (\d+).*?Occupancy \[waves/SIMD\]: (\d+)", remarks, re.DOTALL)
     assert len(found) == 27
     for registers, waves in found:
-        assert hardware.occupancy(hardware.PROCESSORS[arch], 4, int(registers), 0).waves_per_simd == int(waves)
+        assert TARGETS[arch].resident(int(registers), 0, 4) == int(waves)
 
 
 @needs_hopper
