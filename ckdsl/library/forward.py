@@ -158,6 +158,7 @@ def _problem(planner: Planner, options: Options, q: View, keys: Keys, arguments:
         keys=length,
         page_size=keys.page_size,
         has_dropout="drop_rate" in arguments,
+        mask_edges=(left is not None) + (right is not None),
         is_lean=keys.k.dtype.size == 2 and all(extra is None for extra in extras),
     )
 

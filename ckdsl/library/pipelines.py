@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from ckdsl.errors import ArgumentError
-from ckdsl.ir.types import DType, cdiv
+from ckdsl.ir.types import DType, cdiv, round_up
 from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer, one_of
 from ckdsl.library.sources import library_file
@@ -15,6 +15,8 @@ from ckdsl.runtime.devices import ARCHS
 MOST_SPLITS = 128  # as in attention.ckd
 # Tiles for calls that have only a few rows for each KV head.
 SHORT_TILES = (16, 64)
+# Hopper's tile for small heads: its rows, its speed as a percentage of the usual one's, and the cells that it needs.
+TALL_TILE, TALL_GAIN, TALL_CELLS = 192, 115, 256
 # A split is worth combining if it has so many keys, and so many for each row of its tile.
 FEWEST_KEYS, KEYS_PER_ROW = 256, 8
 # Stands in for the multiprocessors of a GPU, in a call with host arrays.
@@ -60,6 +62,7 @@ class Problem:
     keys: int
     page_size: int | None
     has_dropout: bool
+    mask_edges: int  # of the band of keys that a row sees
     is_lean: bool = False  # a band is all that it has besides the products and their softmax
 
 
@@ -88,6 +91,8 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     # With few keys and no heads to pack, a short tile would save less than its build costs.
     if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
         tile = {"BM": min(usual_rows, SHORT_TILES[rows > SHORT_TILES[0]])}
+    elif not tile and arch == "sm_90" and options.pipeline is None and _gains_by_a_tall_tile(problem, rows):
+        tile = {"BM": TALL_TILE}
     tile_rows, schedule = tile.get("BM", usual_rows), pipeline.schedule
     is_slim = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
     if schedule is None and arch.startswith("gfx") and is_slim and options.tile is None:
@@ -103,6 +108,18 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
         worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
         splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
     return Choice(schedule, {"PACK": packs, **tile}, max(splits, 1))
+
+
+def _gains_by_a_tall_tile(problem: Problem, rows: int) -> bool:
+    """With small heads the softmax takes longest, and a third team of waves hides more of it. Against that stand
+    the rows that are padding, and the keys beyond a mask's edges."""
+
+    def work(tile: int) -> int:
+        return round_up(rows, tile) * (problem.keys + problem.mask_edges * (tile + 128))
+
+    is_small = problem.is_lean and problem.dtype.size == 2 and problem.size + problem.value_size <= 128
+    fills = problem.batch * problem.heads * rows >= TALL_CELLS * TALL_TILE
+    return is_small and fills and 100 * work(TALL_TILE) <= TALL_GAIN * work(128)
 
 
 def _pipeline(name: str | None, problem: Problem, arch: str) -> Pipeline:
