@@ -1,25 +1,82 @@
-"""The arguments of `ckdsl run`: read from files, or made up."""
+"""The arguments of `ckdsl run` and `ckdsl tune`: read from files, or made up."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+import click
 import numpy as np
 
+from ckdsl.cli import options
 from ckdsl.errors import ArgumentError
 from ckdsl.ir import numerics
 from ckdsl.ir.access import indices_of
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.signature import Tensor
-from ckdsl.ir.types import BF16, BOOL, Data, DType, Shape
+from ckdsl.ir.types import BF16, BOOL, FROM_NUMPY, Data, DType, Shape
 from ckdsl.runtime.binding import shape_of
+from ckdsl.runtime.kernel import Kernel
+from ckdsl.runtime.module import Module
 from ckdsl.runtime.sizes import solve
 
 # A size that is not given: long enough to leave a ragged tile where tiles are cut, and short elsewhere.
 TILED_SIZE, OTHER_SIZE = 160, 2
 RANDOM_INTEGERS = 4
+
+
+def read_call(
+    module: Module,
+    name: str,
+    place: Mapping[str, Any],
+    defines: tuple[str, ...],
+    optional: tuple[str, ...],
+    shapes: tuple[str, ...],
+    given: tuple[str, ...],
+    seed: int = 0,
+) -> tuple[Kernel, dict[str, Any], dict[str, Any]]:
+    """The kernel that a command line describes, the constants that it sets, and every argument."""
+    texts = options.pairs(options.split_list(shapes), "--shape") | options.pairs(given, "--input")
+    values = {key: options.parse_value(text, module) for key, text in texts.items()}
+    constants = {key: values.pop(key) for key in options.constant_names(module, name) if key in values}
+    constants |= options.parse_constants(defines, module)
+    values = {key: read_array(value) if isinstance(value, str) else value for key, value in values.items()}
+    examples = {key: _as_example(value) for key, value in values.items()}
+    chosen = module[name].specialize(**place, present=options.split_list(optional), **constants | examples)
+    return chosen, constants, _complete(chosen.function, values, np.random.default_rng(seed))
+
+
+def _as_example(value: object) -> object:
+    """A file's array as constants are inferred from it. A type that ckdsl lacks, such as float64, counts as 32-bit."""
+    if not isinstance(value, np.ndarray) or value.dtype in FROM_NUMPY:
+        return value
+    if value.dtype.kind not in "fiu" and value.dtype != "V1":
+        raise ArgumentError(f"an input file holds {value.dtype}, which is not a type of numbers that ckdsl has")
+    return np.empty(value.shape, {"f": np.float32, "V": np.uint8}.get(value.dtype.kind, np.int32))
+
+
+def _complete(function: Function, values: Mapping[str, Any], random: np.random.Generator) -> dict[str, Any]:
+    """Every argument of the kernel, by the keyword that passes it."""
+    signature = function.signature
+    keywords = {name: name.rpartition(".")[2] for name in [*signature.tensors, *signature.scalars]}
+    keywords |= {name: name for name in signature.sizes}
+    given = {name: values[keyword] for name, keyword in keywords.items() if keyword in values}
+    for name, value in given.items():
+        tensor = signature.tensors.get(name)
+        if tensor and not tensor.shape and isinstance(value, int | float):
+            given[name] = np.array(float(value) if tensor.dtype.is_float else value)
+        elif not isinstance(value, np.ndarray if tensor else int if name in signature.sizes else int | float):
+            wanted = "a .npy file" if tensor else "an integer" if name in signature.sizes else "a number"
+            raise ArgumentError(f"'{keywords[name]}' takes {wanted}")
+    arrays = {name: adapt(x, signature.tensors[name]) for name, x in given.items() if name in signature.tensors}
+    numbers = choose_numbers(function, arrays, {name: x for name, x in given.items() if name not in arrays})
+    if numbers:
+        click.echo("with " + ", ".join(f"{name}={number}" for name, number in numbers.items()))
+    for name, tensor in signature.tensors.items():
+        if name not in arrays:
+            arrays[name] = make_tensor(tensor, numbers, random)
+    return {keywords[name]: value for name, value in {**arrays, **numbers}.items()}
 
 
 def read_array(path: str) -> Data:

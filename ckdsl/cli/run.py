@@ -12,7 +12,6 @@ import numpy as np
 
 from ckdsl.cli import inputs, options
 from ckdsl.errors import ArgumentError, KernelError, did_you_mean
-from ckdsl.ir.nodes import Function
 from ckdsl.ir.types import FROM_NUMPY, Data, Type
 from ckdsl.runtime.comparison import bound_of, compare
 from ckdsl.runtime.devices import DEVICES
@@ -45,17 +44,8 @@ def command(
     """Run one kernel of FILE. Inputs that are not given are drawn from N(0, 1)."""
     module = options.open_module(file)
     name = options.select_one_kernel(module, kernel, schedule)
-    texts = options.pairs(options.split_list(shapes), "--shape") | options.pairs(given, "--input")
-    values = {key: options.parse_value(text, module) for key, text in texts.items()}
-    constants = {key: values.pop(key) for key in options.constant_names(module, name) if key in values}
-    constants |= options.parse_constants(defines, module)
-    values = {key: inputs.read_array(value) if isinstance(value, str) else value for key, value in values.items()}
-
-    examples = {key: _as_example(value) for key, value in values.items()}
-    chosen = module[name].specialize(
-        arch=arch, device=device, schedule=schedule, present=options.split_list(optional), **constants | examples
-    )
-    arguments = _complete(chosen.function, values, np.random.default_rng(seed))
+    place = {"arch": arch, "device": device, "schedule": schedule}
+    chosen, constants, arguments = inputs.read_call(module, name, place, defines, optional, shapes, given, seed)
     written = [key for key, tensor in chosen.function.signature.tensors.items() if tensor.writable]
     destinations = _destinations(saves, written)
     options.spare_sources(module, destinations)
@@ -79,38 +69,6 @@ def command(
         tuned = {key: setting.value for key, setting in built.schedule.constants.items()}
         module[name](arch="cpu", **tuned | fixed, **before)
         _report({key: compare(arguments[key], before[key], bound_of(built.function)) for key in written})
-
-
-def _as_example(value: object) -> object:
-    """A file's array as constants are inferred from it. A type that ckdsl lacks, such as float64, counts as 32-bit."""
-    if not isinstance(value, np.ndarray) or value.dtype in FROM_NUMPY:
-        return value
-    if value.dtype.kind not in "fiu" and value.dtype != "V1":
-        raise ArgumentError(f"an input file holds {value.dtype}, which is not a type of numbers that ckdsl has")
-    return np.empty(value.shape, {"f": np.float32, "V": np.uint8}.get(value.dtype.kind, np.int32))
-
-
-def _complete(function: Function, values: Mapping[str, Any], random: np.random.Generator) -> dict[str, Any]:
-    """Every argument of the kernel, by the keyword that passes it."""
-    signature = function.signature
-    keywords = {name: name.rpartition(".")[2] for name in [*signature.tensors, *signature.scalars]}
-    keywords |= {name: name for name in signature.sizes}
-    given = {name: values[keyword] for name, keyword in keywords.items() if keyword in values}
-    for name, value in given.items():
-        tensor = signature.tensors.get(name)
-        if tensor and not tensor.shape and isinstance(value, int | float):
-            given[name] = np.array(float(value) if tensor.dtype.is_float else value)
-        elif not isinstance(value, np.ndarray if tensor else int if name in signature.sizes else int | float):
-            wanted = "a .npy file" if tensor else "an integer" if name in signature.sizes else "a number"
-            raise ArgumentError(f"'{keywords[name]}' takes {wanted}")
-    arrays = {name: inputs.adapt(x, signature.tensors[name]) for name, x in given.items() if name in signature.tensors}
-    numbers = inputs.choose_numbers(function, arrays, {name: x for name, x in given.items() if name not in arrays})
-    if numbers:
-        click.echo("with " + ", ".join(f"{name}={number}" for name, number in numbers.items()))
-    for name, tensor in signature.tensors.items():
-        if name not in arrays:
-            arrays[name] = inputs.make_tensor(tensor, numbers, random)
-    return {keywords[name]: value for name, value in {**arrays, **numbers}.items()}
 
 
 def _destinations(saves: tuple[str, ...], written: list[str]) -> dict[Path, list[str]]:

@@ -6,13 +6,11 @@ import os
 from typing import Any
 
 import click
-import numpy as np
 
 import ckdsl
 from ckdsl.bench.gemm_sweep import DTYPE_NAMES, element_type
 from ckdsl.cli import inputs, options
 from ckdsl.cli.bench import literal_options
-from ckdsl.cli.run import _as_example, _complete
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.runtime import devices, staging, winners
 from ckdsl.runtime.arrays import describe
@@ -126,12 +124,6 @@ def _of_file(
 ) -> Example:
     module = options.open_module(file)
     name = options.select_one_kernel(module, kernel, schedule)
-    texts = options.pairs(options.split_list(shapes), "--shape") | options.pairs(given, "--input")
-    values = {key: options.parse_value(text, module) for key, text in texts.items()}
-    constants = {key: values.pop(key) for key in options.constant_names(module, name) if key in values}
-    constants |= options.parse_constants(defines, module)
-    values = {key: inputs.read_array(value) if isinstance(value, str) else value for key, value in values.items()}
     place = {"arch": arch, "device": device, "schedule": schedule}
-    samples = {key: _as_example(value) for key, value in values.items()}
-    chosen = module[name].specialize(**place, present=options.split_list(optional), **constants | samples)
-    return module[name], [], place | constants | _complete(chosen.function, values, np.random.default_rng(0))
+    _, constants, arguments = inputs.read_call(module, name, place, defines, optional, shapes, given)
+    return module[name], [], place | constants | arguments

@@ -82,13 +82,11 @@ def stream_of(objects: Iterable[object]) -> int:
     return 0
 
 
-def empty_like_kind(example: Any, shape: Sequence[int], dtype: npt.DTypeLike) -> Any:
-    """An uninitialised C-order array from the library of `example` if it can be, and on the same device."""
-    return allocator(example, np.dtype(dtype))(tuple(shape), 0)[0]
-
-
 def allocator(example: Any, dtype: np.dtype) -> Allocator:
-    """Makes such arrays. It holds no reference to `example`."""
+    """Makes uninitialised C-order arrays on the device of `example`, and from its library if it can.
+
+    It holds no reference to `example`.
+    """
     if _library_of(example, "torch", "Tensor"):
         return _torch_allocator(example.device, dtype)
     if _library_of(example, "cupy", "ndarray"):

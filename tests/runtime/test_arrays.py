@@ -7,7 +7,7 @@ import pytest
 
 from ckdsl.errors import ArgumentError
 from ckdsl.runtime import dlpack
-from ckdsl.runtime.arrays import as_numpy, current_stream, describe, empty_like_kind
+from ckdsl.runtime.arrays import allocator, as_numpy, current_stream, describe
 
 NARROW = ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 VIEWS = {
@@ -116,7 +116,7 @@ def test_a_gpu_producer_is_told_the_stream_in_the_protocols_terms(device_type, s
 @pytest.mark.parametrize("wrap", [np.asarray, Foreign])
 def test_host_arrays_get_numpy_outputs_and_the_default_stream(wrap):
     example = wrap(np.zeros(1))
-    out = empty_like_kind(example, [2, 3], ml_dtypes.bfloat16)
+    out = allocator(example, np.dtype(ml_dtypes.bfloat16))((2, 3), 0)[0]
     assert (type(out), out.shape, out.dtype) == (np.ndarray, (2, 3), ml_dtypes.bfloat16)
     assert current_stream(example) == 0
 
@@ -129,7 +129,7 @@ def test_torch_tensors_read_the_same_directly_and_through_dlpack(name):
     assert array == describe(Foreign(tensor)) == describe(Legacy(tensor))
     assert array.dtype.name == name
     np.testing.assert_array_equal(as_numpy(array).astype(np.float32), tensor.float().numpy())
-    assert empty_like_kind(tensor, (2,), array.dtype).dtype == tensor.dtype
+    assert allocator(tensor, np.dtype(array.dtype))((2,), 0)[0].dtype == tensor.dtype
 
 
 def test_torch_parameters_are_accepted_and_tensors_without_memory_are_not():

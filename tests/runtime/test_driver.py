@@ -10,7 +10,7 @@ import pytest
 
 from ckdsl.backends.cuda.nvrtc import compile_cuda
 from ckdsl.errors import CompilerBug, DeviceError
-from ckdsl.runtime.arrays import DeviceArray, current_stream, describe, empty_like_kind
+from ckdsl.runtime.arrays import DeviceArray, allocator, current_stream, describe
 from ckdsl.runtime.driver import find_gpu
 
 SOURCE = r"""
@@ -154,11 +154,11 @@ def test_a_torch_tensor_is_used_in_place_on_the_callers_stream(gpu, cubin, torch
         assert tensor.tolist() == [7, 0]
         assert (stream, array.gpu) == (side.cuda_stream, 0)
         assert describe(tensor, 0) == array  # for another stream, and so through DLPack
-        assert empty_like_kind(tensor, (3,), ml_dtypes.bfloat16).device == tensor.device
+        assert allocator(tensor, np.dtype(ml_dtypes.bfloat16))((3,), 0)[0].device == tensor.device
 
 
 def test_a_device_array_passes_to_torch_in_stream_order_and_outlives_us(gpu, cubin, torch):
-    ours = empty_like_kind(DeviceArray(gpu, (1,), np.int32), (2, 3), np.float32)
+    ours = allocator(DeviceArray(gpu, (1,), np.int32), np.dtype(np.float32))((2, 3), 0)[0]
     address = describe(ours).address
     gpu.fill(address, bytes(4), 6)
     gpu.launch(gpu.load(cubin, "write_late"), (1,), (1,), 0, struct.pack("Pq", address, 10 * TWENTY_MS))
