@@ -30,7 +30,7 @@ def draw_map(parent: Element, explanation: Explanation) -> None:
         add(svg, "text", f"{buffer.name[:14]}: {contents(buffer)}", x=0, y=top + _ROW / 2)
         for stage in range(buffer.stages):
             start = buffer.offset + stage * buffer.stage_bytes
-            place = (_LEFT + start * scale, top, max(buffer.stage_bytes * scale, 1.0), _ROW)
+            place = (_LEFT + start * scale, top, max(buffer.stage_bytes * scale, 2.0), _ROW)
             tip = f"{buffer.name}: bytes {start} to {start + buffer.stage_bytes}, {use.purpose}"
             kind = colour(stage if buffer.staging else None)
             box(svg, place, kind, str(stage) if buffer.stages > 1 else "", tip, buffer.span)

@@ -54,7 +54,7 @@ def draw(parent: Element, events: list[Event]) -> None:
             kind, label = ("stall", f"{op.code} {name}") if length >= 1 else ("tick", "")
             box(svg, (x, top, max(length, 1.5), _ROW), kind, label, tip, op.span)
             continue
-        box(svg, (x, top, max(length, 1.0), _ROW), colour(event.serves), name, tip, op.span)
+        box(svg, (x, top, max(length, 2.0), _ROW), colour(event.serves), name, tip, op.span)
     # From each load to the step that first takes what it brought.
     for event in (event for event in events if event.unit == "global" and is_fetch(event.op)):
         user = next((other for other in events if event in other.needs and other.unit != "sync"), None)
