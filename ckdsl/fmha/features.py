@@ -60,6 +60,8 @@ _PIPELINES = {
     "qr_async_trload_v3": "v3",
     "batch_prefill_gfx11": "batch_prefill_async",
 }
+# The defaults of a config and of its JSON. They are forward tiles, with which backward would spill registers.
+_UNSET_TILES = ((128, 128, 32, 128, 32, 128), (128, 64, 32, 128, 32, 128))
 
 Tile = tuple[int, int]
 
@@ -155,7 +157,7 @@ def _algorithm(config: FmhaKernelConfig) -> tuple[str | None, Tile | None]:
     tile = integer("tile_m0", config.tile_m0), integer("tile_n0", config.tile_n0)
     match config.family:
         case "bwd_dq_dk_dv":
-            return None, tile
+            return None, None if config.tile in _UNSET_TILES else tile
         case "fwd_appendkv" | "bwd_dot_do_o" | "bwd_convert_dq":
             return None, None
         case "fwd_splitkv_combine":  # its tile is not the attention kernel's

@@ -118,6 +118,12 @@ def test_aliases(key, meaning, spellings):
         assert getattr(Features.of(config_from_json({"signature": {key: spelling}})), key) == meaning
 
 
+def test_backward_takes_only_a_tile_that_was_set():
+    unset = FmhaKernelConfig("bwd_dq_dk_dv"), config_from_json({"signature": {"family": "bwd_dq_dk_dv"}})
+    assert [Features.of(each).tile for each in unset] == [None, None]
+    assert Features.of(FmhaKernelConfig("bwd_dq_dk_dv", tile_m0=16)).tile == (16, 128)
+
+
 def test_older_and_newer_spellings():
     signature = {"fp8_static_quant": True, "store_randval": True}
     read = Features.of(config_from_json({"signature": signature, "algorithm": {"pipeline": "qr_async_trload_v3"}}))
