@@ -36,11 +36,11 @@ def get_dispatcher_root() -> Path:
 
 def fmha_compile_flags(arch: str, hipcc: str = "", family: str = "") -> list[str]:
     """The command that builds ckdsl's C++ of any family into a code object, up to the names of the files."""
-    from ckdsl.backends.ck.backend import FLAGS
+    from ckdsl.backends.ck.backend import flags
     from ckdsl.backends.ck.toolchain import find_toolchain
 
     if arch not in TARGETS or TARGETS[arch].vendor != "amd":
         raise ArgumentError(f"hipcc builds for {', '.join(x for x in TARGETS if x.startswith('gfx'))}, not {arch!r}")
     toolchain = find_toolchain()
-    words = shlex.split(toolchain.command(arch, flags=FLAGS.get(arch, ())))[:-2]
+    words = shlex.split(toolchain.command(arch, flags=flags(arch)))[:-2]
     return [hipcc, *words[len(toolchain.hipcc.launcher) :]] if hipcc else words
