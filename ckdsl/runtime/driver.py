@@ -105,6 +105,7 @@ class Driver:
         api.Init(0)
         self._scratch = _Scratch(vendor)
         self._get_context, self._launch = api.unchecked("CtxGetCurrent"), api.unchecked("LaunchKernel")
+        self._is_capturing = api.unchecked("StreamIsCapturing")
         if not 0 <= ordinal < (count := api.DeviceGetCount()):
             raise DeviceError(f"there is no device {ordinal} among {count}")
         self.name: str
@@ -164,10 +165,11 @@ class Driver:
 
     def capture(self, stream: int) -> int | None:
         """The number of the graph capture that the stream is part of, if there is one."""
-        if not self.is_current():
-            with self.current():
-                return self.capture(stream)
-        return int(self._api.StreamGetCaptureInfo(stream)[1]) if self._api.StreamIsCapturing(stream) else None
+        status, is_capturing = self._is_capturing(stream)
+        if not (status or is_capturing):
+            return None
+        with self.current() as api:  # without a context, the first question fails for a default stream
+            return int(api.StreamGetCaptureInfo(stream)[1]) if api.StreamIsCapturing(stream) else None
 
     def allocate_zeros(self, nbytes: int) -> DeviceMemory:
         """Waits for no other work, and adds nothing to a graph that is being captured."""

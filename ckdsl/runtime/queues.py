@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ from ckdsl.runtime.reserve import reserve
 # Where a recording pretends that its buffers lie. No real array is there.
 _FIRST_BUFFER, _BUFFER_SPACING = 1 << 60, 1 << 50
 
+Issue = Callable[[int], None]  # queues an action on a stream, in a thread where its device is current
+
 
 class Launch(NamedTuple):
     function: Function
@@ -31,16 +33,16 @@ class Launch(NamedTuple):
     tensor_maps: tuple[tuple[int, int, int, MapShape], ...]
     counter: int | None
 
-    def issue(self, driver: Driver, addresses: Sequence[int], stream: int) -> None:
-        function, shape, packer, fixed, pointers, tensor_maps, counter = self
+    def at(self, driver: Driver, addresses: Sequence[int], counter: int) -> Issue:
+        function, shape, packer, fixed, pointers, tensor_maps, counter_position = self
         values = [*fixed]
         for position, place, offset in pointers:
             values[position] = addresses[place] + offset
         for position, place, offset, map_shape in tensor_maps:
             values[position] = tensor_map(driver, addresses[place] + offset, map_shape)
-        if counter is not None:
-            values[counter] = reserve(driver).counter(stream)
-        driver.enqueue(function, shape, packer.pack(*values), stream)
+        if counter_position is not None:
+            values[counter_position] = counter
+        return functools.partial(driver.enqueue, function, shape, packer.pack(*values))
 
 
 class Fill(NamedTuple):
@@ -49,11 +51,15 @@ class Fill(NamedTuple):
     pattern: bytes
     elements: int
 
-    def issue(self, driver: Driver, addresses: Sequence[int], stream: int) -> None:
-        driver.fill(addresses[self.place] + self.offset, self.pattern, self.elements, stream)
+    def at(self, driver: Driver, addresses: Sequence[int], counter: int) -> Issue:
+        return functools.partial(driver.fill, addresses[self.place] + self.offset, self.pattern, self.elements)
 
 
 Action = Launch | Fill
+
+
+def needs_counter(action: Action) -> bool:
+    return isinstance(action, Launch) and action.counter is not None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,7 +79,8 @@ class Immediate:
 
     def add(self, driver: Driver, action: Action) -> None:
         with driver.current():
-            action.issue(driver, self._addresses, self._stream)
+            counter = reserve(driver).counter(self._stream) if needs_counter(action) else 0
+            action.at(driver, self._addresses, counter)(self._stream)
 
 
 class Unrecordable(Exception):

@@ -13,6 +13,11 @@ _EMPTY_BYTES = 128
 _PER_THREAD = (0, 2)
 
 
+class _OfEachThread(threading.local):
+    def __init__(self) -> None:
+        self.counters: dict[tuple[int, int | None], int] = {}
+
+
 class Reserve:
     """Made when a device loads its first kernel, so that a launch that is being captured finds all that it needs."""
 
@@ -23,7 +28,7 @@ class Reserve:
         self._blocks: list[DeviceMemory] = []
         self._free = self._new_counters()
         self._counters: dict[tuple[int, int | None], int] = {}
-        self._thread = threading.local()
+        self._thread = _OfEachThread()
 
     def empty(self, is_written: bool) -> int:
         """The address of an empty tensor. A tensor map there has one element, so inputs keep zeros of their own."""
@@ -35,13 +40,13 @@ class Reserve:
         Launches on one stream never overlap, and each leaves its counter at zero, so they share one. A graph can be
         replayed on any stream, so each stream of each capture keeps one of its own.
         """
-        counters = vars(self._thread).setdefault("counters", {}) if stream in _PER_THREAD else self._counters
+        counters = self._thread.counters if stream in _PER_THREAD else self._counters
         key = (stream, self._driver.capture(stream))
         if (address := counters.get(key)) is None:
             with self._lock:
                 self._free = self._free or self._new_counters()
                 address = counters[key] = self._free.pop()
-        return int(address)
+        return address
 
     def _new_counters(self) -> list[int]:
         self._blocks.append(block := self._driver.allocate_zeros(_COUNTERS_IN_A_BLOCK * _COUNTER_SPACING))

@@ -26,7 +26,8 @@ from ckdsl.runtime.binding import remember
 from ckdsl.runtime.driver import Driver, require_gpu
 from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.overlap import byte_range, overlap
-from ckdsl.runtime.queues import RECORDING, Action, Recording, Slot, Unrecordable
+from ckdsl.runtime.queues import RECORDING, Action, Issue, Recording, Slot, Unrecordable, needs_counter
+from ckdsl.runtime.reserve import Reserve, reserve
 from ckdsl.runtime.tracing import Trace
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 Numbers = tuple[int | float, ...]
 _PLAIN = frozenset({str, bool, type(None)})
 _ARRAY_TYPES: set[type] = set()  # those seen so far that can be on a GPU
+# What os.environ keeps its values in. Its own lookup of an absent name would be a tenth of a warm call.
+_ENVIRONMENT: Mapping[bytes, bytes] = vars(os.environ)["_data"]
 _MOST_TRACES = 16
 # A trace takes as long as some twenty recordings. It is paid for from credit, which its uses earn back.
 _TRACE_COST, _FIRST_CREDIT, _CREDIT_FOR_A_USE = 256, 8 * 256, 16
@@ -43,6 +46,7 @@ class _Replay(NamedTuple):
     driver: Driver
     buffers: tuple[tuple[Allocator | None, tuple[int, ...]], ...]
     actions: tuple[Action, ...]
+    counters: Reserve | None  # if an action needs one
     # (a, b, low, high): the spans of the arrays at places a and b meet if low < b's address - a's < high.
     hazards: tuple[tuple[int, int, int, int], ...]
     results: int | tuple[int, ...] | None
@@ -54,6 +58,7 @@ class _Family:
     def __init__(self, first: Numbers) -> None:
         self.first, self.is_recordable = first, True
         self.replays: dict[Numbers, _Replay] = {}
+        self.packed: dict[tuple[object, ...], list[Issue]] = {}
         self.traces: list[Callable[[Numbers], _Replay | None]] = []
         self.varying: set[int] = set()
         self.credit = _FIRST_CREDIT
@@ -66,6 +71,15 @@ class _Family:
                 remember(self.replays, numbers, replay)
                 return replay
         return None
+
+    def issue(self, replay: _Replay, numbers: Numbers, addresses: Sequence[int], stream: int) -> None:
+        """Allocators hand out the same addresses step after step, so packed arguments are worth keeping."""
+        counter = replay.counters.counter(stream) if replay.counters else 0
+        if (issues := self.packed.get(key := (numbers, counter, *addresses))) is None:
+            issues = [action.at(replay.driver, addresses, counter) for action in replay.actions]
+            remember(self.packed, key, issues)
+        for issue in issues:
+            issue(stream)
 
     def are_apart(self, numbers: Numbers, arrays: Sequence[Any], stream: int, a: int, b: int, distance: int) -> bool:
         """Whether two arrays whose spans meet are only interleaved."""
@@ -86,7 +100,7 @@ class WarmCalls:
 
     def call(self, cold: Callable[..., Any], arguments: Sequence[object], keywords: Mapping[str, Any]) -> Any:
         """Gives what `cold(*arguments, **keywords)` gives."""
-        outline: list[object] = [os.environ.get("CKDSL_DEBUG"), *keywords]
+        outline: list[object] = [_ENVIRONMENT.get(b"CKDSL_DEBUG"), *keywords]
         listed: list[int | float] = []
         arrays: list[Any] = []
         if not _sort((*arguments, *keywords.values()), outline, listed, arrays) or not arrays or RECORDING.get():
@@ -110,18 +124,16 @@ class WarmCalls:
         elif (replay := _Example(cold, arguments, keywords, arrays, stream).teach(family, numbers)) is None:
             return cold(*arguments, **keywords)
 
-        driver, buffers, actions, _, results = replay
+        driver, buffers, _, _, _, results = replay
         for make, shape in buffers:
             made, address = make(shape, stream) if make else (None, 0)
             arrays.append(made)
             addresses.append(address)
         if driver.is_current():
-            for action in actions:
-                action.issue(driver, addresses, stream)
+            family.issue(replay, numbers, addresses, stream)
         else:
             with driver.current():
-                for action in actions:
-                    action.issue(driver, addresses, stream)
+                family.issue(replay, numbers, addresses, stream)
         if isinstance(results, int):
             return arrays[results]
         return results and tuple([arrays[place] for place in results])
@@ -281,7 +293,10 @@ class _Example:
             for place, (example, shape, dtype) in enumerate(recording.buffers, len(arrays))
         )
         driver = require_gpu(arrays[0].gpu or 0)
-        return _Replay(driver, buffers, tuple(recording.actions), _hazards(arrays, recording.written), results)
+        counters = reserve(driver) if any(map(needs_counter, recording.actions)) else None
+        return _Replay(
+            driver, buffers, tuple(recording.actions), counters, _hazards(arrays, recording.written), results
+        )
 
 
 def _replaced(value: Any, numbers: Iterator[Any], arrays: Iterator[Array]) -> object:

@@ -143,15 +143,18 @@ def test_tensor_maps_are_encoded_once_and_passed_first(machine):
     gpu = machine("sm_90")
     kernel = ckdsl.loads(TEXT)["product"]
     a, b = on_device(gpu, np.ones((64, 200), np.float16)), on_device(gpu, np.ones((200, 64), np.float16))
-    for _ in range(2):
-        kernel(a, b)
+    c = on_device(gpu, np.ones((64, 64), np.float32))
+    kernel(a, b, c=c)
+    count = len(gpu.maps)
+    kernel(a, b, c=c)
     described = {(address, size, tuple(dims), tuple(strides)) for address, size, dims, strides, *_ in gpu.maps}
-    assert described == {(describe(a).address, 2, (200, 64), (400,)), (describe(b).address, 2, (64, 200), (128,))}
-    assert struct.unpack_from("<Q120xQ", gpu.params) == (1, 2) and len(gpu.maps) == 2
+    assert described >= {(describe(a).address, 2, (200, 64), (400,)), (describe(b).address, 2, (64, 200), (128,))}
+    assert struct.unpack_from("<Q120xQ", gpu.params) == (1, 2) and len(gpu.maps) == count
 
     gpu.maps.clear()
     kernel(np.ones((64, 0), np.float16), np.ones((0, 64), np.float16))
-    assert sorted(dims for _, _, dims, *_ in gpu.maps) == [(1, 1), (1, 1)]
-    for address, size, dims, (stride,), *_ in gpu.maps:
+    of_inputs = [description for description in gpu.maps if description[1] == 2]
+    assert [dims for _, _, dims, *_ in of_inputs] == [(1, 1), (1, 1)]
+    for address, size, dims, (stride,), *_ in of_inputs:
         assert address % 16 == stride % 16 == 0
         assert not gpu.bytes_at(address, (dims[1] - 1) * stride + dims[0] * size).any()
