@@ -29,7 +29,7 @@ def test_importing_loads_neither_torch_nor_a_gpu_library():
 def test_a_cached_kernel_needs_no_parser_and_no_pass(arch):
     assert ckdsl.loads(TEXT)["count"].compile(arch=arch).binary
     loaded = loaded_by(f"ckdsl.loads({TEXT!r})['count'].compile(arch={arch!r})")
-    assert "ckdsl.compiler" in loaded and not {"lark", "networkx", "ckdsl.lowering", "filelock"} & set(loaded)
+    assert "ckdsl.compiler" in loaded and not {"lark", "networkx", "ckdsl.lowering", "elftools"} & set(loaded)
 
 
 def test_kept_trees_are_few_and_damage_costs_only_a_parse(tmp_path, monkeypatch):
