@@ -20,8 +20,9 @@ def save(results: Sequence[Result], title: str, path: Path) -> None:
     names = []
     for y, score in enumerate(rows):
         members = [result for result in results if score.goal in result.goals and result.ratio(score.label)]
-        ratios: list[float | None] = [result.ratio(score.label) for result in members]
-        for xs, (label, marker, size, colour) in zip([ratios, [score.mean], [score.goal.mean]], _MARKS, strict=True):
+        ratios = [result.ratio(score.label) for result in members]
+        groups: list[list[float | None]] = [ratios, [score.mean], [score.goal.mean]]
+        for xs, (label, marker, size, colour) in zip(groups, _MARKS, strict=True):
             axes.scatter(xs, [y] * len(xs), size, colour, marker=marker, label=None if y else label)
         tag = f" [{score.label}]" if len(members[0].ours) > 1 else ""
         names.append(f"{score.goal.name} / {members[0].rival_name}{tag}: {score.mean:.2f}")

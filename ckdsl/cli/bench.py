@@ -19,6 +19,7 @@ from ckdsl.cli import bench_counts, bench_gemm, verbose
 from ckdsl.cli.options import pairs, split_list
 from ckdsl.errors import ArgumentError, DeviceError, ToolchainError
 from ckdsl.runtime import devices, winners
+from ckdsl.runtime.driver import find_gpu
 
 SECONDS_FOR_A_CASE = 0.2
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -59,7 +60,7 @@ def command(context: click.Context, /, arch: str | None, **options: Any) -> None
 
 def _count_first(arch: str, options: dict[str, Any]) -> bool:
     """Prints an AMD target's counts, unless a GPU's suites are asked for. Gives whether a GPU is there to time them."""
-    gpu = devices.find_gpu(0)
+    gpu = find_gpu()
     has_gpu = gpu is not None and gpu.arch == arch
     needs_gpu = [name for name in ("suites", "schedules", "tries", "plot_path", "build_only") if options[name]]
     if has_gpu and (needs_gpu or options["patterns"]):
