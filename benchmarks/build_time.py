@@ -1,34 +1,44 @@
-"""Times attention from .ckd to code object, beside one stock CK instance, with the same hipcc."""
+"""Times attention from .ckd to code object, beside one stock CK instance, with the same hipcc. Times are of the CPU."""
 
 import argparse
 import os
 import tempfile
-import time
+from collections.abc import Callable
+from functools import partial
 
-import stock_ck
-
-import ckdsl
 from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.bench.counts import stock_ck
+from ckdsl.bench.counts.problems import Forward
 from ckdsl.library.sources import library_file
 
 
-def seconds(arch: str, schedule: str, size: int) -> tuple[float, ckdsl.Kernel]:
+def seconds(work: Callable[[], object]) -> tuple[float, float]:
+    """In this process, and in those that it starts."""
+    before = os.times()
+    work()
+    user, system, children_user, children_system, _ = (b - a for a, b in zip(before, os.times(), strict=True))
+    return user + system, children_user + children_system
+
+
+def build(arch: str, schedule: str, size: int) -> None:
     library_file.cache_clear()
     with tempfile.TemporaryDirectory() as empty:
         os.environ["CKDSL_CACHE"] = empty
-        start = time.perf_counter()
-        kernel = library_file("attention")["attention"].compile(arch=arch, schedule=schedule, D=size, DV=size)
-        return time.perf_counter() - start, kernel
+        library_file("attention")["attention"].compile(arch=arch, schedule=schedule, D=size, DV=size)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arch", default="gfx942", choices=list(stock_ck.PIPELINES))
+    parser.add_argument("--arch", default="gfx942", choices=["gfx90a", "gfx942", "gfx950", "gfx1201"])
     target = parser.parse_args().arch
     print(f"{find_toolchain().hipcc.version}; {target}, fp16, head size 128")
-    seconds(target, "qr", 32)  # makes the precompiled header, which every later build shares
-    rival = stock_ck.build_seconds(target)
-    print(f"stock CK        {rival:5.1f} s")
-    for name in ("qr", "qr_async"):
-        own, built = seconds(target, name, 128)
-        print(f"ckdsl {name:9} {own:5.1f} s  {own / rival:.2f} of that  {built.resources}")
+    build(target, "qr", 32)  # imports the compiler and makes the precompiled header, which every later build shares
+    instance = stock_ck.instance(Forward(), target)
+    assert instance is not None
+    rival = sum(seconds(partial(instance.compile, instance.source())))
+    print(f"stock CK       {rival:5.1f} s")
+    for name in ("wide", "qr", "qr_async"):
+        python, hipcc = seconds(partial(build, target, name, 128))
+        print(
+            f"ckdsl {name:8} {python + hipcc:5.1f} s, {(python + hipcc) / rival:.2f} of that; {python:.2f} s in Python"
+        )

@@ -28,7 +28,7 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
 from ckdsl.ir.access import Index, accessed, indices_of
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.types import BF16, BOOL, DTYPES, F16, F32, I32, Shape, cdiv
+from ckdsl.ir.types import BF16, BOOL, DTYPES, F16, F32, I32, Shape, Type, cdiv
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.pressure import peak_registers
@@ -62,12 +62,26 @@ class _Rows:
         return self.rows.dim if self.rows else None, self.columns.dim
 
 
+def _divides_scalars(op: Op) -> bool:
+    return op.code in ("floordiv", "mod") and op.result.type == Type(I32) and op.operands[1].constant is None
+
+
+def _divided(code: str, a: str, b: str, otherwise: str) -> str:
+    both = f"({bare(a)}, {bare(b)})"
+    small = "small_quotient" if code == "floordiv" else "small_remainder"
+    return f"uniform<int>(are_small{both} ? {small}{both} : {otherwise})"
+
+
 class CkEmitter(Emitter):
     def __init__(self, function: Function, target: Target, variant: Variant) -> None:
         super().__init__(function, target, variant, prelude.load("ckdsl.backends.ck", "prelude.hpp"))
         self.layouts: dict[Layout, str] = {}
         self.registers = peak_registers(function)
         self.shadowed: tuple[int, str] | None = None  # for each of so many registers, work for the next dot to hide
+        self.quotients: dict[tuple[Value, ...], str] = {}  # of the cell's number, by the product of these
+        self.values.inline = {
+            value: depth for value, depth in self.values.inline.items() if not _divides_scalars(value.op)
+        }
         self.transposes = any(op.attrs.get("transposing") for op in function.body.walk())
         self.pairs = Pairs(self.values) if target.packed_f32 else None
 
@@ -97,12 +111,41 @@ class CkEmitter(Emitter):
             self.declarations.append(f"// {layout}\nusing {name} = {distribution(layout)};")
         return self.layouts[layout]
 
+    # Scalars. The target has no instruction for division.
+
+    def op_param(self, op: Op) -> None:
+        super().op_param(op)
+        if op.attrs["size"]:
+            self.out.line(f"__builtin_assume({self.element(op.result)} >= 0);")
+
+    def op_cell(self, op: Op) -> None:
+        """Each axis takes the remainder of a division, and leaves the quotient to the next."""
+        count, inner = op.operands[:2]
+        factors = inner.op.operands if inner.op.code == "mul" else ()
+        rest = self.quotients.get((inner,)) or self.quotients.get(tuple(factors))
+        if rest is None:
+            rest = self.element(op.operands[2]) if op.operands[2:] else self.ticket
+            rest = self._quotient(rest, inner) if inner.constant != 1 else rest
+        if op.attrs["axis"] < len(self.function.signature.grid) - 1:
+            quotient = self.quotients[(count,) if inner.constant == 1 else (count, inner)] = self._quotient(rest, count)
+            rest = f"{rest} - {quotient} * {self.element(count)}"
+        self.out.line(f"__builtin_assume({self.values.declare(op.result, lambda _: rest)} >= 0);")
+
+    def _quotient(self, number: str, divisor: Value) -> str:
+        name, by = self.names.fresh("cells"), self.element(divisor)
+        usual = f"u32({bare(number)}) / u32({bare(by)})"
+        self.out.line(f"const int {name} = {usual if divisor.constant else _divided('floordiv', number, by, usual)};")
+        return name
+
     # Arithmetic.
 
     def op_elementwise(self, op: Op) -> None:
         first, result = op.operands[0], op.result
         if op.attrs.get("skips_ones"):
             self._rescale(op)
+        elif _divides_scalars(op):
+            a, b = map(self.element, op.operands)
+            self.values.declare(result, lambda r: _divided(op.code, a, b, self.values.expression(op, r)))
         elif self.pairs and self.pairs.takes(op):
             self.out.line(
                 each_pair(result, f"set_pair(&{self.values.declare(result)}[r], {bare(self.pairs.expression(op))});")

@@ -168,6 +168,13 @@ template <class T> DEV T uniform(T x) {
   return by_words(x, [](u32 word) { return u32(__builtin_amdgcn_readfirstlane(word)); });
 }
 
+DEV bool are_small(int a, int b) { return __builtin_expect((u32(a) | (u32(b) - 1)) < 1 << 20, true); }
+
+// For scalars. The half keeps the exact result further from an integer than f32's errors can carry it.
+DEV int small_quotient(int a, int b) { return (float(a) + 0.5f) * reciprocal(float(b)); }
+
+DEV int small_remainder(int a, int b) { return a - small_quotient(a, b) * b; }
+
 template <int Mask, class T> DEV T other_lane(T x) {
   return by_words(x, [](u32 word) -> u32 {
 #if !defined(__GFX9__)
@@ -310,7 +317,7 @@ DEV auto window(T* tensor, i64 origin, bool inside, Stretch rows, i64 stride, St
   using namespace ck_tile;
   const int size = rows.count * (inside ? int(stride) : 0);
   // LLVM may clamp with a vector instruction, and would then loop over the lanes to use the result in a descriptor.
-  auto* const first = known_to_ck(tensor + (origin + u32(rows.first) * stride + columns.first));
+  auto* const first = known_to_ck((T*)(u64(tensor) + (origin + u32(rows.first) * stride + columns.first) * sizeof(T)));
   const auto buffer = make_buffer_view<address_space_enum::global>(uniform(first), uniform(size));
   const auto descriptor = make_naive_tensor_descriptor(
       make_tuple(rows.count, columns.count), make_tuple(int(stride), number<1>{}), number<Width>{}, number<1>{});

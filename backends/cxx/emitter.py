@@ -174,16 +174,10 @@ class Emitter(ABC):
     def op_cell(self, op: Op) -> None:
         number = f"u32({bare(self.element(op.operands[2]))})" if op.operands[2:] else self.ticket
         if op.operands[1].constant != 1:
-            number += self._over(op.operands[1])
+            number += f" / u32({bare(self.element(op.operands[1]))})"
         outermost = op.attrs["axis"] == len(self.function.signature.grid) - 1
         position = number if outermost else f"{number} % u32({bare(self.element(op.operands[0]))})"
         self.values.declare(op.result, lambda _: position)
-
-    def _over(self, cells: Value) -> str:
-        """Divides by one axis after another, so that the axes share their divisions."""
-        if cells.op.code == "mul":
-            return "".join(map(self._over, reversed(cells.op.operands)))
-        return f" / u32({bare(self.element(cells))})"
 
     def op_permute(self, op: Op) -> None:
         name, sources = self.values.declare(op.result), op.attrs["sources"]

@@ -81,7 +81,15 @@ class Layout:
 
     def projected(self, dims: Sequence[int | None]) -> Layout:
         """The layout of a tile whose axis i lies along this one's axis dims[i], and that is constant along the rest."""
+        if (key := tuple(dims)) not in self._projections:
+            self._projections[key] = self._project(key)
+        return self._projections[key]
 
+    @cached_property
+    def _projections(self) -> dict[tuple[int | None, ...], Layout]:
+        return {}
+
+    def _project(self, dims: tuple[int | None, ...]) -> Layout:
         def moved(digits: Digits) -> Digits:
             return tuple(
                 replace(d, dim=dims.index(d.dim)) if d.dim is not None and d.dim in dims else Digit(d.size)

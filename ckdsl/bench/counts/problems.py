@@ -33,10 +33,14 @@ class Problem(ABC):
     @abstractmethod
     def answers(self) -> Arrays: ...
 
+    @cached_property
+    def _answers(self) -> Arrays:
+        return self.answers()
+
     def check(self, contender: str, results: Arrays) -> None:
         """Counts mean nothing if the result is wrong."""
         epsilon = float(ml_dtypes.finfo(self.dtype.numpy).eps)
-        for name, answer in self.answers().items():
+        for name, answer in self._answers.items():
             scale = np.maximum(abs(answer), np.sqrt(np.mean(answer**2, -1, keepdims=True)))
             if not (abs(results[name].astype(np.float64) - answer) <= TOLERANCE * epsilon * scale).all():
                 raise Error(f"{contender} computes a wrong '{name}' for {self.name}")

@@ -1,0 +1,174 @@
+"""What the library's AMD binaries execute. After a deliberate change, `pytest --refresh-counts` stores it anew."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from itertools import groupby, pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import ckdsl
+from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.emulator.program import program_of
+from ckdsl.bench.counts import aiter, contenders, measure, table
+from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
+from ckdsl.cli import main
+from support import AMD
+
+STORED = Path(__file__).with_name("counts.json")
+GUARDED = ("non_matrix", "multiply_adds", "lds_cycles", "global_bytes")
+DRIFT = 1.02
+SMALLER = {Forward: {"heads": 1, "length": 512}, Backward: {"heads": 1, "length": 256}, Decode: {"batch": 1}, Gemm: {}}
+QUICK = [
+    *(("forward-f16-d128", arch) for arch in AMD if arch != "gfx90a"),
+    ("forward-bf16-d64-causal", "gfx90a"),
+    *((name, "gfx942") for name in ("backward", "decode", "decode-page128", "gemm")),
+]
+MORE = [(name, "gfx950") for name in ("backward", "decode", "decode-page128", "gemm")]
+MAIN = [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE)]
+
+
+def small(name):
+    return replace(PROBLEMS[name], **SMALLER[type(PROBLEMS[name])])
+
+
+@cache
+def launch_of(name, arch, **options):
+    return contenders.our_launch(small(name), arch, check=name != "gemm", **options)
+
+
+def mnemonics(launch, wave=None):
+    program = program_of(launch.code)
+    return [program.text(operation.address).split()[0] for operation in measure.path(launch, wave)]
+
+
+@pytest.mark.parametrize(("name", "arch"), MAIN)
+def test_no_count_has_risen(name, arch, request):
+    counts, compiler = measure.count(launch_of(name, arch)), find_toolchain().hipcc.version
+    found, stored = {field: getattr(counts, field) for field in GUARDED}, json.loads(STORED.read_bytes())
+    if request.config.getoption("--refresh-counts"):
+        stored |= {"compiler": compiler, f"{name} {arch}": found}
+        STORED.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
+    if stored["compiler"] != compiler:
+        pytest.skip(f"the stored counts are those of {stored['compiler']}")
+    before = stored[f"{name} {arch}"]
+    assert {field: (before[field], now) for field, now in found.items() if now > DRIFT * before[field]} == {}
+
+
+@pytest.mark.parametrize(("name", "arch"), MAIN)
+def test_nothing_spills_and_waves_share_each_simd(name, arch):
+    counts = measure.count(launch_of(name, arch))
+    assert counts.scratch_bytes == 0
+    assert counts.waves_per_simd >= 2
+
+
+@pytest.mark.parametrize(
+    ("arch", "options"),
+    [
+        *((arch, {}) for arch in AMD if arch != "gfx90a"),
+        ("gfx942", {"pipeline": "qr_async"}),
+        ("gfx950", {"pipeline": "qr_async_trload"}),
+        ("gfx950", {"pipeline": "v3"}),
+    ],
+    ids=str,
+)
+def test_every_load_of_k_and_v_has_a_dot_to_hide_behind(arch, options):
+    assert measure.count(launch_of("forward-f16-d128", arch, **options)).lead_in_trips >= 0.5
+
+
+def test_v3s_groups_take_turns_at_the_matrix_unit():
+    launch = launch_of("forward-f16-d128", "gfx950", pipeline="v3")
+
+    def multiplies(wave):
+        """For each stretch between two barriers."""
+        stretches = " ".join(mnemonics(launch, wave)).split("s_barrier")
+        return np.array(["v_mfma" in stretch for stretch in stretches])
+
+    early, late = multiplies(0), multiplies(launch.waves - 1)
+    assert len(early) == len(late)
+    steady = slice(8, -8)
+    assert early[steady].sum() > 8
+    assert (early != late)[steady].all()
+
+
+def test_v3_puts_its_exponentials_between_matrix_instructions():
+    launch = launch_of("forward-f16-d128", "gfx950", pipeline="v3")
+    stretches = [stretch.split() for stretch in " ".join(mnemonics(launch)).split("s_barrier")]
+    mixed = [stretch for stretch in stretches[8:-8] if any(name.startswith("v_exp") for name in stretch)]
+    assert mixed
+    for stretch in mixed:
+        kinds = ["matrix" if "mfma" in name else "vector" for name in stretch if name.startswith("v_")]
+        runs = [(kind, len(list(run))) for kind, run in groupby(kinds)]
+        shadows = [length for (kind, _), (_, length) in pairwise(runs) if kind == "matrix"]
+        assert len(shadows) == kinds.count("matrix") >= 8
+        assert 2 <= np.median(shadows) <= 8
+
+
+@pytest.mark.parametrize("name", ["decode", "decode-page128"])
+def test_decode_reads_the_cache_once_for_a_whole_group(name):
+    problem = small(name)
+    cached = problem.inputs["k"].nbytes + problem.inputs["v"].nbytes
+    assert problem.group > 1
+    assert cached <= launch_of(name, "gfx942").report.global_bytes_read <= 1.01 * cached
+
+
+def test_the_counts_add_up():
+    launch, problem = launch_of("forward-f16-d128", "gfx942"), small("forward-f16-d128")
+    counts, classes = measure.count(launch), launch.report.instructions
+    assert counts.matrix + counts.non_matrix == classes.total() - classes["wait"] - classes["hint"]
+    assert counts.multiply_adds == 2 * problem.length**2 * problem.size
+    assert len(mnemonics(launch)) == pytest.approx(classes.total() / launch.report.waves, rel=0.05)
+
+
+def test_a_wrong_result_is_not_counted():
+    problem = small("forward-f16-d128")
+    results = problem.answers()
+    problem.check("nobody", results)
+    results["o"][0, 0, 77, 5] += 0.01
+    with pytest.raises(ckdsl.Error, match="nobody computes a wrong 'o'"):
+        problem.check("nobody", results)
+
+
+def test_the_score_prefers_the_build_that_does_less():
+    q, k, v = (small("forward-f16-d128").inputs[name] for name in "qkv")
+
+    def score(**options):
+        return measure.score(lambda: ckdsl.attention(q, k, v, arch="gfx942", device="emulator", **options))
+
+    assert score() < score(pipeline="qr_async")
+    with pytest.raises(ckdsl.ArgumentError, match="nothing ran"):
+        measure.score(lambda: None)
+
+
+def test_the_command(tmp_path):
+    def bench(*words):
+        return CliRunner().invoke(main, ["bench", "--arch", "gfx942", *words])
+
+    result = bench("-k", "page128", "--no-rivals", "--json", str(tmp_path / "counts.json"))
+    assert result.exit_code == 0
+    assert "not times" in result.output
+    (entry,) = json.loads((tmp_path / "counts.json").read_bytes())["cases"]["decode-page128"]["entries"]
+    assert f" {entry['vector'] / 1000:.1f} " in result.output
+    assert bench("--list").output.split() == list(PROBLEMS)
+    assert "no counted case matches 'gem'" not in bench("-k", "gem", "--list").output
+    assert "no counted case matches 'gemn'" in bench("-k", "gemn").output
+    assert "no gfx942 GPU" in bench("--plot", "ratios.png").output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["forward-bf16-d128", "forward-f16-d64-causal", "backward", "decode-page128", "gemm"])
+def test_both_rivals_get_the_answer(name):
+    comparison = table.compare(PROBLEMS[name], "gfx942")
+    assert [entry.contender for entry in comparison.rivals] == ["stock CK", "Triton"]
+    assert comparison.ours[0].counts.multiply_adds <= comparison.better_rival.counts.multiply_adds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_aiters_main_loop_is_found(arch):
+    loop = aiter.ceiling(PROBLEMS["forward-bf16-d128"], arch)
+    assert 4 < loop["vector"] / loop["matrix"] < 8
+    assert loop["lds"] > loop["memory"] > 0
