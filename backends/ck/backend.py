@@ -10,12 +10,17 @@ from ckdsl.runtime.plan import LaunchPlan, Resources
 from ckdsl.targets import Target
 
 
-def flags(arch: str) -> tuple[str, ...]:
-    """The emitter makes its own pairs. LLVM's reach across branches, and then copy whole tiles on the usual path.
+_FLAGS = (
+    "-fno-slp-vectorize",  # the emitter makes its own pairs; LLVM's reach across branches, and then copy whole tiles
+    # Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other.
+    *("-mllvm", "-structurizecfg-skip-uniform-regions"),
+)
+# With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
+_GFX11_FLAGS = ("-Xclang", "-target-feature", "-Xclang", "-real-true16")
 
-    With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
-    """
-    return ("-fno-slp-vectorize", *("-Xclang", "-target-feature", "-Xclang", "-real-true16") * (arch == "gfx1100"))
+
+def flags(arch: str) -> tuple[str, ...]:
+    return (*_FLAGS, *_GFX11_FLAGS * (arch == "gfx1100"))
 
 
 def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchPlan]:

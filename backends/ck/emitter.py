@@ -234,7 +234,7 @@ class CkEmitter(Emitter):
             halves, rows = self.names.fresh("halves"), result.spread.size
             self.out.line(f"Pair {halves}[{rows}];")
             self.out.line(f"FOR(r, {rows}) {halves}[r] = -0.0f;")
-            self.out.line(each_pair(source, f"{halves}[{row}] += {pair_of(values, source)};"))
+            self.out.line(each_pair(source, f"add_pair({halves}[{row}], {pair_of(values, source)});"))
             values.declare(result, lambda r: f"add_of({halves}[{r}])")
             if self.registers > CROWDED:  # LLVM would add them up last, and hold the whole tile until then
                 self.out.line(f"FOR(r, {rows}) keep_here({self.element(result, 'r')});")

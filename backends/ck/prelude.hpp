@@ -220,6 +220,14 @@ template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N]) {
   FOR(r, N * each) tile[r] = reinterpret<ck_tile::ext_vector_t<T, each>>(words[r / each])[r % each];
 }
 
+// RDNA issues two additions as one if their registers are in different banks, as neighbours are.
+DEV void add_pair(Pair& sum, Pair x) {
+#if !defined(__GFX9__)
+  [[clang::noconvergent]] asm("" : "+v"(sum) : "v"(x));
+#endif
+  sum += x;
+}
+
 DEV float add_of(Pair x) { return x.x + x.y; }
 
 // A NaN changes nothing. LLVM quietens each operand of a two-way maximum first, but not those of a three-way one.

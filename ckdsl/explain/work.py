@@ -14,9 +14,9 @@ from ckdsl.explain.hardware import Processor
 from ckdsl.ir.nodes import Block, Op
 from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.views import views_of
-from ckdsl.layout.buffers import coordinates_of, vectors_of
+from ckdsl.layout.buffers import as_served, coordinates_of, vectors_of
 from ckdsl.layout.registers import count
-from ckdsl.layout.shared import CHUNK_BYTES, bank_cycles
+from ckdsl.layout.shared import bank_cycles
 from ckdsl.schedule.dependences import FILLS
 from ckdsl.targets import Target
 
@@ -104,14 +104,11 @@ class Meter:
     def bank_cycles(self, op: Op) -> tuple[int, int]:
         """What one wave's `read` or `write` takes, and what it would take with no conflicts."""
         if op not in self._banks:
-            view, banks = op.operands[0], self.target.banks
+            view = op.operands[0]
             offsets = view.op.attrs["buffer"].layout.offsets(coordinates_of(op, self.target.lanes))
             vectors, size = vectors_of(op, offsets), view.dtype.size
             nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
-            if op.code == "read" and nbytes == CHUNK_BYTES:
-                quads = offsets.reshape(-1, 8, 4, offsets.shape[1])
-                offsets = quads[:, self.target.wide_read_order].reshape(offsets.shape)
-            banks = banks if op.code == "read" and nbytes > 4 else min(banks, 32)
+            offsets, banks = as_served(op, offsets, nbytes, self.target)
             least = math.ceil(self.target.lanes * max(nbytes // 4, 1) / banks)
             self._banks[op] = sum(bank_cycles(offsets[:, r] * size, nbytes, banks) for r in starts), least * len(starts)
         return self._banks[op]

@@ -214,7 +214,8 @@ class _Chooser:
         for op, (coordinates, _) in self.patterns.items():
             offsets = plain.offsets(coordinates)
             nbytes = vectors_of(op, offsets).width * size
-            first, banks = self._as_served(op, offsets, nbytes)[:, 0] * size, _banks(op, nbytes, self.context.target)
+            served, banks = as_served(op, offsets, nbytes, self.context.target)
+            first = served[:, 0] * size
             phases += [(lanes, banks) for lanes in first.reshape(-1, min(len(first), 4 * banks // max(nbytes, 4)))[:2]]
         return replace(plain, swizzles=best_swizzles(phases, row_bytes, size))
 
@@ -226,11 +227,6 @@ class _Chooser:
             kinds[op.code, moved_layout(op), op.operands[0].op.attrs["dims"]].append(op)
         return {ops[0]: (coordinates_of(ops[0], self.context.target.lanes), len(ops)) for ops in kinds.values()}
 
-    def _as_served(self, op: Op, lanes: Data, nbytes: int) -> Data:
-        if op.code != "read" or nbytes != CHUNK_BYTES:
-            return lanes
-        return lanes.reshape(-1, 8, 4, lanes.shape[1])[:, self.context.target.wide_read_order].reshape(lanes.shape)
-
     def _survey(self, layout: SharedLayout) -> tuple[int, int]:
         """The instructions and cycles of all accesses, summed; and how many of those cycles are conflicts."""
         if layout not in self.surveys:
@@ -239,7 +235,7 @@ class _Chooser:
                 offsets = layout.offsets(coordinates)
                 vectors = vectors_of(op, offsets)
                 nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
-                offsets, banks = self._as_served(op, offsets, nbytes), _banks(op, nbytes, target)
+                offsets, banks = as_served(op, offsets, nbytes, target)
                 sampled = [bank_cycles(offsets[:, r] * size, nbytes, banks) for r in starts[:SAMPLES]]
                 cycles = sum(sampled) // len(sampled)
                 total += copies * len(starts) * (1 + cycles)
@@ -251,6 +247,8 @@ class _Chooser:
         return self._survey(layout)[0], layout.elements
 
 
-def _banks(op: Op, nbytes: int, target: Target) -> int:
-    """Only wide reads use more than 32."""
-    return target.banks if op.code == "read" and nbytes >= 8 else 32
+def as_served(op: Op, lanes: Data, nbytes: int, target: Target) -> tuple[Data, int]:
+    """The lanes in the order in which the banks serve them, and how many banks. Only wide reads use more than 32."""
+    if op.code == "read" and nbytes == CHUNK_BYTES:
+        lanes = lanes.reshape(-1, 8, 4, lanes.shape[1])[:, target.wide_read_order].reshape(lanes.shape)
+    return lanes, target.banks if op.code == "read" and nbytes >= 8 else 32

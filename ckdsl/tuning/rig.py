@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ckdsl.backends import emulator
-from ckdsl.bench.counts.measure import cost
+from ckdsl.backends.emulator.counts import cost
 from ckdsl.errors import KernelError
 from ckdsl.ir.types import FROM_NUMPY, Data
 from ckdsl.library.plans import Plan, View

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckdsl.backends.ck.install import CK, Part, install, unpack_aiter_wheel
 from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator import CodeObject, Instruction
-from ckdsl.bench.counts.measure import COLUMNS, multiply_adds
+from ckdsl.backends.emulator.counts import COLUMNS, multiply_adds
 from ckdsl.bench.counts.problems import Forward, Problem
 from ckdsl.ir.types import BF16
 

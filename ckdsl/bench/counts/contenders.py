@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import ckdsl
 from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator import Launch, watch
+from ckdsl.backends.emulator.counts import Counts, count, main_launch
 from ckdsl.bench.counts import stock_ck, triton_rival
-from ckdsl.bench.counts.measure import Counts, count, main_launch
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Problem
 from ckdsl.runtime import cache
 
-COUNTING_VERSION = 1  # of the rules in measure.py; rivals' counts are cached under it
+COUNTING_VERSION = 1  # of the rules in emulator/counts.py; rivals' counts are cached under it
 
 
 class Entry(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckdsl.backends.emulator.counts import COLUMNS
 from ckdsl.bench.counts import aiter, contenders
 from ckdsl.bench.counts.contenders import Entry
-from ckdsl.bench.counts.measure import COLUMNS
 from ckdsl.bench.counts.problems import Forward, Problem
 
 FORMAT_VERSION = 1

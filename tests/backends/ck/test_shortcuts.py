@@ -12,8 +12,8 @@ kernel narrow[T = f16](x: f32[N]) -> (y: T[N]):
     y[i:i + 4096] = T(x[i:i + 4096])
 """
 RUNNING = """
-kernel running(x: f32[T, 64, 64]) -> (y: f32[64, 64], peaks: f32[64]):
-    peak, acc = zeros([64]), zeros([64, 64])
+kernel running(x: f32[T, 16, 1024]) -> (y: f32[16, 1024], peaks: f32[16]):
+    peak, acc = zeros([16]), zeros([16, 1024])
     for t in range(T):
         top = max(x[t], 1)
         rises = top > peak
@@ -50,16 +50,16 @@ def test_pairs_are_rounded_to_nearest_even(arch, dtype):
 @on("gfx942")
 def test_a_wave_skips_only_the_updates_that_change_nothing(arch):
     kernel = ckdsl.loads(RUNNING)["running"].compile(arch=arch)
-    x, executed = normal(0, F32, (12, 64, 64)), []
+    x, executed = normal(0, F32, (12, 16, 1024)), []
     x[0] += 5
-    for rising in ([], [(3, 7), (4, 63), (9, 7)], [(t, row) for t in range(12) for row in range(64)]):
-        data, peak, acc = x.copy(), np.zeros(64), np.zeros((64, 64))
+    for rising in ([], [(3, 7), (4, 14), (9, 7)], [(t, row) for t in range(12) for row in range(16)]):
+        data, peak, acc = x.copy(), np.zeros(16), np.zeros((16, 1024))
         for t, row in rising:
             data[t, row, t] = 10 + t
         for tile in wide(data):
             top = np.maximum(peak, tile.max(1))
             acc, peak = acc * np.exp(peak - top)[:, None] + tile, top
-        y, peaks = kernel(data, y=poisoned((64, 64), F32))
+        y, peaks = kernel(data, y=poisoned((16, 1024), F32))
         assert_close(y, acc)
         np.testing.assert_array_equal(peaks, peak)
         executed.append(kernel.report.instructions["vector"])
