@@ -223,7 +223,7 @@ template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N]) {
 // RDNA issues two additions as one if their registers are in different banks, as neighbours are.
 DEV void add_pair(Pair& sum, Pair x) {
 #if !defined(__GFX9__)
-  [[clang::noconvergent]] asm("" : "+v"(sum) : "v"(x));
+  if (!__builtin_constant_p(sum.x)) [[clang::noconvergent]] asm("" : "+v"(sum) : "v"(x));
 #endif
   sum += x;
 }
