@@ -9,7 +9,6 @@ from ckdsl.ir.variants import Variant
 from ckdsl.runtime.plan import LaunchPlan, Resources
 from ckdsl.targets import Target
 
-
 _FLAGS = (
     "-fno-slp-vectorize",  # the emitter makes its own pairs; LLVM's reach across branches, and then copy whole tiles
     # Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other.

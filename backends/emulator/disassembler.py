@@ -17,9 +17,9 @@ _SOURCE_FIELD = 0x1FF
 _INLINE_ZERO = 128
 
 
-def disassemble(binary: bytes, arch: str, file_offset: Callable[[int], int]) -> str:
-    """The listing of a code object. `file_offset` says where in the binary an address is stored."""
-    if not arch.startswith(("gfx11", "gfx12")):
+def disassemble(binary: bytes, arch: str, file_offset: Callable[[int], int] | None = None) -> str:
+    """The listing of a code object. `file_offset` says where in the binary an address is stored, which RDNA needs."""
+    if not arch.startswith(("gfx11", "gfx12")) or file_offset is None:
         return _objdump(binary, arch)
     patched = bytearray(binary)
     while True:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ckdsl.backends.ck.install import CK, Part, install, unpack_aiter_wheel
 from ckdsl.backends.ck.toolchain import find_toolchain
-from ckdsl.backends.emulator import CodeObject, Instruction
 from ckdsl.backends.emulator.counts import COLUMNS, multiply_adds
+from ckdsl.backends.emulator.disassembler import disassemble
+from ckdsl.backends.emulator.syntax import Instruction, parse_listing
 from ckdsl.bench.counts.problems import Forward, Problem
 from ckdsl.ir.types import BF16
 
@@ -42,7 +43,7 @@ def ceiling(problem: Problem, arch: str) -> dict[str, int] | None:
         return None
     home = find_toolchain().home
     install([ASSEMBLY], home)
-    loop = list(_main_loop(CodeObject((ASSEMBLY.folder(home) / _FILES[arch]).read_bytes())))
+    loop = list(_main_loop(disassemble((ASSEMBLY.folder(home) / _FILES[arch]).read_bytes(), arch)))
     trips = (
         2
         * problem.heads
@@ -58,9 +59,9 @@ def _column(instruction: Instruction) -> str | None:
     return next(column for column, prefixes in _PREFIXES.items() if instruction.text.startswith(prefixes))
 
 
-def _main_loop(code: CodeObject) -> Iterator[Instruction]:
+def _main_loop(listing: str) -> Iterator[Instruction]:
     """The first loop, which is that of one wave group. A branch within it skips a mask, and is taken."""
-    instructions = {instruction.address: instruction for instruction in code.instructions()}
+    instructions = {instruction.address: instruction for instruction in parse_listing(listing)}
     last = next(x for x in instructions.values() if x.mnemonic == "s_branch" and _target(x) < x.address)
     address = _target(last)
     while address <= last.address:

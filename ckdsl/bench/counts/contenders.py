@@ -31,7 +31,7 @@ def our_launch(problem: Problem, arch: str, *, check: bool = False, **options: A
 
 
 def ours(problem: Problem, arch: str, pipeline: str | None = None) -> Entry:
-    options = {} if pipeline is None else {"pipeline": pipeline}
+    options: dict[str, Any] = {} if pipeline is None else {"pipeline": pipeline}
     return Entry("ckdsl", pipeline or "default", count(our_launch(problem, arch, **options)))
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ckdsl.errors import Error
@@ -39,7 +38,7 @@ class Problem(ABC):
 
     def check(self, contender: str, results: Arrays) -> None:
         """Counts mean nothing if the result is wrong."""
-        epsilon = float(ml_dtypes.finfo(self.dtype.numpy).eps)
+        epsilon = float(np.spacing(self.dtype.numpy.type(1)))
         for name, answer in self._answers.items():
             scale = np.maximum(abs(answer), np.sqrt(np.mean(answer**2, -1, keepdims=True)))
             if not (abs(results[name].astype(np.float64) - answer) <= TOLERANCE * epsilon * scale).all():

@@ -44,6 +44,7 @@ def identity() -> str:
 
 def settings(problem: Problem, arch: str) -> list[Setting]:
     is_cdna = TARGETS[arch].lanes == 64
+    found: list[tuple[tuple[int, ...], int, int]]
     match problem:
         case Forward() if is_cdna:
             found = [((128, 64), 4, 1), ((128, 64), 4, 2), ((128, 128), 4, 1)]
@@ -66,7 +67,12 @@ def run(problem: Problem, arch: str, setting: Setting) -> Arrays:
 
     if isinstance(problem, Gemm):
         side, c = np.int32(problem.side), poisoned(given["a"].shape, given["a"].dtype)
-        start("gemm", (side // tile["BM"], side // tile["BN"], 1), [given["a"], given["b"], c, side, side], **tile)
+        start(
+            "gemm",
+            (problem.side // tile["BM"], problem.side // tile["BN"], 1),
+            [given["a"], given["b"], c, side, side],
+            **tile,
+        )
         return {"c": c}
     assert isinstance(problem, Forward | Backward | Decode)
     q, k, v, size = given["q"], given["k"], given["v"], problem.size
