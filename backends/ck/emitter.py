@@ -80,7 +80,9 @@ class CkEmitter(Emitter):
         self.shadowed: tuple[int, str] | None = None  # for each of so many registers, work for the next dot to hide
         self.quotients: dict[tuple[Value, ...], str] = {}  # of the cell's number, by the product of these
         self.values.inline = {
-            value: depth for value, depth in self.values.inline.items() if not _divides_scalars(value.op)
+            value: depth
+            for value, depth in self.values.inline.items()
+            if not (_divides_scalars(value.op) or "hidden" in value.op.attrs)
         }
         self.transposes = any(op.attrs.get("transposing") for op in function.body.walk())
         self.pairs = Pairs(self.values) if target.packed_f32 else None
@@ -143,6 +145,8 @@ class CkEmitter(Emitter):
         first, result = op.operands[0], op.result
         if op.attrs.get("skips_ones"):
             self._rescale(op)
+        elif "hidden" in op.attrs:
+            self.values.declare(result, lambda r: f"uniform({bare(self.values.expression(op, r))})")
         elif _divides_scalars(op):
             a, b = map(self.element, op.operands)
             self.values.declare(result, lambda r: _divided(op.code, a, b, self.values.expression(op, r)))
@@ -288,10 +292,10 @@ class CkEmitter(Emitter):
         clips = [f".from({self.element(index.lo)})" * (not above), f".below({self.element(index.hi)})" * (not below)]
         return f"Stretch({bare(self.element(index.offset))}, {shape[index.dim]}){''.join(clips)}"
 
-    def _window(self, op: Op, access: _Rows, conditions: list[str]) -> str:
+    def _window(self, op: Op, access: _Rows, when: str | None = None) -> str:
         """Declares a window on the tile's first vectors. Gives that window, moved to the vectors at register r."""
         tile, tensor, width = tile_of(op), op.attrs["tensor"].name, self.memory.vectors(op).width
-        origin, stride = [], "0"
+        origin, conditions, stride = [], [], "0"
         for axis, index in enumerate(indices_of(op)):
             if index.dim is None:
                 # A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions.
@@ -299,13 +303,14 @@ class CkEmitter(Emitter):
                 origin.append(
                     self.memory.scaled(position if position == "0" else f"u32({bare(position)})", tensor, axis)
                 )
-                conditions = conditions + self.memory.bounds(index, self.element(index.offset), ())
+                conditions += self.memory.bounds(index, self.element(index.offset), ())
             elif index == access.rows:
                 stride = self.memory.stride(tensor, axis)
         layout = tile.spread.projected(access.dims)
         padded = layout.extents[1] > tile.shape[access.columns.dim or 0]
         checks = access.rows is not None and (padded or not proven_inside(access.columns, tile.shape)[1])
         rows, columns = (self._stretch(index, tile.shape) for index in (access.rows, access.columns))
+        rows += f".when({when})" if when else ""
         stride = stride if access.rows else f"{columns}.count"
         place = ", ".join(bare(thread_coordinate(replace(layout, lanes=()), dim)) for dim in (0, 1))
         name = self.names.fresh(f"{tensor}_window")
@@ -319,7 +324,7 @@ class CkEmitter(Emitter):
     def op_load(self, op: Op) -> None:
         if (access := self._as_rows(op)) is None:
             return super().op_load(op)
-        tile, vectors, window = accessed(op), self.memory.vectors(op), self._window(op, access, [])
+        tile, vectors, window = accessed(op), self.memory.vectors(op), self._window(op, access)
         name = self.values.declare(tile) if op.code == "load" else self.values.array(tile)
         return self.memory.each(tile, vectors, f"{op.code}_window<{vectors.step}>(&{name}[r], {window});")
 
@@ -335,7 +340,7 @@ class CkEmitter(Emitter):
         tile, when, landing = tile_of(op), op.operands[1], self.memory.address(op, first_lane=True)
         conditions = [] if when.constant else [self.element(when)]
         if (access := self._as_rows(op)) is not None:
-            statement = f"copy_window{'_unseen' * self.transposes}({landing}, {self._window(op, access, conditions)});"
+            statement = f"copy_window{'_unseen' * self.transposes}({landing}, {self._window(op, access, *conditions)});"
         else:
             offset, bounds = self.memory.addressing(op)
             inside = conjunction([*conditions, *self.memory.unpadded(tile), *bounds])

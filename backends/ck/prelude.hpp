@@ -43,17 +43,19 @@ template <bool SignsZero = true> DEV void pair_to_f16(f16* to, Pair x) {
 // Rounds to nearest even, in about half the instructions of LLVM's integer sequence. Rounding x * (1 - 2^-16) to f32
 // drops the low 16 bits of x * 2^-16, which the difference then lacks. The clamp keeps an infinity from becoming NaN.
 template <bool SignsZero = true> DEV void pair_to_bf16(bf16* to, Pair x) {
+  using Halves = ck_tile::ext_vector_t<u16, 2>;
 #if defined(__gfx950__)
   using Two = __bf16 __attribute__((ext_vector_type(2)));
-  const u32 both = reinterpret<u32>(__builtin_convertvector(x, Two));
+  const auto both = reinterpret<Halves>(__builtin_convertvector(x, Two));
 #else
   Pair most = times_pair(x, Pair(1.0f - 0x1p-16f));
   FOR(i, 2) most[i] = __builtin_amdgcn_fmed3f(most[i], -0x1.fffffep127f, 0x1.fffffep127f);
   Pair rounded = times_pair(x - most, Pair(0x1p16f));
   if (SignsZero) FOR(i, 2) rounded[i] = copysignf(rounded[i], x[i]);
-  const u32 both = __builtin_amdgcn_perm(reinterpret<u32>(rounded.y), reinterpret<u32>(rounded.x), 0x07060302);
+  const u32 word = __builtin_amdgcn_perm(reinterpret<u32>(rounded.y), reinterpret<u32>(rounded.x), 0x07060302);
+  const auto both = reinterpret<Halves>(word);
 #endif
-  FOR(i, 2) to[i] = reinterpret<bf16>(reinterpret<ck_tile::ext_vector_t<u16, 2>>(both)[i]);
+  FOR(i, 2) to[i] = reinterpret<bf16>(both[i]);
 }
 
 DEV float clamped(float x, float largest) { return x != x ? x : __builtin_amdgcn_fmed3f(x, largest, -largest); }
@@ -306,6 +308,11 @@ struct Stretch {
     rest.skipped = count - rest.count;
     return rest;
   }
+  DEV Stretch when(bool exists) const {
+    Stretch rest = *this;
+    rest.count = exists ? count : 0;
+    return rest;
+  }
   DEV Stretch below(int hi) const {
     Stretch rest = *this;
     rest.count = smaller(larger(hi, first) - first, count);
@@ -433,6 +440,14 @@ template <class Operand, int M, int N, int K, class T> DEV void warp_gemm(float*
   typename Gemm::CWarpTensor sum;
   FOR(i, left.get_thread_buffer_size()) left.get_thread_buffer()(i) = reinterpret<Operand>(a[i]);
   FOR(i, right.get_thread_buffer_size()) right.get_thread_buffer()(i) = reinterpret<Operand>(b[i]);
+#if defined(__gfx950__)
+  if constexpr (std::is_same_v<T, bf16>) {  // element by element, LLVM would pack each register's halves again
+    u32 words[2][sizeof(left) / 4];
+    to_words(words[0], a), to_words(words[1], b);
+    __builtin_memcpy(&left.get_thread_buffer(), words[0], sizeof(left));
+    __builtin_memcpy(&right.get_thread_buffer(), words[1], sizeof(right));
+  }
+#endif
   FOR(i, sum.get_thread_buffer_size()) sum.get_thread_buffer()(i) = c[i];
   Gemm{}(sum, left, right);
   FOR(i, sum.get_thread_buffer_size()) c[i] = sum.get_thread_buffer()[i];

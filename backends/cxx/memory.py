@@ -111,6 +111,8 @@ class Memory:
                 step = linear((register_coordinate(tile.spread, index.dim, "r"), index.step))
                 first = self._per_lane(f"{tensor}_at{axis}", first) if many and not index.gathers else first
             conditions += self.bounds(index, total([first, step]), tile.shape)
+            if not tile.shape and first != "0" and self.context.target.vendor == "amd":
+                first = f"u32({bare(first)})"  # a negative one is outside anyway, and this product is shorter
             (steps if index.gathers else own).append(self.scaled(first, tensor, axis))
             steps.append(self.scaled(step, tensor, axis))
         base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)

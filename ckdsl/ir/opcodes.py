@@ -92,7 +92,9 @@ OPCODES: dict[str, Opcode] = {
     "rsqrt": _unary("1 / sqrt(a)", FLOAT, numerics.rsqrt),
     "floor": _unary("a rounded down", FLOAT, np.floor),
     "ceil": _unary("a rounded up", FLOAT, np.ceil),
-    "where": Opcode("(condition, a, b)", arity=3, numpy=np.where),
+    "where": Opcode(
+        "(condition, a, b){hidden}: if hidden, the C++ compiler is not to see into it", arity=3, numpy=np.where
+    ),
     "scaled_exp": Opcode("(a, k, m){base}: base ** (a * k - m), for a scalar k > 0", arity=3, accepts=FLOAT),
     "cast": Opcode("a in the result's type; a narrow float converts only to and from f32", arity=1),
     "bitcast": Opcode("a's bits in the result's type, which has the same size", arity=1),
@@ -108,7 +110,7 @@ OPCODES: dict[str, Opcode] = {
     "load": Opcode("(fill, access){tensor}", "reads"),
     "store": Opcode("(a, access){tensor}", "writes"),
     "atomic_add": Opcode("(a, access){tensor}", "writes"),
-    # Control. Conditions and trip counts are scalars, so a whole workgroup always takes the same path.
+    # Control. Conditions and trip counts are scalars, so a whole workgroup takes one path, except after `any_lane`.
     "for": Opcode("(trips, initial...){name, start}: its block takes (trip, carried...) and yields the next carried"),
     "if": Opcode("(condition): two blocks, which yield its results"),
     "return": Opcode("ends this grid cell", "writes"),

@@ -9,6 +9,7 @@ from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Function, Op, Value, users
 from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.types import I32, Type
 from ckdsl.layout.graph import LayoutGraph
 from ckdsl.passes.context import Context
 
@@ -52,7 +53,7 @@ class _Guard(Rewriter):
             with b.inside(Block()) as edge:
                 edge.yields = [b.apply("where", every(list(tests)), kept, other)]
             if kept.op.code == "if" and len(kept.op.results) == 1 and not kept.op.blocks[0].ops:
-                interior, kept = b.apply("and", interior, kept.op.operands[0]), kept.op.blocks[0].yields[0]
+                interior, kept = self._both(interior, kept.op.operands[0]), kept.op.blocks[0].yields[0]
             return self.define(op.result, b.branch(interior, Block(yields=[kept]), edge).result)
         with b.inside(Block()) as edge:
             # A tile seldom crosses more than one of the mask's edges.
@@ -66,6 +67,16 @@ class _Guard(Rewriter):
             b.block.ops += edge.ops
             return self.define(op.result, masked)
         return self.define(op.result, b.branch(every(list(tests.values())), Block(yields=[kept]), edge).result)
+
+    def _both(self, test: Value, condition: Value) -> Value:
+        """As one comparison, if the test is one: a condition that the loop does not change then costs nothing in it."""
+        b, op = self.b, test.op
+        if op.code == "and":
+            return b.apply("and", self._both(op.operands[0], condition), op.operands[1])
+        if op.code != "lt" or op.operands[0].dtype is not I32:
+            return b.apply("and", test, condition)
+        bound = b.value("where", [condition, op.operands[1], b.const(-(2**31))], Type(I32), hidden=True)
+        return b.apply("lt", op.operands[0], bound)
 
     def _terms(self, mask: Value) -> Iterator[Value]:
         """Conditions whose conjunction is the mask."""
