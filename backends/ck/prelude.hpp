@@ -140,7 +140,12 @@ template <class T> DEV T opaque(T x) {
 DEV i64 widened(int x) { return opaque(x); }
 
 // Left in view, a comparison with the result would be made in 64 bits.
-DEV int saturated(i64 x) { return opaque(int(smaller<i64>(larger<i64>(x, -2147483647), 2147483647))); }
+DEV int saturated(i64 x) { return opaque(int(smaller<i64>(larger<i64>(x, -2147483647 + 1024), 2147483647))); }
+
+// A constant above 64 would take a scalar register through the whole loop.
+DEV bool at_most(int position, int limit) {
+  return position > 64 && position < 1024 ? position % 64 <= opaque(limit - position / 64 * 64) : position <= limit;
+}
 
 // LLVM 21 folds this into every matrix instruction that starts from it. A plain 0 that two of them share is
 // copied into 16 registers on every trip.

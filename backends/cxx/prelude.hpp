@@ -109,6 +109,8 @@ DEV void multiply_add(float* c, const float* a, const float* b) { *c = fmaf(*a, 
 
 DEV i64 widened(int x) { return x; }
 
+DEV bool at_most(int position, int limit) { return position <= limit; }
+
 DEV int saturated(i64 x) { return int(smaller<i64>(larger<i64>(x, -2147483647), 2147483647)); }
 
 // Up to here, folding a shift into a multiply-add costs about as much accuracy as rounding the exponent does.

@@ -101,7 +101,7 @@ class Values:
             for x, factor in room.scalars.items()
         ]
         terms += [(thread_coordinate(layout, dim), step) for dim, step in room.steps.items()]
-        return f"({by_register} <= saturated({bare(total([linear(*terms), str(room.constant)]))}))"
+        return f"at_most({bare(by_register)}, saturated({bare(total([linear(*terms), str(room.constant)]))}))"
 
     def declare(self, value: Value, initial: Callable[[str], str] | None = None) -> str:
         """Makes the value a variable."""
