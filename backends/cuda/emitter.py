@@ -33,6 +33,8 @@ MAILBOX_STAGES = 2  # as in prelude.cuh
 
 
 class CudaEmitter(Emitter):
+    starts_early = True
+
     def __init__(self, function: Function, target: Target, variant: Variant) -> None:
         super().__init__(function, target, variant, prelude.load("ckdsl.backends.cuda", "prelude.cuh"))
         self.codes = codes = {op.code for op in function.body.walk()}
@@ -84,6 +86,7 @@ class CudaEmitter(Emitter):
             with out.braces("if (threadIdx.x == 0)"):
                 out.each([*creations, "publish();"])
             out.line("__syncthreads();")
+        out.line("follow_last_launch();")
         if function.waves == TEAM and 2 * (self.dynamic_shared_bytes + RESERVED_BYTES) <= PROCESSOR_BYTES:
             self.workgroups += (
                 registers_at_dots(function) + SPARE_REGISTERS <= register_shares(TEAM, LEAST_REGISTERS, 2)[1]

@@ -190,6 +190,9 @@ DEV void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory")
 
 template <int Threads> DEV void synchronize() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
 
+// Waits until the launch before has ended, and lets the next one make ready.
+DEV void follow_last_launch() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+
 // True in one lane. With `lane == 0` instead, ptxas wraps every TMA instruction in a loop.
 DEV bool elected() {
   u32 chosen;

@@ -24,6 +24,8 @@ from ckdsl.targets import Target
 
 
 class Emitter(ABC):
+    starts_early = False
+
     def __init__(self, function: Function, target: Target, variant: Variant, prelude: Prelude) -> None:
         self.function, self.target, self.prelude = function, target, prelude
         self.context = Context(target, Schedule(), variant, size_divisors(function.signature, variant))
@@ -78,6 +80,7 @@ class Emitter(ABC):
             function.assertions,
             tuple((top.count("\n") + 2 + line, span) for line, span in out.origins),
             self.resident,
+            self.starts_early,
         )
         return "\n".join([top, *out.lines, "}", ""]), plan
 
@@ -88,8 +91,15 @@ class Emitter(ABC):
             parameters[Argument("tensor_map", tensor_map.tensor, number)] = f"const __grid_constant__ TensorMap {name}"
         for tensor in signature.tensors.values():
             if pointer := self.memory.pointers.get(tensor.name):
-                # With `__restrict__`, the compiler could move a written tensor's accesses across a barrier.
-                form = "{}* {}" if tensor.writable else "const {}* __restrict__ {}"
+                # With `__restrict__`, the compiler could move an access across a barrier, or across the wait for the
+                # launch before.
+                form = (
+                    "{}* {}"
+                    if tensor.writable
+                    else "const {}* {}"
+                    if self.starts_early
+                    else "const {}* __restrict__ {}"
+                )
                 parameters[Argument("address", tensor.name)] = form.format(c_type(tensor.dtype), pointer)
         if self.resident:
             parameters[Argument("counter", "")] = "u32* counter"

@@ -29,6 +29,10 @@ _MOST_PARAMETER_BYTES = 1 << 15
 _MAP_TYPES, _SWIZZLES, _L2_PROMOTION_128B = {1: 0, 2: 1, 4: 7, 8: 4}, {0: 0, 32: 1, 64: 2, 128: 3}, 2
 _MAP_ARRAYS = [struct.Struct(f"<{n}Q{40 - 8 * n}x{n - 1}Q{48 - 8 * n}x{n}I{20 - 4 * n}x") for n in range(1, 6)]
 
+# A CUlaunchConfig up to its stream, and then whole, with its one attribute: programmatic stream serialisation.
+_LAUNCH, _LAUNCH_WITH_ATTRIBUTE, _MAY_START_EARLY = struct.Struct("<7I4xQ"), struct.Struct("<40xQI4xI4xI60x"), 6
+_ATTRIBUTE_OFFSET = 56
+
 # The arguments of `Driver.tensor_map` after the address.
 MapShape = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
 
@@ -42,6 +46,7 @@ class Function:
     binary: bytes = field(repr=False)  # HIP may read it again later
     # The stretch of the argument buffer that the parameters fill. HIP does not say.
     parameters: range | None
+    starts_early: bool = False  # see LaunchPlan
 
     def start_of(self, nbytes: int) -> int:
         """Where in the buffer to put arguments that take `nbytes` as a C struct, with any tensor maps first.
@@ -80,11 +85,18 @@ class _LaunchOptions(ctypes.Structure):
 class _Scratch(threading.local):
     """Memory in which a thread hands arguments to the driver, which has copied them by the time that it returns."""
 
-    def __init__(self, vendor: Vendor) -> None:
+    def __init__(self, api: Api) -> None:
+        vendor = api.vendor
         self._buffer = ctypes.create_string_buffer(_MOST_PARAMETER_BYTES)
         options = _LaunchOptions(1, ctypes.addressof(self._buffer), 2, 0, vendor.end_of_launch_options, 0)
         options.size_address = ctypes.addressof(options) + _LaunchOptions.size.offset
         self.for_launch = memoryview(self._buffer).cast("B"), options, ctypes.addressof(options)
+
+        if vendor is CUDA:
+            self._config = ctypes.create_string_buffer(_LAUNCH_WITH_ATTRIBUTE.size)
+            address = ctypes.addressof(self._config)
+            _LAUNCH_WITH_ATTRIBUTE.pack_into(self._config, 0, address + _ATTRIBUTE_OFFSET, 1, _MAY_START_EARLY, 1)
+            self.for_early_launch = self._config, api.bindings.CUlaunchConfig(address), api.unchecked("LaunchKernelEx")
 
         # A descriptor, and after it the arrays that describe it: dims, strides, the box, and steps of 1.
         self._map = ctypes.create_string_buffer(3 * _TENSOR_MAP_BYTES)
@@ -103,7 +115,7 @@ class Driver:
         self.ordinal = ordinal
         self._api = api = Api(vendor)
         api.Init(0)
-        self._scratch = _Scratch(vendor)
+        self._scratch = _Scratch(api)
         self._get_context, self._launch = api.unchecked("CtxGetCurrent"), api.unchecked("LaunchKernel")
         self._is_capturing = api.unchecked("StreamIsCapturing")
         if not 0 <= ordinal < (count := api.DeviceGetCount()):
@@ -128,7 +140,7 @@ class Driver:
     def __repr__(self) -> str:
         return f"<{self.vendor.name} device {self.ordinal}: {self.name}, {self.arch}>"
 
-    def load(self, binary: bytes, kernel_name: str, shared_bytes: int = 0) -> Function:
+    def load(self, binary: bytes, kernel_name: str, shared_bytes: int = 0, starts_early: bool = False) -> Function:
         """Loads a cubin or code object whose kernel will be launched with up to `shared_bytes` of dynamic memory."""
         with self.current() as api, self._beside_any_capture():
             handle = api.ModuleGetFunction(api.ModuleLoadData(binary), kernel_name.encode())
@@ -136,7 +148,7 @@ class Driver:
                 return Function(kernel_name, handle, binary, None)
             limit = api.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             api.FuncSetAttribute(handle, limit, shared_bytes)
-            return Function(kernel_name, handle, binary, self._parameter_extent(handle))
+            return Function(kernel_name, handle, binary, self._parameter_extent(handle), starts_early)
 
     def launch(
         self,
@@ -159,7 +171,12 @@ class Driver:
         memory, options, extra = self._scratch.for_launch
         options.size = size = len(buffer)
         memory[:size] = buffer
-        (status,) = self._launch(function.handle, *shape, stream, 0, extra if size else 0)
+        if function.starts_early:
+            config_memory, config, launch = self._scratch.for_early_launch
+            _LAUNCH.pack_into(config_memory, 0, *shape, stream)
+            (status,) = launch(config, function.handle, 0, extra if size else 0)
+        else:
+            (status,) = self._launch(function.handle, *shape, stream, 0, extra if size else 0)
         if status:
             raise self._api.failure("LaunchKernel", status.name)
 

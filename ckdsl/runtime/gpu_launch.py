@@ -138,7 +138,7 @@ class GpuLauncher:
 
 @functools.cache
 def _load(driver: Driver, build: Build) -> Function:
-    return driver.load(build.binary, build.plan.symbol, build.plan.dynamic_shared_bytes)
+    return driver.load(build.binary, build.plan.symbol, build.plan.dynamic_shared_bytes, build.plan.starts_early)
 
 
 def _map_shape(wanted: TensorMap, array: Array, strides: Sequence[int]) -> MapShape:

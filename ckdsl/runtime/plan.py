@@ -59,6 +59,8 @@ class LaunchPlan:
     assertions: tuple[Assertion, ...] = ()
     lines: tuple[tuple[int, Span], ...] = ()  # from each of these C++ lines on, the code comes from that .ckd line
     resident: int = 0  # workgroups on each multiprocessor, which take cell after cell
+    # It waits for the launch before it by itself, ahead of any use of memory, so it may be started before that ends.
+    starts_early: bool = False
 
     def workgroups(self, cells: int, multiprocessors: int) -> int:
         return min(cells, self.resident * multiprocessors) if self.resident else cells

@@ -58,7 +58,7 @@ class StandIn(driver.Driver):
     def fill(self, address, pattern, count, stream=0):
         self.bytes_at(address, len(pattern) * count)[:] = np.frombuffer(pattern * count, np.uint8)
 
-    def load(self, binary, kernel_name, shared_bytes=0):
+    def load(self, binary, kernel_name, shared_bytes=0, starts_early=False):
         return driver.Function(kernel_name, None, binary, None)
 
     def tensor_map(self, *description):
