@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from ckdsl.backends.cuda import wgmma
 from ckdsl.backends.cuda.proxies import publishing_barriers
 from ckdsl.backends.cuda.tma import Tma
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import first_replica
+from ckdsl.backends.cxx.expressions import binary, first_replica
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
@@ -28,6 +29,7 @@ from ckdsl.targets import Target
 # A processor's shared memory, and what the hardware keeps of it for each workgroup.
 PROCESSOR_BYTES, RESERVED_BYTES = 228 * 1024, 1024
 SIGNAL_BYTES = 8
+LONG_CHAIN = 16
 ROOMY_PRODUCER = 40  # registers; with fewer it spills what it needs only from cell to cell
 MAILBOX_STAGES = 2  # as in prelude.cuh
 
@@ -77,9 +79,6 @@ class CudaEmitter(Emitter):
         if function.persistent:
             out.line(f"Mailbox mailbox({reserve(3 * MAILBOX_STAGES)});")
             creations.append(f"mailbox.create({function.waves});")
-        if "finish" in self.codes:
-            out.line(f"const Signals<1> idle{{{reserve(1)}, 0}};")
-            creations.append("idle.create(1);")
         if "send" in self.codes:
             out.line("const SlabGuard slab_guard;")
         if creations:
@@ -102,6 +101,18 @@ class CudaEmitter(Emitter):
         return self.out.line(
             f"FOR(r, {result.spread.size // 2}) pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});"
         )
+
+    def fold(self, op: Op, own: str) -> None:
+        """A wave has few others to hide behind, so a long maximum is taken in two chains."""
+        source, result = op.operands[0], op.result
+        is_long = result.shape and source.spread.size >= LONG_CHAIN * result.spread.size
+        if not (is_long and op.attrs["combine"] == "maximum"):
+            return super().fold(op, own)
+        name, larger = self.values.variables[result], partial(binary, "maximum", result.dtype)
+        odd = self.values.scratch(result, f"odd_{name}", partial(self.element, result))
+        chain = f"(r % 2 ? {odd} : {name}){own.removeprefix(name)}"
+        self.out.line(f"FOR(r, {source.spread.size}) {chain} = {larger(chain, self.element(source, 'r'))};")
+        return self.values.assign(name, result, lambda r: larger(f"{name}[{r}]", f"{odd}[{r}]"))
 
     def between_trips(self, carried: Value) -> tuple[str, str] | None:
         """A narrow tile would otherwise take a register for each element."""
@@ -208,7 +219,9 @@ class CudaEmitter(Emitter):
             super().op_dot(op)
 
     def op_finish(self, op: Op) -> None:
-        wgmma.finish(self, op)
+        # ptxas lifts this to the start of its basic block. Holding it back with a branch timed 2 to 6% slower.
+        sums = self.values.variables[op.result] = self.values.variables[op.operands[0]]
+        self.out.line(f"wgmma_wait<{op.attrs['pending']}>(); pin({sums});")
 
     def op_end_chain(self, op: Op) -> None:
         self.out.line(f"wgmma_wait<0>(); pin({self.values.array(op.operands[0])});")

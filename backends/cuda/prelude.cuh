@@ -223,16 +223,11 @@ template <int Stages> struct Signals {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
                  ::"r"(of(stage)), "r"(u32(chosen)) : "memory");
   }
-  DEV void wait_for(int stage, u32 parity) const {
-    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
-                 ::"r"(of(stage)), "r"(parity) : "memory");
-  }
   DEV void wait(int stage) {
-    wait_for(stage, phases >> stage & 1);
+    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+                 ::"r"(of(stage)), "r"(phases >> stage & 1) : "memory");
     phases ^= 1 << stage;
   }
-  // Passes at once if nothing ever arrives, but ptxas moves no instruction across it.
-  DEV void end_block() const { wait_for(0, 1); }
 };
 
 // Carries the number of a persistent workgroup's next cell from its producer to the other waves.

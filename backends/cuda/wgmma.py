@@ -11,7 +11,6 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
 from ckdsl.ir.nodes import Op, Value
 from ckdsl.ir.rewrite import needed
-from ckdsl.ir.types import F32
 from ckdsl.ir.views import buffer_of, in_buffer
 from ckdsl.layout.matrix import DotPlan
 from ckdsl.passes.simplify import is_zero
@@ -99,22 +98,6 @@ class Batch:
         along = _lookup([size * offset for offset in repeats], (self.im, self.jn)[index])
         deep = _lookup([size * offset for offset in offsets(1 - index, self.steps, unit.k)], self.ik)
         return f"{name}.at({bare(total([along, deep]))})"
-
-
-def finish(emitter: Emitter, op: Op) -> None:
-    """Unless a basic block ends before the wait, ptxas lifts it above the work that should hide it."""
-    values, flying = emitter.values, op.operands[0]
-    ops = values.enclosing[op][-1].blocks[0].ops
-    before = ops[: ops.index(op)]
-    last_wait = max(position for position, other in enumerate(before) if other.code in ("dot", "finish"))
-    tiles = [x for other in before[last_wait + 1 :] for x in other.results if x.shape and x in values.variables]
-    done = {inner for other in before for inner in other.walk()}
-    kept = [x for x in tiles if x.dtype is F32 and not done.issuperset(values.readers(x))]
-    if kept:
-        pins = dict.fromkeys(f"pin({values.variables[x]});" for x in kept)
-        emitter.out.line(f"{' '.join(pins)} idle.end_block();")
-    sums = values.variables[op.result] = values.variables[flying]
-    emitter.out.line(f"wgmma_wait<{op.attrs['pending']}>(); pin({sums});")
 
 
 def _lookup(table: list[int], number: str) -> str:

@@ -206,13 +206,18 @@ class Emitter(ABC):
         combine, layout = partial(binary, op.attrs["combine"], result.dtype), source.spread
         start = literal(identity(op.attrs["combine"], result.dtype), result.dtype)
         name = values.variables[result] = values.scratch(result, wish_for(result), lambda _: start)
-        head, r = nest(r=layout.size)
-        own = self.element(result, projected_register(layout, set(range(layout.rank)) - {axis}, r))
-        self.out.line(f"{head}{own} = {bare(combine(own, self.element(source, r)))};")
+        r = nest(r=layout.size)[1]
+        self.fold(op, self.element(result, projected_register(layout, set(range(layout.rank)) - {axis}, r)))
         if not op.attrs.get("per_lane"):
             self._across_lanes(result, combine, layout.lane_masks(axis))
         if not result.shape:
             self.out.line(f"{name} = uniform({name});")
+
+    def fold(self, op: Op, own: str) -> None:
+        """Reduces a lane's registers. `own` is the element of the result that register r goes into."""
+        source = op.operands[0]
+        head, r = nest(r=source.spread.size)
+        self.out.line(f"{head}{own} = {bare(binary(op.attrs['combine'], source.dtype, own, self.element(source, r)))};")
 
     def op_sum_lanes(self, op: Op) -> None:
         result, values = op.result, self.values

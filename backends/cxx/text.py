@@ -20,7 +20,7 @@ stdin stdout stderr math_errhandling sched_priority threadIdx blockIdx blockDim 
 """
 # Names that the emitters write themselves, besides those of the prelude.
 _OWN = """
-r im jn ik lane wave shared counter mailbox idle slab_guard
+r im jn ik lane wave shared counter mailbox slab_guard
 ck_tile fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf
 """
 # Macros and CK's types could have any such name.

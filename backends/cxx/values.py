@@ -138,12 +138,6 @@ class Values:
             value = op.operands[0]
         return value
 
-    def readers(self, value: Value) -> list[Op]:
-        """The operations whose C++ reads the value, which for an inlined one are its own readers."""
-        inlined = [op for op in self.users[value] if len(op.results) == 1 and op.result in self.inline]
-        own = [op for op in self.users[value] if op not in inlined]
-        return own + [reader for op in inlined for reader in self.readers(op.result)]
-
     def accumulator(self, result: Value, initial: Value) -> str:
         """Storage for a result that starts as `initial`: that one's own, if nothing else will read it."""
         held, value = self.source_variable(initial), initial

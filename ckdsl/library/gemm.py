@@ -11,6 +11,7 @@ import numpy as np
 
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import F16, F32, DType, Shape, cdiv
+from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.pipelines import NOMINAL_PROCESSORS
 from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, integer, real
@@ -21,8 +22,9 @@ from ckdsl.runtime.arrays import is_array
 BATCH_AXES, SCALE_BLOCK = 2, 128  # as in gemm.ckd
 SKINNY = 16  # a side up to this long gets a tile of this extent
 MOST_SPLITS = 128
-# An automatic split keeps this much of K in each part, and aims for this many cells on each processor.
-LEAST_DEPTH, CELLS_PER_PROCESSOR = 512, 2
+# An automatic split keeps this much of K in each part, and aims for this many cells on each processor. On Hopper, one
+# cell that TMA feeds keeps a processor busy, while rows that TMA cannot take come a slow trip at a time.
+_SPLITTING = {"tma": (1024, 1), "ragged": (96, 2), "other": (512, 2)}
 
 
 @dataclass(frozen=True)
@@ -183,8 +185,10 @@ def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, dept
     if min(rows, columns) > 64 and 2 * cells("default") >= processors:
         return "default", 1
     schedule = "narrow" if columns <= SKINNY else "small"
-    to_fill = CELLS_PER_PROCESSOR * processors // max(cells(schedule), 1)
-    return schedule, max(min(to_fill, depth // LEAST_DEPTH, MOST_SPLITS), 1)
+    feed = "other" if planner.arch != "sm_90" else "ragged" if depth * dtype.size % VECTOR_BYTES else "tma"
+    least_depth, cells_per_processor = _SPLITTING[feed]
+    to_fill = cells_per_processor * processors // max(cells(schedule), 1)
+    return schedule, max(min(to_fill, depth // least_depth, MOST_SPLITS), 1)
 
 
 @functools.cache

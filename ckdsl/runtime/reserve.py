@@ -37,8 +37,8 @@ class Reserve:
     def counter(self, stream: int) -> int:
         """The address of a zero that no launch uses while the one that is next on `stream` runs.
 
-        Launches on one stream never overlap, and each leaves its counter at zero, so they share one. A graph can be
-        replayed on any stream, so each stream of each capture keeps one of its own.
+        A launch touches no memory until the one before it on its stream has ended and left the counter at zero, so
+        they share one. A graph can be replayed on any stream, so each stream of each capture keeps one of its own.
         """
         counters = self._thread.counters if stream in _PER_THREAD else self._counters
         key = (stream, self._driver.capture(stream))

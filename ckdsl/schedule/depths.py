@@ -18,11 +18,15 @@ def deepen_buffers(function: Function, context: Context) -> Function:
     for buffer, turn in handed_buffers(function.body).items():
         if buffer.staging and not buffer.staging.demanded:
             (streamed if any(outer.code == "for" for outer in enclosing[turn]) else single).append(buffer)
-    outbox = list({buffer_of(op.operands[1]) for op in function.body.walk() if op.code == "send"})
+    sends = [op for op in function.body.walk() if op.code == "send"]
+    outbox = [buffer_of(op.operands[1]) for op in sends[:1]]
+    # With one stage, each slab waits until the last has left. In a loop that costs more than anything else can gain.
+    is_busy = any(outer.code == "for" for op in sends for outer in enclosing[op])
+    groups = [outbox, single, streamed] if is_busy else [single, streamed, outbox]
 
     budget = context.shared_budget(function.waves)
     limit = budget if planned_bytes(function) <= budget else context.target.shared_bytes
-    for group in [single, streamed, outbox, *[streamed] * (MOST_STAGES - 3)]:
+    for group in [*groups, *[streamed] * (MOST_STAGES - 3)]:
         _deepen(group, 1)
         if group and planned_bytes(function) > limit:
             _deepen(group, -1)

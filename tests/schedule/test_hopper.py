@@ -65,11 +65,11 @@ def test_the_softmax_runs_under_the_product_of_the_trip_before():
     assert not codes(lowered(attention("overlap off")).body, "finish")
 
 
-def test_ptxas_leaves_the_exponentials_between_the_waits():
+def test_ptxas_leaves_vector_work_between_the_waits():
     kernel = attention()
     code = compiler.disassemble(kernel.build)
     (between,) = re.findall(r"(?s)DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code)
-    assert between.count("MUFU.EX2") >= 64
+    assert between.count("FMNMX") >= 64
     assert kernel.resources.spilled_bytes == 0
 
 
