@@ -22,6 +22,7 @@ from ckdsl.runtime.arrays import is_array
 BATCH_AXES, SCALE_BLOCK = 2, 128  # as in gemm.ckd
 SKINNY = 16  # a side up to this long gets a tile of this extent
 MOST_SPLITS = 128
+BROAD_CELLS = 32  # for each processor
 # An automatic split keeps this much of K in each part, and aims for this many cells on each processor. On Hopper, one
 # cell that TMA feeds keeps a processor busy, while rows that TMA cannot take come a slow trip at a time.
 _SPLITTING = {"tma": (1024, 1), "ragged": (96, 2), "other": (512, 2)}
@@ -161,7 +162,10 @@ def _plan_product(planner: Planner, rows: _Factor, columns: _Factor, c: View, sp
     }
     if splits > 1:
         arguments["parts"] = planner.make("parts", F32, (splits, *c.shape))
-    elif schedule == "narrow":  # room for no parts, so that one build serves whether it is split or not
+    elif schedule in (
+        "narrow",
+        "narrow_and_ragged",
+    ):  # room for no parts, so that one build serves whether it is split or not
         arguments["parts"] = planner.make("parts", F32, (0, *c.shape), within=c.name)
     planner.launch("gemm", "gemm", schedule, constants, arguments)
     if splits > 1:
@@ -177,15 +181,17 @@ def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, dept
         tile_rows, tile_columns = _tile(schedule, planner.arch, dtype, has_blocks)
         return math.prod(batch) * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)
 
+    is_hopper = planner.arch == "sm_90"
     if depth <= SKINNY:
-        return "narrow_and_shallow" if columns <= SKINNY else "shallow", 1
+        is_broad = is_hopper and columns > 64 and cells("shallow") >= BROAD_CELLS * processors
+        return "narrow_and_shallow" if columns <= SKINNY else "broad_and_shallow" if is_broad else "shallow", 1
     is_cdna = planner.arch.startswith("gfx9")
     if is_cdna and dtype.size == 2 and not has_blocks and min(rows, columns) > 128 and cells("large") >= processors:
         return "large", 1
     if min(rows, columns) > 64 and 2 * cells("default") >= processors:
         return "default", 1
-    schedule = "narrow" if columns <= SKINNY else "small"
-    feed = "other" if planner.arch != "sm_90" else "ragged" if depth * dtype.size % VECTOR_BYTES else "tma"
+    feed = "other" if not is_hopper else "ragged" if depth * dtype.size % VECTOR_BYTES else "tma"
+    schedule = "small" if columns > SKINNY else "narrow_and_ragged" if feed == "ragged" else "narrow"
     least_depth, cells_per_processor = _SPLITTING[feed]
     to_fill = cells_per_processor * processors // max(cells(schedule), 1)
     return schedule, max(min(to_fill, depth // least_depth, MOST_SPLITS), 1)

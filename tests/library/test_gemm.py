@@ -158,7 +158,8 @@ def test_a_skinny_side_gets_a_skinny_tile_and_no_copy(arch, shape):
     m, n, k = shape
     call = ckdsl.gemm.plan(np.empty((m, k), E4M3), np.empty((n, k), E4M3).T, arch=arch)
     tile = {name: setting.value for name, setting in call.kernels()[0].schedule.constants.items()}
-    assert tile["BM"] * tile["BN"] * tile["BK"] <= 64 * (16 if min(m, n) <= 16 else 64) * (16 if k <= 16 else 128)
+    assert min(m, n) > 16 or tile["BN"] == 16
+    assert k > 16 or tile["BK"] == 16
     assert sum(buffer.nbytes for buffer in call.plan.buffers.values()) == 2 * m * n
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ckdsl.torch
+from ckdsl.torch import dispatch
 from ckdsl.torch import scaled_dot_product_attention as sdpa
 from torch_support import check, compare, devices, ints, needs_cuda, randn, reference
 
@@ -93,7 +94,9 @@ def decode_step(q, k, v, k_pool, v_pool, table, lengths):
 
 
 @compilers
-def test_compiled_decoding_writes_the_pools(device, backend):
+@pytest.mark.parametrize("is_old_torch", sorted({True, dispatch.COPIES_VIEWS_WRONGLY}))
+def test_compiled_decoding_writes_the_pools(device, backend, is_old_torch, monkeypatch):
+    monkeypatch.setattr(dispatch, "COPIES_VIEWS_WRONGLY", is_old_torch)
     step = torch.compile(decode_step, fullgraph=True, backend=backend)
     q, k, v = (x.detach() for x in randn(*[(2, 2, 3, 32)] * 3, device=device))
     pools, table = torch.zeros(2, 2, 16, 2, 32, dtype=torch.float16, device=device), ints([[1], [0]], device)
