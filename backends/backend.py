@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ckdsl.builds.plan import LaunchPlan, Resources
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
-from ckdsl.runtime.plan import LaunchPlan, Resources
 from ckdsl.targets import Target
 
 BUILD_SECONDS = 300.0  # after which a vendor's compiler is stopped

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 
-from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import stock_ck
 from ckdsl.bench.counts.problems import Forward
 from ckdsl.library.sources import library_file

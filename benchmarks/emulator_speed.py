@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ckdsl.backends.emulator.targets import TARGETS
+from ckdsl.backends.emulator.core.targets import TARGETS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/backends/emulator"))
 

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 from ckdsl.errors import CompilerBug, Error
 
 if TYPE_CHECKING:
+    from ckdsl.ir.directives import Schedule
     from ckdsl.ir.nodes import Function
     from ckdsl.ir.variants import Variant
-    from ckdsl.schedule.directives import Schedule
 
 T = TypeVar("T")
 SCRIPT = "reproduce.py"

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckdsl import bugs
+from ckdsl.builds import cache, saved
+from ckdsl.builds.plan import Build
 from ckdsl.errors import Span
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.printer import to_text
 from ckdsl.ir.variants import Variant
-from ckdsl.runtime import cache, saved
-from ckdsl.runtime.plan import Build
-from ckdsl.schedule.directives import Schedule
 from ckdsl.targets import TARGETS
 
 if TYPE_CHECKING:
@@ -87,8 +87,8 @@ def _own_source() -> str:
     here = Path(__file__).parent
     folders = [
         *(here / name for name in ("ir", "passes", "layout", "schedule")),
-        *(backends / name for name in ("cxx", "ck", "cuda")),
+        *(backends / name for name in ("cxx", "ck", "cuda", "rocm")),
     ]
-    files = [*here.glob("*.py"), here / "runtime/plan.py", here / "runtime/saved.py"]
+    files = [*here.glob("*.py"), here / "builds/plan.py", here / "builds/saved.py"]
     files += [path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".hpp", ".cuh")]
     return cache.digest(*(path.read_text(encoding="utf-8") for path in sorted(files)))

@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant, size_divisors
 from ckdsl.ir.verifier import verify
 from ckdsl.layout.buffers import lay_out_buffers
+from ckdsl.layout.dots import plan_dots, widen_dots
 from ckdsl.layout.materialize import assign_layouts
 from ckdsl.passes.asserts import lower_asserts
 from ckdsl.passes.context import Context
-from ckdsl.passes.dots import plan_dots, widen_dots
 from ckdsl.passes.exponentials import fuse_exponentials
 from ckdsl.passes.masks import guard_masks, sink_into_branches
 from ckdsl.passes.order import order_cells
@@ -27,7 +28,6 @@ from ckdsl.passes.updates import skip_idle_updates
 from ckdsl.schedule.ahead import compute_ahead
 from ckdsl.schedule.chains import chain_dots
 from ckdsl.schedule.depths import deepen_buffers
-from ckdsl.schedule.directives import Schedule
 from ckdsl.schedule.groups import stagger_groups
 from ckdsl.schedule.overlap import overlap_dots
 from ckdsl.schedule.packing import SharedMemoryOverflow, pack_buffers

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ckdsl.ir.matrix import Instruction, fma, mfma, wgmma, wmma_gfx11, wmma_gfx12
 from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, round_up
-from ckdsl.layout.matrix import Instruction, fma, mfma, wgmma, wmma_gfx11, wmma_gfx12
 
 KIB = 1024
 SIMDS = 4  # in a processor, on every target

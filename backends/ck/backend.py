@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ckdsl.backends.backend import Backend
-from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.rocm.toolchain import find_toolchain
+from ckdsl.builds.plan import LaunchPlan, Resources
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
-from ckdsl.runtime.plan import LaunchPlan, Resources
 from ckdsl.targets import Target
 
 _FLAGS = (

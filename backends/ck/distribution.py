@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ckdsl.layout.registers import Digit, Layout
+from ckdsl.ir.registers import Digit, Layout
 
 
 def one_vector(layout: Layout, width: int) -> Layout:

@@ -10,7 +10,6 @@ from functools import partial
 from ckdsl.backends.ck.backend import flags
 from ckdsl.backends.ck.distribution import distribution, one_vector
 from ckdsl.backends.ck.pairs import Pairs, each_pair, is_long, pair_of
-from ckdsl.backends.ck.toolchain import PRELUDE
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
 from ckdsl.backends.cxx.expressions import (
@@ -26,13 +25,14 @@ from ckdsl.backends.cxx.expressions import (
 from ckdsl.backends.cxx.memory import conjunction, proven_inside, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
+from ckdsl.backends.rocm.toolchain import PRELUDE
 from ckdsl.ir.access import Index, accessed, indices_of
 from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import BF16, BOOL, DTYPES, F16, F32, I32, Shape, Type, cdiv
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.pressure import peak_registers
-from ckdsl.layout.registers import Layout
 from ckdsl.passes.simplify import is_zero
 from ckdsl.schedule.packing import shared_bytes
 from ckdsl.targets import SIMDS, Target

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from ckdsl.backends.ck.backend import flags
-from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator.code_object import CodeObject
+from ckdsl.backends.rocm.toolchain import find_toolchain
+from ckdsl.builds.plan import Build
 from ckdsl.errors import Span
-from ckdsl.runtime.plan import Build
 
 
 def source_line(build: Build, address: int) -> Span | None:

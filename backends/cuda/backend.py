@@ -6,9 +6,9 @@ import logging
 
 from ckdsl.backends.backend import Backend
 from ckdsl.backends.cuda import nvrtc
+from ckdsl.builds.plan import LaunchPlan, Resources
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
-from ckdsl.runtime.plan import LaunchPlan, Resources
 from ckdsl.targets import Target
 
 log = logging.getLogger(__name__)

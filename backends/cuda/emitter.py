@@ -15,13 +15,13 @@ from ckdsl.backends.cxx.expressions import binary, first_replica
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
+from ckdsl.ir.registers import Digit
+from ckdsl.ir.shared import Vectors
 from ckdsl.ir.types import BF16, E4M3, E5M2, F16, round_up
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.buffers import coordinates_of, vectors_of
 from ckdsl.layout.pressure import registers_at_dots
-from ckdsl.layout.registers import Digit
-from ckdsl.layout.shared import Vectors
 from ckdsl.schedule.packing import shared_bytes
 from ckdsl.schedule.roles import LEAST_REGISTERS, SPARE_REGISTERS, TEAM, handed_buffers, register_shares
 from ckdsl.targets import Target

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable
 
-from ckdsl.layout.matrix import Instruction
+from ckdsl.ir.matrix import Instruction
 
 
 def _wrapped(items: Iterable[str], indent: int) -> str:

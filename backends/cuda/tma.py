@@ -7,13 +7,13 @@ from ckdsl.backends.cxx.emitter import Emitter
 from ckdsl.backends.cxx.expressions import linear, nest, register_coordinate, total, wave_coordinate
 from ckdsl.backends.cxx.memory import conjunction
 from ckdsl.backends.cxx.text import bare
+from ckdsl.builds.plan import TensorMap
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index, boxes_of, indices_of
 from ckdsl.ir.nodes import Op
 from ckdsl.ir.types import cdiv
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.slabs import SLAB_ROWS
-from ckdsl.runtime.plan import TensorMap
 from ckdsl.schedule.roles import TEAM
 
 MOST_BOX_ROWS = 256

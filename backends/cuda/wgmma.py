@@ -9,10 +9,10 @@ from ckdsl.backends.cxx.emitter import Emitter
 from ckdsl.backends.cxx.expressions import digit, fitted, linear, nest, total
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
+from ckdsl.ir.matrix import DotPlan
 from ckdsl.ir.nodes import Op, Value
 from ckdsl.ir.rewrite import needed
 from ckdsl.ir.views import buffer_of, in_buffer
-from ckdsl.layout.matrix import DotPlan
 from ckdsl.passes.simplify import is_zero
 
 WORDS = 4  # of a register operand, for each instruction

@@ -13,13 +13,13 @@ from ckdsl.backends.cxx.memory import Memory
 from ckdsl.backends.cxx.prelude import Prelude
 from ckdsl.backends.cxx.text import Names, Writer, bare, comment, identifier
 from ckdsl.backends.cxx.values import MANY_REGISTERS, Values, wish_for
+from ckdsl.builds.plan import Argument, LaunchPlan, TensorMap
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import identity
 from ckdsl.ir.types import BOOL, F32, I32
 from ckdsl.ir.variants import Variant, size_divisors
 from ckdsl.passes.context import Context
-from ckdsl.runtime.plan import Argument, LaunchPlan, TensorMap
-from ckdsl.schedule.directives import Schedule
 from ckdsl.targets import Target
 
 

@@ -12,8 +12,8 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.ir import affine
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Op
+from ckdsl.ir.registers import Digits, Layout, count, with_places
 from ckdsl.ir.types import BOOL, F32, I32, DType
-from ckdsl.layout.registers import Digits, Layout, count, with_places
 
 _TYPES = {"i32": "int", "f32": "float"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}

@@ -25,11 +25,11 @@ from ckdsl.backends.cxx.values import MANY_REGISTERS, Values
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index, accessed, indices_of
 from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.registers import count, with_places
+from ckdsl.ir.shared import SharedLayout, Vectors
 from ckdsl.ir.types import Data, Shape
 from ckdsl.ir.views import buffer_of, steps_in_buffer
 from ckdsl.layout.buffers import coordinates_of, moved_layout, vectors_of
-from ckdsl.layout.registers import count, with_places
-from ckdsl.layout.shared import SharedLayout, Vectors
 from ckdsl.passes.context import Context
 
 

@@ -1,10 +1,10 @@
 """Runs AMD code objects on the CPU, instruction by instruction, and checks them for hazards."""
 
 from ckdsl.backends.emulator.code_object import Argument, CodeObject, KernelInfo
-from ckdsl.backends.emulator.faults import Fault, Kind, Trap
+from ckdsl.backends.emulator.core.faults import Fault, Kind, Trap
+from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.syntax import Instruction
 from ckdsl.backends.emulator.launcher import Launch, launch, watch
-from ckdsl.backends.emulator.report import Report
-from ckdsl.backends.emulator.syntax import Instruction
 
 __all__ = [
     "Argument",

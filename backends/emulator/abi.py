@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ckdsl.backends.emulator import registers
-from ckdsl.backends.emulator.arrays import Array
 from ckdsl.backends.emulator.code_object import Argument, CodeObject, KernelInfo
+from ckdsl.backends.emulator.core import registers
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.syntax import PRIVATE_APERTURE, SHARED_APERTURE
+from ckdsl.backends.emulator.core.targets import Target
 from ckdsl.backends.emulator.global_memory import Allocation
 from ckdsl.backends.emulator.isa.addressing import SCRATCH_MARK
-from ckdsl.backends.emulator.syntax import PRIVATE_APERTURE, SHARED_APERTURE
-from ckdsl.backends.emulator.targets import Target
 from ckdsl.errors import ArgumentError
 
 Value: TypeAlias = "Array | np.generic[Any] | bytes | None"

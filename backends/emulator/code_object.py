@@ -15,8 +15,8 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.relocation import RelocationSection
 from elftools.elf.sections import NoteSection, SymbolTableSection
 
+from ckdsl.backends.emulator.core.syntax import Instruction, parse_listing
 from ckdsl.backends.emulator.disassembler import disassemble
-from ckdsl.backends.emulator.syntax import Instruction, parse_listing
 from ckdsl.errors import ArgumentError, did_you_mean
 
 _RELOCATION_ABS64 = 3

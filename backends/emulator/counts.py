@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ckdsl.backends.emulator.core.operation import Operation, Queue
 from ckdsl.backends.emulator.launcher import Launch, watch
-from ckdsl.backends.emulator.operation import Operation, Queue
 from ckdsl.backends.emulator.program import program_of
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import cdiv

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ckdsl.backends.emulator.syntax import parse_listing
+from ckdsl.backends.emulator.core.syntax import parse_listing
 from ckdsl.errors import ToolchainError
 
 _TIME_LIMIT_SECONDS = 120
@@ -50,7 +50,7 @@ def _clear_spare_source(binary: bytearray, offset: int) -> bool:
 
 def _objdump(binary: bytes, arch: str, *options: str) -> str:
     # Imported late: reading a code object's resources must not need a toolchain.
-    from ckdsl.backends.ck.toolchain import find_toolchain
+    from ckdsl.backends.rocm.toolchain import find_toolchain
 
     command = [str(find_toolchain().tool("llvm-objdump")), "--disassemble", f"--mcpu={arch}", *options, "kernel.co"]
     with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:

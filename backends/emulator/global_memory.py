@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ckdsl.backends.emulator.arrays import Array, Update, gather, pick, scatter, spread, update_in_turn
-from ckdsl.backends.emulator.faults import Kind, Reporter
-from ckdsl.backends.emulator.report import Report
+from ckdsl.backends.emulator.core.arrays import Array, Update, gather, pick, scatter, spread, update_in_turn
+from ckdsl.backends.emulator.core.faults import Kind, Reporter
+from ckdsl.backends.emulator.core.report import Report
 
 # A region's view is rounded out to this, which never leaves its pages, so that offsets are aligned as addresses are.
 _VIEW_ALIGNMENT = 64

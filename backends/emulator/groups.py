@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckdsl.backends.emulator import registers
-from ckdsl.backends.emulator.arrays import Array
 from ckdsl.backends.emulator.checks.waits import Outstanding
-from ckdsl.backends.emulator.waves import Waves
+from ckdsl.backends.emulator.core import registers
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.waves import Waves
 
 
 @dataclass

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckdsl.backends.emulator.abi import Dispatch, Triple, Value
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.banks import BankCounter
 from ckdsl.backends.emulator.code_object import CodeObject, KernelInfo
-from ckdsl.backends.emulator.faults import Kind, Locate, Reporter
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.banks import BankCounter
+from ckdsl.backends.emulator.core.faults import Kind, Locate, Reporter
+from ckdsl.backends.emulator.core.report import Report
 from ckdsl.backends.emulator.global_memory import Allocation, GlobalMemory
 from ckdsl.backends.emulator.machine import Batch, Machine
 from ckdsl.backends.emulator.program import program_of
-from ckdsl.backends.emulator.report import Report
 from ckdsl.errors import ArgumentError
 
 # Called with the workgroups finished, the workgroups in all, and the seconds so far.

@@ -11,22 +11,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckdsl.backends.emulator import registers
 from ckdsl.backends.emulator.abi import Dispatch
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.banks import BankCounter
-from ckdsl.backends.emulator.barriers import Barriers
 from ckdsl.backends.emulator.checks.junk import JUNK, TWIN_JUNK, Recorder, Replay, run_on_both
-from ckdsl.backends.emulator.checks.races import RaceDetector
 from ckdsl.backends.emulator.checks.waits import Outstanding
-from ckdsl.backends.emulator.faults import Kind, Reporter, Unsupported
+from ckdsl.backends.emulator.core import registers
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.banks import BankCounter
+from ckdsl.backends.emulator.core.barriers import Barriers
+from ckdsl.backends.emulator.core.faults import Kind, Reporter, Unsupported
+from ckdsl.backends.emulator.core.local_memory import Lds, Scratch, padded
+from ckdsl.backends.emulator.core.operation import Event, Operation, Outcome, Queue
+from ckdsl.backends.emulator.core.races import RaceDetector
+from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.waves import Spaces, Waves
 from ckdsl.backends.emulator.global_memory import GlobalMemory
 from ckdsl.backends.emulator.groups import Checks, Group
-from ckdsl.backends.emulator.local_memory import Lds, Scratch, padded
-from ckdsl.backends.emulator.operation import Event, Operation, Outcome, Queue
 from ckdsl.backends.emulator.program import Program
-from ckdsl.backends.emulator.report import Report
-from ckdsl.backends.emulator.waves import Spaces, Waves
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary
 
 from ckdsl.backends.emulator.code_object import CodeObject
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.operation import Operation
+from ckdsl.backends.emulator.core.registers import AGPR
+from ckdsl.backends.emulator.core.syntax import Instruction
+from ckdsl.backends.emulator.core.targets import find_target
 from ckdsl.backends.emulator.isa import bind
 from ckdsl.backends.emulator.isa.statement import Context
-from ckdsl.backends.emulator.operation import Operation
-from ckdsl.backends.emulator.registers import AGPR
-from ckdsl.backends.emulator.syntax import Instruction
-from ckdsl.backends.emulator.targets import find_target
 
 
 class Program:

@@ -15,7 +15,7 @@ from ckdsl.errors import ArgumentError, did_you_mean
 def print_counts(
     arch: str, patterns: Sequence[str], pipelines: Sequence[str], with_rivals: bool, lists: bool, json_path: Path | None
 ) -> None:
-    from ckdsl.backends.ck.toolchain import find_toolchain
+    from ckdsl.backends.rocm.toolchain import find_toolchain
     from ckdsl.bench.counts import table, triton_rival
     from ckdsl.bench.counts.problems import PROBLEMS
 

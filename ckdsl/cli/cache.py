@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from ckdsl.runtime import cache, saved
+from ckdsl.builds import cache, saved
 
 MEGABYTE = 10**6
 DAY_SECONDS = 24 * 60 * 60

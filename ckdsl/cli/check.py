@@ -11,8 +11,8 @@ from ckdsl.cli import options, say, verbose
 from ckdsl.errors import CompileError, Error
 from ckdsl.frontend import SourceModule, syntax
 from ckdsl.frontend.elaborator import is_optional
+from ckdsl.ir.directives import Schedule
 from ckdsl.runtime.devices import ARCHS
-from ckdsl.schedule.directives import Schedule
 
 
 @click.command("check")

@@ -9,8 +9,8 @@ from importlib import metadata
 
 import click
 
-from ckdsl.backends.ck.toolchain import find_toolchain, installed_toolchain
 from ckdsl.backends.cuda.nvrtc import nvrtc_identity
+from ckdsl.backends.rocm.toolchain import find_toolchain, installed_toolchain
 from ckdsl.cli import selftest, verbose
 from ckdsl.cli.cache import summary
 from ckdsl.errors import CompilerBug, Error

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ckdsl.builds import saved
 from ckdsl.deploy.functions import SavedPlan
 from ckdsl.deploy.prebuilt import SavedKernel
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.signature import Requirement, Scalar, Signature, Tensor
 from ckdsl.library.plans import Buffer, Plan, Step, View
-from ckdsl.runtime import saved
 from ckdsl.runtime.calls import Declaration
 
 FORMAT, VERSION = "ckdsl library", 1

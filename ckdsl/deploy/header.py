@@ -11,6 +11,7 @@ from importlib import resources
 import numpy as np
 
 from ckdsl.backends.cxx.text import Names, bare, comment, identifier
+from ckdsl.builds.plan import CHECKING, STATUS, Argument, LaunchPlan
 from ckdsl.deploy.expressions import Code, solutions, translate
 from ckdsl.deploy.prebuilt import SavedKernel
 from ckdsl.errors import ArgumentError
@@ -18,7 +19,6 @@ from ckdsl.ir.host import Expr, names_in, show
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BOOL, DType
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.runtime.plan import CHECKING, STATUS, Argument, LaunchPlan
 from ckdsl.targets import TARGETS
 
 # As in launch.h.

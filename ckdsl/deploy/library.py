@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ckdsl.builds import saved
 from ckdsl.deploy import archive
 from ckdsl.deploy.functions import Functions, SavedPlan
 from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.library.planned import Planned
 from ckdsl.library.plans import PlannedCall
-from ckdsl.runtime import saved
 from ckdsl.runtime.kernel import Kernel
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ckdsl.builds.plan import Build
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import syntax
 from ckdsl.frontend.elaborator import as_dtype
@@ -21,7 +22,6 @@ from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.driver import find_gpu
 from ckdsl.runtime.form import Form
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.runtime.plan import Build
 from ckdsl.runtime.program import Axes, Program, Reach
 from ckdsl.runtime.warm import WarmCalls
 

@@ -9,7 +9,7 @@ from ckdsl.explain.markup import add, box, colour, picture
 from ckdsl.explain.timeline import name_of
 from ckdsl.explain.work import unit_of
 from ckdsl.ir.nodes import Function, Value
-from ckdsl.layout.registers import Digits, Layout, with_places
+from ckdsl.ir.registers import Digits, Layout, with_places
 
 _CORNER = 16  # rows whose lanes are shown
 _CELL, _WHOLE, _LANES_WIDTH, _MOST_RUNS = 14, 128, 400, 32

@@ -10,7 +10,7 @@ from ckdsl.explain.explanation import Explanation
 from ckdsl.explain.markup import add, box, colour, picture
 from ckdsl.explain.summary import contents
 from ckdsl.ir.nodes import Buffer
-from ckdsl.layout.shared import CHUNK_BYTES
+from ckdsl.ir.shared import CHUNK_BYTES
 from ckdsl.targets import KIB
 
 _LEFT, _WIDTH, _ROW, _GAP = 260, 890, 22, 6

@@ -13,10 +13,10 @@ from typing import Literal
 from ckdsl.explain.hardware import Processor
 from ckdsl.ir.nodes import Block, Op
 from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.registers import count
+from ckdsl.ir.shared import bank_cycles
 from ckdsl.ir.views import views_of
 from ckdsl.layout.buffers import as_served, coordinates_of, vectors_of
-from ckdsl.layout.registers import count
-from ckdsl.layout.shared import bank_cycles
 from ckdsl.schedule.dependences import FILLS
 from ckdsl.targets import Target
 

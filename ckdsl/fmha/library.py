@@ -11,6 +11,7 @@ from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
+from ckdsl.builds import cache
 from ckdsl.deploy.library import Library
 from ckdsl.errors import ArgumentError, Error
 from ckdsl.fmha.config import FmhaKernelConfig
@@ -20,7 +21,6 @@ from ckdsl.fmha.jobs import example_jobs
 from ckdsl.fmha.machine import detect_gpu_arch, get_dispatcher_root
 from ckdsl.fmha.request import Job
 from ckdsl.fmha.tiles import with_fitting_tile
-from ckdsl.runtime import cache
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.targets import TARGETS
 

@@ -8,8 +8,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
+from ckdsl.builds import cache
 from ckdsl.errors import ArgumentError
-from ckdsl.runtime import cache
 from ckdsl.runtime.driver import find_gpu
 from ckdsl.targets import TARGETS
 
@@ -37,7 +37,7 @@ def get_dispatcher_root() -> Path:
 def fmha_compile_flags(arch: str, hipcc: str = "", family: str = "") -> list[str]:
     """The command that builds ckdsl's C++ of any family into a code object, up to the names of the files."""
     from ckdsl.backends.ck.backend import flags
-    from ckdsl.backends.ck.toolchain import find_toolchain
+    from ckdsl.backends.rocm.toolchain import find_toolchain
 
     if arch not in TARGETS or TARGETS[arch].vendor != "amd":
         raise ArgumentError(f"hipcc builds for {', '.join(x for x in TARGETS if x.startswith('gfx'))}, not {arch!r}")

@@ -13,7 +13,7 @@ from ckdsl.frontend.module import SourceModule
 from ckdsl.frontend.objects import Closure
 from ckdsl.frontend.parsed import parse
 from ckdsl.frontend.schedules import DEFAULT, Schedules, Written, reachable
-from ckdsl.schedule.directives import Schedule
+from ckdsl.ir.directives import Schedule
 
 _AMENDED = "amended"
 # `attend.kt in shared` places a variable of the helper `attend`.

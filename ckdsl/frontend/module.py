@@ -14,9 +14,9 @@ from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.objects import Closure, File, Object
 from ckdsl.frontend.parsed import parse
 from ckdsl.frontend.schedules import Schedules, Written
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.verifier import verify
-from ckdsl.schedule.directives import Schedule
 
 LIBRARY = Path(kernels.__file__).parent
 

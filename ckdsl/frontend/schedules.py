@@ -10,7 +10,7 @@ from ckdsl.errors import ArgumentError, CompileError, did_you_mean
 from ckdsl.frontend import habits, limits, syntax
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.objects import Closure, Scope, describe
-from ckdsl.schedule.directives import MAX_STAGES, Placement, Schedule, Setting
+from ckdsl.ir.directives import MAX_STAGES, Placement, Schedule, Setting
 from ckdsl.targets import TARGETS
 
 DEFAULT = "default"

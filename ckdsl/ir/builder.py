@@ -20,7 +20,7 @@ from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BOOL, F32, I32, DType, Shape, Type
 
 if TYPE_CHECKING:
-    from ckdsl.layout.registers import Layout
+    from ckdsl.ir.registers import Layout
 
 Dims = tuple[int | None, ...]
 

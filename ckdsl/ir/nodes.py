@@ -12,10 +12,10 @@ from ckdsl.ir.signature import Signature
 from ckdsl.ir.types import DType, Shape, Type
 
 if TYPE_CHECKING:
-    from ckdsl.layout.registers import Layout
-    from ckdsl.layout.shared import SharedLayout
-    from ckdsl.runtime.plan import Assertion
-    from ckdsl.schedule.staging import Staging
+    from ckdsl.ir.registers import Layout
+    from ckdsl.ir.shared import SharedLayout
+    from ckdsl.ir.signature import Assertion
+    from ckdsl.ir.staging import Staging
 
 
 @dataclass(eq=False, repr=False)

@@ -10,7 +10,7 @@ from ckdsl.ir.access import Index, indices_of, leading_operands
 from ckdsl.ir.nodes import Block, Function, Op, Value
 
 if TYPE_CHECKING:
-    from ckdsl.layout.registers import Layout
+    from ckdsl.ir.registers import Layout
 
 _INLINE = ("const", "param", "view")
 _HIDDEN_ATTRS = ("axes", "tensor", "name", "sources", "staging", "layout")

@@ -39,6 +39,12 @@ class Requirement:
     span: Span | None
 
 
+@dataclass(frozen=True)
+class Assertion:
+    message: str
+    span: Span | None
+
+
 @dataclass
 class Signature:
     tensors: dict[str, Tensor] = field(default_factory=dict)

@@ -11,11 +11,8 @@ from functools import cached_property
 import numpy as np
 
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
-from ckdsl.ir.types import Data, Shape, Type, cdiv, round_up
-from ckdsl.ir.views import buffer_of, in_buffer, views_of
-from ckdsl.layout.direct import Runs
-from ckdsl.layout.registers import Digit, Layout, with_places
-from ckdsl.layout.shared import (
+from ckdsl.ir.registers import Digit, Layout, with_places
+from ckdsl.ir.shared import (
     CHUNK_BYTES,
     NARROWEST_PANEL_BYTES,
     SharedLayout,
@@ -27,6 +24,9 @@ from ckdsl.layout.shared import (
     row_major,
     vectorize,
 )
+from ckdsl.ir.types import Data, Shape, Type, cdiv, round_up
+from ckdsl.ir.views import buffer_of, in_buffer, views_of
+from ckdsl.layout.direct import Runs
 from ckdsl.layout.swizzles import BANK_ROW_BYTES, best_swizzles
 from ckdsl.passes.context import Context
 from ckdsl.targets import Target

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ckdsl.ir.registers import Digit, Layout
+from ckdsl.ir.shared import CHUNK_BYTES, SharedLayout, nested
 from ckdsl.ir.types import DType, Type, cdiv, round_up
-from ckdsl.layout.registers import Digit, Layout
-from ckdsl.layout.shared import CHUNK_BYTES, SharedLayout, nested
 from ckdsl.targets import Target
 
 

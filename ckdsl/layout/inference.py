@@ -11,13 +11,13 @@ from ckdsl.errors import CompileError
 from ckdsl.ir.access import accessed
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.registers import Layout, blocked, in_lines, turning
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.direct import Runs
-from ckdsl.layout.graph import LayoutGraph
-from ckdsl.layout.registers import Layout, blocked, in_lines, turning
 from ckdsl.layout.slabs import boxed_stores, slab_columns
 from ckdsl.passes.context import Context
+from ckdsl.passes.graph import LayoutGraph
 
 TRANSPOSED_BYTES = 8  # what a lane writes at once when it transposes a tile on its way to shared memory
 

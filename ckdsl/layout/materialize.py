@@ -13,12 +13,12 @@ from ckdsl.ir.builder import Dims, Position
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
 from ckdsl.ir.opcodes import identity, is_elementwise
+from ckdsl.ir.registers import Digit, Layout, count, with_places
 from ckdsl.ir.rewrite import Rewriter, ties
+from ckdsl.ir.shared import NARROWEST_PANEL_BYTES, row_major
 from ckdsl.ir.types import BOOL, I32, Data, DType, Shape, Type
 from ckdsl.layout.inference import Inference, is_staged
 from ckdsl.layout.permutes import register_sources
-from ckdsl.layout.registers import Digit, Layout, count, with_places
-from ckdsl.layout.shared import NARROWEST_PANEL_BYTES, row_major
 from ckdsl.passes.context import Context
 from ckdsl.passes.reload import can_reload
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ckdsl.ir.nodes import Value
+from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import Data, Shape
-from ckdsl.layout.registers import Layout
 
 Sources = tuple[tuple[int, int], ...]
 OUTSIDE = -1

@@ -15,14 +15,14 @@ from functools import cached_property
 from ckdsl.errors import CompileError
 from ckdsl.ir.access import accessed
 from ckdsl.ir.builder import Dims
+from ckdsl.ir.matrix import DotPlan, Instruction
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.registers import Layout, count
 from ckdsl.ir.types import cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.layout.graph import LayoutGraph
-from ckdsl.layout.matrix import DotPlan, Instruction
-from ckdsl.layout.registers import Layout, count
 from ckdsl.passes.context import Context
+from ckdsl.passes.graph import LayoutGraph
 from ckdsl.passes.placements import root_of
 
 SHARED_BYTES_PER_CYCLE = 32

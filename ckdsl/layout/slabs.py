@@ -8,10 +8,10 @@ from collections import Counter
 from ckdsl.ir.access import accessed, indices_of
 from ckdsl.ir.nodes import Function, Op, parents
 from ckdsl.ir.opcodes import TENSOR_WRITES
+from ckdsl.ir.registers import Digit, Layout
+from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.types import F32
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.layout.registers import Digit, Layout
-from ckdsl.layout.shared import NARROWEST_PANEL_BYTES
 from ckdsl.passes.context import Context
 
 SLAB_ROWS, WIDEST_SLAB_BYTES = 16, 128

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ckdsl.ir.shared import CHUNK_BYTES, Swizzle
 from ckdsl.ir.types import Data
-from ckdsl.layout.shared import CHUNK_BYTES, Swizzle
 
 BANK_ROW_BYTES = 128  # one word of each of 32 banks
 MOST_SOURCES = 6

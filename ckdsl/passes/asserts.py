@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ckdsl.builds.plan import CHECKING, STATUS
 from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Block, Function, Op
 from ckdsl.ir.rewrite import Rewriter
-from ckdsl.ir.signature import Tensor
+from ckdsl.ir.signature import Assertion, Tensor
 from ckdsl.ir.types import I32
 from ckdsl.passes.context import Context
-from ckdsl.runtime.plan import CHECKING, STATUS, Assertion
 
 _STATUS = Tensor(STATUS, I32, (CHECKING,), "inout")
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index, accessed, indices_of
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Op, Value
 from ckdsl.ir.variants import VECTOR_BYTES, Variant
-from ckdsl.schedule.directives import Schedule
 from ckdsl.targets import Target
 
 MOST_BOX_AXES = 5

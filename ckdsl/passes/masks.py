@@ -10,8 +10,8 @@ from ckdsl.ir.nodes import Block, Function, Op, Value, users
 from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import I32, Type
-from ckdsl.layout.graph import LayoutGraph
 from ckdsl.passes.context import Context
+from ckdsl.passes.graph import LayoutGraph
 
 SMALLEST_SHARE = 256  # of a tile, for each wave: below this, the test costs as much as the mask
 _STAYS = ("dot", "view", "for")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckdsl.errors import CompileError
+from ckdsl.ir.directives import Placement
 from ckdsl.ir.nodes import Function, Op, Value, users
 from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.passes.context import Context
-from ckdsl.schedule.directives import Placement
 
 
 def attach_placements(function: Function, context: Context) -> Function:

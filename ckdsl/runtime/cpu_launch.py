@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ckdsl import interpreter
+from ckdsl.builds.plan import CHECKING, STATUS, Build
 from ckdsl.errors import Span
 from ckdsl.runtime.arrays import as_numpy
 from ckdsl.runtime.binding import Bound
-from ckdsl.runtime.plan import CHECKING, STATUS, Build
 from ckdsl.runtime.program import Program, SourceProgram, check_status
 
 if TYPE_CHECKING:

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ckdsl.builds.plan import CHECKING, STATUS, Build, TensorMap
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import load_text
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.host import Number
 from ckdsl.ir.types import FROM_NUMPY, DType, cdiv
 from ckdsl.runtime import staging
@@ -19,12 +21,10 @@ from ckdsl.runtime.arrays import Array, as_numpy
 from ckdsl.runtime.binding import Bound, Geometry
 from ckdsl.runtime.driver import DeviceMemory, Driver, Function, MapShape, require_gpu
 from ckdsl.runtime.overlap import byte_range, is_gapless
-from ckdsl.runtime.plan import CHECKING, STATUS, Build, TensorMap
 from ckdsl.runtime.program import Choice, Program, SourceProgram, check_status
 from ckdsl.runtime.queues import RECORDING, Fill, Immediate, Launch, Recording, Unrecordable, queue_for
 from ckdsl.runtime.reserve import reserve
 from ckdsl.runtime.tracing import plain
-from ckdsl.schedule.directives import Schedule
 
 # struct's code for each scalar type. Narrow floats go as bytes.
 _CODES = {"bool": "?", "i32": "i", "i64": "q", "u8": "B", "u32": "I", "u64": "Q", "f32": "f"}

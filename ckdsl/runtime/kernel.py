@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckdsl.builds.plan import Build, Resources
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import SourceModule, amendments
 from ckdsl.frontend.elaborator import as_dtype
@@ -17,7 +18,6 @@ from ckdsl.ir.variants import Variant
 from ckdsl.runtime import devices
 from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.form import Form
-from ckdsl.runtime.plan import Build, Resources
 from ckdsl.runtime.program import SourceProgram
 from ckdsl.runtime.warm import WarmCalls
 

@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from ckdsl.builds.plan import STATUS, Build, LaunchPlan
 from ckdsl.errors import ArgumentError, KernelError, Span
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.signature import Signature
 from ckdsl.ir.types import I32, DType
 from ckdsl.ir.variants import Classifier, Variant
 from ckdsl.runtime.arrays import Array
-from ckdsl.runtime.plan import STATUS, Build, LaunchPlan
-from ckdsl.schedule.directives import Schedule
 from ckdsl.targets import TARGETS
 
 # For each tensor that is accessed in tiles and may be dense, how far one tile reaches along each of its axes.

@@ -14,12 +14,12 @@ from typing import Any
 
 import platformdirs
 
+from ckdsl.builds import cache
 from ckdsl.errors import ArgumentError, Error
 from ckdsl.frontend import SourceModule, amendments, syntax
 from ckdsl.frontend.elaborator import as_dtype
 from ckdsl.frontend.objects import Closure
 from ckdsl.frontend.schedules import reachable
-from ckdsl.runtime import cache
 from ckdsl.runtime.arrays import Array
 from ckdsl.runtime.calls import Call
 from ckdsl.runtime.program import SourceProgram

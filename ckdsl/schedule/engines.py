@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 from ckdsl.ir import affine
 from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Op
+from ckdsl.ir.staging import Engine
 from ckdsl.passes.context import Context
 from ckdsl.passes.reload import can_reload
 from ckdsl.passes.simplify import is_zero
 from ckdsl.schedule.gathers import find_boxes
-
-# direct: each lane loads its own piece, and a wave waits by counting. tma: one unit moves the tile, and signals.
-Engine = Literal["direct", "tma"]
 
 
 def choose_engine(op: Op, inner: int, context: Context, is_whole: bool = True) -> tuple[Engine | None, str]:

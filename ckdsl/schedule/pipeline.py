@@ -15,10 +15,10 @@ from ckdsl.ir import affine, views
 from ckdsl.ir.access import flatten
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.staging import Staging
 from ckdsl.passes.context import Context
 from ckdsl.schedule.dependences import FILLS, Dependences
 from ckdsl.schedule.groups import runs_in_groups
-from ckdsl.schedule.staging import Staging
 
 
 def pipeline_loops(function: Function, context: Context) -> Function:

@@ -10,8 +10,8 @@ from ckdsl.ir import affine, views
 from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.shared import row_major
 from ckdsl.ir.types import BOOL, U8
-from ckdsl.layout.shared import row_major
 from ckdsl.layout.slabs import SLAB_ROWS, WIDEST_SLAB_BYTES, boxed_stores, slab_columns
 from ckdsl.passes.context import Context
 from ckdsl.schedule.packing import planned_bytes

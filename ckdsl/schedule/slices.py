@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import cdiv, round_up
 from ckdsl.ir.views import cut, is_transpose
 from ckdsl.passes.context import Context
 from ckdsl.passes.placements import root_of
 from ckdsl.passes.reload import can_reload, reload
 from ckdsl.schedule.groups import runs_in_groups
-from ckdsl.schedule.staging import Staging
 
 FRAGMENT_BYTES = 128  # of each lane's registers, for what one step of a dot reads from shared memory
 

@@ -4,41 +4,26 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from ckdsl.errors import CompileError, Span
+from ckdsl.errors import CompileError
+from ckdsl.ir.directives import Placement
 from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
+from ckdsl.ir.staging import Engine, Staging
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
-from ckdsl.layout.graph import LayoutGraph
 from ckdsl.layout.planner import fits_in_registers, is_replicated
-from ckdsl.layout.shared import NARROWEST_PANEL_BYTES
 from ckdsl.passes.context import Context
+from ckdsl.passes.graph import LayoutGraph
 from ckdsl.passes.placements import dim_in_root, root_of
-from ckdsl.schedule.directives import Placement
-from ckdsl.schedule.engines import Engine, choose_engine
+from ckdsl.schedule.engines import choose_engine
 from ckdsl.schedule.gathers import as_boxes, find_boxes
 from ckdsl.targets import TARGETS, Target
 
 MOST_AUTOMATIC_STAGES = 4
-
-
-@dataclass(frozen=True)
-class Staging:
-    """The attribute `staging` of the operation that makes the tile."""
-
-    name: str
-    shared: bool
-    inner: int = 0  # the axis that is contiguous in shared memory
-    outer: int = 0  # the axis that is contiguous where the tile comes from
-    engine: Engine | None = None  # None: through registers
-    stages: int = 1
-    prefetch: int = 0  # trips by which a load into registers, or a copy into a single buffer, runs ahead
-    slices: int = 1
-    # The schedule's line, when it asked for the stages; they are then an error to give up.
-    demanded: Span | None = field(default=None, repr=False)
 
 
 def choose_staging(function: Function, context: Context) -> Function:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ckdsl.builds.plan import STATUS
 from ckdsl.ir.nodes import Block, Function, Op
 from ckdsl.ir.views import views_of
 from ckdsl.passes.context import Context
-from ckdsl.runtime.plan import STATUS
 from ckdsl.schedule.dataflow import Dataflow, Facts, Stage
 
 MOST_PENDING = 63  # the counter's width

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 
 from ckdsl import compiler
+from ckdsl.builds import cache, saved
 from ckdsl.errors import ToolchainError
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
-from ckdsl.runtime import cache, saved
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.schedule.directives import Schedule
 
 
 def local_pool(jobs: int | None = None) -> Executor:

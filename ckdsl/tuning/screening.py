@@ -6,10 +6,10 @@ import pickle
 from typing import NamedTuple
 
 from ckdsl import compiler
+from ckdsl.builds.cache import digest
 from ckdsl.ir.printer import to_text
 from ckdsl.ir.types import cdiv
 from ckdsl.layout.pressure import peak_registers
-from ckdsl.runtime.cache import digest
 from ckdsl.targets import TARGETS, Target
 
 _SIMDS = 4  # in a multiprocessor; each has 512 registers for each lane, to divide among its waves

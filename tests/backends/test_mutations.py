@@ -9,7 +9,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.backends import emulator
-from ckdsl.runtime import cache
+from ckdsl.builds import cache
 from ckdsl.schedule.races import Race, check_races
 from support import F16, ROOT, normal, on
 

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 
 import ckdsl
-from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from support import F32, ROOT, normal, on
 
 HOSTILE = """

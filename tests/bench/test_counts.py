@@ -11,9 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 import ckdsl
-from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator import counts as measure
 from ckdsl.backends.emulator.program import program_of
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import aiter, contenders, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
 from ckdsl.cli import main

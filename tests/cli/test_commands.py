@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from ckdsl.builds import cache
 from ckdsl.cli import main
-from ckdsl.runtime import cache, cpu_launch
+from ckdsl.runtime import cpu_launch
 from ckdsl.runtime.comparison import compare
 
 TEXT = """\

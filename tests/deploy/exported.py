@@ -8,8 +8,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from ckdsl.backends.ck.install import HIP, install
-from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.rocm.install import HIP, install
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.ir.types import DTYPES
 
 TESTS = Path(__file__).parent.parent

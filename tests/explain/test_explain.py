@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from programs import Program
 
 import ckdsl
-from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.cli import main
 from ckdsl.explain import Explanation, graph, lanes, to_html, to_summary
 from ckdsl.explain.trace import trace

@@ -2,7 +2,7 @@ import pytest
 
 import ckdsl
 from ckdsl.frontend import load_file
-from ckdsl.schedule.directives import Placement, Schedule
+from ckdsl.ir.directives import Placement, Schedule
 
 HELPER = """
 fn walk(x, BN):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from ckdsl.backends.cxx.expressions import coordinate, fitted, projected_register
+from ckdsl.ir.matrix import DotPlan
+from ckdsl.ir.registers import blocked, count
+from ckdsl.ir.shared import bank_cycles, nested, panels, row_major
 from ckdsl.ir.types import F16
-from ckdsl.layout.matrix import DotPlan
-from ckdsl.layout.registers import blocked, count
-from ckdsl.layout.shared import bank_cycles, nested, panels, row_major
 from ckdsl.targets import TARGETS
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ckdsl import compiler
 from ckdsl.backends import emulator
+from ckdsl.builds.plan import Argument
 from ckdsl.runtime import driver
 from ckdsl.runtime.gpu_api import CUDA, HIP
-from ckdsl.runtime.plan import Argument
 
 
 class StandIn(driver.Driver):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from ckdsl.backends.ck.install import HIP, Part, conda_install, install
-from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.rocm.install import HIP, Part, conda_install, install
+from ckdsl.backends.rocm.toolchain import find_toolchain
 
 MOCK = Path(__file__).with_name("mock_hip.cpp")
 PREAMBLE = """

@@ -6,7 +6,7 @@ from distributed import Client, LocalCluster
 
 import ckdsl
 from ckdsl import compiler
-from ckdsl.runtime import cache
+from ckdsl.builds import cache
 from ckdsl.tuning import building
 from support import BF16, assert_close, normal, wide
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array, Update
-from ckdsl.backends.emulator.faults import Kind, Reporter
-from ckdsl.backends.emulator.operation import Operation, Outcome
-from ckdsl.backends.emulator.registers import EXEC_SET, SCALARS
-from ckdsl.backends.emulator.waves import GlobalSpace, Waves
+from ckdsl.backends.emulator.core.arrays import Array, Update
+from ckdsl.backends.emulator.core.faults import Kind, Reporter
+from ckdsl.backends.emulator.core.operation import Operation, Outcome
+from ckdsl.backends.emulator.core.registers import EXEC_SET, SCALARS
+from ckdsl.backends.emulator.core.waves import GlobalSpace, Waves
 
 JUNK = np.array([0x7FFF_7FFF], np.uint32)  # NaN as f32, f16 and bf16
 # Huge, hugely negative, and JUNK's complement: a maximum, a minimum or a single bit that depends on junk all show.

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ckdsl.backends.emulator import registers
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.checks.races import Access, RaceDetector
-from ckdsl.backends.emulator.faults import Kind, Reporter
-from ckdsl.backends.emulator.operation import Operation, Queue
+from ckdsl.backends.emulator.core import registers
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Kind, Reporter
+from ckdsl.backends.emulator.core.operation import Operation, Queue
+from ckdsl.backends.emulator.core.races import Access, RaceDetector
 
 # A counter has six bits, and a wave stalls rather than overflow it. LLVM relies on that after any wait instruction.
 COUNTER_LIMIT = 63

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.operation import Operation
+from ckdsl.backends.emulator.core.syntax import Instruction
 from ckdsl.backends.emulator.isa import alu, control, lanes, lds, matrix, memory
 from ckdsl.backends.emulator.isa.statement import Context, Statement
-from ckdsl.backends.emulator.operation import Operation
-from ckdsl.backends.emulator.syntax import Instruction
 
 # Each family returns None for an instruction that is not its own.
 _FAMILIES = (alu.bind, control.bind, lanes.bind, matrix.bind, lds.bind, memory.bind)

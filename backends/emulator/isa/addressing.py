@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array, narrow
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core.arrays import Array, narrow
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.syntax import PRIVATE_APERTURE, SHARED_APERTURE, Operand
+from ckdsl.backends.emulator.core.waves import Space, Waves
 from ckdsl.backends.emulator.isa.operands import Reader, raw_reader, then
 from ckdsl.backends.emulator.isa.statement import Statement
-from ckdsl.backends.emulator.syntax import PRIVATE_APERTURE, SHARED_APERTURE, Operand
-from ckdsl.backends.emulator.waves import Space, Waves
 
 # The bit of a resource's last word (ADD_TID) that marks gfx90a's scratch.
 SCRATCH_MARK = 1 << 23

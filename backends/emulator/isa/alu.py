@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.operation import Run
+from ckdsl.backends.emulator.core.syntax import NAMED_OPERANDS, Operand
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.dpp import Dpp
 from ckdsl.backends.emulator.isa.operands import (
@@ -31,9 +34,6 @@ from ckdsl.backends.emulator.isa.rules import Function, Rule, Slot, rule
 from ckdsl.backends.emulator.isa.scalar_rules import SCALAR_RULES
 from ckdsl.backends.emulator.isa.statement import Statement
 from ckdsl.backends.emulator.isa.vector_rules import VECTOR_RULES
-from ckdsl.backends.emulator.operation import Run
-from ckdsl.backends.emulator.syntax import NAMED_OPERANDS, Operand
-from ckdsl.backends.emulator.waves import Waves
 
 _RULES = SCALAR_RULES | VECTOR_RULES
 _SDWA_FIELDS = {"DWORD": WHOLE, "WORD_0": HALVES[0], "WORD_1": HALVES[1]}

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.operation import Event, Queue, Run
+from ckdsl.backends.emulator.core.syntax import NAMED_OPERANDS
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa.operands import raw_reader, word_writer, writer
 from ckdsl.backends.emulator.isa.statement import Statement
-from ckdsl.backends.emulator.operation import Event, Queue, Run
-from ckdsl.backends.emulator.syntax import NAMED_OPERANDS
-from ckdsl.backends.emulator.waves import Waves
 
 _EVENTS = {
     "s_barrier": Event.BARRIER,

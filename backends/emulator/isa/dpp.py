@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.syntax import Operand
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa.operands import Reader, Writer
 from ckdsl.backends.emulator.isa.statement import Statement
-from ckdsl.backends.emulator.syntax import Operand
-from ckdsl.backends.emulator.waves import Waves
 
 _NO_LANE = -1
 

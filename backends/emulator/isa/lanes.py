@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckdsl.backends.emulator import registers
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core import registers
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.operation import Queue, Run
+from ckdsl.backends.emulator.core.syntax import NAMED_OPERANDS
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa.operands import HALVES, raw_reader, reader, word_writer, writer
 from ckdsl.backends.emulator.isa.statement import Statement
-from ckdsl.backends.emulator.operation import Queue, Run
-from ckdsl.backends.emulator.syntax import NAMED_OPERANDS
-from ckdsl.backends.emulator.waves import Waves
 
 _LONGEST_TUPLE = 32  # the most registers that the compiler indexes as one array
 

@@ -6,13 +6,13 @@ import re
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.operation import Queue, Run
+from ckdsl.backends.emulator.core.syntax import Operand
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa.operands import Reader, raw_reader
 from ckdsl.backends.emulator.isa.statement import Statement
 from ckdsl.backends.emulator.isa.transfers import Atomic, Width, data_reader, data_writer
-from ckdsl.backends.emulator.operation import Queue, Run
-from ckdsl.backends.emulator.syntax import Operand
-from ckdsl.backends.emulator.waves import Waves
 
 _TRANSFER = re.compile(r"ds_(?P<verb>read|write)(?P<pair>2|2st64)?_(?P<width>\w+?)(?:_tr_b(?P<transposed>8|16))?")
 

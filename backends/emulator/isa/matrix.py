@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.operation import Run
+from ckdsl.backends.emulator.core.syntax import Operand
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.operands import Reader, reader
 from ckdsl.backends.emulator.isa.statement import Statement
-from ckdsl.backends.emulator.operation import Run
-from ckdsl.backends.emulator.syntax import Operand
-from ckdsl.backends.emulator.waves import Waves
 
 _NAME = re.compile(
     r"v_(?:mfma|wmma)(?P<scaled>_scale)?_(?P<result>f32|i32|f64)_(?P<size>\d+)x\d+x\d+(?:_\d+b)?"

@@ -6,17 +6,17 @@ import re
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.checks.races import Mode
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.operation import Queue, Run
+from ckdsl.backends.emulator.core.races import Mode
+from ckdsl.backends.emulator.core.syntax import NAMED_OPERANDS, Operand
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa import addressing
 from ckdsl.backends.emulator.isa.addressing import Router
 from ckdsl.backends.emulator.isa.operands import raw_reader
 from ckdsl.backends.emulator.isa.statement import Statement
 from ckdsl.backends.emulator.isa.transfers import COMPARE_AND_SWAP, Atomic, Width, data_reader, data_writer
-from ckdsl.backends.emulator.operation import Queue, Run
-from ckdsl.backends.emulator.syntax import NAMED_OPERANDS, Operand
-from ckdsl.backends.emulator.waves import Waves
 
 _VECTOR = re.compile(r"(?P<space>global|flat|scratch|buffer)_(?P<verb>load|store|atomic)(?P<lds>_lds)?_(?P<rest>\w+)")
 _SCALAR = re.compile(r"s_(?P<buffer>buffer_)?load_(?P<width>\w+)")

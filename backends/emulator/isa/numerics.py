@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.core.arrays import Array
 
 FP16_OVERFLOW = 1 << 23  # the bit of MODE that makes conversions to f16 and fp8 saturate
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckdsl.backends.emulator import registers
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core import registers
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.syntax import Operand
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.statement import Statement
-from ckdsl.backends.emulator.syntax import Operand
-from ckdsl.backends.emulator.waves import Waves
 
 Reader = Callable[[Waves], Array]
 Writer = Callable[[Waves, Any], None]

@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.rules import FLOAT_COMPARISONS, INTEGER_COMPARISONS, Function, Rule, rule, same
 from ckdsl.backends.emulator.isa.vector_rules import VECTOR_RULES, wide, with_carry

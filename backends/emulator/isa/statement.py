@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ckdsl.backends.emulator import registers
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core import registers
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.operation import Operation, Queue, Run
+from ckdsl.backends.emulator.core.syntax import Instruction, Operand, parse_fields
+from ckdsl.backends.emulator.core.targets import Target
 from ckdsl.backends.emulator.isa.names import canonical
-from ckdsl.backends.emulator.operation import Operation, Queue, Run
-from ckdsl.backends.emulator.syntax import Instruction, Operand, parse_fields
-from ckdsl.backends.emulator.targets import Target
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from functools import partial
 import numpy as np
 import numpy.typing as npt
 
-from ckdsl.backends.emulator.arrays import Array, Update
-from ckdsl.backends.emulator.faults import Unsupported
+from ckdsl.backends.emulator.core.arrays import Array, Update
+from ckdsl.backends.emulator.core.faults import Unsupported
+from ckdsl.backends.emulator.core.syntax import Operand
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.operands import HALVES, Reader, Writer, word_writer, writer
 from ckdsl.backends.emulator.isa.rules import Function
 from ckdsl.backends.emulator.isa.statement import Statement
-from ckdsl.backends.emulator.syntax import Operand
-from ckdsl.backends.emulator.waves import Waves
 
 _SIZES = {
     **dict.fromkeys(("byte", "ubyte", "sbyte", "b8", "u8", "i8"), 1),

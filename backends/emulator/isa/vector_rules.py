@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.rules import FLOAT_COMPARISONS, INTEGER_COMPARISONS, Function, Rule, rule, same
 

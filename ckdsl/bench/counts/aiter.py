@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckdsl.backends.ck.install import CK, Part, install, unpack_aiter_wheel
-from ckdsl.backends.ck.toolchain import find_toolchain
+from ckdsl.backends.emulator.core.syntax import Instruction, parse_listing
 from ckdsl.backends.emulator.counts import COLUMNS, multiply_adds
 from ckdsl.backends.emulator.disassembler import disassemble
-from ckdsl.backends.emulator.syntax import Instruction, parse_listing
+from ckdsl.backends.rocm.install import CK, Part, install, unpack_aiter_wheel
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts.problems import Forward, Problem
 from ckdsl.ir.types import BF16
 

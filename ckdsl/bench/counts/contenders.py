@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import ckdsl
-from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator import Launch, watch
 from ckdsl.backends.emulator.counts import Counts, count, main_launch
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import stock_ck, triton_rival
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Problem
-from ckdsl.runtime import cache
+from ckdsl.builds import cache
 
 COUNTING_VERSION = 1  # of the rules in emulator/counts.py; rivals' counts are cached under it
 

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator import CodeObject, launch
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Gemm, Problem, poisoned
+from ckdsl.builds import cache
 from ckdsl.ir.types import BF16, F16, Data
-from ckdsl.runtime import cache
 
 OPTIONS = (
     "-DCK_TILE_FMHA_FWD_FAST_EXP2=1",

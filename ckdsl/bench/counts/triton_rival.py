@@ -12,7 +12,7 @@ import numpy as np
 
 from ckdsl.backends.emulator import CodeObject, launch
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Gemm, Problem, poisoned
-from ckdsl.runtime import cache
+from ckdsl.builds import cache
 from ckdsl.targets import TARGETS
 
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32"}

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator import CodeObject
+from ckdsl.backends.rocm.toolchain import find_toolchain
 
 ARCHES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 

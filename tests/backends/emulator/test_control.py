@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator import CodeObject, launch
+from ckdsl.backends.rocm.toolchain import find_toolchain
 
 from .building import ARCHES, PRELUDE, arches, hip, mnemonics, poisoned
 

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from ckdsl.backends.ck.toolchain import find_toolchain
 from ckdsl.backends.emulator import CodeObject, Kind, launch
+from ckdsl.backends.rocm.toolchain import find_toolchain
 
 from .building import lanes_of, poisoned
 from .triton_kernels import reference_attention

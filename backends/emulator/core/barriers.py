@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.core.arrays import Array
 
 NEVER = np.iinfo(np.int64).max
 

@@ -14,8 +14,8 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.backends.ck import backend
-from ckdsl.backends.ck.toolchain import find_toolchain
-from ckdsl.runtime import cache
+from ckdsl.backends.rocm.toolchain import find_toolchain
+from ckdsl.builds import cache
 
 MAIN = "from part import STEP\nkernel k(x: f32[N]) -> (y: f32[N]):\n    y[0:64] = x[0:64] + STEP\n"
 
@@ -49,7 +49,7 @@ def test_the_key_covers_hipcc_and_the_headers(main, monkeypatch):
     assert len(keys) == 3
 
 
-@pytest.mark.parametrize("edited", ["lowering.py", "layout/registers.py", "runtime/plan.py"])
+@pytest.mark.parametrize("edited", ["lowering.py", "ir/registers.py", "builds/plan.py"])
 def test_the_key_covers_the_compiler(edited, tmp_path, monkeypatch):
     copy = shutil.copytree(Path(compiler.__file__).parent, tmp_path / "ckdsl", ignore=lambda *_: ["__pycache__"])
     monkeypatch.setattr(compiler, "__file__", str(copy / "compiler.py"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ckdsl.backends.ck.install import CK, HIP, install
+from ckdsl.backends.rocm.install import CK, HIP, install
 from ckdsl.errors import ToolchainError
 
 processes = multiprocessing.get_context("fork")

@@ -11,10 +11,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ckdsl.builds import plan
+from ckdsl.builds.plan import Build
 from ckdsl.errors import Span
 from ckdsl.ir.types import DTYPES, DType
-from ckdsl.runtime import plan
-from ckdsl.runtime.plan import Build
 
 _BUILD_RECORDS: list[type] = [x for x in vars(plan).values() if isinstance(x, type) and dataclasses.is_dataclass(x)]
 _BUILD_RECORDS.append(Span)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, TypeAlias
 
-from ckdsl.backends.emulator import registers
-from ckdsl.backends.emulator.arrays import Array
+from ckdsl.backends.emulator.core import registers
+from ckdsl.backends.emulator.core.arrays import Array
 
 if TYPE_CHECKING:
-    from ckdsl.backends.emulator.waves import Waves
+    from ckdsl.backends.emulator.core.waves import Waves
 
 
 class Queue(Enum):

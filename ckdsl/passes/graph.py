@@ -11,9 +11,9 @@ import networkx as nx
 from ckdsl.ir.builder import Dims
 from ckdsl.ir.nodes import Function, Op, Value, parents, users
 from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.registers import Layout
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.views import inverse, is_transpose, slice_origin
-from ckdsl.layout.registers import Layout
 
 TRIPS_ASSUMED = 16
 

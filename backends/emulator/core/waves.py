@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array, Update
-from ckdsl.backends.emulator.registers import EXEC
+from ckdsl.backends.emulator.core.arrays import Array, Update
+from ckdsl.backends.emulator.core.registers import EXEC
 
 if TYPE_CHECKING:
-    from ckdsl.backends.emulator.local_memory import Lds
+    from ckdsl.backends.emulator.core.local_memory import Lds
 
 
 class Space(Protocol):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from ckdsl.backends.ck import hipcc, install
-from ckdsl.backends.ck.toolchain import PRELUDE, find_toolchain, installed_toolchain
+from ckdsl.backends.rocm import hipcc, install
+from ckdsl.backends.rocm.toolchain import PRELUDE, find_toolchain, installed_toolchain
 from ckdsl.errors import CompilerBug, ToolchainError
 
 PLAIN = '#include <hip/hip_runtime.h>\nextern "C" __global__ void plain(float* x) { *x = sqrtf(*x); }\n'

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckdsl.backends.ck.install import DEVICE_LIBS, HIP, LLVM
+from ckdsl.backends.rocm.install import DEVICE_LIBS, HIP, LLVM
 from ckdsl.errors import ToolchainError
 
 log = logging.getLogger(__name__)

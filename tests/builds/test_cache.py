@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from ckdsl.runtime import cache
+from ckdsl.builds import cache
 
 processes = multiprocessing.get_context("fork")
 BLOBS = {"binary": bytes(range(256)) * 40, "source": "é".encode(), "empty": b""}

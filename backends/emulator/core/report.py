@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.faults import Fault
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Fault
 
 
 @dataclass

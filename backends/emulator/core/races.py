@@ -14,9 +14,9 @@ from enum import Enum
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array, alignment, gather, scatter
-from ckdsl.backends.emulator.barriers import NEVER, Barriers
-from ckdsl.backends.emulator.faults import Kind, Reporter
+from ckdsl.backends.emulator.core.arrays import Array, alignment, gather, scatter
+from ckdsl.backends.emulator.core.barriers import NEVER, Barriers
+from ckdsl.backends.emulator.core.faults import Kind, Reporter
 
 # A cell holds a ticket: an access's serial number, above the wave's place in its workgroup. Zero is no access.
 _WAVE_BITS = 5

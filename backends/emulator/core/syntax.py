@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ckdsl.backends.emulator import registers
+from ckdsl.backends.emulator.core import registers
 
 # Flat addresses with these upper words mean LDS and private memory. No host address is that high.
 SHARED_APERTURE = 0x1000_0000

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array, Update, gather, narrow, pick, scatter, spread, update_in_turn
-from ckdsl.backends.emulator.banks import BankCounter
-from ckdsl.backends.emulator.checks.races import Mode, RaceDetector
-from ckdsl.backends.emulator.faults import Kind, Reporter
+from ckdsl.backends.emulator.core.arrays import Array, Update, gather, narrow, pick, scatter, spread, update_in_turn
+from ckdsl.backends.emulator.core.banks import BankCounter
+from ckdsl.backends.emulator.core.faults import Kind, Reporter
+from ckdsl.backends.emulator.core.races import Mode, RaceDetector
 
 
 def padded(size: int) -> int:

@@ -10,10 +10,10 @@ from functools import cache
 
 import numpy as np
 
-from ckdsl.backends.emulator.arrays import Array
-from ckdsl.backends.emulator.faults import Reporter
-from ckdsl.backends.emulator.report import Report
-from ckdsl.backends.emulator.targets import Target
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Reporter
+from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.targets import Target
 
 # On CDNA a 16-byte read does not serve neighbouring lanes together. By bank count: the order of a half-wave's quads.
 _WIDE_READ_QUADS = {32: (0, 5, 1, 4, 2, 7, 3, 6), 64: (0, 3, 5, 6, 1, 2, 4, 7)}

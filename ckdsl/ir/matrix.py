@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from ckdsl.ir.registers import Digit, Layout, count
 from ckdsl.ir.types import F32, DType, cdiv, round_up
-from ckdsl.layout.registers import Digit, Layout, count
 
 
 @dataclass(frozen=True)

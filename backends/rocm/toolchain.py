@@ -20,10 +20,10 @@ from pathlib import Path
 import platformdirs
 
 from ckdsl.backends.backend import BUILD_SECONDS
-from ckdsl.backends.ck import hipcc
-from ckdsl.backends.ck.hipcc import Hipcc
-from ckdsl.backends.ck.install import CK, HIP, Part, install
 from ckdsl.backends.reproducer import rejected
+from ckdsl.backends.rocm import hipcc
+from ckdsl.backends.rocm.hipcc import Hipcc
+from ckdsl.backends.rocm.install import CK, HIP, Part, install
 from ckdsl.errors import ToolchainError
 
 log = logging.getLogger(__name__)

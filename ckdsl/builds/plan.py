@@ -7,6 +7,7 @@ from typing import Literal
 
 from ckdsl.errors import Span
 from ckdsl.ir.host import Expr
+from ckdsl.ir.signature import Assertion
 
 # A hidden i32 tensor of one axis, whose extent is the hidden size CHECKING. With extent 1 and holding 0, it receives
 # the number (from 1) of an `assert` that failed. With extent 0, asserts are skipped.
@@ -38,12 +39,6 @@ class TensorMap:
     axes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
-
-
-@dataclass(frozen=True)
-class Assertion:
-    message: str
-    span: Span | None
 
 
 @dataclass(frozen=True)

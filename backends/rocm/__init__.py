@@ -1,0 +1,1 @@
+"""Finds or installs AMD's toolchain, and runs it."""

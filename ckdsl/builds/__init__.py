@@ -1,0 +1,1 @@
+"""What a build is, how it is saved, and the cache that holds it."""
