@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.torch.aliasing import guard_writes
 
 NAMESPACE = "ckdsl"
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
-# If an operator writes two views of one tensor, Inductor copies the second: in torch 2.11, at the wrong offset.
-COPIES_VIEWS_WRONGLY = torch.__version__ < "2.13"
 
 Given = dict[str, Any]  # arguments by name, without those that are None
 # From the arguments, the results, their gradients and the names that want one, to a gradient for each of those names.
@@ -75,7 +74,7 @@ class Operator:
             self.overload, lambda *tensors, **options: trace(self.by_name(tensors, options)), lib=_LIBRARY
         )
         self._is_pure = not written
-        self._written = sorted(self._positions[tensor] for tensor in written)
+        guard_writes(self.overload, [self._positions[tensor] for tensor in written])
         if self._is_pure:
             _LIBRARY.impl(name, torch.compiler.disable(self._record), "Autograd")
             torch.library.register_vmap(self.overload, self._map, lib=_LIBRARY)
@@ -96,23 +95,7 @@ class Operator:
                 raise ArgumentError(f"'{name}' must be a tensor, not {type(value).__name__}")
         if self._is_pure and not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
             return _TransformableOperator.apply(self, options, *tensors)
-        if COPIES_VIEWS_WRONGLY and not self._is_pure and torch.compiler.is_compiling():
-            return self._write_through_copies(tensors, options)
         return self.overload(*tensors, **options)
-
-    def _write_through_copies(self, tensors: list[Tensor | None], options: Mapping[str, Any]) -> Any:
-        bases: list[Tensor] = []
-        copies = {}
-        for position in self._written:
-            if (x := tensors[position]) is not None and (base := x._base) is not None:
-                if any(base is other for other in bases):
-                    copies[position] = x.clone()
-                bases.append(base)
-        results = self.overload(*[copies.get(position, x) for position, x in enumerate(tensors)], **options)
-        for position, x in enumerate(tensors):
-            if x is not None and position in copies:
-                x.copy_(copies[position])
-        return results
 
     def by_name(self, tensors: Sequence[Tensor | None], options: Mapping[str, Any]) -> Given:
         given = {name: tensor for name, tensor in zip(self.tensors, tensors, strict=False) if tensor is not None}

@@ -24,6 +24,7 @@ from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.module import KernelTemplate
 from ckdsl.runtime.sizes import evaluate, solve
+from ckdsl.torch.aliasing import guard_writes
 from ckdsl.torch.dispatch import NAMESPACE, free_name, target
 
 _OPTIONS = ("arch", "schedule", "device", "debug", "general")
@@ -44,6 +45,7 @@ def op(kernel: KernelTemplate | Kernel, name: str | None = None, /, **fixed: Any
         schema=operator.schema(),
     )
     custom.register_fake(operator.trace)
+    guard_writes(custom, [operator.names.index(tensor) for tensor in operator.written])
     return custom
 
 

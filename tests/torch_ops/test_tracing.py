@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ckdsl.torch
-from ckdsl.torch import dispatch
+from ckdsl.torch import aliasing
 from ckdsl.torch import scaled_dot_product_attention as sdpa
 from torch_support import check, compare, devices, ints, needs_cuda, randn, reference
 
@@ -25,6 +25,9 @@ compilers = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    # That cache's keys tell neither how inputs alias nor that an operator has changed.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 def small(*shapes, device):
@@ -93,15 +96,48 @@ def decode_step(q, k, v, k_pool, v_pool, table, lengths):
     return ckdsl.torch.attention_paged(q, k_pool, v_pool, table, lengths + 1)
 
 
+# What a compiled function is given of one cache, and how it then finds its two pools.
+POOLS = {
+    "sliced outside": (lambda cache: cache.unbind(0), lambda k, v: (k, v)),
+    "interleaved": (lambda cache: cache.unbind(1), lambda k, v: (k, v)),
+    "sliced inside": (lambda cache: [cache], lambda cache: (cache[0], cache[1])),
+    "reshaped inside": (lambda cache: cache.flatten(1).unbind(0), lambda *flat: [x.view(2, 16, 2, 32) for x in flat]),
+}
+
+
 @compilers
-@pytest.mark.parametrize("is_old_torch", sorted({True, dispatch.COPIES_VIEWS_WRONGLY}))
-def test_compiled_decoding_writes_the_pools(device, backend, is_old_torch, monkeypatch):
-    monkeypatch.setattr(dispatch, "COPIES_VIEWS_WRONGLY", is_old_torch)
-    step = torch.compile(decode_step, fullgraph=True, backend=backend)
+@pytest.mark.parametrize("way", POOLS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_compiled_decoding_writes_the_pools(device, backend, way, mode):
+    outside, inside = POOLS[way]
+    step = torch.compile(
+        lambda q, k, v, parts, *rest: decode_step(q, k, v, *inside(*parts), *rest), fullgraph=True, backend=backend
+    )
     q, k, v = (x.detach() for x in randn(*[(2, 2, 3, 32)] * 3, device=device))
-    pools, table = torch.zeros(2, 2, 16, 2, 32, dtype=torch.float16, device=device), ints([[1], [0]], device)
-    steps = [step(q[:, :, i], k[:, :, i], v[:, :, i], *pools, table, ints([i, i], device)) for i in range(3)]
+    with mode():
+        parts = outside(torch.zeros(2, 2, 16, 2, 32, dtype=torch.float16, device=device))
+        table = ints([[1], [0]], device)
+        steps = [step(q[:, :, i], k[:, :, i], v[:, :, i], parts, table, ints([i, i], device)) for i in range(3)]
     check(torch.stack(steps, 2), reference(q.double(), k.double(), v.double(), is_causal=True))
+    assert all(torch.equal(pool[[1, 0], :3].transpose(1, 2), x) for pool, x in zip(inside(*parts), (k, v), strict=True))
+
+
+@compilers
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_old_inductor_is_spared_two_inputs_in_one_storage(device, backend, is_inside, monkeypatch):
+    monkeypatch.setattr(aliasing, "COPIES_WRONGLY", True)
+    kernel = ckdsl.loads("""
+kernel swap(inout x: f32[N], inout y: f32[N]):
+    grid i in range(0, N, 64)
+    x[i:i + 64], y[i:i + 64] = y[i:i + 64], x[i:i + 64]
+""")["swap"]
+    swap, both = ckdsl.torch.op(kernel), torch.randn(2, 70, device=device)
+    wanted, parts = both.flip(0), both if is_inside else both.unbind(0)
+    step = torch.compile(lambda parts: swap(parts[0], parts[1]), fullgraph=True, backend=backend)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(parts)
+    assert torch.equal(both, wanted)
+    assert any(event.name == "ckdsl::copy" for event in profile.events()) is not is_inside
 
 
 def test_export_and_meta_tensors():
