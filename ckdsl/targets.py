@@ -50,7 +50,11 @@ class Target:
 _HALVES = (F16, BF16)
 _CDNA2 = (*(mfma(t, m, 256 // m, 256) for t in _HALVES for m in (32, 16)), mfma(F32, 16, 4, 32))
 _CDNA3 = (*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16)))
-_CDNA4 = (*(mfma(t, m, 512 // m, 512) for t in (*_HALVES, E4M3, E5M2) for m in (32, 16)), mfma(F32, 16, 4, 32))
+_CDNA4 = (
+    *(mfma(t, m, 512 // m, 512) for t in (*_HALVES, E4M3, E5M2) for m in (32, 16)),
+    *(mfma(t, 16, 16, 256) for t in _HALVES),  # for a contraction that would be half padding
+    mfma(F32, 16, 4, 32),
+)
 _RDNA3 = (*map(wmma_gfx11, _HALVES), fma(32))
 _RDNA4 = (*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32))
 # An fp8 product needs registers beside its sum's, so it is no wider than 128.

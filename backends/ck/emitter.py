@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, replace
-from functools import partial
 
 from ckdsl.backends.ck.backend import flags
 from ckdsl.backends.ck.distribution import distribution, one_vector
@@ -16,6 +15,7 @@ from ckdsl.backends.cxx.expressions import (
     c_type,
     coordinate,
     first_replica,
+    linear,
     literal,
     projected_register,
     register_coordinate,
@@ -26,6 +26,7 @@ from ckdsl.backends.cxx.memory import conjunction, proven_inside, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
 from ckdsl.backends.rocm.toolchain import PRELUDE
+from ckdsl.ir import affine
 from ckdsl.ir.access import Index, accessed, indices_of
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.registers import Layout
@@ -66,10 +67,9 @@ def _divides_scalars(op: Op) -> bool:
     return op.code in ("floordiv", "mod") and op.result.type == Type(I32) and op.operands[1].constant is None
 
 
-def _divided(code: str, a: str, b: str, otherwise: str) -> str:
+def _divided(a: str, b: str, otherwise: str) -> str:
     both = f"({bare(a)}, {bare(b)})"
-    small = "small_quotient" if code == "floordiv" else "small_remainder"
-    return f"uniform<int>(are_small{both} ? {small}{both} : {otherwise})"
+    return f"uniform<int>(are_small{both} ? small_quotient{both} : {otherwise})"
 
 
 class CkEmitter(Emitter):
@@ -79,6 +79,8 @@ class CkEmitter(Emitter):
         self.registers = peak_registers(function)
         self.shadowed: tuple[int, str] | None = None  # for each of so many registers, work for the next dot to hide
         self.quotients: dict[tuple[Value, ...], str] = {}  # of the cell's number, by the product of these
+        self.divisions: dict[tuple[Value | Op, ...], str] = {}
+        self.values.subtracts_in_32_bits = True
         self.values.inline = {
             value: depth
             for value, depth in self.values.inline.items()
@@ -136,7 +138,7 @@ class CkEmitter(Emitter):
     def _quotient(self, number: str, divisor: Value) -> str:
         name, by = self.names.fresh("cells"), self.element(divisor)
         usual = f"u32({bare(number)}) / u32({bare(by)})"
-        self.out.line(f"const int {name} = {usual if divisor.constant else _divided('floordiv', number, by, usual)};")
+        self.out.line(f"const int {name} = {usual if divisor.constant else _divided(number, by, usual)};")
         return name
 
     # Arithmetic.
@@ -148,8 +150,7 @@ class CkEmitter(Emitter):
         elif "hidden" in op.attrs:
             self.values.declare(result, lambda r: f"uniform({bare(self.values.expression(op, r))})")
         elif _divides_scalars(op):
-            a, b = map(self.element, op.operands)
-            self.values.declare(result, lambda r: _divided(op.code, a, b, self.values.expression(op, r)))
+            self._divide(op)
         elif self.pairs and self.pairs.takes(op):
             self.out.line(
                 each_pair(result, f"set_pair(&{self.values.declare(result)}[r], {bare(self.pairs.expression(op))});")
@@ -161,6 +162,20 @@ class CkEmitter(Emitter):
             )
         else:
             super().op_elementwise(op)
+
+    def _divide(self, op: Op) -> None:
+        """A remainder comes from the quotient, which the two share."""
+        a, b = map(self.element, op.operands)
+        key = (op,) if self.values.enclosing[op] else tuple(op.operands)  # a name in a block ends with it
+        if key not in self.divisions:
+            self.divisions[key] = name = self.names.fresh("ratio")
+            usual = self.values.expression(replace(op, code="floordiv"), "0")
+            self.out.line(f"const int {name} = {_divided(a, b, usual)};")
+        quotient = self.divisions[key]
+        self.values.declare(
+            op.result,
+            lambda _: quotient if op.code == "floordiv" else f"remainder_of({bare(a)}, {bare(b)}, {quotient})",
+        )
 
     def _only_multiplied(self, tile: Value) -> bool:
         return all(
@@ -244,11 +259,11 @@ class CkEmitter(Emitter):
                 self.out.line(f"FOR(r, {rows}) keep_here({self.element(result, 'r')});")
         else:
             return super().op_reduce(op)
-        for mask in () if op.attrs.get("per_lane") else layout.lane_masks(axis):
-            values.assign(values.variables[result], result, partial(self._with_other_lane, result, combine, mask))
-        return None
+        return self.across_lanes(result, combine, () if op.attrs.get("per_lane") else layout.lane_masks(axis))
 
-    def _with_other_lane(self, tile: Value, combine: str, mask: int, r: str) -> str:
+    def with_other_lane(self, tile: Value, combine: str, mask: int, r: str) -> str:
+        if tile.dtype is not F32:
+            return super().with_other_lane(tile, combine, mask, r)
         return f"{combine}_of(with_other_lane<{mask}>({self.element(tile, r)}))"
 
     def before_loop(self, loop: Op) -> None:
@@ -280,7 +295,7 @@ class CkEmitter(Emitter):
         along = [index for index in indices if index.dim not in (None, columns.dim)]
         found = _Rows(along[0] if along else None, columns)
         plain = len(along) <= 1 and all(index.step == 1 for index in along) and not any(i.gathers for i in indices)
-        if not plain or tile.dtype not in _WINDOW_TYPES or not proven_inside(columns, tile.shape)[0]:
+        if not plain or tile.dtype not in _WINDOW_TYPES:
             return None
         covered = all(extent == 1 or dim in found.dims for dim, extent in enumerate(tile.spread.extents))
         return found if covered and (op.code != "load" or is_zero(op.operands[0])) else None
@@ -291,6 +306,16 @@ class CkEmitter(Emitter):
         above, below = proven_inside(index, shape)
         clips = [f".from({self.element(index.lo)})" * (not above), f".below({self.element(index.hi)})" * (not below)]
         return f"Stretch({bare(self.element(index.offset))}, {shape[index.dim]}){''.join(clips)}"
+
+    def _first_row(self, rows: Index, shape: Shape) -> str:
+        """A loop's counter is widened by itself. LLVM then steps the address, where it would multiply on every trip."""
+        offset, form = bare(self.element(rows.offset)), affine.scalar(rows.offset)
+        if not proven_inside(rows, shape)[0]:
+            return f"u32(larger({offset}, {self.element(rows.lo)}))"
+        if not any(term.op.code == "for" for term in form.scalars):
+            return offset if offset == "0" else f"u32({offset})"
+        terms = ((f"i64({bare(self.element(term))})", factor) for term, factor in form.scalars.items())
+        return total([linear(*terms), str(form.constant)])
 
     def _window(self, op: Op, access: _Rows, when: str | None = None) -> str:
         """Declares a window on the tile's first vectors. Gives that window, moved to the vectors at register r."""
@@ -306,9 +331,10 @@ class CkEmitter(Emitter):
                 conditions += self.memory.bounds(index, self.element(index.offset), ())
             elif index == access.rows:
                 stride = self.memory.stride(tensor, axis)
+                origin.append(self.memory.scaled(self._first_row(index, tile.shape), tensor, axis))
         layout = tile.spread.projected(access.dims)
         padded = layout.extents[1] > tile.shape[access.columns.dim or 0]
-        checks = access.rows is not None and (padded or not proven_inside(access.columns, tile.shape)[1])
+        checks = access.rows is not None and (padded or not all(proven_inside(access.columns, tile.shape)))
         rows, columns = (self._stretch(index, tile.shape) for index in (access.rows, access.columns))
         rows += f".when({when})" if when else ""
         stride = stride if access.rows else f"{columns}.count"
@@ -318,7 +344,7 @@ class CkEmitter(Emitter):
         start = f"{self.memory.pointer(tensor)}, {bare(total(origin))}, {conjunction(conditions)}"
         self.out.line(f"    {start}, {rows}, {stride}, {columns}, {place});")
         moves = [bare(register_coordinate(layout, dim, "r")) for dim in (0, 1)]
-        moves += [f"{coordinate(layout, 1, 'r')} < {columns}.count"] * checks
+        moves += [f"{columns}.holds({bare(coordinate(layout, 1, 'r'))})"] * checks
         return f"moved({name}, {', '.join(moves)})"
 
     def op_load(self, op: Op) -> None:

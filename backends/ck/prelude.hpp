@@ -7,7 +7,7 @@ using bf16 = ck_tile::bf16_t;
 DEV float from_f16(f16 x) { return x; }
 
 // A constant that LLVM sees only after it has chosen its instructions. There is no static LDS, so that size is 0.
-DEV float unknown(float x) { return float_bits(reinterpret<u32>(x) ^ __builtin_amdgcn_groupstaticsize()); }
+template <class T> DEV T unknown(T x) { return reinterpret<T>(reinterpret<u32>(x) ^ __builtin_amdgcn_groupstaticsize()); }
 
 DEV f16 to_f16(float x) { return f16(x); }
 
@@ -136,11 +136,10 @@ template <class T> DEV T opaque(T x) {
   return x;
 }
 
-// Left in view, a loop's counter would be kept up in 64 bits on every trip, for a mask that few trips need.
-DEV i64 widened(int x) { return opaque(x); }
-
-// Left in view, a comparison with the result would be made in 64 bits.
-DEV int saturated(i64 x) { return opaque(int(smaller<i64>(larger<i64>(x, -2147483647 + 1024), 2147483647))); }
+// Saturates short of the least int, since `at_most` subtracts from it. Hidden, two bounds on one position become one.
+DEV int room(int large, int small, int gap) {
+  return opaque(larger(__builtin_elementwise_sub_sat(large, small), -2147483647 + 1024) - gap);
+}
 
 // A constant above 64 would take a scalar register through the whole loop.
 DEV bool at_most(int position, int limit) {
@@ -180,7 +179,7 @@ DEV bool are_small(int a, int b) { return __builtin_expect((u32(a) | (u32(b) - 1
 // For scalars. The half keeps the exact result further from an integer than f32's errors can carry it.
 DEV int small_quotient(int a, int b) { return (float(a) + 0.5f) * reciprocal(float(b)); }
 
-DEV int small_remainder(int a, int b) { return a - small_quotient(a, b) * b; }
+DEV int remainder_of(int a, int b, int ratio) { return u32(a) - u32(ratio) * u32(b); }
 
 template <int Mask, class T> DEV T other_lane(T x) {
   return by_words(x, [](u32 word) -> u32 {
@@ -318,11 +317,12 @@ struct Stretch {
     rest.count = exists ? count : 0;
     return rest;
   }
-  DEV Stretch below(int hi) const {
+  DEV Stretch below(int hi) const {  // `first` is not negative by now
     Stretch rest = *this;
-    rest.count = smaller(larger(hi, first) - first, count);
+    rest.count = smaller(larger(larger(hi, 0) - first, unknown(0)), count);  // or LLVM clamps in a vector register
     return rest;
   }
+  DEV bool holds(int position) const { return u32(position - skipped) < u32(count); }
 };
 
 // CK's buffers move signed bytes on every target, but not unsigned ones.
@@ -330,27 +330,31 @@ template <class T> DEV T* known_to_ck(T* pointer) { return pointer; }
 DEV int8_t* known_to_ck(u8* pointer) { return reinterpret_cast<int8_t*>(pointer); }
 DEV const int8_t* known_to_ck(const u8* pointer) { return reinterpret_cast<const int8_t*>(pointer); }
 
-// A tile window on dense rows, in which this wave starts at (row, column). The buffer's bounds drop the rows that are
-// outside; for columns see `moved`. A single row gives its length as its stride.
+// A tile window on the dense rows from `origin`, in which this wave starts at (row, column). The buffer's bounds drop the
+// rows that are outside; for columns see `moved`. A single row gives its length as its stride.
 template <class Layout, int Width, class T>
 DEV auto window(T* tensor, i64 origin, bool inside, Stretch rows, i64 stride, Stretch columns, int row, int column) {
   using namespace ck_tile;
-  const int size = rows.count * (inside ? int(stride) : 0);
   // LLVM may clamp with a vector instruction, and would then loop over the lanes to use the result in a descriptor.
-  auto* const first = known_to_ck((T*)(u64(tensor) + (origin + u32(rows.first) * stride + columns.first) * sizeof(T)));
-  const auto buffer = make_buffer_view<address_space_enum::global>(uniform(first), uniform(size));
+  const u32 bytes = uniform(rows.count * unknown(inside ? int(stride * sizeof(T)) : 0));
+  __builtin_assume(bytes % sizeof(T) == 0);
+  auto* const first = known_to_ck((T*)(u64(tensor) + (origin + columns.first) * sizeof(T)));
+  const auto buffer = make_buffer_view<address_space_enum::global>(uniform(first), int(bytes / sizeof(T)));
   const auto descriptor = make_naive_tensor_descriptor(
       make_tuple(rows.count, columns.count), make_tuple(int(stride), number<1>{}), number<Width>{}, number<1>{});
   const tensor_view<remove_cvref_t<decltype(buffer)>, remove_cvref_t<decltype(descriptor)>> view{buffer, descriptor};
-  return make_tile_window(view, Layout::get_lengths(), {row - rows.skipped, column}, Layout{});
+  return make_tile_window(view, Layout::get_lengths(), {row - rows.skipped, column - columns.skipped}, Layout{});
 }
 
 // A lane whose columns are outside moves 2 GiB away, where the buffer's bounds drop it. CK's own check would mask what
 // is loaded, and so wait for it at once.
-template <class Window> DEV Window moved(Window window, int rows, int columns, bool inside = true) {
-  constexpr int away = (-2147483647 - 1) / int(sizeof(typename Window::DataType));
-  ck_tile::move_tile_window(window, {rows, columns + (inside ? 0 : away)});
+template <class Window> DEV Window moved(Window window, int rows, int columns) {
+  ck_tile::move_tile_window(window, {rows, columns});
   return window;
+}
+template <class Window> DEV Window moved(Window window, int rows, int columns, bool inside) {
+  constexpr int away = (-2147483647 - 1) / int(sizeof(typename Window::DataType));
+  return moved(window, rows, unknown(inside ? columns : away));
 }
 
 // Of this lane's vector, in elements from the start of the buffer.

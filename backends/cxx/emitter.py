@@ -203,13 +203,13 @@ class Emitter(ABC):
 
     def op_reduce(self, op: Op) -> None:
         source, result, axis, values = op.operands[0], op.result, op.attrs["axis"], self.values
-        combine, layout = partial(binary, op.attrs["combine"], result.dtype), source.spread
-        start = literal(identity(op.attrs["combine"], result.dtype), result.dtype)
+        combine, layout = op.attrs["combine"], source.spread
+        start = literal(identity(combine, result.dtype), result.dtype)
         name = values.variables[result] = values.scratch(result, wish_for(result), lambda _: start)
         r = nest(r=layout.size)[1]
         self.fold(op, self.element(result, projected_register(layout, set(range(layout.rank)) - {axis}, r)))
         if not op.attrs.get("per_lane"):
-            self._across_lanes(result, combine, layout.lane_masks(axis))
+            self.across_lanes(result, combine, layout.lane_masks(axis))
         if not result.shape:
             self.out.line(f"{name} = uniform({name});")
 
@@ -219,17 +219,17 @@ class Emitter(ABC):
         head, r = nest(r=source.spread.size)
         self.out.line(f"{head}{own} = {bare(binary(op.attrs['combine'], source.dtype, own, self.element(source, r)))};")
 
-    def op_sum_lanes(self, op: Op) -> None:
+    def op_join_lanes(self, op: Op) -> None:
         result, values = op.result, self.values
         values.variables[result] = values.scratch(result, wish_for(result), partial(self.element, op.operands[0]))
-        self._across_lanes(result, partial(binary, "add", result.dtype), op.attrs["masks"])
+        self.across_lanes(result, op.attrs["combine"], op.attrs["masks"])
 
-    def _across_lanes(self, tile: Value, combine: Callable[[str, str], str], masks: tuple[int, ...]) -> None:
-        def with_neighbour(mask: int, r: str) -> str:
-            return combine(self.element(tile, r), f"other_lane<{mask}>({self.element(tile, r)})")
-
+    def across_lanes(self, tile: Value, combine: str, masks: tuple[int, ...]) -> None:
         for mask in masks:
-            self.values.assign(self.values.variables[tile], tile, partial(with_neighbour, mask))
+            self.values.assign(self.values.variables[tile], tile, partial(self.with_other_lane, tile, combine, mask))
+
+    def with_other_lane(self, tile: Value, combine: str, mask: int, r: str) -> str:
+        return binary(combine, tile.dtype, self.element(tile, r), f"other_lane<{mask}>({self.element(tile, r)})")
 
     def op_dot(self, op: Op) -> None:
         """Instructions whose operands are all in registers."""

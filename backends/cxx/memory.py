@@ -154,8 +154,16 @@ class Memory:
         return Vectors()
 
     def unpadded(self, tile: Value) -> list[str]:
-        padded = [dim for dim, extent in enumerate(tile.shape) if tile.spread.extents[dim] > extent]
-        return [f"{coordinate(tile.spread, dim, 'r')} < {tile.shape[dim]}" for dim in padded]
+        conditions = []
+        for dim, extent in enumerate(tile.shape):
+            if (layout := tile.spread).extents[dim] > extent:
+                # Neighbours that are inside or outside together share a condition, and so a branch.
+                span = max((d.size * d.stride for d in layout.registers if d.dim == dim), default=1)
+                is_one_run = span == math.prod(d.size for d in layout.registers if d.dim == dim)
+                conditions.append(
+                    f"{coordinate(layout, dim, '0' if is_one_run and extent % span == 0 else 'r')} < {extent}"
+                )
+        return conditions
 
     def each(self, tile: Value, vectors: Vectors, statement: str) -> None:
         if not tile.shape:

@@ -107,8 +107,6 @@ template <class T> DEV T load_scalar(const T* tensor, i64 offset, bool inside, T
 
 DEV void multiply_add(float* c, const float* a, const float* b) { *c = fmaf(*a, *b, *c); }
 
-DEV i64 widened(int x) { return x; }
-
 DEV bool at_most(int position, int limit) { return position <= limit; }
 
 DEV int saturated(i64 x) { return int(smaller<i64>(larger<i64>(x, -2147483647), 2147483647)); }

@@ -22,6 +22,7 @@ from ckdsl.backends.cxx.text import Names, Writer, bare
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Function, Op, Value, parents, users
 from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import F32
 from ckdsl.ir.views import buffer_of
 
@@ -38,6 +39,7 @@ def _is_expression(op: Op) -> bool:
 class Values:
     def __init__(self, function: Function, out: Writer, names: Names) -> None:
         self.out, self.names = out, names
+        self.subtracts_in_32_bits = False  # with an instruction that saturates
         self.variables: dict[Value, str] = {}
         self.users = users(function.body)
         self.inline: dict[Value, int] = {}  # with the depth of its expression
@@ -96,12 +98,17 @@ class Values:
             return None
         room = large - small - (op.code == "lt")
         by_register = linear(*((register_coordinate(layout, dim, r), -step) for dim, step in room.steps.items()))
-        terms = [
-            (f"{'widened' if x.op.blocks else 'i64'}({bare(self.element(x))})", factor)
-            for x, factor in room.scalars.items()
-        ]
+        if self.subtracts_in_32_bits:
+            ends = ", ".join(self._at_first_register(form, layout) for form in (large, small))
+            return f"at_most({bare(by_register)}, room({ends}, {int(op.code == 'lt')}))"
+        terms = [(f"i64({bare(self.element(x))})", factor) for x, factor in room.scalars.items()]
         terms += [(thread_coordinate(layout, dim), step) for dim, step in room.steps.items()]
         return f"at_most({bare(by_register)}, saturated({bare(total([linear(*terms), str(room.constant)]))}))"
+
+    def _at_first_register(self, form: affine.Linear, layout: Layout) -> str:
+        terms = [(f"u32({bare(self.element(x))})", factor) for x, factor in form.scalars.items()]
+        terms += [(thread_coordinate(layout, dim), step) for dim, step in form.steps.items()]
+        return bare(total([linear(*terms), str(form.constant)]))
 
     def declare(self, value: Value, initial: Callable[[str], str] | None = None) -> str:
         """Makes the value a variable."""

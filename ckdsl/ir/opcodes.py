@@ -118,7 +118,7 @@ OPCODES: dict[str, Opcode] = {
     "print": Opcode("(a, ...){texts}: shows the texts, with an operand in place of each None", "writes"),
     # After layout inference.
     "permute": Opcode("(a, b, ...){sources}: register r is the register sources[r] = (operand, register)"),
-    "sum_lanes": Opcode("(a){masks}: finishes a sum whose `reduce` was {per_lane}, across those bits of the lane"),
+    "join_lanes": Opcode("(a){combine, masks}: finishes a `reduce` that was {per_lane}, across those bits of the lane"),
     "any_lane": Opcode("(a): whether any element that this wave holds is true; see ckdsl.passes.updates"),
     "join_halves": Opcode("(a): registers 2r and 2r + 1 are a's register r in the lower and the upper 16 lanes"),
     "view": Opcode("(slot){buffer, dims, origin, ahead}: a part of one stage of a buffer; see ckdsl.ir.views"),

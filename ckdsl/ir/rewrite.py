@@ -9,7 +9,7 @@ from typing import Any
 from ckdsl.ir.access import Index, indices_of, leading_operands
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.opcodes import is_elementwise, must_stay
+from ckdsl.ir.opcodes import OPCODES, is_elementwise, must_stay
 
 
 class Rewriter:
@@ -115,6 +115,15 @@ def needed(body: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
             work += item.operands[:1] if item.blocks else item.operands
             work += [owner[item]] if item in owner else []
     return live
+
+
+def varying(loop: Op) -> set[Value]:
+    """The values in a loop that may differ from trip to trip."""
+    found: set[Value] = set()
+    for op in loop.walk():
+        if op.blocks or OPCODES[op.code].effect != "none" or not found.isdisjoint(op.operands):
+            found.update(op.results, *(block.args for block in op.blocks))
+    return found
 
 
 def ties(value: Value) -> list[Value]:

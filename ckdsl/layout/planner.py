@@ -155,7 +155,7 @@ def _choices(dot: Op, context: Context, waves: int) -> Iterator[Choice]:
         teams = waves // family[0].waves
         for along_m in (d for d in range(teams, 0, -1) if teams % d == 0):
             share = cdiv(n, teams // along_m)
-            unit = min(family, key=lambda unit: (round_up(share, unit.n), -unit.n))
+            unit = min(family, key=lambda x: (round_up(share, x.n), -x.n, round_up(k, x.k) / x.rate, x.k))
             runs = {VECTOR_BYTES // unit.dtype.size, unit.c.run(0), unit.a.size}
             for run in [unit.a.run(1)] if unit.reads_shared else sorted(runs, reverse=True):
                 yield Choice(DotPlan(unit, m, n, (along_m, teams // along_m), run), transposed, k)

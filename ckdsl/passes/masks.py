@@ -8,8 +8,8 @@ from functools import reduce
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Function, Op, Value, users
 from ckdsl.ir.opcodes import OPCODES
-from ckdsl.ir.rewrite import Rewriter
-from ckdsl.ir.types import I32, Type
+from ckdsl.ir.rewrite import Rewriter, varying
+from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.passes.context import Context
 from ckdsl.passes.graph import LayoutGraph
 
@@ -48,12 +48,13 @@ class _Guard(Rewriter):
         if rest := [term for term in terms if term not in tests]:
             kept = b.apply("where", every(rest), kept, other)
         if self.joins_branches:
-            # LLVM makes two comparisons one. Another branch that usually does nothing goes inside this one.
-            interior = every(list(tests.values()))
+            # Another branch that usually does nothing goes inside this one.
+            conditions = list(tests.values())
             with b.inside(Block()) as edge:
                 edge.yields = [b.apply("where", every(list(tests)), kept, other)]
             if kept.op.code == "if" and len(kept.op.results) == 1 and not kept.op.blocks[0].ops:
-                interior, kept = self._both(interior, kept.op.operands[0]), kept.op.blocks[0].yields[0]
+                conditions, kept = [*conditions, kept.op.operands[0]], kept.op.blocks[0].yields[0]
+            interior = every(self._merged(conditions, self.get(self.graph.loops(op)[-1].blocks[0].args[0])))
             return self.define(op.result, b.branch(interior, Block(yields=[kept]), edge).result)
         with b.inside(Block()) as edge:
             # A tile seldom crosses more than one of the mask's edges.
@@ -68,15 +69,27 @@ class _Guard(Rewriter):
             return self.define(op.result, masked)
         return self.define(op.result, b.branch(every(list(tests.values())), Block(yields=[kept]), edge).result)
 
-    def _both(self, test: Value, condition: Value) -> Value:
-        """As one comparison, if the test is one: a condition that the loop does not change then costs nothing in it."""
-        b, op = self.b, test.op
-        if op.code == "and":
-            return b.apply("and", self._both(op.operands[0], condition), op.operands[1])
-        if op.code != "lt" or op.operands[0].dtype is not I32:
-            return b.apply("and", test, condition)
-        bound = b.value("where", [condition, op.operands[1], b.const(-(2**31))], Type(I32), hidden=True)
-        return b.apply("lt", op.operands[0], bound)
+    def _merged(self, tests: list[Value], trip: Value) -> list[Value]:
+        """Tests that the loop does not change, and upper bounds on one position, become a single bound on that."""
+        b, changing = self.b, varying(trip.op)
+        bounds = [
+            test.op
+            for test in tests
+            if test.op.code in ("lt", "le")
+            and [(x.dtype, x in changing) for x in test.op.operands] == [(I32, True), (I32, False)]
+        ]
+        bounds = [bound for bound in bounds if bound.operands[0] is bounds[0].operands[0]]
+        steady, strict = [test for test in tests if test not in changing], [x for x in bounds if x.code == "lt"]
+        if not strict or len(bounds) + len(steady) == 1:
+            return tests
+        position, end = strict[0].operands
+        for bound in bounds:
+            limit = bound.operands[1]
+            is_included = b.cast(b.apply("lt", limit, end), I32) if bound.code == "le" else 0  # then it cannot overflow
+            end = b.apply("add", b.apply("minimum", end, limit), is_included)
+        holds = reduce(lambda x, y: b.apply("and", x, y), steady, b.const(True, BOOL))
+        end = b.value("where", [holds, end, b.const(-(2**31))], Type(I32), hidden=True)
+        return [b.apply("lt", position, end), *(test for test in tests if test in changing and test.op not in bounds)]
 
     def _terms(self, mask: Value) -> Iterator[Value]:
         """Conditions whose conjunction is the mask."""

@@ -104,7 +104,8 @@ class _Deferrer(Rewriter):
         return b.value("add", [share, added], share.type, share.layout)
 
     def _joined(self, x: _Sum, share: Value) -> Value:
-        total = self.b.value("sum_lanes", [share], share.type, share.layout, masks=_lane_masks(x.reduction))
+        masks = _lane_masks(x.reduction)
+        total = self.b.value("join_lanes", [share], share.type, share.layout, combine="add", masks=masks)
         if not x.joining:
             return total
         self.new[x.reduction.result] = total

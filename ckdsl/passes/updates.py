@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ckdsl.ir.nodes import Block, Function, Op, Value, users
+from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.types import BOOL, Type
 from ckdsl.passes.context import Context
 from ckdsl.passes.masks import sink_into_branches
@@ -30,6 +31,11 @@ def skip_idle_updates(function: Function, context: Context) -> Function:
                 by_condition[condition].append(op)
         for condition, updates in by_condition.items():
             _guard(body, condition, updates, used_by)
+    function = sink_into_branches(function, context)
+    used_by = users(function.body)
+    for block in [block for op in function.body.walk() for block in op.blocks]:
+        for test in [op for op in block.ops if op.code == "any_lane"]:
+            _test_shares(block, test, used_by)
     return sink_into_branches(function, context)
 
 
@@ -88,3 +94,36 @@ def _guard(body: Block, condition: Value, updates: list[Op], used_by: Users) -> 
     unchanged = [op.operands[2 if op.code == "where" else 0] for op in updates]
     branch.blocks = [Block(ops=moved, yields=[op.result for op in updates]), Block(yields=unchanged)]
     body.ops = [*rest[:position], test, branch, *rest[position:]]
+
+
+def _test_shares(block: Block, test: Op, used_by: Users) -> None:
+    """A row's maximum is some lane's own. So a test of the lanes' maxima misses nothing, and they can meet later.
+
+    This is done where the branch is all that needs the maximum, and whatever is computed from it for the test.
+    """
+    inside = set(used_by[test.result][0].blocks[0].walk())
+    for reduction in [op for op in block.ops if op.code == "reduce" and op.attrs["combine"] in ("maximum", "minimum")]:
+        masks = reduction.operands[0].spread.lane_masks(reduction.attrs["axis"])
+        chain, reached = [], {reduction.result}
+        for op in block.ops[block.ops.index(reduction) : block.ops.index(test)]:
+            if is_elementwise(op) and reached.intersection(op.operands):
+                chain.append(op)
+                reached.add(op.result)
+        is_private = {user for value in reached for user in used_by[value]} <= {*chain, test, *inside}
+        if (
+            not (masks and reduction.result.shape and is_private and test.operands[0] in reached)
+            or len(reduction.attrs) > 2
+        ):
+            continue
+        whole = reduction.result
+        shares = {value: Value(value.type, value.op, None, value.layout) for value in reached}
+        join = Op("join_lanes", [shares[whole]], {"combine": reduction.attrs["combine"], "masks": masks}, test.span)
+        whole.op, join.results, reduction.results = join, [whole], [shares[whole]]
+        reduction.attrs["per_lane"] = True
+        block.ops.insert(block.ops.index(reduction) + 1, join)
+        for op in chain:
+            own = shares[op.result]
+            own.op = Op(op.code, [shares.get(x, x) for x in op.operands], dict(op.attrs), op.span, [own])
+            block.ops.insert(block.ops.index(op), own.op)
+        test.operands = [shares[test.operands[0]]]
+        return

@@ -12,10 +12,11 @@ from typing import Any
 
 from ckdsl.errors import CompileError
 from ckdsl.ir import affine, views
-from ckdsl.ir.access import flatten
+from ckdsl.ir.access import Index, accessed, flatten, indices_of
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
-from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.staging import Staging
+from ckdsl.ir.types import BOOL
 from ckdsl.passes.context import Context
 from ckdsl.schedule.dependences import FILLS, Dependences
 from ckdsl.schedule.groups import runs_in_groups
@@ -57,9 +58,10 @@ class Pipeliner(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
         self.in_groups, self.in_prologue = runs_in_groups(context), False
-        self.saves_registers = context.target.vendor == "amd"
+        self.is_amd = context.target.vendor == "amd"
         self.slots: dict[Buffer, Value] = {}
         self.when: Value | None = None  # while building ahead: whether that trip exists
+        self.loop: Op | None = None  # the one that was last fetched for
         self.served: set[Op] = set()
 
     def visit(self, op: Op) -> None:
@@ -67,7 +69,9 @@ class Pipeliner(Rewriter):
             slot = self.slots[op.attrs["buffer"]]
             self.define(op.result, self.b.value("view", [slot], op.result.type, **op.attrs))
         elif op.code == "load" and self.when is not None:
-            self._load_if(op, self.when)
+            indices = self._ending_with_loop(op) or self._emptied_unless(op, self.when)
+            operands, attrs = [self.get(op.operands[0]), *flatten(indices)[0]], {**op.attrs, **self.changes_ahead(op)}
+            self.define(op.result, self.b.value("load", operands, op.result.type, op.result.layout, **attrs))
         elif op.code == "for" and self.when is None and (streams := self._streams(op)):
             self._pipeline(op, *streams)
         else:
@@ -109,9 +113,9 @@ class Pipeliner(Rewriter):
             return min(map(dependences.needed_at, fills), key=dependences.order.__getitem__)
         # A tile that waits in registers makes room for the next by moving to its buffer.
         written = [fill for fill in fills if stream.buffer is None and _staging(fill) is _staging(stream.op)]
-        if written and self.saves_registers and fills[-1].code == "write":
+        if written and self.is_amd and fills[-1].code == "write":
             written = fills[-1:]  # and so takes over the registers of the last tile to do so
-        if not written and self.saves_registers and stream.op.code == "load" and stream.lead == 1:
+        if not written and self.is_amd and stream.op.code == "load" and stream.lead == 1:
             # Between two dots, once its own have read it. Any sooner, it would need a second set of registers.
             dots = [op for op in ops if op.code == "dot"]
             own = [dot for dot in dots if stream.op.result in map(_source, dot.operands[:2])]
@@ -216,7 +220,7 @@ class Pipeliner(Rewriter):
     def _fetch(self, loop: Op, stream: Stream, trip: Value, ahead: int) -> list[Value]:
         """Starts the stream's transfer for a trip. Gives the operands of the write that ends it, if one does."""
         b, body, op = self.b, loop.blocks[0], stream.op
-        b.span = op.span
+        b.span, self.loop = op.span, loop
         present, self.when = self.new, b.apply("lt", trip, self.get(loop.operands[0]))
         carried = {body.args[1 + position]: value for position, value in zip(stream.carried, stream.state, strict=True)}
         self.new = ChainMap({body.args[0]: trip, **carried}, present)
@@ -227,7 +231,9 @@ class Pipeliner(Rewriter):
             stream.queue.append(self.get(op.result))
         else:
             view = views.whole(b, stream.buffer, b.apply("mod", trip, stream.buffer.stages), ahead)
-            if op.code == "copy":
+            if op.code == "copy" and (indices := self._ending_with_loop(op)):
+                b.emit("copy", [view, b.const(True, BOOL), *flatten(indices)[0]], **op.attrs)
+            elif op.code == "copy":
                 b.emit("copy", [view, self.when, *map(self.get, op.operands[2:])], **op.attrs)
             else:
                 write = [view, self.get(op.operands[1])]
@@ -240,7 +246,27 @@ class Pipeliner(Rewriter):
             self.b.span = stream.op.span
             self.b.emit("write", write)
 
-    def _load_if(self, load: Op, when: Value) -> None:
+    def _ending_with_loop(self, access: Op) -> list[Index] | None:
+        """An axis that an access slides along can end with the last trip's tile. No trip then needs a test."""
+        if not self.is_amd or self.loop is None:
+            return None
+        trip, changing, indices = self.loop.blocks[0].args[0], varying(self.loop), self.indices(access)
+        for axis, index in enumerate(indices_of(access)):
+            if index.dim is None or index.step != 1 or index.gathers:
+                continue
+            form = affine.scalar(index.offset)
+            is_steady = changing.isdisjoint({*form.scalars, index.lo, index.hi} - {trip})
+            if is_steady and form.scalars.get(trip, 0) >= accessed(access).shape[index.dim]:
+                past = affine.Linear(form.constant)
+                for term, factor in form.scalars.items():
+                    past += affine.scalar(self.get(self.loop.operands[0] if term is trip else term)) * factor
+                indices[axis] = replace(
+                    indices[axis], hi=self.b.apply("minimum", indices[axis].hi, self.b.linear(past))
+                )
+                return indices
+        return None
+
+    def _emptied_unless(self, load: Op, when: Value) -> list[Index]:
         """Empties one axis, and every narrowed one: its bounds may have been simplified for trips that exist."""
         b, indices = self.b, self.indices(load)
         emptied = next((index for index in indices if index.dim is not None), None)
@@ -248,5 +274,4 @@ class Pipeliner(Rewriter):
             if index is emptied or not affine.spans_axis(index, size):
                 lo = index.lo if index.lo.constant == 0 else b.apply("where", when, index.lo, 0)
                 indices[axis] = replace(index, lo=lo, hi=b.apply("where", when, index.hi, 0))
-        operands, attrs = [self.get(load.operands[0]), *flatten(indices)[0]], {**load.attrs, **self.changes_ahead(load)}
-        self.define(load.result, b.value("load", operands, load.result.type, load.result.layout, **attrs))
+        return indices

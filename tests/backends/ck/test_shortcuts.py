@@ -83,3 +83,21 @@ def test_scores_that_keep_rising(arch, step):
     scores = wide(q) @ wide(k).swapaxes(2, 3) / 8
     weights = np.exp(scores - scores.max(3, keepdims=True))
     assert_close(ckdsl.attention(q, k, v, arch=arch), weights / weights.sum(3, keepdims=True) @ wide(v))
+
+
+@on("gfx942")
+@pytest.mark.parametrize(("fold", "test"), [("max", ">"), ("min", "<"), ("max", "<")])
+def test_lanes_meet_only_when_a_row_may_change(arch, fold, test):
+    """Under the last pair most lanes ask for a branch that their row does not need."""
+    source = RUNNING.replace("max(", f"{fold}(").replace("top > peak", f"top {test} peak")
+    kernel = ckdsl.loads(source.replace("zeros([16])", "full([16], 3.5)"))["running"]
+    x, peak, acc = normal(3, F32, (9, 16, 1024)), np.full(16, 3.5), np.zeros((16, 1024))
+    for tile in wide(x):
+        top = getattr(tile, fold)(1)
+        top = np.where(top > peak if test == ">" else top < peak, top, peak)
+        acc, peak = acc * np.exp(peak - top)[:, None] + tile, top
+    kernel = kernel.compile(arch=arch)
+    y, peaks = kernel(x, y=poisoned((16, 1024), F32))
+    assert_close(y, acc)
+    np.testing.assert_array_equal(peaks, peak)
+    assert kernel.source.index("= any_lane(") < kernel.source.index("(with_other_lane<")
