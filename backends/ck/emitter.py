@@ -4,33 +4,26 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ckdsl.backends.ck.backend import flags
-from ckdsl.backends.ck.distribution import distribution, one_vector
 from ckdsl.backends.ck.pairs import Pairs, each_pair, is_long, pair_of
+from ckdsl.backends.ck.windows import Windows
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
 from ckdsl.backends.cxx.expressions import (
     c_type,
-    coordinate,
     first_replica,
-    linear,
     literal,
     projected_register,
-    register_coordinate,
-    thread_coordinate,
-    total,
 )
-from ckdsl.backends.cxx.memory import conjunction, proven_inside, tile_of
+from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
 from ckdsl.backends.rocm.toolchain import PRELUDE
-from ckdsl.ir import affine
-from ckdsl.ir.access import Index, accessed, indices_of
+from ckdsl.ir.access import accessed
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.registers import Layout
-from ckdsl.ir.types import BF16, BOOL, DTYPES, F16, F32, I32, Shape, Type, cdiv
+from ckdsl.ir.types import BF16, BOOL, F16, F32, I32, Type, cdiv
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.pressure import peak_registers
@@ -42,25 +35,12 @@ from ckdsl.targets import SIMDS, Target
 SHARED_SIMD_REGISTERS = 228
 CROWDED = 200
 FEWEST_FOR_EACH_SHIFT = 4
-_WINDOW_TYPES = {F32, F16, BF16, I32, *(t for t in DTYPES.values() if t.size == 1 and t.kind != "bool")}
 _OPERANDS = {
     "e4m3": "ck_tile::fp8_t",
     "e4m3fnuz": "ck_tile::fp8_t",
     "e5m2": "ck_tile::bf8_t",
     "e5m2fnuz": "ck_tile::bf8_t",
 }
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """An access that a tile window can make: dense rows of a tensor, or just one."""
-
-    rows: Index | None
-    columns: Index
-
-    @property
-    def dims(self) -> tuple[int | None, int | None]:
-        return self.rows.dim if self.rows else None, self.columns.dim
 
 
 def _divides_scalars(op: Op) -> bool:
@@ -75,7 +55,7 @@ def _divided(a: str, b: str, otherwise: str) -> str:
 class CkEmitter(Emitter):
     def __init__(self, function: Function, target: Target, variant: Variant) -> None:
         super().__init__(function, target, variant, prelude.load("ckdsl.backends.ck", "prelude.hpp"))
-        self.layouts: dict[Layout, str] = {}
+        self.windows = Windows(self.memory, self.declarations)
         self.registers = peak_registers(function)
         self.shadowed: tuple[int, str] | None = None  # for each of so many registers, work for the next dot to hide
         self.quotients: dict[tuple[Value, ...], str] = {}  # of the cell's number, by the product of these
@@ -108,12 +88,6 @@ class CkEmitter(Emitter):
             self.out.line(
                 f"extern __shared__ __attribute__((aligned(16))) char shared[];  // {self.dynamic_shared_bytes} bytes"
             )
-
-    def _layout(self, layout: Layout) -> str:
-        if layout not in self.layouts:
-            self.layouts[layout] = name = f"Layout{len(self.layouts)}"
-            self.declarations.append(f"// {layout}\nusing {name} = {distribution(layout)};")
-        return self.layouts[layout]
 
     # Scalars. The target has no instruction for division.
 
@@ -288,69 +262,14 @@ class CkEmitter(Emitter):
 
     # Global memory.
 
-    def _as_rows(self, op: Op) -> _Rows | None:
-        if (columns := self.context.dense_index(op)) is None:
-            return None
-        tile, indices = tile_of(op), indices_of(op)
-        along = [index for index in indices if index.dim not in (None, columns.dim)]
-        found = _Rows(along[0] if along else None, columns)
-        plain = len(along) <= 1 and all(index.step == 1 for index in along) and not any(i.gathers for i in indices)
-        if not plain or tile.dtype not in _WINDOW_TYPES:
-            return None
-        covered = all(extent == 1 or dim in found.dims for dim, extent in enumerate(tile.spread.extents))
-        return found if covered and (op.code != "load" or is_zero(op.operands[0])) else None
-
-    def _stretch(self, index: Index | None, shape: Shape) -> str:
-        if index is None or index.dim is None:
-            return "Stretch(0, 1)"
-        above, below = proven_inside(index, shape)
-        clips = [f".from({self.element(index.lo)})" * (not above), f".below({self.element(index.hi)})" * (not below)]
-        return f"Stretch({bare(self.element(index.offset))}, {shape[index.dim]}){''.join(clips)}"
-
-    def _first_row(self, rows: Index, shape: Shape) -> str:
-        """A loop's counter is widened by itself. LLVM then steps the address, where it would multiply on every trip."""
-        offset, form = bare(self.element(rows.offset)), affine.scalar(rows.offset)
-        if not proven_inside(rows, shape)[0]:
-            return f"u32(larger({offset}, {self.element(rows.lo)}))"
-        if not any(term.op.code == "for" for term in form.scalars):
-            return offset if offset == "0" else f"u32({offset})"
-        terms = ((f"i64({bare(self.element(term))})", factor) for term, factor in form.scalars.items())
-        return total([linear(*terms), str(form.constant)])
-
-    def _window(self, op: Op, access: _Rows, when: str | None = None) -> str:
-        """Declares a window on the tile's first vectors. Gives that window, moved to the vectors at register r."""
-        tile, tensor, width = tile_of(op), op.attrs["tensor"].name, self.memory.vectors(op).width
-        origin, conditions, stride = [], [], "0"
-        for axis, index in enumerate(indices_of(op)):
-            if index.dim is None:
-                # A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions.
-                position = self.element(index.offset)
-                origin.append(
-                    self.memory.scaled(position if position == "0" else f"u32({bare(position)})", tensor, axis)
-                )
-                conditions += self.memory.bounds(index, self.element(index.offset), ())
-            elif index == access.rows:
-                stride = self.memory.stride(tensor, axis)
-                origin.append(self.memory.scaled(self._first_row(index, tile.shape), tensor, axis))
-        layout = tile.spread.projected(access.dims)
-        padded = layout.extents[1] > tile.shape[access.columns.dim or 0]
-        checks = access.rows is not None and (padded or not all(proven_inside(access.columns, tile.shape)))
-        rows, columns = (self._stretch(index, tile.shape) for index in (access.rows, access.columns))
-        rows += f".when({when})" if when else ""
-        stride = stride if access.rows else f"{columns}.count"
-        place = ", ".join(bare(thread_coordinate(replace(layout, lanes=()), dim)) for dim in (0, 1))
-        name = self.names.fresh(f"{tensor}_window")
-        self.out.line(f"const auto {name} = window<{self._layout(one_vector(layout, width))}, {width}>(")
-        start = f"{self.memory.pointer(tensor)}, {bare(total(origin))}, {conjunction(conditions)}"
-        self.out.line(f"    {start}, {rows}, {stride}, {columns}, {place});")
-        moves = [bare(register_coordinate(layout, dim, "r")) for dim in (0, 1)]
-        moves += [f"{columns}.holds({bare(coordinate(layout, 1, 'r'))})"] * checks
-        return f"moved({name}, {', '.join(moves)})"
-
     def op_load(self, op: Op) -> None:
-        if (access := self._as_rows(op)) is None:
+        if op.code == "load" and not op.result.shape:
+            call = f"load_scalar({self.windows.start(op)}, {self.element(op.operands[0])})"
+            self.values.declare(op.result, lambda _: call)
+            return None
+        if (access := self.windows.rows_of(op)) is None:
             return super().op_load(op)
-        tile, vectors, window = accessed(op), self.memory.vectors(op), self._window(op, access)
+        tile, vectors, window = accessed(op), self.memory.vectors(op), self.windows.declare(op, access)
         name = self.values.declare(tile) if op.code == "load" else self.values.array(tile)
         return self.memory.each(tile, vectors, f"{op.code}_window<{vectors.step}>(&{name}[r], {window});")
 
@@ -358,15 +277,17 @@ class CkEmitter(Emitter):
 
     def op_atomic_add(self, op: Op) -> None:
         tile = accessed(op)
-        if tile.dtype is F32 and tile.shape and not first_replica(tile.spread) and self._as_rows(op):
+        if tile.dtype is F32 and tile.shape and not first_replica(tile.spread) and self.windows.rows_of(op):
             return self.op_load(op)
         return super().op_atomic_add(op)
 
     def op_copy(self, op: Op) -> None:
         tile, when, landing = tile_of(op), op.operands[1], self.memory.address(op, first_lane=True)
         conditions = [] if when.constant else [self.element(when)]
-        if (access := self._as_rows(op)) is not None:
-            statement = f"copy_window{'_unseen' * self.transposes}({landing}, {self._window(op, access, *conditions)});"
+        if (access := self.windows.rows_of(op)) is not None:
+            statement = (
+                f"copy_window{'_unseen' * self.transposes}({landing}, {self.windows.declare(op, access, *conditions)});"
+            )
         else:
             offset, bounds = self.memory.addressing(op)
             inside = conjunction([*conditions, *self.memory.unpadded(tile), *bounds])

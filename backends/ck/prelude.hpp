@@ -298,6 +298,14 @@ template <int Width, int Step, class T> DEV void load_global(T* to, const T* ten
   FOR(i, Width) to[i * Step] = inside ? loaded[i] : fill;
 }
 
+// Hidden, so that a loop's products need no shift of their own.
+DEV u64 in_bytes(i64 stride, int size) { return stride * size ^ unknown(0u); }
+
+template <class T> DEV T load_scalar(const T* tensor, u64 bytes, bool inside, T fill) {
+  const T loaded = *static_cast<const T*>(inside ? (const char*)tensor + bytes : zeros());
+  return uniform(inside ? loaded : fill);
+}
+
 template <class T> DEV void atomic_add(T* to, T x) {
   if constexpr (std::is_same_v<T, float>) unsafeAtomicAdd(to, x);
   else __hip_atomic_fetch_add(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
@@ -319,7 +327,7 @@ struct Stretch {
   }
   DEV Stretch below(int hi) const {  // `first` is not negative by now
     Stretch rest = *this;
-    rest.count = smaller(larger(larger(hi, 0) - first, unknown(0)), count);  // or LLVM clamps in a vector register
+    rest.count = smaller(larger(larger(hi, unknown(0)) - first, unknown(0)), count);  // or LLVM clamps in a vector register
     return rest;
   }
   DEV bool holds(int position) const { return u32(position - skipped) < u32(count); }
@@ -330,15 +338,15 @@ template <class T> DEV T* known_to_ck(T* pointer) { return pointer; }
 DEV int8_t* known_to_ck(u8* pointer) { return reinterpret_cast<int8_t*>(pointer); }
 DEV const int8_t* known_to_ck(const u8* pointer) { return reinterpret_cast<const int8_t*>(pointer); }
 
-// A tile window on the dense rows from `origin`, in which this wave starts at (row, column). The buffer's bounds drop the
-// rows that are outside; for columns see `moved`. A single row gives its length as its stride.
+// A tile window on the dense rows from the byte `origin`, in which this wave starts at (row, column). The buffer's bounds
+// drop the rows that are outside; for columns see `moved`. A single row gives its length as its stride.
 template <class Layout, int Width, class T>
-DEV auto window(T* tensor, i64 origin, bool inside, Stretch rows, i64 stride, Stretch columns, int row, int column) {
+DEV auto window(T* tensor, u64 origin, bool inside, Stretch rows, i64 stride, Stretch columns, int row, int column) {
   using namespace ck_tile;
   // LLVM may clamp with a vector instruction, and would then loop over the lanes to use the result in a descriptor.
   const u32 bytes = uniform(rows.count * unknown(inside ? int(stride * sizeof(T)) : 0));
   __builtin_assume(bytes % sizeof(T) == 0);
-  auto* const first = known_to_ck((T*)(u64(tensor) + (origin + columns.first) * sizeof(T)));
+  auto* const first = known_to_ck((T*)(u64(tensor) + origin + i64(columns.first) * sizeof(T)));
   const auto buffer = make_buffer_view<address_space_enum::global>(uniform(first), int(bytes / sizeof(T)));
   const auto descriptor = make_naive_tensor_descriptor(
       make_tuple(rows.count, columns.count), make_tuple(int(stride), number<1>{}), number<Width>{}, number<1>{});

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from ckdsl.errors import ArgumentError
-from ckdsl.ir.types import DType, cdiv, round_up
+from ckdsl.ir.types import BF16, DType, cdiv, round_up
 from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer, one_of
 from ckdsl.library.sources import library_file
@@ -17,6 +17,8 @@ MOST_SPLITS = 128  # as in attention.ckd
 SHORT_TILES = (16, 64)
 # Hopper's tile for small heads: its rows, its speed as a percentage of the usual one's, and the cells that it needs.
 TALL_TILE, TALL_GAIN, TALL_CELLS = 192, 115, 256
+# RDNA's tile of 64 rows, and its speed likewise.
+LOW_TILE, LOW_GAIN = 64, 97
 # A split is worth combining if it has so many keys, and so many for each row of its tile.
 FEWEST_KEYS, KEYS_PER_ROW = 256, 8
 # Stands in for the multiprocessors of a GPU, in a call with host arrays.
@@ -97,6 +99,8 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     is_slim = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
     if schedule is None and arch.startswith("gfx") and is_slim and options.tile is None:
         schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_lean and not tile else None
+    if schedule == "wide" and _gains_by_a_low_tile(problem, rows, arch):
+        schedule, tile_rows = "low", LOW_TILE
 
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):
@@ -111,15 +115,26 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
 
 
 def _gains_by_a_tall_tile(problem: Problem, rows: int) -> bool:
-    """With small heads the softmax takes longest, and a third team of waves hides more of it. Against that stand
-    the rows that are padding, and the keys beyond a mask's edges."""
-
-    def work(tile: int) -> int:
-        return round_up(rows, tile) * (problem.keys + problem.mask_edges * (tile + 128))
-
+    """With small heads the softmax takes longest, and a third team of waves hides more of it."""
     is_small = problem.is_lean and problem.dtype.size == 2 and problem.size + problem.value_size <= 128
     fills = problem.batch * problem.heads * rows >= TALL_CELLS * TALL_TILE
-    return is_small and fills and 100 * work(TALL_TILE) <= TALL_GAIN * work(128)
+    return is_small and fills and _is_faster(problem, rows, TALL_TILE, TALL_GAIN, 128)
+
+
+def _gains_by_a_low_tile(problem: Problem, rows: int, arch: str) -> bool:
+    """It wastes fewer scores. They are dear where the dots are slow, and where each takes several steps to round."""
+    are_dear = arch == "gfx1100" or (arch == "gfx1201" and problem.dtype is BF16)
+    return are_dear and _is_faster(problem, rows, LOW_TILE, LOW_GAIN, 0)
+
+
+def _is_faster(problem: Problem, rows: int, tile: int, gain: int, overhang: int) -> bool:
+    """Than a tile of 128 rows, given the rows that are padding and the keys beyond a mask's edges. `overhang` is the
+    keys that an edge costs besides, where a trip's are not aligned with it."""
+
+    def work(height: int) -> int:
+        return round_up(rows, height) * (problem.keys + problem.mask_edges * (height + overhang))
+
+    return 100 * work(tile) <= gain * work(128)
 
 
 def _pipeline(name: str | None, problem: Problem, arch: str) -> Pipeline:

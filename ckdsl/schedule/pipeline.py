@@ -12,14 +12,15 @@ from typing import Any
 
 from ckdsl.errors import CompileError
 from ckdsl.ir import affine, views
-from ckdsl.ir.access import Index, accessed, flatten, indices_of
+from ckdsl.ir.access import Index, flatten, indices_of
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
-from ckdsl.ir.rewrite import Rewriter, varying
+from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import BOOL
 from ckdsl.passes.context import Context
 from ckdsl.schedule.dependences import FILLS, Dependences
 from ckdsl.schedule.groups import runs_in_groups
+from ckdsl.schedule.motion import hopping_axes, sliding_axis
 
 
 def pipeline_loops(function: Function, context: Context) -> Function:
@@ -69,7 +70,7 @@ class Pipeliner(Rewriter):
             slot = self.slots[op.attrs["buffer"]]
             self.define(op.result, self.b.value("view", [slot], op.result.type, **op.attrs))
         elif op.code == "load" and self.when is not None:
-            indices = self._ending_with_loop(op) or self._emptied_unless(op, self.when)
+            indices = self._turned_off_cheaply(op) or self._turned_off(op)
             operands, attrs = [self.get(op.operands[0]), *flatten(indices)[0]], {**op.attrs, **self.changes_ahead(op)}
             self.define(op.result, self.b.value("load", operands, op.result.type, op.result.layout, **attrs))
         elif op.code == "for" and self.when is None and (streams := self._streams(op)):
@@ -231,7 +232,7 @@ class Pipeliner(Rewriter):
             stream.queue.append(self.get(op.result))
         else:
             view = views.whole(b, stream.buffer, b.apply("mod", trip, stream.buffer.stages), ahead)
-            if op.code == "copy" and (indices := self._ending_with_loop(op)):
+            if op.code == "copy" and (indices := self._turned_off_cheaply(op)):
                 b.emit("copy", [view, b.const(True, BOOL), *flatten(indices)[0]], **op.attrs)
             elif op.code == "copy":
                 b.emit("copy", [view, self.when, *map(self.get, op.operands[2:])], **op.attrs)
@@ -246,32 +247,32 @@ class Pipeliner(Rewriter):
             self.b.span = stream.op.span
             self.b.emit("write", write)
 
-    def _ending_with_loop(self, access: Op) -> list[Index] | None:
-        """An axis that an access slides along can end with the last trip's tile. No trip then needs a test."""
-        if not self.is_amd or self.loop is None:
+    def _turned_off_cheaply(self, access: Op) -> list[Index] | None:
+        """On AMD: indices that touch nothing past the last trip, by a bound that each trip checks anyway."""
+        loop, indices = self.loop, self.indices(access)
+        if not self.is_amd or loop is None or all(index.dim is None for index in indices):
             return None
-        trip, changing, indices = self.loop.blocks[0].args[0], varying(self.loop), self.indices(access)
-        for axis, index in enumerate(indices_of(access)):
-            if index.dim is None or index.step != 1 or index.gathers:
-                continue
-            form = affine.scalar(index.offset)
-            is_steady = changing.isdisjoint({*form.scalars, index.lo, index.hi} - {trip})
-            if is_steady and form.scalars.get(trip, 0) >= accessed(access).shape[index.dim]:
-                past = affine.Linear(form.constant)
-                for term, factor in form.scalars.items():
-                    past += affine.scalar(self.get(self.loop.operands[0] if term is trip else term)) * factor
-                indices[axis] = replace(
-                    indices[axis], hi=self.b.apply("minimum", indices[axis].hi, self.b.linear(past))
-                )
-                return indices
-        return None
+        if (axis := sliding_axis(access, loop)) is not None:
+            form = affine.scalar(indices_of(access)[axis].offset)
+            past = affine.Linear(form.constant)
+            for term, factor in form.scalars.items():
+                past += affine.scalar(self.get(loop.operands[0] if term is loop.blocks[0].args[0] else term)) * factor
+            indices[axis] = replace(indices[axis], hi=self.b.apply("minimum", indices[axis].hi, self.b.linear(past)))
+            return indices
+        hopping = hopping_axes(access, loop)
+        return self._emptied(indices, hopping[:1]) if hopping else None
 
-    def _emptied_unless(self, load: Op, when: Value) -> list[Index]:
+    def _turned_off(self, load: Op) -> list[Index]:
         """Empties one axis, and every narrowed one: its bounds may have been simplified for trips that exist."""
-        b, indices = self.b, self.indices(load)
-        emptied = next((index for index in indices if index.dim is not None), None)
-        for axis, (index, size) in enumerate(zip(indices, load.attrs["tensor"].shape, strict=True)):
-            if index is emptied or not affine.spans_axis(index, size):
-                lo = index.lo if index.lo.constant == 0 else b.apply("where", when, index.lo, 0)
-                indices[axis] = replace(index, lo=lo, hi=b.apply("where", when, index.hi, 0))
+        indices, shape = self.indices(load), load.attrs["tensor"].shape
+        sliced = [axis for axis, index in enumerate(indices) if index.dim is not None]
+        narrowed = [axis for axis, index in enumerate(indices) if not affine.spans_axis(index, shape[axis])]
+        return self._emptied(indices, sorted({*sliced[:1], *narrowed}))
+
+    def _emptied(self, indices: list[Index], axes: list[int]) -> list[Index]:
+        assert self.when is not None
+        for axis in axes:
+            index = indices[axis]
+            lo = index.lo if index.lo.constant == 0 else self.b.apply("where", self.when, index.lo, 0)
+            indices[axis] = replace(index, lo=lo, hi=self.b.apply("where", self.when, index.hi, 0))
         return indices

@@ -26,9 +26,13 @@ SMALLER = {Forward: {"heads": 1, "length": 512}, Backward: {"heads": 1, "length"
 QUICK = [
     *(("forward-f16-d128", arch) for arch in AMD if arch != "gfx90a"),
     ("forward-bf16-d64-causal", "gfx90a"),
-    *((name, "gfx942") for name in ("backward", "decode", "decode-page128", "gemm")),
+    *((name, "gfx942") for name in ("backward", "decode", "decode-page16", "gemm")),
 ]
-MORE = [(name, "gfx950") for name in ("backward", "decode", "decode-page128", "gemm")]
+MORE = [
+    *((name, "gfx950") for name in ("backward", "decode", "decode-page16", "decode-page128", "gemm")),
+    ("decode-page128", "gfx942"),
+    ("forward-f16-d128-causal", "gfx1100"),
+]
 MAIN = [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE)]
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import ckdsl
@@ -125,6 +126,24 @@ def test_qr_nwarp_sshuffle_passes_scores_through_shared_memory():
 def test_a_targets_own_fp8_is_multiplied_natively(arch, dtype):
     dots = [op for op in lowered(arch, None, dtype=dtype, descales="block").body.walk() if op.code == "dot"]
     assert {op.operands[0].dtype.numpy for op in dots} == {dtype}
+
+
+@pytest.mark.parametrize(
+    ("arch", "length", "mask", "rows"),
+    [
+        ("gfx1100", 1024, None, 128),
+        ("gfx1100", 1024, "causal", 64),
+        ("gfx1100", 8192, "causal", 128),
+        ("gfx1100", 130, None, 64),
+        ("gfx942", 1024, "causal", 128),
+        ("sm_90", 8192, None, 192),
+        ("sm_90", 1024, "causal", 128),
+    ],
+)
+def test_the_tile_follows_the_dots_that_it_would_waste(arch, length, mask, rows):
+    q = np.empty((4, 16, length, 64), F16)
+    (kernel,) = ckdsl.attention.plan(q, q, q, mask=mask, arch=arch).kernels()
+    assert {op.result.shape[0] for op in kernel.function.body.walk() if op.code == "dot"} == {rows}
 
 
 def test_only_qs_reads_q_again():
