@@ -11,12 +11,7 @@ from ckdsl.backends.ck.pairs import Pairs, each_pair, is_long, pair_of
 from ckdsl.backends.ck.windows import Windows
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import (
-    c_type,
-    first_replica,
-    literal,
-    projected_register,
-)
+from ckdsl.backends.cxx.expressions import c_type, first_replica, literal, projected_register
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
@@ -59,7 +54,7 @@ class CkEmitter(Emitter):
         self.registers = peak_registers(function)
         self.shadowed: tuple[int, str] | None = None  # for each of so many registers, work for the next dot to hide
         self.quotients: dict[tuple[Value, ...], str] = {}  # of the cell's number, by the product of these
-        self.divisions: dict[tuple[Value | Op, ...], str] = {}
+        self.divisions: dict[tuple[Value | Op, ...], str] = {}  # the program's own quotients
         self.values.subtracts_in_32_bits = True
         self.values.inline = {
             value: depth
@@ -285,9 +280,8 @@ class CkEmitter(Emitter):
         tile, when, landing = tile_of(op), op.operands[1], self.memory.address(op, first_lane=True)
         conditions = [] if when.constant else [self.element(when)]
         if (access := self.windows.rows_of(op)) is not None:
-            statement = (
-                f"copy_window{'_unseen' * self.transposes}({landing}, {self.windows.declare(op, access, *conditions)});"
-            )
+            window = self.windows.declare(op, access, *conditions)
+            statement = f"copy_window{'_unseen' * self.transposes}({landing}, {window});"
         else:
             offset, bounds = self.memory.addressing(op)
             inside = conjunction([*conditions, *self.memory.unpadded(tile), *bounds])

@@ -1,4 +1,4 @@
-"""CK's tile windows on global memory, whose buffers check the bounds of a tile's rows for nothing."""
+"""CK's tile windows on global memory, whose buffers check the bounds of a tile's rows at no cost."""
 
 from __future__ import annotations
 

@@ -116,8 +116,9 @@ def _make(kernel: Kernel, emit: str | None, name: str | None = None) -> tuple[st
     start = time.perf_counter()
     build = kernel.build
     used = build.resources
+    scalars = f"{used.scalar_registers} scalar registers, " if used.scalar_registers else ""
     summary = (
-        f"{used.waves} waves, {used.registers} registers, {used.scalar_registers} scalar registers, "
+        f"{used.waves} waves, {used.registers} registers, {scalars}"
         f"{used.shared_bytes} bytes of shared memory, {used.spilled_bytes} bytes spilled; "
         f"ready in {time.perf_counter() - start:.1f} s"
     )

@@ -110,10 +110,8 @@ def _test_shares(block: Block, test: Op, used_by: Users) -> None:
                 chain.append(op)
                 reached.add(op.result)
         is_private = {user for value in reached for user in used_by[value]} <= {*chain, test, *inside}
-        if (
-            not (masks and reduction.result.shape and is_private and test.operands[0] in reached)
-            or len(reduction.attrs) > 2
-        ):
+        is_plain = reduction.result.shape and reduction.attrs.keys() == {"axis", "combine"}
+        if not (masks and is_plain and is_private and test.operands[0] in reached):
             continue
         whole = reduction.result
         shares = {value: Value(value.type, value.op, None, value.layout) for value in reached}
