@@ -26,6 +26,7 @@ from ckdsl.passes.simplify import simplify
 from ckdsl.passes.sums import defer_sums
 from ckdsl.passes.updates import skip_idle_updates
 from ckdsl.schedule.ahead import compute_ahead
+from ckdsl.schedule.batons import pass_batons
 from ckdsl.schedule.chains import chain_dots
 from ckdsl.schedule.depths import deepen_buffers
 from ckdsl.schedule.groups import stagger_groups
@@ -74,7 +75,8 @@ SCHEDULE: tuple[Pass, ...] = (
     pipeline_loops,  # all other stages are filled trips ahead
     split_roles,  # the producer has a program of its own
     overlap_dots,  # a loop's vector work runs under its dots
-    stagger_groups,  # if asked, half the waves run a phase behind
+    stagger_groups,  # on AMD, if asked, half the waves run a phase behind
+    pass_batons,  # on Hopper, if asked, two teams take turns at a loop's exponentials
     pack_buffers,  # every buffer has its offset, and they fit
     insert_barriers,  # waves cannot race
     count_waits,  # waits leave younger copies in flight

@@ -61,6 +61,8 @@ class Stream:
             pick(["pass", "pass", "pass", "persistent off", "overlap off", "overlap on", "producer off"]),
             pick(["pass", "pass", "kt, vt in shared, async, stages 2", "xt in registers", "xt in shared, async"]),
         ]
+        if form["M"] == 128 and pick([False, True]):
+            lines.append("on sm_90:\n        waves 8\n        groups 2")
         form["SCHEDULE"] = "\n    ".join(line for line in lines if line != "pass")
         spelled = {name: str(value).lower() if isinstance(value, bool) else value for name, value in form.items()}
         self.source = SOURCE.format(**spelled)

@@ -44,6 +44,8 @@ class CudaEmitter(Emitter):
         self.threads += TEAM * target.lanes * ("roles" in codes)
         self.publishing = publishing_barriers(function)
         self.tma = Tma(self)
+        dots = [op for op in function.body.walk() if op.code == "dot" and op.attrs["plan"].instruction.reads_shared]
+        self.batches = {dot: wgmma.Batch(self, dot) for dot in dots}
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
         self.workgroups = 1  # that share a processor, in a kernel with a producer
@@ -86,6 +88,8 @@ class CudaEmitter(Emitter):
                 out.each([*creations, "publish();"])
             out.line("__syncthreads();")
         out.line("follow_last_launch();")
+        if "baton" in self.codes:
+            out.line(f"if (wave / {TEAM} == 1) pass_baton(1);")
         if function.waves == TEAM and 2 * (self.dynamic_shared_bytes + RESERVED_BYTES) <= PROCESSOR_BYTES:
             self.workgroups += (
                 registers_at_dots(function) + SPARE_REGISTERS <= register_shares(TEAM, LEAST_REGISTERS, 2)[1]
@@ -98,9 +102,21 @@ class CudaEmitter(Emitter):
             return self.op_elementwise(op)
         low, high = (bare(self.element(op.operands[0], r)) for r in ("(2 * r)", "(2 * r + 1)"))
         name = self.values.declare(result)
-        return self.out.line(
-            f"FOR(r, {result.spread.size // 2}) pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});"
-        )
+        self.out.line(f"FOR(r, {result.spread.size // 2}) pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});")
+        # Within one basic block, the conversions also join their pairs of bytes.
+        if result.dtype.size == 1 and (dot := self._only_dot_of(result)):
+            self.batches[dot].words()
+        return None
+
+    def _only_dot_of(self, tile: Value) -> Op | None:
+        """The wgmma in the tile's block that takes it from registers, if nothing else uses it."""
+        values = self.values
+        users = [op for op in values.users[tile] if op.code != "finish"]
+        if len(users) != 1 or values.enclosing[user := users[0]] != values.enclosing[tile.op]:
+            return None
+        if user.code in ("permute", "broadcast") and user.result in values.inline:
+            return self._only_dot_of(user.result)
+        return user if user in self.batches and user.operands[0] is tile else None
 
     def fold(self, op: Op, own: str) -> None:
         """A wave has few others to hide behind, so a long maximum is taken in two chains."""
@@ -128,6 +144,10 @@ class CudaEmitter(Emitter):
 
     def op_barrier(self, op: Op) -> None:
         self.out.line(f"{'publish(); ' * (op in self.publishing)}synchronize<{self.consumers}>();")
+
+    def op_baton(self, op: Op) -> None:
+        after = [bare(self.element(tile, str(tile.spread.size - 1))) for tile in op.operands]
+        self.out.line(f"{'take' if op.attrs['takes'] else 'pass'}_baton({', '.join([f'wave / {TEAM}', *after])});")
 
     def _slot(self, op: Op) -> str:
         return bare(self.element(op.operands[0].op.operands[0]))
@@ -213,8 +233,8 @@ class CudaEmitter(Emitter):
     # Dots.
 
     def op_dot(self, op: Op) -> None:
-        if op.attrs["plan"].instruction.reads_shared:
-            wgmma.Batch(self, op).emit()
+        if op in self.batches:
+            self.batches[op].emit()
         else:
             super().op_dot(op)
 

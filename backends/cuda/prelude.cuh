@@ -190,6 +190,15 @@ DEV void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory")
 
 template <int Threads> DEV void synchronize() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
 
+// Each of two teams has one of the last two barriers, at which the other only arrives. A zero that ptxas cannot foresee
+// keeps it from taking the baton before `ready` is made.
+DEV void take_baton(int team, float ready) {
+  const u32 zero = reinterpret<u32>(ready) & (gridDim.y - 1);
+  asm volatile("bar.sync %0, 256;" ::"r"(14 + team + zero) : "memory");
+}
+
+DEV void pass_baton(int team) { asm volatile("bar.arrive %0, 256;" ::"r"(15 - team) : "memory"); }
+
 // Waits until the launch before has ended, and lets the next one make ready.
 DEV void follow_last_launch() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 

@@ -24,11 +24,12 @@ class Batch:
         self.plan: DotPlan = dot.attrs["plan"]
         self.steps = dot.operands[0].shape[1] // self.plan.instruction.k
         self.loops, self.ik, self.jn, self.im = nest(ik=self.steps, jn=self.plan.repeats[1], im=self.plan.repeats[0])
+        self.packed = ""
 
     def emit(self) -> None:
         (a, _, c), result, unit = self.dot.operands, self.dot.result, self.plan.instruction
         in_shared = (0, 1) if a.type.shared else (1,)
-        operands = [self._descriptor(index) if index in in_shared else self._words(a) for index in (0, 1)]
+        operands = [self._descriptor(index) if index in in_shared else self.words() for index in (0, 1)]
         call = self.emitter.declared(*ptx.wgmma(unit, not a.type.shared, [*map(self._is_turned, in_shared)]))
         attrs, sums_size = self.dot.attrs, unit.c.size
         if a.dtype.size == 1 and not is_zero(c):
@@ -57,12 +58,15 @@ class Batch:
             out.line(f"FOR(r, {size}) {sums}[{bare(total([start, 'r']))}] += {product}[r];")
             out.line(f"pin({sums});")
 
-    def _words(self, tile: Value) -> str:
-        """Packs a register operand, and gives its piece for one instruction."""
-        name, elements = self.values.names.fresh(f"{wish_for(tile)}_words"), self.values.array(tile)
-        self.out.line(f"u32 {name}[{tile.spread.size * tile.dtype.size // 4}]; pack({name}, {elements});")
-        self.out.line(f"keep_in_loop({name}); pin({name});" if self._may_be_invariant(tile) else f"pin({name});")
-        return f"&{name}[{bare(linear((self.im, WORDS * self.steps), (self.ik, WORDS)))}]"
+    def words(self) -> str:
+        """Packs the register operand unless that has been done, and gives its piece for one instruction."""
+        if not self.packed:
+            tile = self.dot.operands[0]
+            name, elements = self.values.names.fresh(f"{wish_for(tile)}_words"), self.values.array(tile)
+            self.out.line(f"u32 {name}[{tile.spread.size * tile.dtype.size // 4}]; pack({name}, {elements});")
+            self.out.line(f"keep_in_loop({name}); pin({name});" if self._may_be_invariant(tile) else f"pin({name});")
+            self.packed = name
+        return f"&{self.packed}[{bare(linear((self.im, WORDS * self.steps), (self.ik, WORDS)))}]"
 
     def _may_be_invariant(self, tile: Value) -> bool:
         """False outside loops, and for a tile that is made from a dot in the same loop."""

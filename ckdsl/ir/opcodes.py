@@ -131,6 +131,7 @@ OPCODES: dict[str, Opcode] = {
     "send": Opcode("(a, view, access){tensor, adds, columns}: a store or an atomic_add through TMA", "writes"),
     "barrier": Opcode("{tensors}: orders the waves' shared accesses, and with `tensors` their global ones", "writes"),
     "stagger": Opcode("{begins}: one half of the waves passes a barrier; see ckdsl.schedule.groups", "writes"),
+    "baton": Opcode("(a){takes}: a team takes it once a is made, or passes it; see ckdsl.schedule.batons", "writes"),
     "roles": Opcode("two blocks that run side by side: the producer wave's, and that of all other waves"),
     "cells": Opcode("(count): its block runs for one cell after another, until none is left"),
     "turn": Opcode(

@@ -40,7 +40,9 @@ class Rewriter:
 
     def define(self, old: Value, new: Value) -> None:
         self.new[old] = new
-        if new.name is None and new.op.code not in ("const", "param"):
+        if new.op.code == old.op.code == "for":  # a new loop names them after their first values, which may be shared
+            new.name = old.name or new.name
+        elif new.name is None and new.op.code not in ("const", "param"):
             new.name = old.name
 
     def indices(self, op: Op) -> list[Index]:

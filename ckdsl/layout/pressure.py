@@ -16,6 +16,12 @@ def registers_at_dots(function: Function) -> int:
     return _peak(function.body, set(), ("dot", "finish"))
 
 
+def registers_of_dots(body: Block) -> int:
+    """What a block's dots read and write in registers, if all are in flight at once."""
+    dots = [op for op in body.ops if op.code == "dot"]
+    return _registers(_storage([value for dot in dots for value in (*dot.operands[:2], dot.result)]))
+
+
 def _peak(block: Block, after: set[Value], only: tuple[str, ...] = ()) -> int:
     live = after | _storage(block.yields)
     peak = 0 if only else _registers(live)

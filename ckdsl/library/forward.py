@@ -52,7 +52,7 @@ def plan_forward(
     results = _results(planner, options, q.dtype, layout, statistics, keys)
     randval = results.pop("randval", None)
 
-    problem = _problem(planner, options, q, keys, arguments)
+    problem = _problem(planner, options, q, keys, arguments, is_latent)
     choice = pipelines.choose(problem, options, planner.arch, planner.processors)
     constants |= {**choice.constants, "general": _GENERAL}
     constants |= {
@@ -62,7 +62,7 @@ def plan_forward(
         "LATENT": is_latent,
     }
     arguments["randval"] = randval
-    if _gains_by_turning(planner, options, problem, keys) and not is_latent:
+    if problem.turns_values:
         constants["TURNED"] = True
         arguments |= {"v": None, "v_turned": _turned(planner, keys.v)}
     partials = _partials(planner, options, choice.splits, (*q.shape[:3], problem.value_size + PARTIAL_EXTRAS))
@@ -96,12 +96,12 @@ def _is_latent(planner: Planner, keys: Keys) -> bool:
     return is_same_memory and not keys.is_vectorized and v.shape[-1] < k.shape[-1]
 
 
-def _gains_by_turning(planner: Planner, options: Options, problem: pipelines.Problem, keys: Keys) -> bool:
+def _gains_by_turning(planner: Planner, options: Options, dtype: DType, queries: int, keys: Keys) -> bool:
     """Whether to run turning.ckd first. It takes whole entries, and memory that a workspace has not promised."""
     is_whole = keys.page_size is None and not any(keys.arguments.values())
-    rows = problem.queries * problem.heads // problem.kv_heads
+    rows = queries * planner.sizes["H"] // planner.sizes["Hk"]
     is_automatic = options.pipeline is None and options.workspace is None
-    return planner.arch == "sm_90" and problem.dtype.size == 1 and is_whole and is_automatic and rows >= TURNED_ROWS
+    return planner.arch == "sm_90" and dtype.size == 1 and is_whole and is_automatic and rows >= TURNED_ROWS
 
 
 def _turned(planner: Planner, v: View) -> View:
@@ -139,13 +139,17 @@ def _hint(name: str, given: object, otherwise: int) -> int:
     return otherwise if given is None else integer(name, given)
 
 
-def _problem(planner: Planner, options: Options, q: View, keys: Keys, arguments: Arguments) -> pipelines.Problem:
+def _problem(
+    planner: Planner, options: Options, q: View, keys: Keys, arguments: Arguments, is_latent: bool
+) -> pipelines.Problem:
     sizes = planner.sizes
     queries = _hint("max_seqlen_q", options.max_seqlen_q, cdiv(q.shape[0] * q.shape[2], max(sizes["B"], 1)))
     length = _hint("max_seqlen_k", options.max_seqlen_k, keys.typical)
     left, right = arguments["left"], arguments["right"]
-    if isinstance(left, int) and isinstance(right, int):
-        length = min(length, left + queries + right)
+    band = left + 1 + right if isinstance(left, int) and isinstance(right, int) else None
+    if band is not None:
+        length = min(length, band + queries - 1)
+    turns_values = not is_latent and _gains_by_turning(planner, options, q.dtype, queries, keys)
     extras = [options.score_fn, options.mask_fn, keys.page_size, *map(arguments.get, _HEAVY)]
     return pipelines.Problem(
         dtype=q.dtype,
@@ -159,7 +163,9 @@ def _problem(planner: Planner, options: Options, q: View, keys: Keys, arguments:
         page_size=keys.page_size,
         has_dropout="drop_rate" in arguments,
         mask_edges=(left is not None) + (right is not None),
-        is_lean=keys.k.dtype.size == 2 and all(extra is None for extra in extras),
+        band=band,
+        is_lean=(keys.k.dtype.size == 2 or turns_values) and all(extra is None for extra in extras),
+        turns_values=turns_values,
     )
 
 

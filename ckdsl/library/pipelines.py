@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import BF16, DType, cdiv, round_up
+from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer, one_of
 from ckdsl.library.sources import library_file
@@ -15,8 +16,16 @@ from ckdsl.runtime.devices import ARCHS
 MOST_SPLITS = 128  # as in attention.ckd
 # Tiles for calls that have only a few rows for each KV head.
 SHORT_TILES = (16, 64)
-# Hopper's tile for small heads: its rows, its speed as a percentage of the usual one's, and the cells that it needs.
-TALL_TILE, TALL_GAIN, TALL_CELLS = 192, 115, 256
+# Hopper's schedules for calls whose softmax outlasts their dots, by an element's bytes and the largest head. Each has
+# its speed as a percentage of the usual one's, without a mask and with one.
+LARGER_TILES = {
+    (2, 64): {"tall": (115, 108), "long": (109, 112)},
+    (2, 96): {"long": (105, 107)},
+    (1, 64): {"tall": (128, 116), "long": (112, 108)},
+    (1, 128): {"long": (107, 107)},
+    (1, 256): {"long": (135, 130)},
+}
+TALL_CELLS = 256  # that a taller tile must leave
 # RDNA's tile of 64 rows, and its speed likewise.
 LOW_TILE, LOW_GAIN = 64, 97
 # A split is worth combining if it has so many keys, and so many for each row of its tile.
@@ -65,7 +74,9 @@ class Problem:
     page_size: int | None
     has_dropout: bool
     mask_edges: int  # of the band of keys that a row sees
-    is_lean: bool = False  # a band is all that it has besides the products and their softmax
+    band: int | None  # its width, if it has two
+    is_lean: bool  # a band is all that it has besides the products and their softmax
+    turns_values: bool  # with turning.ckd, beforehand
 
 
 @dataclass(frozen=True)
@@ -88,14 +99,13 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     rows = problem.queries * (group if packs else 1)
 
     tile = tile_constants(options.tile)
-    tuned = _tuned(pipeline.schedule, arch, problem.dtype, problem.size, problem.value_size, problem.page_size)
-    usual_rows = tuned["BM"]
+    schedule = pipeline.schedule
     # With few keys and no heads to pack, a short tile would save less than its build costs.
     if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
-        tile = {"BM": min(usual_rows, SHORT_TILES[rows > SHORT_TILES[0]])}
-    elif not tile and arch == "sm_90" and options.pipeline is None and _gains_by_a_tall_tile(problem, rows):
-        tile = {"BM": TALL_TILE}
-    tile_rows, schedule = tile.get("BM", usual_rows), pipeline.schedule
+        tile = {"BM": min(_tile(schedule, arch, problem)[0], SHORT_TILES[rows > SHORT_TILES[0]])}
+    elif not tile and arch == "sm_90" and options.pipeline is None and problem.is_lean:
+        schedule = _fastest_on_hopper(problem, rows)
+    tile_rows = tile.get("BM") or _tile(schedule, arch, problem)[0]
     is_slim = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
     if schedule is None and arch.startswith("gfx") and is_slim and options.tile is None:
         schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_lean and not tile else None
@@ -114,27 +124,35 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     return Choice(schedule, {"PACK": packs, **tile}, max(splits, 1))
 
 
-def _gains_by_a_tall_tile(problem: Problem, rows: int) -> bool:
-    """With small heads the softmax takes longest, and a third team of waves hides more of it."""
-    is_small = problem.is_lean and problem.dtype.size == 2 and problem.size + problem.value_size <= 128
-    fills = problem.batch * problem.heads * rows >= TALL_CELLS * TALL_TILE
-    return is_small and fills and _is_faster(problem, rows, TALL_TILE, TALL_GAIN, 128)
+def _fastest_on_hopper(problem: Problem, rows: int) -> str | None:
+    itemsize, sizes = problem.dtype.size, (problem.size, problem.value_size)
+    kinds = [gains for (size, head), gains in LARGER_TILES.items() if size == itemsize and max(sizes) <= head]
+    if not kinds or any(size * itemsize % VECTOR_BYTES for size in sizes):  # only TMA feeds such tiles
+        return None
+    usual = _tile(None, "sm_90", problem)
+    best, least, speed = None, _work(problem, rows, *usual), 100
+    for name, gains in kinds[0].items():
+        height, width = _tile(name, "sm_90", problem)
+        if height == usual[0] or problem.batch * problem.heads * rows >= TALL_CELLS * height:
+            work, gain = _work(problem, rows, height, width), gains[problem.mask_edges > 0]
+            if work * speed < least * gain:
+                best, least, speed = name, work, gain
+    return best
 
 
 def _gains_by_a_low_tile(problem: Problem, rows: int, arch: str) -> bool:
     """It wastes fewer scores. They are dear where the dots are slow, and where each takes several steps to round."""
     are_dear = arch == "gfx1100" or (arch == "gfx1201" and problem.dtype is BF16)
-    return are_dear and _is_faster(problem, rows, LOW_TILE, LOW_GAIN, 0)
+    return are_dear and 100 * _work(problem, rows, LOW_TILE, 1) <= LOW_GAIN * _work(problem, rows, 128, 1)
 
 
-def _is_faster(problem: Problem, rows: int, tile: int, gain: int, overhang: int) -> bool:
-    """Than a tile of 128 rows, given the rows that are padding and the keys beyond a mask's edges. `overhang` is the
-    keys that an edge costs besides, where a trip's are not aligned with it."""
-
-    def work(height: int) -> int:
-        return round_up(rows, height) * (problem.keys + problem.mask_edges * (height + overhang))
-
-    return 100 * work(tile) <= gain * work(128)
+def _work(problem: Problem, rows: int, height: int, width: int) -> int:
+    """In proportion to the scores that such tiles hold, with padding and what lies beyond a mask's edges."""
+    if not problem.mask_edges:
+        return round_up(rows, height) * round_up(problem.keys, width)
+    # Twice the keys of an average row, which sees half of them under a diagonal.
+    seen = problem.keys if problem.band is None else min(problem.keys, 2 * problem.band)
+    return round_up(rows, height) * (seen + problem.mask_edges * (height + width))
 
 
 def _pipeline(name: str | None, problem: Problem, arch: str) -> Pipeline:
@@ -172,9 +190,14 @@ def tile_constants(tile: object) -> dict[str, int]:
     return {"BM": rows, "BN": keys}
 
 
+def _tile(schedule: str | None, arch: str, problem: Problem) -> tuple[int, int]:
+    return _tile_of(schedule, arch, problem.dtype, problem.size, problem.value_size, problem.page_size)
+
+
 @functools.cache
-def _tuned(name: str | None, arch: str, dtype: DType, size: int, value_size: int, page: int | None) -> dict[str, int]:
-    """The constants that a schedule sets."""
+def _tile_of(
+    name: str | None, arch: str, dtype: DType, size: int, value_size: int, page: int | None
+) -> tuple[int, int]:
     constants = {"T": dtype, "D": size, "DV": value_size, "PAGE": page}
-    schedule = library_file("attention").source.schedule("attention", name, arch, constants)
-    return {constant: int(setting.value) for constant, setting in schedule.constants.items()}
+    tuned = library_file("attention").source.schedule("attention", name, arch, constants).constants
+    return int(tuned["BM"].value), int(tuned["BN"].value)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ckdsl.errors import ArgumentError
@@ -105,10 +105,10 @@ class PlannedCall:
     """A plan, with the arrays that it was made for."""
 
     plan: Plan
-    objects: Mapping[str, Any]  # as the caller gave them
+    objects: Mapping[str, Any] = field(repr=False)  # as the caller gave them
     arrays: Mapping[str, Array]
     stream: int
-    request: Request | None = None
+    request: Request | None = field(default=None, repr=False)
     prebuilt: Sequence[Callable[..., object]] | None = None  # for each step, what takes its arguments and launches it
 
     def run(self) -> Any:

@@ -15,7 +15,9 @@ from ckdsl.passes.context import Context
 
 
 def runs_in_groups(context: Context) -> bool:
-    return context.schedule.groups is not None and context.schedule.groups.value > 1
+    """On Hopper, ckdsl.schedule.batons gives the directive its meaning."""
+    setting = context.schedule.groups
+    return setting is not None and setting.value > 1 and context.target.vendor == "amd"
 
 
 def is_phased(loop: Op) -> bool:
@@ -28,10 +30,6 @@ def stagger_groups(function: Function, context: Context) -> Function:
     setting = context.schedule.groups
     if setting is None or not runs_in_groups(context):
         return function
-    if context.target.vendor != "amd":
-        raise CompileError(
-            f"wave groups run out of phase on AMD targets only, not on {context.target.name}", setting.span
-        )
     if function.waves % 2 or not any(map(is_phased, function.body.walk())):
         raise CompileError("two groups need an even number of waves, and a loop with a dot", setting.span)
     for block in [function.body, *(block for op in function.body.walk() for block in op.blocks)]:

@@ -14,12 +14,14 @@ from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import OPCODES, is_elementwise
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import F32
-from ckdsl.layout.pressure import registers_at_dots
+from ckdsl.layout.pressure import registers_at_dots, registers_of_dots
 from ckdsl.passes.context import Context
 from ckdsl.passes.simplify import is_zero
 from ckdsl.schedule.dependences import FILLS
 from ckdsl.schedule.roles import LEAST_REGISTERS, SPARE_REGISTERS, register_shares
 from ckdsl.schedule.rotation import rotate_loops
+
+BARRED = 32  # ptxas keeps wgmma out of a lane's first 24 registers, and serialises it if it needs all the others
 
 
 def overlap_dots(function: Function, context: Context) -> Function:
@@ -28,14 +30,15 @@ def overlap_dots(function: Function, context: Context) -> Function:
     if (setting and not setting.value) or not _loops(function):
         return function
     has_producer = any(op.code == "roles" for op in function.body.walk())
-    room = register_shares(function.waves, LEAST_REGISTERS * has_producer)[1] - SPARE_REGISTERS
+    share = register_shares(function.waves, LEAST_REGISTERS * has_producer)[1]
     for rotates, hoists in ((True, True), (False, True), (False, False)):
         trial = _Unfuser(function).run()
         if rotates:
             trial = rotate_loops(trial, [loop for loop in _loops(trial) if _gains_by_rotation(loop)])
         for loop in _loops(trial):
             _Scheduler(loop.blocks[0]).run(hoists)
-        if setting or registers_at_dots(trial) <= room:
+        rotated = [registers_of_dots(loop.blocks[0]) for loop in _loops(trial) if "start" in loop.attrs]
+        if setting or max([registers_at_dots(trial) + SPARE_REGISTERS, *(x + BARRED for x in rotated)]) <= share:
             return trial
     return function
 

@@ -60,7 +60,7 @@ _Known = dict[Value | Buffer, Any]  # scalars, and the slot that each buffer las
 
 
 def _is_event(op: Op) -> bool:
-    return op.code in ("barrier", "stagger", "end_chain", "return", "turn") or bool(views_of(op))
+    return op.code in ("barrier", "stagger", "baton", "end_chain", "return", "turn") or bool(views_of(op))
 
 
 class _Machine:
@@ -74,7 +74,7 @@ class _Machine:
         self.queue: list[tuple[_Cell, int]] = []  # direct copies in flight, with their instructions, oldest first
         self.producer: Iterator[_Event] = iter(())
         self.blocked: _Event | None = None
-        self.staggered = False
+        self.staggered = self.has_baton = False
         self.multiplying: list[tuple[Op, list[_Cell]]] = []  # dots in flight with what they read, oldest first
 
     def run(self) -> None:
@@ -157,6 +157,8 @@ class _Machine:
     # Shared memory.
 
     def _do(self, op: Op, cells: list[tuple[_Cell, int]]) -> None:
+        if not op.attrs.get("producer") and op.code != "acquire":
+            self._check_baton(op)
         if op.code in ("dot", "finish", "end_chain"):
             self._multiply(op, [cell for cell, _ in cells])
         if op.code == "stagger":
@@ -185,6 +187,13 @@ class _Machine:
                 )
                 self._require(cell.holds == trip, op, cell, "does not hold the tile that is read")
                 cell.read = True
+
+    def _check_baton(self, op: Op) -> None:
+        """Its holder may only wait for tiles and dots, which are on their way whatever the other team does."""
+        if op.code == "baton" and op.attrs["takes"] != self.has_baton:
+            self.has_baton = op.attrs["takes"]
+        elif op.code == "baton" or (self.has_baton and op.code not in ("wait", "finish")):
+            raise Race(f"{op.code} at {op.span}: a team may wait for the baton for ever")
 
     def _multiply(self, op: Op, cells: list[_Cell]) -> None:
         if op.code == "dot":

@@ -33,7 +33,7 @@ KNOBS = {
     "persistent": Knob(amd=(), nvidia=("on", "off"), needs_clock=True),
     "overlap": Knob(amd=(), nvidia=("on", "off"), needs_clock=True),
     "order": Knob(amd=_ORDERS, nvidia=_ORDERS, needs_clock=True),
-    "groups": Knob(amd=(1, 2), nvidia=(), needs_clock=True),
+    "groups": Knob(amd=(1, 2), nvidia=(1, 2), needs_clock=True),
     STAGES: Knob(amd=(1, 2, 3), nvidia=(2, 3, 4, 6), needs_clock=True),
 }
 _SWITCH = Knob(("on", "off"), ("on", "off"), needs_clock=True)

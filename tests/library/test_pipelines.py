@@ -1,6 +1,7 @@
 """Each pipeline is right, and has the structure that its name promises."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -144,6 +145,55 @@ def test_the_tile_follows_the_dots_that_it_would_waste(arch, length, mask, rows)
     q = np.empty((4, 16, length, 64), F16)
     (kernel,) = ckdsl.attention.plan(q, q, q, mask=mask, arch=arch).kernels()
     assert {op.result.shape[0] for op in kernel.function.body.walk() if op.code == "dot"} == {rows}
+
+
+# Each type, head size and pair of lengths, with the schedule that Hopper gives it.
+LARGER_TILES = [
+    (BF16, 64, 380, 1000, "tall"),
+    (F16, 40, 256, 1000, "long"),
+    (BF16, 96, 250, 950, "long"),
+    (E4M3, 64, 380, 950, "tall"),
+    (E5M2, 48, 250, 1000, "long"),
+    (E4M3, 128, 380, 1000, "long"),
+    (E4M3, 192, 250, 500, "long"),
+    (E4M3, 256, 250, 500, "long"),
+]
+
+
+def larger(dtype, size, queries, keys, **changes):
+    fields = {"queries": (queries,) * 4, "keys": (keys,) * 4, "heads": 36, "kv_heads": 3, "size": size, "dtype": dtype}
+    return Scenario(**fields | changes, descales="tensor", options={"num_splits": 1})
+
+
+@pytest.mark.parametrize(("dtype", "size", "queries", "keys", "schedule"), LARGER_TILES, ids=str)
+def test_hopper_takes_a_larger_tile_where_the_softmax_is_long(dtype, size, queries, keys, schedule):
+    assert larger(dtype, size, queries, keys).kernels("sm_90")[-1].schedule.name == schedule
+    assert larger(dtype, size, queries, keys, softcap=30.0).kernels("sm_90")[-1].schedule.name == "default"
+
+
+@needs_hopper
+@pytest.mark.parametrize(("dtype", "size", "queries", "keys"), [row[:4] for row in LARGER_TILES], ids=str)
+@pytest.mark.parametrize(
+    "features",
+    [
+        {},
+        {"mask": "bottom_right", "tokens_first": True, "sink_logits": True, "keys": (4100,) * 4},
+        {"mask": "bottom_right", "window": (3000, 5), "sink_tokens": 9, "keys": (7000,) * 4},
+    ],
+    ids=["full", "causal", "window"],
+)
+def test_larger_tiles(dtype, size, queries, keys, features):
+    replace(larger(dtype, size, queries, keys), **features).check("sm_90")
+
+
+@needs_hopper
+@pytest.mark.parametrize("splits", [1, 3])
+def test_long_tiles_over_uneven_sequences(splits):
+    options = {"num_splits": splits, "max_seqlen_q": 4096, "max_seqlen_k": 4096}
+    uneven = Scenario(queries=(700, 0, 1, 260, 90), keys=(700, 40, 0, 1030, 255), packed=True, options=options)
+    for mask in (None, "bottom_right"):
+        assert replace(uneven, mask=mask).kernels("sm_90")[0].schedule.name == "long"
+        replace(uneven, mask=mask).check("sm_90")
 
 
 def test_only_qs_reads_q_again():

@@ -111,7 +111,6 @@ def test_masks_stay_out_of_interior_tiles():
         ("gfx942", "waves 32", "runs up to 16 waves"),
         ("sm_90", "waves 6", "in multiples of 4"),
         ("sm_90", "qt, kt in registers", "one operand of each dot must be in shared memory"),
-        ("sm_90", "groups 2", "on AMD targets only"),
     ],
 )
 def test_a_schedule_that_cannot_be_followed(arch, line, cause):

@@ -81,6 +81,32 @@ def test_overlap_that_would_spill_is_left_out_unless_asked_for():
     assert is_rotated("overlap on")
 
 
+def test_teams_hold_the_baton_for_their_exponentials_alone():
+    kernel = attention("groups 2; overlap off")
+    loop = last_loop(lowered(kernel))
+    assert codes(loop, "dot", "baton", "scaled_exp") == ["dot", "baton", "scaled_exp", "baton", "dot"]
+    (held,) = re.findall(r"(?s)BAR.SYNC\S* R\d+, 0x100(.*?)BAR.ARV", compiler.disassemble(kernel.build))
+    assert held.count("MUFU.EX2") >= 64 and "GMMA" not in held and "SHFL" not in held
+
+
+def test_the_race_check_catches_a_baton_that_is_kept():
+    function = lowered(attention("groups 2"))
+    loop = last_loop(function)
+    take, give = (op for op in loop.ops if op.code == "baton")
+    ops = loop.ops
+    for loop.ops in ([op for op in ops if op is not take], [*(op for op in ops if op is not give), give]):
+        with pytest.raises(Race, match="baton"):
+            check_races(function)
+
+
+def test_groups_that_cannot_take_turns_are_refused():
+    with pytest.raises(ckdsl.CompileError, match="need 8 waves, and there are 12"):
+        lowered(attention("groups 2; BM = 192"))
+    gemm = ckdsl.load(ROOT / "kernels" / "gemm.ckd")["gemm"]
+    with pytest.raises(ckdsl.CompileError, match="a tile of exponentials"):
+        lowered(gemm.specialize(arch="sm_90", schedule="default; groups 2"))
+
+
 def test_workgroups_are_persistent_and_send_their_results():
     function = lowered(attention())
     assert codes(function.body, "cells", "send", "barrier", "store") == ["cells", "cells", "send"]
@@ -128,3 +154,5 @@ def test_packed_sequences_come_by_tma_and_are_clipped():
 def test_fp8_weights_stay_in_registers():
     _, kernel = library_kernels(ckdsl.attention, *[(1, 1, 512, 128)] * 3, dtype="float8_e4m3fn", num_splits=1)
     assert not codes(lowered(kernel).body, "write", "barrier")
+    before_a_dot = re.findall(r"(?s)F2FP.SATFINITE(.*?)GMMA", compiler.disassemble(kernel.build))
+    assert before_a_dot and not any(re.search(r"\bPRMT", code) for code in before_a_dot)
