@@ -29,6 +29,7 @@ class Target:
     vector_atomics: bool = False  # of f32
     shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better turned in shared memory first
     orders_cells: bool = False  # whether its longest cells start first unasked; only where that was timed
+    chiplets: int = 1  # each with a cache of its own
     max_waves: int = 16
     # Waves that should share one processor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
@@ -69,7 +70,7 @@ TARGETS = {
     target.name: target
     for target in (
         _GFX90A,
-        replace(_GFX90A, name="gfx942", instructions=_CDNA3),
+        replace(_GFX90A, name="gfx942", instructions=_CDNA3, chiplets=8),
         replace(
             _GFX90A,
             name="gfx950",
@@ -78,6 +79,7 @@ TARGETS = {
             banks=64,
             direct_bytes=16,
             transposing_reads=True,
+            chiplets=8,
             wide_read_order=(0, 3, 5, 6, 1, 2, 4, 7),
         ),
         _GFX1100,

@@ -45,5 +45,5 @@ class Schedule:
     producer: Setting[bool] | None = None  # `producer on`, `producer off`
     persistent: Setting[bool] | None = None  # `persistent off`: a workgroup for each cell, even with a producer
     overlap: Setting[bool] | None = None  # `overlap off`: each dot is waited for at once
-    order: Setting[str] | None = None  # `order descending`: how the grid's last cells are sorted along its first axis
+    order: Setting[str] | None = None  # `order descending`: the order in which the grid's cells start
     groups: Setting[int] | None = None  # `groups 2`: half the waves run one phase behind the others

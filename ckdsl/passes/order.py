@@ -1,14 +1,13 @@
-"""Starts the longest cells of a grid's last stretch first, so that all processors finish together.
-
-Cells before that stretch keep their order, in which neighbours share their operands in the cache.
-"""
+"""Changes the order in which a grid's cells start. In the plain one, neighbours share their operands in the cache."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 from ckdsl.ir import affine
+from ckdsl.ir.builder import Builder
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import I32, Type
@@ -23,9 +22,11 @@ Trend = Literal[-1, 0, 1] | None
 def order_cells(function: Function, context: Context) -> Function:
     setting = context.schedule.order
     order = setting.value if setting else _automatic(function) if context.target.orders_cells else "plain"
-    if order == "plain" or not function.signature.grid:
+    if order == "plain" or not function.signature.grid or (order == "chiplets" and context.target.chiplets == 1):
         return function
-    return _Sorter(function, descending=order == "descending").run()
+    if order == "chiplets":
+        return _Renumberer(function, functools.partial(_by_chiplet, context.target.chiplets)).run()
+    return _Renumberer(function, functools.partial(_by_length, order == "descending")).run()
 
 
 def _automatic(function: Function) -> str:
@@ -70,23 +71,41 @@ def _opposite(trend: Trend) -> Trend:
     return -1 if trend == 1 else 1 if trend == -1 else trend
 
 
-class _Sorter(Rewriter):
-    def __init__(self, source: Function, descending: bool) -> None:
+def _by_length(descending: bool, b: Builder, ticket: Value, first: Value, rows: Value) -> Value:
+    """Starts the longest cells of the grid's last stretch first, so that all processors finish together."""
+    # The stretch is the last `band` rows of the grid, taken column by column.
+    band = b.apply("minimum", rows, b.apply("add", b.apply("floordiv", STRETCH - 1, first), 1))
+    top = b.apply("sub", rows, band)
+    rank = b.apply("sub", ticket, b.apply("mul", top, first))
+    within = b.apply("maximum", rank, 0)
+    column, row = b.apply("floordiv", within, band), b.apply("add", top, b.apply("mod", within, band))
+    if descending:
+        column = b.apply("sub", b.apply("sub", first, 1), column)
+    moved = b.apply("add", b.apply("mul", row, first), column)
+    return b.apply("where", b.apply("lt", rank, 0), ticket, moved)
+
+
+def _by_chiplet(chiplets: int, b: Builder, ticket: Value, first: Value, rows: Value) -> Value:
+    """Tickets are dealt to the chiplets in turn, and each has a cache of its own. So each is given runs of neighbours:
+    whole rows, which are alike in length, or else one share of the grid. What is left over keeps its order."""
+    share = b.apply("floordiv", b.apply("mul", first, rows), chiplets)
+    run = b.apply("maximum", b.apply("minimum", first, share), 1)
+    place = b.apply("floordiv", ticket, chiplets)  # among its chiplet's tickets
+    deal = b.apply("floordiv", place, run)
+    is_dealt = b.apply("lt", deal, b.apply("floordiv", share, run))
+    number = b.apply("add", b.apply("mul", deal, chiplets), b.apply("mod", ticket, chiplets))
+    moved = b.apply("add", b.apply("mul", number, run), b.apply("mod", place, run))
+    return b.apply("where", is_dealt, moved, ticket)
+
+
+class _Renumberer(Rewriter):
+    def __init__(self, source: Function, number_of: Callable[[Builder, Value, Value, Value], Value]) -> None:
+        """`number_of` takes a ticket, the cells along the grid's first axis, and the count of such rows."""
         super().__init__(source)
         b = self.b
         first, *others = map(b.host, source.signature.grid)
         rows = functools.reduce(functools.partial(b.apply, "mul"), others, b.const(1))
-        # The stretch is the last `band` rows of the grid, taken column by column.
-        band = b.apply("minimum", rows, b.apply("add", b.apply("floordiv", STRETCH - 1, first), 1))
-        top = b.apply("sub", rows, band)
-        ticket = b.value("ticket", [], Type(I32))
-        rank = b.apply("sub", ticket, b.apply("mul", top, first))
-        within = b.apply("maximum", rank, 0)
-        column, row = b.apply("floordiv", within, band), b.apply("add", top, b.apply("mod", within, band))
-        if descending:
-            column = b.apply("sub", b.apply("sub", first, 1), column)
-        moved = b.apply("add", b.apply("mul", row, first), column)
-        self.number = b.apply("where", b.apply("lt", rank, 0), ticket, moved)
+        self.number = number_of(b, b.value("ticket", [], Type(I32)), first, rows)
 
     def visit(self, op: Op) -> None:
         if op.code != "cell":

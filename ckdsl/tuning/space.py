@@ -32,7 +32,7 @@ KNOBS = {
     "producer": Knob(amd=(), nvidia=("on", "off"), needs_clock=True),
     "persistent": Knob(amd=(), nvidia=("on", "off"), needs_clock=True),
     "overlap": Knob(amd=(), nvidia=("on", "off"), needs_clock=True),
-    "order": Knob(amd=_ORDERS, nvidia=_ORDERS, needs_clock=True),
+    "order": Knob(amd=(*_ORDERS, "chiplets"), nvidia=_ORDERS, needs_clock=True),
     "groups": Knob(amd=(1, 2), nvidia=(1, 2), needs_clock=True),
     STAGES: Knob(amd=(1, 2, 3), nvidia=(2, 3, 4, 6), needs_clock=True),
 }

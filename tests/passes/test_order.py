@@ -5,6 +5,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.ir.opcodes import compute
 from support import on
 
 COUNT = """
@@ -23,13 +24,33 @@ kernel triangle(x: f16[N, 64]) -> (y: f32[N, 64]):
 
 
 @on("gfx942", "sm_90")
-@pytest.mark.parametrize("order", ["ascending", "descending"])
+@pytest.mark.parametrize("order", ["ascending", "descending", "chiplets"])
 def test_every_cell_runs_once(arch, order):
     kernel = ckdsl.loads(COUNT)["count"]
     for shape in [(1, 1, 1), (2, 3, 5), (3, 20, 7), (1, 2, 400), (390, 1, 1), (2, 0, 3)]:
         visits = np.zeros(shape, np.int32)
         kernel(visits, arch=arch, schedule=f"order {order}")
         assert (visits == 1).all()
+
+
+@pytest.mark.parametrize(("rows", "first"), [(16, 5), (19, 3), (8, 1), (1, 43), (3, 16), (2, 3)])
+def test_neighbours_share_a_chiplet(rows, first):
+    kernel = ckdsl.loads(COUNT)["count"].specialize(arch="gfx942", schedule="order chiplets")
+    function = compiler.lower(kernel.function, kernel.schedule, "gfx942", kernel.variant)
+    known = {"ticket": np.arange(rows * first), "A": 1, "B": rows, "C": first}
+
+    def evaluate(value):
+        op = value.op
+        if op.operands:
+            return compute(op.code, [evaluate(operand) for operand in op.operands], value.dtype)
+        return value.constant if op.code == "const" else known[op.attrs.get("name", op.code)]
+
+    cells = evaluate(next(op for op in function.body.walk() if op.code == "cell").operands[2])
+    assert sorted(cells) == list(known["ticket"])
+    run = first if rows >= 8 else rows * first // 8
+    dealt = rows // 8 * 8 * first if rows >= 8 else 8 * run
+    chiplet_of_cell = np.argsort(cells)[:dealt] % 8
+    assert list(chiplet_of_cell) == [cell // run % 8 for cell in range(dealt)]
 
 
 @pytest.mark.parametrize(
