@@ -189,7 +189,7 @@ def test_larger_tiles(dtype, size, queries, keys, features):
 @needs_hopper
 @pytest.mark.parametrize("splits", [1, 3])
 def test_long_tiles_over_uneven_sequences(splits):
-    options = {"num_splits": splits, "max_seqlen_q": 4096, "max_seqlen_k": 4096}
+    options = {"num_splits": splits, "max_seqlen_q": 1024, "max_seqlen_k": 4096}
     uneven = Scenario(queries=(700, 0, 1, 260, 90), keys=(700, 40, 0, 1030, 255), packed=True, options=options)
     for mask in (None, "bottom_right"):
         assert replace(uneven, mask=mask).kernels("sm_90")[0].schedule.name == "long"
