@@ -25,7 +25,7 @@ LARGER_TILES = {
     (1, 128): {"long": (107, 107)},
     (1, 256): {"long": (135, 130)},
 }
-TALL_CELLS = 256  # that a taller tile must leave
+FEWEST_CELLS = 128  # for a call to be worth such a build. A taller tile must leave twice as many.
 # RDNA's tile of 64 rows, and its speed likewise.
 LOW_TILE, LOW_GAIN = 64, 97
 # A split is worth combining if it has so many keys, and so many for each row of its tile.
@@ -133,7 +133,7 @@ def _fastest_on_hopper(problem: Problem, rows: int) -> str | None:
     best, least, speed = None, _work(problem, rows, *usual), 100
     for name, gains in kinds[0].items():
         height, width = _tile(name, "sm_90", problem)
-        if height == usual[0] or problem.batch * problem.heads * rows >= TALL_CELLS * height:
+        if problem.batch * problem.heads * rows >= FEWEST_CELLS * height * (1 + (height > usual[0])):
             work, gain = _work(problem, rows, height, width), gains[problem.mask_edges > 0]
             if work * speed < least * gain:
                 best, least, speed = name, work, gain
