@@ -104,7 +104,7 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
         yield from alike(op.result, op.operands[2:])
     elif op.code == "concat" or slice_origin(op) is not None:
         yield from alike(op.result, op.operands, cuts=True)
-    elif op.code == "reshape" and not op.attrs:
+    elif op.code == "reshape" and "through_shared" not in op.attrs:
         yield from alike(op.result, op.operands, reshapes=True)
     elif op.code == "reduce":
         kept = tuple(dim for dim in range(len(op.operands[0].shape)) if dim != op.attrs["axis"])

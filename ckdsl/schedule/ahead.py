@@ -9,7 +9,7 @@ from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.opcodes import must_stay
 from ckdsl.passes.context import Context
-from ckdsl.schedule.dependences import Dependences
+from ckdsl.schedule.dependences import Dependences, line_of
 from ckdsl.schedule.pipeline import Pipeliner, Stream
 
 
@@ -34,7 +34,7 @@ class _Lookahead(Pipeliner):
         if any(isinstance(node, Value) and op in dependences.inputs(node) for node in inputs):
             return "each trip's tile depends on the last one"
         if store := next((node for node in inputs if isinstance(node, Op) and must_stay(node)), None):
-            return f"it depends on what line {store.span.line if store.span else '?'} stores"
+            return f"it depends on what {line_of(store)} stores"
         return None
 
     def start(self, stream: Stream, dependences: Dependences) -> Op:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cached_property
+from pathlib import PurePath
 from typing import Literal
 
 import networkx as nx
@@ -90,18 +91,19 @@ class Dependences:
         """Why an operation cannot run trips ahead of the rest, together with its inputs."""
         everything = [inner for top in self.block.ops for inner in top.walk()]
         if leaves := next((inner for inner in everything if inner.code == "return"), None):
-            return f"the loop may be left early, on {_line(leaves)}"
+            return f"the loop may be left early, on {line_of(leaves)}"
         nearest_first = nx.single_source_shortest_path_length(self._without_reuse.reverse(copy=False), op)
         for node in nearest_first:
             for inner in node.walk() if isinstance(node, Op) and node is not op else ():
                 if inner.code in TENSOR_WRITES:
-                    return f"it depends on the store to '{inner.attrs['tensor'].name}' on {_line(inner)}"
+                    return f"it depends on the store to '{inner.attrs['tensor'].name}' on {line_of(inner)}"
                 if inner.code == "dot":
-                    return f"it depends on the dot on {_line(inner)}"
+                    return f"it depends on the dot on {line_of(inner)}"
                 if views_of(inner) or OPCODES[inner.code].effect == "writes":
-                    return f"it depends on {_line(inner)}, which passes through shared memory"
+                    return f"it depends on {line_of(inner)}, which passes through shared memory"
         return None
 
 
-def _line(op: Op) -> str:
-    return f"line {op.span.line}" if op.span else "another line"
+def line_of(op: Op) -> str:
+    """For a message that points at a schedule, which may be in another file."""
+    return f"line {op.span.line} of {PurePath(op.span.path).name}" if op.span else "another line"

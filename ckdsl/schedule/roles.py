@@ -15,7 +15,7 @@ from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, parents
 from ckdsl.ir.rewrite import Rewriter, needed, prune
 from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.passes.context import Context
-from ckdsl.schedule.dependences import Dependences
+from ckdsl.schedule.dependences import Dependences, line_of
 from ckdsl.schedule.packing import planned_bytes
 
 TEAM = 4  # registers move from the producer to the consumers in teams of this many waves
@@ -92,8 +92,7 @@ def _obstacle(function: Function, copies: list[Op]) -> str | None:
         if isinstance(item, Value) and item.op.code != "view":
             written = item.op.code == "load" and item.op.attrs["tensor"].writable
             if item.shape or written or views.views_of(item.op):
-                line = item.op.span.line if item.op.span else "?"
-                return f"its copies depend on line {line}, which only the other waves can compute"
+                return f"its copies depend on {line_of(item.op)}, which only the other waves can compute"
     return None
 
 

@@ -196,6 +196,15 @@ def test_long_tiles_over_uneven_sequences(splits):
         replace(uneven, mask=mask).check("sm_90")
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("pipeline", [None, "qr_async", "batch_prefill_async"])
+def test_vectorized_keys_are_reshaped_in_registers(arch, pipeline):
+    function = lowered(arch, pipeline, page=16, vectorized=True)
+    (loop,) = (op for op in function.body.walk() if op.code == "for" and any(x.code == "dot" for x in op.walk()))
+    filled = [op.operands[0].op.attrs["buffer"] for op in loop.walk() if op.code == "write"]
+    assert len(filled) == 2 and all(buffer.staging for buffer in filled)
+
+
 def test_only_qs_reads_q_again():
     assert in_loop(lowered("gfx942", "qs"), "q") and not in_loop(lowered("gfx942", "qr"), "q")
 

@@ -122,7 +122,7 @@ def test_a_schedule_that_cannot_be_followed(arch, line, cause):
 @pytest.mark.parametrize(
     ("step", "cause"),
     [
-        ("at = i32(max(max(acc, 0), 0))", "it depends on line 7, which passes through shared memory"),
+        ("at = i32(max(max(acc, 0), 0))", "it depends on line 7 of .+, which passes through shared memory"),
         ("x[j + 1] = f16(sum(acc, 0))", "it depends on the store to 'x' on line 7"),
         ("if j == 9:\n            return", "the loop may be left early, on line 8"),
     ],
