@@ -139,8 +139,9 @@ def test_compile_time_grows_about_linearly(arch, part):
         )
         return time.process_time() - start
 
-    usual = sorted(seconds(1) for _ in range(3))[1]
-    assert seconds(10) < 35 * usual  # quadratic growth would give 100
+    # The best of three, since one collection of what earlier tests left on the heap can outlast a run.
+    usual, large = (min(seconds(count) for _ in range(3)) for count in (1, 10))
+    assert large < 35 * usual  # quadratic growth would give 100
 
 
 def test_a_proof_about_tangled_indices_gives_up():
