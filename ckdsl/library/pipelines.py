@@ -26,8 +26,7 @@ LARGER_TILES = {
     (1, 256): {"long": (135, 130)},
 }
 FEWEST_CELLS = 128  # for a call to be worth such a build. A taller tile must leave twice as many.
-# RDNA's tile of 64 rows, and its speed likewise.
-LOW_TILE, LOW_GAIN = 64, 97
+LOW_GAIN = 97  # the speed of RDNA's `low`, as a percentage of `wide`'s
 # A split is worth combining if it has so many keys, and so many for each row of its tile.
 FEWEST_KEYS, KEYS_PER_ROW = 256, 8
 # Stands in for the multiprocessors of a GPU, in a call with host arrays.
@@ -110,7 +109,7 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     if schedule is None and arch.startswith("gfx") and is_slim and options.tile is None:
         schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_lean and not tile else None
     if schedule == "wide" and _gains_by_a_low_tile(problem, rows, arch):
-        schedule, tile_rows = "low", LOW_TILE
+        schedule, tile_rows = "low", _tile("low", arch, problem)[0]
 
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):
@@ -142,8 +141,10 @@ def _fastest_on_hopper(problem: Problem, rows: int) -> str | None:
 
 def _gains_by_a_low_tile(problem: Problem, rows: int, arch: str) -> bool:
     """It wastes fewer scores. They are dear where the dots are slow, and where each takes several steps to round."""
-    are_dear = arch == "gfx1100" or (arch == "gfx1201" and problem.dtype is BF16)
-    return are_dear and 100 * _work(problem, rows, LOW_TILE, 1) <= LOW_GAIN * _work(problem, rows, 128, 1)
+    if arch != "gfx1100" and (arch != "gfx1201" or problem.dtype is not BF16):
+        return False
+    low, wide = (_work(problem, rows, _tile(name, arch, problem)[0], 1) for name in ("low", "wide"))
+    return 100 * low <= LOW_GAIN * wide
 
 
 def _work(problem: Problem, rows: int, height: int, width: int) -> int:
