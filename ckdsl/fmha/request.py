@@ -20,7 +20,7 @@ from ckdsl.library.planner import integer
 from ckdsl.library.plans import PlannedCall
 from ckdsl.library.scores import alibi_slopes
 
-DROP_RATE = 0.2  # the dispatcher's
+DROP_RATE, DROP_SEED = 0.2, 1  # the dispatcher's
 # These stand in for missing data. They keep a feature's work in the kernel, and change no result.
 LOOSE_CAP = 2.0**20
 WIDE_BOUND = 2**30
@@ -113,7 +113,7 @@ class Request:
             options["softcap"] = given.get("softcap", LOOSE_CAP)
         if features.sink:
             options["sink_logits"] = cast("sink_logits", given.get("sink_logits", [-np.inf] * heads), np.float32)
-        options |= {"seed": given.get("seed"), "offset": given.get("offset")}
+        options |= {"seed": given.get("seed", DROP_SEED), "offset": given.get("offset")}
         if features.dropout:
             options["dropout"] = given.get("dropout", DROP_RATE)
         return options

@@ -125,7 +125,7 @@ OPCODES: dict[str, Opcode] = {
     "read": Opcode("(view){transposing}: shared memory to registers", "reads"),
     "write": Opcode("(view, a): registers to shared memory", "writes"),
     "copy": Opcode("(view, when, access){tensor, engine}: starts a copy from global to shared memory", "writes"),
-    # With {boxes}, it is (view, when, row, end, access...): see ckdsl.schedule.gathers.
+    # With {boxes}, it is (view, when, row, begin, end, access...): see ckdsl.schedule.gathers.
     "wait": Opcode("(view){engine, pending}: the copy into the view has landed", "writes"),
     "clip": Opcode("(view, offset, lo, hi): zeros the rows whose offset + row is not in [lo, hi)", "writes"),
     "send": Opcode("(a, view, access){tensor, adds, columns}: a store or an atomic_add through TMA", "writes"),

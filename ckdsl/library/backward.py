@@ -111,6 +111,7 @@ class _Backward:
             "starts_k": starts and take_starts(planner, "cu_seqlens_k", starts[1]),
             "lengths_k": take_lengths(planner, "seqlens_k", own.seqlens_k),
         }
+        is_square = masks.is_square(planner, self.rows | self.keys, self.q.shape[2], self.k.shape[2])
         self.constants, self.arguments = scores.user_functions(planner, options)
         self.constants |= pipelines.tile_constants(options.tile)
         self.arguments |= {
@@ -120,7 +121,7 @@ class _Backward:
             "do": self.do,
             **self.rows,
             **self.keys,
-            **masks.band(options.mask, options.window, options.sink_tokens),
+            **masks.band(options.mask, options.window, options.sink_tokens, is_square),
             **scores.score_arguments(planner, options, self.q.shape[:3], self.k.shape[2], starts is None),
             **scores.dropout_arguments(planner, options),
             "scale": self.q.shape[-1] ** -0.5 if options.scale is None else real("scale", options.scale),

@@ -43,13 +43,14 @@ def plan_forward(
         "skip_up_to": None if skip is None else integer("skip_min_seqlen_q", skip),
         **pool_arguments(keys.k, None if is_latent else keys.v),
         **keys.arguments,
-        **masks.band(options.mask, options.window, options.sink_tokens),
         **scores.score_arguments(planner, options, q.shape[:3], keys.capacity, has_exact_keys),
         **scores.dropout_arguments(planner, options),
         **descale_arguments(planner, options, q, is_group, keys),
     }
+    is_square = masks.is_square(planner, arguments, q.shape[2], keys.capacity if has_exact_keys else None)
+    arguments |= masks.band(options.mask, options.window, options.sink_tokens, is_square)
     statistics = GROUP_STATISTICS.renamed("H", "total_q") if is_group else layout
-    results = _results(planner, options, q.dtype, layout, statistics, keys)
+    results = _results(planner, options, q.dtype, layout, statistics, keys, is_group or options.seqlens_q is not None)
     randval = results.pop("randval", None)
 
     problem = _problem(planner, options, q, keys, arguments, is_latent)
@@ -96,12 +97,16 @@ def _is_latent(planner: Planner, keys: Keys) -> bool:
     return is_same_memory and not keys.is_vectorized and v.shape[-1] < k.shape[-1]
 
 
-def _gains_by_turning(planner: Planner, options: Options, dtype: DType, queries: int, keys: Keys) -> bool:
-    """Whether to run turning.ckd first. It takes whole entries, and memory that a workspace has not promised."""
-    is_whole = keys.page_size is None and not any(keys.arguments.values())
-    rows = queries * planner.sizes["H"] // planner.sizes["Hk"]
-    is_automatic = options.pipeline is None and options.workspace is None
-    return planner.arch == "sm_90" and dtype.size == 1 and is_whole and is_automatic and rows >= TURNED_ROWS
+def _gains_by_turning(
+    planner: Planner, options: Options, q: View, queries: int, keys: Keys, arguments: Arguments
+) -> bool:
+    """Whether to run turning.ckd first. It takes memory that a workspace has not promised, and every value: so each
+    must be one that some row sees."""
+    if planner.arch != "sm_90" or q.dtype.size != 1 or options.pipeline is not None or options.workspace is not None:
+        return False
+    limits = [keys.page_size, options.keys_fn, options.seqlens_q, *keys.arguments.values()]
+    is_whole = all(limit is None for limit in limits) and not masks.hides_a_key(arguments, q.shape[2], keys.capacity)
+    return is_whole and queries * planner.sizes["H"] // planner.sizes["Hk"] >= TURNED_ROWS
 
 
 def _turned(planner: Planner, v: View) -> View:
@@ -112,16 +117,15 @@ def _turned(planner: Planner, v: View) -> View:
 
 
 def _results(
-    planner: Planner, options: Options, dtype: DType, layout: Layout, statistics: Layout, keys: Keys
+    planner: Planner, options: Options, dtype: DType, layout: Layout, statistics: Layout, keys: Keys, has_gaps: bool
 ) -> dict[str, View]:
+    """With `has_gaps` the kernel may leave rows alone, so a new array shows them as rows that see nothing."""
     if options.out_dtype is not None:
         dtype = element_type("out_dtype", options.out_dtype, FLOATS)
     elif options.out is not None:
         dtype = planner.take("out", options.out, None, FLOATS).dtype
     elif dtype.size == 1:
         dtype = BF16
-    # Where the kernel leaves rows alone, a new array shows them as rows that see nothing.
-    has_gaps = options.seqlens_q is not None or options.skip_min_seqlen_q is not None
     out = planner.output("out", options.out, f"{layout.axes} Dv", dtype, 0.0 if has_gaps else None)
     results = {"o": layout.rows(out)}
     if flag("return_lse", options.return_lse) or options.lse is not None:
@@ -149,7 +153,7 @@ def _problem(
     band = left + 1 + right if isinstance(left, int) and isinstance(right, int) else None
     if band is not None:
         length = min(length, band + queries - 1)
-    turns_values = not is_latent and _gains_by_turning(planner, options, q.dtype, queries, keys)
+    turns_values = not is_latent and _gains_by_turning(planner, options, q, queries, keys, arguments)
     extras = [options.score_fn, options.mask_fn, keys.page_size, *map(arguments.get, _HEAVY)]
     return pipelines.Problem(
         dtype=q.dtype,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from ckdsl.errors import ArgumentError
-from ckdsl.library.planner import Arguments, integer, one_of
+from ckdsl.library.planner import Arguments, Planner, integer, one_of
+from ckdsl.library.plans import View
 
 _CODES = ("no", "top_left", "bottom_right", "generic")
 _ANCHORS = {
@@ -20,32 +21,55 @@ _CAUSAL = (-1, 0)
 _FARTHEST = 2**30
 
 
-def band(mask: object, window: object, sink_tokens: object) -> Arguments:
-    """The arguments of masks.ckd."""
+def band(mask: object, window: object, sink_tokens: object, is_square: bool) -> Arguments:
+    """The arguments of masks.ckd. `is_square` says that each sequence surely has as many keys as queries."""
     sinks = integer("sink_tokens", sink_tokens)
+    left, right = (None, None) if window is None else _bounds(window)
+    has_window = left is not None or right is not None
     if isinstance(mask, str) and ":" in mask:
-        if window is not None:
+        if has_window:
             raise ArgumentError(f"the mask {mask!r} has a window of its own, so 'window' must be left out")
-        mask, window, written_sinks = _parse(mask)
-        sinks = written_sinks or sinks
-    elif isinstance(mask, int):
-        mask = _CODES[integer("mask", mask, 0, len(_CODES) - 1)]
-    elif mask is None:
-        mask = "no" if window is None else "generic"
-    anchor = _ANCHORS[one_of("mask", mask, _ANCHORS)]
-    left, right = _bounds((_CAUSAL if anchor else (None, None)) if window is None else window)
-    if anchor is None and (left, right) != (None, None):
-        raise ArgumentError("a window needs the mask 'top_left' or 'bottom_right', to say where its diagonal lies")
+        name, written, written_sinks = _parse(mask)
+        (left, right), sinks = _bounds(written), written_sinks or sinks
+    else:
+        if isinstance(mask, int):
+            mask = _CODES[integer("mask", mask, 0, len(_CODES) - 1)]
+        name = one_of("mask", ("generic" if has_window else "no") if mask is None else mask, _ANCHORS)
+        if has_window and _ANCHORS[name] is None:
+            raise ArgumentError("a window needs the mask 'top_left' or 'bottom_right', to say where its diagonal lies")
+        if name == "causal" and not is_square:
+            raise ArgumentError(
+                "mask='causal' is ambiguous where a sequence may have more or fewer keys than queries: "
+                "pass 'bottom_right' if its last query sees its last key, as with a KV cache and in flash-attn, "
+                "or 'top_left' if its first query sees only its first key, as in torch"
+            )
+        if name == "causal" or (_ANCHORS[name] and not has_window):
+            right = 0
     return {
-        "top_left": anchor == "top_left",
+        "top_left": _ANCHORS[name] == "top_left",
         "left": left,
         "right": right,
         "sink_tokens": min(sinks, _FARTHEST) if sinks and left is not None else None,
     }
 
 
+def is_square(planner: Planner, arguments: Arguments, queries: int, keys: int | None) -> bool:
+    """Whether both sides take their lengths from one array, or else from equal shapes. `keys` is None for pages."""
+    of_q, of_k = (arguments.get(f"lengths_{side}") or arguments.get(f"starts_{side}") for side in "qk")
+    if isinstance(of_q, View) and isinstance(of_k, View):
+        a, b = planner.arrays[of_q.name], planner.arrays[of_k.name]
+        return (a.address, a.gpu, a.shape, a.strides) == (b.address, b.gpu, b.shape, b.strides)
+    return of_q is None and of_k is None and keys is not None and queries == keys
+
+
+def hides_a_key(arguments: Arguments, queries: int, keys: int) -> bool:
+    """Whether a band leaves some key of a whole entry unseen by every row."""
+    shift, left, right = 0 if arguments["top_left"] else keys - queries, arguments["left"], arguments["right"]
+    return (isinstance(left, int) and shift > left) or (isinstance(right, int) and queries + shift + right < keys)
+
+
 def is_a_mask(mask: object) -> bool:
-    arguments = band(mask, None, 0)
+    arguments = band(mask, None, 0, is_square=True)
     return arguments["left"] is not None or arguments["right"] is not None
 
 

@@ -27,7 +27,7 @@ class Options:
     keys_fn: Any = None
     # Dropout.
     dropout: float = 0.0
-    seed: Any = 1
+    seed: Any = None
     offset: Any = 0
     store_randval: Any = False
     # Quantisation.

@@ -51,7 +51,14 @@ def dropout_arguments(planner: Planner, options: Options) -> Arguments:
         raise ArgumentError(f"'dropout' is the chance of dropping a weight, from 0 to below 1, not {rate}")
     if not rate and options.store_randval is False:
         return {}
-    arguments: Arguments = {"drop_rate": rate}
+    if options.seed is None:
+        raise ArgumentError(
+            "dropout needs a 'seed': a new one for each call, and the same one again for that call's backward"
+        )
+    # A weight is kept if its byte is at most floor(255 * (1 - rate)), as in CK. The kernels scale by 1 / (1 - rate),
+    # so the mean is exact only if they are given the share of bytes that this really drops.
+    kept = int(np.float32(255) * (1 - np.float32(rate))) + 1
+    arguments: Arguments = {"drop_rate": 1 - kept / 256}
     for name, value in (("seed", options.seed), ("offset", options.offset)):
         if is_array(value):
             word = planner.take(name, value, None, [U64, I64])

@@ -28,10 +28,19 @@ class _Runs:
 
 
 @dataclass(frozen=True)
+class _Live:
+    """The mask `(begin <= rows) & (rows < end)` on `rows = start + arange`, which sends other indices outside."""
+
+    rows: Value
+    begin: Value | None
+    end: Value
+
+
+@dataclass(frozen=True)
 class Boxes:
     height: int
     rising: int  # the tensor's axis that a box's rows run along
-    live: Op | None  # the comparison `start + arange < end`, past which an index is sent outside the tensor
+    live: _Live | None
 
 
 def find_boxes(load: Op, context: Context) -> Boxes | None:
@@ -41,7 +50,7 @@ def find_boxes(load: Op, context: Context) -> Boxes | None:
     if affine.divisor(dense.offset, context.size_divisors) * tensor.dtype.size % VECTOR_BYTES:
         return None
     height, rising = load.result.shape[0], []
-    masks: set[Op] = set()
+    masks: set[_Live] = set()
     for axis, index in enumerate(indices):
         if not affine.spans_axis(index, tensor.shape[axis]) or (index.dim == 0 and index.step != 1):
             return None
@@ -60,7 +69,7 @@ def find_boxes(load: Op, context: Context) -> Boxes | None:
 
 
 def as_boxes(b: Builder, load: Op, boxes: Boxes, scalars: dict[tuple[Value, int], Value]) -> list[Value]:
-    """The operands of a `load` with {boxes}: the fill, the first row's number, the end of the live rows, and then an
+    """The operands of a `load` with {boxes}: the fill, the first row's number, the range of the live rows, and then an
     access for each box. `scalars` remembers the elements that have been made."""
 
     def element(vector: Value, position: int) -> Value:
@@ -82,14 +91,23 @@ def as_boxes(b: Builder, load: Op, boxes: Boxes, scalars: dict[tuple[Value, int]
         offset = b.apply("add", element(index.offset, position), index.step * position)
         return Index(offset, index.lo, index.hi)
 
-    rows = load.result.shape[0]
-    operands = [
-        load.operands[0],
-        *([element(x, 0) for x in boxes.live.operands] if boxes.live else map(b.const, (0, rows))),
-    ]
+    def of_box(index: Index, first: int) -> Index:
+        """A box is fetched if any of its rows is live. The others are zeroed after it lands."""
+        vector, live = _unmasked(_vector(index) or index.offset)
+        index = at(replace(index, offset=vector), first)
+        if live is None:
+            return index
+        is_live = b.apply("lt", element(live.rows, first), live.end)
+        if live.begin is not None:
+            is_live = b.apply("and", is_live, b.apply("le", live.begin, element(live.rows, first + boxes.height - 1)))
+        return replace(index, offset=b.apply("where", is_live, index.offset, -1))
+
+    rows, live = load.result.shape[0], boxes.live
+    row = element(live.rows, 0) if live else b.const(0)
+    operands = [load.operands[0], row, (live and live.begin) or row, live.end if live else b.const(rows)]
     for first in range(0, rows, boxes.height):
         for index in indices_of(load):
-            index = index if index.dim == 1 else at(replace(index, offset=_vector(index) or index.offset), first)
+            index = index if index.dim == 1 else of_box(index, first)
             operands += [index.offset, index.lo, index.hi]
     return operands
 
@@ -100,12 +118,19 @@ def _vector(index: Index) -> Value | None:
     return op.operands[0] if op.code == "broadcast" and op.attrs["dims"] == (0,) else None
 
 
-def _unmasked(vector: Value) -> tuple[Value, Op | None]:
+def _unmasked(vector: Value) -> tuple[Value, _Live | None]:
     op = vector.op
-    if op.code == "where" and op.operands[0].op.code == "lt" and (op.operands[2].constant or 0) < 0:
-        row, end = op.operands[0].op.operands
-        if (form := affine.linear(row)) and form.steps == {0: 1} and not end.shape:
-            return op.operands[1], op.operands[0].op
+    if op.code != "where" or (op.operands[2].constant or 0) >= 0:
+        return vector, None
+    mask = op.operands[0].op
+    tests = {test.code: test.operands for test in ([x.op for x in mask.operands] if mask.code == "and" else [mask])}
+    if tests.keys() != ({"le", "lt"} if mask.code == "and" else {"lt"}):
+        return vector, None
+    rows, end = tests["lt"]
+    begin, bounded = tests.get("le", (None, rows))
+    form = affine.linear(rows)
+    if form and form.steps == {0: 1} and bounded is rows and not end.shape and not (begin and begin.shape):
+        return op.operands[1], _Live(rows, begin, end)
     return vector, None
 
 

@@ -38,8 +38,7 @@ def _land_in(block: Block, fills: list[Op], used_by: dict[Value, list[Op]]) -> N
 def _clips(copy: Op) -> list[Op]:
     """TMA brings the rows that lie outside a narrowed view too."""
     if "boxes" in copy.attrs:
-        row, end = copy.operands[2:4]
-        return [Op("clip", [copy.operands[0], row, row, end], {}, copy.span)]
+        return [Op("clip", [copy.operands[0], *copy.operands[2:5]], {}, copy.span)]
     axes = zip(indices_of(copy), copy.attrs["tensor"].shape, strict=True) if copy.attrs["engine"] == "tma" else ()
     return [
         Op("clip", [copy.operands[0], index.offset, index.lo, index.hi], {}, copy.span)

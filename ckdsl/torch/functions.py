@@ -13,8 +13,6 @@ from ckdsl.runtime.helper import Helper
 from ckdsl.torch.dispatch import Operator
 from ckdsl.torch.operators import APPEND, BATCH, DESCALES, PAGED, VARLEN, AttentionOperators
 
-RANDOM_BYTE = 256  # the values that dropout draws from
-
 
 class Attention:
     """The attention functions, with your own `score_fn`, `mask_fn` and `keys_fn` built into their operators.
@@ -114,8 +112,7 @@ def _dropout(rate: float | None, seed: Tensor | int | None, q: Tensor) -> dict[s
         seed = torch.randint(2**62, (), device=q.device)
     elif isinstance(seed, int):
         seed = torch.full((), seed, dtype=torch.int64, device=q.device)
-    # Only at a chance that a byte can meet exactly do the kept weights make up for the dropped ones.
-    return {"dropout": min(max(round(rate * RANDOM_BYTE), 1), RANDOM_BYTE - 1) / RANDOM_BYTE, "seed": seed}
+    return {"dropout": rate, "seed": seed}
 
 
 _PLAIN = Attention()

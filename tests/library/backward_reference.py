@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .reference import softmax
+from .reference import seen_product, softmax
 
 
 @dataclass
@@ -33,9 +33,11 @@ class Sequence:
         angle = np.where(np.isinf(moved), 0, moved)
         weights, _ = softmax(np.where(self.seen, moved + self.ripple * np.sin(angle), -np.inf), self.sink_logits)
 
-        d_weights = do @ v.mT * self.dropout
+        weights = np.where(self.seen, weights, 0)
+        d_weights = np.where(self.seen, do @ v.mT * self.dropout, 0)
         through_total = dlse - (weights * d_weights).sum(-1)
         d_bias = weights * (d_weights + through_total[..., None]) * (1 + self.ripple * np.cos(angle))
+        d_bias = np.where(self.seen, d_bias, 0)
         d_dots = d_bias * self.scale * (1 - (capped / self.softcap) ** 2 if self.softcap else 1)
         sink_weights = np.where(np.isinf(self.sink_logits)[:, None], 0, 1 - weights.sum(-1))
 
@@ -43,9 +45,9 @@ class Sequence:
             return x.reshape(len(self.k), group, *x.shape[1:]).sum(1)
 
         return {
-            "q": d_dots @ k,
-            "k": over_groups(d_dots.mT @ self.q),
-            "v": over_groups((weights * self.dropout).mT @ do),
+            "q": seen_product(d_dots, k, self.seen),
+            "k": over_groups(seen_product(d_dots.mT, self.q, self.seen.T)),
+            "v": over_groups(seen_product((weights * self.dropout).mT, do, self.seen.T)),
             "bias": d_bias,
             "sink_logits": (sink_weights * through_total).sum(-1),
         }

@@ -86,13 +86,10 @@ class BackwardTrial(Trial):
         s, options, rows, keys = self.s, self.options, self.s.queries[b], self.s.keys[b]
         i, j = np.indices((rows, keys))
         shift = 0 if s.mask == "top_left" else keys - rows
-        seen = reference.band(rows, keys, shift, *(s.window or (-1, 0 if s.mask else -1)), s.sink_tokens)
-        if s.documents:
-            seen &= self.documents[b, i] == self.documents[b, j]
         dropout = np.ones(1)
         if s.dropout:
             draws = [reference.random_bytes(s.seed, s.offset, b * s.heads + h, rows, keys) for h in range(s.heads)]
-            dropout = (np.array(draws) <= np.floor(np.float32(255) * (1 - np.float32(s.dropout)))) / (1 - s.dropout)
+            dropout = reference.dropout_factors(np.array(draws), s.dropout)
         slopes = np.broadcast_to(options.get("alibi", 0), (self.batch, s.heads))[b]
         return Sequence(
             *(self.q[b], self.k[b], self.v[b]),
@@ -102,18 +99,21 @@ class BackwardTrial(Trial):
             softcap=s.softcap,
             alibi=-wide(slopes)[:, None, None] * abs(i + shift - j),
             ripple=wide(self.heights)[:, None, None] * (b != 1),
-            seen=seen,
+            seen=self.seen(b),
             dropout=dropout,
         )
+
+    def by_sequence(self, name):
+        """Each sequence's room in dq, dk or dv, as [heads, tokens, size]."""
+        got, room = self.results[f"d{name}"], self.query_room if name == "q" else self.key_room
+        return np.split(got.swapaxes(0, 1), np.cumsum(room)[:-1], 1) if self.s.packed else got
 
     def verify(self):
         s = self.s
         sequences = [self.sequence(b) for b in range(self.batch)]
         expected = [x.gradients(wide(self.do[b]), self.dlse[b][..., 0]) for b, x in enumerate(sequences)]
-        for name, room in (("q", self.query_room), ("k", self.key_room), ("v", self.key_room)):
-            got = self.results[f"d{name}"]
-            got = np.split(got.swapaxes(0, 1), np.cumsum(room)[:-1], 1) if s.packed else got
-            for whole, sequence, gradients in zip(got, sequences, expected, strict=True):
+        for name in "qkv":
+            for whole, sequence, gradients in zip(self.by_sequence(name), sequences, expected, strict=True):
                 length = gradients[name].shape[1]
                 assert_gradient(whole[:, :length], gradients[name], s.dtype)
                 assert np.isnan(wide(whole[:, length:])).all()

@@ -39,6 +39,10 @@ FEATURES = {
     "mask_fn": {"documents": True},
     "splits": {"options": {"num_splits": 3}},
 }
+BACKWARD_FEATURES = [
+    *("bf16", "f32", "odd sizes", "decode", "bshd", "v by columns", "varlen", "gaps", "top left", "bottom right"),
+    *("window", "sink tokens", "sink logits", "softcap", "bias", "alibi", "dropout", "score_fn", "mask_fn"),
+]
 
 
 def combined(*names, **changes):

@@ -36,6 +36,12 @@ def random_bytes(seed, offset, head, rows, keys):
     return np.take_along_axis(draws, (8 * (i // 16 % 2) + i % 8).astype(int)[..., None], -1)[..., 0]
 
 
+def dropout_factors(draws, rate):
+    """CK's rule for which bytes are kept, and the factor that makes the mean over all bytes 1."""
+    is_kept = np.arange(256) <= np.floor(np.float32(255) * (1 - np.float32(rate)))
+    return (is_kept / is_kept.mean())[draws]
+
+
 def band(rows, keys, shift, left, right, sinks=0):
     i, j = np.indices((rows, keys))
     return ((left < 0) | (j >= i + shift - left) | (j < sinks)) & ((right < 0) | (j <= i + shift + right))
@@ -50,6 +56,12 @@ def softmax(scores, sink_logits=None):
     total = weights.sum(-1, keepdims=True)
     with np.errstate(divide="ignore"):
         return weights[..., :-1] / np.where(total == 0, 1, total), (peak + np.log(total))[..., 0]
+
+
+def seen_product(weights, x, seen):
+    """weights @ x over the pairs that are seen, so that a NaN spreads through those alone."""
+    weights = np.where(seen, weights, 0)
+    return np.where(seen @ np.isnan(x).astype(float), np.nan, weights @ np.nan_to_num(x))
 
 
 def rope(x, cos, sin, positions, interleaved):

@@ -283,10 +283,20 @@ class Trial:
             )
         if s.score_fn:
             scores += 0.5 * self.distances[:, np.minimum(abs(i - j), 23)]
-        seen = reference.band(rows, keys, shift, *(s.window or (-1, 0 if s.mask else -1)), s.sink_tokens)
-        if s.documents:
-            seen &= self.documents[b, i] == self.documents[b, j]
-        return np.where(seen, scores, -np.inf)
+        return np.where(self.seen(b), scores, -np.inf)
+
+    def band(self, b):
+        s, rows, keys = self.s, self.s.queries[b], self.s.keys[b]
+        shift = 0 if s.mask == "top_left" else keys - rows
+        return reference.band(rows, keys, shift, *(s.window or (-1, 0 if s.mask else -1)), s.sink_tokens)
+
+    def same_document(self, b):
+        rows, keys = self.s.queries[b], self.s.keys[b]
+        ids = self.documents[b] if self.s.documents else np.zeros(max(rows, keys))
+        return ids[:rows, None] == ids[:keys]
+
+    def seen(self, b):
+        return self.band(b) & self.same_document(b)
 
     def verify(self):
         s = self.s
@@ -302,8 +312,7 @@ class Trial:
                 draws = [reference.random_bytes(s.seed, s.offset, b * s.heads + h, rows, keys) for h in range(s.heads)]
                 stored, seen = self._rows_of(self.randval, b)[:, :rows, :keys], np.isfinite(scores)
                 np.testing.assert_array_equal(stored[seen], np.array(draws)[seen])
-                threshold = np.floor(np.float32(255) * (1 - np.float32(s.dropout)))
-                weights = weights * (np.array(draws) <= threshold) / (1 - s.dropout)
+                weights = weights * reference.dropout_factors(np.array(draws), s.dropout)
             expected = weights @ np.repeat(self.v[b], s.heads // s.kv_heads, 0) * self.options.get("out_scale", 1)
             reference.assert_near(out[:, :rows], expected, s.dtype, out.dtype)
             assert not wide(out[:, :rows])[np.isinf(scores).all(-1)].any()

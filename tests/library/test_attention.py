@@ -9,7 +9,7 @@ import ckdsl
 from support import BF16, F16, F32, ROOT, assert_close, needs_hopper, normal, on, poisoned, reference_attention, wide
 
 from . import reference
-from .scenarios import Scenario, integers, prefix_sums
+from .scenarios import Scenario, integers
 
 everywhere = on("cpu", "gfx942", "sm_90")
 LOWEST = np.finfo(F32).min
@@ -100,7 +100,11 @@ def test_a_window_includes_its_ends(arch, left, last):
     ("mask", "window", "shift", "left", "right", "sinks"),
     [
         ("no", (-1, -1), 0, -1, -1, 0),
-        ("top_left", (-1, None), 0, -1, -1, 0),
+        (None, (-1, -1), 0, -1, -1, 0),
+        ("top_left", (-1, None), 0, -1, 0, 0),
+        ("bottom_right", (-1, -1), 7, -1, 0, 0),
+        ("t:-1,-1", None, 0, -1, -1, 0),
+        ("b:2,0", (-1, -1), 7, 2, 0, 0),
         (1, None, 0, -1, 0, 0),
         (2, (3, -1), 7, 3, -1, 0),
         (3, (3, 1), 7, 3, 1, 0),
@@ -272,7 +276,7 @@ def test_dropout_depends_on_its_seed_and_not_on_the_tile(arch):
 
 @pytest.mark.parametrize("arch", ["cpu", pytest.param("sm_90", marks=needs_hopper)])
 def test_random_bytes_equal_composable_kernels(arch):
-    drawn = ckdsl.attention(*ramp(50, 80), dropout=0.2, store_randval=True, arch=arch)[1][0, 0]
+    drawn = ckdsl.attention(*ramp(50, 80), dropout=0.2, seed=1, store_randval=True, arch=arch)[1][0, 0]
     assert drawn[0, :4].tolist() == [123, 195, 157, 43]
     assert drawn[:4, 0].tolist() == [123, 181, 34, 244]
     assert drawn[40, 70:74].tolist() == [177, 158, 219, 105]
@@ -303,15 +307,6 @@ def test_a_sink_logit_is_all_that_an_empty_row_has():
 
 def test_the_standard_alibi_slopes():
     np.testing.assert_allclose(ckdsl.alibi_slopes(6), 2.0 ** -np.array([2, 4, 6, 8, 1, 3]))
-
-
-def test_new_results_show_unwritten_rows_as_seeing_nothing():
-    q, k, v = normal(5, F16, *[(12, 2, 16)] * 3)
-    starts = prefix_sums([5, 2, 5])
-    o, lse = ckdsl.attention_varlen(
-        q, k, v, starts, starts, seqlens_q=prefix_sums([3, 2, 5]), skip_min_seqlen_q=2, return_lse=True, arch="cpu"
-    )
-    assert np.flatnonzero(~o.any((1, 2))).tolist() == np.flatnonzero(np.isneginf(lse[1])).tolist() == [3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("arch", ["cpu", pytest.param("sm_90", marks=needs_hopper)])

@@ -9,23 +9,20 @@ import pytest
 import ckdsl
 from support import AMD, BF16, F16, F32, needs_hopper, normal, on, wide
 
+from . import reference
 from .backward_scenarios import BackwardTrial, assert_gradient, functions
-from .features import combined
+from .features import BACKWARD_FEATURES, combined
 from .reference import E4M3
 from .scenarios import Scenario, integers
 
-FEATURES = [
-    *("bf16", "f32", "odd sizes", "decode", "bshd", "v by columns", "varlen", "gaps", "top left", "bottom right"),
-    *("window", "sink tokens", "sink logits", "softcap", "bias", "alibi", "dropout", "score_fn", "mask_fn"),
-]
-PAIRS = [pair for pair in itertools.combinations(FEATURES, 2) if combined(*pair)]
+PAIRS = [pair for pair in itertools.combinations(BACKWARD_FEATURES, 2) if combined(*pair)]
 both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["atomic", "deterministic"])
 cheaply = on("cpu", "sm_90")
 
 
 @cheaply
 @both_modes
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("feature", BACKWARD_FEATURES)
 def test_each_feature(arch, deterministic, feature):
     BackwardTrial(combined(feature)).check(arch, deterministic=deterministic)
 
@@ -154,6 +151,45 @@ def test_huge_scores(arch, deterministic):
     assert_gradient(gradients[2], winners.mT @ wide(do), BF16)
 
 
+def softmax_gradient_of_v(scores, do):
+    return reference.softmax(scores[0])[0].mT[None] @ wide(do)
+
+
+@on("cpu", "gfx942", "sm_90")
+@pytest.mark.parametrize("offset", [300, -1e4, 1e5, 1e6, -1e7, 1e8])
+def test_near_ties_under_a_large_bias(arch, offset):
+    """The scores are exact in f32, and their log-sum-exp is not."""
+    do, k, v = normal(0, F16, *[(1, 1, 40, 64)] * 3)
+    q, bias = np.zeros_like(k), (offset + 3 * normal(1, F32, (1, 1, 40, 40))).astype(F32)
+    o, lse = ckdsl.attention(q, k, v, bias=bias, return_lse=True, arch="cpu")
+    dv = ckdsl.attention_backward(do, q, k, v, o, lse, bias=bias, arch=arch)[2]
+    assert_gradient(dv, softmax_gradient_of_v(wide(bias), do), F16)
+
+
+@on("cpu", "gfx942", "sm_90")
+@pytest.mark.parametrize("offset", [0, 300, -1e3, 3e3])
+def test_a_block_of_keys_takes_the_statistics_of_all_of_them(arch, offset):
+    """As in ring attention. Under the mask, some rows have all their keys in one block, and some none."""
+    do, q, k, v = normal(0, F16, *[(1, 1, 40, 64)] * 4)
+    bias = np.where(np.tri(40), offset, -np.inf).astype(F32)[None, None]
+    o, lse = ckdsl.attention(q, k, v, bias=bias, return_lse=True, arch="cpu")
+    blocks = [
+        ckdsl.attention_backward(do, q, k[:, :, keys], v[:, :, keys], o, lse, bias=bias[..., keys], arch=arch)
+        for keys in (slice(16), slice(16, 40))
+    ]
+    dv = np.concatenate([block[2] for block in blocks], 2)
+    assert_gradient(dv, softmax_gradient_of_v(wide(q) @ wide(k).mT / 8 + bias, do), F16)
+
+
+@cheaply
+def test_a_nan_shows_though_the_forward_did_not_have_it(arch):
+    do, q, k, v = normal(0, F16, *[(1, 1, 40, 64)] * 4)
+    o, lse = ckdsl.attention(q, k, v, return_lse=True, arch="cpu")
+    k[0, 0, 5, 0] = np.nan
+    dv = ckdsl.attention_backward(do, q, k, v, o, lse, arch=arch)[2]
+    assert np.flatnonzero(np.isnan(dv[0, 0]).all(1)).tolist() == [5]
+
+
 @cheaply
 @pytest.mark.parametrize("tile", [(16, 32), (64, 64), (128, 32)], ids=str)
 def test_dropout_is_replayed_at_any_tile_size(arch, tile):
@@ -199,7 +235,7 @@ def test_deterministic_kernels_have_no_atomics():
 @pytest.mark.parametrize("length", [1000, 64_000])
 def test_scratch_memory_is_linear_in_the_length(deterministic, length):
     bias = np.broadcast_to(F16.type(0), (length, length))
-    plan = plan_for(length, deterministic=deterministic, bias=bias, dbias=True, dropout=0.1).plan
+    plan = plan_for(length, deterministic=deterministic, bias=bias, dbias=True, dropout=0.1, seed=1).plan
     scratch = sum(buffer.nbytes for name, buffer in plan.buffers.items() if name not in plan.results)
     assert scratch == 2 * 4 * length * 4 * (4 if deterministic else 4 + 64)
 
@@ -244,6 +280,8 @@ def zeros(*shape, dtype=F16):
         ({"dk": zeros(1, 4, 5, 16)}, "'dk' has the axes .* Hk is 2"),
         ({"dbias": True}, "'dbias' is the gradient of 'bias', which is not given"),
         ({"bias": zeros(3, 5), "dbias": zeros(4, 3, 5)}, r"the shape of 'bias', \(3, 5\)"),
+        ({"dropout": 0.1}, "dropout needs a 'seed'"),
+        ({"mask": "causal"}, "'bottom_right' .* or 'top_left'"),
         ({"dsink": True}, "gradient of 'sink_logits'"),
         ({"deterministic": "yes"}, "'deterministic' must be True or False"),
         ({"determinstic": True}, "did you mean 'deterministic'"),
