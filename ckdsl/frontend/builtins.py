@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ckdsl.frontend import derivatives, operators
-from ckdsl.frontend.objects import Builtin, Object, Range, View, describe
+from ckdsl.frontend.objects import Builtin, Nothing, Object, Range, View, describe
 from ckdsl.frontend.rules import as_constant, natural_dtype, static
 from ckdsl.frontend.views import Views
 from ckdsl.ir import affine
@@ -108,7 +108,7 @@ def _atomic_add(views: Views, view: Object, value: Object) -> Object:
     if isinstance(view, View) and view.dtype.size < 4:
         raise views.error(f"atomic_add takes tensors of f32 and of 32- and 64-bit integers, not of {view.dtype}")
     views.store("atomic_add", view, value)
-    return None
+    return Nothing("atomic_add")
 
 
 @builtin("print")
@@ -121,7 +121,7 @@ def _print(views: Views, *items: Object) -> Object:
     parts = list(map(shown, items))
     texts = tuple(part if isinstance(part, str) else None for part in parts)
     views.builder.emit("print", [part for part in parts if isinstance(part, Value)], texts=texts)
-    return None
+    return Nothing("print")
 
 
 def _spelled(thing: Object) -> str:

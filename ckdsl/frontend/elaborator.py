@@ -11,7 +11,7 @@ import numpy as np
 
 from ckdsl.errors import ArgumentError, CompileError, Span, did_you_mean
 from ckdsl.frontend import limits, syntax
-from ckdsl.frontend.objects import Builtin, Closure, Object, Scope, Unavailable, View, describe
+from ckdsl.frontend.objects import Builtin, Closure, Nothing, Object, Scope, Unavailable, View, describe
 from ckdsl.frontend.rules import fits, static
 from ckdsl.frontend.statements import Executor
 from ckdsl.ir.host import Expr, Number
@@ -180,6 +180,7 @@ class Elaborator(Executor):
         try:
             self._enter(callee, given)
             returned = self.run(definition.body)
+            return returned.thing if returned else self.nothing()
         except CompileError as error:
             note = f"in '{definition.name}', called at {call}"
             if note not in error.notes and error.span != call:
@@ -188,7 +189,6 @@ class Elaborator(Executor):
         finally:
             self.scope = caller
             self._calls -= 1
-        return returned.thing if returned else None
 
     def _match(
         self, definition: syntax.Definition, arguments: list[Object], keywords: dict[str, Object]
@@ -233,8 +233,10 @@ class Elaborator(Executor):
 
     def _as_declared(self, parameter: syntax.Parameter, thing: Object) -> Object:
         """Checks an argument against its parameter's type, if it has one, and binds the names in that type."""
-        if parameter.dtype is None or (thing is None and is_optional(parameter)):
+        if parameter.dtype is None:
             return thing
+        if isinstance(thing, Nothing | None) and is_optional(parameter):
+            return None
         what = f"the argument '{parameter.name}'"
         dtype = self.rules.dtype(self.evaluate(parameter.dtype), f"the type of '{parameter.name}'")
         if parameter.dimensions is None:

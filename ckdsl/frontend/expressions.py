@@ -12,7 +12,7 @@ from ckdsl.errors import CompileError, did_you_mean
 from ckdsl.frontend import habits, limits, merging, operators, syntax
 from ckdsl.frontend.builtins import BUILTINS, transpose
 from ckdsl.frontend.checked import CheckedBuilder
-from ckdsl.frontend.objects import Builtin, Closure, Object, Scope, Unavailable, View, describe
+from ckdsl.frontend.objects import Builtin, Closure, Nothing, Object, Scope, Unavailable, View, describe
 from ckdsl.frontend.rules import Operand, Rules, static
 from ckdsl.frontend.views import Cut, Key, Views
 from ckdsl.ir.nodes import Block, Function, Op, Value
@@ -57,6 +57,20 @@ class Evaluator(ABC):
     def bound(self, node: syntax.Node) -> Object:
         with self.builder.pointing_at(node.span):
             return self.views.bound(self.evaluate(node))
+
+    def result(self, node: syntax.Node) -> Object:
+        """As `bound`, where the value is only handed on, and so may be missing."""
+        with self.builder.pointing_at(node.span):
+            thing = self.evaluate(node)
+            return thing if isinstance(thing, Nothing) else self.views.bound(thing)
+
+    def _tested(self, node: syntax.Node) -> Object:
+        """An operand of `is`."""
+        thing = self.evaluate(node)
+        if not isinstance(thing, Nothing):
+            return thing
+        with self.builder.pointing_at(node.span):
+            return None if thing.is_testable else self.views.used(thing)
 
     def used(self, node: syntax.Node) -> Object:
         with self.builder.pointing_at(node.span):
@@ -129,7 +143,7 @@ class Evaluator(ABC):
         return operators.binary(self.rules, symbol, left, right)
 
     def _comparison(self, node: syntax.Comparison) -> Object:
-        evaluate = self.evaluate if node.operators[0].startswith("is") else self.used
+        evaluate = self._tested if node.operators[0].startswith("is") else self.used
         operands = [evaluate(operand) for operand in node.operands]
         result: Operand = True
         for symbol, left, right in zip(node.operators, operands, operands[1:], strict=False):
@@ -166,11 +180,16 @@ class Evaluator(ABC):
         for side in (node.then, node.otherwise):
             block = Block()
             with self.guarded(block):
-                sides.append((block, self.bound(side)))
+                sides.append((block, self.result(side)))
         return self._select(condition, *sides)
 
     def _select(self, condition: Value, then: tuple[Block, Object], otherwise: tuple[Block, Object]) -> Object:
         """One of two objects, each computed by its block."""
+        things = then[1], otherwise[1]
+        if missing := [thing for thing in things if isinstance(thing, Nothing)]:
+            self.builder.branch(condition, then[0], otherwise[0])
+            is_testable = all(x is None or (isinstance(x, Nothing) and x.is_testable) for x in things)
+            return Nothing(missing[0].function, is_testable)
         form = merging.join(then[1], otherwise[1])
         if form is None:
             raise self.error(

@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from ckdsl import bugs, kernels
 from ckdsl.errors import ArgumentError, CompileError, Span, did_you_mean
@@ -71,12 +72,20 @@ class SourceModule(File):
 
 
 def load_file(path: str | os.PathLike[str]) -> SourceModule:
-    return _Loader().file(Path(path), None)
+    return _interned(_Loader().file(Path(path), None))
 
 
 def load_text(text: str, path: str = "<string>") -> SourceModule:
     """Imports are looked for beside `path`: by default, in the current folder."""
-    return _Loader().text(text.removeprefix("\ufeff"), path)
+    return _interned(_Loader().text(text.removeprefix("\ufeff"), path))
+
+
+_LIVE: WeakValueDictionary[tuple[tuple[str, str], ...], SourceModule] = WeakValueDictionary()
+
+
+def _interned(module: SourceModule) -> SourceModule:
+    """Loading the same texts again gives the same functions, so kernels that were made with them still serve."""
+    return _LIVE.setdefault(tuple((file.path, file.text) for file in module.with_imports()), module)
 
 
 def _kernel_of(thing: Object) -> syntax.Kernel | None:

@@ -82,6 +82,14 @@ class Unavailable:
     span: Span | None = None
 
 
+@dataclass(frozen=True)
+class Nothing:
+    """The result of a call that gives no value. Unlike None, it is no index and no argument."""
+
+    function: str
+    is_testable: bool = False  # the helper gives a value on other paths, so `is None` may ask which it took
+
+
 @dataclass(eq=False)
 class Scope:
     """The variables of a file, or of one call of a kernel or helper."""
@@ -126,7 +134,7 @@ class Closure:
 
 Object: TypeAlias = (
     "Number | str | EllipsisType | DType | tuple[Object, ...] | Value | View | Range | Builtin | Closure | Unavailable"
-    " | None"
+    " | Nothing | None"
 )
 
 
@@ -157,4 +165,6 @@ def describe(thing: Object) -> str:
             return f"the function '{name}'"
         case Range():
             return "a range"
+        case Nothing():
+            return f"the result of '{thing.function}', which gives no value"
     return "None" if thing is None else "'...'"

@@ -10,7 +10,7 @@ from ckdsl.errors import CompileError
 from ckdsl.frontend import merging, syntax
 from ckdsl.frontend.expressions import Evaluator
 from ckdsl.frontend.merging import Form
-from ckdsl.frontend.objects import Closure, Object, Range, Scope, Unavailable, View, describe
+from ckdsl.frontend.objects import Closure, Nothing, Object, Range, Scope, Unavailable, View, describe
 from ckdsl.ir.nodes import Block, Function, Value
 from ckdsl.ir.signature import Requirement, Tensor
 from ckdsl.ir.types import BOOL
@@ -71,7 +71,9 @@ class Executor(Evaluator):
             case syntax.Update():
                 self._update(node)
             case syntax.Evaluate():
-                if self.evaluate(node.value) is not None and not isinstance(node.value, syntax.Call):
+                if not isinstance(self.evaluate(node.value), Nothing | None) and not isinstance(
+                    node.value, syntax.Call
+                ):
                     raise self.error("this expression does nothing; assign it to a name")
             case syntax.Definition():
                 self.bind(node.name, Closure(node, self.scope))
@@ -169,7 +171,14 @@ class Executor(Evaluator):
             self.builder.emit("return")
         elif self.scope in self._loops:
             raise self.error("a helper cannot return from inside a loop; keep the result in a variable")
-        return Returned(None if node.value is None else self.bound(node.value))
+        return Returned(self.nothing() if node.value is None else self.result(node.value))
+
+    def nothing(self) -> Nothing:
+        """What the current helper gives if it ends without a value."""
+        owner = self.scope.owner
+        assert owner is not None
+        nodes = syntax.walk(owner.body, into_definitions=False)
+        return Nothing(owner.name, any(isinstance(node, syntax.Return) and node.value is not None for node in nodes))
 
     def _if(self, node: syntax.If, pending: deque[syntax.Node]) -> Returned | None:
         with self.builder.pointing_at(node.condition.span):
@@ -181,7 +190,7 @@ class Executor(Evaluator):
         if returns and not self._in_kernel:
             # A helper is inlined, so it cannot jump: whatever follows the `if` goes into the branches that get there.
             sides = [self._side([*branch, *pending]) for branch in (node.then, node.otherwise)]
-            results = [(side.block, side.returned.thing if side.returned else None) for side in sides]
+            results = [(side.block, side.returned.thing if side.returned else self.nothing()) for side in sides]
             return Returned(self._select(condition, *results))
         then, otherwise = self._side(node.then), self._side(node.otherwise)
         if then.returned and otherwise.returned:

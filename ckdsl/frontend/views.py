@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ckdsl.frontend.objects import Axis, Dim, Object, View, describe
+from ckdsl.frontend.objects import Axis, Dim, Nothing, Object, View, describe
 from ckdsl.frontend.rules import Rules, common_shape
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index
@@ -161,10 +161,14 @@ class Views:
 
     def bound(self, thing: Object) -> Object:
         """What a name holds once it is bound to the object: a static view becomes a tile."""
-        return thing if isinstance(thing, View) and thing.whole else self.used(thing)
+        is_kept = thing.whole if isinstance(thing, View) else isinstance(thing, Nothing) and thing.is_testable
+        return thing if is_kept else self.used(thing)
 
     def used(self, thing: Object) -> Object:
         """The object as an operand, which loads a whole tensor too if its shape is static."""
+        if isinstance(thing, Nothing):
+            where = " on the path that this call takes" * thing.is_testable
+            raise self.error(f"'{thing.function}' gives no value{where}, so its result cannot be used")
         return self.load(thing) if isinstance(thing, View) and thing.static_shape is not None else thing
 
     def load(self, view: View, fill: Object = None) -> Value:

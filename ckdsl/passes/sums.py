@@ -1,4 +1,8 @@
-"""Lets each lane keep its own share of a running sum, so that lanes and waves meet once, after the loop."""
+"""Lets each lane keep its own share of a running sum, so that lanes and waves meet once, after the loop.
+
+Shares of opposite signs could grow without bound while their sum stays small. So a float sum is deferred only if no
+term and no factor can be negative: each share then lies between zero and the sum.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,8 @@ from ckdsl.ir.nodes import Function, Op, Value, users
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.passes.context import Context
 from ckdsl.passes.simplify import is_zero
+
+PROOF_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -43,10 +49,31 @@ def _find(loop: Op, position: int, used_by: dict[Value, list[Op]]) -> _Sum | Non
             read = added.op.operands[0].op
             writes = [op for op in used_by[read.operands[0]] if op.code == "write"] if read.code == "read" else []
             if len(writes) == 1 and (share := writes[0].operands[1].op).attrs.get("per_wave"):
-                is_aligned = share.result.spread.projected(range(1, len(share.result.shape))) == added.layout
-                return _Sum(position, factor, share, [writes[0], read, added.op]) if is_aligned else None
-            return _Sum(position, factor, added.op, []) if _lane_masks(added.op) else None
+                is_possible = share.result.spread.projected(range(1, len(share.result.shape))) == added.layout
+                found = _Sum(position, factor, share, [writes[0], read, added.op])
+            else:
+                is_possible, found = bool(_lane_masks(added.op)), _Sum(position, factor, added.op, [])
+            parts = [found.reduction.operands[0], *filter(None, [factor])]
+            return found if is_possible and (added.dtype.is_integer or all(map(_is_never_negative, parts))) else None
     return None
+
+
+def _is_never_negative(value: Value, depth: int = PROOF_DEPTH) -> bool:
+    """Of a float. A NaN counts, as it spoils a share just as it does the sum."""
+    op = value.op
+    if op.code == "const":
+        return not op.attrs["value"] < 0
+    if op.code in ("exp", "exp2", "scaled_exp", "abs") or (op.code == "mul" and op.operands[0] is op.operands[1]):
+        return True
+    if op.code == "cast" and not op.operands[0].dtype.is_float:
+        return op.operands[0].dtype.kind != "signed"
+    if op.code == "if":
+        sources = [side.yields[op.results.index(value)] for side in op.blocks]
+    elif op.code in ("add", "mul", "maximum", "minimum", "where", "cast", "sqrt", "broadcast", "permute"):
+        sources = op.operands[op.code == "where" :]
+    else:
+        return False
+    return depth > 0 and all(_is_never_negative(source, depth - 1) for source in sources)
 
 
 def _adds_up(op: Op) -> bool:

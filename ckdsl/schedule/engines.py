@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 from ckdsl.ir import affine
 from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Op
 from ckdsl.ir.staging import Engine
+from ckdsl.layout.direct import Runs
 from ckdsl.passes.context import Context
 from ckdsl.passes.reload import can_reload
 from ckdsl.passes.simplify import is_zero
 from ckdsl.schedule.gathers import find_boxes
 
 
-def choose_engine(op: Op, inner: int, context: Context, is_whole: bool = True) -> tuple[Engine | None, str]:
+def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bool = True) -> tuple[Engine | None, str]:
     """The best engine for a tile whose axis `inner` is contiguous in shared memory, or else why there is none."""
     target = context.target
     if not target.direct_bytes:
@@ -34,6 +37,10 @@ def choose_engine(op: Op, inner: int, context: Context, is_whole: bool = True) -
         return "tma", ""
     if context.vector_width(op) * tensor.dtype.size % target.direct_bytes:
         return None, f"its rows do not start and end at multiples of {target.direct_bytes} bytes"
+    if context.thrift and not target.has_tma:
+        padded = Runs.of(op.result.type, inner, target, waves).loading().extents
+        if math.prod(padded) > 2 * op.result.type.elements:
+            return None, "its buffer would be mostly padding, and shared memory is short"
     return "direct", ""
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from ckdsl.errors import CompileError
 from ckdsl.ir import affine, views
 from ckdsl.ir.access import Index, flatten, indices_of
-from ckdsl.ir.nodes import Buffer, Function, Op, Value
+from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import BOOL
@@ -24,7 +24,24 @@ from ckdsl.schedule.motion import hopping_axes, sliding_axis
 
 
 def pipeline_loops(function: Function, context: Context) -> Function:
+    for loop in [op for op in function.body.walk() if op.code == "for"]:
+        _prefetch_before_exchanges(loop.blocks[0], function.notes)
     return Pipeliner(function, context).run()
+
+
+def _prefetch_before_exchanges(body: Block, notes: list[str]) -> None:
+    """A tile whose lanes exchange it through shared memory on its way to its buffer cannot be written trips ahead.
+    Its loads run ahead instead."""
+    for write in [op for op in body.ops if op.code == "write" and _stages(op) > 1]:
+        inputs = [op for op in Dependences(body).inputs(write) if isinstance(op, Op)]
+        buffer = views.buffer_of(write.operands[0])
+        assert buffer.staging is not None
+        loads = [op for op in inputs if op.code == "load" and (own := _staging(op)) and own.name == buffer.staging.name]
+        if loads and {"read", "dot"} & {op.code for op in inputs} == {"read"}:
+            buffer.staging = replace(buffer.staging, stages=1)
+            for load in loads:
+                load.attrs["staging"] = replace(load.attrs["staging"], prefetch=1, demanded=None)
+            notes.append(f"'{buffer.staging.name}' has one stage: it is rearranged through shared memory on its way")
 
 
 @dataclass(eq=False)

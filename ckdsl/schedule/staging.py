@@ -155,7 +155,7 @@ class _Stager(Rewriter):
         staging = replace(staging, stages=placement.stages, slices=placement.slices, demanded=placement.span)
         if not placement.asynchronous:
             return staging
-        engine, obstacle = choose_engine(op, staging.inner, self.context, is_whole=staging.slices == 1)
+        engine, obstacle = choose_engine(op, staging.inner, self.source.waves, self.context, staging.slices == 1)
         if engine is not None:
             return self._copied(op, staging, engine)
         self.b.function.notes.append(f"'{staging.name}' is prefetched through registers: {obstacle}")
@@ -164,7 +164,7 @@ class _Stager(Rewriter):
     def _automatic(self, op: Op, staging: Staging) -> Staging:
         if self.context.thrift > 1:
             return replace(staging, slices=2 ** (self.context.thrift - 1))
-        engine, _ = choose_engine(op, staging.inner, self.context)
+        engine, _ = choose_engine(op, staging.inner, self.source.waves, self.context)
         if engine is not None and self.target.direct_bytes == VECTOR_BYTES:
             return self._copied(op, replace(staging, stages=self.stages if self.graph.loops(op) else 1), engine)
         return replace(staging, prefetch=self._lead(op))

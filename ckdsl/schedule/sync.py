@@ -18,9 +18,24 @@ def insert_barriers(function: Function, context: Context) -> Function:
     first.run(function.body, {})
     for barrier, block in first.idle.items():
         block.ops.remove(barrier)
-    if first.idle:
+    if _hoist(function.body, first.guards) or first.idle:
         _Barriers().run(function.body, {})
     return function
+
+
+def _hoist(block: Block, guards: dict[Op, list[_Access]]) -> bool:
+    """Moves a barrier in front of its loop if what it guards conflicts with nothing in the loop. True if any moved."""
+    moved = False
+    for op in list(block.ops):
+        for side in op.blocks:
+            moved |= _hoist(side, guards)
+        for barrier in [inner for inner in op.blocks[0].ops if inner in guards] if op.code == "for" else ():
+            accesses = [access for inner in op.walk() for group in _accesses(inner) for access in group]
+            if not any(_conflict(old, new) for new in guards[barrier] for old in accesses):
+                op.blocks[0].ops.remove(barrier)
+                block.ops.insert(block.ops.index(op), barrier)
+                moved = True
+    return moved
 
 
 def count_waits(function: Function, context: Context) -> Function:

@@ -199,3 +199,22 @@ kernel k(x: f32[N]):
     assert (tile.name, ("k", "q") in function.bindings) == ("t", False)
     assert all(op.span for op in function.body.walk())
     assert [op.attrs["name"] for op in function.body.walk() if op.code == "for"] == ["j"]
+
+
+def test_a_call_that_gives_no_value_may_be_handed_on_and_dropped():
+    kernel = ckdsl.loads("""
+fn first(x):
+    if x is not None:
+        return x[0]
+
+fn count(total, by):
+    if by < 0.0:
+        return
+    return atomic_add(total[0], by)
+
+kernel f(by: f32, x: f32[_N] = None) -> (total: f32[1] = 0):
+    head = first(x)
+    count(total, by if head is None else head)
+""")["f"]
+    totals = [kernel(2.0, arch="cpu"), kernel(-2.0, arch="cpu"), kernel(2.0, np.float32([5]), arch="cpu")]
+    assert np.ravel(totals).tolist() == [2, 0, 5]

@@ -82,7 +82,7 @@ def test_rows_outside_every_sequence_see_nothing(arch, form):
         o, lse = ckdsl.attention_paged(q, pool, pool, table, integers([20, 20]), cu_seqlens_q=starts, **options)
     else:
         o, lse = ckdsl.attention_varlen(q, q, q, starts, starts, num_splits=1 + (form == "splits"), **options)
-    inside = (3 <= np.arange(64)) & (np.arange(64) < 43)
+    inside = (np.arange(64) >= 3) & (np.arange(64) < 43)
     np.testing.assert_array_equal(o, q * inside[:, None, None])
     np.testing.assert_allclose(lse[0], np.where(inside, 8 + np.log(20), -np.inf), rtol=1e-6)
 

@@ -1,5 +1,6 @@
 """Each pipeline is right, and has the structure that its name promises."""
 
+import random
 import re
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
-from support import AMD, BF16, F16, needs_hopper, normal
+from support import AMD, BF16, F16, F32, needs_hopper, normal
 
 from .features import combined
 from .reference import E4M3, E4M3FNUZ, E5M2
@@ -238,3 +239,31 @@ def test_a_pipeline_that_lacks_its_hardware_names_those_that_fit(arch, pipeline)
     q = normal(0, F16, (1, 1, 4, 64))
     with pytest.raises(ckdsl.ArgumentError, match=rf"runs on gfx950.* not on {arch}; these fit: qr, qr_async, qs"):
         ckdsl.attention(q, q, q, pipeline=pipeline, arch=arch)
+
+
+LAYOUTS = [{"page": None}, {"page": None, "v_by_columns": True}, {"page": 3}, {"page": 128}]
+LAYOUTS += [{"page": page, "vectorized": True} for page in (16, 32)]
+TYPES = [{}, {"dtype": F32}, {"dtype": E4M3, "descales": "block"}, {"kv_dtype": E4M3, "descales": "tensor"}]
+TIGHT = [
+    ("gfx942", "batch_prefill_async", {"size": 96, "page": 32, "vectorized": True}),
+    ("gfx950", "v3", {"size": 80, "page": 128}),
+    ("gfx1201", "batch_prefill_async", {"size": 256, "dtype": F32, "page": 3}),
+]
+
+
+@pytest.mark.parametrize(
+    ("arch", "pipeline", "changes"), [TIGHT[0], *(pytest.param(*x, marks=pytest.mark.slow) for x in TIGHT[1:])]
+)
+def test_head_sizes_that_suit_no_layout(arch, pipeline, changes):
+    scenario(pipeline, **changes).check(arch)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[] if n < 12 else pytest.mark.slow) for n in range(2000)])
+def test_every_pipeline_is_scheduled_for_any_layout_and_head_size(seed):
+    choose = random.Random(seed).choice
+    arch = choose([*AMD, "sm_90"])
+    pipeline, size = choose([None, *FITTING[arch]]), choose([16, 32, 48, 80, 96, 112, 160, 192, 256])
+    layout = choose(LAYOUTS[2:] if pipeline in ("qr_pagedkv", "batch_prefill_async") else LAYOUTS)
+    dtypes = choose(TYPES[::3] if pipeline in ("v3", "qr_async_trload") else TYPES)
+    kernel = scenario(pipeline, size=size, window=choose([None, (40, 0)]), **layout, **dtypes).kernels(arch)[0]
+    assert "__global__" in compiler.generate(kernel.function, kernel.schedule, arch, kernel.variant)

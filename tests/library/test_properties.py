@@ -147,7 +147,9 @@ def test_a_nan_that_a_row_sees_reaches_the_gradients(arch, seed):
             assert_nans_show(trial.results["dsink"], expected["sink_logits"])
         if "dbias" in trial.results:
             rows, keys = expected["bias"].shape[1:]
-            assert_nans_show(trial.results["dbias"].reshape(-1, *trial.bias.shape[2:])[:4, :rows, :keys], expected["bias"])
+            assert_nans_show(
+                trial.results["dbias"].reshape(-1, *trial.bias.shape[2:])[:4, :rows, :keys], expected["bias"]
+            )
 
 
 # Junk that is not seen.
