@@ -79,6 +79,7 @@ TARGETS = {
             banks=64,
             direct_bytes=16,
             transposing_reads=True,
+            packed_f32=False,  # it has the instructions, and one of them may drop a lane
             chiplets=8,
             wide_read_order=(0, 3, 5, 6, 1, 2, 4, 7),
         ),

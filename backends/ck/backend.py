@@ -5,21 +5,28 @@ from __future__ import annotations
 from ckdsl.backends.backend import Backend
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.builds.plan import LaunchPlan, Resources
+from ckdsl.errors import CompilerBug
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
 from ckdsl.targets import Target
 
-_FLAGS = (
-    "-fno-slp-vectorize",  # the emitter makes its own pairs; LLVM's reach across branches, and then copy whole tiles
-    # Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other.
-    *("-mllvm", "-structurizecfg-skip-uniform-regions"),
-)
-# With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
-_GFX11_FLAGS = ("-Xclang", "-target-feature", "-Xclang", "-real-true16")
+_FLAGS = ("-fno-slp-vectorize",)  # the emitter makes its own pairs; LLVM's reach across branches, and copy whole tiles
+_FEATURES_OFF = {
+    # With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
+    "gfx1100": "real-true16",
+    # v_pk_fma_f32 may drop a lane under some values of op_sel, which LLVM is free to choose.
+    "gfx950": "packed-fp32-ops",
+}
 
 
-def flags(arch: str) -> tuple[str, ...]:
-    return (*_FLAGS, *_GFX11_FLAGS * (arch == "gfx1100"))
+# Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other. LLVM
+# leaves it off for the miscompiles that it has had, so it is given only to the release that we fuzz under it.
+PINNED_FLAGS = ("-mllvm", "-structurizecfg-skip-uniform-regions")
+
+
+def flags(arch: str, is_pinned: bool = False) -> tuple[str, ...]:
+    features = ("-Xclang", "-target-feature", "-Xclang", f"-{_FEATURES_OFF[arch]}") if arch in _FEATURES_OFF else ()
+    return (*_FLAGS, *features, *PINNED_FLAGS * is_pinned)
 
 
 def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchPlan]:
@@ -31,8 +38,11 @@ def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, La
 def _compile(source: str, plan: LaunchPlan, target: Target) -> tuple[bytes, Resources]:
     from ckdsl.backends.emulator.code_object import CodeObject
 
-    binary = find_toolchain().compile(source, target.name, flags=flags(target.name))
+    toolchain = find_toolchain()
+    binary = toolchain.compile(source, target.name, flags=flags(target.name, toolchain.hipcc.is_pinned))
     kernel = CodeObject(binary).kernels[plan.symbol]
+    if kernel.shared_bytes:
+        raise CompilerBug(f"{plan.symbol} has {kernel.shared_bytes} bytes of static LDS, so `unknown()` changes values")
     waves = plan.threads // target.lanes
     return binary, Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, plan.dynamic_shared_bytes, waves)
 

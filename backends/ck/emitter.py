@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import replace
 
-from ckdsl.backends.ck.backend import flags
+from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.pairs import Pairs, each_pair, is_long, pair_of
 from ckdsl.backends.ck.windows import Windows
 from ckdsl.backends.cxx import prelude
@@ -15,7 +15,8 @@ from ckdsl.backends.cxx.expressions import c_type, first_replica, literal, proje
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import wish_for
-from ckdsl.backends.rocm.toolchain import PRELUDE
+from ckdsl.backends.rocm.hipcc import PRELUDE
+from ckdsl.backends.rocm.install import LLVM
 from ckdsl.ir.access import accessed
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.types import BF16, BOOL, F16, F32, I32, Type, cdiv
@@ -65,7 +66,8 @@ class CkEmitter(Emitter):
         self.pairs = Pairs(self.values) if target.packed_f32 else None
 
     def header(self) -> str:
-        return f"// Build it with {' '.join(flags(self.target.name))}\n{PRELUDE}"
+        usual, pinned = " ".join(flags(self.target.name)), " ".join(PINNED_FLAGS)
+        return f"// Build it with {usual}\n// For clang {LLVM.version} alone, add {pinned}\n{PRELUDE}"
 
     def launch_bounds(self) -> str:
         """With a limit on its waves, LLVM stops saving registers for more of them than the LDS has room for."""

@@ -17,7 +17,8 @@ from ckdsl.errors import Span
 def source_line(build: Build, address: int) -> Span | None:
     """Line tables slow every build down, so this builds the kernel again with them. They do not change its code."""
     toolchain = find_toolchain()
-    traced = toolchain.compile(build.source, build.arch, flags=[*flags(build.arch), "-gline-tables-only"])
+    usual = flags(build.arch, toolchain.hipcc.is_pinned)
+    traced = toolchain.compile(build.source, build.arch, flags=[*usual, "-gline-tables-only"])
     entries = [CodeObject(binary).kernels[build.plan.symbol].descriptor.entry for binary in (build.binary, traced)]
     with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
         path = Path(folder, "kernel.co")

@@ -21,13 +21,15 @@ from typing import Any
 
 from ckdsl.backends.backend import BUILD_SECONDS
 from ckdsl.backends.reproducer import rejected
+from ckdsl.builds.cancellation import is_cancelled
 from ckdsl.errors import CompilerBug, ToolchainError
 
 log = logging.getLogger(__name__)
 
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v")
+_OLDEST = (12, 8)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-_GET_EXTRA = "install ckdsl's `cuda` extra: run pip install '.[cuda]' in its checkout"
+_GET_EXTRA = "install ckdsl's `cuda` extra: run pip install '.[cuda]' in its checkout, or '.[cuda12]' for CUDA 12"
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def compile_cuda(source: str, *, flags: Sequence[str] = (), time_limit: float = 
     log.debug("nvrtc %s", " ".join(options))
     start = time.perf_counter()
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
-    is_late = _Callback(lambda *_: time.perf_counter() - start > time_limit)  # NVRTC asks between its phases
+    is_late = _Callback(lambda *_: time.perf_counter() - start > time_limit or is_cancelled())  # asked between phases
     try:
         _call("nvrtcSetFlowCallback", program, ctypes.cast(is_late, ctypes.c_void_p).value, 0)
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -110,6 +112,10 @@ def _nvrtc() -> Any:
         bindings.nvrtcVersion()  # the first call loads the library
     except (ImportError, RuntimeError) as cause:
         raise ToolchainError(f"building for sm_90 needs NVRTC; {_GET_EXTRA}") from cause
+    if getattr(bindings, "HIP_PYTHON", False):
+        raise ToolchainError("building for sm_90 needs NVIDIA's cuda-bindings, which hip-python-interop has replaced")
+    if tuple(bindings.nvrtcVersion()[1:]) < _OLDEST:
+        raise ToolchainError(f"building for sm_90 needs NVRTC 12.8 or later; {_GET_EXTRA}")
     return bindings
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
@@ -12,22 +13,39 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 
+from ckdsl.backends.cxx import prelude
 from ckdsl.backends.rocm.install import DEVICE_LIBS, HIP, LLVM
+from ckdsl.builds.cancellation import is_cancelled
 from ckdsl.errors import ToolchainError
 
 log = logging.getLogger(__name__)
 
 ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 PRIVATE_PARTS = (HIP, DEVICE_LIBS, LLVM)
+# A source that begins with these lines, after any // comments, is built with a precompiled header.
+PRELUDE = "#include <ck_tile/core.hpp>\n#include <ck_tile/ops/gemm/warp/warp_gemm_dispatcher.hpp>\n"
+FLAGS = (
+    "--genco",
+    "--no-gpu-bundle-output",
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",  # or CK's asserts link __assert_fail in
+    "-fuse-cuid=none",  # with the next, keeps the names of scratch folders out of the binary
+    "-ffile-compilation-dir=.",
+)
 
 # Nothing else is inherited: CPATH or HIPCC_COMPILE_FLAGS_APPEND would change a binary behind its cache key.
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "ROCM_PATH", "HIP_PATH", "HIP_CLANG_PATH", "DEVICE_LIB_PATH")
-_PROBE = '#include <hip/hip_runtime.h>\nextern "C" __global__ void probe(float* x) { *x = expf(*x); }\n'
-_PROBE_SECONDS = 120
+_PROBE_SECONDS = 300
+_POLL_SECONDS = 0.1
+# Its input is a pipe from this process, which ends without a line only if the process has died.
+_WATCHDOG = 'read _ || { kill -9 "-$1"; rm -rf "$2"; }'
 
 
 @dataclass(frozen=True)
@@ -36,30 +54,37 @@ class Hipcc:
     launcher: tuple[str, ...]  # the words that start it; file names after them must be absolute
     version: str
     llvm_bin: Path
+    is_pinned: bool = False  # it is the private one, which ckdsl is tested with
 
 
 def run(command: Sequence[str], scratch: Path, seconds: float) -> subprocess.CompletedProcess[str]:
-    """Runs a hipcc command under a time limit. Its stdout and stderr come back together, as `stdout`."""
+    """Runs a hipcc command under a time limit. Its stdout and stderr come back together, as `stdout`.
+
+    However this process ends, even by SIGTERM or SIGKILL, hipcc ends with it and `scratch` is removed.
+    """
     log.debug("%s", shlex.join(command))
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {"TMPDIR": str(scratch)}
-    with subprocess.Popen(
-        command,
-        cwd=scratch,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        start_new_session=True,
-    ) as process:
-        try:
-            output, _ = process.communicate(timeout=seconds)
-        except subprocess.TimeoutExpired:
-            raise ToolchainError(f"hipcc did not finish in {seconds:g} s") from None
-        finally:
-            if process.returncode is None:  # the work is done by a grandchild, so end the whole group
-                os.killpg(process.pid, signal.SIGKILL)
-    return subprocess.CompletedProcess(command, process.returncode, output)
+    start = functools.partial(subprocess.Popen, stderr=subprocess.STDOUT, errors="replace", start_new_session=True)
+    with (
+        start(command, cwd=scratch, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process,
+        contextlib.ExitStack() as cleanup,
+    ):
+        cleanup.callback(_kill, process)
+        watch = ["/bin/sh", "-c", _WATCHDOG, "sh", str(process.pid), str(scratch)]
+        cleanup.callback(start(watch, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL).communicate, "\n")
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if is_cancelled():
+                raise ToolchainError("the build was cancelled")
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                output, _ = process.communicate(timeout=_POLL_SECONDS)
+                return subprocess.CompletedProcess(command, process.returncode, output)
+        raise ToolchainError(f"hipcc did not finish in {seconds:g} s")
+
+
+def _kill(process: subprocess.Popen[str]) -> None:
+    if process.returncode is None:  # the work is done by a grandchild, so end the whole group
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def private_hipcc(home: Path) -> Hipcc:
@@ -79,50 +104,62 @@ def private_hipcc(home: Path) -> Hipcc:
         "--hipcc-func-supp",  # or it adds -amdgpu-early-inline-all, which takes LLVM minutes on CK
     )
     version = f"HIP {HIP.version}, clang {LLVM.version}, device libraries {DEVICE_LIBS.version}"
-    return Hipcc(hip / "bin/hipcc.pl", launcher, version, llvm / "bin")
+    return Hipcc(hip / "bin/hipcc.pl", launcher, version, llvm / "bin", is_pinned=True)
 
 
-def rocm_hipcc(home: Path) -> Hipcc | None:
-    """The machine's own hipcc, if it builds for every target. The verdict is remembered in `home`."""
+def find_system_hipcc() -> Path | None:
     rocm = os.environ.get("ROCM_PATH")
     folders = [f"{rocm}/bin"] if rocm else [*os.get_exec_path(), "/opt/rocm/bin"]
     found = shutil.which("hipcc", path=os.pathsep.join(folders))
-    if found is None:
-        return None
-    path = Path(found).absolute()
+    return Path(found).absolute() if found else None
+
+
+def system_hipcc(path: Path, ck_root: Path, ck_version: str, home: Path) -> Hipcc:
+    """The hipcc at `path`, if it builds our kernels' parts against this CK. The verdict is remembered in `home`."""
     status = path.stat()
-    stamp = repr((path.resolve(), status.st_size, status.st_mtime_ns, ARCHS))
+    stamp = repr((path.resolve(), status.st_size, status.st_mtime_ns, ARCHS, ck_version, _probe_source()))
     record = home / f"rocm-{hashlib.sha256(stamp.encode()).hexdigest()[:16]}.json"
+    launcher = ("env", "HIP_PLATFORM=amd", str(path))
     try:
         facts = json.loads(record.read_bytes())
     except (OSError, ValueError):
-        facts = _probe(path)
+        facts = _probe(launcher, ck_root)
         with contextlib.suppress(OSError):  # a read-only home only costs another probe
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
             record.write_text(json.dumps(facts))
     if "refusal" in facts:
-        log.info("not using %s (delete %s to try it again): %s", path, record, facts["refusal"])
-        return None
-    return Hipcc(path, _rocm_launcher(path), facts["version"], Path(facts["llvm_bin"]))
+        error = ToolchainError(f"{path} cannot build ckdsl's kernels: {facts['refusal']}")
+        error.notes.append(f"to try it again, delete {record}")
+        raise error
+    return Hipcc(path, launcher, facts["version"], Path(facts["llvm_bin"]))
 
 
-def _rocm_launcher(path: Path) -> tuple[str, ...]:
-    return ("env", "HIP_PLATFORM=amd", str(path))
+def _probe_source() -> str:
+    """CK's headers and our own helpers, as far as a 16-bit matrix product and an exponential need them."""
+    kernel = (resources.files(__package__) / "probe.hip").read_text(encoding="utf-8")
+    return "\n\n".join([PRELUDE, *prelude.load("ckdsl.backends.ck", "prelude.hpp").needed_by(kernel), kernel])
 
 
-def _probe(path: Path) -> dict[str, str]:
+def _probe(launcher: Sequence[str], ck_root: Path) -> dict[str, str]:
     with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
         scratch = Path(folder)
         source = scratch / "probe.hip"
-        source.write_text(_PROBE)
-        targets = [f"--offload-arch={arch}" for arch in ARCHS]
-        trial = ["--genco", "--no-gpu-bundle-output", *targets, "-fsyntax-only", str(source)]
-        for arguments in (trial, [targets[0], "--version"]):
-            result = run([*_rocm_launcher(path), *arguments], scratch, _PROBE_SECONDS)
+        source.write_text(_probe_source())
+        build = [*FLAGS, f"-I{ck_root / 'include'}", str(source), f"--output={scratch / 'probe.co'}"]
+        for arguments in [
+            *([f"--offload-arch={arch}", *build] for arch in ARCHS),
+            ["--offload-arch=gfx942", "--version"],
+        ]:
+            result = run([*launcher, *arguments], scratch, _PROBE_SECONDS)
             if result.returncode:
-                return {"refusal": "\n".join(result.stdout.splitlines()[:5])}
+                return {"refusal": first_error(result.stdout)}
     lines = result.stdout.splitlines()
     folders = [line.removeprefix("InstalledDir: ") for line in lines if line.startswith("InstalledDir: ")]
     if not folders:
         return {"refusal": "its compiler is not clang"}
     return {"version": ", ".join(line for line in lines if " version" in line), "llvm_bin": folders[0]}
+
+
+def first_error(output: str) -> str:
+    lines = output.strip().splitlines() or ["hipcc failed, and said nothing"]
+    return next((line for line in lines if "error" in line), lines[0])

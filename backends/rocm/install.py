@@ -27,7 +27,7 @@ _CK_IN_WHEEL = "aiter_meta/3rdparty/composable_kernel"
 _HIP_SUITES = {"debian": ("trixie", "main"), "ubuntu": ("noble", "universe")}
 _FETCH_SECONDS = 1800
 
-_GET_ROCM = "install ROCm 7 or later, with its hipcc on PATH or under ROCM_PATH"
+_GET_ROCM = "install ROCm, with its hipcc on PATH or under ROCM_PATH"
 _GET_CK = "set CKDSL_CK to a checkout of AMD's Composable Kernel"
 
 

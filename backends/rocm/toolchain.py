@@ -11,6 +11,7 @@ import re
 import shlex
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -22,14 +23,12 @@ import platformdirs
 from ckdsl.backends.backend import BUILD_SECONDS
 from ckdsl.backends.reproducer import rejected
 from ckdsl.backends.rocm import hipcc
-from ckdsl.backends.rocm.hipcc import Hipcc
-from ckdsl.backends.rocm.install import CK, HIP, Part, install
+from ckdsl.backends.rocm.hipcc import FLAGS, PRELUDE, Hipcc
+from ckdsl.backends.rocm.install import CK, Part, install
 from ckdsl.errors import ToolchainError
 
 log = logging.getLogger(__name__)
 
-# A source that begins with these lines, after any // comments, is built with a precompiled header.
-PRELUDE = "#include <ck_tile/core.hpp>\n#include <ck_tile/ops/gemm/warp/warp_gemm_dispatcher.hpp>\n"
 # Templates that most kernels need, instantiated once in that header. Each takes up to half a second.
 _WARM_UP = """
 template <class T, int M, int K> constexpr int ckdsl_warm =
@@ -46,16 +45,7 @@ static_assert(ckdsl_warm_16_bits<16, 16>);
 """
 _EMPTY_KERNEL = PRELUDE + 'extern "C" __global__ void empty() {}\n'
 _OPENING = re.compile(rf"(?://.*\n|\n)*{re.escape(PRELUDE)}")
-
-_FLAGS = (
-    "--genco",
-    "--no-gpu-bundle-output",
-    "-std=c++17",
-    "-O3",
-    "-DNDEBUG",  # or CK's asserts link __assert_fail in
-    "-fuse-cuid=none",  # with the next, keeps the names of scratch folders out of the binary
-    "-ffile-compilation-dir=.",
-)
+_FALLBACK = "fallback"  # a file in the toolchain's folder, which says why the private one could not be fetched
 
 
 class _Rejected(Exception):
@@ -76,7 +66,7 @@ class Toolchain:
     @property
     def identity(self) -> str:
         """Everything besides the source, target and caller's flags that decides a binary."""
-        return f"{self.hipcc.version}; CK {self.ck_version}; {' '.join(_FLAGS)}"
+        return f"{self.hipcc.version}; CK {self.ck_version}; {' '.join(FLAGS)}"
 
     def describe(self) -> dict[str, str]:
         return {
@@ -121,7 +111,7 @@ class Toolchain:
             scratch = Path(folder)
             path, output = scratch / "kernel.hip", scratch / "kernel.co"
             path.write_text(source, encoding="utf-8")
-            self._run(arch, [*flags, f"-ffile-prefix-map={scratch}/="], path, output, time_limit)
+            self._run(arch, [*flags, f"-ffile-prefix-map={scratch}/="], path, output, scratch, time_limit)
             return output.read_bytes()
 
     def _precompiled_prelude(self, arch: str, flags: Sequence[str], time_limit: float) -> Path | None:
@@ -140,16 +130,17 @@ class Toolchain:
                 if not header.exists():
                     source.write_text(PRELUDE + _WARM_UP)  # stays: clang looks for it whenever it loads the header
                     emit = ["-S", "-fpch-instantiate-templates", *_front_end("-emit-pch", "-fno-pch-timestamp")]
-                    self._run(arch, [*flags, *emit], source, partial, time_limit)
+                    with tempfile.TemporaryDirectory(prefix="ckdsl-") as scratch:
+                        self._run(arch, [*flags, *emit], source, partial, Path(scratch), time_limit)
                     partial.replace(header)
         except (OSError, _Rejected) as cause:
             log.info("building without a precompiled header: %s", cause)
             return None
         return header
 
-    def _run(self, arch: str, flags: Sequence[str], source: Path, output: Path, time_limit: float) -> None:
+    def _run(self, arch: str, flags: Sequence[str], source: Path, output: Path, scratch: Path, seconds: float) -> None:
         start = time.perf_counter()
-        result = hipcc.run(self._words(arch, flags, source, output), source.parent, time_limit)
+        result = hipcc.run(self._words(arch, flags, source, output), scratch, seconds)
         messages = result.stdout.replace(f"{source.parent}/", "")
         if result.returncode:
             raise _Rejected(messages + "Killed" * (result.returncode == -signal.SIGKILL))
@@ -159,7 +150,7 @@ class Toolchain:
     def _words(self, arch: str, flags: Sequence[str], source: Path, output: Path) -> list[str]:
         target = [f"--offload-arch={arch}", f"-I{self.ck_root / 'include'}"]
         # Not -o: that is the one argument that hipcc hands to the shell unescaped.
-        return [*self.hipcc.launcher, *_FLAGS, *target, *flags, str(source), f"--output={output}"]
+        return [*self.hipcc.launcher, *FLAGS, *target, *flags, str(source), f"--output={output}"]
 
     def _failure(self, source: str, arch: str, flags: Sequence[str], output: str) -> Exception:
         if "No space left on device" in output:
@@ -169,6 +160,10 @@ class Toolchain:
         if not re.search(r"kernel\.hip:\d+:\d+: error", output) and (fault := self._own_fault(arch)):
             error = ToolchainError(f"the toolchain cannot build even an empty kernel: {fault}")
             error.notes.append(f"check ROCm and CKDSL_CK if you use them, or delete {self.home} to fetch it afresh")
+            return error
+        if not self.hipcc.is_pinned:
+            error = ToolchainError(f"{self.hipcc.path} rejected the code for {arch}: {hipcc.first_error(output)}")
+            error.notes.append("ckdsl is not tested with it; unset CKDSL_HIPCC, and run `ckdsl doctor --install`")
             return error
         return rejected(
             f"hipcc rejected the code generated for {arch}",
@@ -182,36 +177,85 @@ class Toolchain:
         try:
             self._build(_EMPTY_KERNEL, arch, (), BUILD_SECONDS)
         except _Rejected as rejection:
-            lines = str(rejection).strip().splitlines() or ["hipcc failed, and said nothing"]
-            return next((line for line in lines if "error" in line), lines[0])
+            return hipcc.first_error(str(rejection))
         return None
 
 
 @functools.cache
 def find_toolchain() -> Toolchain:
-    """The machine's ROCm if it supports every target, else a private toolchain. Fetches what is missing."""
-    toolchain, parts = _plan()
-    if HIP in parts and not shutil.which("perl"):
-        raise ToolchainError("ckdsl's private hipcc is a Perl script: install perl, or ROCm 7 or later")
-    install(parts, toolchain.home)
-    return toolchain
+    """The private toolchain, which is fetched if need be. The machine's hipcc serves only if CKDSL_HIPCC names it, or
+    if the private one cannot be had."""
+    home = _home()
+    install(_ck_parts(), home)
+    if toolchain := installed_toolchain():
+        return toolchain
+    try:
+        if not shutil.which("perl"):
+            raise ToolchainError("ckdsl's private hipcc is a Perl script: install perl, or ROCm")
+        install(hipcc.PRIVATE_PARTS, home)
+    except ToolchainError as failure:
+        return _fall_back(failure)
+    return _toolchain_with(None)
 
 
 def installed_toolchain() -> Toolchain | None:
     """What `find_toolchain` would return, or None if it would have to download something."""
-    toolchain, parts = _plan()
-    return toolchain if all(part.folder(toolchain.home).is_dir() for part in parts) else None
+    home = _home()
+    if not _has(_ck_parts()):
+        return None
+    if asked := os.environ.get("CKDSL_HIPCC"):
+        if (found := shutil.which(asked)) is None:
+            raise ToolchainError(f"CKDSL_HIPCC is {asked}, which is not a program")
+        return _toolchain_with(Path(found).absolute())
+    if _has(hipcc.PRIVATE_PARTS) and shutil.which("perl"):
+        return _toolchain_with(None)
+    if (home / _FALLBACK).exists() and (system := hipcc.find_system_hipcc()):
+        return _toolchain_with(system)
+    return None
 
 
-def _plan() -> tuple[Toolchain, list[Part]]:
-    """The toolchain for this machine, and the fetched parts that it is made of."""
-    home = Path(os.environ.get("CKDSL_TOOLCHAIN") or platformdirs.user_cache_path("ckdsl") / "toolchain").absolute()
-    rocm = hipcc.rocm_hipcc(home)
-    compiler, parts = (rocm, []) if rocm else (hipcc.private_hipcc(home), list(hipcc.PRIVATE_PARTS))
+def forget_fallback() -> None:
+    """Makes `find_toolchain` try again to fetch the private toolchain."""
+    (_home() / _FALLBACK).unlink(missing_ok=True)
+    find_toolchain.cache_clear()
+
+
+def _fall_back(failure: ToolchainError) -> Toolchain:
+    """The machine's hipcc. The choice is remembered, so that not every process waits for a download to fail."""
+    if (system := hipcc.find_system_hipcc()) is None:
+        raise failure
+    try:
+        toolchain = _toolchain_with(system)
+    except ToolchainError as refusal:
+        failure.notes += [refusal.message, *refusal.notes]
+        raise failure from None
+    print(f"ckdsl: using {system} until `ckdsl doctor --install` succeeds: {failure.message}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        (toolchain.home / _FALLBACK).write_text(failure.message, encoding="utf-8")
+    return toolchain
+
+
+def _toolchain_with(system: Path | None) -> Toolchain:
+    """With that hipcc, or with the private one."""
+    home = _home()
+    root, version = CK.folder(home), CK.version
     if own_ck := os.environ.get("CKDSL_CK"):
         root = Path(own_ck).absolute()
-        return Toolchain(compiler, root, _headers_digest(root), home), parts
-    return Toolchain(compiler, CK.folder(home), CK.version, home), [*parts, CK]
+        version = _headers_digest(root)
+    compiler = hipcc.system_hipcc(system, root, version, home) if system else hipcc.private_hipcc(home)
+    return Toolchain(compiler, root, version, home)
+
+
+def _home() -> Path:
+    return Path(os.environ.get("CKDSL_TOOLCHAIN") or platformdirs.user_cache_path("ckdsl") / "toolchain").absolute()
+
+
+def _ck_parts() -> list[Part]:
+    return [] if os.environ.get("CKDSL_CK") else [CK]
+
+
+def _has(parts: Sequence[Part]) -> bool:
+    return all(part.folder(_home()).is_dir() for part in parts)
 
 
 def _headers_digest(ck_root: Path) -> str:

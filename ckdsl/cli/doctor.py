@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import platform
 from collections.abc import Callable
 from importlib import metadata
@@ -10,12 +9,12 @@ from importlib import metadata
 import click
 
 from ckdsl.backends.cuda.nvrtc import nvrtc_identity
-from ckdsl.backends.rocm.toolchain import find_toolchain, installed_toolchain
+from ckdsl.backends.rocm.toolchain import find_toolchain, forget_fallback, installed_toolchain
 from ckdsl.cli import selftest, verbose
 from ckdsl.cli.cache import summary
 from ckdsl.errors import CompilerBug, Error
 from ckdsl.runtime import devices
-from ckdsl.runtime.driver import find_gpu, require_gpu
+from ckdsl.runtime.driver import all_gpus, find_gpu, require_gpu
 from ckdsl.targets import TARGETS
 
 PACKAGES = ("ckdsl", "numpy", "ml_dtypes", "lark", "networkx", "cuda-bindings", "hip-python")
@@ -29,6 +28,7 @@ PACKAGES = ("ckdsl", "numpy", "ml_dtypes", "lark", "networkx", "cuda-bindings", 
 def command(install: bool, tests: bool, arch: str | None) -> None:
     """Show the versions, toolchains, cache and GPUs that ckdsl finds."""
     if install:
+        forget_fallback()
         find_toolchain()
     sections: dict[str, Callable[[], dict[str, str]]] = {
         "Versions": _versions,
@@ -81,5 +81,4 @@ def _amd_toolchain() -> dict[str, str]:
 
 def _gpus() -> dict[str, str]:
     require_gpu()
-    gpus = itertools.takewhile(bool, map(find_gpu, itertools.count()))
-    return {f"GPU {gpu.ordinal}": f"{gpu.name}, {gpu.arch}, {gpu.multiprocessors} processors" for gpu in gpus if gpu}
+    return {f"GPU {gpu.number}": f"{gpu.name}, {gpu.arch}, {gpu.multiprocessors} processors" for gpu in all_gpus()}

@@ -9,7 +9,7 @@ from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import BF16, F32, Type
 from ckdsl.ir.views import is_transpose
-from ckdsl.layout.planner import choose_dots, choose_waves
+from ckdsl.layout.planner import accumulated_dots, choose_dots, choose_waves
 from ckdsl.passes.context import Context
 from ckdsl.passes.placements import root_of
 from ckdsl.passes.reload import can_extend, reload
@@ -55,13 +55,23 @@ class _Orienter(Rewriter):
                 message = f"on {self.target.name}, one operand of each dot must be in shared memory"
                 raise CompileError(f"'{placement.name}' cannot be in registers: {message}", placement.span)
         a, b, c = map(self.get, op.operands)
+        # MFMA forwards an accumulator only to the same instruction, and LLVM omits the wait states that another needs.
+        unit = choice.plan.instruction
+        stands_apart = unit.kind == "mfma" and any(
+            self.choices[x].plan.instruction != unit for x in accumulated_dots(op)
+        )
+        if stands_apart:
+            c = builder.broadcast(builder.const(0, F32), c.shape)
         if choice.transposed:
             a, b, c = builder.transpose(b), builder.transpose(a), builder.transpose(c)
         depth = choice.plan.depth(choice.k)
         operands = [self._padded(a, 1, depth), self._padded(b, 0, depth), c]
         result = builder.value("dot", operands, c.type, **op.attrs, plan=choice.plan)
         result.name = op.result.name
-        return self.define(op.result, builder.transpose(result) if choice.transposed else result)
+        result = builder.transpose(result) if choice.transposed else result
+        return self.define(
+            op.result, builder.apply("add", self.get(op.operands[2]), result) if stands_apart else result
+        )
 
     def _padded(self, tile: Value, dim: int, extent: int) -> Value:
         # What a loop or a branch gives cannot be staged, so even if it is long enough it gets an operation that can be.

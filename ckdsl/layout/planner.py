@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import networkx as nx
+
 from ckdsl.errors import CompileError
 from ckdsl.ir.access import accessed
 from ckdsl.ir.builder import Dims
@@ -19,6 +21,7 @@ from ckdsl.ir.matrix import DotPlan, Instruction
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.registers import Layout, count
+from ckdsl.ir.rewrite import ties
 from ckdsl.ir.types import cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.passes.context import Context
@@ -107,10 +110,12 @@ def choose_dots(function: Function, context: Context) -> dict[Op, Choice]:
     graph = LayoutGraph(function)
     dots = [op for op in function.body.walk() if op.code == "dot"]
     meetings = list(_meetings(dots, graph, function.waves))
+    chains: nx.Graph[Op] = nx.from_dict_of_lists({dot: list(accumulated_dots(dot)) for dot in dots})
     beam: list[tuple[float, dict[Op, Choice]]] = [(0, {})]
     for dot in dots:
         model = _CostModel(dot, graph, context)
-        own = {choice: model.cost(choice) for choice in _choices(dot, context, function.waves)}
+        depths = [other.operands[0].shape[1] for other in nx.node_connected_component(chains, dot)]
+        own = {choice: model.cost(choice) for choice in _choices(dot, max(depths), context, function.waves)}
         known = {dot, *beam[0][1]}
         due = [m for m in meetings if dot in (m.first.dot, m.second.dot) and known >= {m.first.dot, m.second.dot}]
         threads: dict[tuple[_Port, Choice], object] = {}
@@ -147,7 +152,20 @@ def _instructions(dot: Op, context: Context) -> list[Instruction]:
     return [unit for unit in units if unit.m == setting.value] or units
 
 
-def _choices(dot: Op, context: Context, waves: int) -> Iterator[Choice]:
+def accumulated_dots(dot: Op) -> Iterator[Op]:
+    """The dots whose results may reach this one's accumulator in the very registers that they were left in."""
+    seen, work = set(), [dot.operands[2]]
+    while work:
+        if (value := work.pop()) not in seen and value.shape:
+            seen.add(value)
+            if value.op.code == "dot":
+                yield value.op
+            # A rescaling or a choice may be skipped at run time.
+            work += value.op.operands if value.op.code in ("broadcast", "mul", "where") else ties(value)
+
+
+def _choices(dot: Op, depth: int, context: Context, waves: int) -> Iterator[Choice]:
+    """`depth` is the longest contraction among the dots that share its accumulator, so all take one instruction."""
     units, k = _instructions(dot, context), dot.operands[0].shape[1]
     for transposed, rows in itertools.product((False, True), sorted({unit.m for unit in units})):
         m, n = dot.result.shape[::-1] if transposed else dot.result.shape
@@ -155,7 +173,7 @@ def _choices(dot: Op, context: Context, waves: int) -> Iterator[Choice]:
         teams = waves // family[0].waves
         for along_m in (d for d in range(teams, 0, -1) if teams % d == 0):
             share = cdiv(n, teams // along_m)
-            unit = min(family, key=lambda x: (round_up(share, x.n), -x.n, round_up(k, x.k) / x.rate, x.k))
+            unit = min(family, key=lambda x: (round_up(share, x.n), -x.n, round_up(depth, x.k) / x.rate, x.k))
             runs = {VECTOR_BYTES // unit.dtype.size, unit.c.run(0), unit.a.size}
             for run in [unit.a.run(1)] if unit.reads_shared else sorted(runs, reverse=True):
                 yield Choice(DotPlan(unit, m, n, (along_m, teams // along_m), run), transposed, k)

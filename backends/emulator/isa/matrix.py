@@ -6,6 +6,7 @@ A and B share their order of k, so the product does not depend on it.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.core.faults import Unsupported
 from ckdsl.backends.emulator.core.operation import Run
 from ckdsl.backends.emulator.core.syntax import Operand
+from ckdsl.backends.emulator.core.targets import Target
 from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.operands import Reader, reader
@@ -26,6 +28,7 @@ _NAME = re.compile(
     r"_?(?P<a>f16|bf16|xf32|f32|f64|i8|iu8|fp8|bf8|f8f6f4)(?:_1k)?(?:_(?P<b>fp8|bf8))?"
 )
 _RESULT_TYPES = {"f32": np.float32, "i32": np.int32, "f64": np.float64}
+_SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126}
 
 Decode = Callable[[Array], Array]
 
@@ -91,10 +94,10 @@ def _decoders(statement: Statement, *formats: str) -> list[Decode]:
         formats = tuple(("fp8", "bf8")[code] for code in codes)
     if formats[0] == "iu8":
         formats = tuple("i8" if signed else "u8" for signed in statement.numbers("neg_lo")[:2])
-    return [_decoder(name, statement.target.fnuz) for name in formats]
+    return [_decoder(name, statement.target) for name in formats]
 
 
-def _decoder(name: str, fnuz: bool) -> Decode:
+def _decoder(name: str, target: Target) -> Decode:
     if name in ("f32", "f64"):
         return lambda words: words.view(_RESULT_TYPES[name])
     if name == "xf32":
@@ -102,8 +105,15 @@ def _decoder(name: str, fnuz: bool) -> Decode:
     if name in ("i8", "u8"):
         # Sums of these products are small integers, and so exact in floats, for which numpy has a fast product.
         return lambda words: words.view(np.int8 if name == "i8" else np.uint8).astype(np.float32)
-    table = num.widening_table(name, fnuz)
+    table = _flushing_table(name) if target.flushes_matrix_denormals else num.widening_table(name, target.fnuz)
     return lambda words: table.take(words.view(np.uint8 if len(table) == 256 else np.uint16))
+
+
+@functools.cache
+def _flushing_table(name: str) -> Array:
+    table = num.widening_table(name, False)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.abs(table) < _SMALLEST_NORMAL[name], np.copysign(np.float32(0), table), table)
 
 
 def _factor_reader(statement: Statement, operand: Operand, layout: _Layout, decode: Decode, apart: bool) -> Reader:

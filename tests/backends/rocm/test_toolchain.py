@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 
+import ckdsl
+from ckdsl.backends.ck import backend
 from ckdsl.backends.rocm import hipcc, install
 from ckdsl.backends.rocm.toolchain import PRELUDE, find_toolchain, installed_toolchain
 from ckdsl.errors import CompilerBug, ToolchainError
+from support import ROOT
 
 PLAIN = '#include <hip/hip_runtime.h>\nextern "C" __global__ void plain(float* x) { *x = sqrtf(*x); }\n'
 WITH_CK = PRELUDE + 'extern "C" __global__ void with_ck(float* x) { x[ck_tile::get_thread_id()] = 1; }\n'
@@ -153,24 +156,59 @@ def pretend_rocm(folder, guard=""):
     return script
 
 
-def test_the_machines_rocm_is_used_and_probed_only_once(monkeypatch, tmp_path):
-    script = pretend_rocm(tmp_path / "rocm")
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    """A machine that has CK and can fetch nothing, with `tmp_path / "rocm"` as its ROCm. Gives the parts asked for."""
+    asked = []
+
+    def fail(part, home):
+        asked.append(part.name)
+        raise ToolchainError("there is no network")
+
     monkeypatch.setenv("CKDSL_CK", str(find_toolchain().ck_root))
     monkeypatch.setenv("CKDSL_TOOLCHAIN", str(tmp_path / "home"))
     monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
-    toolchain = installed_toolchain()
-    assert toolchain.describe()["hipcc"] == str(script)
-    assert "clang version" in toolchain.identity
-    script.with_suffix(".calls").unlink()
-    assert installed_toolchain() == toolchain
+    monkeypatch.setattr(install, "_install_part", fail)
+    monkeypatch.setattr(hipcc, "ARCHS", ("gfx950",))  # a probe takes seconds for each
+    return asked
+
+
+def test_the_machines_rocm_is_passed_over_while_ours_can_be_had(monkeypatch, tmp_path):
+    script = pretend_rocm(tmp_path / "rocm")
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    assert find_toolchain.__wrapped__().hipcc.is_pinned
     assert not script.with_suffix(".calls").exists()
+
+
+def test_the_machines_rocm_serves_if_ours_cannot_be_had(tmp_path, offline, capsys):
+    script = pretend_rocm(tmp_path / "rocm")
+    toolchain = find_toolchain.__wrapped__()
+    assert (toolchain.hipcc.path, toolchain.hipcc.is_pinned) == (script, False)
+    assert "clang version" in toolchain.identity and "there is no network" in capsys.readouterr().err
+    script.with_suffix(".calls").unlink()
+    assert find_toolchain.__wrapped__() == toolchain
+    assert offline == ["hip"] and not script.with_suffix(".calls").exists()
     assert toolchain.tool("llvm-symbolizer").is_file()
     assert b"plain" in toolchain.compile(PLAIN, "gfx950")
-    assert script.with_suffix(".calls").exists()
+    with pytest.raises(ToolchainError, match=r"(?s)rejected the code .* not tested with it"):
+        toolchain.compile("int wrong = missing;", "gfx950")
 
 
-def test_a_rocm_that_lacks_a_target_is_passed_over(monkeypatch, tmp_path):
-    script = pretend_rocm(tmp_path / "rocm", guard='case "$*" in *gfx950*) exit 1;; esac')
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
-    assert hipcc.rocm_hipcc(tmp_path / "home") is None
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_a_hipcc_that_fails_on_ck_is_never_used(monkeypatch, tmp_path, offline, is_asked_for):
+    guard = 'for word; do if grep -qs ck_tile "$word"; then echo "error: no __ocml_exp_f32"; exit 1; fi; done'
+    script = pretend_rocm(tmp_path / "rocm", guard)
+    if is_asked_for:
+        monkeypatch.setenv("CKDSL_HIPCC", str(script))
+    with pytest.raises(ToolchainError, match="cannot build ckdsl's kernels: error: no __ocml_exp_f32"):
+        find_toolchain.__wrapped__()
+    assert offline == ([] if is_asked_for else ["hip"])
+
+
+@pytest.mark.slow
+def test_a_hipcc_that_is_asked_for_builds_every_target_without_the_pinned_flags(monkeypatch, tmp_path):
+    script = pretend_rocm(tmp_path / "rocm", 'case "$*" in *structurizecfg*) exit 1;; esac')
+    monkeypatch.setenv("CKDSL_HIPCC", str(script))
+    monkeypatch.setattr(backend, "find_toolchain", find_toolchain.__wrapped__)
+    assert ckdsl.load(ROOT / "examples/softmax.ckd")["softmax"].compile(arch="gfx942").binary
     assert script.with_suffix(".calls").exists()
