@@ -7,14 +7,15 @@ only its alignment to 16 bytes, and whether another is equal; warm calls rely on
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.host import Number
 from ckdsl.ir.types import DType, Shape
 from ckdsl.library.sources import library_file
+from ckdsl.runtime import autograd
 from ckdsl.runtime.arrays import Array, c_strides
 from ckdsl.runtime.gpu_launch import fill_array
 from ckdsl.runtime.kernel import Kernel
@@ -100,6 +101,14 @@ class Request(NamedTuple):
     arguments: Mapping[str, Any]
 
 
+class Launcher(Protocol):
+    """Takes a step's arguments, and launches its kernel."""
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> Any: ...
+
+    def writes(self, parameter: str) -> bool: ...
+
+
 @dataclass(frozen=True)
 class PlannedCall:
     """A plan, with the arrays that it was made for."""
@@ -109,10 +118,12 @@ class PlannedCall:
     arrays: Mapping[str, Array]
     stream: int
     request: Request | None = field(default=None, repr=False)
-    prebuilt: Sequence[Callable[..., object]] | None = None  # for each step, what takes its arguments and launches it
+    prebuilt: Sequence[Launcher] | None = None  # for each step
 
     def run(self) -> Any:
         """Launches the kernels. Gives None, the one result, or a tuple of them."""
+        autograd.refuse_gradients(self.objects)
+        autograd.mark_written(self.objects.get(name) for name in self._written())
         objects, arrays = self._allocate()
         for name, buffer in self.plan.buffers.items():
             if buffer.fill is not None:
@@ -133,6 +144,13 @@ class PlannedCall:
             library_file(step.file)[step.kernel].specialize(**self._arguments(step, arrays), **self._choices(step))
             for step in self.plan.steps
         ]
+
+    def _written(self) -> Iterator[str]:
+        """The names of the arrays that some step writes, and of those that lend their memory."""
+        for index, step in enumerate(self.plan.steps):
+            kernel = library_file(step.file)[step.kernel] if self.prebuilt is None else self.prebuilt[index]
+            yield from (x.name for name, x in step.arguments.items() if isinstance(x, View) and kernel.writes(name))
+        yield from (buffer.within for buffer in self.plan.buffers.values() if buffer.within)
 
     def _allocate(self) -> tuple[dict[str, Any], dict[str, Array]]:
         objects, arrays = dict(self.objects), dict(self.arrays)

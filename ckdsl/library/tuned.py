@@ -10,13 +10,23 @@ from typing import Any, ParamSpec
 
 from ckdsl.errors import Error
 from ckdsl.library.plans import PlannedCall, Step
-from ckdsl.library.sources import library_file
 from ckdsl.runtime import winners
 from ckdsl.runtime.arrays import Array, is_array
 
 P = ParamSpec("P")
 # These say where a call runs and where its results go, which has no bearing on the best schedule.
 _NEUTRAL = {"arch", "device", "debug", "out", "dq", "dk", "dv", "workspace"}
+_STEP = "step-"
+# ckdsl 0.1 named a step by its kernel and a digest that covered the library's text. Only backward launches one kernel
+# several times: these are its digests for the launches other than the main one.
+_OWNS = {
+    "1ad50828ba21c4f6": "rows",
+    "1a9da38c7e2d914e": "shares",
+    "0d2229cf3ed08875": "bias",
+    "16b817247a827d90": "bias",
+    "96cd717bc0dc01cc": "bias",
+    "4424dad92f66a4a3": "bias",
+}
 
 
 def tuned(plan: Callable[P, PlannedCall]) -> Callable[P, PlannedCall]:
@@ -72,10 +82,19 @@ def _is_by_columns(array: Array) -> bool:
 
 
 def step_key(step: Step) -> str:
+    """Leaves out the library's text, so that a result outlives a release."""
     constants = {name: value for name, value in step.constants.items() if name != "general"}
-    return winners.kernel_key(library_file(step.file).source, step.kernel, step.schedule, constants)
+    return f"{step.kernel} {_STEP}{winners.constants_key([step.schedule or ''], constants)}"
 
 
 def with_schedules(call: PlannedCall, schedules: Mapping[str, str]) -> PlannedCall:
-    steps = tuple(replace(step, schedule=schedules.get(step_key(step), step.schedule)) for step in call.plan.steps)
+    def schedule_of(step: Step) -> str | None:
+        role = step.kernel, step.constants.get("OWNS", "keys")
+        for key, text in schedules.items():
+            kernel, _, digest = key.partition(" ")
+            if key == step_key(step) or (not digest.startswith(_STEP) and role == (kernel, _OWNS.get(digest, "keys"))):
+                return text
+        return step.schedule
+
+    steps = tuple(replace(step, schedule=schedule_of(step)) for step in call.plan.steps)
     return replace(call, plan=replace(call.plan, steps=steps))

@@ -15,8 +15,8 @@ import numpy.typing as npt
 
 from ckdsl.errors import ArgumentError
 from ckdsl.runtime import dlpack
-from ckdsl.runtime.driver import Driver, require_gpu
-from ckdsl.runtime.gpu_api import CUDA
+from ckdsl.runtime.driver import Driver, gpu_number, require_gpu
+from ckdsl.runtime.gpu_api import CUDA, HIP
 
 Allocator = Callable[[tuple[int, ...], int], tuple[Any, int]]  # a shape and a stream give an array and its address
 
@@ -27,7 +27,7 @@ class Array:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements; any sign
     address: int  # of the element whose indices are all 0
-    gpu: int | None  # the device's ordinal, or None on the host
+    gpu: int | None  # the GPU's number, as `find_gpu` takes it, or None on the host
     writable: bool
     owner: object = field(repr=False, compare=False)  # keeps the memory alive
 
@@ -93,8 +93,15 @@ def allocator(example: Any, dtype: np.dtype) -> Allocator:
         return _cupy_allocator(example.device.id, dtype)
     if isinstance(example, Array):
         return _own_allocator(None if example.gpu is None else require_gpu(example.gpu), dtype)
-    device_type, ordinal = (None, 0) if isinstance(example, np.ndarray | np.generic) else example.__dlpack_device__()
-    return _own_allocator(require_gpu(ordinal) if device_type in dlpack.GPU_DEVICES else None, dtype)
+    gpu = None if isinstance(example, np.ndarray | np.generic) else _gpu_of(*example.__dlpack_device__())
+    return _own_allocator(None if gpu is None else require_gpu(gpu), dtype)
+
+
+def _gpu_of(device_type: int, ordinal: int) -> int | None:
+    """For a DLPack device."""
+    if device_type not in dlpack.GPU_DEVICES:
+        return None
+    return gpu_number(HIP if device_type == dlpack.ROCM else CUDA, ordinal)
 
 
 @functools.cache
@@ -172,7 +179,8 @@ def _describe_numpy(array: np.ndarray) -> Array:
 
 
 def _describe_cupy(array: Any) -> Array:
-    return Array(array.dtype, array.shape, _strides(array), array.data.ptr, array.device.id, True, array)
+    gpu = _gpu_of(*array.__dlpack_device__())
+    return Array(array.dtype, array.shape, _strides(array), array.data.ptr, gpu, True, array)
 
 
 def _strides(array: Any) -> tuple[int, ...]:
@@ -203,11 +211,12 @@ def _is_plain_torch(obj: Any, stream: int) -> bool:
 
 
 def _describe_torch(tensor: Any) -> Array:
-    gpu = tensor.get_device() if tensor.is_cuda else None
+    gpu = gpu_number(HIP if sys.modules["torch"].version.hip else CUDA, tensor.get_device()) if tensor.is_cuda else None
     return Array(_torch_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.data_ptr(), gpu, True, tensor)
 
 
 def _describe_dlpack(obj: Any, stream: int) -> Array:
+    obj = obj.detach() if _library_of(obj, "torch", "Tensor") else obj  # or torch refuses a parameter
     try:
         device_type, ordinal = obj.__dlpack_device__()
         if device_type not in dlpack.HOST_DEVICES + dlpack.GPU_DEVICES:
@@ -218,8 +227,8 @@ def _describe_dlpack(obj: Any, stream: int) -> Array:
     tensor, writable = dlpack.read(capsule)
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else c_strides(shape)
-    gpu = ordinal if device_type in dlpack.GPU_DEVICES else None
-    return Array(tensor.dtype, shape, strides, tensor.data + tensor.byte_offset, gpu, writable, capsule)
+    address = tensor.data + tensor.byte_offset
+    return Array(tensor.dtype, shape, strides, address, _gpu_of(device_type, ordinal), writable, capsule)
 
 
 def _library_of(obj: object, module: str, array_class: str) -> Any:

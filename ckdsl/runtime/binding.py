@@ -14,7 +14,7 @@ from ckdsl.frontend.rules import fits
 from ckdsl.ir.host import Expr, Number, names_in, show
 from ckdsl.ir.signature import Signature, Tensor
 from ckdsl.ir.types import BOOL, F32, I32, DType, Shape
-from ckdsl.runtime.arrays import Array, describe
+from ckdsl.runtime.arrays import Array, c_strides, describe
 from ckdsl.runtime.calls import OPTIONS, Call
 from ckdsl.runtime.overlap import byte_range, overlap, overlaps_itself
 from ckdsl.runtime.queues import allocate, is_tracing
@@ -62,7 +62,7 @@ class Binder:
         self.signature, self.span = signature, span
         self._keywords, self._extra = keywords, extra
         self._keys = {name: self._key(name) for name in [*signature.tensors, *signature.scalars]}
-        self._written = [name for name, tensor in signature.tensors.items() if tensor.writable]
+        self.written = [name for name, tensor in signature.tensors.items() if tensor.writable]
         self._outputs = [name for name, tensor in signature.tensors.items() if tensor.role == "out"]
         self._given_sizes = [name for name in signature.sizes if name in extra]
         self._check_names()
@@ -85,6 +85,17 @@ class Binder:
 
     def given_arrays(self, call: Call) -> dict[str, Array]:
         return {name: call.arrays[key] for name, key in self._keys.items() if key in call.arrays}
+
+    def example_arrays(self, call: Call) -> dict[str, Array]:
+        """The call's arrays, and a contiguous stand-in for each other tensor whose shape follows from them."""
+        arrays = self.given_arrays(call)
+        numbers = {name: scalar.default for name, scalar in self.signature.scalars.items()} | dict(call.values)
+        known = self._solve(arrays, {name: x for name, x in numbers.items() if isinstance(x, int)})[0]
+        for name, tensor in self.signature.tensors.items():
+            if name not in arrays and all(names_in(expr) <= known.keys() for expr in tensor.shape):
+                shape = shape_of(tensor, known)
+                arrays[name] = Array(tensor.dtype.numpy, shape, c_strides(shape), 0, None, True, None)
+        return arrays
 
     def bind(self, call: Call) -> Bound:
         numbers = self._numbers(call)
@@ -144,6 +155,7 @@ class Binder:
         for name, array in arrays.items():
             _check_array(tensors[name], array)
         numbers, origins = self._solve(arrays, given)
+        self._check_sizes(numbers, origins)
         for name, array in arrays.items():
             for axis, (expr, extent) in enumerate(zip(tensors[name].shape, array.shape, strict=True)):
                 if (expected := _compute(expr, numbers, tensors[name].span)) != extent:
@@ -165,7 +177,7 @@ class Binder:
     def _solve(
         self, arrays: Mapping[str, Array], given: Mapping[str, Number]
     ) -> tuple[dict[str, Number], dict[str, str]]:
-        """Every number, and for each size that was solved the tensor that it came from."""
+        """The numbers that follow, and for each size that was solved the tensor that it came from."""
         tensors, numbers, origins = self.signature.tensors, dict(given), {}
         equations = [
             (tensors[name], expr, extent)
@@ -183,6 +195,10 @@ class Binder:
                     continue  # reported when the dimension is checked
                 if solution:
                     numbers[solution[0]], origins[solution[0]] = solution[1], tensor.name
+        return numbers, origins
+
+    def _check_sizes(self, numbers: Mapping[str, Number], origins: Mapping[str, str]) -> None:
+        tensors = self.signature.tensors
         for name in self.signature.sizes:
             if name not in numbers:
                 raise ArgumentError(f"no argument determines the size {name}; pass it, as in {name}=64", self.span)
@@ -190,7 +206,6 @@ class Binder:
                 cause = f"the shape of '{origins[name]}' would make" if name in origins else "this call would make"
                 span = tensors[origins[name]].span if name in origins else self.span
                 raise ArgumentError(f"{cause} the size {name} negative ({numbers[name]})", span)
-        return numbers, origins
 
     def _check_requirements(self, numbers: Mapping[str, Number]) -> None:
         for requirement in self.signature.requirements:
@@ -203,7 +218,7 @@ class Binder:
                 raise ArgumentError(f"requirement not met: {requirement.message} ({values})", requirement.span)
 
     def _check_overlap(self, arrays: Mapping[str, Array]) -> None:
-        written = [name for name in self._written if name in arrays]
+        written = [name for name in self.written if name in arrays]
         spans = {name: [x.address + end for end in byte_range(x)] for name, x in arrays.items()} if written else {}
         for name in written:
             start, end = spans[name]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import sys
 from typing import Literal, TypeAlias
 
 from ckdsl.errors import ArgumentError, DeviceError, did_you_mean
-from ckdsl.runtime.driver import Driver, find_gpu, require_gpu
+from ckdsl.runtime.driver import Driver, all_gpus, find_gpu, require_gpu
 from ckdsl.targets import TARGETS
 
 ARCHS = (*TARGETS, "cpu")
@@ -60,7 +59,7 @@ def choose_device(arch: str, device: str, ordinal: int | None = None) -> Device:
         if not is_amd:
             raise DeviceError(f"the emulator runs AMD targets only, not {arch}")
         return "emulator"
-    gpus = [gpu for gpu in itertools.takewhile(bool, map(find_gpu, itertools.count())) if gpu]
+    gpus = all_gpus()
     for gpu in gpus:
         if gpu.arch == arch:
             return gpu

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from ckdsl.errors import CompilerBug, DeviceError
-from ckdsl.runtime.gpu_api import CUDA, HIP, Api, Vendor
+from ckdsl.runtime.gpu_api import CUDA, HIP, Api, Vendor, open_api
+from ckdsl.runtime.hip_runtime import loaded_runtime
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,8 @@ class Function:
     name: str
     handle: Any
     binary: bytes = field(repr=False)  # HIP may read it again later
-    # The stretch of the argument buffer that the parameters fill. HIP does not say.
-    parameters: range | None
+    # Gives a parameter's offset in the argument buffer and its size, by its index. HIP does not say.
+    parameter: Callable[[int], Sequence[int]] | None
     starts_early: bool = False  # see LaunchPlan
 
     def start_of(self, nbytes: int) -> int:
@@ -54,11 +55,17 @@ class Function:
         ptxas aligns a parameter by its address in the constant bank, where the buffer starts at 0x210. A leading
         64-byte-aligned parameter therefore shifts the rest by 48 bytes; a later one could not be placed.
         """
-        if self.parameters is None:
+        if self.parameter is None or not nbytes:
             return 0
-        if not 0 <= nbytes - len(self.parameters) < 8:
-            raise CompilerBug(f"{self.name} takes {len(self.parameters)} bytes of arguments, not {nbytes}")
-        return self.parameters.start
+        # Asking past the last parameter fails, and compute-sanitizer reports each call that does.
+        start, size = self.parameter(0)
+        for index in itertools.count(1):
+            if size >= nbytes:
+                break
+            size = sum(self.parameter(index)) - start
+        if size != nbytes:
+            raise CompilerBug(f"{self.name} takes {size} bytes of arguments, not {nbytes}")
+        return start
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +120,7 @@ class Driver:
     def __init__(self, vendor: Vendor, ordinal: int = 0) -> None:
         self.vendor = vendor
         self.ordinal = ordinal
-        self._api = api = Api(vendor)
-        api.Init(0)
+        self._api = api = open_api(vendor)
         self._scratch = _Scratch(api)
         self._get_context, self._launch = api.unchecked("CtxGetCurrent"), api.unchecked("LaunchKernel")
         self._is_capturing = api.unchecked("StreamIsCapturing")
@@ -137,18 +143,24 @@ class Driver:
             self.name = properties.name
             self.multiprocessors = properties.multiProcessorCount
 
+    @property
+    def number(self) -> int:
+        return gpu_number(self.vendor, self.ordinal)
+
     def __repr__(self) -> str:
         return f"<{self.vendor.name} device {self.ordinal}: {self.name}, {self.arch}>"
 
     def load(self, binary: bytes, kernel_name: str, shared_bytes: int = 0, starts_early: bool = False) -> Function:
         """Loads a cubin or code object whose kernel will be launched with up to `shared_bytes` of dynamic memory."""
+        if self.vendor is HIP:
+            loaded_runtime()  # refuses a second one that has come since
         with self.current() as api, self._beside_any_capture():
             handle = api.ModuleGetFunction(api.ModuleLoadData(binary), kernel_name.encode())
             if self.vendor is HIP:
                 return Function(kernel_name, handle, binary, None)
             limit = api.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             api.FuncSetAttribute(handle, limit, shared_bytes)
-            return Function(kernel_name, handle, binary, self._parameter_extent(handle), starts_early)
+            return Function(kernel_name, handle, binary, functools.partial(self._parameter, handle), starts_early)
 
     def launch(
         self,
@@ -160,8 +172,7 @@ class Driver:
         stream: int = 0,
     ) -> None:
         """Queues a kernel. `params` holds its arguments as a C struct would, with any tensor maps first."""
-        start = function.start_of(len(params))
-        params = (bytes(start) + params)[: None if function.parameters is None else function.parameters.stop]
+        params = bytes(function.start_of(len(params))) + params
         if 0 not in grid:
             with self.current():
                 self.enqueue(function, (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes), params, stream)
@@ -340,12 +351,9 @@ class Driver:
             with contextlib.suppress(DeviceError):  # after a fault every call fails, and the first error says most
                 self._api.EventDestroy(event)
 
-    def _parameter_extent(self, handle: Any) -> range:
-        spans = []
-        with contextlib.suppress(DeviceError):  # CUDA's way of saying that there are no more
-            for index in itertools.count():
-                spans.append(self._api.FuncGetParamInfo(handle, index))
-        return range(spans[0][0], sum(spans[-1])) if spans else range(0)
+    def _parameter(self, handle: Any, index: int) -> Sequence[int]:
+        with self.current() as api:
+            return tuple(api.FuncGetParamInfo(handle, index))
 
     def _free(self, address: int) -> None:
         try:
@@ -356,15 +364,15 @@ class Driver:
             log.debug("could not free device memory: %s", error)
 
 
-def find_gpu(ordinal: int = 0) -> Driver | None:
-    """The machine's GPU of that ordinal, or None if it has no bindings, no driver or no such device."""
-    found = _search(ordinal)
+def find_gpu(number: int = 0) -> Driver | None:
+    """The machine's GPU of that number, or None. NVIDIA's come first, and then AMD's."""
+    found = _search(number)
     return found if isinstance(found, Driver) else None
 
 
-def require_gpu(ordinal: int = 0) -> Driver:
+def require_gpu(number: int = 0) -> Driver:
     """As `find_gpu`, but raises an error that says why each vendor's GPU is out of reach."""
-    found = _search(ordinal)
+    found = _search(number)
     if isinstance(found, Driver):
         return found
     error = DeviceError("no GPU was found")
@@ -372,12 +380,26 @@ def require_gpu(ordinal: int = 0) -> Driver:
     raise error
 
 
+def all_gpus() -> list[Driver]:
+    return [gpu for gpu in itertools.takewhile(bool, map(find_gpu, itertools.count())) if gpu]
+
+
+def gpu_number(vendor: Vendor, ordinal: int) -> int:
+    """The number of a vendor's device. If it is out of reach, so is that number."""
+    gpus = all_gpus()
+    numbers = (number for number, gpu in enumerate(gpus) if (gpu.vendor, gpu.ordinal) == (vendor, ordinal))
+    return next(numbers, max(ordinal, len(gpus)))
+
+
 @functools.cache
-def _search(ordinal: int) -> Driver | list[str]:
-    reasons = []
+def _search(number: int) -> Driver | list[str]:
+    reasons, ordinal = [], number
     for vendor in (CUDA, HIP):
         try:
-            return Driver(vendor, ordinal)
+            if ordinal < (count := open_api(vendor).DeviceGetCount()):
+                return Driver(vendor, ordinal)
+            ordinal -= count
+            reasons.append(f"{vendor.name}: it has {count} devices")
         except DeviceError as error:
-            reasons.append(f"{vendor.name}: {error.message}")
+            reasons.append(f"{vendor.name}: {'; '.join([error.message, *error.notes])}")
     return reasons

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ckdsl.errors import ArgumentError
-from ckdsl.runtime import cpu_launch, devices
+from ckdsl.runtime import autograd, cpu_launch, devices
 from ckdsl.runtime.binding import Binder
 from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.gpu_launch import GpuLauncher
@@ -31,10 +31,12 @@ class Form(Generic[P]):
         """Gives None, the one output or a tuple of them, and the emulator's counts if that ran it."""
         program, report = self.program, None
         self._refuse_absent_parameters(call)
+        autograd.refuse_gradients(call.values)
         if (place := (requested_device, call.gpu)) not in self._devices:
             self._devices[place] = devices.choose_device(program.arch, *place)
         device = self._devices[place]
         bound = self.binder.bind(call)
+        autograd.mark_written(call.values.get(name) for name in self.binder.written)
         if device == "interpreter":
             assert isinstance(program, SourceProgram)
             cpu_launch.interpret(program, bound)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from ckdsl.errors import DeviceError
+from ckdsl.runtime.hip_runtime import preferred_runtime
+
+log = logging.getLogger(__name__)
+
+OLDEST_CUDA = 12080  # as CUDA writes 12.8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Vendor:
     name: str
     bindings: str
@@ -54,6 +61,14 @@ class Api:
             self.bindings: ModuleType = importlib.import_module(vendor.bindings)
         except ImportError as cause:
             raise DeviceError(f"ckdsl's `{vendor.extra}` extra is not installed") from cause
+        if vendor is HIP:
+            with preferred_runtime():
+                self.Init(0)
+        elif getattr(self.bindings, "HIP_PYTHON", False):
+            raise DeviceError("`cuda.bindings` is hip-python-interop's, which drives no NVIDIA GPU")
+        else:
+            self.Init(0)
+            _check_versions(self.DriverGetVersion(), self.bindings.CUDA_VERSION)
 
     def unchecked(self, call: str) -> Callable[..., Any]:
         function: Callable[..., Any] = getattr(self.bindings, self._name(call))
@@ -79,3 +94,33 @@ class Api:
 
     def _name(self, call: str) -> str:
         return self.vendor.prefix + self.vendor.renamed.get(call, call)
+
+
+def _check_versions(driver: int, bindings: int) -> None:
+    """The bindings choose the NVRTC, whose binaries need a driver of its major version."""
+    if driver < OLDEST_CUDA:
+        remedy = "ckdsl needs 12.8 or later, so upgrade it"
+    elif driver // 1000 < bindings // 1000:
+        remedy = (
+            f"cuda-bindings is for CUDA {bindings // 1000}, so upgrade the driver or install ckdsl's `cuda12` extra"
+        )
+    else:
+        return
+    message = f"the NVIDIA driver supports CUDA {driver // 1000}.{driver % 1000 // 10}; {remedy}"
+    log.warning("ckdsl: %s", message)  # a call with host arrays would only say that it found no GPU
+    raise DeviceError(message)
+
+
+def open_api(vendor: Vendor) -> Api:
+    """The vendor's initialised API. It is tried once in a process; each later call raises the same reason."""
+    if isinstance(api := _api_or_reason(vendor), str):
+        raise DeviceError(api)
+    return api
+
+
+@functools.cache
+def _api_or_reason(vendor: Vendor) -> Api | str:
+    try:
+        return Api(vendor)
+    except DeviceError as error:
+        return str(error)  # a kept exception would keep its callers' frames alive, and their arrays

@@ -47,6 +47,16 @@ def infer_constants(
     return {**{constant: value for constant, (value, _) in found.items()}, **given}
 
 
+def implying_tensors(kernel: syntax.Kernel, constant: str) -> list[str]:
+    """Those from which `infer_constants` learns the constant."""
+
+    def implies(node: syntax.Node | None) -> bool:
+        return node is not None and (expr := _simple_expression(node)) is not None and names_in(expr) == {constant}
+
+    tensors = [parameter for parameter in [*kernel.parameters, *kernel.outputs] if parameter.dimensions is not None]
+    return [tensor.name for tensor in tensors if any(map(implies, [tensor.dtype, *(tensor.dimensions or [])]))]
+
+
 def _simple_expression(node: syntax.Node) -> Expr | None:
     if isinstance(node, syntax.Name):
         return node.name

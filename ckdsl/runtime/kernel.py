@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckdsl.builds.plan import Build, Resources
@@ -45,7 +45,7 @@ class Kernel:
         self.schedule = amendments.resolve(module, name, schedule, arch, constants)
         self.report: Report | None = None  # the emulator's counts for the latest launch
         self.module, self.declaration, self._requested_device = module, declaration, device
-        self._general = general
+        self._general, self._schedule_text = general, schedule
         self._forms: dict[frozenset[str], Form[SourceProgram]] = {}
         self._warm = WarmCalls(declaration.takes_stream)
         # What `compile` was given.
@@ -117,7 +117,16 @@ class Kernel:
         kernel._debug = bool(call.options.get("debug"))
         kernel.present = self.declaration.present(call) | frozenset(call.options.get("present", ()))
         form = self._form(kernel.present)
-        kernel._variant = form.program.variant(form.binder.given_arrays(call))
+        kernel._variant = form.program.variant(form.binder.example_arrays(call))
+        return kernel
+
+    def without(self, constants: Collection[str]) -> Kernel:
+        """The same kernel with these constants at their defaults."""
+        kept = {name: value for name, value in self.constants.items() if name not in constants}
+        place = self.arch, self._requested_device, self._general
+        kernel = Kernel(self.module, self.name, self.declaration, kept, self._schedule_text, *place)
+        kernel.present = frozenset(name for name in self.present if name.partition(".")[0] not in constants)
+        kernel._variant = {name: self.variant.get(name, axis) for name, axis in kernel.variant.items()}
         return kernel
 
     def run(self, call: Call) -> Any:

@@ -24,6 +24,8 @@ from ckdsl.runtime.warm import WarmCalls
 
 log = logging.getLogger(__name__)
 
+MOST_KERNELS = 128  # that a template keeps in memory
+
 
 class SourceWarning(UserWarning):
     """Something in a .ckd file is legal, but probably not meant."""
@@ -93,6 +95,10 @@ class KernelTemplate:
         """Runs the kernel. The keywords may also hold constants, `arch`, `schedule`, `device` and `debug`."""
         return self._warm.call(self._cold, arguments, keywords)
 
+    def writes(self, parameter: str) -> bool:
+        inout = (each.name for each in self._syntax.parameters if each.inout)
+        return parameter in self.declaration.outputs or parameter in inout
+
     def _cold(self, /, *arguments: object, **keywords: object) -> Any:
         call = self.declaration.sort(arguments, keywords)
         return self._kernel(call).run(call)
@@ -135,6 +141,9 @@ class KernelTemplate:
             schedule = winners.schedule_for(self.module, self.name, schedule, arch, constants, call)
             choice = (arch, schedule, device, general, frozenset((name, _identity(x)) for name, x in constants.items()))
             if choice not in self._kernels:
+                if len(self._kernels) >= MOST_KERNELS:  # each function constant of a new text makes another
+                    self._kernels.clear()
+                    self._recent.clear()
                 self._kernels[choice] = Kernel(
                     self.module, self.name, self.declaration, constants, schedule, arch, device, general
                 )

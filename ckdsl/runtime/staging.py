@@ -19,7 +19,7 @@ def upload(driver: Driver, host: Array, stream: int) -> Array:
     start = memory.address + (host.address + low) % _ALIGNMENT
     extent = Array(np.dtype(np.uint8), (high - low,), (1,), host.address + low, None, False, host.owner)
     driver.upload(start, as_numpy(extent), stream)
-    return replace(host, address=start - low, gpu=driver.ordinal, owner=memory)
+    return replace(host, address=start - low, gpu=driver.number, owner=memory)
 
 
 def download(driver: Driver, copy: Array, host: Array, stream: int) -> None:

@@ -21,6 +21,7 @@ from ckdsl.errors import ArgumentError
 from ckdsl.frontend.objects import Closure
 from ckdsl.ir.types import DType
 from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.runtime import autograd
 from ckdsl.runtime.arrays import Allocator, Array, allocator, describe, is_array, stream_of
 from ckdsl.runtime.binding import remember
 from ckdsl.runtime.driver import Driver, require_gpu
@@ -50,6 +51,7 @@ class _Replay(NamedTuple):
     # (a, b, low, high): the spans of the arrays at places a and b meet if low < b's address - a's < high.
     hazards: tuple[tuple[int, int, int, int], ...]
     results: int | tuple[int, ...] | None
+    written: tuple[int, ...]  # the places of the caller's arrays that it writes
 
 
 class _Family:
@@ -124,7 +126,9 @@ class WarmCalls:
         elif (replay := _Example(cold, arguments, keywords, arrays, stream).teach(family, numbers)) is None:
             return cold(*arguments, **keywords)
 
-        driver, buffers, _, _, _, results = replay
+        driver, buffers, _, _, _, results, written = replay
+        if written:
+            autograd.mark_written([arrays[place] for place in written])
         for make, shape in buffers:
             made, address = make(shape, stream) if make else (None, 0)
             arrays.append(made)
@@ -187,9 +191,11 @@ def _read_torch(
         return None
     kinds, extents, addresses = (torch.Tensor, torch.nn.Parameter), [], []
     facts: list[object] = []
+    if torch.autograd.forward_ad._current_level >= 0:  # some tensor may have a tangent
+        return None
     try:
         for x in arrays:
-            if type(x) not in kinds or not x.is_cuda or x.is_neg():
+            if type(x) not in kinds or not x.is_cuda or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
                 return None
             addresses.append(address := x.data_ptr())
             extents += x.shape
@@ -205,6 +211,8 @@ def _read_torch(
 def _read(
     arrays: list[Any], stream: Any, outline: list[object], numbers: list[int | float]
 ) -> tuple[list[int], int, Any] | None:
+    if any(map(autograd.needs_gradient, arrays)):
+        return None
     if stream is None:
         stream = stream_of(arrays)
     elif type(stream) is not int or not 0 <= stream < 2**64:
@@ -294,9 +302,9 @@ class _Example:
         )
         driver = require_gpu(arrays[0].gpu or 0)
         counters = reserve(driver) if any(map(needs_counter, recording.actions)) else None
-        return _Replay(
-            driver, buffers, tuple(recording.actions), counters, _hazards(arrays, recording.written), results
-        )
+        hazards = _hazards(arrays, recording.written)
+        written = tuple(place for place in range(len(arrays)) if place in recording.written)
+        return _Replay(driver, buffers, tuple(recording.actions), counters, hazards, results, written)
 
 
 def _replaced(value: Any, numbers: Iterator[Any], arrays: Iterator[Array]) -> object:

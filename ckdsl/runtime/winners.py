@@ -135,8 +135,11 @@ def kernel_key(module: SourceModule, name: str, schedule: str | None, constants:
     """Changes with the text of the kernel or of its helpers, and not with where they stand."""
     nodes = syntax.walk(reachable(module.kernel(name)[1], constants))
     lines = dict.fromkeys(node.span.text.strip() for node in nodes)
-    values = sorted(f"{key}={_spelling(value)}" for key, value in constants.items())
-    return f"{name} {cache.digest(*lines, schedule or '', *values)[:16]}"
+    return f"{name} {constants_key([*lines, schedule or ''], constants)}"
+
+
+def constants_key(texts: Iterable[str], constants: Mapping[str, object]) -> str:
+    return cache.digest(*texts, *sorted(f"{key}={_spelling(value)}" for key, value in constants.items()))[:16]
 
 
 def _spelling(constant: Any) -> str:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from os import cpu_count
 from pathlib import Path
 from typing import Any
 
+from ckdsl.builds.pools import ThreadPool
 from ckdsl.errors import ArgumentError, KernelError
 from ckdsl.library.planner import integer, one_of
 from ckdsl.runtime import winners
@@ -80,7 +80,7 @@ def tune(
     if space:
         launches_with(rig, plan, space, limit)  # to refuse a mistake before any work
 
-    with contextlib.nullcontext(executor) if executor else ThreadPoolExecutor(cpu_count()) as pool:
+    with contextlib.nullcontext(executor) if executor else ThreadPool() as pool:
         for error in filter(None, build_all(rig.kernels(plan), pool)):
             raise error
         if reference == "auto":

@@ -139,8 +139,8 @@ def test_a_failure_names_the_call_and_the_status(gpu, cubin):
         gpu.load(cubin, "absent")
     with pytest.raises(DeviceError, match="cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY"):
         gpu.allocate(1 << 42)
-    with pytest.raises(CompilerBug, match="takes 16 bytes of arguments, not 8"):
-        gpu.launch(gpu.load(cubin, "write_late"), (1,), (1,), 0, bytes(8))
+    with pytest.raises(CompilerBug, match="takes 16 bytes of arguments, not 12"):
+        gpu.launch(gpu.load(cubin, "write_late"), (1,), (1,), 0, bytes(12))
 
 
 def test_a_torch_tensor_is_used_in_place_on_the_callers_stream(gpu, cubin, torch):

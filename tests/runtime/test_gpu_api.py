@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,7 @@ import pytest
 
 from ckdsl.backends.rocm.install import HIP, Part, conda_install, install
 from ckdsl.backends.rocm.toolchain import find_toolchain
+from ckdsl.runtime.driver import Function
 
 MOCK = Path(__file__).with_name("mock_hip.cpp")
 PREAMBLE = """
@@ -32,13 +34,102 @@ def run(script, **environment):
 
 
 @pytest.fixture(scope="module")
-def on_mock(tmp_path_factory):
+def mock(tmp_path_factory):
     toolchain, library = find_toolchain(), tmp_path_factory.mktemp("rocm") / "lib/libamdhip64.so"
     install([HIP], toolchain.home)
     library.parent.mkdir()
     options = ["-shared", "-fPIC", "-D__HIP_PLATFORM_AMD__", f"-I{HIP.folder(toolchain.home)}/include"]
     subprocess.run([toolchain.tool("clang++"), *options, MOCK, "-o", library], check=True)
-    return lambda script: run(script, ROCM_PATH=str(library.parent.parent), LD_LIBRARY_PATH=str(library.parent))
+    return library
+
+
+@pytest.fixture(scope="module")
+def on_mock(mock):
+    return functools.partial(run, ROCM_PATH=str(mock.parent.parent), LD_LIBRARY_PATH=str(mock.parent))
+
+
+@pytest.fixture
+def second_copy(mock, tmp_path):
+    """The mock again, where a ROCm build of torch keeps its runtime."""
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/__init__.py").touch()
+    return Path(shutil.copy(mock, tmp_path / "torch/lib"))
+
+
+SHOW_RUNTIMES = 'print(*{line.split()[-1] for line in open("/proc/self/maps") if "libamdhip64" in line})'
+
+
+def test_the_runtime_that_is_loaded_is_the_one_that_is_called(on_mock, second_copy):
+    script = f"""
+        import ctypes
+        ctypes.CDLL("{second_copy}").hipSetDevice(1)
+        print(Driver(HIP)._api.GetDevice())
+        {SHOW_RUNTIMES}
+    """
+    assert on_mock(script) == ["1", str(second_copy)]
+
+
+def test_torchs_runtime_is_taken_though_torch_is_not_yet_imported(on_mock, second_copy, tmp_path):
+    script = f"""
+        import sys
+        sys.path.insert(0, "{tmp_path}")
+        Driver(HIP)
+        {SHOW_RUNTIMES}
+    """
+    assert on_mock(script) == [str(second_copy)]
+
+
+@pytest.mark.parametrize("ours", ["ctypes.CDLL('libamdhip64.so')", "Driver(HIP)"], ids=["before", "after"])
+def test_two_runtimes_are_refused(on_mock, mock, second_copy, ours):
+    script = f"""
+        import ctypes
+        {ours}
+        ctypes.CDLL("{second_copy}")
+        try:
+            Driver(HIP).load(b"saxpy", "saxpy")
+        except DeviceError as error:
+            print(error.message)
+    """
+    (message,) = on_mock(script)
+    assert "two HIP runtimes" in message and str(mock) in message and str(second_copy) in message
+
+
+FAKE_CUDA = """
+        import sys
+        from unittest.mock import MagicMock
+        cuda = sys.modules["cuda.bindings.driver"] = MagicMock(HIP_PYTHON={is_interop}, CUDA_VERSION=13000)
+        for call, value in [("Init", 0), ("DriverGetVersion", {version}), ("DeviceGetCount", 1), ("DeviceGet", 0),
+                            ("DeviceGetAttribute", 9), ("DeviceGetName", b"Fake")]:
+            getattr(cuda, "cu" + call).return_value = 0, value
+"""
+
+
+@pytest.mark.parametrize(("is_interop", "vendors"), [(False, "CUDA HIP HIP"), (True, "HIP HIP")])
+def test_an_array_names_its_vendor(on_mock, is_interop, vendors):
+    script = """
+        from ckdsl.runtime.driver import all_gpus
+        print(*[gpu.vendor.name for gpu in all_gpus()])
+        print(require_gpu(describe(DeviceArray(Driver(HIP, 1), (2,), np.int32)).gpu))
+    """
+    lines = on_mock(FAKE_CUDA.format(is_interop=is_interop, version=13000) + script)
+    assert [lines[0], lines[-1]] == [vendors, "<HIP device 1: Mock Instinct, gfx942>"]
+
+
+@pytest.mark.parametrize(("version", "remedy"), [(12040, "12.4; ckdsl needs 12.8"), (12080, "12.8; .* `cuda12` extra")])
+def test_an_old_nvidia_driver_is_named_at_once(version, remedy):
+    script = """
+        import logging
+        logging.basicConfig(stream=sys.stdout)
+        print(find_gpu())
+    """
+    warning, found = run(FAKE_CUDA.format(is_interop=False, version=version) + script, ROCR_VISIBLE_DEVICES="")
+    assert re.search(f"the NVIDIA driver supports CUDA {remedy}", warning) and found == "None"
+
+
+def test_no_parameter_past_the_last_is_asked_for():
+    """compute-sanitizer would report the call that fails."""
+    parameters = [(48, 128), (176, 8), (184, 4)]
+    assert Function("f", None, b"", parameters.__getitem__).start_of(140) == 48
 
 
 def test_launching_and_timing_on_a_device_that_is_not_the_current_one(on_mock):
