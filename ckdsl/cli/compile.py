@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
 
 from ckdsl.backends.cxx.text import identifier
+from ckdsl.builds.pools import ThreadPool
 from ckdsl.cli import options
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.ir.printer import to_text
@@ -71,7 +70,7 @@ def command(
         # Headers for several targets can then be included together.
         return _make(each, emit, f"{prefix or identifier(each.name)}_{each.arch}" if len(targets) > 1 else prefix)
 
-    with ThreadPoolExecutor(min(len(kernels), os.cpu_count() or 1)) as pool:
+    with ThreadPool() as pool:
         for each, (product, summary) in zip(kernels, pool.map(make, kernels), strict=True):
             tags = [each.name] * (len(names) > 1) + [each.arch] * (len(targets) > 1)
             path = _destination(each, output, tags, emit)

@@ -14,6 +14,7 @@ from typing import Any
 
 from ckdsl.builds import saved
 from ckdsl.deploy.functions import SavedPlan
+from ckdsl.deploy.origins import Origin
 from ckdsl.deploy.prebuilt import SavedKernel
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.signature import Requirement, Scalar, Signature, Tensor
@@ -47,7 +48,8 @@ def write(contents: Contents, path: Path) -> None:
         "version": VERSION,
         "metadata": contents.metadata,
         "names": contents.names,
-        "kernels": saved.to_data([replace(kernel, builds={}) for kernel in contents.kernels]),
+        "kernels": [_without_origin(replace(kernel, builds={})) for kernel in contents.kernels],
+        "origins": [saved.to_data(kernel.origin) for kernel in contents.kernels],
         "builds": builds,
         "plans": saved.to_data(contents.plans),
     }
@@ -66,6 +68,11 @@ def write(contents: Contents, path: Path) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def _without_origin(kernel: SavedKernel) -> dict[str, Any]:
+    """Origins have a table of their own, which a release that knows nothing of them passes over."""
+    return {name: value for name, value in saved.to_data(kernel).items() if name != "origin"}
 
 
 def read(path: Path) -> Contents:
@@ -88,6 +95,8 @@ def read(path: Path) -> Contents:
 
 def _contents(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Contents:
     kernels = list(saved.from_data(manifest["kernels"], _RECORDS))
+    for place, origin in enumerate(saved.from_data(manifest.get("origins", []), [Origin])):
+        kernels[place] = replace(kernels[place], origin=origin)
     for entry in manifest["builds"]:
         blobs = {name: archive.read(f"{entry['folder']}/{name}") for name in ("facts", "source", "binary")}
         kernels[entry["kernel"]].builds[tuple(entry["variant"])] = saved.from_blobs(blobs)

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel, choose_arch, missing, spell
+from ckdsl.deploy.origins import spell
+from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel, choose_arch, missing
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.planned import Planned
@@ -106,7 +107,8 @@ class Functions:
 
     def _of(self, indices: tuple[int, ...]) -> Prebuilt:
         if indices not in self._prebuilt:
-            self._prebuilt[indices] = Prebuilt([replace(self._kernels[index], constants={}) for index in indices])
+            kernels = [replace(self._kernels[index], constants={}, origin=None) for index in indices]
+            self._prebuilt[indices] = Prebuilt(kernels)
         return self._prebuilt[indices]
 
 

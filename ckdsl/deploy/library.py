@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ckdsl.builds import saved
 from ckdsl.deploy import archive
 from ckdsl.deploy.functions import Functions, SavedPlan
+from ckdsl.deploy.origins import Origin
 from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.library.planned import Planned
@@ -22,6 +25,7 @@ class Library:
         """`metadata` is any JSON of the caller's own, to be kept in the file."""
         self._contents = archive.Contents(dict(metadata or {}))
         self._named: dict[str, Prebuilt] = {}
+        self._sources: list[tuple[SavedKernel, Kernel]] = []  # of those that were added since it was opened
         self._functions: dict[object, Planned[...]] = {}
 
     @staticmethod
@@ -56,9 +60,15 @@ class Library:
         if isinstance(item, Kernel) and isinstance(name, str | None):
             name, kernel = name or item.name, SavedKernel.of(item, general)
             places = contents.names.get(name, [])
-            if not all(_can_share_a_name(kernel, contents.kernels[place]) for place in places):
-                raise ArgumentError(f"the library has another kernel called '{name}'; give this one its own name")
-            contents.names[name] = [*dict.fromkeys([*places, self._keep(kernel)])]
+            for other in map(contents.kernels.__getitem__, places):
+                if other.origin is None:
+                    raise ArgumentError(
+                        f"an earlier ckdsl saved '{name}' without its source; give this one its own name"
+                    )
+                if not _can_share_a_name(kernel, other):
+                    raise ArgumentError(f"the library has another kernel called '{name}'; give this one its own name")
+            contents.names[name] = [*dict.fromkeys([*places, place := self._keep(kernel)])]
+            self._sources.append((contents.kernels[place], item))
         elif isinstance(item, PlannedCall) and name is None:
             kernels = [SavedKernel.of(kernel, general) for kernel in item.kernels()]
             if (plan := SavedPlan.of(item, [self._keep(kernel) for kernel in kernels])) not in contents.plans:
@@ -87,7 +97,10 @@ class Library:
                 if any(plan.function == name for plan in self._contents.plans):
                     hint = f"; its calls of that function are served by library.function(ckdsl.{name})"
                 raise MissingKernel(f"the library has no kernel '{name}'{hint}")
-            self._named[name] = Prebuilt([self._contents.kernels[place] for place in names[name]])
+            kernels = [self._contents.kernels[place] for place in names[name]]
+            if name != kernels[0].declaration.name:
+                kernels = _with_shared_constants(kernels)
+            self._named[name] = Prebuilt(kernels, functools.partial(self._with_defaults, name))
         return self._named[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -95,6 +108,13 @@ class Library:
 
     def __repr__(self) -> str:
         return f"<ckdsl library of {len(self.kernels)} kernels for {', '.join(self.archs) or 'no target'}>"
+
+    def _with_defaults(self, name: str, like: SavedKernel, constants: Collection[str]) -> SavedKernel | None:
+        source = next((kernel for each, kernel in self._sources if each.builds is like.builds), None)
+        if source is None:
+            return None
+        self.add(source.without(constants), name, general=any(axes.count(None) == len(axes) for axes in like.builds))
+        return self._sources[-1][0]
 
     def _keep(self, kernel: SavedKernel) -> int:
         kernels = self._contents.kernels
@@ -104,6 +124,16 @@ class Library:
                 return place
         kernels.append(kernel)
         return len(kernels) - 1
+
+
+def _with_shared_constants(kernels: list[SavedKernel]) -> list[SavedKernel]:
+    """A name of the user's own stands for the constants that all its kernels have, so a call need not repeat those."""
+    shared = dict(set.intersection(*({*kernel.constants.items()} for kernel in kernels)))
+
+    def of(origin: Origin) -> Origin:
+        return replace(origin, implied_by={name: x for name, x in origin.implied_by.items() if name not in shared})
+
+    return [replace(kernel, origin=kernel.origin and of(kernel.origin)) for kernel in kernels]
 
 
 def _is_alike(a: SavedKernel, b: SavedKernel) -> bool:
@@ -119,4 +149,5 @@ def _agree(a: SavedKernel, b: SavedKernel) -> bool:
 
 
 def _can_share_a_name(a: SavedKernel, b: SavedKernel) -> bool:
-    return a.declaration == b.declaration and (not _is_alike(a, b) or _agree(a, b))
+    is_one_source = a.origin is not None and b.origin is not None and a.origin.source == b.origin.source
+    return is_one_source and (not _is_alike(a, b) or _agree(a, b))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ckdsl.builds.plan import Build
+from ckdsl.deploy.origins import Origin, spell
 from ckdsl.errors import ArgumentError
-from ckdsl.frontend import syntax
-from ckdsl.frontend.elaborator import as_dtype
-from ckdsl.frontend.objects import Closure
 from ckdsl.ir.signature import Signature
 from ckdsl.ir.types import Shape
 from ckdsl.ir.variants import Variant
@@ -45,6 +42,7 @@ class SavedKernel:
     signature: Signature
     reach: Reach
     builds: dict[Axes, Build] = field(default_factory=dict, compare=False, repr=False)
+    origin: Origin | None = None  # ckdsl 0.1 saved none
 
     @staticmethod
     def of(kernel: Kernel, general: bool) -> SavedKernel:
@@ -64,6 +62,7 @@ class SavedKernel:
             program.signature,
             program.reach,
             dict(program.builds),
+            Origin.of(kernel),
         )
 
     def __str__(self) -> str:
@@ -74,6 +73,15 @@ class SavedKernel:
         )
         optional = ", ".join(name for name in self.present if name in self.signature.scalars)
         return f"{self.declaration.name}[{constants}]({tensors}{optional and ', '}{optional}) for {self.arch}"
+
+    def has(self, constants: Mapping[str, str]) -> bool:
+        return constants.items() <= {**(self.origin.defaults if self.origin else {}), **self.constants}.items()
+
+    def unmeant(self, call: Call) -> list[str]:
+        """Its constants that are not at their defaults, though the call neither names them nor implies them."""
+        passed = {*call.constants, *map(_short, call.values)}
+        implied_by = self.origin.implied_by if self.origin else {}
+        return [name for name, arguments in implied_by.items() if passed.isdisjoint([name, *arguments])]
 
     def meaning(self, constants: Mapping[str, str]) -> dict[str, str]:
         """The constants that bear on results. The others, like the schedule, bear on speed alone."""
@@ -117,12 +125,16 @@ class SavedProgram(Program):
         return self.kernel.builds[axes]
 
 
+# Gives a kernel like a saved one but with some constants at their defaults, if its source is still at hand.
+WithDefaults = Callable[[SavedKernel, Collection[str]], SavedKernel | None]
+
+
 class Prebuilt:
     """Saved kernels of one name. Call it as the kernel itself is called."""
 
-    def __init__(self, kernels: Sequence[SavedKernel]) -> None:
+    def __init__(self, kernels: Sequence[SavedKernel], with_defaults: WithDefaults = lambda *_: None) -> None:
         """Of those that serve a call equally well, the first is used."""
-        self.kernels = kernels
+        self.kernels, self._with_defaults = list(kernels), with_defaults
         self.report: Report | None = None  # the emulator's counts for the latest launch
         self._declaration = kernels[0].declaration
         self._forms: dict[tuple[int, frozenset[str]], Form[SavedProgram]] = {}
@@ -133,6 +145,10 @@ class Prebuilt:
 
     def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         return self._warm.call(self._cold, arguments, keywords)
+
+    def writes(self, parameter: str) -> bool:
+        tensor = self.kernels[0].signature.tensors.get(parameter)
+        return tensor is not None and tensor.writable
 
     def _cold(self, /, *arguments: object, **keywords: object) -> Any:
         call = self._declaration.sort(arguments, keywords)
@@ -147,18 +163,28 @@ class Prebuilt:
         constants = {name: spell(value) for name, value in call.constants.items()}
         arrays = {name: (array.dtype, array.shape) for name, array in call.arrays.items()}
         present = self._declaration.present(call)
-        forms = []
-        for index, kernel in enumerate(self.kernels):
-            is_chosen = kernel.arch == arch and call.options.get("schedule") in (None, kernel.schedule)
-            if is_chosen and constants.items() <= kernel.constants.items() and kernel.takes(call.values, arrays):
-                if (index, present) not in self._forms:
-                    self._forms[index, present] = Form(self._declaration, SavedProgram(kernel), present)
-                forms.append(self._forms[index, present])
-        if not forms:
-            raise missing(f"'{self._declaration.name}' for {arch} that takes these arguments", self.kernels)
-        kernels = [form.program.kernel for form in forms]
-        settings = [{*kernel.meaning(kernel.constants).items()} for kernel in kernels]
-        # A call that leaves a constant out means its default, as does a kernel that was built without it.
+        fitting = [
+            kernel
+            for kernel in self.kernels
+            if kernel.arch == arch and call.options.get("schedule") in (None, kernel.schedule)
+            if kernel.has(constants) and kernel.takes(call.values, arrays)
+        ]
+        meant = [kernel for kernel in fitting if not kernel.unmeant(call)]
+        if fitting and not meant and (usual := self._with_defaults(fitting[0], fitting[0].unmeant(call))):
+            self.kernels.append(usual)
+            meant = [usual]
+        if not meant:
+            error = missing(f"'{self._declaration.name}' for {arch} that takes these arguments", self.kernels)
+            error.notes += [
+                f"the call leaves out {x}, and so means its default" for k in fitting[:1] for x in k.unmeant(call)
+            ]
+            raise error
+        for kernel in meant:
+            if (id(kernel), present) not in self._forms:
+                self._forms[id(kernel), present] = Form(self._declaration, SavedProgram(kernel), present)
+        forms = [self._forms[id(kernel), present] for kernel in meant]
+        # Without its origin, only the kernel that was built with the fewest constants can be taken for the default.
+        settings = [set() if x.origin else {*x.meaning(x.constants).items()} for x in meant]
         least = set.intersection(*settings)
         if least not in settings:
             names = sorted({name for name, _ in set.union(*settings) - least})
@@ -183,31 +209,8 @@ def missing(what: str, kernels: Sequence[SavedKernel]) -> MissingKernel:
     return error
 
 
-def spell(constant: object) -> str:
-    """A constant as text that is the same in every process. A function's holds a digest of its source."""
-    if isinstance(constant, Closure):
-        return f"{constant.definition.name}#{hashlib.sha256(_source_of(constant, set()).encode()).hexdigest()[:16]}"
-    if isinstance(constant, tuple | list):
-        return f"({', '.join(map(spell, constant))})"
-    return repr(constant.item() if isinstance(constant, np.generic) else as_dtype(constant) or constant)
-
-
-def _source_of(closure: Closure, seen: set[syntax.Node]) -> str:
-    """Its lines, and what the names in them stand for."""
-    seen.add(closure.definition)
-    parts = []
-    for node in syntax.walk([closure.definition]):
-        parts.append(node.text)
-        thing = closure.scope.variables.get(node.name) if isinstance(node, syntax.Name) else None
-        if not isinstance(thing, Closure):
-            parts.append(f"{node.span.column} {spell(thing)}")
-        elif thing.definition not in seen:
-            parts.append(_source_of(thing, seen))
-    return "\n".join(parts)
-
-
 def _generality(form: Form[SavedProgram], call: Call) -> float:
-    axes = form.program.nearest(form.program.variant(form.binder.given_arrays(call)))
+    axes = form.program.nearest(form.program.variant(form.binder.example_arrays(call)))
     return float("inf") if axes is None else axes.count(None)
 
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
+from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ckdsl.builds.pools import ProcessPool
 from ckdsl.errors import Error
 from ckdsl.fmha.config import FmhaKernelConfig
 from ckdsl.fmha.library import build_library, is_reusable, library_path
@@ -115,7 +115,7 @@ def build_libraries(
         return
     with contextlib.ExitStack() as stack:
         # Forked, as the dispatcher's are: spawning would run again a script that has no test of __name__.
-        pool = executor or stack.enter_context(ProcessPoolExecutor(workers, multiprocessing.get_context("fork")))
+        pool = executor or stack.enter_context(ProcessPool(workers, "fork"))
         futures = {pool.submit(_build, config): path for path, config in missing.items()}
         stack.callback(lambda: [future.cancel() for future in futures])
         for future in as_completed(futures):
@@ -127,8 +127,9 @@ def _build(config: FmhaKernelConfig) -> tuple[bytes, Outcome]:
     """The library's file. One config's failure, even by a bug, must not end a sweep."""
     start = time.perf_counter()
     try:
+        library = build_library(config)
         with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
-            build_library(config).save(path := Path(folder, "library"))
+            library.save(path := Path(folder, "library"))
             return path.read_bytes(), Outcome("", time.perf_counter() - start)
     except Exception as error:
         return b"", Outcome(_describe(error), time.perf_counter() - start)

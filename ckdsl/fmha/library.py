@@ -6,12 +6,12 @@ import functools
 import json
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
 from ckdsl.builds import cache
+from ckdsl.builds.pools import ThreadPool
 from ckdsl.deploy.library import Library
 from ckdsl.errors import ArgumentError, Error
 from ckdsl.fmha.config import FmhaKernelConfig
@@ -107,7 +107,7 @@ def add_kernels(library: Library, jobs: Iterable[Job]) -> None:
     plans = [call.plan() for job in jobs for call in job.calls]
     if plans[0].plan.arch == "cpu":
         return
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPool() as pool:
         list(pool.map(_build, [kernel for plan in plans for kernel in plan.kernels()]))
     for plan in plans:
         library.add(plan, general=False)

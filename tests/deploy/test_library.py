@@ -82,13 +82,54 @@ def test_a_call_finds_its_kernel_and_its_variant(module, reopen):
             mistake()
 
 
-def test_a_call_must_say_which_constants_and_target_it_means(module):
+def test_a_constant_that_is_left_out_means_its_default(module, reopen):
     library = ckdsl.Library()
-    for arch, negate in [("gfx942", True), ("gfx942", False), ("sm_90", True)]:
-        library.add(module["affine"].compile(arch=arch, T="f32", NEGATE=negate), general=False)
-    with pytest.raises(ckdsl.ArgumentError, match="pass NEGATE"):
-        library["affine"](X, arch="gfx942")
-    assert_close(library["affine"](X, arch="gfx942", NEGATE=False), wide(X) * 2)
+    for name, constants in [(None, {"NEGATE": True}), ("negated", {"NEGATE": True}), ("plain", {"NEGATE": False})]:
+        library.add(module["affine"].compile(arch="gfx942", T="f32", **constants), name, general=False)
+    library.add(module["affine"].compile(arch="gfx942", T="f32", NEGATE=True), "plain", general=False)
+    library.add(module["affine"].compile(arch="gfx942", T="f32"), "unset", general=False)
+    library = reopen(library)
+    with pytest.raises(ckdsl.MissingKernel, match="leaves out NEGATE, and so means its default"):
+        library["affine"](X)
+    for got, sign in [
+        (library["affine"](X, NEGATE=True), -1),
+        (library["negated"](X), -1),
+        (library["plain"](X), 1),
+        (library["unset"](X, NEGATE=False), 1),
+    ]:
+        assert_close(got, wide(X) * 2 * sign)
+
+
+def test_a_library_that_still_has_its_source_adds_the_default(module, reopen):
+    library = ckdsl.Library()
+    library.add(module["affine"].compile(arch="gfx942", T="f32", NEGATE=True), general=False)
+    assert_close(library["affine"](X), wide(X) * 2)
+    assert_close(reopen(library)["affine"](X), wide(X) * 2)
+
+
+@pytest.mark.parametrize(
+    ("edit", "options"),
+    [
+        (("* by", "+ by"), {"T": "bf16"}),
+        (("* by", "+ by"), {"present": ["bias"]}),
+        (("= false", "= true"), {"T": "f16"}),
+    ],
+)
+def test_one_name_holds_one_source(module, reopen, edit, options):
+    library = ckdsl.Library()
+    library.add(module["affine"].compile(arch="sm_90"), general=False)
+    library.add(
+        ckdsl.loads(f"# moved\n{TEXT}", "elsewhere.ckd")["affine"].compile(arch="sm_90", T="f16"), general=False
+    )
+    with pytest.raises(ckdsl.ArgumentError, match="another kernel called 'affine'"):
+        library.add(ckdsl.loads(TEXT.replace(*edit))["affine"].specialize(**{"arch": "sm_90"} | options), general=False)
+    assert len(reopen(library).kernels) == 2
+
+
+def test_an_example_fits_its_build(module, reopen):
+    library, odd = ckdsl.Library(), normal(0, F32, (5, 7))
+    library.add(module["affine"].compile(odd, arch="gfx942"), general=False)
+    assert_close(reopen(library)["affine"](odd), wide(odd) * 2)
 
 
 def test_what_cannot_be_added(module):
@@ -208,5 +249,7 @@ def test_a_library_of_version_1_still_runs():
         assert_close(library["double"](x, device="emulator"), wide(x) * 2)
     with pytest.raises(ckdsl.ArgumentError, match="N != 13"):
         library["double"](X[0, :13], device="emulator")
+    with pytest.raises(ckdsl.ArgumentError, match="an earlier ckdsl saved 'double'"):
+        library.add(ckdsl.loads(TEXT)["affine"].compile(arch="sm_90"), "double")
     a, b = normal(0, F16, (8, 64), (64, 8))
     assert_close(library.function(ckdsl.gemm)(a, b, split_k=2, device="emulator"), wide(a) @ wide(b))
