@@ -119,11 +119,16 @@ class Operator:
     def _map(self, info: Any, axes: Sequence[int | None], *tensors: Any, **options: Any) -> tuple[Any, int]:
         """Under `vmap`, each sample is a call of its own."""
         pairs = list(zip(tensors, axes, strict=True))
+        if not info.batch_size:  # a sample of zeros gives the results' shapes, and ties them to the inputs
+            results = self.overload(
+                *[x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs], **options
+            )
+            return tuple(result[None][:0] for result in results), 0
         samples = [
             self.overload(*[x if axis is None else x.select(axis, index) for x, axis in pairs], **options)
             for index in range(info.batch_size)
         ]
-        return type(samples[0])(map(torch.stack, zip(*samples, strict=True))), 0
+        return tuple(map(torch.stack, zip(*samples, strict=True))), 0
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ArgumentError(f"torch.ops.{NAMESPACE}.{self.name} has no derivative")

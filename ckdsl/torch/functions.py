@@ -67,10 +67,13 @@ def append_kv(
     **options: Any,
 ) -> None:
     """`ckdsl.append_kv`, which writes the pools and rotates `q` in place."""
-    if torch.is_grad_enabled() and getattr(options.get("q"), "requires_grad", False):
-        raise ArgumentError("append_kv has no derivative, so 'q' must not require a gradient; use torch.no_grad()")
     new = {"k_new": autocast(k_new, k_pool), "v_new": autocast(v_new, k_pool)}
     given = {**new, "k_pool": k_pool, "v_pool": v_pool, "block_table": block_table, "seqlens_k": seqlens_k, **options}
+    for name, x in given.items():
+        if torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad:
+            raise ArgumentError(
+                f"append_kv has no derivative, so '{name}' must not need a gradient; use torch.no_grad()"
+            )
     APPEND.call({**given, **_descales(given, k_pool)})
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ckdsl
 from ckdsl.errors import ArgumentError
-from ckdsl.torch.functions import attention
+from ckdsl.torch.functions import attention, attention_varlen
 
 
 def register_with_transformers(name: str = "ckdsl", *, arch: str | None = None) -> str:
@@ -22,9 +22,11 @@ def register_with_transformers(name: str = "ckdsl", *, arch: str | None = None) 
         raise ArgumentError(f"there is no arch {arch!r}; there are {', '.join(ckdsl.ARCHS)}")
 
     def make_mask(**given: Any) -> Tensor | None:
-        if not _allows_other_masks(type(given.get("config"))):
-            return eager_mask(**given | {"allow_is_bidirectional_skip": False})
-        return sdpa_mask(**given | ({} if _is_aligned(**given) else {"allow_is_causal_skip": False}))
+        contract = _contract(type(given.get("config")))
+        if contract == "eager":
+            return eager_mask(**given)
+        may_skip = contract == "sdpa" and _is_aligned(**given)
+        return sdpa_mask(**given | ({} if may_skip else {"allow_is_causal_skip": False}))
 
     AttentionInterface.register(name, functools.partial(_attend, arch))
     AttentionMaskInterface.register(name, make_mask)
@@ -32,8 +34,12 @@ def register_with_transformers(name: str = "ckdsl", *, arch: str | None = None) 
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _allows_other_masks(config_class: type) -> bool:
-    """Models written for eager attention alone compute with their mask, so it must be additive, and never left out."""
+def _contract(config_class: type) -> str:
+    """What the models of a config were written for, which settles the masks that they can be given.
+
+    "sdpa": boolean masks, or none where a layer's `is_causal` says it all. "flex": boolean masks, but `is_causal` may
+    be wrong. "eager": they may compute with their masks, so those must be eager's own.
+    """
     from transformers import PreTrainedModel
 
     models, pending = [], [PreTrainedModel]
@@ -42,7 +48,9 @@ def _allows_other_masks(config_class: type) -> bool:
         pending += model.__subclasses__()
         if model.config_class is config_class:
             models.append(model)
-    return any(model._supports_sdpa or model._supports_flex_attn for model in models)
+    if any(model._supports_sdpa for model in models):
+        return "sdpa"
+    return "flex" if any(model._supports_flex_attn for model in models) else "eager"
 
 
 def _is_aligned(q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: int = 0, **_: Any) -> bool:
@@ -64,22 +72,51 @@ def _attend(
     position_bias: Tensor | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Padding, windows, chunks and packed sequences all come in the mask. `s_aux` is a sink for each head."""
+    """Padding, windows and chunks come in the mask. `s_aux` is a sink for each head.
+
+    As in flash attention, `cu_seq_lens_q` and `cu_seq_lens_k` divide the batch's tokens, end to end, into documents.
+    """
     if others.get("block_indices") is not None:
         raise ArgumentError("this model's block-sparse attention needs attn_implementation='sdpa' or 'eager'")
     options = {"scale": scaling, "dropout": dropout, "softcap": softcap, "bias": position_bias, "sink_logits": s_aux}
     if attention_mask is None:
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        options["mask"] = "bottom_right" if is_causal else None
+        options["mask"] = "bottom_right" if _is_causal(module, is_causal) else None
     elif attention_mask.dtype == torch.bool:
         options["visible"] = attention_mask
     else:
         options["bias"] = attention_mask if position_bias is None else position_bias + attention_mask
     if query.shape[0] == 1:  # learned queries serve a whole batch
         query = query.expand(key.shape[0], -1, -1, -1)
-    o, lse = attention(query, key, value, return_lse=True, arch=arch, **options)
+    if cu_seq_lens_q is None or cu_seq_lens_k is None:
+        o, lse = attention(query, key, value, return_lse=True, arch=arch, **options)
+    elif attention_mask is None and position_bias is None:
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        o, lse = attention_varlen(
+            q, k, v, cu_seq_lens_q.int(), cu_seq_lens_k.int(), return_lse=True, arch=arch, **options
+        )
+        tokens = query.shape[0], query.shape[2]
+        o, lse = o.unflatten(0, tokens).transpose(1, 2), lse.unflatten(1, tokens).transpose(0, 1)
+    else:
+        together = _documents(query, cu_seq_lens_q)[:, None, :, None] == _documents(key, cu_seq_lens_k)[:, None, None]
+        options["visible"] = together & options["visible"] if "visible" in options else together
+        o, lse = attention(query, key, value, return_lse=True, arch=arch, **options)
     if sinks is not None:  # one for each row
         o = (o * torch.sigmoid(lse[..., None] - sinks)).to(o.dtype)
     return o.transpose(1, 2).contiguous(), None
+
+
+def _is_causal(module: Any, is_causal: bool | None) -> bool:
+    """For a layer that is given no mask. Only sdpa's causal masks are ever left out."""
+    if hasattr(module, "config") and _contract(type(module.config)) != "sdpa":
+        return False
+    return bool(getattr(module, "is_causal", True)) if is_causal is None else is_causal
+
+
+def _documents(x: Tensor, starts: Tensor) -> Tensor:
+    """For [B, H, S, D], each token's document, as [B, S]."""
+    tokens = torch.arange(x.shape[0] * x.shape[2], device=x.device).view(x.shape[0], -1)
+    return torch.bucketize(tokens, starts.to(tokens), right=True)

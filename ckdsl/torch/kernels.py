@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,7 @@ from ckdsl.frontend.objects import Closure
 from ckdsl.frontend.schedules import reachable
 from ckdsl.ir.host import names_in
 from ckdsl.ir.signature import Signature
+from ckdsl.runtime.autograd import needs_gradient
 from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
@@ -37,6 +38,7 @@ def op(kernel: KernelTemplate | Kernel, name: str | None = None, /, **fixed: Any
     """
     if not isinstance(kernel, KernelTemplate | Kernel):
         raise ArgumentError(f"op takes a kernel, as ckdsl.load(path)[name] gives, not {type(kernel).__name__}")
+    refuse_bound_gradients(fixed.values())
     operator = _KernelOperator(kernel, fixed)
     custom = torch.library.custom_op(
         name or f"{NAMESPACE}::" + free_name(f"{kernel.name}_{operator.digest()}"),
@@ -47,6 +49,14 @@ def op(kernel: KernelTemplate | Kernel, name: str | None = None, /, **fixed: Any
     custom.register_fake(operator.trace)
     guard_writes(custom, [operator.names.index(tensor) for tensor in operator.written])
     return custom
+
+
+def refuse_bound_gradients(constants: Iterable[object]) -> None:
+    """An operator hides from autograd what is bound to its functions."""
+    for function in constants:
+        for name, value in function.arguments.items() if isinstance(function, Helper) else ():
+            if needs_gradient(value):
+                raise ArgumentError(f"'{name}' is bound to a fn, so it would get no gradient; detach it")
 
 
 def hidden_parameters(function: Helper) -> list[syntax.Parameter]:

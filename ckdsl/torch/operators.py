@@ -14,7 +14,8 @@ import ckdsl
 from ckdsl.errors import ArgumentError
 from ckdsl.runtime.helper import Helper
 from ckdsl.torch.dispatch import Given, Operator, free_name, target
-from ckdsl.torch.kernels import hidden_parameters
+from ckdsl.torch.flops import count_flops
+from ckdsl.torch.kernels import hidden_parameters, refuse_bound_gradients
 from ckdsl.torch.visibility import mask_functions
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
@@ -41,6 +42,7 @@ _FORWARD_ONLY = {
     "num_splits": "SymInt",
 }
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sink_logits")
+_GRADIENTS = ("dq", "dk", "dv", "dbias", "dsink")
 _RESERVED = ("return_lse", "do", "o", "lse", "dlse", "dbias", "dsink")
 
 
@@ -76,6 +78,7 @@ class AttentionOperators:
 
     def __init__(self, form: Form, functions: Mapping[str, Helper]) -> None:
         self.form, self._functions = form, functions
+        refuse_bound_gradients(functions.values())
         self._unbound = {each.name: each for function in functions.values() for each in hidden_parameters(function)}
         optional, options = list(form.optional), dict(_SCORES)
         for name, parameter in self._unbound.items():
@@ -91,20 +94,26 @@ class AttentionOperators:
             trace=self._results,
             derivative=self._derivative if form.has_backward else None,
         )
+        count_flops(self.forward, products=(1, 1))
         if form.has_backward:
             self.backward = Operator(
                 *(f"{self.forward.name}_backward", ("do", *form.required, "o", "lse"), ("dlse", *optional)),
-                *(options | {"dbias": "bool", "dsink": "bool"}, "Tensor[]"),
+                # Not a list, which autograd's own vmap cannot take apart. A gradient that is not asked for is empty.
+                *(options | {"dbias": "bool", "dsink": "bool"}, f"({', '.join(['Tensor'] * len(_GRADIENTS))})"),
                 run=self._backward,
-                trace=lambda given: [*_gradients(given).values()],
+                trace=lambda given: _in_order(_gradients(given)),
             )
+            count_flops(self.backward, products=(3, 2))
 
     def _forward(self, given: Given) -> tuple[Tensor, Tensor]:
         o, lse = self._results(given)
         getattr(ckdsl, self.form.name)(**self._for_library(given), out=o, lse=lse)
         return o, lse
 
-    def _backward(self, given: Given) -> list[Tensor]:
+    def _backward(self, given: Given) -> tuple[Tensor, ...]:
+        if given.get("mask") == "causal":
+            # The forward found the two diagonals to be one, perhaps by tensors that a hook has since copied apart.
+            given |= {"mask": "top_left", "window": (given.get("window", (-1, -1))[0], 0)}
         # The gradient of a sum repeats one element, and a copy costs less than the kernels for any strides.
         if given["do"].stride(-1) != 1 or 0 in given["do"].stride():
             given["do"] = given["do"].contiguous()
@@ -112,7 +121,7 @@ class AttentionOperators:
         getattr(ckdsl, f"{self.form.name}_backward")(
             **self._for_library(given) | gradients, deterministic=torch.are_deterministic_algorithms_enabled()
         )
-        return [*gradients.values()]
+        return _in_order(gradients)
 
     def _for_library(self, given: Given) -> Given:
         q = given["q"]
@@ -152,8 +161,7 @@ class AttentionOperators:
             {name: value for name, value in given.items() if name not in _FORWARD_ONLY}
             | {"do": do, "o": o, "lse": lse, "dlse": dlse, "dbias": "bias" in wanted, "dsink": "sink_logits" in wanted}
         )
-        names = [name for name in _DIFFERENTIABLE if name in wanted or name in self.form.required]
-        return dict(zip(names, found, strict=True))
+        return dict(zip(_DIFFERENTIABLE, found, strict=True))
 
 
 def _laid_out_like(x: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
@@ -175,12 +183,12 @@ def _gradients(given: Mapping[str, Any]) -> dict[str, Tensor]:
     return gradients
 
 
-_APPEND_WRITES = ("k_pool", "v_pool", "q")
+def _in_order(gradients: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    return tuple(gradients[name] if name in gradients else gradients["dq"].new_empty(0) for name in _GRADIENTS)
 
 
 def _append(given: Given) -> None:
     ckdsl.append_kv(**{"v_new": None, "v_pool": None, **given, "arch": target(given.get("arch"), [given["k_pool"]])})
-    torch.autograd.graph.increment_version([given[name] for name in _APPEND_WRITES if name in given])
 
 
 APPEND = Operator(
@@ -194,5 +202,5 @@ APPEND = Operator(
     "()",
     run=_append,
     trace=lambda given: None,
-    written=_APPEND_WRITES,
+    written=("k_pool", "v_pool", "q"),
 )

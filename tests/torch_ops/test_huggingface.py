@@ -127,3 +127,31 @@ def test_a_compiled_model_is_one_graph():
 def test_an_unknown_arch():
     with pytest.raises(ckdsl.ArgumentError, match="gfx942"):
         ckdsl.torch.register_with_transformers(arch="mi300")
+
+
+def test_a_decoder_that_says_it_is_not_causal_still_is():
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [("layers", 1), ("ffn_dim", 32)]}
+    sizes |= {"decoder_attention_heads": 2, "block_size": 4, "num_global_tokens": 2, "init_std": 0.3}
+    inputs = batch() | {"decoder_input_ids": batch()["input_ids"][:, :5]}
+    assert_same(model(**inputs).last_hidden_state for model in models("pegasus_x", auto=AutoModel, **sizes))
+
+
+def test_a_model_that_runs_its_own_attention_gets_no_mask_where_eager_gets_none():
+    settings = {"prediction_length": 4, "context_length": 8, "label_length": 4, "lags_sequence": [1, 2]}
+    inputs = {"past_values": torch.randn(2, 10), "future_values": torch.randn(2, 4)}
+    inputs |= {"past_time_features": torch.randn(2, 10, 1), "future_time_features": torch.randn(2, 4, 1)}
+    pair = models("autoformer", auto=AutoModel, num_time_features=1, **settings)
+    assert_same(model(**inputs, past_observed_mask=torch.ones(2, 10)).last_hidden_state for model in pair)
+
+
+@devices
+@pytest.mark.parametrize("kind", DECODERS)
+def test_documents_that_only_prefix_sums_divide(device, kind):
+    ours, theirs = models(kind, device)
+    tokens = batch(device)["input_ids"][:1]
+    starts = torch.tensor([0, 8, 12], dtype=torch.int32, device=device)
+    positions = torch.tensor([[*range(8), *range(4)]], device=device)
+    got = ours(
+        tokens, position_ids=positions, cu_seq_lens_q=starts, cu_seq_lens_k=starts, max_length_q=8, max_length_k=8
+    )
+    assert_same([got.logits, torch.cat([theirs(part).logits for part in tokens.split([8, 4], 1)], 1)])
