@@ -41,7 +41,6 @@ def plan_forward(
         "starts_q": starts_q,
         "lengths_q": take_lengths(planner, "seqlens_q", options.seqlens_q),
         "skip_up_to": None if skip is None else integer("skip_min_seqlen_q", skip),
-        **pool_arguments(keys.k, None if is_latent else keys.v),
         **keys.arguments,
         **scores.score_arguments(planner, options, q.shape[:3], keys.capacity, has_exact_keys),
         **scores.dropout_arguments(planner, options),
@@ -53,6 +52,9 @@ def plan_forward(
     results = _results(planner, options, q.dtype, layout, statistics, keys, is_group or options.seqlens_q is not None)
     randval = results.pop("randval", None)
 
+    if has_exact_keys and arguments["lengths_q"] is None and arguments.get("lengths_k") is None:
+        keys = keys.first(masks.keys_seen(arguments, q.shape[2], keys.capacity).stop)
+    arguments |= pool_arguments(keys.k, None if is_latent else keys.v)
     problem = _problem(planner, options, q, keys, arguments, is_latent)
     choice = pipelines.choose(problem, options, planner.arch, planner.processors)
     constants |= {**choice.constants, "general": _GENERAL}
@@ -105,7 +107,9 @@ def _gains_by_turning(
     if planner.arch != "sm_90" or q.dtype.size != 1 or options.pipeline is not None or options.workspace is not None:
         return False
     limits = [keys.page_size, options.keys_fn, options.seqlens_q, *keys.arguments.values()]
-    is_whole = all(limit is None for limit in limits) and not masks.hides_a_key(arguments, q.shape[2], keys.capacity)
+    is_whole = (
+        all(limit is None for limit in limits) and not masks.keys_seen(arguments, q.shape[2], keys.capacity).start
+    )
     return is_whole and queries * planner.sizes["H"] // planner.sizes["Hk"] >= TURNED_ROWS
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import I32
@@ -47,6 +47,11 @@ class Keys:
     @property
     def is_vectorized(self) -> bool:
         return len(self.k.shape) == 5
+
+    def first(self, count: int) -> Keys:
+        """The first tokens of each entry."""
+        k, v = (x._replace(shape=(*x.shape[:2], count, x.shape[3])) for x in (self.k, self.v))
+        return replace(self, k=k, v=v, capacity=count, typical=min(self.typical, count))
 
 
 def take_starts(planner: Planner, name: str, starts: object) -> View:

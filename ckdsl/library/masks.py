@@ -62,10 +62,11 @@ def is_square(planner: Planner, arguments: Arguments, queries: int, keys: int | 
     return of_q is None and of_k is None and keys is not None and queries == keys
 
 
-def hides_a_key(arguments: Arguments, queries: int, keys: int) -> bool:
-    """Whether a band leaves some key of a whole entry unseen by every row."""
+def keys_seen(arguments: Arguments, queries: int, keys: int) -> range:
+    """The keys of a whole entry that lie in some row's band."""
     shift, left, right = 0 if arguments["top_left"] else keys - queries, arguments["left"], arguments["right"]
-    return (isinstance(left, int) and shift > left) or (isinstance(right, int) and queries + shift + right < keys)
+    start = max(shift - left, 0) if isinstance(left, int) else 0
+    return range(start, min(queries + shift + right, keys) if isinstance(right, int) else keys)
 
 
 def is_a_mask(mask: object) -> bool:

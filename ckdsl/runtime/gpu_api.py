@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import logging
@@ -113,14 +114,14 @@ def _check_versions(driver: int, bindings: int) -> None:
 
 def open_api(vendor: Vendor) -> Api:
     """The vendor's initialised API. It is tried once in a process; each later call raises the same reason."""
-    if isinstance(api := _api_or_reason(vendor), str):
-        raise DeviceError(api)
+    if isinstance(api := _api_or_reason(vendor), DeviceError):
+        raise copy.copy(api)
     return api
 
 
 @functools.cache
-def _api_or_reason(vendor: Vendor) -> Api | str:
+def _api_or_reason(vendor: Vendor) -> Api | DeviceError:
     try:
         return Api(vendor)
     except DeviceError as error:
-        return str(error)  # a kept exception would keep its callers' frames alive, and their arrays
+        return copy.copy(error)  # a raised one keeps its callers' frames alive, and their arrays

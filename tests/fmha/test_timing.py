@@ -1,6 +1,6 @@
 """How a run is timed on an AMD GPU, down to a mock runtime whose every pair of events is 250 ms apart."""
 
-from runtime.test_gpu_api import on_mock  # noqa: F401
+from runtime.test_gpu_api import mock, on_mock  # noqa: F401
 
 from ckdsl.fmha import setup_fmha_dispatcher
 

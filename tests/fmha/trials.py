@@ -5,7 +5,18 @@ from dataclasses import dataclass, field
 import numpy as np
 from library.backward_reference import Sequence
 from library.backward_scenarios import assert_gradient
-from library.reference import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, assert_near, band, random_bytes, rope, softmax
+from library.reference import (
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    assert_near,
+    band,
+    dropout_factors,
+    random_bytes,
+    rope,
+    softmax,
+)
 
 from ckdsl.fmha import FmhaKernelConfig, FmhaProblem
 from support import BF16, F16, F32, wide
@@ -105,7 +116,7 @@ class Trial:
             alibi=-slopes[:, None, None] * np.abs(i + shift - j),
             ripple=0.0,
             seen=band(rows, keys, shift, *window, given.get("sink_tokens", 0)),
-            dropout=(drawn <= int(np.float32(255) * np.float32(1 - rate))) / (1 - rate),
+            dropout=dropout_factors(drawn, rate),
         )
         return definition, drawn
 

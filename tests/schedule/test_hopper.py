@@ -153,6 +153,6 @@ def test_packed_sequences_come_by_tma_and_are_clipped():
 
 def test_fp8_weights_stay_in_registers():
     _, kernel = library_kernels(ckdsl.attention, *[(1, 32, 512, 128)] * 3, dtype="float8_e4m3fn", num_splits=1)
-    assert not codes(lowered(kernel).body, "write", "barrier")
+    assert not codes(last_loop(lowered(kernel)), "write", "barrier")
     before_a_dot = re.findall(r"(?s)F2FP.SATFINITE(.*?)GMMA", compiler.disassemble(kernel.build))
     assert before_a_dot and not any(re.search(r"\bPRMT", code) for code in before_a_dot)

@@ -48,7 +48,7 @@ def test_binaries_come_back_from_workers_with_caches_of_their_own(cluster, monke
     schedules = ["BM = 128", "t in shared, stages 2", "BM = 256", "BM = 128"]
     kernels = [double.specialize(arch="sm_90", schedule=text) for text in schedules]
     q = normal(0, BF16, (1, 2, 40, 64))
-    kernels += ckdsl.attention.plan(q, q, q, arch="sm_90", dropout=0.1).kernels()
+    kernels += ckdsl.attention.plan(q, q, q, arch="sm_90", dropout=0.1, seed=1).kernels()
     monkeypatch.setattr(compiler, "lower", None)  # so nothing can be built in this process
 
     errors = ckdsl.build_all(kernels, executor)
