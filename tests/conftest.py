@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from collections import Counter
@@ -25,6 +26,10 @@ def private_cache(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--refresh-counts", action="store_true", help="store the AMD kernels' counts as they now are")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks torch, Transformers and every test, which takes seconds
 
 
 def pytest_terminal_summary(terminalreporter):

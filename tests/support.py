@@ -25,6 +25,16 @@ def on(*archs):
     )
 
 
+def slow(*values):
+    """Parameters that add breadth, and so run only under `-m slow`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def every(step, values):
+    """Parameters of which one in `step` runs by default, and the rest under `-m slow`."""
+    return [slow(value)[0] if number % step else value for number, value in enumerate(values)]
+
+
 def normal(seed, dtype, *shapes):
     rng = np.random.default_rng(seed)
     arrays = [rng.standard_normal(shape).astype(dtype) for shape in shapes]

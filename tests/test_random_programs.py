@@ -5,7 +5,7 @@ from programs import Program
 
 from support import AMD, needs_hopper
 
-QUICK, ALL = range(10), range(300)
+QUICK, ALL = range(5), range(300)
 
 
 def compare(seed, arch):

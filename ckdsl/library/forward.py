@@ -53,7 +53,7 @@ def plan_forward(
     randval = results.pop("randval", None)
 
     if has_exact_keys and arguments["lengths_q"] is None and arguments.get("lengths_k") is None:
-        keys = keys.first(masks.keys_seen(arguments, q.shape[2], keys.capacity).stop)
+        keys = keys.first(masks.keys_seen(arguments, q.shape[2], keys.capacity)[1])
     arguments |= pool_arguments(keys.k, None if is_latent else keys.v)
     problem = _problem(planner, options, q, keys, arguments, is_latent)
     choice = pipelines.choose(problem, options, planner.arch, planner.processors)
@@ -107,9 +107,7 @@ def _gains_by_turning(
     if planner.arch != "sm_90" or q.dtype.size != 1 or options.pipeline is not None or options.workspace is not None:
         return False
     limits = [keys.page_size, options.keys_fn, options.seqlens_q, *keys.arguments.values()]
-    is_whole = (
-        all(limit is None for limit in limits) and not masks.keys_seen(arguments, q.shape[2], keys.capacity).start
-    )
+    is_whole = all(limit is None for limit in limits) and masks.keys_seen(arguments, q.shape[2], keys.capacity)[0] == 0
     return is_whole and queries * planner.sizes["H"] // planner.sizes["Hk"] >= TURNED_ROWS
 
 

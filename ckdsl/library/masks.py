@@ -62,11 +62,11 @@ def is_square(planner: Planner, arguments: Arguments, queries: int, keys: int | 
     return of_q is None and of_k is None and keys is not None and queries == keys
 
 
-def keys_seen(arguments: Arguments, queries: int, keys: int) -> range:
-    """The keys of a whole entry that lie in some row's band."""
+def keys_seen(arguments: Arguments, queries: int, keys: int) -> tuple[int, int]:
+    """The range of a whole entry's keys that lie in some row's band."""
     shift, left, right = 0 if arguments["top_left"] else keys - queries, arguments["left"], arguments["right"]
     start = max(shift - left, 0) if isinstance(left, int) else 0
-    return range(start, min(queries + shift + right, keys) if isinstance(right, int) else keys)
+    return start, min(queries + shift + right, keys) if isinstance(right, int) else keys
 
 
 def is_a_mask(mask: object) -> bool:

@@ -6,10 +6,10 @@ from click.testing import CliRunner
 
 from ckdsl.cli import main, selftest
 from ckdsl.library.sources import library_file
-from support import AMD, on
+from support import on
 
 
-@on(*AMD, "sm_90")
+@on("gfx942", "gfx1201", "sm_90")
 @pytest.mark.parametrize("name", selftest.CASES)
 def test_agrees_with_the_interpreter(name, arch):
     assert selftest.failure(name, arch) is None

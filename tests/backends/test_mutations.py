@@ -11,7 +11,7 @@ from ckdsl import compiler
 from ckdsl.backends import emulator
 from ckdsl.builds import cache
 from ckdsl.schedule.races import Race, check_races
-from support import F16, ROOT, normal, on
+from support import F16, ROOT, normal, on, slow
 
 # The result is reversed in the bytes that the loop's buffers had, so even the wait after the loop matters.
 PRODUCT = """
@@ -74,9 +74,7 @@ class Mutator:
 
 
 @on("gfx942")
-@pytest.mark.parametrize(
-    "schedule", ["qr_async", "deep", *(pytest.param(s, marks=pytest.mark.slow) for s in ("qr", "sliced", "staggered"))]
-)
+@pytest.mark.parametrize("schedule", ["qr_async", *slow("deep", "qr", "sliced", "staggered")])
 def test_the_emulator_catches_each_deletion_that_matters(monkeypatch, arch, schedule):
     mutator, verdicts = Mutator(monkeypatch), []
     run(schedule, arch)

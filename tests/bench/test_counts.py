@@ -17,20 +17,20 @@ from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import aiter, contenders, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
 from ckdsl.cli import main
-from support import AMD
 
 STORED = Path(__file__).with_name("counts.json")
 GUARDED = ("non_matrix", "multiply_adds", "lds_cycles", "global_bytes")
 DRIFT = 1.02
 SMALLER = {Forward: {"heads": 1, "length": 512}, Backward: {"heads": 1, "length": 256}, Decode: {"batch": 1}, Gemm: {}}
 QUICK = [
-    *(("forward-f16-d128", arch) for arch in AMD if arch != "gfx90a"),
-    ("forward-bf16-d64-causal", "gfx90a"),
-    *((name, "gfx942") for name in ("backward", "decode", "decode-page16", "gemm")),
+    *(("forward-f16-d128", arch) for arch in ("gfx942", "gfx950", "gfx1201")),
+    *((name, "gfx942") for name in ("backward", "decode", "gemm")),
 ]
 MORE = [
     *((name, "gfx950") for name in ("backward", "decode", "decode-page16", "decode-page128", "gemm")),
-    ("decode-page128", "gfx942"),
+    *((name, "gfx942") for name in ("decode-page16", "decode-page128")),
+    ("forward-bf16-d64-causal", "gfx90a"),
+    ("forward-f16-d128", "gfx1100"),
     ("forward-f16-d128-causal", "gfx1100"),
 ]
 MAIN = [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE)]
@@ -73,10 +73,11 @@ def test_nothing_spills_and_waves_share_each_simd(name, arch):
 @pytest.mark.parametrize(
     ("arch", "options"),
     [
-        *((arch, {}) for arch in AMD if arch != "gfx90a"),
+        *((arch, {}) for arch in ("gfx942", "gfx950", "gfx1201")),
+        pytest.param("gfx1100", {}, marks=pytest.mark.slow),
         ("gfx942", {"pipeline": "qr_async"}),
-        ("gfx950", {"pipeline": "qr_async_trload"}),
-        ("gfx950", {"pipeline": "v3"}),
+        pytest.param("gfx950", {"pipeline": "qr_async_trload"}, marks=pytest.mark.slow),
+        pytest.param("gfx950", {"pipeline": "v3"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -24,11 +24,13 @@ SIZES = {
 
 
 def targets():
-    """Each kernel on one AMD target in turn, and under `-m slow` on all of them."""
+    """Every other kernel on one AMD target, and under `-m slow` each on all of them."""
     for number, name in enumerate(SIZES):
         yield pytest.param(name, "sm_90", marks=needs_hopper)
         for arch in AMD:
-            yield pytest.param(name, arch, marks=[] if arch == AMD[number % len(AMD)] else [pytest.mark.slow])
+            yield pytest.param(
+                name, arch, marks=[] if arch == AMD[number % len(AMD)] and number % 2 else [pytest.mark.slow]
+            )
 
 
 @pytest.mark.parametrize(("name", "arch"), list(targets()))

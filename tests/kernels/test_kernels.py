@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fnuz
 
 import ckdsl
-from support import on
+from support import on, slow
 
 pytestmark = on("cpu", "gfx942", "sm_90")
 F16_BOUND, BF16_BOUND, E4M3_BOUND = 1e-3, 1e-2, 6e-2
@@ -47,7 +47,10 @@ def page_table(lengths, page_size):
     return np.random.default_rng(1).permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
 
 
-@pytest.mark.parametrize(("page_size", "splits"), [(1, 1), (16, 3), (48, 8)])
+@pytest.mark.parametrize(
+    ("page_size", "splits"),
+    [(16, 3), pytest.param(1, 1, marks=pytest.mark.slow), pytest.param(48, 8, marks=pytest.mark.slow)],
+)
 def test_paged_decode_and_merge(arch, normal, page_size, splits):
     lengths = np.array([200, 3, 0], np.int32)
     table = page_table(lengths, page_size)
@@ -80,7 +83,7 @@ def test_latent_decode(arch, normal):
         assert error(lse[b, :, 0], expected_lse) < 1e-5
 
 
-@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("extras", [True, *slow(False)])
 def test_packed_sequences(arch, normal, extras):
     q_starts, k_starts = np.array([0, 70, 73, 73, 110], np.int32), np.array([0, 90, 90, 95, 120], np.int32)
     q, (k, v) = normal(np.float16, 110, 4, 24), normal(np.float16, 2, 120, 2, 24)
@@ -106,7 +109,7 @@ def test_packed_sequences(arch, normal, extras):
     np.testing.assert_allclose(lse, expected_lse, atol=1e-5)
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [True, *slow(False)])
 def test_gradients(arch, normal, causal):
     (do, q), (k, v) = normal(np.float16, 2, 2, 4, 37, 24), normal(np.float16, 2, 2, 2, 150, 24)
     keys, values = wide(k).repeat(2, 1), wide(v).repeat(2, 1)
@@ -126,7 +129,7 @@ def test_gradients(arch, normal, causal):
     assert error(dv, (weights.mT @ wide(do)).reshape(2, 2, 2, 150, 24).sum(2)) < F16_BOUND
 
 
-@pytest.mark.parametrize("half", [8, 12])
+@pytest.mark.parametrize("half", [12, *slow(8)])
 def test_rotary_append(arch, normal, half):
     lengths, table = np.array([5, 20], np.int32), page_table([48, 48], 8)
     q, (new_k, new_v) = normal(bfloat16, 2, 19, 4, 24), normal(bfloat16, 2, 2, 19, 2, 24)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ckdsl
-from support import AMD, BF16, F16, F32, needs_hopper, normal, on, wide
+from support import AMD, BF16, F16, F32, every, needs_hopper, normal, on, wide
 
 from . import reference
 from .backward_scenarios import BackwardTrial, assert_gradient, functions
@@ -28,7 +28,7 @@ def test_each_feature(arch, deterministic, feature):
 
 
 @pytest.mark.parametrize("arch", ["cpu", pytest.param("sm_90", marks=[needs_hopper, pytest.mark.slow])])
-@pytest.mark.parametrize("pair", PAIRS, ids=" + ".join)
+@pytest.mark.parametrize("pair", every(4, PAIRS), ids=" + ".join)
 def test_each_pair(arch, pair):
     number = PAIRS.index(pair)
     scenario = combined(*pair, heads=2, kv_heads=1, keys=(90, 20))
@@ -47,7 +47,9 @@ MIXTURES = {
 @pytest.mark.parametrize(
     ("arch", "mixture"),
     [
-        pytest.param(arch, name, marks=needs_hopper if arch == "sm_90" else [] if arch == name else pytest.mark.slow)
+        pytest.param(
+            arch, name, marks=needs_hopper if arch == "sm_90" else [] if arch == name == "gfx950" else pytest.mark.slow
+        )
         for arch, name in itertools.product([*AMD, "sm_90"], MIXTURES)
     ],
 )

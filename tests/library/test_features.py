@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import AMD, needs_hopper
+from support import AMD, every, needs_hopper
 
 from .features import FEATURES, combined, pairs
 
@@ -16,6 +16,6 @@ def test_each_feature(arch, feature):
 
 
 @pytest.mark.parametrize("arch", CHEAP)
-@pytest.mark.parametrize("pair", pairs(), ids=" + ".join)
+@pytest.mark.parametrize("pair", every(4, pairs()), ids=" + ".join)
 def test_each_pair(arch, pair):
     combined(*pair).check(arch)

@@ -37,14 +37,14 @@ def mixture(seed, features):
 
 def seeds(on_amd):
     """Builds are slow, so by default AMD takes only a few."""
-    runs = [pytest.param("cpu", seed) for seed in range(48)]
+    runs = [pytest.param("cpu", seed, marks=[] if seed < 24 else pytest.mark.slow) for seed in range(48)]
     runs += [pytest.param("sm_90", seed, marks=needs_hopper) for seed in range(48)]
     for seed in range(30):
         runs.append(pytest.param(AMD[seed % len(AMD)], seed, marks=[] if seed in on_amd else pytest.mark.slow))
     return pytest.mark.parametrize(("arch", "seed"), runs)
 
 
-forward_seeds, backward_seeds = seeds(on_amd=(3, 4, 16, 17)), seeds(on_amd=(16,))
+forward_seeds, backward_seeds = seeds(on_amd=(3, 16, 17)), seeds(on_amd=(16,))
 
 
 def edited(kind, scenario, edit_tokens, edit_descales=lambda name, blocks: None):

@@ -8,7 +8,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.ir.views import buffer_of, views_of
-from support import F16, F32, ROOT, assert_close, normal, on, poisoned, reference_attention, wide
+from support import F16, F32, ROOT, assert_close, normal, on, poisoned, reference_attention, slow, wide
 
 ALGORITHM = (ROOT / "examples" / "attention.ckd").read_text().split("\nschedule ")[0]
 
@@ -25,7 +25,7 @@ def check_every_trip_count(kernel, arch, keys_per_trip=64):
 
 
 @on("gfx942", "sm_90")
-@pytest.mark.parametrize("stages", [1, 2, 3])
+@pytest.mark.parametrize("stages", [1, 3, *slow(2)])
 @pytest.mark.parametrize("means", ["shared", "shared, async"])
 def test_loops_of_0_to_5_trips(arch, means, stages):
     check_every_trip_count(scheduled("qt in registers", f"kt, vt in {means}, stages {stages}"), arch)
@@ -37,7 +37,7 @@ def test_loops_of_0_to_5_trips(arch, means, stages):
     [
         ["kt in shared, async, stages 3", "vt in shared, async, stages 2", "producer off"],
         ["qt in shared, slices 2", "kt in shared, async, stages 2, slices 4", "vt in shared, slices 2"],
-        ["qt, p in shared", "waves 8"],
+        *slow(["qt, p in shared", "waves 8"]),
     ],
     ids=["mixed depths", "slices", "all shared"],
 )

@@ -109,3 +109,13 @@ def test_counts_never_replace_a_timing(tuning_file):
     counted = replace(WINNER, is_timed=False)
     assert winners.store("key", counted) and winners.store("key", WINNER) and not winners.store("key", counted)
     assert winners.find("key", {"x": describe(X)}) == WINNER
+
+
+def test_a_library_winner_with_the_step_keys_of_release_0_1():
+    """Those keys were digests of the library's text, which has changed since."""
+    q, lse = np.zeros((1, 2, 64, 32), "f2"), np.zeros((1, 2, 64), "f4")
+    arguments, options = (q, q, q, q, q, lse), {"arch": "sm_90", "deterministic": True}
+    schedules = {"dq_dk_dv dc8a413d249a4905": "default; order plain", "dq_dk_dv 1ad50828ba21c4f6": "default; BN = 32"}
+    winners.store(subject_of(ckdsl.attention_backward, arguments, options).key, replace(WINNER, schedules=schedules))
+    steps = ckdsl.attention_backward.plan(*arguments, **options).plan.steps
+    assert [step.schedule for step in steps] == [None, None, *schedules.values()]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ckdsl
-from support import F16, F32, assert_close, normal, on, poisoned, wide
+from support import F16, F32, assert_close, normal, on, poisoned, slow, wide
 
 SHIFTED = """
 kernel shifted(x: f32[M, N], inout y: f32[M, N], inout z: f32[M, N], top: i32, left: i32) -> (seen: f32[32, 64]):
@@ -60,7 +60,7 @@ def test_a_window_may_start_outside_on_any_side(arch):
 
 
 @on("gfx942")
-@pytest.mark.parametrize("pace", [16, 32, 48])
+@pytest.mark.parametrize("pace", [48, *slow(16, 32)])
 def test_a_pipeline_reads_nothing_past_its_last_trip(arch, pace):
     kernel = ckdsl.loads(SLIDING)["sliding"].compile(PACE=pace, arch=arch)
     a, b = normal(1, F16, (64, 256), (256, 64))

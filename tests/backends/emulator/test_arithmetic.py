@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ckdsl.backends.emulator import launch
+from support import every
 
 from .building import arches, hip, poisoned
 from .expressions import FLOATS, GROUPS, TYPES
@@ -69,7 +70,7 @@ def mismatches(case, values, found):
         return ~np.isclose(found.astype(np.float64), expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", every(2, GROUPS))
 @pytest.mark.parametrize("arch", arches("gfx942"))
 def test_expressions_agree_with_numpy(arch, group):
     code = hip(source_of(GROUPS[group]), arch)

@@ -41,14 +41,15 @@ def pack_arguments(q, k, v, o):
     return struct.pack("<4Q6if8i4x4i16x", *(tensor.ctypes.data for tensor in tensors), *sizes, scale, *strides)
 
 
+@pytest.mark.slow  # each of CK's instances takes half a minute to build
 @pytest.mark.parametrize(
     ("arch", "rows", "pipeline", "queries", "keys"),
     [
         ("gfx942", 128, "qr_async_vr_psskddv", 200, 333),
-        pytest.param("gfx90a", 128, "qr_async_vr_psskddv", 200, 333, marks=pytest.mark.slow),
-        pytest.param("gfx950", 128, "qr_async_vr_psskddv", 200, 333, marks=pytest.mark.slow),
-        pytest.param("gfx950", 128, "qr_async_trload_vr_npad", 256, 384, marks=pytest.mark.slow),
-        pytest.param("gfx1201", 64, "qr_vr_psskddv", 200, 333, marks=pytest.mark.slow),
+        ("gfx90a", 128, "qr_async_vr_psskddv", 200, 333),
+        ("gfx950", 128, "qr_async_vr_psskddv", 200, 333),
+        ("gfx950", 128, "qr_async_trload_vr_npad", 256, 384),
+        ("gfx1201", 64, "qr_vr_psskddv", 200, 333),
     ],
 )
 def test_forward(arch, rows, pipeline, queries, keys, tmp_path):
