@@ -28,8 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--refresh-counts", action="store_true", help="store the AMD kernels' counts as they now are")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks torch, Transformers and every test, which takes seconds
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Or each full collection walks torch and every cached kernel again, which takes seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

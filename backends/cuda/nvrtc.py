@@ -27,7 +27,7 @@ from ckdsl.errors import CompilerBug, ToolchainError
 log = logging.getLogger(__name__)
 
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v")
-_OLDEST = (12, 8)
+_OLDEST, _FIRST_WITH_A_CACHE = (12, 8), (12, 9)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _GET_EXTRA = "install ckdsl's `cuda` extra: run pip install '.[cuda]' in its checkout, or '.[cuda12]' for CUDA 12"
 
@@ -48,7 +48,8 @@ def compile_cuda(source: str, *, flags: Sequence[str] = (), time_limit: float = 
         nvcc = ["nvcc", "--cubin", *_OPTIONS, *flags]
         return rejected(summary, "kernel.cu", source, messages, lambda path: shlex.join([*nvcc, str(path)]))
 
-    options = [*_OPTIONS, "--no-cache", *flags]  # ptxas must run every time: its log is part of the result
+    # ptxas must run every time, as its log is part of the result.
+    options = [*_OPTIONS, *["--no-cache"] * (tuple(_call("nvrtcVersion")) >= _FIRST_WITH_A_CACHE), *flags]
     log.debug("nvrtc %s", " ".join(options))
     start = time.perf_counter()
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])

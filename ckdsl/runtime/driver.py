@@ -155,7 +155,14 @@ class Driver:
         if self.vendor is HIP:
             loaded_runtime()  # refuses a second one that has come since
         with self.current() as api, self._beside_any_capture():
-            handle = api.ModuleGetFunction(api.ModuleLoadData(binary), kernel_name.encode())
+            try:
+                handle = api.ModuleGetFunction(api.ModuleLoadData(binary), kernel_name.encode())
+            except DeviceError as error:
+                if self.vendor is CUDA and api.DriverGetVersion() < 13000:
+                    error.notes.append(
+                        "a driver for CUDA 12 cannot load what NVRTC 13 built; use the `cuda12` extra alone"
+                    )
+                raise
             if self.vendor is HIP:
                 return Function(kernel_name, handle, binary, None)
             limit = api.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -192,12 +199,11 @@ class Driver:
             raise self._api.failure("LaunchKernel", status.name)
 
     def capture(self, stream: int) -> int | None:
-        """The number of the graph capture that the stream is part of, if there is one."""
+        """The number of the graph capture that the stream is part of, if there is one. This device must be current."""
         status, is_capturing = self._is_capturing(stream)
-        if not (status or is_capturing):
-            return None
-        with self.current() as api:  # without a context, the first question fails for a default stream
-            return int(api.StreamGetCaptureInfo(stream)[1]) if api.StreamIsCapturing(stream) else None
+        if status:
+            raise self._api.failure("StreamIsCapturing", status.name)
+        return int(self._api.StreamGetCaptureInfo(stream)[1]) if is_capturing else None
 
     def allocate_zeros(self, nbytes: int) -> DeviceMemory:
         """Waits for no other work, and adds nothing to a graph that is being captured."""

@@ -98,7 +98,7 @@ class Api:
 
 
 def _check_versions(driver: int, bindings: int) -> None:
-    """The bindings choose the NVRTC, whose binaries need a driver of its major version."""
+    """The bindings come with an NVRTC of their major version, whose binaries need such a driver."""
     if driver < OLDEST_CUDA:
         remedy = "ckdsl needs 12.8 or later, so upgrade it"
     elif driver // 1000 < bindings // 1000:

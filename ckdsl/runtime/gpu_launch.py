@@ -72,7 +72,9 @@ class GpuLauncher:
     def _check_host_may_wait(self, on_host: Collection[str], stream: int) -> None:
         if RECORDING.get():
             raise Unrecordable
-        if self.driver.capture(stream) is not None:
+        with self.driver.current():
+            capture = self.driver.capture(stream)
+        if capture is not None:
             cause = f"'{min(on_host)}' is in host memory" if on_host else "a debug launch waits for its result"
             raise ArgumentError(f"{cause}, so this call cannot be captured in a graph", self.program.span)
 

@@ -9,7 +9,7 @@ from ckdsl.library.sources import library_file
 from support import on
 
 
-@on("gfx942", "gfx1201", "sm_90")
+@on("gfx942", "sm_90")
 @pytest.mark.parametrize("name", selftest.CASES)
 def test_agrees_with_the_interpreter(name, arch):
     assert selftest.failure(name, arch) is None

@@ -133,7 +133,7 @@ SPREADS = {
 
 
 @everywhere
-@pytest.mark.parametrize("shift", [1024.0, 3e7, *slow(0.0, -3e5)])
+@pytest.mark.parametrize("shift", [1024.0, *slow(0.0, -3e5, 3e7)])
 def test_fp8_weights_add_up_to_one(arch, shift):
     for dtype in (E4M3, E5M2) if arch == "cpu" else [E4M3FNUZ if arch == "gfx942" else E4M3]:
         for name, scores in SPREADS.items():

@@ -66,8 +66,8 @@ def test_every_layout(arch, dtype, layout):
     [
         ("gfx90a", F32, (67, 45, 131), "crc"),
         ("gfx942", E4M3FNUZ, (3, 80, 1104), "rcr"),
-        ("gfx950", BF16, (400, 528, 80), "rrr"),
-        ("gfx1100", E5M2, (80, 48, 3), "rcr"),
+        pytest.param("gfx950", BF16, (400, 528, 80), "rrr", marks=pytest.mark.slow),
+        pytest.param("gfx1100", E5M2, (80, 48, 3), "rcr", marks=pytest.mark.slow),
         ("gfx1201", E4M3, (80, 7, 144), "rcr"),
     ],
 )

@@ -25,7 +25,7 @@ def runs():
     for number, (home, features, changes) in enumerate(MIXTURES):
         for arch in ["cpu", "sm_90", *AMD]:
             marks = [needs_hopper] * (arch == "sm_90") + [pytest.mark.slow] * (
-                arch in AMD and (arch != home or number % 2)
+                arch in AMD and (arch != home or number % 3)
             )
             yield pytest.param(arch, combined(*features, **changes), marks=marks, id=f"{' + '.join(features)}-{arch}")
 

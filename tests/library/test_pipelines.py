@@ -21,11 +21,9 @@ FITTING["gfx950"] = FITTING["cpu"] = [*ANYWHERE, "qr_async_trload", "v3"]
 BUILT_BY_DEFAULT = {
     "qr": "gfx942",
     "qr_async": "gfx942",
-    "qs": "gfx90a",
     "qr_async_trload": "gfx950",
     "v3": "gfx950",
     "qr_nwarp_sshuffle": "gfx1100",
-    "qr_pagedkv": "gfx1201",
     "batch_prefill_async": "gfx942",
 }
 

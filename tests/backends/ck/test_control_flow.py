@@ -57,7 +57,7 @@ class Nest:
                 if self.random.random() < 0.5:
                     self.block(depth, head, True)
         elif kind < 0.45 and len(self.loops) < 3:
-            count, name = f"({self.number()}) % 3", f"i{len(self.lines)}"
+            count, name = f"({self.number()}) % 3", f"step{len(self.lines)}"
             self.loops.append(name)
             self.block(depth, f"for {name} in range({count}):", True)
             self.loops.pop()
