@@ -35,6 +35,10 @@ def frozen_heap():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report its objects as leaks
+
+
 def pytest_terminal_summary(terminalreporter):
     """One line for each reason to skip, where `-rs` would print one for each test."""
     reasons = Counter(

@@ -19,9 +19,9 @@ from ckdsl import compiler
 from ckdsl.bench.gemm_sweep import Bench, Sizes, checked_error, element_type, rates, result_type
 from ckdsl.errors import ArgumentError, Error
 from ckdsl.ir.types import DType
-from ckdsl.library.plans import PlannedCall
 from ckdsl.library.sources import library_file
 from ckdsl.runtime import devices
+from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
 
 _DEFAULTS: dict[str, Any] = {
@@ -175,15 +175,15 @@ def _benchmark(bench: Bench, schedule: str, flags: argparse.Namespace) -> dict[s
 
 def _seconds(bench: Bench, call: PlannedCall, flags: argparse.Namespace) -> float:
     assert bench.stopwatch is not None
-    repeat = max(flags.repeat, 1)
+    repeat, launch = max(flags.repeat, 1), call.resident(bench.stopwatch.gpu)
     for _ in range(flags.warmup):
-        call.run()
+        launch()
     if flags.timer:
-        return bench.stopwatch.race([call.run], repeat, flags.flush_cache)[0]
+        return bench.stopwatch.race([launch], repeat, flags.flush_cache)[0]
     bench.stopwatch.gpu.synchronize()
     start = time.perf_counter()
     for _ in range(repeat):
-        call.run()
+        launch()
     bench.stopwatch.gpu.synchronize()
     return float((time.perf_counter() - start) / repeat)
 

@@ -16,12 +16,12 @@ from ckdsl.errors import Error, KernelError
 from ckdsl.ir.types import DTYPES, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, FROM_NUMPY, Data, DType
 from ckdsl.library import gemm
 from ckdsl.library.planner import FLOATS
-from ckdsl.library.plans import PlannedCall, View
-from ckdsl.library.tuned import untuned
 from ckdsl.runtime import devices, staging
-from ckdsl.runtime.arrays import DeviceArray, describe
+from ckdsl.runtime.arrays import describe
 from ckdsl.runtime.comparison import BOUNDS
 from ckdsl.runtime.driver import Driver
+from ckdsl.runtime.execute import PlannedCall
+from ckdsl.runtime.plan import View
 from ckdsl.targets import TARGETS
 from ckdsl.tuning.stopwatch import Stopwatch
 
@@ -102,13 +102,11 @@ class Bench:
         """Computes c. Gives the call, whose arrays are on the GPU if there is one, and the host's seconds in it."""
         gpu = self.stopwatch and self.stopwatch.gpu
         left, right, out = (staging.upload(gpu, describe(x), 0) if gpu else x for x in (a, b, c))
-        plan = untuned(gemm) if schedule else gemm.plan
+        plan = gemm.untuned_plan if schedule else gemm.plan
         call = plan(left, right, out=out, split_k=split_k, arch=self.arch, device=self.device)
         if schedule:
             first, *rest = call.plan.steps
             call = replace(call, plan=replace(call.plan, steps=(replace(first, schedule=schedule), *rest)))
-        if gpu:
-            call = _with_buffers(call, gpu)
         if self.arch != "cpu":
             self.binaries.update(kernel.binary for kernel in call.kernels())
         start = time.perf_counter()
@@ -128,7 +126,7 @@ class Bench:
         }
         if self.stopwatch is None:
             return measured  # the interpreter's and the emulator's times say nothing about a GPU
-        (seconds,) = self.stopwatch.race([call.run], repeat)
+        (seconds,) = self.stopwatch.race([call.resident(self.stopwatch.gpu)], repeat)
         return measured | dict(zip(("ms", "tflops", "gb_per_s"), rates(a, b, c, seconds), strict=True))
 
 
@@ -136,19 +134,6 @@ def rates(a: Data, b: Data, c: Data, seconds: float) -> list[float]:
     """Milliseconds, TFLOP/s and GB/s."""
     operations, moved = 2 * c.size * len(b), a.nbytes + b.nbytes + c.nbytes
     return [float(f"{rate:.4g}") for rate in (seconds * 1e3, operations / seconds / 1e12, moved / seconds / 1e9)]
-
-
-def _with_buffers(call: PlannedCall, gpu: Driver) -> PlannedCall:
-    """The call with its buffers allocated once, for all of its runs."""
-    buffers = call.plan.buffers
-    made = {name: DeviceArray(gpu, x.shape, x.dtype.numpy) for name, x in buffers.items() if not x.within}
-    lent = {name: replace(buffer, within=buffer.within or name) for name, buffer in buffers.items()}
-    return replace(
-        call,
-        plan=replace(call.plan, buffers=lent),
-        objects={**call.objects, **made},
-        arrays={**call.arrays, **{name: describe(array) for name, array in made.items()}},
-    )
 
 
 def _splits(call: PlannedCall) -> int:

@@ -6,7 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,7 @@ from ckdsl.bench.results import Entry, Result
 from ckdsl.bench.variants import Variant
 from ckdsl.errors import Error
 from ckdsl.frontend.amendments import amend
-from ckdsl.library.plans import PlannedCall
-from ckdsl.library.tuned import step_key, untuned, with_schedules
+from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.tuning.building import build_all
 
@@ -86,25 +85,22 @@ class Runner:
 
 
 def _contender(call: partial[Any], /, schedule: str | None = None, **options: Any) -> partial[Any]:
-    """The call with more options. For a library function, `schedule` amends that of the launch with the most dots."""
+    """The call with more options. `schedule` amends that of the launch with the most dots."""
     function: Any = call.func
     if schedule is None:
         return partial(call, **options)
-    if not hasattr(function, "plan"):
-        return partial(call, schedule=schedule, **options)
-    planned = untuned(function)(*call.args, **call.keywords | options)
+    planned = function.untuned_plan(*call.args, **call.keywords | options)
     dots = [sum(op.code == "dot" for op in kernel.function.body.walk()) for kernel in planned.kernels()]
-    step = planned.plan.steps[dots.index(max(dots))]
-    return partial(PlannedCall.run, with_schedules(planned, {step_key(step): amend(step.schedule, schedule)}))
+    main = planned.plan.steps[dots.index(max(dots))]
+    steps = tuple(replace(x, schedule=amend(x.schedule, schedule)) if x is main else x for x in planned.plan.steps)
+    return partial(PlannedCall.run, replace(planned, plan=replace(planned.plan, steps=steps)))
 
 
 def _kernels_of(call: partial[Any]) -> list[Kernel]:
     function: Any = call.func
     if function is PlannedCall.run:
         return PlannedCall.kernels(*call.args)
-    if hasattr(function, "plan"):
-        return list(function.plan(*call.args, **call.keywords).kernels())
-    return [function.specialize(*call.args, **call.keywords)]
+    return list(function.plan(*call.args, **call.keywords).kernels())
 
 
 def _compile_rival(case: Case, device: str) -> None:

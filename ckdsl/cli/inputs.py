@@ -12,14 +12,13 @@ from ckdsl.cli import options
 from ckdsl.errors import ArgumentError
 from ckdsl.ir import numerics
 from ckdsl.ir.access import indices_of
-from ckdsl.ir.host import Number
+from ckdsl.ir.host import Number, solve
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BF16, BOOL, FROM_NUMPY, Data, DType, Shape
-from ckdsl.runtime.binding import shape_of
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.module import Module
-from ckdsl.runtime.sizes import solve
+from ckdsl.runtime.shapes import Sizes
 
 # A size that is not given: long enough to leave a ragged tile where tiles are cut, and short elsewhere.
 TILED_SIZE, OTHER_SIZE = 160, 2
@@ -107,10 +106,8 @@ def choose_numbers(function: Function, arrays: Mapping[str, Data], given: Mappin
     signature, numbers = function.signature, dict(given)
     for name, scalar in signature.scalars.items():
         numbers.setdefault(name, (1.0 if scalar.dtype.is_float else 1) if scalar.default is None else scalar.default)
-    for name, array in arrays.items():
-        for expr, extent in zip(signature.tensors[name].shape, array.shape, strict=False):
-            if solution := solve(expr, extent, numbers):
-                numbers[solution[0]] = solution[1]
+    shapes = [zip(signature.tensors[name].shape, array.shape, strict=False) for name, array in arrays.items()]
+    solve([(expr, extent, None) for pairs in shapes for expr, extent in pairs], numbers)
     tiled = {
         expr
         for op in function.body.walk()
@@ -122,7 +119,7 @@ def choose_numbers(function: Function, arrays: Mapping[str, Data], given: Mappin
 
 
 def make_tensor(tensor: Tensor, numbers: Mapping[str, Number], random: np.random.Generator) -> Data:
-    shape = shape_of(tensor, numbers)
+    shape = Sizes(numbers).shape_of(tensor)
     try:
         return _poisoned(shape, tensor.dtype) if tensor.role == "out" else _random(shape, tensor.dtype, random)
     except (MemoryError, ValueError):

@@ -18,8 +18,8 @@ from ckdsl.deploy.origins import Origin
 from ckdsl.deploy.prebuilt import SavedKernel
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.signature import Requirement, Scalar, Signature, Tensor
-from ckdsl.library.plans import Buffer, Plan, Step, View
 from ckdsl.runtime.calls import Declaration
+from ckdsl.runtime.plan import Buffer, Plan, Step, View
 
 FORMAT, VERSION = "ckdsl library", 1
 _MANIFEST = "manifest.json"

@@ -1,15 +1,15 @@
-"""Host expressions in C, with the meaning that runtime/sizes.py gives them."""
+"""Host expressions in C, with the meaning that ir/host.py gives them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from ckdsl.errors import ArgumentError
-from ckdsl.ir.host import Expr, names_in, show
+from ckdsl.ir.host import Expr, show
 
 _INFIX = {
     "add": "+",
@@ -59,33 +59,6 @@ def translate(expr: Expr, names: Mapping[str, Code]) -> Code:
     if code not in forms:
         raise ArgumentError(f"a header cannot compute {show(expr)}")
     return Code(forms[code], kind)
-
-
-def solutions(equations: Iterable[tuple[Expr, str]], known: Collection[str]) -> dict[str, Expr]:
-    """For each size that the equations `expression == name` determine, its value, in an order that can be computed.
-
-    As in a Python call, a bare size goes first. A division goes last, since its divisor may be 0.
-    """
-    pending = sorted(equations, key=lambda pair: (not isinstance(pair[0], str), "'mul'" in repr(pair[0])))
-    found: dict[str, Expr] = {}
-    while solved := next(filter(None, (_solve(*pair, {*known, *found}) for pair in pending)), None):
-        found[solved[0]] = solved[1]
-    return found
-
-
-def _solve(expr: Expr, target: Expr, known: set[str]) -> tuple[str, Expr] | None:
-    if isinstance(expr, str):
-        return None if expr in known else (expr, target)
-    if not isinstance(expr, tuple) or expr[0] not in ("add", "sub", "mul"):
-        return None
-    code, left, right = expr
-    open_left, open_right = (not names_in(side) <= known for side in (left, right))
-    if open_left == open_right:
-        return None
-    unknown, other = (left, right) if open_left else (right, left)
-    if code == "sub":
-        return _solve(unknown, ("add", target, other) if open_left else ("sub", other, target), known)
-    return _solve(unknown, ("floordiv" if code == "mul" else "sub", target, other), known)
 
 
 def _literal(number: bool | int | float) -> str:

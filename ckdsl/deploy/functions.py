@@ -9,15 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckdsl.deploy.origins import spell
-from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel, choose_arch, missing
+from ckdsl.deploy.prebuilt import MissingKernel, SavedKernel, StepKernels, choose_arch, missing
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.planned import Planned
-from ckdsl.library.plans import CONTRACT, Plan, PlannedCall, Request, Step, View
-from ckdsl.library.tuned import untuned
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
+from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.helper import Helper
+from ckdsl.runtime.plan import Plan, Step, View
 
+# Saved libraries hold kernels that later plans launch. Add 1 when an argument or constant of a library kernel keeps its
+# name and its shape but changes its meaning.
+CONTRACT = 1
 # Options that bear on speed alone. A call that leaves them out may take any that lead to kernels in the library.
 _OTHER_WAYS: list[Mapping[str, object]] = [
     *({"pack_heads": packs, "num_splits": splits} for splits in (None, 1, 2) for packs in (None, False, True)),
@@ -38,10 +41,10 @@ class SavedPlan:
 
     @staticmethod
     def of(call: PlannedCall, kernels: Sequence[int]) -> SavedPlan:
-        request = call.request or Request("", {})  # a plan that was put together by hand is no call's own
+        function, arguments, keywords = call.request
         steps = tuple(replace(step, constants=_constants(step)) for step in call.plan.steps)
         plan = replace(call.plan, steps=steps, device="auto", debug=False)
-        return SavedPlan(request.function, _outline(request)[0], plan, tuple(kernels))
+        return SavedPlan(function.name, _outline(function.named(arguments, keywords))[0], plan, tuple(kernels))
 
 
 class Functions:
@@ -49,41 +52,42 @@ class Functions:
 
     def __init__(self, plans: Sequence[SavedPlan], kernels: Sequence[SavedKernel]) -> None:
         self._plans, self._kernels = plans, kernels
-        self._prebuilt: dict[tuple[int, ...], Prebuilt] = {}
 
-    def over(self, function: Planned[...]) -> Planned[...]:
+    def over(self, function: Planned) -> Planned:
         @functools.wraps(function, updated=())
         def plan(*arguments: object, **options: Any) -> PlannedCall:
             return self._plan(function, arguments, options)
 
         return Planned(plan, is_tuned=False)  # a winner's kernels would have to be built
 
-    def _plan(self, function: Planned[...], arguments: Sequence[object], options: dict[str, Any]) -> PlannedCall:
+    def _plan(self, function: Planned, arguments: Sequence[object], options: dict[str, Any]) -> PlannedCall:
         named = function.named(arguments, options)
-        outline, objects, arrays, stream = _outline(Request(function.name, named))
+        outline, objects, arrays, stream = _outline(named)
         ordinal = next((array.gpu for array in arrays.values() if array.gpu is not None), None)
         if (arch := named.get("arch")) is None:
             if not self._plans:
                 raise MissingKernel(f"the library holds no call of {function.name}")
             arch = choose_arch({saved.plan.arch for saved in self._plans}, ordinal)
             options = options | {"arch": arch}
-        usual = untuned(function)(*arguments, **options)
+        usual = function.untuned_plan(*arguments, **options)
         try:
             return self._served(usual)
         except MissingKernel:
             for saved in self._plans:
                 if (saved.function, saved.plan.arch, saved.arguments) == (function.name, arch, outline):
                     plan = replace(saved.plan, device=usual.plan.device, debug=usual.plan.debug)
-                    return PlannedCall(plan, objects, arrays, stream, None, [self._of((i,)) for i in saved.kernels])
+                    pairs = zip(saved.kernels, plan.steps, strict=True)
+                    sources = [StepKernels([self._kernels[index]], step) for index, step in pairs]
+                    return PlannedCall(plan, objects, arrays, stream, sources)
             for call in _other_ways(function, arguments, options):
                 with contextlib.suppress(MissingKernel):
                     return self._served(call)
             raise
 
     def _served(self, call: PlannedCall) -> PlannedCall:
-        return replace(call, prebuilt=[self._find(step, call.plan.arch) for step in call.plan.steps])
+        return replace(call, sources=[self._find(step, call.plan.arch) for step in call.plan.steps])
 
-    def _find(self, step: Step, arch: str) -> Prebuilt:
+    def _find(self, step: Step, arch: str) -> StepKernels:
         """Prefers the step's own schedule and tile. Any other gives the same results, but for rounding."""
         constants = _constants(step)
         arrays = {name: (x.dtype.numpy, x.shape) for name, x in step.arguments.items() if isinstance(x, View)}
@@ -103,21 +107,15 @@ class Functions:
             error = missing(f"'{step.kernel}' kernel for {arch} that this call can use", [*namesakes.values()])
             error.notes.append("add this call's plan to it")
             raise error
-        return self._of(tuple(sorted(found, key=found.__getitem__)))
-
-    def _of(self, indices: tuple[int, ...]) -> Prebuilt:
-        if indices not in self._prebuilt:
-            kernels = [replace(self._kernels[index], constants={}, origin=None) for index in indices]
-            self._prebuilt[indices] = Prebuilt(kernels)
-        return self._prebuilt[indices]
+        return StepKernels([self._kernels[index] for index in sorted(found, key=found.__getitem__)], step)
 
 
-def _other_ways(function: Planned[...], arguments: Sequence[object], options: dict[str, Any]) -> Iterator[PlannedCall]:
+def _other_ways(function: Planned, arguments: Sequence[object], options: dict[str, Any]) -> Iterator[PlannedCall]:
     for way in _OTHER_WAYS:
         chosen = {name: value for name, value in way.items() if value is not None}
         if chosen and all(options.get(name) is None for name in chosen):
             try:
-                yield untuned(function)(*arguments, **options | chosen)
+                yield function.untuned_plan(*arguments, **options | chosen)
             except (ArgumentError, TypeError):  # the function has no such option, or this call cannot take it
                 continue
 
@@ -130,10 +128,10 @@ def _constants(step: Step) -> dict[str, str]:
     return {name: spell(value) for name, value in step.constants.items() if name != "general"}
 
 
-def _outline(request: Request) -> tuple[dict[str, str], dict[str, Any], dict[str, Array], int]:
+def _outline(given: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any], dict[str, Array], int]:
     """All that a plan follows from, as text; and the call's arrays, their descriptions and their stream."""
     outline, objects = {}, {}
-    pending = [(name, value) for name, value in request.arguments.items() if name not in _HOW_IT_RUNS]
+    pending = [(name, value) for name, value in given.items() if name not in _HOW_IT_RUNS]
     for name, value in pending:
         if isinstance(value, Helper):
             outline[name] = spell(value.closure)

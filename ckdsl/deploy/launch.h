@@ -304,14 +304,13 @@ static inline ckdsl_error ckdsl_fill_words(const ckdsl_kernel* kernel, char* to,
 #endif
 }
 
-static inline ckdsl_error ckdsl_fill(const ckdsl_kernel* kernel, const ckdsl_array* x, uint64_t pattern,
-                                     ckdsl_stream stream) {
-  char* to = (char*)(x->address + (uintptr_t)x->low);
-  const size_t bytes = (size_t)(x->high - x->low);
+static inline ckdsl_error ckdsl_fill_bytes(const ckdsl_kernel* kernel, uintptr_t address, size_t bytes, int element,
+                                           uint64_t pattern, ckdsl_stream stream) {
+  char* to = (char*)address;
   const uint32_t first = (uint32_t)pattern, second = (uint32_t)(pattern >> 32);
-  const int size = x->size < 4 ? x->size : 4;
+  const int size = element < 4 ? element : 4;
   if (!bytes) return NULL;
-  if (x->size < 8 || first == second) return ckdsl_fill_words(kernel, to, size, first, bytes / (size_t)size, stream);
+  if (element < 8 || first == second) return ckdsl_fill_words(kernel, to, size, first, bytes / (size_t)size, stream);
   // No memset is this wide: write one copy, then keep doubling what is there.
   CKDSL_TRY(ckdsl_fill_words(kernel, to, 4, first, 1, stream));
   CKDSL_TRY(ckdsl_fill_words(kernel, to + 4, 4, second, 1, stream));
@@ -320,6 +319,36 @@ static inline ckdsl_error ckdsl_fill(const ckdsl_kernel* kernel, const ckdsl_arr
     CKDSL_TRY(ckdsl_check(CKDSL_API(MemcpyAsync)(to + done, to, more, CKDSL_API(MemcpyDeviceToDevice), stream)));
   }
   return NULL;
+}
+
+static inline ckdsl_error ckdsl_fill(const ckdsl_kernel* kernel, const ckdsl_array* x, uint64_t pattern,
+                                     ckdsl_stream stream) {
+  return ckdsl_fill_bytes(kernel, x->address + (uintptr_t)x->low, (size_t)(x->high - x->low), x->size, pattern, stream);
+}
+
+// The scratch memory of a call of several kernels. Such a call runs twice: first it only checks, and counts the bytes.
+typedef struct {
+  bool only_checks;
+  void* memory;
+  size_t bytes;
+} ckdsl_scratch;
+
+static inline uintptr_t ckdsl_carve(ckdsl_scratch* scratch, ckdsl_int bytes, bool* fault) {
+  const uintptr_t nowhere = (uintptr_t)1 << 62, start = scratch->bytes;
+  *fault |= bytes < 0 || bytes > (ckdsl_int)1 << 56;
+  scratch->bytes += ((size_t)bytes + 255) / 256 * 256;
+  return (scratch->memory ? (uintptr_t)scratch->memory : nowhere) + start;
+}
+
+static inline ckdsl_error ckdsl_allocate(ckdsl_scratch* scratch, ckdsl_stream stream) {
+  const size_t bytes = scratch->bytes;
+  scratch->only_checks = false, scratch->bytes = 0;
+  return bytes ? ckdsl_check(CKDSL_API(MallocAsync)(&scratch->memory, bytes, stream)) : NULL;
+}
+
+static inline ckdsl_error ckdsl_release(const ckdsl_scratch* scratch, ckdsl_stream stream, ckdsl_error error) {
+  if (scratch->memory) (void)CKDSL_API(FreeAsync)(scratch->memory, stream);
+  return error;
 }
 
 // The kernel's arguments, as a C struct would hold them, and the address of each.

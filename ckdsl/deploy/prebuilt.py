@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,17 +12,16 @@ from ckdsl.deploy.origins import Origin, spell
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.signature import Signature
 from ckdsl.ir.types import Shape
-from ckdsl.ir.variants import Variant
+from ckdsl.ir.variants import TileExtents, Variant
+from ckdsl.library.sources import library_file
 from ckdsl.runtime import devices
+from ckdsl.runtime.binding import example_arrays
 from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.driver import find_gpu
-from ckdsl.runtime.form import Form
+from ckdsl.runtime.entries import KernelEntry
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.runtime.program import Axes, Program, Reach
-from ckdsl.runtime.warm import WarmCalls
-
-if TYPE_CHECKING:
-    from ckdsl.backends.emulator import Report
+from ckdsl.runtime.plan import Step
+from ckdsl.runtime.specialization import Axes, Specialization
 
 
 class MissingKernel(ArgumentError):
@@ -40,7 +38,7 @@ class SavedKernel:
     constants: Mapping[str, str]  # each as `spell` writes it
     present: tuple[str, ...]
     signature: Signature
-    reach: Reach
+    reach: TileExtents
     builds: dict[Axes, Build] = field(default_factory=dict, compare=False, repr=False)
     origin: Origin | None = None  # ckdsl 0.1 saved none
 
@@ -49,19 +47,19 @@ class SavedKernel:
         """Takes the variants that it has built, its own, and with `general` the one for any strides."""
         if kernel.arch == "cpu":
             raise ArgumentError("this takes binaries, and the interpreter has none; choose a GPU target with 'arch'")
-        program = kernel.program
-        program.build(kernel.variant)
+        specialization = kernel.specialization
+        specialization.build(kernel.variant)
         if general:
-            program.build(dict.fromkeys(program.signature.tensors))
+            specialization.build(dict.fromkeys(specialization.signature.tensors))
         return SavedKernel(
             kernel.declaration,
             kernel.arch,
             kernel.schedule.name,
             {name: spell(value) for name, value in sorted(kernel.constants.items())},
             tuple(sorted(kernel.present)),
-            program.signature,
-            program.reach,
-            dict(program.builds),
+            specialization.signature,
+            specialization.tile_extents,
+            dict(specialization.builds),
             Origin.of(kernel),
         )
 
@@ -104,7 +102,7 @@ class SavedKernel:
         return True
 
 
-class SavedProgram(Program):
+class SavedSpecialization(Specialization):
     def __init__(self, kernel: SavedKernel) -> None:
         super().__init__(kernel.signature, kernel.declaration.span, kernel.arch, kernel.reach)
         self.kernel = kernel
@@ -129,40 +127,29 @@ class SavedProgram(Program):
 WithDefaults = Callable[[SavedKernel, Collection[str]], SavedKernel | None]
 
 
-class Prebuilt:
+class Prebuilt(KernelEntry):
     """Saved kernels of one name. Call it as the kernel itself is called."""
 
     def __init__(self, kernels: Sequence[SavedKernel], with_defaults: WithDefaults = lambda *_: None) -> None:
         """Of those that serve a call equally well, the first is used."""
+        super().__init__(kernels[0].declaration)
         self.kernels, self._with_defaults = list(kernels), with_defaults
-        self.report: Report | None = None  # the emulator's counts for the latest launch
-        self._declaration = kernels[0].declaration
-        self._forms: dict[tuple[int, frozenset[str]], Form[SavedProgram]] = {}
-        self._warm = WarmCalls(self._declaration.takes_stream)
 
     def __repr__(self) -> str:
-        return f"<ckdsl prebuilt kernel {self._declaration.name}>"
+        return f"<ckdsl prebuilt kernel {self.name}>"
 
-    def __call__(self, /, *arguments: object, **keywords: object) -> Any:
-        return self._warm.call(self._cold, arguments, keywords)
-
-    def writes(self, parameter: str) -> bool:
-        tensor = self.kernels[0].signature.tensors.get(parameter)
-        return tensor is not None and tensor.writable
-
-    def _cold(self, /, *arguments: object, **keywords: object) -> Any:
-        call = self._declaration.sort(arguments, keywords)
+    def place(self, call: Call) -> tuple[str, str]:
         if building := call.options.keys() & {"general", "present"}:
             raise ArgumentError(f"'{min(building)}' is for building a kernel, and this one is already built")
-        device = devices.requested_device(call.options.get("device"))
-        results, self.report = self._form(call).run(call, device)
-        return results
-
-    def _form(self, call: Call) -> Form[SavedProgram]:
         arch = call.options.get("arch") or choose_arch({kernel.arch for kernel in self.kernels}, call.gpu)
+        if all(kernel.arch != arch for kernel in self.kernels):
+            raise missing(f"'{self.name}' for {arch} that takes these arguments", self.kernels)
+        return arch, devices.requested_device(call.options.get("device"))
+
+    def specialization_for(self, call: Call) -> SavedSpecialization:
+        arch = call.options["arch"]
         constants = {name: spell(value) for name, value in call.constants.items()}
         arrays = {name: (array.dtype, array.shape) for name, array in call.arrays.items()}
-        present = self._declaration.present(call)
         fitting = [
             kernel
             for kernel in self.kernels
@@ -174,23 +161,43 @@ class Prebuilt:
             self.kernels.append(usual)
             meant = [usual]
         if not meant:
-            error = missing(f"'{self._declaration.name}' for {arch} that takes these arguments", self.kernels)
+            error = missing(f"'{self.name}' for {arch} that takes these arguments", self.kernels)
             error.notes += [
                 f"the call leaves out {x}, and so means its default" for k in fitting[:1] for x in k.unmeant(call)
             ]
             raise error
-        for kernel in meant:
-            if (id(kernel), present) not in self._forms:
-                self._forms[id(kernel), present] = Form(self._declaration, SavedProgram(kernel), present)
-        forms = [self._forms[id(kernel), present] for kernel in meant]
         # Without its origin, only the kernel that was built with the fewest constants can be taken for the default.
         settings = [set() if x.origin else {*x.meaning(x.constants).items()} for x in meant]
         least = set.intersection(*settings)
         if least not in settings:
             names = sorted({name for name, _ in set.union(*settings) - least})
             raise ArgumentError(f"several kernels in the library take these arguments; pass {' and '.join(names)}")
-        forms = [form for form, setting in zip(forms, settings, strict=True) if setting == least]
-        return forms[0] if len(forms) == 1 else min(forms, key=lambda form: _generality(form, call))
+        return _best([kernel for kernel, setting in zip(meant, settings, strict=True) if setting == least], call)
+
+
+class StepKernels(Prebuilt):
+    """The saved kernels that can serve one step of a library function's plan, whatever its schedule and tile."""
+
+    def __init__(self, kernels: Sequence[SavedKernel], step: Step) -> None:
+        super().__init__(kernels)
+        self._step = step
+
+    def kernel_for(self, call: Call) -> Kernel:
+        kernel: Kernel = library_file(self._step.file)[self._step.kernel].kernel_for(call)
+        return kernel
+
+    def specialization_for(self, call: Call) -> SavedSpecialization:
+        return _best(self.kernels, call)
+
+
+def _best(kernels: Sequence[SavedKernel], call: Call) -> SavedSpecialization:
+    """The one whose build for these arrays assumes the most."""
+
+    def generality(saved: SavedSpecialization) -> float:
+        axes = saved.nearest(saved.variant(example_arrays(saved.signature, call, call.present)))
+        return float("inf") if axes is None else axes.count(None)
+
+    return min(map(SavedSpecialization, kernels), key=generality)
 
 
 def choose_arch(archs: Collection[str], ordinal: int | None) -> str:
@@ -207,11 +214,6 @@ def missing(what: str, kernels: Sequence[SavedKernel]) -> MissingKernel:
     error = MissingKernel(f"the library has no {what}")
     error.notes += [f"it has {kernel}" for kernel in kernels[:8]]
     return error
-
-
-def _generality(form: Form[SavedProgram], call: Call) -> float:
-    axes = form.program.nearest(form.program.variant(form.binder.example_arrays(call)))
-    return float("inf") if axes is None else axes.count(None)
 
 
 def _short(name: str) -> str:

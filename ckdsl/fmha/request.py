@@ -17,8 +17,8 @@ from ckdsl.fmha.keywords import Keywords
 from ckdsl.fmha.records import FmhaProblem
 from ckdsl.library.planned import Planned
 from ckdsl.library.planner import integer
-from ckdsl.library.plans import PlannedCall
 from ckdsl.library.scores import alibi_slopes
+from ckdsl.runtime.execute import PlannedCall
 
 DROP_RATE, DROP_SEED = 0.2, 1  # the dispatcher's
 # These stand in for missing data. They keep a feature's work in the kernel, and change no result.
@@ -29,7 +29,7 @@ WIDE_BOUND = 2**30
 class Call:
     """One of the library's functions, with its arguments."""
 
-    def __init__(self, function: Planned[...], *arguments: object, **options: object) -> None:
+    def __init__(self, function: Planned, *arguments: object, **options: object) -> None:
         self.function, self.arguments, self.options = function, arguments, options
 
     def plan(self, library: Library | None = None) -> PlannedCall:

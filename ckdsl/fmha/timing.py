@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import time
-from dataclasses import replace
 
 import numpy as np
 
-from ckdsl.library.plans import PlannedCall
-from ckdsl.runtime import devices, staging
-from ckdsl.runtime.arrays import DeviceArray, describe
+from ckdsl.runtime import devices
 from ckdsl.runtime.driver import Driver
+from ckdsl.runtime.execute import PlannedCall
 from ckdsl.tuning.stopwatch import Stopwatch
 
 LAUNCHES = 50  # the dispatcher's
@@ -28,8 +26,7 @@ def results_of(call: PlannedCall) -> dict[str, np.ndarray]:
 
 def run_timed(call: PlannedCall) -> tuple[dict[str, np.ndarray], float, str]:
     """The results, the seconds that one call takes, and the device. Without a GPU, the call is made once."""
-    device = devices.choose_device(call.plan.arch, devices.requested_device(call.plan.device))
-    start = time.perf_counter()
+    device, start = call.device, time.perf_counter()
     results = results_of(call)
     seconds = _gpu_seconds(call, device) if isinstance(device, Driver) else time.perf_counter() - start
     return results, seconds, devices.describe_device(device, call.plan.arch)
@@ -37,21 +34,12 @@ def run_timed(call: PlannedCall) -> tuple[dict[str, np.ndarray], float, str]:
 
 def _gpu_seconds(call: PlannedCall, gpu: Driver) -> float:
     """The mean of launches in a row, with warm caches. They work on copies, and allocate nothing."""
-    plan = call.plan
-    arrays = {name: x if 0 in x.shape else staging.upload(gpu, x, 0) for name, x in call.arrays.items()}
-    made = {name: DeviceArray(gpu, x.shape, x.dtype.numpy) for name, x in plan.buffers.items()}
-    lent = {name: replace(buffer, within=name) for name, buffer in plan.buffers.items()}
-    resident = replace(
-        call,
-        plan=replace(plan, buffers=lent, debug=False),
-        objects={**call.objects, **made},
-        arrays=arrays | {name: describe(array) for name, array in made.items()},
-    )
-    resident.run()
-    launches = min(max(int(BATCH_SECONDS / max(gpu.time(resident.run), 1e-6)), FEWEST_LAUNCHES), LAUNCHES)
+    launch = call.resident(gpu)
+    launch()
+    launches = min(max(int(BATCH_SECONDS / max(gpu.time(launch), 1e-6)), FEWEST_LAUNCHES), LAUNCHES)
 
     def batch() -> None:
         for _ in range(launches):
-            resident.run()
+            launch()
 
     return _stopwatch(gpu).race([batch], 1, is_cold=False)[0] / launches

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 Number: TypeAlias = bool | int | float
 # A number, the name of a size or scalar argument, or (operation, *operands). Plain data, so that it saves as JSON.
 Expr: TypeAlias = Number | str | tuple[Any, ...]
+Tag = TypeVar("Tag")
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -24,8 +26,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
-    "shl": operator.lshift,
-    "shr": operator.rshift,
+    "shl": lambda x, count: x << count % 64,  # no count is larger on the device, and a huge one would exhaust memory
+    "shr": lambda x, count: x >> count % 64,
     "not": lambda x: not x if isinstance(x, bool) else ~x,
     "lt": operator.lt,
     "le": operator.le,
@@ -36,11 +38,48 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(expr: Expr, names: Mapping[str, Number]) -> Any:
-    if isinstance(expr, str):
-        return names[expr]
+    """Computes only the chosen side of a condition, so that `n == 0 or m % n == 0` divides nothing by zero."""
     if not isinstance(expr, tuple):
-        return expr
+        return names[expr] if isinstance(expr, str) else expr
+    if expr[0] == "where":
+        return evaluate(expr[2 if evaluate(expr[1], names) else 3], names)
     return OPERATIONS[expr[0]](*(evaluate(operand, names) for operand in expr[1:]))
+
+
+def solve(
+    equations: Iterable[tuple[Expr, Any, Tag]], known: dict[str, Any], compute: Callable[..., Any] = evaluate
+) -> dict[str, Tag]:
+    """Adds to `known` each name that some `(expression, value, tag)` determines, and gives that equation's tag.
+
+    `B + 1 = 5` gives `B = compute(5 - 1, known)`. The caller checks that all the equations hold.
+    """
+    # A bare name goes first. A product goes last, since its other factor may be 0.
+    pending = sorted(equations, key=lambda equation: (not isinstance(equation[0], str), "'mul'" in repr(equation[0])))
+    tags: dict[str, Tag] = {}
+    count = -1
+    while count < len(tags):
+        count = len(tags)
+        for expr, value, tag in pending:
+            if solution := _invert(expr, value, known):
+                with contextlib.suppress(ZeroDivisionError):
+                    known[solution[0]], tags[solution[0]] = compute(solution[1], known), tag
+    return tags
+
+
+def _invert(expr: Expr, value: Expr, known: Mapping[str, Any]) -> tuple[str, Expr] | None:
+    """The one unknown name and an expression for it, if undoing sums and products finds it."""
+    if isinstance(expr, str):
+        return None if expr in known else (expr, value)
+    if not isinstance(expr, tuple) or expr[0] not in ("add", "sub", "mul"):
+        return None
+    code, left, right = expr
+    open_left, open_right = (not names_in(side) <= known.keys() for side in (left, right))
+    if open_left == open_right:
+        return None
+    unknown, other = (left, right) if open_left else (right, left)
+    if code == "sub":
+        return _invert(unknown, ("add", value, other) if open_left else ("sub", other, value), known)
+    return _invert(unknown, ("floordiv" if code == "mul" else "sub", value, other), known)
 
 
 def names_in(expr: Expr) -> set[str]:

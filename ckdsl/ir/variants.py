@@ -21,6 +21,8 @@ PADDING_ALLOWANCE = 256
 
 # For each tensor, its dense axis, or None if it is general.
 Variant = Mapping[str, int | None]
+# For each tensor that is accessed in tiles and may be dense: the most that one tile spans along each of its axes.
+TileExtents = Mapping[str, tuple[int, ...]]
 
 
 def usual_variant(signature: Signature) -> Variant:
@@ -45,42 +47,37 @@ def size_divisors(signature: Signature, variant: Variant) -> dict[str, int]:
     return divisors
 
 
-class Classifier:
-    """Picks the variant of a call's tensors."""
+def tile_extents(function: Function, general: Collection[str] = ()) -> TileExtents:
+    found: dict[str, list[int]] = {}
+    for op in function.body.walk():
+        if "tensor" in op.attrs and op.attrs["tensor"].name not in general and (shape := accessed(op).shape):
+            extents = found.setdefault(op.attrs["tensor"].name, [0] * len(op.attrs["axes"]))
+            for axis, index in enumerate(indices_of(op)):
+                if index.dim is not None:
+                    extents[axis] = max(extents[axis], abs(index.step) * (2 * shape[index.dim] + PADDING_ALLOWANCE))
+    return {name: tuple(extents) for name, extents in found.items()}
 
-    def __init__(self, function: Function, general: Collection[str] = ()) -> None:
-        # For each tensor that is accessed in tiles, how far one tile reaches along each of its axes.
-        self._reach: dict[str, list[int]] = {}
-        for op in function.body.walk():
-            if "tensor" in op.attrs and op.attrs["tensor"].name not in general and (shape := accessed(op).shape):
-                reach = self._reach.setdefault(op.attrs["tensor"].name, [0] * len(op.attrs["axes"]))
-                for axis, index in enumerate(indices_of(op)):
-                    if index.dim is not None:
-                        reach[axis] = max(reach[axis], abs(index.step) * (2 * shape[index.dim] + PADDING_ALLOWANCE))
 
-    def classify(
-        self, tensor: Tensor, address: int, shape: Sequence[int], strides: Sequence[int]
-    ) -> tuple[int | None, tuple[int, ...]]:
-        """The tensor's dense axis or None, and the strides to pass to the kernel. Strides count elements."""
-        reach, vector = self._reach.get(tensor.name), VECTOR_BYTES // tensor.dtype.size
-        if reach is None or (address % VECTOR_BYTES and 0 not in shape):
-            return None, tuple(strides)
-        for axis in reversed(range(len(shape))[-2:]):
-            # No address depends on the stride of a unit axis or of an empty tensor, so lengths alone change nothing.
-            pitch = round_up(max(shape[axis], 1), vector)
-            chosen = [
-                stride if extent > 1 and 0 not in shape else 1 if other == axis else pitch
-                for other, (extent, stride) in enumerate(zip(shape, strides, strict=True))
-            ]
-            others = [(chosen[other], reach[other]) for other in range(len(shape)) if other != axis]
-            if (
-                chosen[axis] == 1
-                and (isinstance(tensor.shape[axis], int) or shape[axis] % vector == 0)
-                and all(stride % vector == 0 and stride >= (shape[axis] if span else 0) for stride, span in others)
-                and sum(stride * span for stride, span in zip(chosen, reach, strict=True)) * tensor.dtype.size < 2**31
-            ):
-                return axis, tuple(chosen)
+def classify(
+    tensor: Tensor, extents: Sequence[int] | None, address: int, shape: Sequence[int], strides: Sequence[int]
+) -> tuple[int | None, tuple[int, ...]]:
+    """An array's dense axis or None, and the strides to pass to the kernel. Strides count elements."""
+    vector = VECTOR_BYTES // tensor.dtype.size
+    if extents is None or (address % VECTOR_BYTES and 0 not in shape):
         return None, tuple(strides)
-
-    def usual(self, signature: Signature) -> Variant:
-        return {name: axis if name in self._reach else None for name, axis in usual_variant(signature).items()}
+    for axis in reversed(range(len(shape))[-2:]):
+        # No address depends on the stride of a unit axis or of an empty tensor, so lengths alone change nothing.
+        pitch = round_up(max(shape[axis], 1), vector)
+        chosen = [
+            stride if extent > 1 and 0 not in shape else 1 if other == axis else pitch
+            for other, (extent, stride) in enumerate(zip(shape, strides, strict=True))
+        ]
+        others = [(chosen[other], extents[other]) for other in range(len(shape)) if other != axis]
+        if (
+            chosen[axis] == 1
+            and (isinstance(tensor.shape[axis], int) or shape[axis] % vector == 0)
+            and all(stride % vector == 0 and stride >= (shape[axis] if span else 0) for stride, span in others)
+            and sum(stride * span for stride, span in zip(chosen, extents, strict=True)) * tensor.dtype.size < 2**31
+        ):
+            return axis, tuple(chosen)
+    return None, tuple(strides)

@@ -10,8 +10,9 @@ from ckdsl.library import masks
 from ckdsl.library.layouts import BATCH, GROUP, ONE_TOKEN, Layout, pool_arguments, take_pools, take_starts, take_table
 from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, one_of, rank
-from ckdsl.library.plans import PlannedCall, View
 from ckdsl.library.quantization import take_descale
+from ckdsl.runtime.execute import PlannedCall
+from ckdsl.runtime.plan import View
 
 _IS_INTERLEAVED = {"inter": True, "interleaved": True, "half": False, "half_rotated": False}
 _NO_ROPE = ("none", "no")

@@ -11,7 +11,7 @@ from ckdsl.library.layouts import BATCH, GROUP, ONE_TOKEN, Keys, take_lengths, t
 from ckdsl.library.options import Options
 from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, Arguments, Planner, rank
-from ckdsl.library.plans import PlannedCall
+from ckdsl.runtime.execute import PlannedCall
 
 _BATCH, _GROUP, _ONE_TOKEN = BATCH.renamed("H", "Sq"), GROUP.renamed("H", "total_q"), ONE_TOKEN.renamed("H", "")
 _LONGEST = 2**31 - 1

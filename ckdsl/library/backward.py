@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from ckdsl.errors import ArgumentError, did_you_mean
@@ -14,9 +14,9 @@ from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, Keys, Layout, 
 from ckdsl.library.options import Options
 from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, flag, real
-from ckdsl.library.plans import PlannedCall, View
 from ckdsl.runtime.arrays import is_array
-from ckdsl.runtime.overlap import overlap
+from ckdsl.runtime.execute import PlannedCall
+from ckdsl.runtime.plan import View
 
 # The forward's options that bear on gradients, or that are only hints.
 _SHARED = (
@@ -111,7 +111,7 @@ class _Backward:
             "starts_k": starts and take_starts(planner, "cu_seqlens_k", starts[1]),
             "lengths_k": take_lengths(planner, "seqlens_k", own.seqlens_k),
         }
-        is_square = masks.is_square(planner, self.rows | self.keys, self.q.shape[2], self.k.shape[2])
+        is_square = partial(masks.is_square, planner, self.rows | self.keys, self.q.shape[2], self.k.shape[2])
         self.constants, self.arguments = scores.user_functions(planner, options)
         self.constants |= pipelines.tile_constants(options.tile)
         self.arguments |= {
@@ -129,12 +129,7 @@ class _Backward:
 
     def plan(self) -> PlannedCall:
         self._add_statistics()
-        call = self.planner.finish(*self._add_dq_dk_dv(), self._add_dbias(), self._add_dsink())
-        # Each launch checks its own arguments, but one must not write what a later one reads or writes.
-        for result, other in itertools.permutations(call.arrays, 2):
-            if result in call.plan.results and overlap(call.arrays[result], call.arrays[other]):
-                raise ArgumentError(f"'{result}' is written, and shares memory with '{other}'")
-        return call
+        return self.planner.finish(*self._add_dq_dk_dv(), self._add_dbias(), self._add_dsink())
 
     def _add_statistics(self) -> None:
         planner, statistics = self.planner, self.form.statistics

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+from numbers import Integral
 
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import BF16, DTYPES, F32, U8, DType, Shape, cdiv, round_up
@@ -11,10 +13,12 @@ from ckdsl.library import masks, pipelines, scores
 from ckdsl.library.layouts import GROUP_STATISTICS, Keys, Layout, pool_arguments, take_lengths
 from ckdsl.library.options import Options
 from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, flag, integer
-from ckdsl.library.plans import PlannedCall, View
 from ckdsl.library.quantization import descale_arguments
 from ckdsl.runtime.arrays import is_array
+from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.overlap import is_gapless
+from ckdsl.runtime.plan import View
+from ckdsl.runtime.symbols import estimate
 
 # A row of partial results holds its sums, its peak and its total, and is padded to keep its alignment.
 PARTIAL_EXTRAS = 4
@@ -46,7 +50,7 @@ def plan_forward(
         **scores.dropout_arguments(planner, options),
         **descale_arguments(planner, options, q, is_group, keys),
     }
-    is_square = masks.is_square(planner, arguments, q.shape[2], keys.capacity if has_exact_keys else None)
+    is_square = partial(masks.is_square, planner, arguments, q.shape[2], keys.capacity if has_exact_keys else None)
     arguments |= masks.band(options.mask, options.window, options.sink_tokens, is_square)
     statistics = GROUP_STATISTICS.renamed("H", "total_q") if is_group else layout
     results = _results(planner, options, q.dtype, layout, statistics, keys, is_group or options.seqlens_q is not None)
@@ -95,8 +99,8 @@ def check_operands(planner: Planner, q: View, keys: Keys) -> None:
 def _is_latent(planner: Planner, keys: Keys) -> bool:
     """Whether the values are the keys' first channels, so that one read serves for both."""
     k, v = planner.arrays[keys.k.name], planner.arrays[keys.v.name]
-    is_same_memory = (k.address, k.gpu, k.strides) == (v.address, v.gpu, v.strides)
-    return is_same_memory and not keys.is_vectorized and v.shape[-1] < k.shape[-1]
+    is_narrower = not keys.is_vectorized and v.shape[-1] < k.shape[-1]
+    return is_narrower and (k.address, k.gpu, k.strides) == (v.address, v.gpu, v.strides)
 
 
 def _gains_by_turning(
@@ -108,7 +112,7 @@ def _gains_by_turning(
         return False
     limits = [keys.page_size, options.keys_fn, options.seqlens_q, *keys.arguments.values()]
     is_whole = all(limit is None for limit in limits) and masks.keys_seen(arguments, q.shape[2], keys.capacity)[0] == 0
-    return is_whole and queries * planner.sizes["H"] // planner.sizes["Hk"] >= TURNED_ROWS
+    return is_whole and estimate(queries * planner.sizes["H"] // planner.sizes["Hk"]) >= TURNED_ROWS
 
 
 def _turned(planner: Planner, v: View) -> View:
@@ -136,7 +140,7 @@ def _results(
     given = options.store_randval if is_array(options.store_randval) else None
     if given is not None or flag("store_randval", options.store_randval):
         if given is None and "Sk" not in planner.sizes:
-            planner.define("Sk", _hint("max_seqlen_k", options.max_seqlen_k, keys.capacity), "max_seqlen_k")
+            planner.sizes["Sk"] = _hint("max_seqlen_k", options.max_seqlen_k, keys.capacity)
         results["randval"] = statistics.rows(planner.output("store_randval", given, f"{statistics.axes} Sk", U8, 0))
     return results
 
@@ -148,25 +152,25 @@ def _hint(name: str, given: object, otherwise: int) -> int:
 def _problem(
     planner: Planner, options: Options, q: View, keys: Keys, arguments: Arguments, is_latent: bool
 ) -> pipelines.Problem:
-    sizes = planner.sizes
-    queries = _hint("max_seqlen_q", options.max_seqlen_q, cdiv(q.shape[0] * q.shape[2], max(sizes["B"], 1)))
-    length = _hint("max_seqlen_k", options.max_seqlen_k, keys.typical)
+    sizes = {name: estimate(size) for name, size in planner.sizes.items()}
+    queries = _hint("max_seqlen_q", options.max_seqlen_q, cdiv(estimate(q.shape[0] * q.shape[2]), max(sizes["B"], 1)))
+    length = _hint("max_seqlen_k", options.max_seqlen_k, estimate(keys.typical))
     left, right = arguments["left"], arguments["right"]
-    band = left + 1 + right if isinstance(left, int) and isinstance(right, int) else None
+    band = left + 1 + right if isinstance(left, Integral) and isinstance(right, Integral) else None
     if band is not None:
         length = min(length, band + queries - 1)
     turns_values = not is_latent and _gains_by_turning(planner, options, q, queries, keys, arguments)
     extras = [options.score_fn, options.mask_fn, keys.page_size, *map(arguments.get, _HEAVY)]
     return pipelines.Problem(
         dtype=q.dtype,
-        size=sizes["D"],
-        value_size=sizes["Dv"],
+        size=int(sizes["D"]),
+        value_size=int(sizes["Dv"]),
         batch=sizes["B"],
         heads=sizes["H"],
         kv_heads=sizes["Hk"],
         queries=queries,
         keys=length,
-        page_size=keys.page_size,
+        page_size=keys.page_size and int(keys.page_size),
         has_dropout="drop_rate" in arguments,
         mask_edges=(left is not None) + (right is not None),
         band=band,

@@ -15,9 +15,11 @@ from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.pipelines import NOMINAL_PROCESSORS
 from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, integer, real
-from ckdsl.library.plans import PlannedCall, View
 from ckdsl.library.sources import library_file
 from ckdsl.runtime.arrays import is_array
+from ckdsl.runtime.execute import PlannedCall
+from ckdsl.runtime.plan import View
+from ckdsl.runtime.symbols import estimate
 
 BATCH_AXES, SCALE_BLOCK = 2, 128  # as in gemm.ckd
 SKINNY = 16  # a side up to this long gets a tile of this extent
@@ -76,7 +78,7 @@ def gemm(
     batch = (1,) * (BATCH_AXES - len(batch)) + batch
     c = c.broadcast((*batch, *c.shape[-2:]))
     rows, columns = _factor(planner, left, a_scale, batch), _factor(planner, right, b_scale, batch)
-    if rows.lines <= SKINNY < columns.lines:
+    if estimate(rows.lines) <= SKINNY < estimate(columns.lines):
         # A few rows are computed as a few columns, of c.T = b.T @ a.T, so both use the same builds.
         rows, columns, c = columns, rows, _transposed(c)
     _plan_product(planner, rows, columns, c, split_k)
@@ -149,7 +151,7 @@ def _plan_product(planner: Planner, rows: _Factor, columns: _Factor, c: View, sp
         "a_scales": rows.scales_for(blocks),
         "b_scales": b_scales and _transposed(b_scales),
     }
-    schedule, splits = _choose(planner, rows.data.dtype, has_blocks, c.shape, depth)
+    schedule, splits = _choose(planner, rows.data.dtype, has_blocks, tuple(map(estimate, c.shape)), estimate(depth))
     if split_k is not None:
         splits = integer("split_k", split_k, 1, MOST_SPLITS)
     # A skinny tensor gains little from its alignment, and each alignment would be another build.
@@ -158,14 +160,12 @@ def _plan_product(planner: Planner, rows: _Factor, columns: _Factor, c: View, sp
         "A_ROWS": rows.lines_per_scale,
         "B_COLUMNS": columns.lines_per_scale,
         "BLOCKS": has_blocks,
-        "general": ("a_scales", "b_scales", *(name for name, side in skinny.items() if side <= SKINNY)),
+        "general": ("a_scales", "b_scales", *(name for name, side in skinny.items() if estimate(side) <= SKINNY)),
     }
     if splits > 1:
         arguments["parts"] = planner.make("parts", F32, (splits, *c.shape))
-    elif schedule in (
-        "narrow",
-        "narrow_and_ragged",
-    ):  # room for no parts, so that one build serves whether it is split or not
+    elif schedule in ("narrow", "narrow_and_ragged"):
+        # Room for no parts, so that one build serves whether it is split or not.
         arguments["parts"] = planner.make("parts", F32, (0, *c.shape), within=c.name)
     planner.launch("gemm", "gemm", schedule, constants, arguments)
     if splits > 1:

@@ -8,7 +8,8 @@ from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import I32
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.planner import FLOATS, Arguments, Planner, rank
-from ckdsl.library.plans import View
+from ckdsl.runtime.plan import View
+from ckdsl.runtime.shapes import Declared
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Keys:
     def first(self, count: int) -> Keys:
         """The first tokens of each entry."""
         k, v = (x._replace(shape=(*x.shape[:2], count, x.shape[3])) for x in (self.k, self.v))
-        return replace(self, k=k, v=v, capacity=count, typical=min(self.typical, count))
+        return replace(self, k=k, v=v, capacity=count, typical=count)
 
 
 def take_starts(planner: Planner, name: str, starts: object) -> View:
@@ -61,7 +62,7 @@ def take_starts(planner: Planner, name: str, starts: object) -> View:
         raise ArgumentError(f"'{name}' is empty; it holds B + 1 numbers")
     if planner.sizes.get("B", view.shape[0] - 1) != view.shape[0] - 1:
         raise ArgumentError(f"'{name}' must hold B + 1 = {planner.sizes['B'] + 1} numbers, not {view.shape[0]}")
-    planner.define("B", view.shape[0] - 1, name)
+    planner.sizes.learn([Declared(name, [("add", "B", 1)], view.shape)])
     return view
 
 

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
 
 from ckdsl.errors import ArgumentError
 from ckdsl.library.planner import Arguments, Planner, integer, one_of
-from ckdsl.library.plans import View
+from ckdsl.runtime.plan import View
+from ckdsl.runtime.symbols import minimum
 
 _CODES = ("no", "top_left", "bottom_right", "generic")
 _ANCHORS = {
@@ -21,7 +25,7 @@ _CAUSAL = (-1, 0)
 _FARTHEST = 2**30
 
 
-def band(mask: object, window: object, sink_tokens: object, is_square: bool) -> Arguments:
+def band(mask: object, window: object, sink_tokens: object, is_square: Callable[[], bool]) -> Arguments:
     """The arguments of masks.ckd. `is_square` says that each sequence surely has as many keys as queries."""
     sinks = integer("sink_tokens", sink_tokens)
     left, right = (None, None) if window is None else _bounds(window)
@@ -32,12 +36,12 @@ def band(mask: object, window: object, sink_tokens: object, is_square: bool) -> 
         name, written, written_sinks = _parse(mask)
         (left, right), sinks = _bounds(written), written_sinks or sinks
     else:
-        if isinstance(mask, int):
+        if isinstance(mask, Integral):
             mask = _CODES[integer("mask", mask, 0, len(_CODES) - 1)]
         name = one_of("mask", ("generic" if has_window else "no") if mask is None else mask, _ANCHORS)
         if has_window and _ANCHORS[name] is None:
             raise ArgumentError("a window needs the mask 'top_left' or 'bottom_right', to say where its diagonal lies")
-        if name == "causal" and not is_square:
+        if name == "causal" and not is_square():
             raise ArgumentError(
                 "mask='causal' is ambiguous where a sequence may have more or fewer keys than queries: "
                 "pass 'bottom_right' if its last query sees its last key, as with a KV cache and in flash-attn, "
@@ -62,15 +66,15 @@ def is_square(planner: Planner, arguments: Arguments, queries: int, keys: int | 
     return of_q is None and of_k is None and keys is not None and queries == keys
 
 
-def keys_seen(arguments: Arguments, queries: int, keys: int) -> tuple[int, int]:
+def keys_seen(arguments: dict[str, Any], queries: int, keys: int) -> tuple[int, int]:
     """The range of a whole entry's keys that lie in some row's band."""
     shift, left, right = 0 if arguments["top_left"] else keys - queries, arguments["left"], arguments["right"]
-    start = max(shift - left, 0) if isinstance(left, int) else 0
-    return start, min(queries + shift + right, keys) if isinstance(right, int) else keys
+    start = 0 if left is None else -minimum(left - shift, 0)
+    return start, minimum(queries + right, keys) if arguments["top_left"] and right is not None else keys
 
 
 def is_a_mask(mask: object) -> bool:
-    arguments = band(mask, None, 0, is_square=True)
+    arguments = band(mask, None, 0, is_square=lambda: True)
     return arguments["left"] is not None or arguments["right"] is not None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,14 @@ from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend.elaborator import as_dtype
 from ckdsl.ir.host import Number
 from ckdsl.ir.types import DTYPES, FROM_NUMPY, DType, Shape
-from ckdsl.library.plans import Buffer, Plan, PlannedCall, Step, View
+from ckdsl.library.sources import library_file
 from ckdsl.runtime import devices
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.driver import Driver
+from ckdsl.runtime.execute import PlannedCall
+from ckdsl.runtime.plan import Buffer, Plan, Step, View
+from ckdsl.runtime.shapes import Declared, Sizes
+from ckdsl.runtime.symbols import concrete
 
 FLOATS = tuple(dtype for dtype in DTYPES.values() if dtype.is_float)
 FP8 = tuple(dtype for dtype in FLOATS if dtype.size == 1)
@@ -29,10 +34,9 @@ class Planner:
     def __init__(self, tensors: Collection[object], arch: str | None, device: str, debug: bool) -> None:
         """`tensors` are the call's main arrays, which settle its GPU and its stream."""
         self.stream, self.device, self.debug = stream_of(tensors), device, flag("debug", debug)
-        self.sizes: dict[str, int] = {}
+        self.sizes = Sizes()
         self.arrays: dict[str, Array] = {}
         self._arch = arch
-        self._origins: dict[str, str] = {}
         self._objects: dict[str, Any] = {}
         self._buffers: dict[str, Buffer] = {}
         self._steps: list[Step] = []
@@ -61,7 +65,8 @@ class Planner:
         if dtype is None or dtype not in dtypes:
             raise ArgumentError(f"'{name}' must be {' or '.join(map(str, dtypes))}, not {dtype or array.dtype}")
         if axes is not None:
-            self._match(name, array.shape, axes.split())
+            self.sizes.learn([declared := Declared(name, axes.split(), array.shape)])
+            self.sizes.check(declared)
         if not self._example or (self._gpu is None and array.gpu is not None):
             self._example, self._gpu = name, array.gpu
         self._objects[name], self.arrays[name] = obj, array
@@ -69,9 +74,6 @@ class Planner:
 
     def optional(self, name: str, obj: object, axes: str | None, dtypes: Collection[DType]) -> View | None:
         return None if obj is None else self.take(name, obj, axes, dtypes)
-
-    def define(self, size: str, extent: int, origin: str) -> None:
-        self.sizes[size], self._origins[size] = extent, origin
 
     def make(
         self, name: str, dtype: DType, shape: Shape, fill: Number | None = None, within: str | None = None
@@ -89,24 +91,13 @@ class Planner:
         self, file: str, kernel: str, schedule: str | None, constants: Mapping[str, object], arguments: Arguments
     ) -> None:
         given = {name: value for name, value in arguments.items() if value is not None}
-        self._steps.append(Step(file, kernel, schedule, constants, given))
+        self._steps.append(Step(file, kernel, schedule, {name: concrete(x) for name, x in constants.items()}, given))
 
     def finish(self, *results: View | None) -> PlannedCall:
         names = tuple([view.name for view in results if view])
         plan = Plan(self.arch, self.device, self.debug, self._buffers, tuple(self._steps), names, self._example)
-        return PlannedCall(plan, self._objects, self.arrays, self.stream)
-
-    def _match(self, name: str, shape: Shape, axes: list[str]) -> None:
-        if len(shape) != len(axes):
-            raise ArgumentError(f"'{name}' must have the axes [{', '.join(axes)}], but its shape is {shape}")
-        for size, extent in zip(axes, shape, strict=True):
-            if size not in self.sizes:
-                self.define(size, extent, name)
-            elif self.sizes[size] != extent:
-                raise ArgumentError(
-                    f"'{name}' has the axes [{', '.join(axes)}] and the shape {shape}, "
-                    f"but {size} is {self.sizes[size]} from '{self._origins[size]}'"
-                )
+        sources = [library_file(step.file)[step.kernel] for step in self._steps]
+        return PlannedCall(plan, self._objects, self.arrays, self.stream, sources)
 
 
 def rank(obj: object) -> int | None:
@@ -116,21 +107,22 @@ def rank(obj: object) -> int | None:
     return len(obj.shape) if hasattr(obj, "shape") else len(describe(obj).shape)
 
 
-def integer(name: str, value: object, lowest: int = 0, highest: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= value <= highest:
+def integer(name: str, value: Any, lowest: int = 0, highest: int = 2**31 - 1) -> int:
+    number: int = int(value) if isinstance(value, np.integer) else value  # int() would pin a symbol to its value
+    if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= number <= highest:
         raise ArgumentError(f"'{name}' must be an integer from {lowest} to {highest}, not {value!r:.60}")
-    return value if isinstance(value, int) else int(value)  # int() would tie a trace to this one value
+    return number
 
 
-def real(name: str, value: object) -> float:
-    number = value.item() if isinstance(value, np.generic) else value
-    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) <= LARGEST_F32:
+def real(name: str, value: Any) -> float:
+    number: float = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, bool) or not issubclass(type(number), Real) or not abs(number) <= LARGEST_F32:
         raise ArgumentError(f"'{name}' must be a number that is finite in f32, not {value!r:.60}")
     return number * 1.0
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise ArgumentError(f"'{name}' must be True or False, not {value!r:.60}")
     return bool(value)
 

@@ -12,7 +12,8 @@ from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, Keys, Layout, 
 from ckdsl.library.options import Options
 from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FP8, WIDE_FLOATS, Arguments, Planner, element_type, one_of, rank, real
-from ckdsl.library.plans import PlannedCall, View
+from ckdsl.runtime.execute import PlannedCall
+from ckdsl.runtime.plan import View
 
 SCALE_BLOCK = 128  # as in attention.ckd
 _POOL = Layout("pages page Hk", (0, 2, 1))

@@ -1,9 +1,10 @@
-"""Sorts the arguments of a Python call by the kernel's declaration."""
+"""Separates a Python call's arguments, constants and options, by the kernel's declaration."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,29 @@ from ckdsl.frontend import syntax
 from ckdsl.frontend.elaborator import is_optional
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.helper import Helper
+from ckdsl.runtime.symbols import concrete
 
 OPTIONS = frozenset({"arch", "schedule", "device", "debug", "present", "stream", "general"})
-_NUMBERS = (int, float, np.generic)
 
 
 @dataclass(slots=True)
 class Call:
+    declaration: Declaration
     values: dict[str, Any]  # the arguments by name; those bound to a function constant as 'CONSTANT.name'
     constants: dict[str, object]
     options: dict[str, Any]
     arrays: dict[str, Array] = field(default_factory=dict)
-    example: Any = None  # the array whose kind the outputs take
+    example: str = ""  # the array whose kind the outputs take
     gpu: int | None = None
     stream: int = 0
+
+    @property
+    def present(self) -> frozenset[str]:
+        """The names that are passed and need not be: optional parameters, and those hidden in helpers."""
+        declaration = self.declaration
+        return frozenset(
+            name for name in self.values if name in declaration.optional or name not in declaration.parameters
+        )
 
 
 @dataclass(frozen=True)
@@ -63,14 +73,14 @@ class Declaration:
         """Whether the keyword `stream` is the option, which a name of the kernel's own would hide."""
         return "stream" not in self.parameters and "stream" not in self.constants
 
-    def sort(self, arguments: Sequence[object], keywords: Mapping[str, object]) -> Call:
+    def match(self, arguments: Sequence[object], keywords: Mapping[str, object]) -> Call:
         if len(arguments) > len(self.positional):
             raise ArgumentError(
                 f"{self.name}({', '.join(self.positional)}) takes {len(self.positional)} arguments by "
                 f"position, not {len(arguments)}; outputs and constants are passed by keyword",
                 self.span,
             )
-        call = Call(dict(zip(self.positional, arguments, strict=False)), {}, {})
+        call = Call(self, dict(zip(self.positional, arguments, strict=False)), {}, {})
         for name, value in keywords.items():
             if name in call.values:
                 raise ArgumentError(f"'{name}' is given twice", self.parameters[name])
@@ -78,7 +88,7 @@ class Declaration:
                 call.constants[name] = value.closure
                 call.values.update({f"{name}.{key}": argument for key, argument in value.arguments.items()})
             elif name in self.constants:
-                call.constants[name] = value
+                call.constants[name] = concrete(value)
             elif name in OPTIONS and name not in self.parameters:
                 call.options[name] = value
             else:
@@ -91,7 +101,7 @@ class Declaration:
         objects = {
             name: value
             for name, value in call.values.items()
-            if not isinstance(value, _NUMBERS)
+            if not isinstance(value, Real | np.generic)
             and (name in self.tensors or (name not in self.parameters and is_array(value)))
         }
         stream = call.options.get("stream")
@@ -103,14 +113,10 @@ class Declaration:
                 array = call.arrays[name] = describe(value, call.stream)
             except ArgumentError as error:
                 raise ArgumentError(f"'{name}': {error.message}", self.parameters.get(name)) from None
-            if call.example is None or (call.gpu is None and array.gpu is not None):
-                call.example, call.gpu = value, array.gpu
+            if not call.example or (call.gpu is None and array.gpu is not None):
+                call.example, call.gpu = name, array.gpu
             elif array.gpu is not None and array.gpu != call.gpu:
                 raise ArgumentError(f"'{name}' is on GPU {array.gpu}, but an earlier argument is on GPU {call.gpu}")
-
-    def present(self, call: Call) -> frozenset[str]:
-        """The names that are passed and need not be: optional parameters, and those hidden in helpers."""
-        return frozenset([name for name in call.values if name in self.optional or name not in self.parameters])
 
     def tensors_named(self, names: object) -> frozenset[str]:
         """Reads the option `general`."""

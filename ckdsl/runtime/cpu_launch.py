@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +11,9 @@ import numpy as np
 from ckdsl import interpreter
 from ckdsl.builds.plan import CHECKING, STATUS, Build
 from ckdsl.errors import Span
-from ckdsl.runtime.arrays import as_numpy
-from ckdsl.runtime.binding import Bound
-from ckdsl.runtime.program import Program, SourceProgram, check_status
+from ckdsl.runtime.arrays import Array, as_numpy
+from ckdsl.runtime.binding import Launch
+from ckdsl.runtime.specialization import SourceSpecialization, check_status
 
 if TYPE_CHECKING:
     from ckdsl.backends.emulator import CodeObject, Report
@@ -20,26 +21,27 @@ if TYPE_CHECKING:
 EMULATED_PROCESSORS = 4  # few, so that resident workgroups take several cells even of a small grid
 
 
-def interpret(program: SourceProgram, bound: Bound) -> None:
-    arrays = {name: as_numpy(array) for name, array in bound.arrays.items()}
-    interpreter.run(program.function, {**arrays, **bound.numbers})
+def run(launch: Launch, arrays: Mapping[str, Array]) -> Report | None:
+    """Gives the emulator's counts, if it ran. Outputs that are declared with a fill already hold it."""
+    specialization = launch.specialization
+    given = {name: view.of(arrays[view.name]) for name, view in launch.views.items()}
+    if specialization.arch != "cpu":
+        return _emulate(launch, given) if launch.cells else None
+    assert isinstance(specialization, SourceSpecialization)
+    interpreter.run(specialization.function, {**{name: as_numpy(x) for name, x in given.items()}, **launch.numbers})
+    return None
 
 
-def emulate(program: Program, bound: Bound) -> Report | None:
+def _emulate(launch: Launch, given: Mapping[str, Array]) -> Report:
     from ckdsl.backends import emulator
 
-    arrays = {STATUS: np.zeros(1, np.int32)}
-    for name, tensor in program.signature.tensors.items():
-        array = as_numpy(bound.arrays[name])
-        if tensor.fill is not None:
-            array[...] = tensor.fill
+    specialization, arrays = launch.specialization, {STATUS: np.zeros(1, np.int32)}
+    for name, tensor in specialization.signature.tensors.items():
+        array = as_numpy(given[name])
         arrays[name] = array if array.size else np.zeros(16, np.uint8)
         arrays[name].flags.writeable = tensor.writable and array.size > 0  # so that a stray store is a fault
-    if not bound.geometry.cells:
-        return None
-
-    choice = program.choose(bound.arrays, bound.geometry.cells)
-    build, numbers = choice.build, {**bound.numbers, CHECKING: 1}
+    build, strides = specialization.choose(given, launch.cells)
+    numbers = {**launch.numbers, CHECKING: 1}
     arguments: list[Any] = []
     for argument in build.plan.arguments:
         if argument.kind == "address":
@@ -47,13 +49,13 @@ def emulate(program: Program, bound: Bound) -> Report | None:
         elif argument.kind == "counter":
             arguments.append(np.zeros(1, np.uint32))
         elif argument.kind == "stride":
-            arguments.append(np.int64(choice.strides[argument.name][argument.index]))
+            arguments.append(np.int64(strides[argument.name][argument.index]))
         else:
-            arguments.append(program.dtype_of(argument.name).numpy.type(numbers[argument.name]))
+            arguments.append(specialization.dtype_of(argument.name).numpy.type(numbers[argument.name]))
     report = emulator.launch(
         _code_object(build.binary),
         build.plan.symbol,
-        (build.plan.workgroups(bound.geometry.cells, EMULATED_PROCESSORS), 1, 1),
+        (build.plan.workgroups(launch.cells, EMULATED_PROCESSORS), 1, 1),
         (build.plan.threads, 1, 1),
         arguments,
         shared_bytes=build.plan.dynamic_shared_bytes,

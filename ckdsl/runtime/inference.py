@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import syntax
-from ckdsl.ir.host import Expr, names_in
+from ckdsl.ir.host import Expr, names_in, solve
 from ckdsl.ir.types import FROM_NUMPY
 from ckdsl.runtime.arrays import Array
-from ckdsl.runtime.sizes import solve
+from ckdsl.runtime.symbols import concrete
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul"}
 
@@ -42,8 +42,10 @@ def infer_constants(
             record(parameter.dtype.name, FROM_NUMPY[array.dtype], parameter)
         for node, extent in zip(parameter.dimensions, array.shape, strict=True):
             expr = _simple_expression(node)
-            if expr is not None and names_in(expr) <= unknown and (solution := solve(expr, extent, {})):
-                record(*solution, parameter)
+            if expr is not None and names_in(expr) <= unknown:
+                values: dict[str, int] = {}
+                for constant in solve([(expr, extent, None)], values):
+                    record(constant, concrete(values[constant]), parameter)
     return {**{constant: value for constant, (value, _) in found.items()}, **given}
 
 

@@ -11,16 +11,18 @@ from typing import Any
 
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend import SourceModule, load_file, load_text
+from ckdsl.frontend.amendments import is_amended
 from ckdsl.frontend.lint import lint
 from ckdsl.frontend.objects import Closure
-from ckdsl.runtime import devices, winners
-from ckdsl.runtime.binding import remember
+from ckdsl.runtime import devices
 from ckdsl.runtime.calls import Call, Declaration
+from ckdsl.runtime.entries import KernelEntry
+from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.runtime.queues import is_tracing
-from ckdsl.runtime.warm import WarmCalls
+from ckdsl.runtime.specialization import Specialization
+from ckdsl.runtime.winners import TuningKey, call_key, kernel_key
 
 log = logging.getLogger(__name__)
 
@@ -71,17 +73,17 @@ class Module:
         return f"<ckdsl module {self.source.path}: {', '.join(self._members)}>"
 
 
-class KernelTemplate:
-    """A kernel as it is written. A call or `compile` fixes its constants, schedule and target."""
+class KernelTemplate(KernelEntry):
+    """A kernel as it is written. A call or `compile` fixes its constants, schedule and target.
+
+    A call's keywords may hold constants, `arch`, `schedule`, `device` and `debug`.
+    """
 
     def __init__(self, source: SourceModule, name: str) -> None:
-        self.name = name
-        self.module = source
+        self.name, self.module = name, source
         self._syntax = source.kernel(name)[0]
-        self.declaration = Declaration.of(self._syntax)
         self._kernels: dict[Hashable, Kernel] = {}
-        self._recent: dict[Hashable, Kernel] = {}  # by the types and shapes of a call, which saves inferring again
-        self._warm = WarmCalls(self.declaration.takes_stream)
+        super().__init__(Declaration.of(self._syntax))
 
     def __repr__(self) -> str:
         return f"<ckdsl kernel {self.name}>"
@@ -91,22 +93,11 @@ class KernelTemplate:
         """The names of its own schedules, and those of its helpers'."""
         return self.module.schedules().names(self.module.kernel(self.name)[1])
 
-    def __call__(self, /, *arguments: object, **keywords: object) -> Any:
-        """Runs the kernel. The keywords may also hold constants, `arch`, `schedule`, `device` and `debug`."""
-        return self._warm.call(self._cold, arguments, keywords)
-
-    def writes(self, parameter: str) -> bool:
-        inout = (each.name for each in self._syntax.parameters if each.inout)
-        return parameter in self.declaration.outputs or parameter in inout
-
-    def _cold(self, /, *arguments: object, **keywords: object) -> Any:
-        call = self.declaration.sort(arguments, keywords)
-        return self._kernel(call).run(call)
-
     def specialize(self, /, *arguments: object, **keywords: object) -> Kernel:
         """As `compile`, but checks the kernel without building it."""
-        call = self.declaration.sort(arguments, keywords)
-        return self._kernel(call).configured(call)
+        call = self.declaration.match(arguments, keywords)
+        call.options["schedule"] = self.plan(*arguments, **keywords).plan.steps[0].schedule
+        return self.kernel_for(call)
 
     def compile(self, /, *arguments: object, **keywords: object) -> Kernel:
         """Builds the kernel, which needs no GPU. Any arrays serve as examples, of constants and of strides."""
@@ -115,42 +106,41 @@ class KernelTemplate:
             _ = kernel.build
         return kernel
 
-    def forget_calls(self) -> None:
-        """Makes each later call choose its schedule again."""
-        self._recent.clear()
-        self._warm.forget()
+    def kernel_for(self, call: Call) -> Kernel:
+        return self._kernel(call).configured(call)
 
-    def _kernel(self, call: Call) -> Kernel:
-        options = call.options
-        arch, schedule, device = options.get("arch"), options.get("schedule"), options.get("device")
+    def specialization_for(self, call: Call) -> Specialization:
+        return self._kernel(call).specialization_for(call)
+
+    def place(self, call: Call) -> tuple[str, str]:
+        arch, schedule, device = (call.options.get(name) for name in ("arch", "schedule", "device"))
         if not all(option is None or isinstance(option, str) for option in (arch, schedule, device)):
             raise ArgumentError("'arch', 'schedule' and 'device' are given by name, as strings")
         if arch == "cpu" and device in ("gpu", "emulator"):
             raise ArgumentError(f"arch='cpu' is the interpreter, so it cannot run on device='{device}'")
         device = devices.requested_device(device)
-        general = self.declaration.tensors_named(options.get("general", ()))
-        key = (
-            (arch, schedule, device, general, call.gpu),
-            *[(name, _identity(value)) for name, value in call.constants.items()],
-            *[(name, array.dtype, array.shape) for name, array in call.arrays.items()],
-        )
-        # Hashing the shapes would tie a trace to them.
-        if is_tracing() or (kernel := self._recent.get(key)) is None:
-            arch = devices.choose_arch(arch, device, call.gpu)
-            constants = infer_constants(self._syntax, call.arrays, call.constants)
-            schedule = winners.schedule_for(self.module, self.name, schedule, arch, constants, call)
-            choice = (arch, schedule, device, general, frozenset((name, _identity(x)) for name, x in constants.items()))
-            if choice not in self._kernels:
-                if len(self._kernels) >= MOST_KERNELS:  # each function constant of a new text makes another
-                    self._kernels.clear()
-                    self._recent.clear()
-                self._kernels[choice] = Kernel(
-                    self.module, self.name, self.declaration, constants, schedule, arch, device, general
-                )
-            kernel = self._kernels[choice]
-            if not is_tracing():
-                remember(self._recent, key, kernel)
-        return kernel
+        return devices.choose_arch(arch, device, call.gpu), device
+
+    def tuning_key(self, call: PlannedCall) -> TuningKey | None:
+        (step,) = call.plan.steps
+        if is_amended(step.schedule):
+            return None
+        constants = infer_constants(self._syntax, call.arrays, call.step_call(0).constants)
+        name = kernel_key(self.module, self.name, step.schedule, constants)
+        inputs = {key: array for key, array in call.arrays.items() if key not in self.declaration.outputs}
+        return TuningKey(call_key(name, call.plan.arch, (), inputs), inputs, lambda _: name)
+
+    def _kernel(self, call: Call) -> Kernel:
+        constants = infer_constants(self._syntax, call.arrays, call.constants)
+        general = self.declaration.tensors_named(call.options.get("general", ()))
+        choices = call.options.get("schedule"), call.options.get("arch") or self.place(call)[0]
+        device = devices.requested_device(call.options.get("device"))
+        key = (*choices, device, general, frozenset((name, _identity(x)) for name, x in constants.items()))
+        if key not in self._kernels:
+            if len(self._kernels) >= MOST_KERNELS:  # each function constant of a new text makes another
+                self._kernels.clear()
+            self._kernels[key] = Kernel(self.module, self.declaration, constants, *choices, device, general)
+        return self._kernels[key]
 
 
 def _identity(constant: object) -> Hashable:

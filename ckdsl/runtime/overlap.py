@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from ckdsl.runtime.arrays import Array, as_numpy
-from ckdsl.runtime.queues import is_tracing
 
 # The exact problem is NP-hard. Strides so tangled that this much work cannot settle them count as overlapping.
 _MAX_WORK = 1_000_000
@@ -24,8 +23,12 @@ def byte_range(array: Array) -> tuple[int, int]:
 
 
 def overlap(a: Array, b: Array) -> bool:
-    """A traced call is not checked here, as each of its replays is."""
-    return a.gpu == b.gpu and not is_tracing() and _share(_addresses(a), _addresses(b))
+    (a_low, a_high), (b_low, b_high) = byte_range(a), byte_range(b)
+    return (
+        a.gpu == b.gpu
+        and a_low - b_high < b.address - a.address < a_high - b_low
+        and _share(_addresses(a), _addresses(b))
+    )
 
 
 def overlaps_itself(array: Array) -> bool:

@@ -7,8 +7,8 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ import platformdirs
 
 from ckdsl.builds import cache
 from ckdsl.errors import ArgumentError, Error
-from ckdsl.frontend import SourceModule, amendments, syntax
+from ckdsl.frontend import SourceModule, syntax
 from ckdsl.frontend.elaborator import as_dtype
 from ckdsl.frontend.objects import Closure
 from ckdsl.frontend.schedules import reachable
 from ckdsl.runtime.arrays import Array
-from ckdsl.runtime.calls import Call
-from ckdsl.runtime.program import SourceProgram
+from ckdsl.runtime.execute import PlannedCall
+from ckdsl.runtime.plan import Step
+from ckdsl.runtime.symbols import estimate
 
 log = logging.getLogger(__name__)
 
@@ -116,18 +117,44 @@ def _read_once(file: Path, state: tuple[int, ...]) -> Mapping[str, Winner]:
         return {}
 
 
-def find(key: str, arrays: Mapping[str, Array]) -> Winner | None:
-    winner = current().get(key)
-    return winner if winner and winner.shapes in (None, exact_shapes(arrays)) else None
+@dataclass(frozen=True)
+class TuningKey:
+    """Where the file keeps the winner for a call."""
+
+    call: str
+    inputs: Mapping[str, Array]  # the arrays that the key covers
+    of_step: Callable[[Step], str]
+
+    def schedule_for(self, step: Step, schedules: Mapping[str, str]) -> str | None:
+        return schedules.get(self.of_step(step), step.schedule)
+
+    def with_schedules(self, call: PlannedCall, schedules: Mapping[str, str]) -> PlannedCall:
+        steps = tuple(replace(step, schedule=self.schedule_for(step, schedules)) for step in call.plan.steps)
+        return replace(call, plan=replace(call.plan, steps=steps))
+
+
+def tuned(call: PlannedCall, key: TuningKey, replan: Callable[..., PlannedCall]) -> PlannedCall:
+    """The call as its winner would have it, if it has one that still builds. `replan` takes the winner's options."""
+    winner = current().get(key.call)
+    if winner is None or winner.shapes not in (None, exact_shapes(key.inputs)):
+        return call
+    try:
+        better = key.with_schedules(replan(**winner.options) if winner.options else call, winner.schedules)
+        for kernel in better.kernels():
+            _ = kernel.build
+    except Error as error:
+        log.warning("ckdsl: %s runs untuned, because its entry in %s fails: %s", winner.call, path(), error.message)
+        return call
+    return better
 
 
 def exact_shapes(arrays: Mapping[str, Array]) -> list[list[int]]:
-    return [list(arrays[name].shape) for name in sorted(arrays)]
+    return [list(map(estimate, arrays[name].shape)) for name in sorted(arrays)]
 
 
 def call_key(name: str, arch: str, facts: Iterable[str], arrays: Mapping[str, Array]) -> str:
     """Equal for calls whose extents round up to the same powers of two. Stored files depend on its exact form."""
-    classes = [f"{key} {x.dtype.name} {[(n - 1).bit_length() for n in x.shape]}" for key, x in arrays.items()]
+    classes = [f"{key} {x.dtype.name} {[(estimate(n) - 1).bit_length() for n in x.shape]}" for key, x in arrays.items()]
     return cache.digest(name, arch, *sorted(facts), *sorted(classes))[:32]
 
 
@@ -146,32 +173,3 @@ def _spelling(constant: Any) -> str:
     if isinstance(constant, tuple | list):
         return str([_spelling(item) for item in constant])
     return constant.definition.name if isinstance(constant, Closure) else str(as_dtype(constant) or constant)
-
-
-def inputs_of(module: SourceModule, name: str, call: Call) -> dict[str, Array]:
-    outputs = {parameter.name for parameter in module.kernel(name)[0].outputs}
-    return {key: array for key, array in call.arrays.items() if key not in outputs}
-
-
-def schedule_for(
-    module: SourceModule, name: str, schedule: str | None, arch: str, constants: Mapping[str, object], call: Call
-) -> str | None:
-    """The schedule for a direct call of a kernel: the one that won for such calls, or else the caller's."""
-    if amendments.is_amended(schedule) or not current():
-        return schedule
-    key, inputs = kernel_key(module, name, schedule, constants), inputs_of(module, name, call)
-    winner = find(call_key(key, arch, (), inputs), inputs)
-    if winner is None or (text := winner.schedules.get(key)) is None:
-        return schedule
-    try:
-        tuned = amendments.resolve(module, name, text, arch, constants)
-        program = SourceProgram(module.specialize(name, constants, schedule=tuned, present=call.values), tuned, arch)
-        program.build(program.variant(call.arrays))
-    except Error as error:
-        report_stale(winner, error)
-        return schedule
-    return text
-
-
-def report_stale(winner: Winner, error: Error) -> None:
-    log.warning("ckdsl: %s runs untuned, because its entry in %s fails: %s", winner.call, path(), error.message)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
@@ -17,14 +16,13 @@ from ckdsl.frontend import syntax
 from ckdsl.frontend.elaborator import dimension_names, is_hidden
 from ckdsl.frontend.objects import Closure
 from ckdsl.frontend.schedules import reachable
-from ckdsl.ir.host import names_in
+from ckdsl.ir.host import evaluate, names_in, solve
 from ckdsl.ir.signature import Signature
 from ckdsl.runtime.autograd import needs_gradient
 from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.module import KernelTemplate
-from ckdsl.runtime.sizes import evaluate, solve
 from ckdsl.torch.aliasing import guard_writes
 from ckdsl.torch.dispatch import NAMESPACE, free_name, target
 
@@ -195,11 +193,7 @@ def _solve_sizes(signature: Signature, given: Mapping[str, Any], tensors: Mappin
         if name in tensors
         for equation in zip(tensor.shape, tensors[name].shape, strict=True)
     ]
-    equations.sort(key=lambda equation: not isinstance(equation[0], str))
-    for _ in signature.sizes:
-        for expr, extent in equations:
-            with contextlib.suppress(ZeroDivisionError):
-                numbers.update([solution] if (solution := solve(expr, extent, numbers)) else [])
+    solve([(*equation, None) for equation in equations], numbers)
     for output in map(signature.tensors.__getitem__, _outputs(signature)):
         if missing := set().union(*map(names_in, output.shape)) - numbers.keys():
             raise ArgumentError(f"no argument determines {min(missing)}, in the shape of '{output.name}'", output.span)

@@ -10,7 +10,7 @@ from typing import Literal
 from ckdsl.errors import ArgumentError, CompileError, Error
 from ckdsl.frontend.schedules import DEFAULT
 from ckdsl.ir.signature import Signature
-from ckdsl.library.plans import Plan
+from ckdsl.runtime.plan import Plan
 from ckdsl.tuning.building import build_all, packed
 from ckdsl.tuning.rig import Rig, Run
 from ckdsl.tuning.screening import screen
@@ -84,7 +84,7 @@ class Search:
             self.limit += kept
 
     def _tune_launch(self, index: int, choices: Mapping[str, Collection[object]] | None) -> None:
-        subject, step, untuned = self.rig.subject, self.best.plan.steps[index], self.best.launches[index][0]
+        subject, step, untuned = self.rig.subject, self.best.plan.steps[index], self.best.call.kernels()[index]
         space = Space(untuned, self.rig.stopwatch is not None)
         point = Point(step.schedule or DEFAULT)
         first = self.executor.submit(screen, packed(untuned)).result()
@@ -100,8 +100,8 @@ class Search:
             batch = self._screened(index, list(fresh), untuned.function.signature, programs)
             if (winner := self._contest(batch)) is None:
                 return
-            text, kernel = batch[winner][0].schedule, self.best.launches[index][0]
-            self.schedules[subject.step_key(step)] = text
+            text, kernel = batch[winner][0].schedule, self.best.call.kernels()[index]
+            self.schedules[subject.key.of_step(step)] = text
             if _conditions(kernel.function.signature) != _conditions(untuned.function.signature):
                 self.fits_other_shapes = False
             points = [] if choices else list(space.neighbours(fresh[text], kernel, self._waves[text]))

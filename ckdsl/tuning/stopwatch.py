@@ -20,7 +20,7 @@ class Stopwatch:
         self._flush_seconds = min(gpu.time(self._flush) for _ in range(2))
 
     def race(self, works: Sequence[Callable[[], object]], rounds: int, is_cold: bool = True) -> list[float]:
-        """The median seconds of each work, over shuffled rounds. Each has run before, on the default stream."""
+        """The median seconds of each work, over shuffled rounds. Each runs on the default stream."""
         # The GPU is kept flushing until the host has queued the whole work, so it never waits between the events.
         flushes = [math.ceil(3 * _host_seconds(work) / self._flush_seconds) for work in works]
         samples: list[list[float]] = [[] for _ in works]

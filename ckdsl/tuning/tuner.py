@@ -16,7 +16,7 @@ from ckdsl.runtime import winners
 from ckdsl.tuning.building import build_all
 from ckdsl.tuning.rig import Rig
 from ckdsl.tuning.search import MARGIN, Candidate, Search, launches_with
-from ckdsl.tuning.subjects import subject_of
+from ckdsl.tuning.subjects import Subject
 
 REFERENCES = ("auto", "interpreter", "untuned")
 # The interpreter takes about a minute over what a GPU does in this time.
@@ -72,7 +72,7 @@ def tune(
     limit, reference = integer("limit", limit, 1), one_of("reference", reference, REFERENCES)
     if save:
         winners.read(winners.path())  # so that a file which cannot be added to is refused before the work
-    subject = subject_of(function, tuple(arguments), keywords or {})
+    subject = Subject(function, tuple(arguments), keywords or {})
     plan = subject.plan()
     if plan.arch == "cpu":
         raise ArgumentError("the interpreter has nothing to tune; with no GPU, name an AMD target such as gfx942")
@@ -107,9 +107,9 @@ def tune(
         gain=round(before / after, 3) if has_won else 1.0,
         schedules=search.schedules if has_won else {},
         options=search.options if has_won else {},
-        shapes=None if search.fits_other_shapes else winners.exact_shapes(subject.inputs),
+        shapes=None if search.fits_other_shapes else winners.exact_shapes(subject.key.inputs),
     )
-    is_saved = save and winners.store(subject.key, winner)
+    is_saved = save and winners.store(subject.key.call, winner)
     function.forget_calls()
     return Tuning(
         winner, before, after if has_won else before, reference, search.candidates, winners.path() if is_saved else None

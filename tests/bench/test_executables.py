@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from ckdsl.bench import executables
 from ckdsl.cli import main
-from ckdsl.library.plans import PlannedCall
+from ckdsl.runtime.execute import PlannedCall
 from support import needs_hopper
 
 NAME = r"benchmark_gemm_universal_fp8_rcr_compv[34]_default_intrawave(_(True|False)){4}(_\d+x\d+x\d+){3}"

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import ckdsl
 from ckdsl.bench.gemm_sweep import edge_shapes
 from ckdsl.cli import main
-from ckdsl.library.plans import PlannedCall
+from ckdsl.runtime.execute import PlannedCall
 from support import AMD, needs_hopper
 
 

@@ -74,7 +74,7 @@ def test_check_passes_a_right_result_and_fails_a_wrong_one(ckdsl, monkeypatch):
     line = "run k.ckd --arch gfx942 --device emulator --shape N=19 --check"
     result = ckdsl(line)
     assert result.exit_code == 0 and "gfx942 emulator" in result.stdout and ": ok" in result.stdout
-    monkeypatch.setattr(cpu_launch, "emulate", lambda program, bound: None)
+    monkeypatch.setattr(cpu_launch, "_emulate", lambda launch, arrays: None)
     result = ckdsl(line)
     assert result.exit_code == 1 and "608 of 608 elements are NaN or infinite on one side only: FAILED" in result.stdout
 
@@ -151,7 +151,7 @@ def test_a_misspelt_command(ckdsl):
 
 
 def test_a_bug_says_that_it_is_one(ckdsl, monkeypatch):
-    monkeypatch.setattr(cpu_launch, "interpret", lambda program, bound: {}["key"])
+    monkeypatch.setattr(cpu_launch, "run", lambda launch, arrays: {}["key"])
     result = ckdsl("run k.ckd --arch cpu")
     assert result.exit_code == 70 and "a bug in ckdsl" in result.stderr and "Traceback" not in result.stderr
     verbose = ckdsl("run k.ckd --arch cpu -v").stderr

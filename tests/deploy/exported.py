@@ -4,10 +4,14 @@ import ctypes
 import functools
 import importlib.util
 import re
+import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from ckdsl.backends import emulator
 from ckdsl.backends.rocm.install import HIP, install
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.ir.types import DTYPES
@@ -36,7 +40,7 @@ def includes(arch):
 def sizes_of(kernel, plan):
     def size(argument):
         if argument.kind == "value":
-            return kernel.program.dtype_of(argument.name).size
+            return kernel.specialization.dtype_of(argument.name).size
         return 128 if argument.kind == "tensor_map" else 8
 
     return [size(argument) for argument in plan.arguments]
@@ -54,48 +58,43 @@ def split(packed, sizes):
 class Exported:
     """Call it with a stream and the launch function's arguments, with `Array`s for tensors. It gives the error."""
 
-    def __init__(self, kernel, header, folder):
-        self.kernel, self.launches = kernel, []
-        name, parameters = re.search(r"(\w+)_launch\(\n(.*?)\) \{", header, re.DOTALL).groups()
+    def __init__(self, kernels, header, folder, is_real=False):
+        """With `is_real`, it is linked with the CUDA runtime in place of the mock."""
+        self.kernels, self.launches, arch = kernels, [], kernels[0].arch
+        name, parameters = re.findall(r"(\w+)_launch\(\n(.*?)\) \{", header, re.DOTALL)[-1]
         self.types = [each.split()[0] for each in parameters.split(",")[2:]]
         (folder / "kernel.h").write_text(header)
         (folder / "shim.c").write_text(
             f'#include "kernel.h"\n#include "kernel.h"\n{name}_kernel kernel_;\ntypedef void (*any)(void);\n'
             f"any load_ = (any){name}_load, launch_ = (any){name}_launch, unload_ = (any){name}_unload;\n"
         )
-        mock = TESTS / ("deploy/mock_cuda.cpp" if kernel.arch == "sm_90" else "runtime/mock_hip.cpp")
+        runtime = [TESTS / ("deploy/mock_cuda.cpp" if arch == "sm_90" else "runtime/mock_hip.cpp")]
+        options = [*includes(arch), "-fPIC"]
+        if is_real:
+            cuda = Path(shutil.which("nvcc")).resolve().parent.parent
+            runtime = [f"-L{cuda}/lib64", f"-Wl,-rpath,{cuda}/lib64", "-lcudart"]
+            options = ["-isystem", f"{cuda}/include", "-fPIC"]
         run = functools.partial(subprocess.run, cwd=folder, check=True)
-        options = [*includes(kernel.arch), "-fPIC"]
-        run(
-            [
-                "cc",
-                "-std=c99",
-                "-fsanitize=undefined",
-                "-fsanitize-undefined-trap-on-error",
-                *STRICT,
-                *options,
-                "-c",
-                "shim.c",
-            ]
-        )
+        trapping = ["-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
+        run(["cc", "-std=c99", *trapping, *STRICT, *options, "-c", "shim.c"])
         run(["c++", "-std=c++11", "-xc++", "-fsyntax-only", *STRICT, *options, "shim.c"])
-        run(
-            [
-                "c++",
-                "-shared",
-                "-Wl,-Bsymbolic,-z,defs",
-                "-D__HIP_PLATFORM_AMD__",
-                *options,
-                mock,
-                "shim.o",
-                "-o",
-                "k.so",
-            ]
-        )
+        linking = ["-shared", "-Wl,-Bsymbolic,-z,defs", "-D__HIP_PLATFORM_AMD__"]
+        run(["c++", *linking, *options, "shim.o", *runtime, "-o", "k.so"])
         self._library = ctypes.CDLL(str(folder / "k.so"))
-        self._hook = _ON_LAUNCH(self._on_launch)
-        ctypes.c_void_p.in_dll(self._library, "mock_on_launch").value = ctypes.cast(self._hook, ctypes.c_void_p).value
+        if not is_real:
+            self._hook = _ON_LAUNCH(self._on_launch)
+            hook = ctypes.c_void_p.in_dll(self._library, "mock_on_launch")
+            hook.value = ctypes.cast(self._hook, ctypes.c_void_p).value
         assert self.invoke("load") is None
+
+    def emulate(self, arrays):
+        """Runs the launches that the HIP mock has been given, on these arrays and on the call's scratch memory."""
+        address, size = (ctypes.c_size_t * 2).in_dll(self._library, "mock_borrowed")
+        scratch = [np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)] if size else []
+        for binary, (grid, block, shared), _, arguments in self.launches:
+            code = emulator.CodeObject(binary)
+            shape = [(grid, 1, 1), (block, 1, 1)]
+            emulator.launch(code, *code.kernels, *shape, arguments, shared_bytes=shared, memory=[*arrays, *scratch])
 
     def invoke(self, function, *arguments):
         prototype = ctypes.CFUNCTYPE(
@@ -109,15 +108,14 @@ class Exported:
         return self.invoke("launch", ctypes.c_size_t(stream), *map(_to_c, self.types, arguments))
 
     def _on_launch(self, image, grid, block, shared, stream, arguments, size):
-        builds = self.kernel.program.builds.values()
-        (build,) = (
-            x
-            for x in builds
-            if all(
-                ctypes.string_at(image + n, 64).startswith(x.binary[n : n + 64]) for n in range(0, len(x.binary), 64)
+        def is_loaded(binary):
+            return all(
+                ctypes.string_at(image + n, 64).startswith(binary[n : n + 64]) for n in range(0, len(binary), 64)
             )
-        )
-        sizes = sizes_of(self.kernel, build.plan)
+
+        builds = ((kernel, x) for kernel in self.kernels for x in kernel.specialization.builds.values())
+        kernel, build = next((kernel, x) for kernel, x in builds if is_loaded(x.binary))
+        sizes = sizes_of(kernel, build.plan)
         if size:
             each = split(ctypes.string_at(arguments, size), sizes)
         else:

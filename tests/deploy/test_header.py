@@ -15,7 +15,6 @@ from runtime.stand_in import Listener, with_counter
 
 import ckdsl
 from ckdsl import compiler
-from ckdsl.backends import emulator
 from ckdsl.cli import main
 from ckdsl.runtime import driver
 from ckdsl.runtime.arrays import Array, c_strides, describe
@@ -69,12 +68,12 @@ def both(monkeypatch, tmp_path):
         gpu = Witness(kernel.arch)
         gpu.multiprocessors = 4
         monkeypatch.setattr(driver, "_search", lambda ordinal: gpu if ordinal == 0 else ["none here"])
-        exported, library = Exported(kernel, ckdsl.export_header(kernel), tmp_path), ckdsl.Library()
+        exported, library = Exported([kernel], ckdsl.export_header(kernel), tmp_path), ckdsl.Library()
         library.add(kernel)
 
         def comparable(launch):
             """Without the addresses of memory that each runtime keeps for itself."""
-            plan = next(x.plan for x in kernel.program.builds.values() if x.binary == launch.binary)
+            plan = next(x.plan for x in kernel.specialization.builds.values() if x.binary == launch.binary)
             arguments = launch.arguments
             arguments = split(arguments, sizes_of(kernel, plan)) if isinstance(arguments, bytes) else list(arguments)
             for place, argument in enumerate(plan.arguments):
@@ -163,7 +162,7 @@ def test_random_calls_are_refused_or_launched_as_in_python(both, arch):
 def test_tensor_maps_and_variants_are_those_of_python(both):
     kernel, rng, binaries = ckdsl.loads(PRODUCT)["product"].compile(arch="sm_90"), random.Random(0), set()
     assert kernel.build.plan.tensor_maps
-    kernel.program.build({**kernel.variant, "a": 0})
+    kernel.specialization.build({**kernel.variant, "a": 0})
     call = both(kernel)
     for _ in range(400):
         depth = rng.choice([0, 1, 8, 200, rng.randrange(200)])
@@ -175,15 +174,13 @@ def test_tensor_maps_and_variants_are_those_of_python(both):
 
 def test_attention_for_hip_gives_the_right_result_in_the_emulator(tmp_path):
     kernel = ckdsl.load(ROOT / "examples/attention.ckd")["attention"].compile(arch="gfx942", D=32, CAUSAL=True)
-    exported = Exported(kernel, ckdsl.export_header(kernel, "causal", general=False), tmp_path)
+    exported = Exported([kernel], ckdsl.export_header(kernel, "causal", general=False), tmp_path)
     arrays = [*normal(0, F16, (1, 4, 150, 32), *[(1, 2, 170, 32)] * 2), poisoned((1, 4, 150, 32), F16)]
     q, k, v, o = (replace(describe(array), strides=None) for array in arrays)
     assert exported(0x70, q, k, v, 0.2, o) is None
-    ((binary, (grid, block, shared), stream, arguments),) = exported.launches
-    symbol, shape = kernel.build.plan.symbol, [(grid, 1, 1), (block, 1, 1)]
-    emulator.launch(emulator.CodeObject(binary), symbol, *shape, arguments, shared_bytes=shared, memory=arrays)
+    exported.emulate(arrays)
     assert_close(arrays[3], reference_attention(*arrays[:3], 0.2, 0))
-    assert stream == 0x70
+    assert [launch.stream for launch in exported.launches] == [0x70]
 
     for mistake, message in [
         (replace(q, address=q.address + 2), "no build for these strides or this alignment"),
@@ -203,7 +200,7 @@ def test_launches_that_may_overlap_have_counters_of_their_own(monkeypatch, tmp_p
     monkeypatch.setattr(compiler, "build", with_counter)
     text = "kernel count() -> (y: i32[N]):\n    grid i in range(N)\n    y[i] = i\n"
     kernel = ckdsl.loads(text)["count"].compile(arch=arch)
-    exported = Exported(kernel, ckdsl.export_header(kernel), tmp_path)
+    exported = Exported([kernel], ckdsl.export_header(kernel), tmp_path)
 
     def counter(stream):
         assert exported(stream, Array(np.dtype("i4"), (100,), None, START, 0, True, None)) is None

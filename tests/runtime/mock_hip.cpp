@@ -111,5 +111,10 @@ hipError_t hipMemsetAsync(void* to, int value, size_t n, hipStream_t) { return f
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind, hipStream_t) {
     return copy(to, from, bytes);
 }
-hipError_t hipMallocAsync(void** memory, size_t bytes, hipStream_t) { return hipMalloc(memory, bytes); }
+size_t mock_borrowed[2];  // the address and the size of the latest stream-ordered allocation
+hipError_t hipMallocAsync(void** memory, size_t bytes, hipStream_t) {
+    const hipError_t status = hipMalloc(memory, bytes);
+    mock_borrowed[0] = size_t(memset(*memory, 0xff, bytes)), mock_borrowed[1] = bytes;
+    return status;
+}
 hipError_t hipFreeAsync(void*, hipStream_t stream) { return say("freed after %p\n", stream); }

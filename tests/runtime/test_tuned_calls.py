@@ -5,9 +5,9 @@ import pytest
 
 import ckdsl
 from ckdsl.library.sources import library_file
-from ckdsl.runtime import staging, warm, winners
+from ckdsl.runtime import cache, staging, winners
 from ckdsl.runtime.arrays import Array, c_strides, describe
-from ckdsl.tuning.subjects import subject_of
+from ckdsl.tuning.subjects import Subject
 from support import F16, assert_close, normal, wide
 
 from .stand_in import Listener, StandIn
@@ -37,14 +37,14 @@ def test_warm_calls_follow_a_winner_across_its_shapes_and_never_read_the_file(ma
         ckdsl.gemm(*operands(rows))
         return gpu.calls[-1][0]
 
-    subject = subject_of(ckdsl.gemm, tuple(operands(100)), {})
+    subject = Subject(ckdsl.gemm, tuple(operands(100)), {})
     (step,) = subject.plan().steps
-    schedules = {subject.step_key(step): f"{step.schedule}; BK = 32"}
-    winners.store(subject.key, winners.Winner(str(subject), "sm_90", gpu.name, True, 2.0, schedules, {}))
+    schedules = {subject.key.of_step(step): f"{step.schedule}; BK = 32"}
+    winners.store(subject.key.call, winners.Winner(str(subject), "sm_90", gpu.name, True, 2.0, schedules, {}))
     (tuned,) = {binary(rows) for rows in range(70, 80)}
     with monkeypatch.context() as patch:
         patch.setattr(winners, "current", None)
-        patch.setattr(warm._Example, "_record", None)
+        patch.setattr(cache._Entry, "add", None)
         assert {binary(rows) for rows in range(65, 129)} == {tuned}
     assert binary(129) != tuned
 
@@ -53,9 +53,13 @@ class Clocked(StandIn):
     """Its clock says that three ways of splitting are the fastest."""
 
     def time(self, work, stream=0):
+        self.grids = []
         work()
-        parts = getattr(work, "arrays", {}).get("parts")
-        return 1e-3 * (1 + abs((max(parts.shape[0], 1) if parts else 1) - 3))
+        return 1e-3 * (1 + abs(max(self.grids[:1], default=1) - 3))
+
+    def enqueue(self, function, shape, params, stream):
+        getattr(self, "grids", []).append(shape[0])  # the result is one tile, so there is a workgroup for each split
+        super().enqueue(function, shape, params, stream)
 
 
 def test_splits_are_searched_by_the_clock(machine, monkeypatch):

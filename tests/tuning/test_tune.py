@@ -14,7 +14,7 @@ from ckdsl.tuning.building import packed
 from ckdsl.tuning.rig import Rig
 from ckdsl.tuning.screening import screen
 from ckdsl.tuning.space import Point, Space
-from ckdsl.tuning.subjects import subject_of
+from ckdsl.tuning.subjects import Subject
 from support import BF16, F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, wide
 
 # With BM = 2048 it does less work, and is wrong in one element.
@@ -83,12 +83,12 @@ kernel lazy[tune SKIP = false](x: f32[64], inout y: f32[64]):
         y[:] = x[:]
 """)["lazy"]
     x = normal(0, F32, 64)
-    subject = subject_of(lazy, (x, x.copy()), {"arch": "cpu"})
+    subject = Subject(lazy, (x, x.copy()), {"arch": "cpu"})
     rig = Rig(subject, plan := subject.plan())
     rig.set_reference(plan, interprets=True)
     rig.checked(plan)
     with pytest.raises(ckdsl.KernelError, match="64 of 64 elements are NaN"):
-        rig.checked(subject.plan(steps=(replace(plan.steps[0], schedule="SKIP = true"),)))
+        rig.checked(replace(plan, steps=(replace(plan.steps[0], schedule="SKIP = true"),)))
 
 
 def test_screening_needs_no_compiler():

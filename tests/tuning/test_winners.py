@@ -9,8 +9,7 @@ import pytest
 
 import ckdsl
 from ckdsl.runtime import winners
-from ckdsl.runtime.arrays import describe
-from ckdsl.tuning.subjects import subject_of
+from ckdsl.tuning.subjects import Subject
 
 SOURCE = """
 kernel double[tune BM = 64](x: f32[N]) -> (y: f32[N]):
@@ -22,9 +21,9 @@ WINNER = winners.Winner("double(x: f32[1000])", "sm_90", "a GPU", True, 1.5, {},
 
 
 def save(function, arguments, schedule, **fields):
-    subject = subject_of(function, arguments, {"arch": "sm_90"})
+    subject = Subject(function, arguments, {"arch": "sm_90"})
     step = subject.plan(**fields.get("options", {})).steps[0]
-    winners.store(subject.key, replace(WINNER, schedules={subject.step_key(step): schedule}, **fields))
+    winners.store(subject.key.call, replace(WINNER, schedules={subject.key.of_step(step): schedule}, **fields))
 
 
 def tile(x=X, source=SOURCE, **keywords):
@@ -108,7 +107,7 @@ def test_racing_writers_lose_nothing_and_readers_see_whole_files(tuning_file):
 def test_counts_never_replace_a_timing(tuning_file):
     counted = replace(WINNER, is_timed=False)
     assert winners.store("key", counted) and winners.store("key", WINNER) and not winners.store("key", counted)
-    assert winners.find("key", {"x": describe(X)}) == WINNER
+    assert winners.current()["key"] == WINNER
 
 
 def test_a_library_winner_with_the_step_keys_of_release_0_1():
@@ -116,6 +115,6 @@ def test_a_library_winner_with_the_step_keys_of_release_0_1():
     q, lse = np.zeros((1, 2, 64, 32), "f2"), np.zeros((1, 2, 64), "f4")
     arguments, options = (q, q, q, q, q, lse), {"arch": "sm_90", "deterministic": True}
     schedules = {"dq_dk_dv dc8a413d249a4905": "default; order plain", "dq_dk_dv 1ad50828ba21c4f6": "default; BN = 32"}
-    winners.store(subject_of(ckdsl.attention_backward, arguments, options).key, replace(WINNER, schedules=schedules))
+    winners.store(Subject(ckdsl.attention_backward, arguments, options).key.call, replace(WINNER, schedules=schedules))
     steps = ckdsl.attention_backward.plan(*arguments, **options).plan.steps
     assert [step.schedule for step in steps] == [None, None, *schedules.values()]

@@ -1,0 +1,73 @@
+"""A header that holds a whole call of a library function serves other shapes than its example's."""
+
+import numpy as np
+import pytest
+
+import ckdsl
+from ckdsl.runtime import staging
+from ckdsl.runtime.arrays import describe
+from ckdsl.runtime.driver import find_gpu
+from support import F16, F32, assert_close, needs_hopper, normal, poisoned, reference_attention, wide
+
+from .exported import Exported
+
+TARGETS = pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90", marks=needs_hopper)])
+
+
+def exported(call, folder):
+    """A function of numpy arrays that runs the header, in the emulator or on the GPU, and gives its error."""
+    gpu = find_gpu() if call.plan.arch == "sm_90" else None
+    header = Exported(call.kernels(), ckdsl.export_header(call, general=False), folder, is_real=bool(gpu))
+
+    def run(*arrays):
+        header.launches, on_host = [], [describe(array) for array in arrays]
+        given = [staging.upload(gpu, x, 0) for x in on_host] if gpu else on_host
+        error = header(0, *given)
+        assert not (error and header.launches)
+        for copy, original in zip(given, on_host, strict=True) if gpu else ():
+            staging.download(gpu, copy, original, 0)
+        if not gpu:
+            header.emulate(arrays)
+        return error
+
+    return run
+
+
+@TARGETS
+def test_split_attention(arch, tmp_path):
+    q, kv = np.empty((1, 4, 1, 16), F16), np.empty((1, 2, 1024, 16), F16)
+    run = exported(ckdsl.attention.plan(q, kv, kv, num_splits=2, arch=arch), tmp_path)
+    for batch, heads, queries, keys in [(1, 4, 1, 1024), (3, 6, 20, 77), (2, 2, 1, 1)]:
+        q, k, v = normal(keys, F16, (batch, heads, queries, 16), *[(batch, keys, 2, 16)] * 2)
+        k, v, o = k.swapaxes(1, 2), v.swapaxes(1, 2), poisoned(q.shape, F16)
+        assert run(q, k, v, o) is None
+        assert_close(o, reference_attention(q, k, v))
+    assert "requirement not met: q.shape[0] == v.shape[0]" in run(q, k, v[:1], o)
+    assert "axis 1 of 'out' should be q.shape[1]" in run(q, k, v, o[:, :1])
+    assert "'out' is written, and shares memory with 'q'" in run(q, k, v, q)
+    # Only the second kernel touches the output, and the first must not have been queued.
+    assert "no build for these strides" in run(q, k, v, poisoned((2, 2, 1, 32), F16)[..., ::2])
+
+
+@TARGETS
+def test_backward(arch, tmp_path):
+    def arguments(queries, keys):
+        do, q, k, v = normal(keys, F16, *[(2, 2, queries, 16)] * 2, *[(2, 1, keys, 16)] * 2)
+        return do, q, k, v, *ckdsl.attention(q, k, v, mask="b", return_lse=True, arch="cpu")
+
+    run = exported(ckdsl.attention_backward.plan(*arguments(64, 64), mask="b", arch=arch), tmp_path)
+    given = arguments(40, 150)
+    gradients = [poisoned(x.shape, F16) for x in given[1:4]]
+    assert run(*given, *gradients) is None
+    exact = ckdsl.attention_backward(*(x.astype(F32) for x in given), mask="b", arch="cpu")
+    for got, expected in zip(gradients, exact, strict=True):
+        assert_close(got, wide(expected))
+
+
+@TARGETS
+def test_split_k_gemm(arch, tmp_path):
+    run = exported(ckdsl.gemm.plan(np.empty((64, 512), F16), np.empty((512, 64), F16), split_k=3, arch=arch), tmp_path)
+    a, b = normal(0, F16, (7, 40), (40, 136))
+    c = poisoned((7, 136), F16)
+    assert run(a, b, c) is None
+    assert_close(c, wide(a) @ wide(b))
