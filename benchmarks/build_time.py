@@ -35,10 +35,9 @@ if __name__ == "__main__":
     build(target, "qr", 32)  # imports the compiler and makes the precompiled header, which every later build shares
     instance = stock_ck.instance(Forward(), target)
     assert instance is not None
-    rival = sum(seconds(partial(instance.compile, instance.source())))
-    print(f"stock CK       {rival:5.1f} s")
+    baseline = sum(seconds(partial(instance.compile, instance.source())))
+    print(f"stock CK       {baseline:5.1f} s")
     for name in ("wide", "qr", "qr_async"):
         python, hipcc = seconds(partial(build, target, name, 128))
-        print(
-            f"ckdsl {name:8} {python + hipcc:5.1f} s, {(python + hipcc) / rival:.2f} of that; {python:.2f} s in Python"
-        )
+        total = python + hipcc
+        print(f"ckdsl {name:8} {total:5.1f} s, {total / baseline:.2f} of that; {python:.2f} s in Python")

@@ -1,4 +1,4 @@
-"""The passes in order, and the way from a checked kernel to a binary."""
+"""The compiler's entry points: from a checked kernel to scheduled IR, to C++, and to a cached binary."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ckdsl import bugs
 from ckdsl.builds import cache, saved
-from ckdsl.builds.plan import Build
+from ckdsl.builds.build import Build
 from ckdsl.errors import Span
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
@@ -37,6 +37,16 @@ def lower(function: Function, schedule: Schedule, arch: str, variant: Variant) -
 
 
 @bugs.reporting
+def dumps(function: Function, schedule: Schedule, arch: str, variant: Variant) -> dict[str, str]:
+    """The IR after each pass, by the pass's name. If a pass ran at several fallback levels, this is its last result."""
+    from ckdsl.lowering import run_passes
+
+    texts: dict[str, str] = {}
+    run_passes(function, schedule, TARGETS[arch], variant, lambda name, result: texts.update({name: to_text(result)}))
+    return texts
+
+
+@bugs.reporting
 def generate(function: Function, schedule: Schedule, arch: str, variant: Variant) -> str:
     return _backend(arch).emit(lower(function, schedule, arch, variant), TARGETS[arch], variant)[0]
 
@@ -48,10 +58,10 @@ def build(function: Function, schedule: Schedule, arch: str, variant: Variant) -
     def compile_it() -> dict[str, bytes]:
         start = time.perf_counter()
         lowered = lower(function, schedule, arch, variant)
-        source, plan = backend.emit(lowered, TARGETS[arch], variant)
+        source, config = backend.emit(lowered, TARGETS[arch], variant)
         log.info("scheduled %s for %s and wrote its C++ in %.2f s", function.name, arch, time.perf_counter() - start)
-        binary, resources = backend.compile(source, plan, TARGETS[arch])
-        return saved.to_blobs(Build(arch, source, binary, plan, resources))
+        binary, resources = backend.compile(source, config, TARGETS[arch])
+        return saved.to_blobs(Build(arch, source, binary, config, resources))
 
     return saved.from_blobs(cache.get_or_build(cache_key(function, schedule, arch, variant), compile_it))
 
@@ -86,9 +96,9 @@ def _own_source() -> str:
     backends = Path(str(importlib.import_module("ckdsl.backends").__file__)).parent
     here = Path(__file__).parent
     folders = [
-        *(here / name for name in ("ir", "passes", "layout", "schedule")),
+        *(here / name for name in ("ir", "analysis", "transforms", "layout", "schedule")),
         *(backends / name for name in ("cxx", "ck", "cuda", "rocm")),
     ]
-    files = [*here.glob("*.py"), here / "builds/plan.py", here / "builds/saved.py"]
+    files = [*here.glob("*.py"), here / "builds/build.py", here / "builds/saved.py"]
     files += [path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".hpp", ".cuh")]
     return cache.digest(*(path.read_text(encoding="utf-8") for path in sorted(files)))

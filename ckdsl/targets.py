@@ -9,7 +9,7 @@ from ckdsl.ir.matrix import Instruction, fma, mfma, wgmma, wmma_gfx11, wmma_gfx1
 from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, round_up
 
 KIB = 1024
-SIMDS = 4  # in a processor, on every target
+SIMDS = 4  # in a multiprocessor, on every target
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,15 @@ class Target:
     wide_read_order: tuple[int, ...] = tuple(range(8))
     packed_f32: bool = False  # one instruction adds or multiplies two
     vector_atomics: bool = False  # of f32
-    shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better turned in shared memory first
-    orders_cells: bool = False  # whether its longest cells start first unasked; only where that was timed
+    shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better transposed in shared memory first
+    orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed
     chiplets: int = 1  # each with a cache of its own
     max_waves: int = 16
-    # Waves that should share one processor's shared memory, so that some can run while others wait.
+    # Waves that should share one multiprocessor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
 
     def room(self, registers: int, shared_bytes: int, waves: int) -> dict[str, int]:
-        """For how many workgroups one processor has room, by each resource. RDNA's has twice a workgroup's LDS."""
+        """For how many workgroups one multiprocessor has room, by each resource. RDNA's has twice a workgroup's LDS."""
         file, granule, slots, shared = (512, 8, 8, 1) if self.lanes == 64 else (1536, 24, 16, 2)
         capacity, most = shared * self.shared_bytes, slots * SIMDS // waves
         if self.vendor == "nvidia":  # the driver keeps 1 KiB beside each workgroup's
@@ -97,7 +97,7 @@ TARGETS = {
             has_tma=True,
             vector_atomics=True,
             shortest_store=32,
-            orders_cells=True,
+            orders_grid=True,
             max_waves=32,
         ),
     )

@@ -20,7 +20,7 @@ NUMPY = {
     "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
     "e5m2": ml_dtypes.float8_e5m2,
 }
-CELLS = 2
+PROGRAMS = 2
 
 
 @dataclass
@@ -35,16 +35,16 @@ class Program:
         self.extents = self.random.sample(EXTENTS, 3)
         self.operand = self.random.choice(["f16", "f16", "bf16", "bf16", "f32", "e4m3", "e4m3fnuz", "e5m2"])
         self.parameters, self.outputs, self.lines, self.placements = [], [], [], []
-        self.arguments, self.output_shapes = {"trips": self.random.randrange(6)}, {}
-        self.tiles, self.depth, self.counter, self.positions, self.rounds = [], 1, 0, ["0", "cell"], False
+        self.arguments, self.output_shapes = {"iterations": self.random.randrange(6)}, {}
+        self.tiles, self.depth, self.counter, self.positions, self.rounds = [], 1, 0, ["0", "program"], False
         for _ in range(self.random.randint(2, 5)):
             self.statement()
         for tile in self.tiles[-3:]:
             self.store(tile)
         self.source = "\n".join(
             [
-                f"kernel random({', '.join(self.parameters)}, trips: i32) -> ({', '.join(self.outputs)}):",
-                f"    grid cell in range({CELLS})",
+                f"kernel random({', '.join(self.parameters)}, iterations: i32) -> ({', '.join(self.outputs)}):",
+                f"    grid program in range({PROGRAMS})",
                 *self.lines,
                 *self.schedule(),
                 "",
@@ -76,13 +76,13 @@ class Program:
         sizes = [-(-n // 16) * 16 if self.chance(0.6) else n for n in sizes]
         order = self.random.choice([1, 1, -1])
         start = self.random.choice([0, 0, 0, 0, 1])
-        backing = np.full((CELLS, *[n + 16 for n in sizes][::order]), np.nan, np.float32).astype(NUMPY[dtype])
+        backing = np.full((PROGRAMS, *[n + 16 for n in sizes][::order]), np.nan, np.float32).astype(NUMPY[dtype])
         array = backing.transpose(0, *range(1, len(sizes) + 1)[::order])[
             (slice(None), *(slice(start, start + n) for n in sizes))
         ]
         array[...] = self.data.standard_normal(array.shape)
         self.parameters.append(
-            f"{name}: {dtype}[{CELLS}, {', '.join(f'_{name}_{axis}' for axis in range(len(shape)))}]"
+            f"{name}: {dtype}[{PROGRAMS}, {', '.join(f'_{name}_{axis}' for axis in range(len(shape)))}]"
         )
         self.arguments[name] = array
         return name
@@ -98,7 +98,7 @@ class Program:
         tensor, indices, name = self.tensor(shape, dtype), [self.index(n) for n in shape], self.name("m")
         if self.chance(0.12):
             indices[0] = f"(arange({shape[0]}) * 7 + {self.random.choice(self.positions)}) % {shape[0] + 3} - 1"
-        view = f"{tensor}[cell{self.random.choice(['', '', '', ', :trips * 9'])}][{', '.join(indices)}]"
+        view = f"{tensor}[program{self.random.choice(['', '', '', ', :iterations * 9'])}][{', '.join(indices)}]"
         self.emit(f"{name} = {f'load({view}, fill=0.5)' if self.chance(0.1) else view}")
         return name
 
@@ -168,7 +168,7 @@ class Program:
         position = self.random.choice(self.positions)
         terms = [
             f"({columns} <= {rows} + {position} * 32)",
-            f"({columns} + {position} < trips * 30)",
+            f"({columns} + {position} < iterations * 30)",
             f"(({rows} ^ {columns}) % 3 != 0)",
         ]
         condition = self.random.choice([" & ", " | "]).join(self.random.sample(terms, self.random.randint(1, 2)))
@@ -214,22 +214,25 @@ class Program:
     def loop(self, shape):
         carried, variable = self.bind(self.tile(shape), shape), self.name("j")
         self.positions += [variable] * 4
+        bounds = self.random.choice(["iterations", "iterations", "1, iterations + program", "3"])
         self.nested(
-            f"for {variable} in range({self.random.choice(['trips', 'trips', '1, trips + cell', '3'])}):", carried, True
+            f"for {variable} in range({bounds}):",
+            carried,
+            True,
         )
         del self.positions[-4:]
 
     def branch(self, shape):
         carried = self.bind(self.tile(shape), shape)
-        self.nested(f"if ({self.random.choice(self.positions)} + trips) % 2 == 0:", carried, False)
+        self.nested(f"if ({self.random.choice(self.positions)} + iterations) % 2 == 0:", carried, False)
 
     def store(self, tile):
         name, (m, n) = self.name("y"), tile.shape
-        shape = (CELLS, max(1, m - self.random.choice([0, 0, 3])), n)
+        shape = (PROGRAMS, max(1, m - self.random.choice([0, 0, 3])), n)
         atomic = self.chance(0.15)
         self.outputs.append(f"{name}: f32[{', '.join(map(str, shape))}]{' = 1' if atomic else ''}")
         self.output_shapes[name] = shape
-        self.emit(f"atomic_add({name}[0, 0:{m}], {tile.name})" if atomic else f"{name}[cell, 0:{m}] = {tile.name}")
+        self.emit(f"atomic_add({name}[0, 0:{m}], {tile.name})" if atomic else f"{name}[program, 0:{m}] = {tile.name}")
 
     def schedule(self):
         lines = [

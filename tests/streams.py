@@ -1,5 +1,5 @@
-"""Random kernels of the form that Hopper's schedules are made for: many cells of uneven length, each of which streams
-tiles through two or three dots. Their views are narrowed or paged, with NaN wherever a view does not reach."""
+"""Random kernels of the form that Hopper's schedules are made for: many programs of uneven length, each of which
+streams tiles through two or three dots. Their views are narrowed or paged, with NaN wherever a view does not reach."""
 
 import random
 
@@ -9,20 +9,21 @@ import ckdsl
 from support import BF16, F16, F32, assert_close, poisoned, wide
 
 TYPES = {"f16": F16, "bf16": BF16, "f32": F32}
-TOKENS, MOST_TRIPS = 1024, 6
+TOKENS, MOST_ITERATIONS = 1024, 6
 
 SOURCE = """
 kernel stream(
-    x: {T}[C, {M}, {K}], keys: {T}[P, {PAGE}, {K}], values: {T}[P, {PAGE}, {N}], table: i32[_T], cells: i32[C, 6],
+    x: {T}[C, {M}, {K}], keys: {T}[P, {PAGE}, {K}], values: {T}[P, {PAGE}, {N}], table: i32[_T], programs: i32[C, 6],
     inout y: {OUT}[C, {M}, {N}], inout sums: f32[_S, {K}],
 ):
     grid c in range(C)
-    lo, hi, first, trips, top, bottom = cells[c, 0], cells[c, 1], cells[c, 2], cells[c, 3], cells[c, 4], cells[c, 5]
-    if {RETURNS} and trips == 4:
+    lo, hi, first = programs[c, 0], programs[c, 1], programs[c, 2]
+    iterations, top, bottom = programs[c, 3], programs[c, 4], programs[c, 5]
+    if {RETURNS} and iterations == 4:
         return
     xt = x[c]
     acc, total = zeros([{M}, {N}]), zeros([{M}])
-    for j in range(0, trips * {BN}, {BN}):
+    for j in range(0, iterations * {BN}, {BN}):
         if {PAGED}:
             tokens = first // {BN} * {BN} + j + arange({BN})
             page, slot = where(tokens < hi, load(table[tokens // {PAGE}], fill=-1), -1), tokens % {PAGE}
@@ -77,12 +78,12 @@ class Stream:
         )
         keys[:20] = values[:20] = keys[700:] = values[700:] = np.nan
         is_cut = rng.random((2, count)) < 0.3
-        cells = np.stack(
+        programs = np.stack(
             [
                 rng.choice([20, 64, 101], count),
                 rng.choice([0, 130, 512, 700], count),
                 rng.integers(*(128, 300) if form["PAGED"] else (-40, 80), count),
-                rng.integers(0, MOST_TRIPS, count),
+                rng.integers(0, MOST_ITERATIONS, count),
                 is_cut[0] * rng.integers(0, 9, count),
                 rows - is_cut[1] * rng.integers(0, rows, count),
             ],
@@ -91,23 +92,23 @@ class Stream:
         table = rng.permutation(TOKENS // page).astype(np.int32)
         pools = [each.reshape(len(table), page, -1)[np.argsort(table)] for each in (keys, values)]
         y = poisoned((count, rows, form["N"]), TYPES[form["OUT"]])
-        sums = np.zeros((MOST_TRIPS * form["BN"] - 70, form["K"]), np.float32)
-        self.kernel(x, *pools, table, cells, y, sums, arch=arch)
+        sums = np.zeros((MOST_ITERATIONS * form["BN"] - 70, form["K"]), np.float32)
+        self.kernel(x, *pools, table, programs, y, sums, arch=arch)
 
-        expected, expected_sums = self.reference(*wide(x, keys, values), cells)
+        expected, expected_sums = self.reference(*wide(x, keys, values), programs)
         assert np.array_equal(np.isnan(wide(y)), np.isnan(expected)), self.source
         assert_close(np.nan_to_num(wide(y)), np.nan_to_num(expected), dtype)
         assert_close(sums, expected_sums[: len(sums)], dtype)
 
-    def reference(self, x, keys, values, cells):
+    def reference(self, x, keys, values, programs):
         form, step = self.form, self.form["BN"]
-        y, sums = np.full((*x.shape[:2], form["N"]), np.nan), np.zeros((MOST_TRIPS * step, form["K"]))
-        for c, (lo, hi, first, trips, top, bottom) in enumerate(cells):
-            if form["RETURNS"] and trips == 4:
+        y, sums = np.full((*x.shape[:2], form["N"]), np.nan), np.zeros((MOST_ITERATIONS * step, form["K"]))
+        for c, (lo, hi, first, iterations, top, bottom) in enumerate(programs):
+            if form["RETURNS"] and iterations == 4:
                 continue
             lo, start = (0, first // step * step) if form["PAGED"] else (lo, lo + first)
             acc = np.zeros(y.shape[1:])
-            for j in range(0, trips * step, step):
+            for j in range(0, iterations * step, step):
                 tokens = start + j + np.arange(step)
                 seen = ((lo <= tokens) & (tokens < hi))[:, None]
                 kt, vt = (np.where(seen, each.take(tokens, 0, mode="clip"), 0) for each in (keys, values))

@@ -1,5 +1,6 @@
 """Data, references and targets that the tests of compiled kernels share."""
 
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -33,6 +34,24 @@ def slow(*values):
 def every(step, values):
     """Parameters of which one in `step` runs by default, and the rest under `-m slow`."""
     return [slow(value)[0] if number % step else value for number, value in enumerate(values)]
+
+
+def fenced(page):
+    """The language and the text of each code block of a Markdown file."""
+    return re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (ROOT / page).read_text())
+
+
+def examples(page, language="python"):
+    found = [text for kind, text in fenced(f"docs/{page}") if kind == language]
+    assert found
+    return found
+
+
+def run_examples(page):
+    """Runs a page's Python blocks as one program, and gives its variables."""
+    variables = {}
+    exec("\n".join(examples(page)), variables)
+    return variables
 
 
 def normal(seed, dtype, *shapes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckdsl.backends.backend import Backend
 from ckdsl.backends.rocm.toolchain import find_toolchain
-from ckdsl.builds.plan import LaunchPlan, Resources
+from ckdsl.builds.build import LaunchConfig, Resources
 from ckdsl.errors import CompilerBug
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
@@ -29,22 +29,24 @@ def flags(arch: str, is_pinned: bool = False) -> tuple[str, ...]:
     return (*_FLAGS, *features, *PINNED_FLAGS * is_pinned)
 
 
-def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchPlan]:
+def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchConfig]:
     from ckdsl.backends.ck.emitter import CkEmitter  # not needed for a cached kernel
 
     return CkEmitter(function, target, variant).emit()
 
 
-def _compile(source: str, plan: LaunchPlan, target: Target) -> tuple[bytes, Resources]:
+def _compile(source: str, config: LaunchConfig, target: Target) -> tuple[bytes, Resources]:
     from ckdsl.backends.emulator.code_object import CodeObject
 
     toolchain = find_toolchain()
     binary = toolchain.compile(source, target.name, flags=flags(target.name, toolchain.hipcc.is_pinned))
-    kernel = CodeObject(binary).kernels[plan.symbol]
+    kernel = CodeObject(binary).kernels[config.symbol]
     if kernel.shared_bytes:
-        raise CompilerBug(f"{plan.symbol} has {kernel.shared_bytes} bytes of static LDS, so `unknown()` changes values")
-    waves = plan.threads // target.lanes
-    return binary, Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, plan.dynamic_shared_bytes, waves)
+        raise CompilerBug(
+            f"{config.symbol} has {kernel.shared_bytes} bytes of static LDS, so `unknown()` changes values"
+        )
+    waves = config.threads // target.lanes
+    return binary, Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, config.dynamic_shared_bytes, waves)
 
 
 def _disassemble(binary: bytes) -> str:

@@ -11,7 +11,7 @@ def one_vector(layout: Layout, width: int) -> Layout:
     """What the lanes of one wave hold in their first vector along axis 1.
 
     A window costs the C++ compiler a template for each vector that it moves, so ours move one, and are then moved on.
-    The wave's place goes into the window's origin: CK would read the wave's number again on every trip of a loop.
+    The wave's place goes into the window's origin: CK would read the wave's number again on every iteration of a loop.
     CK's distributions have no gaps: other digits that lie below a lane's become lane digits, too high to be anything
     but zero.
     """

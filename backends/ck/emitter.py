@@ -1,4 +1,4 @@
-"""Scheduled IR as CK-tile: tile windows, distributed tensors and WarpGemm."""
+"""Scheduled IR as HIP over CK-tile's tile windows and WarpGemm. Tiles are C arrays, which the prelude wraps for CK."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import replace
 
+from ckdsl.analysis.liveness import peak_registers
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.pairs import Pairs, each_pair, is_long, pair_of
 from ckdsl.backends.ck.windows import Windows
@@ -14,7 +15,7 @@ from ckdsl.backends.cxx.emitter import Emitter
 from ckdsl.backends.cxx.expressions import c_type, first_replica, literal, projected_register
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
-from ckdsl.backends.cxx.values import wish_for
+from ckdsl.backends.cxx.values import name_hint
 from ckdsl.backends.rocm.hipcc import PRELUDE
 from ckdsl.backends.rocm.install import LLVM
 from ckdsl.ir.access import accessed
@@ -22,10 +23,9 @@ from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.types import BF16, BOOL, F16, F32, I32, Type, cdiv
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
-from ckdsl.layout.pressure import peak_registers
-from ckdsl.passes.simplify import is_zero
-from ckdsl.schedule.packing import shared_bytes
+from ckdsl.schedule.allocate import shared_bytes
 from ckdsl.targets import SIMDS, Target
+from ckdsl.transforms.simplify import is_zero
 
 # With two waves on a SIMD, each has 256 registers, of which addresses and temporaries take some.
 SHARED_SIMD_REGISTERS = 228
@@ -54,7 +54,7 @@ class CkEmitter(Emitter):
         self.windows = Windows(self.memory, self.declarations)
         self.registers = peak_registers(function)
         self.shadowed: tuple[int, str] | None = None  # for each of so many registers, work for the next dot to hide
-        self.quotients: dict[tuple[Value, ...], str] = {}  # of the cell's number, by the product of these
+        self.quotients: dict[tuple[Value, ...], str] = {}  # of the program's number, by the product of these
         self.divisions: dict[tuple[Value | Op, ...], str] = {}  # the program's own quotients
         self.values.subtracts_in_32_bits = True
         self.values.inline = {
@@ -93,13 +93,13 @@ class CkEmitter(Emitter):
         if op.attrs["size"]:
             self.out.line(f"__builtin_assume({self.element(op.result)} >= 0);")
 
-    def op_cell(self, op: Op) -> None:
+    def op_program_id(self, op: Op) -> None:
         """Each axis takes the remainder of a division, and leaves the quotient to the next."""
         count, inner = op.operands[:2]
         factors = inner.op.operands if inner.op.code == "mul" else ()
         rest = self.quotients.get((inner,)) or self.quotients.get(tuple(factors))
         if rest is None:
-            rest = self.element(op.operands[2]) if op.operands[2:] else self.ticket
+            rest = self.element(op.operands[2]) if op.operands[2:] else self.linear_id
             rest = self._quotient(rest, inner) if inner.constant != 1 else rest
         if op.attrs["axis"] < len(self.function.signature.grid) - 1:
             quotient = self.quotients[(count,) if inner.constant == 1 else (count, inner)] = self._quotient(rest, count)
@@ -107,7 +107,7 @@ class CkEmitter(Emitter):
         self.out.line(f"__builtin_assume({self.values.declare(op.result, lambda _: rest)} >= 0);")
 
     def _quotient(self, number: str, divisor: Value) -> str:
-        name, by = self.names.fresh("cells"), self.element(divisor)
+        name, by = self.names.fresh("quotient"), self.element(divisor)
         usual = f"u32({bare(number)}) / u32({bare(by)})"
         self.out.line(f"const int {name} = {usual if divisor.constant else _divided(number, by, usual)};")
         return name
@@ -176,7 +176,7 @@ class CkEmitter(Emitter):
         """With few elements to each shift, the test for large shifts costs more than the multiply-add saves."""
         tile, factor, shift = op.operands
         rows = shift.op.operands[0] if shift.op.code == "broadcast" else shift
-        if not rows.shape or tile.spread.size >= FEWEST_FOR_EACH_SHIFT * rows.spread.size:
+        if not rows.shape or tile.distribution.size >= FEWEST_FOR_EACH_SHIFT * rows.distribution.size:
             return super().op_scaled_exp(op)
         name, k = self.values.declare(op.result), bare(self.element(factor))
         to_base_2 = literal(math.log2(op.attrs["base"]), F32)
@@ -192,7 +192,7 @@ class CkEmitter(Emitter):
         return self.values.assign(name, tile, lambda r: f"power_of_2({name}[{r}])")
 
     def exponentiate(self, tile: Value, row: str, slope: str, start: str) -> None:
-        name, size = self.values.variables[tile], tile.spread.size
+        name, size = self.values.variables[tile], tile.distribution.size
         if "interleaved" in tile.op.attrs:
             # The multiply-adds come first, so that the dot can write over the tile that they read.
             self.out.line(f"FOR(r, {size}) keep_here({name}[r] = fmaf({name}[r], {slope}[{row}], {start}[{row}]));")
@@ -209,10 +209,10 @@ class CkEmitter(Emitter):
         source, result, axis, combine = op.operands[0], op.result, op.attrs["axis"], op.attrs["combine"]
         if result.dtype is not F32 or not result.shape:
             return super().op_reduce(op)
-        layout, values = source.spread, self.values
+        layout, values = source.distribution, self.values
         row = bare(projected_register(layout, set(range(layout.rank)) - {axis}, "r"))
         if combine != "add":
-            name = values.variables[result] = values.scratch(result, wish_for(result), lambda _: "neutral()")
+            name = values.variables[result] = values.scratch(result, name_hint(result), lambda _: "neutral()")
             own, call = f"{name}[{row}]", "fmaxf" if combine == "maximum" else "fminf"
             self.out.line(f"FOR(r, {layout.size}) {own} = {call}({own}, {bare(self.element(source, 'r'))});")
         elif (
@@ -221,7 +221,7 @@ class CkEmitter(Emitter):
             and layout.registers[0].dim == axis
             and layout.registers[0].size % 2 == 0
         ):
-            halves, rows = self.names.fresh("halves"), result.spread.size
+            halves, rows = self.names.fresh("halves"), result.distribution.size
             self.out.line(f"Pair {halves}[{rows}];")
             self.out.line(f"FOR(r, {rows}) {halves}[r] = -0.0f;")
             self.out.line(each_pair(source, f"add_pair({halves}[{row}], {pair_of(values, source)});"))
@@ -242,13 +242,13 @@ class CkEmitter(Emitter):
             if carried.dtype is F32 and is_long(carried) and is_zero(initial):
                 self.out.line(f"opaque_tile({self.values.variables[carried]});")
 
-    def between_trips(self, carried: Value) -> tuple[str, str] | None:
+    def between_iterations(self, carried: Value) -> tuple[str, str] | None:
         dtype = carried.dtype
-        if not carried.shape or dtype.size >= 4 or dtype is BOOL or carried.spread.size * dtype.size % 4:
+        if not carried.shape or dtype.size >= 4 or dtype is BOOL or carried.distribution.size * dtype.size % 4:
             return None
         name = self.values.variables[carried]
         words = self.names.fresh(f"{name}_words")
-        self.out.line(f"u32 {words}[{carried.spread.size * dtype.size // 4}];")
+        self.out.line(f"u32 {words}[{carried.distribution.size * dtype.size // 4}];")
         return f"to_words({words}, {name});", f"from_words({name}, {words});"
 
     def op_join_halves(self, op: Op) -> None:
@@ -274,20 +274,22 @@ class CkEmitter(Emitter):
 
     def op_atomic_add(self, op: Op) -> None:
         tile = accessed(op)
-        if tile.dtype is F32 and tile.shape and not first_replica(tile.spread) and self.windows.rows_of(op):
+        if tile.dtype is F32 and tile.shape and not first_replica(tile.distribution) and self.windows.rows_of(op):
             return self.op_load(op)
         return super().op_atomic_add(op)
 
     def op_copy(self, op: Op) -> None:
-        tile, when, landing = tile_of(op), op.operands[1], self.memory.address(op, first_lane=True)
+        tile, when, destination = tile_of(op), op.operands[1], self.memory.address(op, first_lane=True)
         conditions = [] if when.constant else [self.element(when)]
         if (access := self.windows.rows_of(op)) is not None:
             window = self.windows.declare(op, access, *conditions)
-            statement = f"copy_window{'_unseen' * self.transposes}({landing}, {window});"
+            statement = f"copy_window{'_unseen' * self.transposes}({destination}, {window});"
         else:
             offset, bounds = self.memory.addressing(op)
             inside = conjunction([*conditions, *self.memory.unpadded(tile), *bounds])
-            statement = f"copy_direct({landing}, {self.memory.pointer(op.attrs['tensor'].name)}, {offset}, {inside});"
+            statement = (
+                f"copy_direct({destination}, {self.memory.pointer(op.attrs['tensor'].name)}, {offset}, {inside});"
+            )
         self.memory.each(tile, self.memory.vectors(op), statement)
 
     def op_wait(self, op: Op) -> None:
@@ -299,7 +301,7 @@ class CkEmitter(Emitter):
         plain = "end_phase();" if op.attrs.get("phase") else "sync_shared();"
         self.out.line("__syncthreads();" if op.attrs["tensors"] else plain)
 
-    def op_stagger(self, op: Op) -> None:
+    def op_phase_shift(self, op: Op) -> None:
         self.out.line(f"if (wave {'>=' if op.attrs['begins'] else '<'} {self.function.waves // 2}) end_phase();")
 
     def with_matrix_call(self, call: str, number: str, count: int) -> str:
@@ -318,7 +320,7 @@ class CkEmitter(Emitter):
         super().op_dot(op)
         if (unit := op.attrs["plan"].instruction).kind == "wmma":
             first = self.element(op.result, f"r * {unit.c.size}")
-            self.out.line(f"FOR(r, {op.result.spread.size // unit.c.size}) keep_here({first});")
+            self.out.line(f"FOR(r, {op.result.distribution.size // unit.c.size}) keep_here({first});")
 
     def matrix_call(self, op: Op) -> str:
         unit = op.attrs["plan"].instruction

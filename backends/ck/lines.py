@@ -10,7 +10,7 @@ from pathlib import Path
 from ckdsl.backends.ck.backend import flags
 from ckdsl.backends.emulator.code_object import CodeObject
 from ckdsl.backends.rocm.toolchain import find_toolchain
-from ckdsl.builds.plan import Build
+from ckdsl.builds.build import Build
 from ckdsl.errors import Span
 
 
@@ -19,7 +19,7 @@ def source_line(build: Build, address: int) -> Span | None:
     toolchain = find_toolchain()
     usual = flags(build.arch, toolchain.hipcc.is_pinned)
     traced = toolchain.compile(build.source, build.arch, flags=[*usual, "-gline-tables-only"])
-    entries = [CodeObject(binary).kernels[build.plan.symbol].descriptor.entry for binary in (build.binary, traced)]
+    entries = [CodeObject(binary).kernels[build.config.symbol].descriptor.entry for binary in (build.binary, traced)]
     with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
         path = Path(folder, "kernel.co")
         path.write_bytes(traced)
@@ -27,4 +27,4 @@ def source_line(build: Build, address: int) -> Span | None:
         moved = address - entries[0] + entries[1]
         output = subprocess.run([*command, hex(moved)], capture_output=True, check=True).stdout
     line = json.loads(output)[0]["Symbol"][-1]["Line"]  # the outermost frame is the kernel's own
-    return next((span for start, span in reversed(build.plan.lines) if start <= line), None)
+    return next((span for start, span in reversed(build.config.lines) if start <= line), None)

@@ -9,11 +9,11 @@ from ckdsl.ir.types import F32
 
 
 def is_long(tile: Value) -> bool:
-    return bool(tile.shape) and tile.spread.size >= MANY_REGISTERS and tile.spread.size % 2 == 0
+    return bool(tile.shape) and tile.distribution.size >= MANY_REGISTERS and tile.distribution.size % 2 == 0
 
 
 def each_pair(tile: Value, statement: str) -> str:
-    return f"FOR(r, {tile.spread.size}) if (r % 2 == 0) {statement}"
+    return f"FOR(r, {tile.distribution.size}) if (r % 2 == 0) {statement}"
 
 
 def pair_of(values: Values, value: Value) -> str:

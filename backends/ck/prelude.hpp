@@ -147,7 +147,7 @@ DEV bool at_most(int position, int limit) {
 }
 
 // LLVM 21 folds this into every matrix instruction that starts from it. A plain 0 that two of them share is
-// copied into 16 registers on every trip.
+// copied into 16 registers on every iteration.
 DEV float zero_in_lanes() { return float_bits(reinterpret<u32>(unknown(0.0f)) & threadIdx.x); }
 
 // The same for what a loop's accumulator starts as. LLVM would set it once for each way round the loop.
@@ -211,7 +211,7 @@ template <class T> DEV void join_halves(T* to, const T* from) {
   }
 }
 
-// A loop carries narrow elements in words. One by one, LLVM would give each a register, and pack them on every trip.
+// A loop carries narrow elements in words. One by one, LLVM would give each a register, and pack them on every iteration.
 template <class T, int N> DEV void to_words(u32 (&words)[N], const T* tile) {
   constexpr int each = 4 / sizeof(T);
   FOR(r, N) {
@@ -312,21 +312,21 @@ template <class T> DEV void atomic_add(T* to, T x) {
 }
 
 // The part of a tile's axis that is inside: `count` coordinates from `first`, which is `skipped` into the tile.
-struct Stretch {
+struct Interval {
   int first, skipped, count;
-  DEV Stretch(int offset, int extent) : first(offset), skipped(0), count(extent) {}
-  DEV Stretch from(int lo) const {
-    Stretch rest(larger(first, lo), first + count > lo ? first + count - larger(first, lo) : 0);
+  DEV Interval(int offset, int extent) : first(offset), skipped(0), count(extent) {}
+  DEV Interval from(int lo) const {
+    Interval rest(larger(first, lo), first + count > lo ? first + count - larger(first, lo) : 0);
     rest.skipped = count - rest.count;
     return rest;
   }
-  DEV Stretch when(bool exists) const {
-    Stretch rest = *this;
+  DEV Interval when(bool exists) const {
+    Interval rest = *this;
     rest.count = exists ? count : 0;
     return rest;
   }
-  DEV Stretch below(int hi) const {  // `first` is not negative by now
-    Stretch rest = *this;
+  DEV Interval below(int hi) const {  // `first` is not negative by now
+    Interval rest = *this;
     rest.count = smaller(larger(larger(hi, unknown(0)) - first, unknown(0)), count);  // or LLVM clamps in a vector register
     return rest;
   }
@@ -341,7 +341,7 @@ DEV const int8_t* known_to_ck(const u8* pointer) { return reinterpret_cast<const
 // A tile window on the dense rows from the byte `origin`, in which this wave starts at (row, column). The buffer's bounds
 // drop the rows that are outside; for columns see `moved`. A single row gives its length as its stride.
 template <class Layout, int Width, class T>
-DEV auto window(T* tensor, u64 origin, bool inside, Stretch rows, i64 stride, Stretch columns, int row, int column) {
+DEV auto window(T* tensor, u64 origin, bool inside, Interval rows, i64 stride, Interval columns, int row, int column) {
   using namespace ck_tile;
   // LLVM may clamp with a vector instruction, and would then loop over the lanes to use the result in a descriptor.
   const u32 bytes = uniform(rows.count * unknown(inside ? int(stride * sizeof(T)) : 0));
@@ -394,8 +394,8 @@ template <class T, class Window> DEV void copy_window(T* first, const Window& wi
   using namespace ck_tile;
   const auto one = make_tuple(number<1>{}, number<1>{});
   const auto none = make_tuple(number<0>{}, number<0>{});
-  const auto landing = make_naive_tensor_view<address_space_enum::lds>(known_to_ck(first), one, none);
-  async_load_tile(make_tile_window(landing, one, {0, 0}), window);
+  const auto destination = make_naive_tensor_view<address_space_enum::lds>(known_to_ck(first), one, none);
+  async_load_tile(make_tile_window(destination, one, {0, 0}), window);
 }
 
 template <class T> DEV u32 lds_address(T* pointer) { return uniform(u32(u64((__attribute__((address_space(3))) T*)pointer))); }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ckdsl.analysis.induction import indirect_axes
 from ckdsl.backends.ck.distribution import distribution, one_vector
 from ckdsl.backends.cxx.expressions import coordinate, linear, register_coordinate, thread_coordinate, total
 from ckdsl.backends.cxx.memory import Memory, conjunction, proven_inside, tile_of
@@ -13,8 +14,7 @@ from ckdsl.ir.access import Index, indices_of
 from ckdsl.ir.nodes import Op
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import BF16, DTYPES, F16, F32, I32, Shape
-from ckdsl.passes.simplify import is_zero
-from ckdsl.schedule.motion import hopping_axes
+from ckdsl.transforms.simplify import is_zero
 
 _TYPES = {F32, F16, BF16, I32, *(t for t in DTYPES.values() if t.size == 1 and t.kind != "bool")}
 
@@ -45,14 +45,14 @@ class Windows:
         plain = len(along) <= 1 and all(index.step == 1 for index in along) and not any(i.gathers for i in indices)
         if not plain or tile.dtype not in _TYPES:
             return None
-        covered = all(extent == 1 or dim in found.dims for dim, extent in enumerate(tile.spread.extents))
+        covered = all(extent == 1 or dim in found.dims for dim, extent in enumerate(tile.distribution.extents))
         return found if covered and (op.code != "load" or is_zero(op.operands[0])) else None
 
     def declare(self, op: Op, access: Rows, when: str | None = None) -> str:
         """Declares a window on the tile's first vectors. Gives that window, moved to the vectors at register r."""
         memory, tile, tensor = self.memory, tile_of(op), op.attrs["tensor"].name
-        layout, width = tile.spread.projected(access.dims), memory.vectors(op).width
-        rows, columns = (self._stretch(index, tile.shape) for index in (access.rows, access.columns))
+        layout, width = tile.distribution.projected(access.dims), memory.vectors(op).width
+        rows, columns = (self._interval(index, tile.shape) for index in (access.rows, access.columns))
         rows += f".when({when})" if when else ""
         stride = memory.stride(tensor, indices_of(op).index(access.rows)) if access.rows else f"{columns}.count"
         place = ", ".join(bare(thread_coordinate(replace(layout, lanes=()), dim)) for dim in (0, 1))
@@ -69,20 +69,20 @@ class Windows:
         """Three arguments: the tensor, the byte where the first row starts, and whether the scalars are inside."""
         memory, tensor = self.memory, op.attrs["tensor"]
         loops = [outer for outer in memory.values.enclosing[op] if outer.code == "for"]
-        hopping = hopping_axes(op, loops[-1]) if loops else []
-        elements, hops, steady, moving = [], [], [], []
+        indirect = indirect_axes(op, loops[-1]) if loops else []
+        elements, lookups, steady, moving = [], [], [], []
         for axis, index in enumerate(indices_of(op)):
             # A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions.
             position = "0" if index.offset.constant == 0 else f"u32({bare(self.element(index.offset))})"
             if index == rows:
                 elements.append(memory.scaled(self._first_row(index, tile_of(op).shape, position), tensor.name, axis))
-            elif axis in hopping:
-                hops.append(f"{position} * in_bytes({memory.stride(tensor.name, axis)}, {tensor.dtype.size})")
+            elif axis in indirect:
+                lookups.append(f"{position} * in_bytes({memory.stride(tensor.name, axis)}, {tensor.dtype.size})")
                 moving.append(index)
             elif index.dim is None:
                 elements.append(memory.scaled(position, tensor.name, axis))
                 steady.append(index)
-        origin = total([linear((f"u64({bare(total(elements))})", tensor.dtype.size)), *hops])
+        origin = total([linear((f"u64({bare(total(elements))})", tensor.dtype.size)), *lookups])
         return f"{memory.pointer(tensor.name)}, {bare(origin)}, {self._inside(steady, moving)}"
 
     def _inside(self, steady: list[Index], moving: list[Index]) -> str:
@@ -97,7 +97,8 @@ class Windows:
         return conjunction([f"u32({bare(self.element(moving[0].offset))}) < u32({end})", *checks(moving[1:])])
 
     def _first_row(self, rows: Index, shape: Shape, position: str) -> str:
-        """A loop's counter is widened by itself. LLVM then steps the address, where it would multiply on every trip."""
+        """A loop's counter is widened by itself. LLVM then steps the address, where it would multiply on every
+        iteration."""
         form = affine.scalar(rows.offset)
         if not proven_inside(rows, shape)[0]:
             return f"u32(larger({bare(self.element(rows.offset))}, {self.element(rows.lo)}))"
@@ -106,12 +107,12 @@ class Windows:
         terms = ((f"i64({bare(self.element(term))})", factor) for term, factor in form.scalars.items())
         return total([linear(*terms), str(form.constant)])
 
-    def _stretch(self, index: Index | None, shape: Shape) -> str:
+    def _interval(self, index: Index | None, shape: Shape) -> str:
         if index is None or index.dim is None:
-            return "Stretch(0, 1)"
+            return "Interval(0, 1)"
         above, below = proven_inside(index, shape)
         clips = [f".from({self.element(index.lo)})" * (not above), f".below({self.element(index.hi)})" * (not below)]
-        return f"Stretch({bare(self.element(index.offset))}, {shape[index.dim]}){''.join(clips)}"
+        return f"Interval({bare(self.element(index.offset))}, {shape[index.dim]}){''.join(clips)}"
 
     def _layout(self, layout: Layout) -> str:
         if layout not in self.layouts:

@@ -6,7 +6,7 @@ import logging
 
 from ckdsl.backends.backend import Backend
 from ckdsl.backends.cuda import nvrtc
-from ckdsl.builds.plan import LaunchPlan, Resources
+from ckdsl.builds.build import LaunchConfig, Resources
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
 from ckdsl.targets import Target
@@ -14,18 +14,18 @@ from ckdsl.targets import Target
 log = logging.getLogger(__name__)
 
 
-def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchPlan]:
+def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchConfig]:
     from ckdsl.backends.cuda.emitter import CudaEmitter  # not needed for a cached kernel
 
     return CudaEmitter(function, target, variant).emit()
 
 
-def _compile(source: str, plan: LaunchPlan, target: Target) -> tuple[bytes, Resources]:
+def _compile(source: str, config: LaunchConfig, target: Target) -> tuple[bytes, Resources]:
     compiled = nvrtc.compile_cuda(source)
     for remark in compiled.remarks:
-        log.warning("ptxas had to slow %s down: %s", plan.symbol, remark)
-    waves = plan.threads // target.lanes
-    return compiled.binary, Resources(compiled.registers, 0, compiled.stack_bytes, plan.dynamic_shared_bytes, waves)
+        log.warning("ptxas had to slow %s down: %s", config.symbol, remark)
+    waves = config.threads // target.lanes
+    return compiled.binary, Resources(compiled.registers, 0, compiled.stack_bytes, config.dynamic_shared_bytes, waves)
 
 
 BACKEND = Backend(_emit, _compile, nvrtc.disassemble, nvrtc.nvrtc_identity)

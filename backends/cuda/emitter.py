@@ -6,8 +6,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+from ckdsl.analysis.liveness import registers_at_dots
 from ckdsl.backends.cuda import wgmma
-from ckdsl.backends.cuda.proxies import publishing_barriers
+from ckdsl.backends.cuda.proxies import fenced_barriers
 from ckdsl.backends.cuda.tma import Tma
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
@@ -21,88 +22,93 @@ from ckdsl.ir.types import BF16, E4M3, E5M2, F16, round_up
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.buffers import coordinates_of, vectors_of
-from ckdsl.layout.pressure import registers_at_dots
-from ckdsl.schedule.packing import shared_bytes
-from ckdsl.schedule.roles import LEAST_REGISTERS, SPARE_REGISTERS, TEAM, handed_buffers, register_shares
+from ckdsl.schedule.allocate import shared_bytes
+from ckdsl.schedule.warp_specialize import (
+    LEAST_REGISTERS,
+    SPARE_REGISTERS,
+    WARPGROUP,
+    produced_buffers,
+    register_shares,
+)
 from ckdsl.targets import Target
 
-# A processor's shared memory, and what the hardware keeps of it for each workgroup.
+# A multiprocessor's shared memory, and what the hardware keeps of it for each workgroup.
 PROCESSOR_BYTES, RESERVED_BYTES = 228 * 1024, 1024
-SIGNAL_BYTES = 8
+MBARRIER_BYTES = 8
 LONG_CHAIN = 16
-ROOMY_PRODUCER = 40  # registers; with fewer it spills what it needs only from cell to cell
-MAILBOX_STAGES = 2  # as in prelude.cuh
+ROOMY_PRODUCER = 40  # registers; with fewer it spills what it needs only from program to program
+SCHEDULER_STAGES = 2  # as in prelude.cuh
 
 
 class CudaEmitter(Emitter):
-    starts_early = True
+    dependent_launch = True
 
     def __init__(self, function: Function, target: Target, variant: Variant) -> None:
         super().__init__(function, target, variant, prelude.load("ckdsl.backends.cuda", "prelude.cuh"))
         self.codes = codes = {op.code for op in function.body.walk()}
         self.consumers = self.threads
-        self.threads += TEAM * target.lanes * ("roles" in codes)
-        self.publishing = publishing_barriers(function)
+        self.threads += WARPGROUP * target.lanes * ("warp_specialize" in codes)
+        self.fenced = fenced_barriers(function)
         self.tma = Tma(self)
         dots = [op for op in function.body.walk() if op.code == "dot" and op.attrs["plan"].instruction.reads_shared]
         self.batches = {dot: wgmma.Batch(self, dot) for dot in dots}
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
-        self.workgroups = 1  # that share a processor, in a kernel with a producer
+        self.workgroups = 1  # that share a multiprocessor, in a kernel with a producer
         self.producing = False
 
     def header(self) -> str:
         return ""
 
     def launch_bounds(self) -> str:
-        return f"{self.threads}, {self.workgroups}" if "roles" in self.codes else str(self.threads)
+        return f"{self.threads}, {self.workgroups}" if "warp_specialize" in self.codes else str(self.threads)
 
     def begin(self) -> None:
         function, out, creations = self.function, self.out, []
         out.line("extern __shared__ __align__(1024) char shared[];")
-        self.dynamic_shared_bytes = round_up(shared_bytes(function), SIGNAL_BYTES)
+        self.dynamic_shared_bytes = round_up(shared_bytes(function), MBARRIER_BYTES)
 
-        def reserve(signals: int) -> str:
-            self.dynamic_shared_bytes += SIGNAL_BYTES * signals
-            return f"shared_address(shared) + {self.dynamic_shared_bytes - SIGNAL_BYTES * signals}"
+        def reserve(mbarriers: int) -> str:
+            self.dynamic_shared_bytes += MBARRIER_BYTES * mbarriers
+            return f"shared_address(shared) + {self.dynamic_shared_bytes - MBARRIER_BYTES * mbarriers}"
 
         def declare(buffer: Buffer, role: str, phases: str, arrivals: int) -> str:
             name = self.names.fresh(f"{buffer.name}_{role}")
-            out.line(f"Signals<{buffer.stages}> {name}{{{reserve(buffer.stages)}, {phases}}};")
+            out.line(f"Mbarriers<{buffer.stages}> {name}{{{reserve(buffer.stages)}, {phases}}};")
             creations.append(f"{name}.create({arrivals});")
             return name
 
         copies = [op for op in function.body.walk() if op.code == "copy" and op.attrs["engine"] == "tma"]
         for buffer in dict.fromkeys(buffer_of(op.operands[0]) for op in copies):
             self.full[buffer] = declare(buffer, "full", "0", 1)
-        for buffer in handed_buffers(function.body):
+        for buffer in produced_buffers(function.body):
             # A wait for the phase before the first passes at once, so every stage starts free.
             self.free[buffer] = declare(buffer, "free", "~0u", function.waves)
         if function.persistent:
-            out.line(f"Mailbox mailbox({reserve(3 * MAILBOX_STAGES)});")
-            creations.append(f"mailbox.create({function.waves});")
-        if "send" in self.codes:
-            out.line("const SlabGuard slab_guard;")
+            out.line(f"TileScheduler tile_scheduler({reserve(3 * SCHEDULER_STAGES)});")
+            creations.append(f"tile_scheduler.create({function.waves});")
+        if "tma_store" in self.codes:
+            out.line("const SubtileGuard subtile_guard;")
         if creations:
             with out.braces("if (threadIdx.x == 0)"):
-                out.each([*creations, "publish();"])
+                out.each([*creations, "fence_async_proxy();"])
             out.line("__syncthreads();")
-        out.line("follow_last_launch();")
-        if "baton" in self.codes:
-            out.line(f"if (wave / {TEAM} == 1) pass_baton(1);")
-        if function.waves == TEAM and 2 * (self.dynamic_shared_bytes + RESERVED_BYTES) <= PROCESSOR_BYTES:
+        out.line("wait_for_prior_launch();")
+        if "pingpong" in self.codes:
+            out.line(f"if (wave / {WARPGROUP} == 1) pingpong_arrive(1);")
+        if function.waves == WARPGROUP and 2 * (self.dynamic_shared_bytes + RESERVED_BYTES) <= PROCESSOR_BYTES:
             self.workgroups += (
-                registers_at_dots(function) + SPARE_REGISTERS <= register_shares(TEAM, LEAST_REGISTERS, 2)[1]
+                registers_at_dots(function) + SPARE_REGISTERS <= register_shares(WARPGROUP, LEAST_REGISTERS, 2)[1]
             )
-        self.resident = self.workgroups * function.persistent
+        self.persistent_workgroups = self.workgroups * function.persistent
 
     def op_cast(self, op: Op) -> None:
         result = op.result
-        if not (result.shape and result.dtype in (F16, BF16, E4M3, E5M2) and result.spread.size % 2 == 0):
+        if not (result.shape and result.dtype in (F16, BF16, E4M3, E5M2) and result.distribution.size % 2 == 0):
             return self.op_elementwise(op)
         low, high = (bare(self.element(op.operands[0], r)) for r in ("(2 * r)", "(2 * r + 1)"))
         name = self.values.declare(result)
-        self.out.line(f"FOR(r, {result.spread.size // 2}) pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});")
+        self.out.line(f"FOR(r, {result.distribution.size // 2}) pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});")
         # Within one basic block, the conversions also join their pairs of bytes.
         if result.dtype.size == 1 and (dot := self._only_dot_of(result)):
             self.batches[dot].words()
@@ -111,7 +117,7 @@ class CudaEmitter(Emitter):
     def _only_dot_of(self, tile: Value) -> Op | None:
         """The wgmma in the tile's block that takes it from registers, if nothing else uses it."""
         values = self.values
-        users = [op for op in values.users[tile] if op.code != "finish"]
+        users = [op for op in values.users[tile] if op.code != "dot_wait"]
         if len(users) != 1 or values.enclosing[user := users[0]] != values.enclosing[tile.op]:
             return None
         if user.code in ("permute", "broadcast") and user.result in values.inline:
@@ -121,18 +127,18 @@ class CudaEmitter(Emitter):
     def fold(self, op: Op, own: str) -> None:
         """A wave has few others to hide behind, so a long maximum is taken in two chains."""
         source, result = op.operands[0], op.result
-        is_long = result.shape and source.spread.size >= LONG_CHAIN * result.spread.size
+        is_long = result.shape and source.distribution.size >= LONG_CHAIN * result.distribution.size
         if not (is_long and op.attrs["combine"] == "maximum"):
             return super().fold(op, own)
         name, larger = self.values.variables[result], partial(binary, "maximum", result.dtype)
         odd = self.values.scratch(result, f"odd_{name}", partial(self.element, result))
         chain = f"(r % 2 ? {odd} : {name}){own.removeprefix(name)}"
-        self.out.line(f"FOR(r, {source.spread.size}) {chain} = {larger(chain, self.element(source, 'r'))};")
+        self.out.line(f"FOR(r, {source.distribution.size}) {chain} = {larger(chain, self.element(source, 'r'))};")
         return self.values.assign(name, result, lambda r: larger(f"{name}[{r}]", f"{odd}[{r}]"))
 
-    def between_trips(self, carried: Value) -> tuple[str, str] | None:
+    def between_iterations(self, carried: Value) -> tuple[str, str] | None:
         """A narrow tile would otherwise take a register for each element."""
-        nbytes = carried.spread.size * carried.dtype.size if carried.shape else 0
+        nbytes = carried.distribution.size * carried.dtype.size if carried.shape else 0
         if not (carried.dtype.is_narrow and nbytes and nbytes % 4 == 0):
             return None
         tile = self.values.variables[carried]
@@ -143,17 +149,18 @@ class CudaEmitter(Emitter):
     # Synchronisation.
 
     def op_barrier(self, op: Op) -> None:
-        self.out.line(f"{'publish(); ' * (op in self.publishing)}synchronize<{self.consumers}>();")
+        self.out.line(f"{'fence_async_proxy(); ' * (op in self.fenced)}synchronize<{self.consumers}>();")
 
-    def op_baton(self, op: Op) -> None:
-        after = [bare(self.element(tile, str(tile.spread.size - 1))) for tile in op.operands]
-        self.out.line(f"{'take' if op.attrs['takes'] else 'pass'}_baton({', '.join([f'wave / {TEAM}', *after])});")
+    def op_pingpong(self, op: Op) -> None:
+        after = [bare(self.element(tile, str(tile.distribution.size - 1))) for tile in op.operands]
+        function = "pingpong_wait" if op.attrs["waits"] else "pingpong_arrive"
+        self.out.line(f"{function}({', '.join([f'wave / {WARPGROUP}', *after])});")
 
     def _slot(self, op: Op) -> str:
         return bare(self.element(op.operands[0].op.operands[0]))
 
-    def op_turn(self, op: Op) -> None:
-        self.values.declare(op.result, lambda _: f"{self.full[op.attrs['buffer']]}.turn()")
+    def op_next_stage(self, op: Op) -> None:
+        self.values.declare(op.result, lambda _: f"{self.full[op.attrs['buffer']]}.next_stage()")
 
     def op_wait(self, op: Op) -> None:
         if op.attrs["engine"] == "direct":
@@ -173,7 +180,7 @@ class CudaEmitter(Emitter):
 
     # Roles.
 
-    def op_roles(self, op: Op) -> None:
+    def op_warp_specialize(self, op: Op) -> None:
         waves = self.function.waves
         producer, consumer = register_shares(waves, ROOMY_PRODUCER, self.workgroups)
         if registers_at_dots(self.function) + 3 * SPARE_REGISTERS > consumer:
@@ -190,10 +197,11 @@ class CudaEmitter(Emitter):
                 self.out.line(f"take_registers<{consumer}>();")
             self.block(op.blocks[1])
 
-    def op_cells(self, op: Op) -> None:
-        self.ticket, count = self.names.fresh("ticket"), self.element(op.operands[0])
-        following = f"mailbox.draw(counter, {bare(count)})" if self.producing else "mailbox.receive(lane)"
-        head = f"for (u32 {self.ticket} = blockIdx.x; {self.ticket} < u32({bare(count)}); {self.ticket} = {following})"
+    def op_persistent_loop(self, op: Op) -> None:
+        self.linear_id, count = self.names.fresh("linear_id"), self.element(op.operands[0])
+        following = f"tile_scheduler.draw(counter, {bare(count)})" if self.producing else "tile_scheduler.receive(lane)"
+        name = self.linear_id
+        head = f"for (u32 {name} = blockIdx.x; {name} < u32({bare(count)}); {name} = {following})"
         self.out.line("#pragma unroll 1")
         with self.out.braces(head):
             self.block(op.blocks[0])
@@ -213,7 +221,7 @@ class CudaEmitter(Emitter):
         tile, (offset, bounds) = tile_of(op), memory.addressing(op)
         inside = conjunction([*conditions, *bounds])
         call = f"copy_direct({memory.address(op)}, {memory.pointer(op.attrs['tensor'].name)}, {offset}, {inside});"
-        takes_part = [*memory.unpadded(tile), *first_replica(tile.spread)]
+        takes_part = [*memory.unpadded(tile), *first_replica(tile.distribution)]
         memory.each(tile, memory.vectors(op), f"if ({conjunction(takes_part)}) {call}" if takes_part else call)
         return self.out.line("end_copy();")
 
@@ -227,8 +235,8 @@ class CudaEmitter(Emitter):
     def op_clip(self, op: Op) -> None:
         self.tma.clip(op)
 
-    def op_send(self, op: Op) -> None:
-        self.tma.send(op)
+    def op_tma_store(self, op: Op) -> None:
+        self.tma.store(op)
 
     # Dots.
 
@@ -238,19 +246,19 @@ class CudaEmitter(Emitter):
         else:
             super().op_dot(op)
 
-    def op_finish(self, op: Op) -> None:
+    def op_dot_wait(self, op: Op) -> None:
         # ptxas lifts this to the start of its basic block. Holding it back with a branch timed 2 to 6% slower.
         sums = self.values.variables[op.result] = self.values.variables[op.operands[0]]
         self.out.line(f"wgmma_wait<{op.attrs['pending']}>(); pin({sums});")
 
-    def op_end_chain(self, op: Op) -> None:
+    def op_dot_drain(self, op: Op) -> None:
         self.out.line(f"wgmma_wait<0>(); pin({self.values.array(op.operands[0])});")
 
 
 def _as_matrices(write: Op) -> Op | None:
     """The write as stmatrix addresses it, if it can: each lane names a row of one of four 8 by 8 matrices."""
     view, tile = write.operands
-    layout = tile.spread
+    layout = tile.distribution
     if tile.dtype.size != 2 or layout.extents != tile.shape or first_replica(layout) or len(layout.registers) < 3:
         return None
     pair, halves, top, *rest = layout.registers

@@ -186,21 +186,21 @@ DEV void end_copy() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending> DEV void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 
 // Lets wgmma and TMA see this thread's stores to shared memory.
-DEV void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int Threads> DEV void synchronize() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
 
-// Each of two teams has one of the last two barriers, at which the other only arrives. A zero that ptxas cannot foresee
-// keeps it from taking the baton before `ready` is made.
-DEV void take_baton(int team, float ready) {
+// Each of two warpgroups has one of the last two barriers, at which the other only arrives. A zero that ptxas cannot
+// foresee keeps it from reaching the ping-pong barrier before `ready` is made.
+DEV void pingpong_wait(int warpgroup, float ready) {
   const u32 zero = reinterpret<u32>(ready) & (gridDim.y - 1);
-  asm volatile("bar.sync %0, 256;" ::"r"(14 + team + zero) : "memory");
+  asm volatile("bar.sync %0, 256;" ::"r"(14 + warpgroup + zero) : "memory");
 }
 
-DEV void pass_baton(int team) { asm volatile("bar.arrive %0, 256;" ::"r"(15 - team) : "memory"); }
+DEV void pingpong_arrive(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(15 - warpgroup) : "memory"); }
 
 // Waits until the launch before has ended, and lets the next one make ready.
-DEV void follow_last_launch() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+DEV void wait_for_prior_launch() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // True in one lane. With `lane == 0` instead, ptxas wraps every TMA instruction in a loop.
 DEV bool elected() {
@@ -216,11 +216,11 @@ template <int Count> DEV void take_registers() { asm volatile("setmaxnreg.inc.sy
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // An mbarrier for each stage of a buffer. Bit s of `phases` is the parity that stage s is next waited for with.
-template <int Stages> struct Signals {
+template <int Stages> struct Mbarriers {
   u32 address, phases;
   int latest = Stages - 1;
   DEV u32 of(int stage) const { return address + 8 * stage; }
-  DEV int turn() { return latest = Stages <= 2 ? latest ^ (Stages - 1) : latest == Stages - 1 ? 0 : latest + 1; }
+  DEV int next_stage() { return latest = Stages <= 2 ? latest ^ (Stages - 1) : latest == Stages - 1 ? 0 : latest + 1; }
   DEV void create(int arrivals) const {
     FOR(stage, Stages) asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(of(stage)), "r"(arrivals) : "memory");
   }
@@ -239,37 +239,38 @@ template <int Stages> struct Signals {
   }
 };
 
-// Carries the number of a persistent workgroup's next cell from its producer to the other waves.
-struct Mailbox {
-  Signals<2> full, free;
-  u32 tickets;
-  DEV explicit Mailbox(u32 address) : full{address, 0}, free{address + 16, ~0u}, tickets(address + 32) {}
+// Carries the number of a persistent workgroup's next program from its producer to the other waves.
+struct TileScheduler {
+  Mbarriers<2> full, free;
+  u32 linear_ids;
+  DEV explicit TileScheduler(u32 address) : full{address, 0}, free{address + 16, ~0u}, linear_ids(address + 32) {}
   DEV void create(int waves) const { full.create(1), free.create(waves); }
-  // Each cell draws once, so the counter ends where it began.
-  DEV u32 draw(u32* counter, u32 cells) {
-    const u32 ticket = gridDim.x < cells ? gridDim.x + atomicInc(counter, cells - 1) : cells;
-    const int stage = full.turn();
+  // Each program draws once, so the counter ends where it began.
+  DEV u32 draw(u32* counter, u32 programs) {
+    const u32 linear_id = gridDim.x < programs ? gridDim.x + atomicInc(counter, programs - 1) : programs;
+    const int stage = full.next_stage();
     free.wait(stage);
-    asm volatile("st.shared.u32 [%0], %1;" ::"r"(tickets + 4 * stage), "r"(ticket) : "memory");
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(linear_ids + 4 * stage), "r"(linear_id) : "memory");
     full.arrive_if(true, stage);
-    return ticket;
+    return linear_id;
   }
   DEV u32 receive(int lane) {
-    u32 ticket;
-    const int stage = full.turn();
+    u32 linear_id;
+    const int stage = full.next_stage();
     full.wait(stage);
-    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(ticket) : "r"(tickets + 4 * stage) : "memory");
-    ticket = __shfl_sync(~0u, ticket, 0);
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(linear_id) : "r"(linear_ids + 4 * stage) : "memory");
+    linear_id = __shfl_sync(~0u, linear_id, 0);
     free.arrive_if(lane == 0, stage);
-    return ticket;
+    return linear_id;
   }
 };
 
-// Zeros the rows outside [first, end) in every panel. Each team of waves does it all, so no team waits for another.
-template <int RowBytes, int Used, int Rows, int Count, int Team>
+// Zeros the rows outside [first, end) in every panel. Each warpgroup of waves does it all, so no warpgroup waits for
+// another.
+template <int RowBytes, int Used, int Rows, int Count, int Warpgroup>
 DEV void keep_rows(void* tile, int first, int end, int wave) {
   if (first <= 0 && end >= Used) return;
-  constexpr int chunks = RowBytes / 16, threads = 32 * Team;
+  constexpr int chunks = RowBytes / 16, threads = 32 * Warpgroup;
   #pragma unroll 1
   for (int base = 0; base < Rows * chunks; base += threads) {
     const int chunk = base + threadIdx.x % threads, row = chunk / chunks;
@@ -278,19 +279,19 @@ DEV void keep_rows(void* tile, int first, int end, int wave) {
       asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.v4.u32 [%0], {0, 0, 0, 0};}"
                    ::"r"(shared_address(tile) + 16 * chunk + panel * Rows * RowBytes), "r"(u32(outside)) : "memory");
   }
-  publish();
-  asm volatile("bar.sync %0, %1;" ::"r"(2 + wave / Team), "n"(threads) : "memory");
+  fence_async_proxy();
+  asm volatile("bar.sync %0, %1;" ::"r"(2 + wave / Warpgroup), "n"(threads) : "memory");
 }
 
-// Until TMA has read all but this wave's youngest slabs.
-template <int Pending> DEV void wait_for_slabs() {
+// Until TMA has read all but this wave's youngest subtiles.
+template <int Pending> DEV void wait_for_subtiles() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
   __syncwarp();
 }
 
 // Shared memory must outlive what is sent from it.
-struct SlabGuard {
-  DEV ~SlabGuard() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+struct SubtileGuard {
+  DEV ~SubtileGuard() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 };
 
 // Four 8 by 8 matrices. Each lane holds two elements of each, and gives the address of one row.
@@ -302,8 +303,8 @@ DEV void store_matrices(u32 row, const u16* from) {
 }
 
 // Writes 16 rows of a wgmma's result, swizzled as TMA reads them.
-template <int RowBytes, class T> DEV void fill_slab(u32 slab, const T* from, int lane) {
-  const auto at = [&](int row, int bytes) { return slab + swizzled<RowBytes - 16, 3>(row * RowBytes + bytes); };
+template <int RowBytes, class T> DEV void fill_subtile(u32 subtile, const T* from, int lane) {
+  const auto at = [&](int row, int bytes) { return subtile + swizzled<RowBytes - 16, 3>(row * RowBytes + bytes); };
   if constexpr (sizeof(T) == 2) {
     FOR(i, RowBytes / 32) store_matrices(at(lane % 16, lane / 16 * 16) ^ 32 * i, &from[8 * i]);
   } else {

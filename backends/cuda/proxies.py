@@ -1,22 +1,24 @@
-"""wgmma and TMA see a thread's writes to shared memory only after a fence, which is too slow for every barrier."""
+"""Places the async-proxy fences, without which wgmma and TMA do not see a thread's writes to shared memory."""
 
 from __future__ import annotations
 
+from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
 from ckdsl.ir.nodes import Block, Function, Op
 from ckdsl.ir.views import buffer_of, views_of
-from ckdsl.schedule.dataflow import Dataflow, Facts, Stage
 
 
-def publishing_barriers(function: Function) -> set[Op]:
+def fenced_barriers(function: Function) -> set[Op]:
     """Those that are the first after such a write."""
-    analysis = _Unpublished(function)
+    analysis = _UnfencedWrites(function)
     analysis.run(function.body, {})
     return analysis.barriers
 
 
-class _Unpublished(Dataflow):
+class _UnfencedWrites(Dataflow):
     def __init__(self, function: Function) -> None:
-        engines = [op for op in function.body.walk() if op.code in ("dot", "send") or op.attrs.get("engine") == "tma"]
+        engines = [
+            op for op in function.body.walk() if op.code in ("dot", "tma_store") or op.attrs.get("engine") == "tma"
+        ]
         self.watched = {Stage(buffer_of(view), None) for op in engines for view in views_of(op)}
         self.barriers: set[Op] = set()
 

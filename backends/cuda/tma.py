@@ -7,14 +7,14 @@ from ckdsl.backends.cxx.emitter import Emitter
 from ckdsl.backends.cxx.expressions import linear, nest, register_coordinate, total, wave_coordinate
 from ckdsl.backends.cxx.memory import conjunction
 from ckdsl.backends.cxx.text import bare
-from ckdsl.builds.plan import TensorMap
+from ckdsl.builds.build import TensorMap
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index, boxes_of, indices_of
 from ckdsl.ir.nodes import Op
 from ckdsl.ir.types import cdiv
 from ckdsl.ir.views import buffer_of
-from ckdsl.layout.slabs import SLAB_ROWS
-from ckdsl.schedule.roles import TEAM
+from ckdsl.layout.subtiles import SUBTILE_ROWS
+from ckdsl.schedule.warp_specialize import WARPGROUP
 
 MOST_BOX_ROWS = 256
 
@@ -24,7 +24,7 @@ class Tma:
         self.emitter, self.out, self.memory = emitter, emitter.out, emitter.memory
 
     def load(self, op: Op, full: str, slot: str) -> None:
-        """`full` names the signals that tell of its arrival."""
+        """`full` names the mbarriers that tell of its arrival."""
         view = op.operands[0]
         buffer = buffer_of(view)
         columns, rows, _ = buffer.layout.terms
@@ -55,34 +55,40 @@ class Tma:
             view.shape[rows.dim],
             rows.size,
             panels.size,
-            waves if waves % TEAM else TEAM,
+            waves if waves % WARPGROUP else WARPGROUP,
         )
         ends = ", ".join(f"saturated(i64({end}) - ({offset}))" for end in (lo, hi))
         self.out.line(f"keep_rows<{', '.join(map(str, form))}>({bare(self.memory.stage(view))}, {ends}, wave);")
 
-    def send(self, op: Op) -> None:
+    def store(self, op: Op) -> None:
         tile, view = op.operands[:2]
-        outbox, layout, width = buffer_of(view), tile.spread, op.attrs["columns"]
-        per_slab, source = SLAB_ROWS * width // self.emitter.target.lanes, self.emitter.values.array(tile)
+        epilogue_buffer, layout, width = buffer_of(view), tile.distribution, op.attrs["columns"]
+        per_subtile, source = SUBTILE_ROWS * width // self.emitter.target.lanes, self.emitter.values.array(tile)
         steps = {
-            dim: total([wave_coordinate(layout, dim), register_coordinate(layout, dim, f"(jn * {per_slab})")])
+            dim: total([wave_coordinate(layout, dim), register_coordinate(layout, dim, f"(jn * {per_subtile})")])
             for dim in (0, 1)
         }
         tensor_map, corner = self._box(
-            op, indices_of(op), (self.emitter.context.inner_dim(op), width), SLAB_ROWS, steps
+            op, indices_of(op), (self.emitter.context.inner_dim(op), width), SUBTILE_ROWS, steps
         )
         store = self.emitter.declared(*ptx.tma_store(len(corner), op.attrs["adds"]))
-        slab = f"shared_address({self.memory.buffers[outbox]}) + wave * {outbox.shape[1]}"
-        slab += f" + jn % {outbox.stages} * {outbox.stage_bytes}" if outbox.stages > 1 else ""
-        # Two slabs share one fence, which is slow. A longer tile takes turns at the stages instead.
-        count = layout.size // per_slab
-        batch = count if count <= outbox.stages else 1
+        subtile = f"shared_address({self.memory.buffers[epilogue_buffer]}) + wave * {epilogue_buffer.shape[1]}"
+        subtile += (
+            f" + jn % {epilogue_buffer.stages} * {epilogue_buffer.stage_bytes}" if epilogue_buffer.stages > 1 else ""
+        )
+        # Two subtiles share one fence, which is slow. A longer tile alternates between the stages instead.
+        count = layout.size // per_subtile
+        batch = count if count <= epilogue_buffer.stages else 1
         with self.out.braces(f"FOR(im, {count // batch})"):
             each = f"FOR(jn, {count}) if (jn / {batch} == im)"
-            self.out.line(f"if (im == 0) wait_for_slabs<0>(); else wait_for_slabs<{outbox.stages - 1}>();")
-            self.out.line(f"{each} fill_slab<{width * tile.dtype.size}>({slab}, &{source}[jn * {per_slab}], lane);")
-            self.out.line("publish(); __syncwarp();")
-            self.out.line(f"{each} {store}({tensor_map}, {slab}, {', '.join(corner)});")
+            self.out.line(
+                f"if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<{epilogue_buffer.stages - 1}>();"
+            )
+            self.out.line(
+                f"{each} fill_subtile<{width * tile.dtype.size}>({subtile}, &{source}[jn * {per_subtile}], lane);"
+            )
+            self.out.line("fence_async_proxy(); __syncwarp();")
+            self.out.line(f"{each} {store}({tensor_map}, {subtile}, {', '.join(corner)});")
 
     def _box(
         self, op: Op, indices: list[Index], columns: tuple[int, int], height: int, steps: dict[int, str]

@@ -8,12 +8,12 @@ from ckdsl.backends.cuda import ptx
 from ckdsl.backends.cxx.emitter import Emitter
 from ckdsl.backends.cxx.expressions import digit, fitted, linear, nest, total
 from ckdsl.backends.cxx.text import bare
-from ckdsl.backends.cxx.values import wish_for
+from ckdsl.backends.cxx.values import name_hint
 from ckdsl.ir.matrix import DotPlan
 from ckdsl.ir.nodes import Op, Value
 from ckdsl.ir.rewrite import needed
 from ckdsl.ir.views import buffer_of, in_buffer
-from ckdsl.passes.simplify import is_zero
+from ckdsl.transforms.simplify import is_zero
 
 WORDS = 4  # of a register operand, for each instruction
 
@@ -30,11 +30,11 @@ class Batch:
         (a, _, c), result, unit = self.dot.operands, self.dot.result, self.plan.instruction
         in_shared = (0, 1) if a.type.shared else (1,)
         operands = [self._descriptor(index) if index in in_shared else self.words() for index in (0, 1)]
-        call = self.emitter.declared(*ptx.wgmma(unit, not a.type.shared, [*map(self._is_turned, in_shared)]))
+        call = self.emitter.declared(*ptx.wgmma(unit, not a.type.shared, [*map(self._is_transposed, in_shared)]))
         attrs, sums_size = self.dot.attrs, unit.c.size
         if a.dtype.size == 1 and not is_zero(c):
             return self._add_afterwards(f"{call}({{}}, {', '.join(operands)}, {self.ik} > 0);")
-        if attrs.get("chained"):  # nothing may copy a sum that is in flight
+        if attrs.get("accumulates_async"):  # nothing may copy a sum that is in flight
             sums = self.values.variables[result] = self.values.array(c)
         else:
             sums = self.values.declare(result) if is_zero(c) else self.values.accumulator(result, c)
@@ -42,7 +42,7 @@ class Batch:
         adds = f"{self.ik} > 0" if is_zero(c) else "true"
         self.out.line("wgmma_fence();" if is_zero(c) else f"pin({sums}); wgmma_fence();")
         self.out.line(f"{self.loops}{call}(&{sums}[{piece}], {', '.join(operands)}, {adds});")
-        wait = "" if attrs.get("in_flight") else f" wgmma_wait<{int('chained' in attrs)}>(); pin({sums});"
+        wait = "" if attrs.get("in_flight") else f" wgmma_wait<{int('accumulates_async' in attrs)}>(); pin({sums});"
         return self.out.line(f"wgmma_commit();{wait}")
 
     def _add_afterwards(self, instruction: str) -> None:
@@ -62,28 +62,28 @@ class Batch:
         """Packs the register operand unless that has been done, and gives its piece for one instruction."""
         if not self.packed:
             tile = self.dot.operands[0]
-            name, elements = self.values.names.fresh(f"{wish_for(tile)}_words"), self.values.array(tile)
-            self.out.line(f"u32 {name}[{tile.spread.size * tile.dtype.size // 4}]; pack({name}, {elements});")
+            name, elements = self.values.names.fresh(f"{name_hint(tile)}_words"), self.values.array(tile)
+            self.out.line(f"u32 {name}[{tile.distribution.size * tile.dtype.size // 4}]; pack({name}, {elements});")
             self.out.line(f"keep_in_loop({name}); pin({name});" if self._may_be_invariant(tile) else f"pin({name});")
             self.packed = name
         return f"&{self.packed}[{bare(linear((self.im, WORDS * self.steps), (self.ik, WORDS)))}]"
 
     def _may_be_invariant(self, tile: Value) -> bool:
         """False outside loops, and for a tile that is made from a dot in the same loop."""
-        loops = [op for op in self.values.enclosing[self.dot] if op.code in ("for", "cells")]
+        loops = [op for op in self.values.enclosing[self.dot] if op.code in ("for", "persistent_loop")]
         if not loops:
             return False
         body = loops[-1].blocks[0]
         return not needed(body, [tile]) & {op for op in body.walk() if op.code == "dot"}
 
-    def _is_turned(self, index: int) -> bool:
+    def _is_transposed(self, index: int) -> bool:
         """Whether an operand's rows in shared memory run across k."""
         view = self.dot.operands[index]
         return bool(view.op.attrs["dims"][index] == buffer_of(view).layout.innermost.dim)
 
     def _descriptor(self, index: int) -> str:
         """Declares a shared operand's descriptor, and gives that of its piece for one instruction."""
-        view, unit, teams = self.dot.operands[index], self.plan.instruction, self.plan.teams
+        view, unit, wave_grid = self.dot.operands[index], self.plan.instruction, self.plan.wave_grid
         buffer, extent = buffer_of(view), (unit.m, unit.n)[index]
         (columns, rows, _), size = buffer.layout.terms, buffer.dtype.size
 
@@ -94,11 +94,11 @@ class Batch:
             table = buffer.layout.unswizzled(in_buffer(view, corners))
             return [int(offset) for offset in (table - table[0] if dim == index else table)]
 
-        team = f"({digit('wave', unit.waves * (teams[0] if index else 1), teams[index], None)})"
-        start = total([self.emitter.memory.stage(view), _lookup(offsets(index, teams[index], extent), team)])
+        warpgroup = f"({digit('wave', unit.waves * (wave_grid[0] if index else 1), wave_grid[index], None)})"
+        start = total([self.emitter.memory.stage(view), _lookup(offsets(index, wave_grid[index], extent), warpgroup)])
         name = self.values.names.fresh(f"{buffer.name}_matrix")
         self.out.line(f"const Panels<{columns.size * size}, {rows.size * columns.size * size}> {name}({bare(start)});")
-        repeats = offsets(index, self.plan.repeats[index], extent * teams[index])
+        repeats = offsets(index, self.plan.repeats[index], extent * wave_grid[index])
         along = _lookup([size * offset for offset in repeats], (self.im, self.jn)[index])
         deep = _lookup([size * offset for offset in offsets(1 - index, self.steps, unit.k)], self.ik)
         return f"{name}.at({bare(total([along, deep]))})"

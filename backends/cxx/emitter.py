@@ -8,23 +8,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from ckdsl.analysis.context import Context
 from ckdsl.backends.cxx.expressions import binary, c_type, fitted, linear, literal, nest, projected_register
 from ckdsl.backends.cxx.memory import Memory
 from ckdsl.backends.cxx.prelude import Prelude
 from ckdsl.backends.cxx.text import Names, Writer, bare, comment, identifier
-from ckdsl.backends.cxx.values import MANY_REGISTERS, Values, wish_for
-from ckdsl.builds.plan import Argument, LaunchPlan, TensorMap
+from ckdsl.backends.cxx.values import MANY_REGISTERS, Values, name_hint
+from ckdsl.builds.build import Argument, LaunchConfig, TensorMap
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import identity
 from ckdsl.ir.types import BOOL, F32, I32
 from ckdsl.ir.variants import Variant, size_divisors
-from ckdsl.passes.context import Context
 from ckdsl.targets import Target
 
 
 class Emitter(ABC):
-    starts_early = False
+    dependent_launch = False
 
     def __init__(self, function: Function, target: Target, variant: Variant, prelude: Prelude) -> None:
         self.function, self.target, self.prelude = function, target, prelude
@@ -36,8 +36,8 @@ class Emitter(ABC):
         self.dynamic_shared_bytes = 0
         self.tensor_maps: dict[TensorMap, str] = {}
         self.declarations: list[str] = []  # what stands between the prelude and the kernel
-        self.ticket = "blockIdx.x"
-        self.resident = 0
+        self.linear_id = "blockIdx.x"
+        self.persistent_workgroups = 0
         self._scalars: dict[str, str] = {}
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Emitter(ABC):
     def begin(self) -> None:
         """Declares `shared`, the bytes that hold all buffers."""
 
-    def emit(self) -> tuple[str, LaunchPlan]:
+    def emit(self) -> tuple[str, LaunchConfig]:
         function, out = self.function, self.out
         mask = 2 ** (self.threads // self.target.lanes - 1).bit_length() - 1
         out.line(f"const int lane = threadIdx.x % {self.target.lanes};")
@@ -70,7 +70,7 @@ class Emitter(ABC):
         top = "\n\n".join(
             [f"{title}\n{self.header()}".rstrip(), *self.prelude.needed_by("\n".join(own + out.lines)), *own]
         )
-        plan = LaunchPlan(
+        plan = LaunchConfig(
             symbol,
             tuple(function.signature.grid),
             self.threads,
@@ -79,8 +79,8 @@ class Emitter(ABC):
             tuple(self.tensor_maps),
             function.assertions,
             tuple((top.count("\n") + 2 + line, span) for line, span in out.origins),
-            self.resident,
-            self.starts_early,
+            self.persistent_workgroups,
+            self.dependent_launch,
         )
         return "\n".join([top, *out.lines, "}", ""]), plan
 
@@ -97,11 +97,11 @@ class Emitter(ABC):
                     "{}* {}"
                     if tensor.writable
                     else "const {}* {}"
-                    if self.starts_early
+                    if self.dependent_launch
                     else "const {}* __restrict__ {}"
                 )
                 parameters[Argument("address", tensor.name)] = form.format(c_type(tensor.dtype), pointer)
-        if self.resident:
+        if self.persistent_workgroups:
             parameters[Argument("counter", "")] = "u32* counter"
         for (tensor_name, axis), name in sorted(self.memory.strides.items()):
             parameters[Argument("stride", tensor_name, axis)] = f"i64 {name}"
@@ -132,7 +132,7 @@ class Emitter(ABC):
         self.values.declare(op.result, partial(self.values.expression, op))
 
     def op_tanh(self, op: Op) -> None:
-        if not op.result.shape or op.result.spread.size < MANY_REGISTERS:
+        if not op.result.shape or op.result.distribution.size < MANY_REGISTERS:
             return self.op_elementwise(op)
         return self.out.line(f"hyperbolic_tangents({self.values.accumulator(op.result, op.operands[0])});")
 
@@ -142,9 +142,9 @@ class Emitter(ABC):
         to_base_2 = literal(math.log2(op.attrs["base"]), F32)
         rows, row = shift, "r"
         if shift.op.code == "broadcast" and shift.op.operands[0].shape:
-            rows, row = shift.op.operands[0], projected_register(shift.spread, shift.op.attrs["dims"], "r")
+            rows, row = shift.op.operands[0], projected_register(shift.distribution, shift.op.attrs["dims"], "r")
         m, k = partial(self.element, rows), self.element(factor)
-        if rows.shape and rows.spread.size > MANY_REGISTERS:  # too many to hold a slope and a start for each
+        if rows.shape and rows.distribution.size > MANY_REGISTERS:  # too many to hold a slope and a start for each
             name, own = values.accumulator(op.result, tile), self.element(shift, "r")
             fused = f"fmaf({name}[r], {k} * {to_base_2}, -{own} * {to_base_2})"
             either = f"is_large({own}) ? (times({name}[r], {k}) - {own}) * {to_base_2} : {fused}"
@@ -153,7 +153,7 @@ class Emitter(ABC):
                 ("else", fused),
             ):
                 with out.braces(head):
-                    out.line(f"FOR(r, {tile.spread.size}) {name}[r] = power_of_2({exponent});")
+                    out.line(f"FOR(r, {tile.distribution.size}) {name}[r] = power_of_2({exponent});")
             return
         large = values.scratch(
             replace(rows, type=replace(rows.type, dtype=BOOL)), "large", lambda r: f"is_large({m(r)})"
@@ -163,14 +163,16 @@ class Emitter(ABC):
         name, row = values.accumulator(op.result, tile), bare(row)
         with out.braces(f"if (any_lane(any_of({large})))"):
             exact = f"times({name}[r], {k}) - {self.element(shift, 'r')}"
-            out.line(f"FOR(r, {tile.spread.size}) {name}[r] = {large}[{row}] ? {exact} : {name}[r];")
-            out.line(f"FOR(r, {rows.spread.size}) if ({large}[r]) {slope}[r] = {to_base_2}, {start}[r] = 0.0f;")
+            out.line(f"FOR(r, {tile.distribution.size}) {name}[r] = {large}[{row}] ? {exact} : {name}[r];")
+            out.line(f"FOR(r, {rows.distribution.size}) if ({large}[r]) {slope}[r] = {to_base_2}, {start}[r] = 0.0f;")
         self.exponentiate(op.result, row, slope, start)
 
     def exponentiate(self, tile: Value, row: str, slope: str, start: str) -> None:
         """In place. `row` is register r's index into the two arrays."""
         own = self.element(tile, "r")
-        self.out.line(f"FOR(r, {tile.spread.size}) {own} = power_of_2(fmaf({own}, {slope}[{row}], {start}[{row}]));")
+        self.out.line(
+            f"FOR(r, {tile.distribution.size}) {own} = power_of_2(fmaf({own}, {slope}[{row}], {start}[{row}]));"
+        )
 
     def op_param(self, op: Op) -> None:
         key = op.attrs["name"]
@@ -178,11 +180,11 @@ class Emitter(ABC):
             key, self.names.fresh(key)
         )
 
-    def op_ticket(self, op: Op) -> None:
-        self.values.declare(op.result, lambda _: self.ticket)
+    def op_linear_id(self, op: Op) -> None:
+        self.values.declare(op.result, lambda _: self.linear_id)
 
-    def op_cell(self, op: Op) -> None:
-        number = f"u32({bare(self.element(op.operands[2]))})" if op.operands[2:] else self.ticket
+    def op_program_id(self, op: Op) -> None:
+        number = f"u32({bare(self.element(op.operands[2]))})" if op.operands[2:] else self.linear_id
         if op.operands[1].constant != 1:
             number += f" / u32({bare(self.element(op.operands[1]))})"
         outermost = op.attrs["axis"] == len(self.function.signature.grid) - 1
@@ -203,9 +205,9 @@ class Emitter(ABC):
 
     def op_reduce(self, op: Op) -> None:
         source, result, axis, values = op.operands[0], op.result, op.attrs["axis"], self.values
-        combine, layout = op.attrs["combine"], source.spread
+        combine, layout = op.attrs["combine"], source.distribution
         start = literal(identity(combine, result.dtype), result.dtype)
-        name = values.variables[result] = values.scratch(result, wish_for(result), lambda _: start)
+        name = values.variables[result] = values.scratch(result, name_hint(result), lambda _: start)
         r = nest(r=layout.size)[1]
         self.fold(op, self.element(result, projected_register(layout, set(range(layout.rank)) - {axis}, r)))
         if not op.attrs.get("per_lane"):
@@ -216,12 +218,12 @@ class Emitter(ABC):
     def fold(self, op: Op, own: str) -> None:
         """Reduces a lane's registers. `own` is the element of the result that register r goes into."""
         source = op.operands[0]
-        head, r = nest(r=source.spread.size)
+        head, r = nest(r=source.distribution.size)
         self.out.line(f"{head}{own} = {bare(binary(op.attrs['combine'], source.dtype, own, self.element(source, r)))};")
 
     def op_join_lanes(self, op: Op) -> None:
         result, values = op.result, self.values
-        values.variables[result] = values.scratch(result, wish_for(result), partial(self.element, op.operands[0]))
+        values.variables[result] = values.scratch(result, name_hint(result), partial(self.element, op.operands[0]))
         self.across_lanes(result, op.attrs["combine"], op.attrs["masks"])
 
     def across_lanes(self, tile: Value, combine: str, masks: tuple[int, ...]) -> None:
@@ -278,12 +280,12 @@ class Emitter(ABC):
 
     def op_for(self, op: Op) -> None:
         body, values = op.blocks[0], self.values
-        trip, *carried = body.args
+        iteration, *carried = body.args
         for arg, result, initial in zip(carried, op.results, op.operands[1:], strict=True):
             values.variables[result] = values.declare(arg, partial(self.element, initial))
-        counter = values.variables[trip] = self.names.fresh(trip.name or f"{op.attrs['name']}_trip")
+        counter = values.variables[iteration] = self.names.fresh(iteration.name or f"{op.attrs['name']}_iteration")
         self.before_loop(op)
-        packings = [statements for arg in carried if (statements := self.between_trips(arg))]
+        packings = [statements for arg in carried if (statements := self.between_iterations(arg))]
         saves, restores = ([statements[side] for statements in packings] for side in (0, 1))
         self.out.each(saves)
         if any(inner.code in ("dot", "barrier", "wait", "acquire") for inner in body.walk()):
@@ -302,14 +304,14 @@ class Emitter(ABC):
                 if held is not None and held not in carried:
                     updates.append((arg, partial(self.element, value)))
                 else:
-                    following = values.scratch(value, f"next_{wish_for(arg)}", partial(self.element, value))
+                    following = values.scratch(value, f"next_{name_hint(arg)}", partial(self.element, value))
                     updates.append((arg, partial(values.at, following, arg)))
             for arg, element in updates:
                 values.assign(values.variables[arg], arg, element)
             self.out.each(saves)
         self.out.each(restores)
 
-    def between_trips(self, carried: Value) -> tuple[str, str] | None:
+    def between_iterations(self, carried: Value) -> tuple[str, str] | None:
         """Statements that put a carried value into another form and take it out again, if it crosses better so."""
         return None
 

@@ -131,7 +131,7 @@ def linear(*terms: tuple[str, int]) -> str:
 
 
 def nest(**counts: int) -> tuple[str, ...]:
-    """The head of unrolled loops, then each loop's variable. A loop of one trip is left out."""
+    """The head of unrolled loops, then each loop's variable. A loop of one iteration is left out."""
     head = "".join(f"FOR({name}, {count}) " for name, count in counts.items() if count > 1)
     return head, *(name if count > 1 else "0" for name, count in counts.items())
 

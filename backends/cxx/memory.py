@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ckdsl.analysis.context import Context
 from ckdsl.backends.cxx.expressions import (
     c_type,
     coordinate,
@@ -30,7 +31,6 @@ from ckdsl.ir.shared import SharedLayout, Vectors
 from ckdsl.ir.types import Data, Shape
 from ckdsl.ir.views import buffer_of, steps_in_buffer
 from ckdsl.layout.buffers import coordinates_of, moved_layout, vectors_of
-from ckdsl.passes.context import Context
 
 
 def proven_inside(index: Index, shape: Shape) -> tuple[bool, bool]:
@@ -95,20 +95,20 @@ class Memory:
         """An index at register r, as its offset and the step from it."""
         if index.dim is None:
             return self.values.element(index.offset, "r"), "0"
-        along = coordinate(tile.spread, index.dim, "r")
+        along = coordinate(tile.distribution, index.dim, "r")
         return self.values.element(index.offset, "r"), along if index.step == 1 else f"{along} * {index.step}"
 
     def addressing(self, op: Op) -> tuple[str, list[str]]:
         """For register r of an access: its offset in the tensor, and the conditions for being inside."""
         tile, tensor, conditions = tile_of(op), op.attrs["tensor"].name, []
-        many = bool(tile.shape) and tile.spread.size >= MANY_REGISTERS * self.vectors(op).width
+        many = bool(tile.shape) and tile.distribution.size >= MANY_REGISTERS * self.vectors(op).width
         own: list[str] = []
         steps: list[str] = []
         for axis, index in enumerate(indices_of(op)):
             first, step = self.values.element(index.offset, "r"), "0"
             if index.dim is not None:
-                first = total([first, linear((thread_coordinate(tile.spread, index.dim), index.step))])
-                step = linear((register_coordinate(tile.spread, index.dim, "r"), index.step))
+                first = total([first, linear((thread_coordinate(tile.distribution, index.dim), index.step))])
+                step = linear((register_coordinate(tile.distribution, index.dim, "r"), index.step))
                 first = self._per_lane(f"{tensor}_at{axis}", first) if many and not index.gathers else first
             conditions += self.bounds(index, total([first, step]), tile.shape)
             if not tile.shape and first != "0" and self.context.target.vendor == "amd":
@@ -118,15 +118,15 @@ class Memory:
         base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)
         return bare(total([base, *steps])), conditions
 
-    def _per_lane(self, wish: str, expression: str, type_: str = "int") -> str:
-        name = self.values.names.fresh(wish)
+    def _per_lane(self, hint: str, expression: str, type_: str = "int") -> str:
+        name = self.values.names.fresh(hint)
         self.out.line(f"const {type_} {name} = opaque<{type_}>({bare(expression)});")
         return name
 
     def access(self, op: Op) -> None:
         tile, pointer, (offset, conditions) = accessed(op), self.pointer(op.attrs["tensor"].name), self.addressing(op)
         if op.code != "load":
-            conditions += first_replica(tile.spread) if tile.shape else ["threadIdx.x == 0"]
+            conditions += first_replica(tile.distribution) if tile.shape else ["threadIdx.x == 0"]
         inside, vectors = conjunction([*self.unpadded(tile), *conditions]), self.vectors(op)
         form = f"<{vectors.width}, {vectors.step}>"
         if op.code == "load":
@@ -147,7 +147,7 @@ class Memory:
 
     def vectors(self, op: Op) -> Vectors:
         tile, inner = tile_of(op), self.context.inner_dim(op)
-        for place, run in with_places(tile.spread.registers) if tile.shape else ():
+        for place, run in with_places(tile.distribution.registers) if tile.shape else ():
             if (run.dim, run.stride) == (inner, 1):
                 widest = self.context.target.direct_bytes // tile.dtype.size if op.code == "copy" else 0
                 return Vectors(math.gcd(run.size, self.context.vector_width(op), widest), place)
@@ -156,7 +156,7 @@ class Memory:
     def unpadded(self, tile: Value) -> list[str]:
         conditions = []
         for dim, extent in enumerate(tile.shape):
-            if (layout := tile.spread).extents[dim] > extent:
+            if (layout := tile.distribution).extents[dim] > extent:
                 # Neighbours that are inside or outside together share a condition, and so a branch.
                 span = max((d.size * d.stride for d in layout.registers if d.dim == dim), default=1)
                 is_one_run = span == math.prod(d.size for d in layout.registers if d.dim == dim)
@@ -169,7 +169,7 @@ class Memory:
         if not tile.shape:
             return self.out.line(statement)
         starts = f" if ({digit('r', vectors.step, vectors.width, None)} == 0)" if vectors.width > 1 else ""
-        self.out.line(f"FOR(r, {tile.spread.size}){starts}")
+        self.out.line(f"FOR(r, {tile.distribution.size}){starts}")
         return self.out.line(f"  {statement}")
 
     # Shared memory.
@@ -191,12 +191,12 @@ class Memory:
             call = "load_transposed" if op.attrs.get("transposing") else "load_vector"
             self.each(tile, vectors, f"{call}{form}(&{self.values.declare(tile)}[r], {address});")
         else:
-            source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.spread)]
+            source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.distribution)]
             guard = f"if ({conjunction(conditions)}) " if conditions else ""
             statement = f"{guard}store_vector{form}({address}, &{source}[r]);"
             if self.context.target.vendor == "amd" and shared.swizzles and vectors.width * tile.dtype.size in (4, 8):
                 # Two short stores become one instruction if they follow each other, and share their address register.
-                order = sorted(vectors.starts(tile.spread.size), key=lambda r: offsets[0, r] & shared.flipped)
+                order = sorted(vectors.starts(tile.distribution.size), key=lambda r: offsets[0, r] & shared.flipped)
                 name = self.values.names.fresh("order")
                 self.out.line(f"constexpr int {name}[] = {{{', '.join(map(str, order))}}};")
                 self.out.line(f"FOR(im, {len(order)}) {{ const int r = {name}[im]; {statement} }}")

@@ -20,7 +20,7 @@ stdin stdout stderr math_errhandling sched_priority threadIdx blockIdx blockDim 
 """
 # Names that the emitters write themselves, besides those of the prelude.
 _OWN = """
-r im jn ik lane wave shared counter mailbox slab_guard
+r im jn ik lane wave shared counter tile_scheduler subtile_guard
 ck_tile fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf
 """
 # Macros and CK's types could have any such name.
@@ -32,8 +32,8 @@ class Names:
         self._taken = {*_KEYWORDS.split(), *_OWN.split(), *reserved}
         self._counts: dict[str, int] = {}
 
-    def fresh(self, wish: str) -> str:
-        name = stem = identifier(wish) + ("_" if _RISKY.fullmatch(identifier(wish)) else "")
+    def fresh(self, hint: str) -> str:
+        name = stem = identifier(hint) + ("_" if _RISKY.fullmatch(identifier(hint)) else "")
         while name in self._taken:
             self._counts[stem] = self._counts.get(stem, 0) + 1
             name = f"{stem.rstrip('_')}_{self._counts[stem]}"
@@ -41,8 +41,8 @@ class Names:
         return name
 
 
-def identifier(wish: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")
+def identifier(hint: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
     return name if name[:1].isalpha() else f"v{name}"
 
 

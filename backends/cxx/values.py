@@ -28,7 +28,13 @@ from ckdsl.ir.views import buffer_of
 
 DEEPEST_EXPRESSION = 6
 MANY_REGISTERS = 8
-_WISHES = {"dot": "product", "cell": "cell", "ticket": "ticket", "cast": "converted", "where": "chosen"}
+_NAME_HINTS = {
+    "dot": "product",
+    "program_id": "program_id",
+    "linear_id": "linear_id",
+    "cast": "converted",
+    "where": "chosen",
+}
 
 
 def _is_expression(op: Op) -> bool:
@@ -50,7 +56,8 @@ class Values:
             ):
                 self.inline[op.result] = self._depth(op)
             elif _is_expression(op) and op.result.name is None and len(used := self.users[op.result]) == 1:
-                # A loop's trip count is read on every trip, and a yield is read after other variables have changed.
+                # A loop's trip count is read on every iteration, and a yield is read after other variables have
+                # changed.
                 folds = _is_expression(used[0]) and used[0].result.shape == op.result.shape
                 if folds and enclosing[used[0]] == enclosing[op] and self._depth(op) < DEEPEST_EXPRESSION:
                     self.inline[op.result] = self._depth(op) + 1
@@ -74,9 +81,9 @@ class Values:
         if op.code == "const":
             return literal(op.attrs["value"], result.dtype)
         if op.code == "arange":
-            return coordinate(result.spread, 0, r)
+            return coordinate(result.distribution, 0, r)
         if op.code == "broadcast":
-            source = projected_register(result.spread, op.attrs["dims"], r) if result.shape else "0"
+            source = projected_register(result.distribution, op.attrs["dims"], r) if result.shape else "0"
             return self.element(op.operands[0], source)
         if op.code == "permute":
             return self.element(op.operands[0], self._closed_form(op, r) or "0")
@@ -93,7 +100,7 @@ class Values:
     def _against_register(self, op: Op, r: str) -> str | None:
         """Compares positions as a constant for each register against one number for the lane. Left as they are, the
         compiler would lift every register's position out of the loop, and hold them all."""
-        (small, large), layout = map(affine.linear, op.operands), op.result.spread
+        (small, large), layout = map(affine.linear, op.operands), op.result.distribution
         if small is None or large is None or layout.size < MANY_REGISTERS:
             return None
         room = large - small - (op.code == "lt")
@@ -112,14 +119,14 @@ class Values:
 
     def declare(self, value: Value, initial: Callable[[str], str] | None = None) -> str:
         """Makes the value a variable."""
-        name = self.scratch(value, wish_for(value), initial, const=not value.op.blocks)
+        name = self.scratch(value, name_hint(value), initial, const=not value.op.blocks)
         self.variables[value] = name
         return name
 
-    def scratch(self, like: Value, wish: str, initial: Callable[[str], str] | None, *, const: bool = False) -> str:
-        name = self.names.fresh(wish)
+    def scratch(self, like: Value, hint: str, initial: Callable[[str], str] | None, *, const: bool = False) -> str:
+        name = self.names.fresh(hint)
         if like.shape:
-            self.out.line(f"{c_type(like.dtype)} {name}[{like.spread.size}];")
+            self.out.line(f"{c_type(like.dtype)} {name}[{like.distribution.size}];")
             if initial is not None:
                 self.assign(name, like, initial)
         elif initial is None:
@@ -129,7 +136,7 @@ class Values:
         return name
 
     def assign(self, name: str, like: Value, element: Callable[[str], str]) -> None:
-        head, r = nest(r=like.spread.size if like.shape else 1)
+        head, r = nest(r=like.distribution.size if like.shape else 1)
         self.out.line(f"{head}{self.at(name, like, r)} = {bare(element(r))};")
 
     @staticmethod
@@ -140,7 +147,11 @@ class Values:
         """The variable that holds the value register for register, if one does."""
         while value not in self.variables:
             op = value.op
-            if op.code != "broadcast" or not op.operands[0].shape or op.operands[0].spread.size != value.spread.size:
+            if (
+                op.code != "broadcast"
+                or not op.operands[0].shape
+                or op.operands[0].distribution.size != value.distribution.size
+            ):
                 return None
             value = op.operands[0]
         return value
@@ -163,10 +174,10 @@ class Values:
         """A variable that holds the tile."""
         if (held := self.source_variable(value)) is not None:
             return self.variables[held]
-        return self.scratch(value, wish_for(value), partial(self.element, value))
+        return self.scratch(value, name_hint(value), partial(self.element, value))
 
 
-def wish_for(value: Value) -> str:
+def name_hint(value: Value) -> str:
     """The user's name for a value, or else one that says where it comes from."""
     op = value.op
     if value.name is not None:
@@ -174,7 +185,9 @@ def wish_for(value: Value) -> str:
     if op.code in ("read", "extract"):
         return f"{buffer_of(op.operands[0]).name}_part"
     if op.code in ("permute", "broadcast", "pad"):
-        return wish_for(op.operands[0])
+        return name_hint(op.operands[0])
     return (
-        f"{op.attrs['tensor'].name}_tile" if op.code == "load" else op.attrs.get("combine", _WISHES.get(op.code, "t"))
+        f"{op.attrs['tensor'].name}_tile"
+        if op.code == "load"
+        else op.attrs.get("combine", _NAME_HINTS.get(op.code, "t"))
     )

@@ -48,9 +48,9 @@ class Counts:
     scratch_bytes: int  # for each lane
     waves_per_simd: float
     # For the load in a loop that is waited for soonest: the matrix instructions between its issue and its wait, and
-    # their share of those in one trip.
+    # their share of those in one iteration.
     lead: int | None
-    lead_in_trips: float | None
+    lead_in_iterations: float | None
 
     @property
     def non_matrix(self) -> int:
@@ -67,7 +67,7 @@ def count(launch: Launch) -> Counts:
     report, program = launch.report, program_of(launch.code)
     columns = {name: sum(report.instructions[unit] for unit in units) for name, units in COLUMNS.items()}
     shuffles = report.instructions["shuffle"] * launch.kernel.wave_size // 32
-    lead, trip = min(_leads(launch), default=(None, 0))
+    lead, iteration = min(_leads(launch), default=(None, 0))
     workgroups = TARGETS[launch.code.arch].resident(launch.kernel.vgprs, launch.shared_bytes, launch.waves)
     return Counts(
         **columns,
@@ -79,7 +79,7 @@ def count(launch: Launch) -> Counts:
         scratch_bytes=launch.kernel.scratch_bytes,
         waves_per_simd=workgroups * launch.waves / SIMDS,
         lead=lead,
-        lead_in_trips=None if lead is None else lead / trip,
+        lead_in_iterations=None if lead is None else lead / iteration,
     )
 
 
@@ -114,8 +114,8 @@ def _leads(launch: Launch) -> Iterator[tuple[int, int]]:
             leads[address].append(done - issued)
     for address, found in leads.items():
         is_load = program.operations[address].unit == "global" and "_load" in program.text(address)
-        if is_load and len(found) > 2 and (trip := statistics.median_low(np.diff(issues[address]).tolist())):
-            yield statistics.median_low(found), trip
+        if is_load and len(found) > 2 and (iteration := statistics.median_low(np.diff(issues[address]).tolist())):
+            yield statistics.median_low(found), iteration
 
 
 def score(call: Callable[[], object]) -> float:

@@ -1,1 +1,1 @@
-"""The suites of `ckdsl bench`: each case is checked, and then timed beside a rival."""
+"""The suites of `ckdsl bench`: each case is checked, and then timed beside a baseline."""

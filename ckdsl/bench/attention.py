@@ -35,7 +35,7 @@ BACKWARD = Goal("backward", 0.85)
 SAMPLED_HEADS, SAMPLED_ROWS = 4, 64
 _ROWS_AT_ONCE = 2048
 
-# These have FlexAttention's forms, so one definition serves the reference and that rival.
+# These have FlexAttention's forms, so one definition serves the reference and that baseline.
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -148,11 +148,11 @@ class Forward:
         return (FORWARD, FORWARD_128) if self.shape.size == 128 else (FORWARD,)
 
     def trial(self, device: str) -> Trial:
-        shape, (rival, attend) = self.shape, _torch_attention(device)
+        shape, (baseline, attend) = self.shape, _torch_attention(device)
         q, k, v, o = shape.tensors(4, device)
         call = partial(ckdsl.attention, q, k, v, out=o, **shape.options)
         work = partial(attend, q, k, v, is_causal=shape.is_causal)
-        return Trial(call, [o], Reference(q, k, v, shape.mask).check, shape.operations, rival, lambda: work)
+        return Trial(call, [o], Reference(q, k, v, shape.mask).check, shape.operations, baseline, lambda: work)
 
 
 @dataclass(frozen=True)
@@ -171,14 +171,16 @@ class Fp8Forward:
 
     def trial(self, device: str) -> Trial:
         shape = self.shape
-        # The rival has the numbers unrounded: with their low bits zero it would draw less power, and run faster.
-        rival = Forward(shape).trial(device)
-        q, k, v = (x.to(native_fp8(device)) for x in rival.call.args)
+        # The baseline has the numbers unrounded: with their low bits zero it would draw less power, and run faster.
+        baseline = Forward(shape).trial(device)
+        q, k, v = (x.to(native_fp8(device)) for x in baseline.call.args)
         check = partial(Reference(q.bfloat16(), k.bfloat16(), v.bfloat16(), shape.mask).check, bound=FP8_BOUND)
         descales = {f"{name}_descale": torch.ones(1, device=device) for name in "qkv"}
-        v, o = v.mT.contiguous().mT if self.by_columns else v, torch.empty_like(rival.outputs[0])
+        v, o = v.mT.contiguous().mT if self.by_columns else v, torch.empty_like(baseline.outputs[0])
         call = partial(ckdsl.attention, q, k, v, out=o, **descales, **shape.options)
-        return Trial(call, [o], check, shape.operations, "ckdsl bf16", lambda: rival.call, [rival.call], rival.check)
+        return Trial(
+            call, [o], check, shape.operations, "ckdsl bf16", lambda: baseline.call, [baseline.call], baseline.check
+        )
 
 
 @dataclass(frozen=True)
@@ -206,9 +208,9 @@ class Decode:
         call = partial(ckdsl.attention, q, k, v, out=o)
         if self.page:
             call = partial(ckdsl.attention_paged, q, *self._paged(k, v, self.page), out=o)
-        rival, attend = _torch_attention(device)
+        baseline, attend = _torch_attention(device)
         work, moved = partial(attend, q, k, v, enable_gqa=True), sum(x.nbytes for x in (q, k, v, o))
-        return Trial(call, [o], Reference(q, k, v).check, moved, rival, lambda: work)
+        return Trial(call, [o], Reference(q, k, v).check, moved, baseline, lambda: work)
 
     def _paged(self, k: Tensor, v: Tensor, page: int) -> list[Tensor]:
         """The pools, with their pages shuffled, then the table and the lengths."""
@@ -233,16 +235,16 @@ class Backward:
         return str(self.shape)
 
     def trial(self, device: str) -> Trial:
-        shape, (rival, attend) = self.shape, _torch_attention(device)
+        shape, (baseline, attend) = self.shape, _torch_attention(device)
         do, q, k, v, o, dq, dk, dv = shape.tensors(8, device)
         lse = torch.empty(q.shape[:3], device=device)
         forward = partial(ckdsl.attention, q, k, v, out=o, lse=lse, **shape.options)
         call = partial(ckdsl.attention_backward, do, q, k, v, o, lse, dq=dq, dk=dk, dv=dv, **shape.options)
 
-        def make_rival() -> Work:
+        def make_baseline() -> Work:
             inputs = [x.detach().requires_grad_() for x in (q, k, v)]
             result = attend(*inputs, is_causal=shape.is_causal)
             return partial(torch.autograd.grad, result, inputs, do, retain_graph=True)
 
         check = partial(Reference(q, k, v, shape.mask).check_gradients, do)
-        return Trial(call, [dq, dk, dv], check, 2.5 * shape.operations, rival, make_rival, before=[forward])
+        return Trial(call, [dq, dk, dv], check, 2.5 * shape.operations, baseline, make_baseline, before=[forward])

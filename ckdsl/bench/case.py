@@ -37,10 +37,10 @@ class Trial:
     outputs: Sequence[Tensor]  # which the call writes
     check: Callable[..., float]  # gives the error of such outputs, or raises
     amount: float  # operations or bytes
-    rival_name: str
-    make_rival: Callable[[], Work]  # the work returns what `check` takes, or None if it is only launched
+    baseline_name: str
+    make_baseline: Callable[[], Work]  # the work returns what `check` takes, or None if it is only launched
     before: Sequence[functools.partial[Any]] = ()  # other calls of ours, which are built and run first
-    check_rival: Callable[..., float] | None = None  # if its inputs are not ours
+    check_baseline: Callable[..., float] | None = None  # if its inputs are not ours
 
 
 class Case(Protocol):

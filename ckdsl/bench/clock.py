@@ -1,4 +1,4 @@
-"""Times contenders in shuffled rounds, because a GPU's clock follows the power that it has lately drawn."""
+"""Times implementations in shuffled rounds, because a GPU's clock follows the power that it has lately drawn."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ class Clock:
         self._spin_rate = _SPIN_CYCLES / start.elapsed_time(end) * 1e3
 
     def race(self, works: Mapping[str, Work], limit: Limit, rounds: int, budget: float) -> dict[str, list[float]]:
-        """Each contender's seconds for one call, in each round. All rounds together take about `budget` seconds."""
+        """Each implementation's seconds for one call, in each round. All rounds together take about `budget`
+        seconds."""
         launches, host_seconds = {}, {}
         for name, work in works.items():
             host_seconds[name] = self._on_host(work, 2)
@@ -81,7 +82,7 @@ class Clock:
         raise DeviceError("the call waits for the GPU, so its device time cannot be told from the host's")
 
     def _cold(self, work: Work) -> tuple[Any, Any]:
-        self._scratch.sum()  # reading leaves no dirty lines, whose write-back the contender would pay for
+        self._scratch.sum()  # reading leaves no dirty lines, whose write-back the implementation would pay for
         return self._in_a_row(work, 1)
 
     def _in_a_row(self, work: Work, launches: int) -> tuple[Any, Any]:

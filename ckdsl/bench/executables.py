@@ -82,12 +82,12 @@ def _traits(kernel: Kernel) -> str:
     lowered = compiler.lower(kernel.function, kernel.schedule, kernel.arch, kernel.variant)
     plan = next(op.attrs["plan"] for op in lowered.body.walk() if op.code == "dot")
     unit, tile = plan.instruction, [kernel.schedule.constants[name].value for name in ("BM", "BN", "BK")]
-    turn = 1 if [plan.m, plan.n] == tile[:2] else -1
-    waves = (*(plan.teams[0] * unit.waves, plan.teams[1])[::turn], 1)
-    wave_tile = (*(unit.m // unit.waves, unit.n)[::turn], unit.k)
+    order = 1 if [plan.m, plan.n] == tile[:2] else -1
+    waves = (*(plan.wave_grid[0] * unit.waves, plan.wave_grid[1])[::order], 1)
+    wave_tile = (*(unit.m // unit.waves, unit.n)[::order], unit.k)
     pipeline = "compv4" if any(buffer.stages > 1 for buffer in lowered.buffers()) else "compv3"
     scheduler = "interwave" if kernel.schedule.groups and kernel.schedule.groups.value > 1 else "intrawave"
-    persistent = kernel.arch == "sm_90" and kernel.build.plan.resident > 0  # no other target has resident workgroups
+    persistent = kernel.arch == "sm_90" and kernel.build.config.persistent_workgroups > 0
     triples = ("x".join(map(str, triple)) for triple in (tile, waves, wave_tile))
     return "_".join([pipeline, "default", scheduler, "True", "True", "True", str(persistent), *triples])
 
@@ -153,7 +153,7 @@ def _benchmark(bench: Bench, schedule: str, flags: argparse.Namespace) -> dict[s
         checked_error(a, b, c, k if flags.init else math.sqrt(k))
     if not flags.json_output:
         print(f"ckdsl's gemm, schedule {schedule}, on {bench.runner}{', verified' if flags.verify else ''}")
-    if bench.stopwatch is None:
+    if bench.timer is None:
         print("ckdsl: this ran once, and its time is the emulator's, not a GPU's", file=sys.stderr)
     else:
         seconds = _seconds(bench, call, flags)
@@ -174,17 +174,17 @@ def _benchmark(bench: Bench, schedule: str, flags: argparse.Namespace) -> dict[s
 
 
 def _seconds(bench: Bench, call: PlannedCall, flags: argparse.Namespace) -> float:
-    assert bench.stopwatch is not None
-    repeat, launch = max(flags.repeat, 1), call.resident(bench.stopwatch.gpu)
+    assert bench.timer is not None
+    repeat, launch = max(flags.repeat, 1), call.resident(bench.timer.gpu)
     for _ in range(flags.warmup):
         launch()
     if flags.timer:
-        return bench.stopwatch.race([launch], repeat, flags.flush_cache)[0]
-    bench.stopwatch.gpu.synchronize()
+        return bench.timer.race([launch], repeat, flags.flush_cache)[0]
+    bench.timer.gpu.synchronize()
     start = time.perf_counter()
     for _ in range(repeat):
         launch()
-    bench.stopwatch.gpu.synchronize()
+    bench.timer.gpu.synchronize()
     return float((time.perf_counter() - start) / repeat)
 
 

@@ -16,14 +16,14 @@ from ckdsl.errors import Error, KernelError
 from ckdsl.ir.types import DTYPES, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, FROM_NUMPY, Data, DType
 from ckdsl.library import gemm
 from ckdsl.library.planner import FLOATS
-from ckdsl.runtime import devices, staging
+from ckdsl.runtime import devices, host_copies
 from ckdsl.runtime.arrays import describe
 from ckdsl.runtime.comparison import BOUNDS
 from ckdsl.runtime.driver import Driver
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
 from ckdsl.targets import TARGETS
-from ckdsl.tuning.stopwatch import Stopwatch
+from ckdsl.tuning.timer import Timer
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Bench:
         self.arch = devices.choose_arch(arch, self.device)
         where = devices.choose_device(self.arch, self.device)
         self.runner = devices.describe_device(where, self.arch)
-        self.stopwatch = Stopwatch(where) if isinstance(where, Driver) else None
+        self.timer = Timer(where) if isinstance(where, Driver) else None
         self.dtype, self.layout = element_type(dtype, self.arch), layout
         self.out_dtype = result_type(self.dtype)
         self.binaries: set[bytes] = set()
@@ -100,8 +100,8 @@ class Bench:
         self, a: Data, b: Data, c: Data, split_k: int | None, schedule: str | None = None
     ) -> tuple[PlannedCall, float]:
         """Computes c. Gives the call, whose arrays are on the GPU if there is one, and the host's seconds in it."""
-        gpu = self.stopwatch and self.stopwatch.gpu
-        left, right, out = (staging.upload(gpu, describe(x), 0) if gpu else x for x in (a, b, c))
+        gpu = self.timer and self.timer.gpu
+        left, right, out = (host_copies.upload(gpu, describe(x), 0) if gpu else x for x in (a, b, c))
         plan = gemm.untuned_plan if schedule else gemm.plan
         call = plan(left, right, out=out, split_k=split_k, arch=self.arch, device=self.device)
         if schedule:
@@ -113,7 +113,7 @@ class Bench:
         call.run()
         seconds = time.perf_counter() - start
         if gpu:
-            staging.download(gpu, describe(out), describe(c), 0)
+            host_copies.download(gpu, describe(out), describe(c), 0)
         return call, seconds
 
     def _measure(self, sizes: Sizes, split_k: int | None, repeat: int) -> dict[str, object]:
@@ -124,9 +124,9 @@ class Bench:
             "split_k": _splits(call),
             "rms_error": float(f"{checked_error(a, b, c, math.sqrt(sizes.k)):.3g}"),
         }
-        if self.stopwatch is None:
+        if self.timer is None:
             return measured  # the interpreter's and the emulator's times say nothing about a GPU
-        (seconds,) = self.stopwatch.race([call.resident(self.stopwatch.gpu)], repeat)
+        (seconds,) = self.timer.race([call.resident(self.timer.gpu)], repeat)
         return measured | dict(zip(("ms", "tflops", "gb_per_s"), rates(a, b, c, seconds), strict=True))
 
 

@@ -55,12 +55,12 @@ class Launch:
     def trial(self, device: str) -> Trial:
         trial, arguments = CALLS[self.name](device)
 
-        def make_rival() -> Work:
-            kernel = getattr(importlib.import_module("ckdsl.bench.triton_rivals"), self.name)
+        def make_baseline() -> Work:
+            kernel = getattr(importlib.import_module("ckdsl.bench.triton_baselines"), self.name)
 
             def launch() -> None:
                 kernel[(1,)](*arguments())
 
             return launch
 
-        return replace(trial, rival_name="Triton", make_rival=make_rival)
+        return replace(trial, baseline_name="Triton", make_baseline=make_baseline)

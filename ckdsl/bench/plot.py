@@ -25,10 +25,10 @@ def save(results: Sequence[Result], title: str, path: Path) -> None:
         for xs, (label, marker, size, colour) in zip(groups, _MARKS, strict=True):
             axes.scatter(xs, [y] * len(xs), size, colour, marker=marker, label=None if y else label)
         tag = f" [{score.label}]" if len(members[0].ours) > 1 else ""
-        names.append(f"{score.goal.name} / {members[0].rival_name}{tag}: {score.mean:.2f}")
+        names.append(f"{score.goal.name} / {members[0].baseline_name}{tag}: {score.mean:.2f}")
     axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(rows)), names, parse_math=False)
-    axes.set(title=title, xlabel="the rival's time over ours", xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
+    axes.set(title=title, xlabel="the baseline's time over ours", xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
     if rows:
         figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=150)

@@ -52,5 +52,5 @@ class Product:
             )
 
         amount = a.nbytes + b.nbytes + c.nbytes if self.limit == "memory" else 2 * self.m * self.n * self.k
-        rival = "cuBLAS" if device != "cpu" and not torch.version.hip else "torch"
-        return Trial(partial(ckdsl.gemm, a, b, out=c), [c], check, amount, rival, lambda: work)
+        baseline = "cuBLAS" if device != "cpu" and not torch.version.hip else "torch"
+        return Trial(partial(ckdsl.gemm, a, b, out=c), [c], check, amount, baseline, lambda: work)

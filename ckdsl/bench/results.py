@@ -16,7 +16,7 @@ UNITS = {"compute": "TFLOP/s", "memory": "TB/s", "host": "us"}
 
 @dataclass
 class Entry:
-    """One contender in one case."""
+    """One implementation in one case."""
 
     error: float | None = None
     failure: str | None = None
@@ -34,8 +34,8 @@ class Result:
     goals: tuple[Goal, ...]
     ours: dict[str, Entry]
     amount: float = 0.0
-    rival_name: str = ""
-    rival: Entry = field(default_factory=Entry)
+    baseline_name: str = ""
+    baseline: Entry = field(default_factory=Entry)
 
     @property
     def is_right(self) -> bool:
@@ -48,7 +48,7 @@ class Result:
 
     def ratio(self, label: str) -> float | None:
         """Above 1, ours is the faster."""
-        ours, theirs = self.ours[label].seconds, self.rival.seconds
+        ours, theirs = self.ours[label].seconds, self.baseline.seconds
         return theirs / ours if ours and theirs else None
 
 
@@ -87,7 +87,7 @@ def _first_line(text: str) -> str:
 
 
 def heading() -> str:
-    return f"{'case':44} {'error':>7} {'us':>9} {'ours':>7} {'rival':>7} {'':7} {'ratio':>5}"
+    return f"{'case':44} {'error':>7} {'us':>9} {'ours':>7} {'baseline':>7} {'':7} {'ratio':>5}"
 
 
 def rows(result: Result) -> Iterator[str]:
@@ -96,14 +96,17 @@ def rows(result: Result) -> Iterator[str]:
         if entry.failure:
             yield f"{result.name:44} FAILED{tag}: {_first_line(entry.failure)}"
             continue
-        rival = result.rival_name + (f" failed: {_first_line(result.rival.failure)}" if result.rival.failure else "")
+        baseline = result.baseline_name + (
+            f" failed: {_first_line(result.baseline.failure)}" if result.baseline.failure else ""
+        )
         microseconds = _figure(entry.seconds and entry.seconds * 1e6, ".1f")
         ours, theirs = (
-            _figure(result.rate(each), ".4g" if result.limit != "memory" else ".3f") for each in (entry, result.rival)
+            _figure(result.rate(each), ".4g" if result.limit != "memory" else ".3f")
+            for each in (entry, result.baseline)
         )
         yield (
             f"{result.name:44} {_figure(entry.error, '.1e'):>7} {microseconds:>9} {ours:>7} {theirs:>7} "
-            f"{UNITS[result.limit]:7} {_figure(result.ratio(label), '.2f'):>5}  {rival}{tag}"
+            f"{UNITS[result.limit]:7} {_figure(result.ratio(label), '.2f'):>5}  {baseline}{tag}"
         )
 
 
@@ -127,7 +130,7 @@ def as_json(results: Sequence[Result], machine: dict[str, str]) -> dict[str, Any
             "name": result.name,
             "unit": UNITS[result.limit],
             "goals": [goal.name for goal in result.goals],
-            "rival": {"name": result.rival_name, **described(result, result.rival)},
+            "rival": {"name": result.baseline_name, **described(result, result.baseline)},
             "ours": {x: {**described(result, entry), "ratio": result.ratio(x)} for x, entry in result.ours.items()},
         }
         for result in results

@@ -87,7 +87,7 @@ class Variant:
         shape, form = self.shape, KINDS[self.kind](self.shape, device)
         q, k, v, o = shape.tensors(4, device)
 
-        def make_rival() -> Work:
+        def make_baseline() -> Work:
             from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
             torch.compiler.reset()  # or after a few cases it would give up compiling, and run eagerly
@@ -97,7 +97,7 @@ class Variant:
 
         call = partial(ckdsl.attention, q, k, v, out=o, **form.options)
         operations = 4 * shape.heads * shape.size * self._visible_pairs(form.mask, device)
-        return Trial(call, [o], Reference(q, k, v, form.mask, form.score).check, operations, "Flex", make_rival)
+        return Trial(call, [o], Reference(q, k, v, form.mask, form.score).check, operations, "Flex", make_baseline)
 
     def _visible_pairs(self, mask: MaskMod | None, device: str) -> int:
         if mask is None:

@@ -18,7 +18,7 @@ from click.core import ParameterSource
 from ckdsl.cli import bench_counts, bench_gemm, verbose
 from ckdsl.cli.options import pairs, split_list
 from ckdsl.errors import ArgumentError, DeviceError, ToolchainError
-from ckdsl.runtime import devices, winners
+from ckdsl.runtime import autotune_cache, devices
 from ckdsl.runtime.driver import find_gpu
 
 SECONDS_FOR_A_CASE = 0.2
@@ -34,7 +34,7 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option(
     "--try", "tries", metavar="'NAME=VALUE ...'", multiple=True, help="Also time our call with these options."
 )
-@click.option("--no-rivals", is_flag=True, help="Time ckdsl alone.")
+@click.option("--no-rivals", "no_baselines", is_flag=True, help="Time ckdsl alone.")
 @click.option("--build-only", is_flag=True, help="Build everything and check the results, but time nothing.")
 @click.option("--rounds", type=click.IntRange(1), default=7, show_default=True)
 @click.option(
@@ -47,13 +47,13 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @verbose
 @click.pass_context
 def command(context: click.Context, /, arch: str | None, **options: Any) -> None:
-    """Check the library's results on a GPU, and time it beside its rivals.
+    """Check the library's results on a GPU, and time it beside its baselines.
 
-    For an AMD target, also count what each contender executes in the emulator, which needs no GPU.
+    For an AMD target, also count what each implementation executes in the emulator, which needs no GPU.
     """
     if context.invoked_subcommand is None:
         if not (arch and arch.startswith("gfx")) or _count_first(devices.choose_arch(arch, "auto"), options):
-            _against_rivals(arch, **options)
+            _against_baselines(arch, **options)
     elif any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in context.params):
         raise ArgumentError(f"put the options after '{context.invoked_subcommand}'; those before it are for the suites")
 
@@ -71,11 +71,11 @@ def _count_first(arch: str, options: dict[str, Any]) -> bool:
         )
     patterns, pipelines = split_list(options["patterns"]), split_list(options["pipelines"])
     json_path = None if has_gpu else options["json_path"]
-    bench_counts.print_counts(arch, patterns, pipelines, not options["no_rivals"], options["lists"], json_path)
+    bench_counts.print_counts(arch, patterns, pipelines, not options["no_baselines"], options["lists"], json_path)
     return has_gpu
 
 
-def _against_rivals(
+def _against_baselines(
     arch: str | None,
     suites: tuple[str, ...],
     patterns: tuple[str, ...],
@@ -83,7 +83,7 @@ def _against_rivals(
     pipelines: tuple[str, ...],
     schedules: tuple[str, ...],
     tries: tuple[str, ...],
-    no_rivals: bool,
+    no_baselines: bool,
     build_only: bool,
     rounds: int,
     seconds: float | None,
@@ -110,17 +110,17 @@ def _against_rivals(
     if lists:
         click.echo("\n".join(cases))
         return
-    contenders: dict[str, dict[str, Any]] = {"default": {}}
-    contenders |= {name: {"pipeline": name} for name in split_list(pipelines)}
-    contenders |= {text: {"schedule": text} for text in schedules if text.strip()}
-    contenders |= {text: literal_options(text.split(), "--try") for text in tries if text.strip()}
+    implementations: dict[str, dict[str, Any]] = {"default": {}}
+    implementations |= {name: {"pipeline": name} for name in split_list(pipelines)}
+    implementations |= {text: {"schedule": text} for text in schedules if text.strip()}
+    implementations |= {text: literal_options(text.split(), "--try") for text in tries if text.strip()}
     device, machine = _machine(arch)
-    runner = Runner(device, contenders, not no_rivals)
+    runner = Runner(device, implementations, not no_baselines)
 
     start = time.perf_counter()
     click.echo(f"building for {len(cases)} cases", err=True)
     with local_pool(jobs) as pool:
-        runner.build(cases.values(), pool, compiles_rivals=build_only)
+        runner.build(cases.values(), pool, compiles_baselines=build_only)
     click.echo(f"built in {time.perf_counter() - start:.1f} s", err=True)
 
     clock = None if build_only else Clock(device)
@@ -161,8 +161,8 @@ def _machine(arch: str | None) -> tuple[str, dict[str, str]]:
         raise DeviceError("the suites need a GPU, and a build of torch that can use it")
     torch.cuda.set_device(gpu.ordinal)
     machine = {"device": devices.describe_device(gpu, arch), "torch": str(torch.__version__)}
-    if winners.current():
-        machine["tuned by"] = str(winners.path())
+    if autotune_cache.current():
+        machine["tuned by"] = str(autotune_cache.path())
     return f"cuda:{gpu.ordinal}", machine | {
         "MIOpen" if torch.version.hip else "cuDNN": str(torch.backends.cudnn.version())
     }

@@ -13,10 +13,15 @@ from ckdsl.errors import ArgumentError, did_you_mean
 
 
 def print_counts(
-    arch: str, patterns: Sequence[str], pipelines: Sequence[str], with_rivals: bool, lists: bool, json_path: Path | None
+    arch: str,
+    patterns: Sequence[str],
+    pipelines: Sequence[str],
+    with_baselines: bool,
+    lists: bool,
+    json_path: Path | None,
 ) -> None:
     from ckdsl.backends.rocm.toolchain import find_toolchain
-    from ckdsl.bench.counts import table, triton_rival
+    from ckdsl.bench.counts import table, triton_baseline
     from ckdsl.bench.counts.problems import PROBLEMS
 
     for pattern in patterns:
@@ -29,14 +34,14 @@ def print_counts(
         return
     if json_path and not json_path.parent.is_dir():
         raise ArgumentError(f"cannot write {json_path}: there is no folder {json_path.parent}")
-    versions = {"compiler": find_toolchain().hipcc.version, "Triton": triton_rival.version() or "is not installed"}
+    versions = {"compiler": find_toolchain().hipcc.version, "Triton": triton_baseline.version() or "is not installed"}
     click.echo(f"{arch}; {'; '.join(f'{name} {value}' for name, value in versions.items())}")
     click.echo(f"{table.LEGEND}\n\n{table.heading()}")
-    if with_rivals:
-        click.echo("ckdsl: rivals are built once and cached; each of stock CK's takes half a minute", err=True)
+    if with_baselines:
+        click.echo("ckdsl: baselines are built once and cached; each of stock CK's takes half a minute", err=True)
     cases = {}
     for name in names:
-        comparison = table.compare(PROBLEMS[name], arch, pipelines, with_rivals)
+        comparison = table.compare(PROBLEMS[name], arch, pipelines, with_baselines)
         click.echo("\n".join(table.rows(name, comparison)))
         cases[name] = comparison.as_json()
         if json_path:

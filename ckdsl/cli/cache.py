@@ -56,7 +56,7 @@ def _contents(entry: cache.Entry) -> str:
         build = saved.from_blobs(entry.peek() or {})
     except (KeyError, TypeError):
         return "damaged, or from another version"
-    return f"{build.plan.symbol} for {build.arch}"
+    return f"{build.config.symbol} for {build.arch}"
 
 
 def _total(entries: Sequence[cache.Entry]) -> str:

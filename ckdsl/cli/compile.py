@@ -15,7 +15,16 @@ from ckdsl.ir.printer import to_text
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.targets import TARGETS
 
-EMITS = ("ir", "schedule", "source", "asm", "object", "header", "library")
+EMITS: tuple[str, ...] = ("ir", "after=PASS", "schedule", "source", "asm", "object", "header", "library")
+
+
+def _check_emit(context: click.Context, option: click.Parameter, emit: str | None) -> str | None:
+    known = EMITS
+    if emit is not None and emit.startswith("after="):
+        from ckdsl.lowering import PREPARE, SCHEDULE
+
+        known = tuple(f"after={step.__name__}" for step in PREPARE + SCHEDULE)
+    return emit and str(click.Choice(known).convert(emit, option, context))
 
 
 @click.command("compile")
@@ -23,7 +32,9 @@ EMITS = ("ir", "schedule", "source", "asm", "object", "header", "library")
 @click.option(
     "--arch", "archs", metavar="ARCH", multiple=True, help="A target. Repeat it, or list several with commas."
 )
-@click.option("--emit", type=click.Choice(EMITS), help="What to print, or with -o to save.")
+@click.option(
+    "--emit", metavar="WHAT", callback=_check_emit, help=f"What to print, or with -o to save: {', '.join(EMITS)}."
+)
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="The file to write.")
 @click.option("--name", "prefix", metavar="NAME", help="What a header's functions or a library's kernel are called.")
 def command(
@@ -108,6 +119,8 @@ def _make(kernel: Kernel, emit: str | None, name: str | None = None) -> tuple[st
     from ckdsl import compiler
 
     job = kernel.function, kernel.schedule, kernel.arch, kernel.variant
+    if emit is not None and emit.startswith("after="):
+        return compiler.dumps(*job)[emit.removeprefix("after=")], ""
     if emit == "schedule":
         return to_text(compiler.lower(*job)), ""
     if emit == "source":

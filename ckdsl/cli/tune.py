@@ -12,7 +12,7 @@ from ckdsl.bench.gemm_sweep import DTYPE_NAMES, element_type
 from ckdsl.cli import inputs, options
 from ckdsl.cli.bench import literal_options
 from ckdsl.errors import ArgumentError, did_you_mean
-from ckdsl.runtime import devices, staging, winners
+from ckdsl.runtime import autotune_cache, devices, host_copies
 from ckdsl.runtime.arrays import describe
 from ckdsl.runtime.driver import Driver
 from ckdsl.tuning import examples
@@ -25,8 +25,8 @@ Example = tuple[Any, list[Any], dict[str, Any]]
 
 def _list_winners(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        found = winners.read(winners.path())
-        click.echo(f"{winners.path()} holds {len(found)} tuned calls")
+        found = autotune_cache.read(autotune_cache.path())
+        click.echo(f"{autotune_cache.path()} holds {len(found)} tuned calls")
         for winner in found.values():
             click.echo("\n  ".join([f"{winner}: {winner.gain:.2f}", *winner.choices()]))
         context.exit()
@@ -107,7 +107,7 @@ def _of_library(
     sizes = literal_options(options.split_list(shapes), "--shape")
     arrays: list[Any] = examples.arguments_for(name, sizes, element_type(dtype or "bf16", arch), keywords)
     if isinstance(where, Driver):  # a plan counts the multiprocessors of the GPU that holds its arrays
-        arrays = [staging.upload(where, describe(array), 0) for array in arrays]
+        arrays = [host_copies.upload(where, describe(array), 0) for array in arrays]
     return getattr(ckdsl, name), arrays, keywords
 
 

@@ -30,7 +30,7 @@ class CCall(CFunction):
     def __init__(self, prefix: str, example: PlannedCall, general: bool) -> None:
         kernels = [SavedKernel.of(kernel, general) for kernel in example.kernels()]
         self.steps = [CKernel(f"{prefix}_step{n}", kernel, is_step=True) for n, kernel in enumerate(kernels)]
-        function, arguments, keywords = example.request
+        function, arguments, keywords = example.invocation
         given, trace = function.named(arguments, keywords) | {"arch": example.plan.arch}, Trace(is_final=True)
         call = function.plan(**{name: _symbolic(name, value, trace) for name, value in given.items()})
         # The steps repeat in C the checks that follow, so those add no guards.

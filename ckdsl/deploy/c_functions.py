@@ -17,7 +17,7 @@ from ckdsl.ir.types import BOOL, DType
 
 RUNTIME = resources.files("ckdsl.deploy").joinpath("launch.h").read_text(encoding="utf-8")
 _MOST_AXES = 16  # as in launch.h
-_LOCALS = "kernel stream tensors fault cells build arguments extents axes box only_checks scratch I complex"
+_LOCALS = "kernel stream tensors fault programs build arguments extents axes box only_checks scratch I complex"
 
 
 class CFunction:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 
-from ckdsl.builds.plan import CHECKING, STATUS, Argument, LaunchPlan
+from ckdsl.builds.build import CHECKING, STATUS, Argument, LaunchConfig
 from ckdsl.deploy.c_functions import CFunction, c_string, check_limit
 from ckdsl.deploy.prebuilt import SavedKernel
 from ckdsl.targets import TARGETS
@@ -19,7 +19,7 @@ class CKernel(CFunction):
         super().__init__(prefix, kernel.signature, [*kernel.declaration.parameters], kernel.declaration.outputs)
         self.kernel, self.is_step, self.is_cuda = kernel, is_step, TARGETS[kernel.arch].vendor == "nvidia"
         self.builds = sorted(kernel.builds.items(), key=lambda item: item[0].count(None))
-        words = max(len(build.plan.arguments) + 15 * len(build.plan.tensor_maps) for _, build in self.builds)
+        words = max(len(build.config.arguments) + 15 * len(build.config.tensor_maps) for _, build in self.builds)
         check_limit("stride variants", len(self.builds), _MOST_BUILDS)
         check_limit("words of arguments", words, _MOST_ARGUMENT_WORDS)
 
@@ -35,16 +35,16 @@ class CKernel(CFunction):
             yield from [f"  static const uint64_t binary_{index}[] = {{", *_words(build.binary), "  };"]
         yield "  const ckdsl_build builds[] = {"
         for index, (_, build) in enumerate(self.builds):
-            yield f"      {{binary_{index}, {c_string(build.plan.symbol)}, {build.plan.dynamic_shared_bytes}}},"
+            yield f"      {{binary_{index}, {c_string(build.config.symbol)}, {build.config.dynamic_shared_bytes}}},"
         yield from ["  };", f"  return ckdsl_load(&kernel->loaded, builds, {len(kernel.builds)});", "}"]
 
     def _choice(self) -> Iterator[str]:
-        yield "ckdsl_int cells = 1;"
-        yield from (f"cells = ckdsl_mul(cells, {self.text(count)}, &fault);" for count in self.signature.grid)
+        yield "ckdsl_int programs = 1;"
+        yield from (f"programs = ckdsl_mul(programs, {self.text(count)}, &fault);" for count in self.signature.grid)
         yield self.require(
-            "!fault && cells >= 0 && cells <= INT32_MAX", "the grid is undefined, or over 2**31 - 1 cells"
+            "!fault && programs >= 0 && programs <= INT32_MAX", "the grid is undefined, or over 2**31 - 1 programs"
         )
-        for name, extents in self.kernel.reach.items():
+        for name, extents in self.kernel.tile_extents.items():
             if shape := self.signature.tensors[name].shape:
                 constant = sum(isinstance(extent, int) << axis for axis, extent in enumerate(shape))
                 table = f"static const int64_t extents[] = {{{', '.join(map(str, extents))}}};"
@@ -54,27 +54,27 @@ class CKernel(CFunction):
             pairs = zip(self.tensors.values(), axes, strict=True)
             needs = [f"{tensor}.dense_axis == {axis}" for tensor, axis in pairs if axis is not None]
             yield f"if ({' && '.join(['build < 0', *needs])}) build = {index};"
-        yield self.require("build >= 0 || !cells", "the header has no build for these strides or this alignment")
+        yield self.require("build >= 0 || !programs", "the header has no build for these strides or this alignment")
         for index, (_, build) in enumerate(self.builds):
             if not self.is_cuda:
-                fits = f"build != {index} || cells * {build.plan.threads} <= UINT32_MAX"
+                fits = f"build != {index} || programs * {build.config.threads} <= UINT32_MAX"
                 yield self.require(fits, "the grid is over the limit of 2**32 - 1 threads")
 
     def _launch(self) -> Iterator[str]:
         yield "CKDSL_TRY(ckdsl_enter(&kernel->loaded));"
         yield from ["if (only_checks) return NULL;"] * self.is_step
         yield from self.fills("&kernel->loaded")
-        yield from ["if (!cells) return NULL;", "ckdsl_arguments arguments;"]
+        yield from ["if (!programs) return NULL;", "ckdsl_arguments arguments;"]
         yield "arguments.size = 0, arguments.count = 0, arguments.borrowed = NULL;"
         for index, (_, build) in enumerate(self.builds):
-            plan = build.plan
+            config = build.config
             yield f"if (build == {index}) {{" if index < len(self.builds) - 1 else "{"
-            yield from (f"  {self._put(argument, plan)}" for argument in plan.arguments)
-            shape = f"{plan.resident}, {plan.threads}, {plan.dynamic_shared_bytes}"
-            yield f"  return ckdsl_launch(&kernel->loaded, {index}, (int64_t)cells, {shape}, &arguments, stream);"
+            yield from (f"  {self._put(argument, config)}" for argument in config.arguments)
+            shape = f"{config.persistent_workgroups}, {config.threads}, {config.dynamic_shared_bytes}"
+            yield f"  return ckdsl_launch(&kernel->loaded, {index}, (int64_t)programs, {shape}, &arguments, stream);"
             yield "}"
 
-    def _put(self, argument: Argument, plan: LaunchPlan) -> str:
+    def _put(self, argument: Argument, config: LaunchConfig) -> str:
         name, kind = argument.name, argument.kind
         if kind == "counter":
             return "CKDSL_TRY(ckdsl_put_counter(&arguments, &kernel->loaded, stream));"
@@ -89,7 +89,7 @@ class CKernel(CFunction):
         tensor = f"&kernel->loaded, &{self.tensors[name]}, {str(self.signature.tensors[name].writable).lower()}"
         if kind == "address":
             return f"ckdsl_put_64(&arguments, ckdsl_address({tensor}));"
-        wanted = plan.tensor_maps[argument.index]
+        wanted = config.tensor_maps[argument.index]
         axes, box = (", ".join(map(str, numbers)) for numbers in (wanted.axes, wanted.box))
         return (
             f"{{ static const int axes[] = {{{axes}}}; static const cuuint32_t box[] = {{{box}}};\n"

@@ -12,7 +12,7 @@ from ckdsl.deploy.origins import spell
 from ckdsl.deploy.prebuilt import MissingKernel, SavedKernel, StepKernels, choose_arch, missing
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.library.planned import Planned
+from ckdsl.library.function import LibraryFunction
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.helper import Helper
@@ -41,7 +41,7 @@ class SavedPlan:
 
     @staticmethod
     def of(call: PlannedCall, kernels: Sequence[int]) -> SavedPlan:
-        function, arguments, keywords = call.request
+        function, arguments, keywords = call.invocation
         steps = tuple(replace(step, constants=_constants(step)) for step in call.plan.steps)
         plan = replace(call.plan, steps=steps, device="auto", debug=False)
         return SavedPlan(function.name, _outline(function.named(arguments, keywords))[0], plan, tuple(kernels))
@@ -53,14 +53,14 @@ class Functions:
     def __init__(self, plans: Sequence[SavedPlan], kernels: Sequence[SavedKernel]) -> None:
         self._plans, self._kernels = plans, kernels
 
-    def over(self, function: Planned) -> Planned:
+    def over(self, function: LibraryFunction) -> LibraryFunction:
         @functools.wraps(function, updated=())
         def plan(*arguments: object, **options: Any) -> PlannedCall:
             return self._plan(function, arguments, options)
 
-        return Planned(plan, is_tuned=False)  # a winner's kernels would have to be built
+        return LibraryFunction(plan, is_tuned=False)  # a winner's kernels would have to be built
 
-    def _plan(self, function: Planned, arguments: Sequence[object], options: dict[str, Any]) -> PlannedCall:
+    def _plan(self, function: LibraryFunction, arguments: Sequence[object], options: dict[str, Any]) -> PlannedCall:
         named = function.named(arguments, options)
         outline, objects, arrays, stream = _outline(named)
         ordinal = next((array.gpu for array in arrays.values() if array.gpu is not None), None)
@@ -110,7 +110,9 @@ class Functions:
         return StepKernels([self._kernels[index] for index in sorted(found, key=found.__getitem__)], step)
 
 
-def _other_ways(function: Planned, arguments: Sequence[object], options: dict[str, Any]) -> Iterator[PlannedCall]:
+def _other_ways(
+    function: LibraryFunction, arguments: Sequence[object], options: dict[str, Any]
+) -> Iterator[PlannedCall]:
     for way in _OTHER_WAYS:
         chosen = {name: value for name, value in way.items() if value is not None}
         if chosen and all(options.get(name) is None for name in chosen):

@@ -12,7 +12,7 @@ from ckdsl.deploy.c_functions import RUNTIME, type_of
 from ckdsl.deploy.c_kernels import CKernel
 from ckdsl.deploy.prebuilt import SavedKernel
 from ckdsl.errors import ArgumentError
-from ckdsl.library.planned import Planned
+from ckdsl.library.function import LibraryFunction
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
 
@@ -22,9 +22,9 @@ def export_header(kernel: Kernel | SavedKernel | PlannedCall, name: str | None =
 
     It holds every variant that a kernel has built and, with `general`, the one for any strides.
     """
-    if isinstance(kernel, PlannedCall) and isinstance(kernel.request.entry, Planned):
-        call = CCall(_prefix(name, kernel.request.entry.name), kernel, general)
-        return "\n".join(_lines(call, call.steps, kernel.request.entry.name)) + "\n"
+    if isinstance(kernel, PlannedCall) and isinstance(kernel.invocation.entry, LibraryFunction):
+        call = CCall(_prefix(name, kernel.invocation.entry.name), kernel, general)
+        return "\n".join(_lines(call, call.steps, kernel.invocation.entry.name)) + "\n"
     if not isinstance(kernel, Kernel | SavedKernel):
         made_of = "what module[name].compile(...) gives, or ckdsl.attention.plan(...) and its kin"
         raise ArgumentError(f"a header is made of {made_of}, not {kernel!r:.60}")

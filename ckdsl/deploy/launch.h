@@ -440,12 +440,12 @@ static inline ckdsl_error ckdsl_put_counter(ckdsl_arguments* to, ckdsl_kernel* k
   return NULL;
 }
 
-// With `resident` workgroups on each processor, they take cell after cell.
-static inline ckdsl_error ckdsl_launch(const ckdsl_kernel* kernel, int build, int64_t cells, int resident,
+// With `resident` workgroups on each processor, they take program after program.
+static inline ckdsl_error ckdsl_launch(const ckdsl_kernel* kernel, int build, int64_t programs, int resident,
                                        unsigned threads, unsigned shared_bytes, ckdsl_arguments* arguments,
                                        ckdsl_stream stream) {
   const int most = resident * kernel->processors;
-  const unsigned workgroups = (unsigned)(resident && most < cells ? most : cells);
+  const unsigned workgroups = (unsigned)(resident && most < programs ? most : programs);
 #if CKDSL_CUDA
   const dim3 grid = {workgroups, 1, 1}, block = {threads, 1, 1};
   const ckdsl_error error =

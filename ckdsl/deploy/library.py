@@ -15,7 +15,7 @@ from ckdsl.deploy.functions import Functions, SavedPlan
 from ckdsl.deploy.origins import Origin
 from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel
 from ckdsl.errors import ArgumentError, did_you_mean
-from ckdsl.library.planned import Planned
+from ckdsl.library.function import LibraryFunction
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
 
@@ -26,7 +26,7 @@ class Library:
         self._contents = archive.Contents(dict(metadata or {}))
         self._named: dict[str, Prebuilt] = {}
         self._sources: list[tuple[SavedKernel, Kernel]] = []  # of those that were added since it was opened
-        self._functions: dict[object, Planned] = {}
+        self._functions: dict[object, LibraryFunction] = {}
 
     @staticmethod
     def open(path: str | os.PathLike[str]) -> Library:
@@ -69,7 +69,7 @@ class Library:
                     raise ArgumentError(f"the library has another kernel called '{name}'; give this one its own name")
             contents.names[name] = [*dict.fromkeys([*places, place := self._keep(kernel)])]
             self._sources.append((contents.kernels[place], item))
-        elif isinstance(item, PlannedCall) and isinstance(item.request.entry, Planned) and name is None:
+        elif isinstance(item, PlannedCall) and isinstance(item.invocation.entry, LibraryFunction) and name is None:
             kernels = [SavedKernel.of(kernel, general) for kernel in item.kernels()]
             if (plan := SavedPlan.of(item, [self._keep(kernel) for kernel in kernels])) not in contents.plans:
                 contents.plans.append(plan)
@@ -81,9 +81,9 @@ class Library:
         self._named.clear()
         self._functions.clear()
 
-    def function(self, function: Planned) -> Planned:
+    def function(self, function: LibraryFunction) -> LibraryFunction:
         """One of ckdsl's functions, such as `ckdsl.attention`, that launches this library's kernels and builds none."""
-        if not isinstance(function, Planned):
+        if not isinstance(function, LibraryFunction):
             raise ArgumentError(f"expected a function such as ckdsl.attention or ckdsl.gemm, not {function!r:.60}")
         if function not in self._functions:
             self._functions[function] = Functions(self._contents.plans, self._contents.kernels).over(function)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ckdsl.builds.plan import Build
+from ckdsl.builds.build import Build
 from ckdsl.deploy.origins import Origin, spell
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.signature import Signature
@@ -38,7 +38,7 @@ class SavedKernel:
     constants: Mapping[str, str]  # each as `spell` writes it
     present: tuple[str, ...]
     signature: Signature
-    reach: TileExtents
+    tile_extents: TileExtents
     builds: dict[Axes, Build] = field(default_factory=dict, compare=False, repr=False)
     origin: Origin | None = None  # ckdsl 0.1 saved none
 
@@ -104,7 +104,7 @@ class SavedKernel:
 
 class SavedSpecialization(Specialization):
     def __init__(self, kernel: SavedKernel) -> None:
-        super().__init__(kernel.signature, kernel.declaration.span, kernel.arch, kernel.reach)
+        super().__init__(kernel.signature, kernel.declaration.span, kernel.arch, kernel.tile_extents)
         self.kernel = kernel
 
     def nearest(self, variant: Variant) -> Axes | None:

@@ -23,14 +23,14 @@ _ENGINES = {"tma": "TMA", "direct": "direct loads", None: "registers"}
 
 @dataclass(frozen=True)
 class Occupancy:
-    workgroups: int  # on one processor at a time
+    workgroups: int  # on one multiprocessor at a time
     waves_per_simd: int  # on the fullest one
     limits: tuple[str, ...]  # what leaves no room for one more workgroup
 
 
 @dataclass(frozen=True)
 class Region:
-    """One trip of a loop, in all the roles that run it; or with no loop, a whole cell."""
+    """One iteration of a loop, in all the partitions that run it; or with no loop, a whole program."""
 
     title: str
     loops: tuple[Op, ...]
@@ -72,13 +72,15 @@ class Explanation:
                 loops[op.attrs["name"], op.span].append(op)
         regions = []
         for (name, span), copies in loops.items():
-            # A helper that is called twice gives two loops in one role, and they are not one trip.
+            # A helper that is called twice gives two loops in one partition, and they are not one iteration.
             own = tuple({self._role(loop): loop for loop in copies}.values())
             work = sum((self.meter.block(loop.blocks[0]) for loop in own), Work())
-            regions += [Region(f"a trip over {name} ({self.where(span)})", own, work)] if work.cycles.total() else []
+            regions += (
+                [Region(f"an iteration over {name} ({self.where(span)})", own, work)] if work.cycles.total() else []
+            )
         regions.sort(key=lambda region: -max(region.work.cycles.values()))
         whole = sum((self.meter.op(op) for op in self._unbranched()), Work())
-        return regions or [Region("a grid cell", (), whole)]
+        return regions or [Region("a program", (), whole)]
 
     def verdict(self, region: Region) -> str:
         """What limits a region, if every unit could work at once."""
@@ -89,7 +91,7 @@ class Explanation:
         longest = cycles[unit]
         own = sum(nbytes for name, nbytes in traffic.items() if name not in self._common_tensors)
         if own / rate >= longest:
-            return f"memory bandwidth: {own} bytes that no other cell shares take {own / rate:.0f} cycles"
+            return f"memory bandwidth: {own} bytes that no other program shares take {own / rate:.0f} cycles"
         busiest = {"global": "the cache's bandwidth", "shared": UNITS["shared"]}.get(unit, f"the {UNITS[unit]}")
         if (uncached := traffic.total() / rate) <= longest:
             return busiest
@@ -141,7 +143,7 @@ class Explanation:
         return any(loop in self._enclosing[op] for region in self.regions for loop in region.loops)
 
     def _role(self, op: Op) -> int:
-        sides = [block for outer in self._enclosing[op] if outer.code == "roles" for block in outer.blocks]
+        sides = [block for outer in self._enclosing[op] if outer.code == "warp_specialize" for block in outer.blocks]
         return next((number for number, block in enumerate(sides) if op in set(block.walk())), 0)
 
     def _unbranched(self) -> list[Op]:
@@ -149,10 +151,10 @@ class Explanation:
 
     @cached_property
     def _common_tensors(self) -> set[str]:
-        return _read_by_several_cells(self.kernel.function)
+        return _read_by_several_programs(self.kernel.function)
 
 
-def _read_by_several_cells(function: Function) -> set[str]:
+def _read_by_several_programs(function: Function) -> set[str]:
     """The tensors with a load whose place does not follow every axis of the grid. A quotient follows none."""
     found = set()
     for op in function.body.walk():
@@ -162,6 +164,6 @@ def _read_by_several_cells(function: Function) -> set[str]:
                 if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod"):
                     seen.add(value)
                     pending += ties(value) if value.op.blocks else value.op.operands
-            if sum(value.op.code == "cell" for value in seen) < len(function.signature.grid):
+            if sum(value.op.code == "program_id" for value in seen) < len(function.signature.grid):
                 found.add(op.attrs["tensor"].name)
     return found

@@ -1,4 +1,5 @@
-"""The dependences of one trip, as arcs between its steps: within the trip on the left, across trips on the right."""
+"""The dependences of one iteration, as arcs between its steps: within the iteration on the left, across iterations on
+the right."""
 
 from __future__ import annotations
 
@@ -29,7 +30,7 @@ class Node:
 class Edge:
     before: Node
     after: Node
-    distance: int  # in trips
+    distance: int  # in iterations
     is_reuse: bool
 
 
@@ -42,7 +43,7 @@ def dependences(events: list[Event], region: Region) -> tuple[dict[Node, Span | 
     edges = set()
     for event, node in nodes.items():
         for is_reuse, earlier in ((False, _sources(event, inside, nodes)), (True, event.reuses & nodes.keys())):
-            edges |= {Edge(nodes[other], node, event.trip - other.trip, is_reuse) for other in earlier}
+            edges |= {Edge(nodes[other], node, event.iteration - other.iteration, is_reuse) for other in earlier}
     order = {node: number for number, node in enumerate(kept)}
     edges = {e for e in edges if e.before in kept and e.after in kept and (e.distance or e.before != e.after)}
     return kept, sorted(edges, key=lambda edge: (order[edge.before], order[edge.after], edge.distance, edge.is_reuse))

@@ -1,4 +1,4 @@
-"""The nominal rates of one processor of each GPU. The caches' are round figures. No pass reads these."""
+"""The nominal rates of one multiprocessor of each GPU. The caches' are round figures. No pass reads these."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Processor:
     special_lanes: int  # exponentials, reciprocals and the like
     shared_rate: int  # bytes
     cache_rate: int  # bytes
-    memory_rate: float  # bytes: the card's GB/s, over its processors and its GHz
+    memory_rate: float  # bytes: the card's GB/s, over its multiprocessors and its GHz
 
 
 _CU, _WGP, _SM = "compute unit", "workgroup processor", "multiprocessor"

@@ -23,7 +23,7 @@ def notable(function: Function) -> dict[tuple[Layout, tuple[int, ...]], tuple[Va
         for value in (value for value in [*op.results, *(op.operands[:2] if moves else ())] if value.layout):
             # A dot may be computed transposed, so its result is shown as its users see it.
             if "plan" not in op.attrs and (name := value.name or (f"{op.code} {name_of(op)}" if moves else "")):
-                _, names = found.setdefault((value.spread, value.shape), (value, []))
+                _, names = found.setdefault((value.distribution, value.shape), (value, []))
                 names += [] if name in names else [name]
     return dict(sorted(found.items(), key=lambda item: len(item[0][1]) < 2))
 
@@ -38,7 +38,7 @@ def holder(digits: Digits, coordinates: dict[int, int]) -> int:
 
 def draw(parent: Element, tile: Value) -> None:
     """Along the tile's two longest axes."""
-    layout, shape = tile.spread, tile.shape
+    layout, shape = tile.distribution, tile.shape
     *others, across = sorted(sorted(range(len(shape)), key=shape.__getitem__)[-2:])
     down = others[0] if others else -1
     height, width = shape[down] if others else 1, shape[across]

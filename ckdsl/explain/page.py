@@ -50,16 +50,16 @@ def _schedule(body: Element, explanation: Explanation) -> None:
     if not (events := trace(explanation.function, explanation.meter)):
         return
     caption = (
-        "One workgroup alone, through a few trips. A curve leads from a load to its use. This is a model: each unit "
-        f"works at its peak rate, a load takes {LATENCY_CYCLES} cycles to arrive, and all waves keep in step. On a GPU "
-        "they drift apart, and other workgroups fill the gaps."
+        "One workgroup alone, through a few iterations. A curve leads from a load to its use. This is a model: "
+        f"each unit works at its peak rate, a load takes {LATENCY_CYCLES} cycles to arrive, and all waves keep in "
+        "step. On a GPU they drift apart, and other workgroups fill the gaps."
     )
     timeline.draw(add(_section(body, "timeline", "Timeline", caption), "div", kind="wide"), events)
     region = explanation.regions[0]
     caption = (
-        f"The steps of {region.title}, in order. On the left is what each takes from the same trip. On the right is "
-        "data from an earlier trip (solid), and a stage that must be read before it is refilled (dashed). Those span "
-        "one trip unless they say otherwise."
+        f"The steps of {region.title}, in order. On the left is what each takes from the same iteration. "
+        "On the right is data from an earlier iteration (solid), and a stage that must be read before it is refilled "
+        "(dashed). Those span one iteration unless they say otherwise."
     )
     graph.draw(add(_section(body, "dependences", "Dependences", caption), "div", kind="wide"), events, region)
 
@@ -89,8 +89,10 @@ def _layouts(body: Element, explanation: Explanation) -> None:
     figures = add(_section(body, "layouts", "Lane layouts", caption), "div", kind="figures")
     for tile, names in layouts[:_MOST_FIGURES]:
         figure = add(figures, "figure", data_line=line_key(tile.op.span))
-        label = add(figure, "figcaption", f"{', '.join(names[:6])}: {list(tile.shape)}, {tile.spread.size} in a lane")
-        add(label, "small", tile.spread)
+        label = add(
+            figure, "figcaption", f"{', '.join(names[:6])}: {list(tile.shape)}, {tile.distribution.size} in a lane"
+        )
+        add(label, "small", tile.distribution)
         lanes.draw(figure, tile)
 
 
@@ -106,8 +108,8 @@ def _code(body: Element, explanation: Explanation, sources: Mapping[str, str]) -
         add(left, "h3", path.rpartition("/")[2])
         for number, text in enumerate(sources[path].split("\n"), 1) if path in sources else sorted(lines.items()):
             _line(left, number, text, "#", f"{path}:{number}")
-    add(right, "h3", explanation.build.plan.symbol)
-    origins = explanation.build.plan.lines
+    add(right, "h3", explanation.build.config.symbol)
+    origins = explanation.build.config.lines
     for number, text in enumerate(explanation.build.source.split("\n"), 1):
         before = bisect.bisect_right(origins, number, key=lambda origin: origin[0])
         _line(right, number, text, "//", line_key(origins[before - 1][1]) if before else None)

@@ -56,7 +56,7 @@ def _row(use: BufferUse) -> list[str]:
 def _conversions(explanation: Explanation) -> list[str]:
     lines = [
         f"{explanation.where(use.buffer.span)}: {contents(use.buffer)} through shared memory"
-        + (", on every trip" if use.in_loop else "")
+        + (", on every iteration" if use.in_loop else "")
         for use in explanation.buffers
         if use.converts
     ]
@@ -75,7 +75,7 @@ def _limits(explanation: Explanation) -> list[str]:
         ]
         lines += [f"in {region.title}: {explanation.verdict(region)}", *_table(rows)]
     if explanation.occupancy.waves_per_simd == 1:
-        lines.append("with one wave a SIMD, the units mostly take turns, so their cycles add up")
+        lines.append("with one wave a SIMD, the units mostly alternate, so their cycles add up")
     if explanation.build.resources.spilled_bytes:
         lines.append("the spills come on top: use smaller tiles, or more waves")
     return [*lines, f"These are modelled cycles at an {explanation.processor.card}'s peak rates, not measurements."]

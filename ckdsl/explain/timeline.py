@@ -1,4 +1,4 @@
-"""The pipeline's timeline: what each unit does when, coloured by the trip that the work is for."""
+"""The pipeline's timeline: what each unit does when, coloured by the iteration that the work is for."""
 
 from __future__ import annotations
 
@@ -28,22 +28,32 @@ def name_of(op: Op) -> str:
 
 def draw(parent: Element, events: list[Event]) -> None:
     boxes = _merged(events)
-    roles = sorted({event.role for event in events})
-    rows = [(unit, role) for unit in UNITS for role in {0, *roles} if any(_row(e) == (unit, role) for e in boxes)]
+    partitions = sorted({event.partition for event in events})
+    rows = [
+        (unit, partition)
+        for unit in UNITS
+        for partition in {0, *partitions}
+        if any(_row(e) == (unit, partition) for e in boxes)
+    ]
     tops = {row: _TOP + number * (_ROW + _GAP) + _CURVES * bool(number) for number, row in enumerate(rows)}
     last, bottom = max(max(event.arrives for event in events), 1), _TOP + len(rows) * (_ROW + _GAP) + _CURVES
     width = max(_WIDTH, min(len(boxes) * _WIDTH_FOR_EACH_BOX // 2, 8 * _WIDTH))
     svg, scale = picture(parent, _LEFT + width + 30, bottom + 24, "timeline"), width / last
 
-    for number, trip in enumerate([None, *sorted({e.serves for e in events if e.serves is not None})]):
-        box(svg, (_LEFT + 84 * number, 0, 80, 18), colour(trip), "no trip" if trip is None else f"for trip {trip}")
+    for number, iteration in enumerate([None, *sorted({e.serves for e in events if e.serves is not None})]):
+        box(
+            svg,
+            (_LEFT + 84 * number, 0, 80, 18),
+            colour(iteration),
+            "no iteration" if iteration is None else f"for iteration {iteration}",
+        )
     step = next(s * 10**power for power in range(12) for s in (1, 2, 5) if s * 10**power * scale >= 80)
     for cycle in range(0, last + 1, step):
         add(svg, "path", d=f"M{_LEFT + cycle * scale:.1f} {_TOP - 4}V{bottom}", kind="rule")
         add(svg, "text", cycle, x=_LEFT + cycle * scale, y=bottom + 12, kind="inside faint")
     add(svg, "text", "modelled cycles", x=0, y=bottom + 12, kind="faint")
-    for (unit, role), top in tops.items():
-        producing = unit == "sync" and role != roles[-1]
+    for (unit, partition), top in tops.items():
+        producing = unit == "sync" and partition != partitions[-1]
         add(svg, "text", "the producer's waits" if producing else UNITS[unit], x=0, y=top + _ROW / 2)
 
     for event in boxes:
@@ -66,7 +76,7 @@ def draw(parent: Element, events: list[Event]) -> None:
 
 
 def _row(event: Event) -> tuple[Unit, int]:
-    return event.unit, event.role if event.unit == "sync" else 0
+    return event.unit, event.partition if event.unit == "sync" else 0
 
 
 def _merged(events: list[Event]) -> list[Event]:

@@ -1,4 +1,4 @@
-"""Which unit of a processor each scheduled operation keeps busy, and for how many cycles at its peak rate.
+"""Which unit of a multiprocessor each scheduled operation keeps busy, and for how many cycles at its peak rate.
 
 An operation is known by what it touches, so a new one needs no entry here.
 """
@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ckdsl.analysis.dependences import FILLS
 from ckdsl.explain.hardware import Processor
 from ckdsl.ir.nodes import Block, Op
 from ckdsl.ir.opcodes import OPCODES
@@ -17,7 +18,6 @@ from ckdsl.ir.registers import count
 from ckdsl.ir.shared import bank_cycles
 from ckdsl.ir.views import views_of
 from ckdsl.layout.buffers import as_served, coordinates_of, vectors_of
-from ckdsl.schedule.dependences import FILLS
 from ckdsl.targets import Target
 
 Unit = Literal["global", "shared", "matrix", "vector", "sync"]
@@ -122,8 +122,8 @@ class Meter:
             plan, (a, b) = op.attrs["plan"], op.operands[:2]
             rows, columns = plan.c.extents
             work.cycles[unit] = math.ceil(rows * columns * a.shape[1] / rates.multiply_adds[a.dtype.size])
-            # Each team reads its own part of `a`, and for each of its repeats its part of `b`.
-            reads = {a: plan.teams[1] * plan.repeats[1], b: plan.teams[0] * plan.repeats[0]}
+            # Each warpgroup reads its own part of `a`, and for each of its repeats its part of `b`.
+            reads = {a: plan.wave_grid[1] * plan.repeats[1], b: plan.wave_grid[0] * plan.repeats[0]}
             nbytes = sum(reads.get(view, 1) * view.type.elements * view.dtype.size for view in views_of(op))
             work.cycles["shared"] = nbytes // rates.shared_rate
         elif unit == "global":
@@ -133,7 +133,7 @@ class Meter:
         elif op.code in ("read", "write"):
             work.cycles[unit] = self.waves * self.bank_cycles(op)[0] * 4 * self.target.banks // rates.shared_rate
         else:
-            layout = max((tile.spread for tile in tiles if tile.layout), key=lambda layout: layout.size)
+            layout = max((tile.distribution for tile in tiles if tile.layout), key=lambda layout: layout.size)
             elements = layout.size * count(layout.waves) * self.target.lanes
             special = rates.special_lanes if op.code in _SPECIAL else rates.vector_lanes
             work.cycles[unit] = math.ceil(elements / (rates.shared_rate // 4 if unit == "shared" else special))

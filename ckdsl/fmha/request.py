@@ -15,7 +15,7 @@ from ckdsl.fmha.arrays import Tensor, cast
 from ckdsl.fmha.features import DATA_TYPES, Features, switch
 from ckdsl.fmha.keywords import Keywords
 from ckdsl.fmha.records import FmhaProblem
-from ckdsl.library.planned import Planned
+from ckdsl.library.function import LibraryFunction
 from ckdsl.library.planner import integer
 from ckdsl.library.scores import alibi_slopes
 from ckdsl.runtime.execute import PlannedCall
@@ -29,7 +29,7 @@ WIDE_BOUND = 2**30
 class Call:
     """One of the library's functions, with its arguments."""
 
-    def __init__(self, function: Planned, *arguments: object, **options: object) -> None:
+    def __init__(self, function: LibraryFunction, *arguments: object, **options: object) -> None:
         self.function, self.arguments, self.options = function, arguments, options
 
     def plan(self, library: Library | None = None) -> PlannedCall:

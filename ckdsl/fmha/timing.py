@@ -10,13 +10,13 @@ import numpy as np
 from ckdsl.runtime import devices
 from ckdsl.runtime.driver import Driver
 from ckdsl.runtime.execute import PlannedCall
-from ckdsl.tuning.stopwatch import Stopwatch
+from ckdsl.tuning.timer import Timer
 
 LAUNCHES = 50  # the dispatcher's
 # A slow kernel gets fewer, so that a sweep's time limit holds.
 FEWEST_LAUNCHES, BATCH_SECONDS = 3, 0.2
 
-_stopwatch = functools.cache(Stopwatch)
+_timer = functools.cache(Timer)
 
 
 def results_of(call: PlannedCall) -> dict[str, np.ndarray]:
@@ -42,4 +42,4 @@ def _gpu_seconds(call: PlannedCall, gpu: Driver) -> float:
         for _ in range(launches):
             launch()
 
-    return _stopwatch(gpu).race([batch], 1, is_cold=False)[0] / launches
+    return _timer(gpu).race([batch], 1, is_cold=False)[0] / launches

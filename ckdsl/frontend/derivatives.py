@@ -59,7 +59,7 @@ def differentiate(builder: CheckedBuilder, function: Callable[[Value], Value], x
     tangents = _Tangents(builder, variable, primal)
     with builder.inside(Block()) as both:
         tangents.interleave(primal.ops)
-        slope = tangents.spread(y, shape)
+        slope = tangents.distribution(y, shape)
     _substitute(both, variable, x)
     builder.block.ops += both.ops
     return builder.broadcast(x if y is variable else y, shape), slope
@@ -106,7 +106,7 @@ class _Tangents:
                 if varies and not op.blocks and any(map(self.of.get, op.operands)):
                     self.of[op.result] = self._of_operation(op)
 
-    def spread(self, value: Value, shape: tuple[int, ...]) -> Value:
+    def distribution(self, value: Value, shape: tuple[int, ...]) -> Value:
         return self.builder.broadcast(self.of.get(value) or self.builder.const(0.0, F32), shape)
 
     def _of_operation(self, op: Op) -> Value | None:
@@ -147,7 +147,7 @@ class _Tangents:
             ops, block.ops = block.ops, []
             with self.builder.inside(block):
                 self.interleave(ops)
-                block.yields += [self.spread(block.yields[n], block.yields[n].shape) for n in positions]
+                block.yields += [self.distribution(block.yields[n], block.yields[n].shape) for n in positions]
         for result in [op.results[position] for position in positions]:
             op.results.append(Value(Type(F32, result.shape), op))
             self.of[result] = op.results[-1]
@@ -155,6 +155,6 @@ class _Tangents:
     def _enter_loop(self, loop: Op, positions: list[int]) -> None:
         for position in positions:
             initial, carried = loop.operands[position + 1], loop.blocks[0].args[position + 1]
-            loop.operands.append(self.spread(initial, initial.shape))
+            loop.operands.append(self.distribution(initial, initial.shape))
             loop.blocks[0].args.append(Value(Type(F32, carried.shape), loop))
             self.of[carried] = loop.blocks[0].args[-1]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ckdsl.errors import CompileError, did_you_mean
-from ckdsl.frontend import habits, limits, merging, operators, syntax
+from ckdsl.frontend import hints, limits, merging, operators, syntax
 from ckdsl.frontend.builtins import BUILTINS, transpose
 from ckdsl.frontend.checked import CheckedBuilder
 from ckdsl.frontend.objects import Builtin, Closure, Nothing, Object, Scope, Unavailable, View, describe
@@ -122,7 +122,7 @@ class Evaluator(ABC):
                 if thing.span and self.builder.span and thing.span.line != self.builder.span.line:
                     error.notes.append(f"'{name}' is read at {self.builder.span}")
                 raise error
-        hint = f"; {habits.NAMES[name]}" if name in habits.NAMES else ""
+        hint = f"; {hints.NAMES[name]}" if name in hints.NAMES else ""
         raise self.error(f"'{name}' is not defined{hint or did_you_mean(name, [*self.scope.visible(), *BUILTINS])}")
 
     def _tuple(self, items: tuple[Object, ...]) -> Object:
@@ -228,8 +228,8 @@ class Evaluator(ABC):
         try:
             nodes = signature.bind(None, *node.arguments, **{k.name: k.value for k in node.keywords}).arguments
         except TypeError as error:
-            hints = [f"; {habits.KEYWORDS[k.name]}" for k in node.keywords if k.name in habits.KEYWORDS]
-            raise self.error(f"{callee.name}({', '.join(names)}): {error}{''.join(hints[:1])}") from None
+            advice = [f"; {hints.KEYWORDS[k.name]}" for k in node.keywords if k.name in hints.KEYWORDS]
+            raise self.error(f"{callee.name}({', '.join(names)}): {error}{''.join(advice[:1])}") from None
         if inspect.Parameter.VAR_POSITIONAL in (parameter.kind for parameter in signature.parameters.values()):
             return callee.function(self.views, *map(self.used, node.arguments))
         arguments: dict[str, object] = {}
@@ -291,8 +291,8 @@ class Evaluator(ABC):
         hint = did_you_mean(name, ["dtype", "shape", "ndim", "T"]) if isinstance(base, View | Value) else ""
         if isinstance(BUILTINS.get(name), Builtin):
             hint = f"; write {name}(x, ...)"
-        elif name in habits.ATTRIBUTES:
-            hint = f"; {habits.ATTRIBUTES[name]}"
+        elif name in hints.ATTRIBUTES:
+            hint = f"; {hints.ATTRIBUTES[name]}"
         raise self.error(f"{describe(static(base))} has no attribute '{name}'{hint}")
 
 

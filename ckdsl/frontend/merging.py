@@ -1,4 +1,4 @@
-"""Where paths of control meet: what one variable holds after an `if`, or from one trip of a loop to the next."""
+"""Where paths of control meet: what one variable holds after an `if`, or from one iteration of a loop to the next."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def join(a: Object, b: Object) -> Form | None:
 
 
 def widen(form: Form, entering: Object, leaving: Object) -> Form | None:
-    """The form of a loop's variable, given what one trip made of it. What was carried stays carried."""
+    """The form of a loop's variable, given what one iteration made of it. What was carried stays carried."""
     if isinstance(form, Same):
         return join(form.thing, leaving)
     if isinstance(form, Type):
@@ -109,7 +109,7 @@ def conflict(things: Sequence[Object], reason: str, span: Span) -> Unavailable:
 
 
 class Carried:
-    """The variables that a loop carries from trip to trip, and the best guess so far at their forms."""
+    """The variables that a loop carries from iteration to iteration, and the best guess so far at their forms."""
 
     def __init__(self, views: Views, loop: syntax.For, variable: str, outer: Mapping[str, Object]) -> None:
         self._views, self._line, self._variable = views, loop.span.line, variable

@@ -13,7 +13,7 @@ from ckdsl.errors import ArgumentError, CompileError, Span, did_you_mean
 from ckdsl.frontend import limits, origin, syntax
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.objects import Closure, File, Object
-from ckdsl.frontend.parsed import parse
+from ckdsl.frontend.parser import parse
 from ckdsl.frontend.schedules import Schedules, Written
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function

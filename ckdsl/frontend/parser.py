@@ -17,7 +17,7 @@ from lark.indenter import DedentError, PythonIndenter
 
 from ckdsl import grammar
 from ckdsl.errors import CompileError, did_you_mean
-from ckdsl.frontend import habits, limits, syntax
+from ckdsl.frontend import hints, limits, syntax
 from ckdsl.frontend.tree import Source, TreeReader
 
 _PARSING = threading.Lock()  # the indenter has state
@@ -66,7 +66,7 @@ def _normalized(name: Token) -> Token:
     """As Python has it, so that a call's keywords match."""
     if not name.isidentifier():
         stray = next((character for character in name if not f"_{character}".isidentifier()), name[0])
-        raise _Refused(habits.about_character(stray), name)
+        raise _Refused(hints.about_character(stray), name)
     return name.update(value=unicodedata.normalize("NFKC", name))
 
 
@@ -91,8 +91,8 @@ def parse(text: str, path: str) -> list[syntax.Node]:
             tree = _parser().parse(text)
     except UnexpectedCharacters as error:
         span = source.span(error.line, error.column, 1)
-        advice = habits.about_line(span.text) if error.char == "`" or span.text.lstrip().startswith("/") else None
-        raise CompileError(advice or habits.about_character(error.char), span) from None
+        advice = hints.about_line(span.text) if error.char == "`" or span.text.lstrip().startswith("/") else None
+        raise CompileError(advice or hints.about_character(error.char), span) from None
     except _Refused as error:
         raise CompileError(error.args[0], source.of(error.args[1])) from None
     except UnexpectedToken as error:
@@ -121,7 +121,7 @@ def _explain(error: UnexpectedToken, source: Source) -> CompileError:
     span = source.of(token)
     first_word = re.match(r"\s*(\w*)", span.text)
     word = first_word[1] if first_word else ""
-    if advice := habits.about_line(span.text):
+    if advice := hints.about_line(span.text):
         return CompileError(advice, span)
     if word in ("else", "elif") and span.text[: span.column - 1].strip() in ("", word) and token.type != "_NEWLINE":
         return CompileError(f"this '{word}' follows no 'if'", span)

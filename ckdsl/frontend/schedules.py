@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckdsl.errors import ArgumentError, CompileError, did_you_mean
-from ckdsl.frontend import habits, limits, syntax
+from ckdsl.frontend import hints, limits, syntax
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.objects import Closure, Scope, describe
 from ckdsl.ir.directives import MAX_STAGES, Placement, Schedule, Setting
@@ -173,7 +173,7 @@ class _Reader:
             self._tune(node, layer.subject.definition, constants)
         elif isinstance(node, syntax.Setting):
             if node.name not in SETTINGS:
-                hint = f"; {habits.SETTINGS[node.name]}" if node.name in habits.SETTINGS else ""
+                hint = f"; {hints.SETTINGS[node.name]}" if node.name in hints.SETTINGS else ""
                 hint = hint or did_you_mean(node.name, SETTINGS) or f"; there are {', '.join(SETTINGS)}"
                 raise CompileError(f"a schedule has no setting '{node.name}'{hint}", node.span)
             change: dict[str, Any] = {node.name: Setting(SETTINGS[node.name](node, constants), node.span)}

@@ -122,7 +122,7 @@ class Executor(Evaluator):
         current = self.evaluate(node.target)
         if isinstance(current, View) and isinstance(current.source, Tensor):
             raise self.error(
-                f"'{node.operator}=' is refused on a tensor, as another grid cell may write the same place; "
+                f"'{node.operator}=' is refused on a tensor, as another program may write the same place; "
                 "use atomic_add(view, x), or read it and then assign"
             )
         if isinstance(node.target, syntax.Name) and node.target.name not in self.scope.variables:
@@ -153,14 +153,14 @@ class Executor(Evaluator):
         self._has_grid = True
         for axis, (variable, over) in enumerate(zip(node.variables, node.ranges, strict=True)):
             with self.builder.pointing_at(over.span):
-                cells = self.for_host(over)
-                if not isinstance(cells, Range):
-                    raise self.error(f"a grid axis runs over range(...), not over {describe(cells)}")
-                self.builder.function.signature.grid.append(self.builder.on_host(cells.count, "the grid"))
-                self.bind(variable.name, self._position(cells, self.builder.cell(axis, cells.count)))
+                programs = self.for_host(over)
+                if not isinstance(programs, Range):
+                    raise self.error(f"a grid axis runs over range(...), not over {describe(programs)}")
+                self.builder.function.signature.grid.append(self.builder.on_host(programs.count, "the grid"))
+                self.bind(variable.name, self._position(programs, self.builder.program(axis, programs.count)))
 
-    def _position(self, over: Range, trip: Value) -> Value:
-        return self.builder.apply("add", over.start, self.builder.apply("mul", trip, over.step))
+    def _position(self, over: Range, iteration: Value) -> Value:
+        return self.builder.apply("add", over.start, self.builder.apply("mul", iteration, over.step))
 
     # Control.
 

@@ -1,4 +1,4 @@
-"""Runs a function's grid cells one after another."""
+"""Runs a function's programs one after another."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def run(function: Function, arguments: Mapping[str, Any]) -> None:
     """Fills and writes the outputs in place. `arguments` holds every tensor, scalar and size by name."""
     machine = _Machine(function, arguments)
     with np.errstate(all="ignore"):
-        for cell in range(1, math.prod(machine.grid) + 1):
-            machine.run_cell(cell)
+        for program in range(1, math.prod(machine.grid) + 1):
+            machine.run_program(program)
     for memory in machine.memories.values():
         memory.check_complete()
 
 
-class _CellEnded(Exception):
+class _ProgramEnded(Exception):
     pass
 
 
@@ -41,27 +41,27 @@ class _Machine:
         self.numbers: dict[str, Any] = {**defaults, **arguments}
         self.grid = [int(host.evaluate(count, self.numbers)) for count in signature.grid]
         self.memories = {
-            name: Memory(tensor, arguments[name], self._name_cell) for name, tensor in signature.tensors.items()
+            name: Memory(tensor, arguments[name], self._name_program) for name, tensor in signature.tensors.items()
         }
         self.values: dict[Value, Any] = {}
-        self.cell = 0
+        self.program = 0
 
-    def run_cell(self, cell: int) -> None:
-        self.cell = cell
+    def run_program(self, program: int) -> None:
+        self.program = program
         try:
             self._block(self.body)
-        except _CellEnded:
+        except _ProgramEnded:
             pass
         except KernelError as error:
             if self.grid:
-                error.notes.append(f"in {self._name_cell(cell)}, of a grid of {' x '.join(map(str, self.grid))}")
+                error.notes.append(f"in {self._name_program(program)}, of a grid of {' x '.join(map(str, self.grid))}")
             raise
 
-    def _position(self, cell: int, axis: int) -> int:
-        return (cell - 1) // math.prod(self.grid[:axis]) % self.grid[axis]
+    def _position(self, program: int, axis: int) -> int:
+        return (program - 1) // math.prod(self.grid[:axis]) % self.grid[axis]
 
-    def _name_cell(self, cell: int) -> str:
-        return f"cell ({', '.join(str(self._position(cell, axis)) for axis in range(len(self.grid)))})"
+    def _name_program(self, program: int) -> str:
+        return f"program ({', '.join(str(self._position(program, axis)) for axis in range(len(self.grid)))})"
 
     def _block(self, block: Block) -> list[Any]:
         values = self.values
@@ -83,9 +83,9 @@ class _Machine:
     def _control(self, op: Op, operands: list[Any]) -> list[Any]:
         if op.code == "if":
             return self._block(op.blocks[0 if operands[0] else 1])
-        (body,), (trips, *carried) = op.blocks, operands
-        for trip in range(trips):
-            self.values.update(zip(body.args, [np.int32(trip), *carried], strict=True))
+        (body,), (iterations, *carried) = op.blocks, operands
+        for iteration in range(iterations):
+            self.values.update(zip(body.args, [np.int32(iteration), *carried], strict=True))
             carried = self._block(body)
         return carried
 
@@ -99,8 +99,8 @@ class _Machine:
                 return dtype.numpy.type(op.attrs["value"])
             case "param":
                 return dtype.numpy.type(self.numbers[op.attrs["name"]])
-            case "cell":
-                return np.int32(self._position(self.cell, op.attrs["axis"]))
+            case "program_id":
+                return np.int32(self._position(self.program, op.attrs["axis"]))
             case "arange":
                 return np.arange(shape[0], dtype=np.int32)
             case "broadcast":
@@ -121,13 +121,13 @@ class _Machine:
                     return np.full(shape, operands[0] if op.code == "load" else 0, dtype.numpy)
                 if op.code == "extract":
                     return selection.gather(np.asarray(operands[0]), shape, 0)
-                return self.memories[op.attrs["tensor"].name].load(self.cell, selection, shape, operands[0])
+                return self.memories[op.attrs["tensor"].name].load(self.program, selection, shape, operands[0])
         raise CompilerBug(f"the interpreter cannot run {op}")
 
     def _effect(self, op: Op, operands: list[Any]) -> None:
         match op.code:
             case "return":
-                raise _CellEnded
+                raise _ProgramEnded
             case "assert":
                 if not operands[0].all():
                     raise KernelError(f"assertion failed: {op.attrs['message']}")
@@ -137,14 +137,14 @@ class _Machine:
                 if (selection := select(op.attrs["axes"], operands[1:], op.operands[0].shape)) is not None:
                     memory = self.memories[op.attrs["tensor"].name]
                     write = memory.store if op.code == "store" else memory.atomic_add
-                    write(self.cell, selection, operands[0])
+                    write(self.program, selection, operands[0])
             case _:
                 raise CompilerBug(f"the interpreter cannot run {op}")
 
     def _printed(self, op: Op, operands: list[Any]) -> str:
         shown = (_show(value, np.asarray(data)) for value, data in zip(op.operands, operands, strict=True))
         place = [f"{os.path.basename(op.span.path)}:{op.span.line}"] if op.span else []
-        place += [self._name_cell(self.cell)] if self.grid else []
+        place += [self._name_program(self.program)] if self.grid else []
         parts = [next(shown) if text is None else text for text in op.attrs["texts"]]
         return " ".join([f"{', '.join(place)}:", *parts])
 

@@ -1,4 +1,4 @@
-"""Tensors, with a record of which grid cell has read and written each element."""
+"""Tensors, with a record of which program has read and written each element."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from ckdsl.interpreter.selection import Selection
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import Data, Shape
 
-# The records hold cell numbers, which count from 1, or else one of these. An atomic writer is negated.
+# The records hold program numbers, which count from 1, or else one of these. An atomic writer is negated.
 NOBODY = 0
 SEVERAL = -(2**31)
 
 
 class Memory:
-    """Grid cells run in no order, so any result that depends on their order is an error."""
+    """Programs run in no order, so any result that depends on their order is an error."""
 
-    def __init__(self, tensor: Tensor, array: Data, name_cell: Callable[[int], str]) -> None:
-        self.tensor, self.array, self._name_cell = tensor, array, name_cell
+    def __init__(self, tensor: Tensor, array: Data, name_program: Callable[[int], str]) -> None:
+        self.tensor, self.array, self._name_program = tensor, array, name_program
         self._starts_undefined = tensor.role == "out" and tensor.fill is None
         # These follow the shape and not the strides, and their pages cost nothing until they are touched.
         self._writers = np.zeros(array.shape if tensor.writable else (), np.int32)
@@ -29,34 +29,38 @@ class Memory:
         if tensor.fill is not None:
             array[...] = tensor.fill
 
-    def load(self, cell: int, selection: Selection, shape: Shape, fill: Any) -> Data:
+    def load(self, program: int, selection: Selection, shape: Shape, fill: Any) -> Data:
         if self.tensor.writable:
             key = selection.in_source
-            self._refuse_others(cell, selection, self._writers, "reads {}, which {} writes")
+            self._refuse_others(program, selection, self._writers, "reads {}, which {} writes")
             self._refuse_undefined(selection, "is read before it is written")
-            self._readers[key] = np.where((self._readers[key] == NOBODY) | (self._readers[key] == cell), cell, SEVERAL)
+            self._readers[key] = np.where(
+                (self._readers[key] == NOBODY) | (self._readers[key] == program), program, SEVERAL
+            )
         return selection.gather(self.array, shape, fill)
 
-    def store(self, cell: int, selection: Selection, tile: Data) -> None:
-        self._refuse_others(cell, selection, self._writers, "writes {}, which {} also writes")
-        self._refuse_others(cell, selection, self._readers, "writes {}, which {} reads")
+    def store(self, program: int, selection: Selection, tile: Data) -> None:
+        self._refuse_others(program, selection, self._writers, "writes {}, which {} also writes")
+        self._refuse_others(program, selection, self._readers, "writes {}, which {} reads")
         key, values = selection.in_source, selection.of_tile(tile)
         self.array[key] = values
-        self._writers[key] = cell
+        self._writers[key] = program
         if selection.may_repeat:
             bits = f"u{values.itemsize}"
             if (lost := self.array[key].view(bits) != values.view(bits)).any():
                 raise KernelError(f"this scatter writes different values to {self._element(selection, lost)}")
 
-    def atomic_add(self, cell: int, selection: Selection, tile: Data) -> None:
+    def atomic_add(self, program: int, selection: Selection, tile: Data) -> None:
         self._refuse_undefined(selection, "is added to before it is written; give the output a fill, as in '= 0'")
-        self._refuse_others(cell, selection, self._readers, "adds to {}, which {} reads")
+        self._refuse_others(program, selection, self._readers, "adds to {}, which {} reads")
         key = selection.in_source
         writers = self._writers[key]
-        if (stored := (writers > NOBODY) & (writers != cell)).any():
-            other = self._name_cell(int(writers[stored].flat[0]))
-            raise KernelError(f"this cell adds to {self._element(selection, stored)}, which {other} writes")
-        self._writers[key] = np.where(writers == NOBODY, -cell, np.where(np.abs(writers) == cell, writers, SEVERAL))
+        if (stored := (writers > NOBODY) & (writers != program)).any():
+            other = self._name_program(int(writers[stored].flat[0]))
+            raise KernelError(f"this program adds to {self._element(selection, stored)}, which {other} writes")
+        self._writers[key] = np.where(
+            writers == NOBODY, -program, np.where(np.abs(writers) == program, writers, SEVERAL)
+        )
         if selection.may_repeat:
             np.add.at(self.array, key, selection.of_tile(tile))
         else:
@@ -72,12 +76,12 @@ class Memory:
                 self.tensor.span,
             )
 
-    def _refuse_others(self, cell: int, selection: Selection, record: Data, message: str) -> None:
-        cells = record[selection.in_source]
-        if cells.any() and (others := (cells != NOBODY) & (np.abs(cells) != cell)).any():
-            number = int(cells[others].flat[0])
-            other = "another cell" if number == SEVERAL else self._name_cell(abs(number))
-            raise KernelError("this cell " + message.format(self._element(selection, others), other))
+    def _refuse_others(self, program: int, selection: Selection, record: Data, message: str) -> None:
+        programs = record[selection.in_source]
+        if programs.any() and (others := (programs != NOBODY) & (np.abs(programs) != program)).any():
+            number = int(programs[others].flat[0])
+            other = "another program" if number == SEVERAL else self._name_program(abs(number))
+            raise KernelError("this program " + message.format(self._element(selection, others), other))
 
     def _refuse_undefined(self, selection: Selection, complaint: str) -> None:
         if self._starts_undefined and (unwritten := self._writers[selection.in_source] == NOBODY).any():

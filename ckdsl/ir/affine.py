@@ -114,7 +114,7 @@ def is_nonnegative(form: Linear, depth: int = PROOF_DEPTH, steps: Iterator[int] 
 def _bounds(value: Value, upper: bool, depth: int) -> Iterator[list[Linear]]:
     """Lists of forms. In each list, at least one bounds the value."""
     op = value.op
-    if op.code == "cell" or (op.code == "for" and value is op.blocks[0].args[0]):
+    if op.code == "program_id" or (op.code == "for" and value is op.blocks[0].args[0]):
         yield [scalar(op.operands[0]) - 1 if upper else Linear()]
     elif op.code == "param" and op.attrs["size"] and not upper:
         yield [Linear()]

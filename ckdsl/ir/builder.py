@@ -111,9 +111,9 @@ class Builder:
         finally:
             self.span = outer
 
-    def loop(self, trips: Value, initial: Sequence[Value], name: str) -> Op:
+    def loop(self, iterations: Value, initial: Sequence[Value], name: str) -> Op:
         """A `for` with an empty block, to be filled `inside` and given its yields."""
-        op = self.emit("for", [trips, *initial], [value.type for value in initial], name=name)
+        op = self.emit("for", [iterations, *initial], [value.type for value in initial], name=name)
         carried = [Value(value.type, op, value.name, value.layout) for value in initial]
         op.blocks = [Block([Value(Type(I32), op), *carried])]
         for result, value in zip(op.results, initial, strict=True):
@@ -141,11 +141,11 @@ class Builder:
         dtype = scalars[name].dtype if name in scalars else I32
         return self.value("param", [], Type(dtype), name=name, size=name not in scalars)
 
-    def cell(self, axis: int, count: Value) -> Value:
+    def program(self, axis: int, count: Value) -> Value:
         """The grid's axes are asked for in order."""
-        before = [op for op in self.function.body.ops if op.code == "cell" and op.attrs["axis"] == axis - 1]
+        before = [op for op in self.function.body.ops if op.code == "program_id" and op.attrs["axis"] == axis - 1]
         inner = self.apply("mul", *before[0].operands) if before else self.const(1)
-        return self.value("cell", [count, inner], Type(I32), axis=axis)
+        return self.value("program_id", [count, inner], Type(I32), axis=axis)
 
     def arange(self, extent: int) -> Value:
         return self.value("arange", [], Type(I32, (extent,)))

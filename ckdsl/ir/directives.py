@@ -22,9 +22,19 @@ class Placement:
     stages: int = 1
     over: str | None = None
     slices: int = 1
-    transposed: bool = False  # stored as it is loaded, and turned by the hardware as a dot reads it
+    transposed: bool = False  # stored as it is loaded, and transposed by the hardware as a dot reads it
     split: int | None = None  # the axis that the waves divide between them
     span: Span | None = field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        options = {
+            "async": self.asynchronous,
+            f"stages {self.stages}" + (f" over {self.over}" if self.over else ""): self.stages > 1 or self.over,
+            f"slices {self.slices}": self.slices > 1,
+            "transposed": self.transposed,
+            f"split {self.split}": self.split is not None,
+        }
+        return f"({', '.join([self.space, *(text for text, is_set in options.items() if is_set)])})"
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Schedule:
     waves: Setting[int] | None = None  # `waves 8`
     matrix: Setting[int] | None = None  # `matrix 16`: rows of the matrix instruction
     producer: Setting[bool] | None = None  # `producer on`, `producer off`
-    persistent: Setting[bool] | None = None  # `persistent off`: a workgroup for each cell, even with a producer
+    persistent: Setting[bool] | None = None  # `persistent off`: a workgroup for each program, even with a producer
     overlap: Setting[bool] | None = None  # `overlap off`: each dot is waited for at once
-    order: Setting[str] | None = None  # `order descending`: the order in which the grid's cells start
+    order: Setting[str] | None = None  # `order descending`: the order in which the grid's programs start
     groups: Setting[int] | None = None  # `groups 2`: half the waves run one phase behind the others

@@ -102,13 +102,13 @@ class DotPlan:
     instruction: Instruction
     m: int
     n: int
-    teams: tuple[int, int]  # how many of the instruction's wave teams lie along m, and along n
+    wave_grid: tuple[int, int]  # waves along m and along n, or for wgmma warpgroups. Triton calls it warpsPerCTA.
     run: int
 
     @property
     def repeats(self) -> tuple[int, int]:
         unit = self.instruction
-        return cdiv(self.m, unit.m * self.teams[0]), cdiv(self.n, unit.n * self.teams[1])
+        return cdiv(self.m, unit.m * self.wave_grid[0]), cdiv(self.n, unit.n * self.wave_grid[1])
 
     @property
     def granule(self) -> int:
@@ -136,9 +136,9 @@ class DotPlan:
 
     def _repeated(self, unit: Layout, dims: tuple[int, ...]) -> Layout:
         extents = (self.instruction.m, self.instruction.n)
-        teams = [Digit(n, dim, extents[dim]) if dim in dims else Digit(n) for dim, n in enumerate(self.teams)]
-        repeats = [Digit(self.repeats[dim], dim, extents[dim] * self.teams[dim]) for dim in dims]
-        return Layout(2, (*unit.waves, *teams), unit.lanes, (*unit.registers, *repeats))
+        wave_grid = [Digit(n, dim, extents[dim]) if dim in dims else Digit(n) for dim, n in enumerate(self.wave_grid)]
+        repeats = [Digit(self.repeats[dim], dim, extents[dim] * self.wave_grid[dim]) for dim in dims]
+        return Layout(2, (*unit.waves, *wave_grid), unit.lanes, (*unit.registers, *repeats))
 
     def __str__(self) -> str:
-        return f"{self.instruction} by {self.teams[0]}x{self.teams[1]} teams"
+        return f"{self.instruction} on {self.wave_grid[0]}x{self.wave_grid[1]}"

@@ -40,8 +40,8 @@ class Value:
         return self.op.attrs["value"] if self.op.code == "const" else None
 
     @property
-    def spread(self) -> Layout:
-        """The layout of a value that is known to have one."""
+    def distribution(self) -> Layout:
+        """The layout of a tile that is known to be in registers. CK calls that its distribution."""
         assert self.layout is not None, f"{self} has no layout"
         return self.layout
 
@@ -126,12 +126,22 @@ class Function:
     # (kernel or helper, variable) -> each value that the variable was bound to. Schedules name tiles through it.
     bindings: dict[tuple[str, str], list[Value]] = field(default_factory=dict)
     waves: int = 0  # in a workgroup, once chosen; a producer's come on top
-    persistent: bool = False  # each workgroup takes cell after cell
+    persistent: bool = False  # each workgroup runs one program after another
     assertions: tuple[Assertion, ...] = ()  # by their numbers, once they have become stores
     notes: list[str] = field(default_factory=list)  # where the compiler departed from the schedule, and why
 
+    def blocks(self) -> list[Block]:
+        return [self.body, *(block for op in self.body.walk() for block in op.blocks)]
+
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(op.attrs["buffer"] for op in self.body.walk() if op.code == "view"))
+
+
+def look_through(value: Value, *codes: str) -> Value:
+    """The value before any run of these operations, such as the tile that a broadcast was made from."""
+    while value.op.code in codes:
+        value = value.op.operands[0]
+    return value
 
 
 def users(block: Block) -> dict[Value, list[Op]]:

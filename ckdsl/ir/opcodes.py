@@ -56,8 +56,10 @@ OPCODES: dict[str, Opcode] = {
     # Leaves.
     "const": Opcode("{value}: a scalar"),
     "param": Opcode("{name, size}: a scalar argument, or with `size` a run-time dimension"),
-    "ticket": Opcode("this cell's place in the order in which cells start"),
-    "cell": Opcode("(count, inner, number = ticket){axis}: number / inner % count, a position along the grid's axis"),
+    "linear_id": Opcode("this program's place in the order in which programs start"),
+    "program_id": Opcode(
+        "(count, inner, number = linear_id){axis}: number / inner % count, a position along the grid's axis"
+    ),
     "arange": Opcode("0, 1, 2, ... as an i32 tile of one axis"),
     # Elementwise.
     "add": _binary("a + b", NUMBER, np.add),
@@ -111,15 +113,19 @@ OPCODES: dict[str, Opcode] = {
     "store": Opcode("(a, access){tensor}", "writes"),
     "atomic_add": Opcode("(a, access){tensor}", "writes"),
     # Control. Conditions and trip counts are scalars, so a whole workgroup takes one path, except after `any_lane`.
-    "for": Opcode("(trips, initial...){name, start}: its block takes (trip, carried...) and yields the next carried"),
+    "for": Opcode(
+        "(iterations, initial...){name, start}: its block takes (iteration, carried...) and yields the next carried"
+    ),
     "if": Opcode("(condition): two blocks, which yield its results"),
-    "return": Opcode("ends this grid cell", "writes"),
+    "return": Opcode("ends this program", "writes"),
     "assert": Opcode("(condition){message}: every element is true", "writes"),
     "print": Opcode("(a, ...){texts}: shows the texts, with an operand in place of each None", "writes"),
     # After layout inference.
     "permute": Opcode("(a, b, ...){sources}: register r is the register sources[r] = (operand, register)"),
     "join_lanes": Opcode("(a){combine, masks}: finishes a `reduce` that was {per_lane}, across those bits of the lane"),
-    "any_lane": Opcode("(a): whether any element that this wave holds is true; see ckdsl.passes.updates"),
+    "any_lane": Opcode(
+        "(a): whether any element that this wave holds is true; see ckdsl.transforms.conditional_updates"
+    ),
     "join_halves": Opcode("(a): registers 2r and 2r + 1 are a's register r in the lower and the upper 16 lanes"),
     "view": Opcode("(slot){buffer, dims, origin, ahead}: a part of one stage of a buffer; see ckdsl.ir.views"),
     "read": Opcode("(view){transposing}: shared memory to registers", "reads"),
@@ -128,21 +134,22 @@ OPCODES: dict[str, Opcode] = {
     # With {boxes}, it is (view, when, row, begin, end, access...): see ckdsl.schedule.gathers.
     "wait": Opcode("(view){engine, pending}: the copy into the view has landed", "writes"),
     "clip": Opcode("(view, offset, lo, hi): zeros the rows whose offset + row is not in [lo, hi)", "writes"),
-    "send": Opcode("(a, view, access){tensor, adds, columns}: a store or an atomic_add through TMA", "writes"),
+    "tma_store": Opcode("(a, view, access){tensor, adds, columns}: a store or an atomic_add through TMA", "writes"),
     "barrier": Opcode("{tensors}: orders the waves' shared accesses, and with `tensors` their global ones", "writes"),
-    "stagger": Opcode("{begins}: one half of the waves passes a barrier; see ckdsl.schedule.groups", "writes"),
-    "baton": Opcode("(a){takes}: a team takes it once a is made, or passes it; see ckdsl.schedule.batons", "writes"),
-    "roles": Opcode("two blocks that run side by side: the producer wave's, and that of all other waves"),
-    "cells": Opcode("(count): its block runs for one cell after another, until none is left"),
-    "turn": Opcode(
-        "{buffer}: the slot of the buffer's next stage. Each role takes them all, round and round", "writes"
-    ),
+    # Ping-pong: see ckdsl.schedule.pingpong.
+    "phase_shift": Opcode("{begins}: one half of the waves passes a barrier", "writes"),
+    "pingpong": Opcode("(a){waits}: enters the critical section once a is made, or leaves it", "writes"),
+    # Warp specialization.
+    "warp_specialize": Opcode("two partitions that run side by side: the producer wave, and the consumers"),
+    "persistent_loop": Opcode("(count): its block runs for one program after another, until none is left"),
+    "next_stage": Opcode("{buffer}: advances this partition round the buffer's ring, and gives the stage", "writes"),
     "acquire": Opcode("(view): the producer waits until the stage is free", "writes"),
     "release": Opcode("(view, when): this wave is done with the stage", "writes"),
-    "finish": Opcode(
-        "(sum, a, b){pending}: the result of a dot that was {in_flight}, as younger ones may be", "writes"
+    # Asynchronous dots.
+    "dot_wait": Opcode(
+        "(sum, a, b){pending}: an {in_flight} dot's result; so many younger ones may still run", "writes"
     ),
-    "end_chain": Opcode("(sum): the last {chained} dot is complete; see ckdsl.schedule.chains", "writes"),
+    "dot_drain": Opcode("(sum): waits for the last dot that {accumulates_async}", "writes"),
 }
 
 TENSOR_WRITES = ("store", "atomic_add")

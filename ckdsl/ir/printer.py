@@ -12,6 +12,7 @@ from ckdsl.ir.nodes import Block, Function, Op, Value
 if TYPE_CHECKING:
     from ckdsl.ir.registers import Layout
 
+_HEADINGS = {"if": ["", "else"], "warp_specialize": ["producer", "consumers"]}
 _INLINE = ("const", "param", "view")
 _HIDDEN_ATTRS = ("axes", "tensor", "name", "sources", "staging", "layout")
 
@@ -56,8 +57,7 @@ class _Printer:
             results = f"{', '.join(map(self.define, op.results))} = " if op.results else ""
             line = f"{'  ' * depth}{results}{self.operation(op)}"
             self.lines.append(f"{line:<99} # line {op.span.line}" if op.span else line)
-            headings = {"if": ["", "else"], "roles": ["producer", "consumers"]}.get(op.code, [""] * len(op.blocks))
-            for heading, inner in zip(headings, op.blocks, strict=True):
+            for heading, inner in zip(_HEADINGS.get(op.code, [""]), op.blocks, strict=False):
                 if heading and (inner.ops or inner.yields):
                     self.lines.append(f"{'  ' * depth}{heading}:")
                 self.block(inner, depth + 1)
@@ -66,9 +66,9 @@ class _Printer:
 
     def operation(self, op: Op) -> str:
         if op.code == "for":
-            trip, *carried = op.blocks[0].args
+            iteration, *carried = op.blocks[0].args
             state = [f", {self.name(arg)} = {self.use(x)}" for arg, x in zip(carried, op.operands[1:], strict=True)]
-            return f"for {self.name(trip)} < {self.use(op.operands[0])} over {op.attrs['name']}{''.join(state)}:"
+            return f"for {self.name(iteration)} < {self.use(op.operands[0])} over {op.attrs['name']}{''.join(state)}:"
         parts = [self.use(value) for value in leading_operands(op)]
         if "axes" in op.attrs:
             source = op.attrs["tensor"].name if "tensor" in op.attrs else parts.pop(0)

@@ -212,7 +212,7 @@ def in_lines(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves:
     return usual if narrow.size > usual.size else narrow
 
 
-def turning(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: int, lanes: int) -> Layout:
+def transposing(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: int, lanes: int) -> Layout:
     """For a tile that is loaded along order[0] and written to shared memory along order[1].
 
     Each 16 lanes form a square: four in a line load together, and four across write side by side, into different banks.

@@ -1,4 +1,8 @@
-"""Passes build a new function from an old one, so that nothing they have learnt about the old one goes stale."""
+"""The base of most passes. A `Rewriter` builds a new function from an old one, so that no analysis of the old goes
+stale.
+
+Passes that only reorder operations or insert synchronisation edit their function in place instead.
+"""
 
 from __future__ import annotations
 
@@ -120,7 +124,7 @@ def needed(body: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
 
 
 def varying(loop: Op) -> set[Value]:
-    """The values in a loop that may differ from trip to trip."""
+    """The values in a loop that may differ from iteration to iteration."""
     found: set[Value] = set()
     for op in loop.walk():
         if op.blocks or OPCODES[op.code].effect != "none" or not found.isdisjoint(op.operands):

@@ -51,4 +51,4 @@ class Signature:
     scalars: dict[str, Scalar] = field(default_factory=dict)
     sizes: list[str] = field(default_factory=list)  # run-time dimension names: i32, never negative
     requirements: list[Requirement] = field(default_factory=list)
-    grid: list[Expr] = field(default_factory=list)  # cells along each axis; the first axis varies fastest
+    grid: list[Expr] = field(default_factory=list)  # programs along each axis; the first axis varies fastest

@@ -21,7 +21,7 @@ class Staging:
     outer: int = 0  # the axis that is contiguous where the tile comes from
     engine: Engine | None = None  # None: through registers
     stages: int = 1
-    prefetch: int = 0  # trips by which a load into registers, or a copy into a single buffer, runs ahead
+    prefetch: int = 0  # iterations by which a load into registers, or a copy into a single buffer, runs ahead
     slices: int = 1
     # The schedule's line, when it asked for the stages; they are then an error to give up.
     demanded: Span | None = field(default=None, repr=False)

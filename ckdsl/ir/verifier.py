@@ -127,7 +127,7 @@ def _layouts_agree(op: Op) -> bool:
     if not all(tile.layout is not None and tile.layout.covers(tile.shape) for tile in tiles):
         return False
     if op.code == "broadcast" and len(tiles) == 2:
-        return tiles[0].layout == tiles[1].spread.projected(op.attrs["dims"])
+        return tiles[0].layout == tiles[1].distribution.projected(op.attrs["dims"])
     if OPCODES[op.code].elementwise or op.code == "pad" or "axes" in op.attrs:
         return len({tile.layout for tile in tiles}) == 1
     return True

@@ -1,8 +1,8 @@
 """Parts of tiles that need no data to move: transposes and slices, and `view`s of shared buffers.
 
 A view's axis i runs along its buffer's axis dims[i], from `origin`. With no dims, the buffer has one axis and the view
-lies in it in row-major order. `ahead` counts trips from the running one to the one whose stage it is, or is None if
-that is not known; only the barrier and wait analyses read it.
+lies in it in row-major order. `ahead` counts iterations from the running one to the one whose stage it is, or is None
+if that is not known; only the barrier and wait analyses read it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Chooses each buffer's layout: what the hardware prescribes, or else the one with the fewest bank conflicts."""
+"""Chooses each buffer's layout: what the hardware prescribes, or else the padding or swizzle with the fewest bank
+conflicts over all of its reads and writes.
+
+    @kt: f16[64, 64], row-major    ->    @kt: f16[64, 64], each row padded by 8 elements
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
 from ckdsl.ir.registers import Digit, Layout, with_places
 from ckdsl.ir.shared import (
@@ -28,7 +33,6 @@ from ckdsl.ir.types import Data, Shape, Type, cdiv, round_up
 from ckdsl.ir.views import buffer_of, in_buffer, views_of
 from ckdsl.layout.direct import Runs
 from ckdsl.layout.swizzles import BANK_ROW_BYTES, best_swizzles
-from ckdsl.passes.context import Context
 from ckdsl.targets import Target
 
 PADDINGS = (0, 16, 32, 64, 8, 4)  # bytes between rows
@@ -53,8 +57,8 @@ def lay_out_buffers(function: Function, context: Context) -> Function:
 def moved_layout(op: Op) -> Layout:
     """Which elements each lane addresses in a `read`, a `write` or a direct `copy`."""
     if op.code != "read":
-        return op.operands[1].spread if op.code == "write" else op.attrs["layout"]
-    layout = op.result.spread
+        return op.operands[1].distribution if op.code == "write" else op.attrs["layout"]
+    layout = op.result.distribution
     if not op.attrs.get("transposing"):
         return layout
     # Each 4 by 4 block of lanes exchanges its elements, after every lane has read four neighbours.
@@ -81,7 +85,7 @@ def vectors_of(op: Op, offsets: Data) -> Vectors:
 
 def _can_transpose(read: Op, target: Target) -> bool:
     """Whether the lanes lie along the buffer's contiguous axis, and each wants four elements across it."""
-    view, layout = read.operands[0], read.result.spread
+    view, layout = read.operands[0], read.result.distribution
     staging, dims, origin = buffer_of(view).staging, view.op.attrs["dims"], view.op.attrs["origin"]
     if not (target.transposing_reads and staging and layout.registers and view.dtype.size == 2):
         return False
@@ -110,7 +114,7 @@ class _Chooser:
         corners = [np.array(buffer.shape) - 1]
         for op, view in accesses:
             if op.code == "read":
-                corners.append(in_buffer(view, np.array(op.result.spread.extents) - 1))
+                corners.append(in_buffer(view, np.array(op.result.distribution.extents) - 1))
             elif op.code == "dot":
                 for index in (i for i in (0, 1) if op.operands[i] is view):
                     reach = op.attrs["plan"].operand(index, op.operands[0].shape[1]).extents
@@ -138,11 +142,11 @@ class _Chooser:
         buffer = self.buffer
         if buffer.staging and (buffer.staging.engine or buffer.dtype.size != 2):
             inner = buffer.staging.inner
-        elif buffer.dtype.size == 1:  # scratch space, for the b of one dot, which wgmma can turn only if it has 16 bits
+        elif buffer.dtype.size == 1:  # scratch space, for the b of one dot, which wgmma transposes only in 16 bits
             inner = 0
         else:
             inner = max((1, 0), key=moved_layout(self.moves[0]).run)
-        # An operand that runs along the rows must start at the edge of a panel, for every team and repeat.
+        # An operand that runs along the rows must start at the edge of a panel, for every warpgroup and repeat.
         edges = [self.extents[inner]]
         for op, view in self.accesses:
             for index in (i for i in (0, 1) if op.code == "dot" and op.operands[i] is view):
@@ -157,7 +161,7 @@ class _Chooser:
         """Direct copies and transposing reads need their rows aligned."""
         size, direct = self.buffer.dtype.size, self.buffer.staging and self.buffer.staging.engine
         unit = CHUNK_BYTES if direct or any(op.attrs.get("transposing") for op in self.moves) else size
-        return [0] if self.context.thrift else [nbytes // size for nbytes in PADDINGS if nbytes % unit == 0]
+        return [0] if self.context.fallback else [nbytes // size for nbytes in PADDINGS if nbytes % unit == 0]
 
     def _candidates(self) -> Iterator[SharedLayout]:
         dtype, staging = self.buffer.dtype, self.buffer.staging
@@ -175,7 +179,12 @@ class _Chooser:
                             groups = [(rows, 1, group, padding), (rows, group, self.extents[rows] // group, padding)]
                             yield nested([*columns, *groups, *others], dtype)
                 chunks = self.extents[inner] // chunk
-                if self.context.thrift and self.extents[inner] % chunk == 0 and chunks > 1 and chunks.bit_count() == 1:
+                if (
+                    self.context.fallback
+                    and self.extents[inner] % chunk == 0
+                    and chunks > 1
+                    and chunks.bit_count() == 1
+                ):
                     swizzle = Swizzle((min(chunks, 8) - 1) * chunk, max(chunks, 8).bit_length() - 1)
                     yield nested([*columns, (rows, 1, self.extents[rows], 0), *others], dtype, swizzle)
 

@@ -1,18 +1,22 @@
-"""Brings each dot into the form that one matrix instruction computes."""
+"""Instruction selection for dots. `widen_dots` casts a type that the target cannot multiply to one that it can.
+`plan_dots` applies the choices of `dot_search`, transposing and padding each dot to suit its instruction.
+
+    dot(p: e4m3[64, 40], v)    ->    dot(pad(bf16(v)).T, pad(bf16(p)).T, plan=mfma 32x32x8 on 1x2).T
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from ckdsl.analysis.context import Context
 from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import BF16, F32, Type
 from ckdsl.ir.views import is_transpose
-from ckdsl.layout.planner import accumulated_dots, choose_dots, choose_waves
-from ckdsl.passes.context import Context
-from ckdsl.passes.placements import root_of
-from ckdsl.passes.reload import can_extend, reload
+from ckdsl.layout.dot_search import accumulated_dots, choose_dots, choose_waves
+from ckdsl.transforms.placements import root_of
+from ckdsl.transforms.reload import can_extend, reload
 
 
 def widen_dots(function: Function, context: Context) -> Function:

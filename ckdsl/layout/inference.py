@@ -1,4 +1,4 @@
-"""Gives every tile a home layout. Dots fix theirs; large tiles then decide before small ones."""
+"""Layout inference. Dots fix the layouts of their tiles, which then propagate; large tiles decide before small ones."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ import itertools
 import math
 from enum import IntEnum
 
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.access import accessed
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.opcodes import is_elementwise
-from ckdsl.ir.registers import Layout, blocked, in_lines, turning
+from ckdsl.ir.registers import Layout, blocked, in_lines, transposing
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.direct import Runs
-from ckdsl.layout.slabs import boxed_stores, slab_columns
-from ckdsl.passes.context import Context
-from ckdsl.passes.graph import LayoutGraph
+from ckdsl.layout.subtiles import boxed_stores, subtile_columns
 
 TRANSPOSED_BYTES = 8  # what a lane writes at once when it transposes a tile on its way to shared memory
 
@@ -54,7 +54,7 @@ class Inference:
                     self.only_shared.add(op.result)
         self.graph = LayoutGraph(function, lambda op: len(op.results) == 1 and op.results[0] in self.only_shared)
         self.boxed = boxed_stores(function, context)
-        self.home: dict[Value, Layout] = {}
+        self.anchor: dict[Value, Layout] = {}
         self._proposals: list[tuple[float, _Reason, int, Value, Layout | None]] = []
         self._order = itertools.count()
         self._solve(function)
@@ -68,14 +68,14 @@ class Inference:
                 self._propose(value, _Reason.NONE, None)
         while self._proposals:
             _, reason, _, value, layout = heapq.heappop(self._proposals)
-            if value in self.home:
+            if value in self.anchor:
                 continue
-            self.home[value] = layout = layout or self.plain(value)
+            self.anchor[value] = layout = layout or self.plain(value)
             if layout.size > MOST_ELEMENTS and value not in self.only_shared:
                 message = f"each lane would hold {layout.size} of this {value.type}, and the limit is {MOST_ELEMENTS}"
                 raise CompileError(f"{message}; use a smaller tile in a loop, or more waves", value.op.span)
             for other, link in () if value in self.only_shared else self.graph.neighbours(value):
-                if other not in self.home:
+                if other not in self.anchor:
                     follows = link.follow(layout, value, other)
                     if follows and follows.covers(other.shape) and not (link.cuts and _is_wasteful(follows, other)):
                         self._propose(other, min(reason, _Reason.FOLLOWS), follows)
@@ -133,28 +133,28 @@ class Inference:
         runs = {staging.outer: self.context.vector_width(op) if op.code == "load" else widest}
         runs.setdefault(staging.inner, math.gcd(tile.shape[staging.inner], max(1, TRANSPOSED_BYTES // tile.dtype.size)))
         if len(runs) == len(tile.shape) == 2 and self.context.target.vendor == "amd":
-            return turning(tile.shape, list(runs), runs, self.waves, self.context.target.lanes)
+            return transposing(tile.shape, list(runs), runs, self.waves, self.context.target.lanes)
         if len(tile.shape) == 2 and self.context.target.vendor == "amd":
             return in_lines(tile.shape, (staging.outer, 1 - staging.outer), runs, self.waves, self.context.target.lanes)
         return self._blocked(tile, staging.outer, runs)
 
     def for_access(self, op: Op) -> Layout:
-        """The tile's own layout, unless it scatters so badly that a trip through shared memory is better."""
+        """The tile's own layout, unless it scatters so badly that a round trip through shared memory is better."""
         tile, inner = accessed(op), self.context.inner_dim(op)
-        home, best = self.home[tile], self.coalesced(op)
+        anchor, best = self.anchor[tile], self.coalesced(op)
         if op.code != "load" and tile in self.graph.free:
             return best
-        if op in self.boxed and slab_columns(op, home, self.context):
-            return home
+        if op in self.boxed and subtile_columns(op, anchor, self.context):
+            return anchor
         size = tile.dtype.size
-        run, best_run = (layout.run(inner, across_lanes=True) * size for layout in (home, best))
-        piecemeal = home.run(inner) * size < 4 and best.run(inner) * size == VECTOR_BYTES
+        run, best_run = (layout.run(inner, across_lanes=True) * size for layout in (anchor, best))
+        piecemeal = anchor.run(inner) * size < 4 and best.run(inner) * size == VECTOR_BYTES
         # After its loops a kernel has shared memory to spare.
         last = op.code == "store" and not self.graph.loops(op)
         shortest = self.context.target.shortest_store if last else VECTOR_BYTES
         scattered = piecemeal or (run < shortest and best_run >= 4 * VECTOR_BYTES)
         worthwhile = scattered and sum(extent > 1 for extent in tile.shape) > 1 and "staging" not in op.attrs
-        return best if worthwhile and not self.context.thrift else home
+        return best if worthwhile and not self.context.fallback else anchor
 
 
 def _is_wasteful(layout: Layout, value: Value) -> bool:

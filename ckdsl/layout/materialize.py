@@ -1,4 +1,11 @@
-"""Rewrites a function so that every tile has one layout, and every change of layout is an operation."""
+"""Gives every tile one layout, and makes each layout conversion and each access to shared memory an operation.
+
+    kt = load k[...], staging=shared          kt: L0 = load k[...]; write @kt, kt
+    s = dot(q, kt.T)                   ->     s: L2 = dot(q, read @kt.T)
+
+A cheap tile, such as a mask, is rematerialized in each layout that is wanted. Any other conversion is a `permute` of
+registers if every element stays in its lane, and a round trip through shared memory if not.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ckdsl.analysis.context import Context
 from ckdsl.ir import views
 from ckdsl.ir.access import accessed
 from ckdsl.ir.builder import Dims, Position
@@ -19,8 +27,7 @@ from ckdsl.ir.shared import NARROWEST_PANEL_BYTES, row_major
 from ckdsl.ir.types import BOOL, I32, Data, DType, Shape, Type
 from ckdsl.layout.inference import Inference, is_staged
 from ckdsl.layout.permutes import register_sources
-from ckdsl.passes.context import Context
-from ckdsl.passes.reload import can_reload
+from ckdsl.transforms.reload import can_reload
 
 
 def assign_layouts(function: Function, context: Context) -> Function:
@@ -42,7 +49,7 @@ class _Materializer(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
         self.inference = Inference(source, context)
-        self.home, self.free = self.inference.home, self.inference.graph.free
+        self.anchor, self.free = self.inference.anchor, self.inference.graph.free
         self.versions: dict[tuple[Value, Layout], Value] = {}
         self.positions: dict[Value, Position] = {}
         self.parts: dict[Value, _Part] = {}
@@ -76,7 +83,7 @@ class _Materializer(Rewriter):
     def _own_layout(self, op: Op) -> Layout | None:
         if not op.result.shape:
             return None
-        return self.inference.for_access(op) if op.code == "load" else self.home[op.result]
+        return self.inference.for_access(op) if op.code == "load" else self.anchor[op.result]
 
     # Values in a wanted layout.
 
@@ -90,7 +97,7 @@ class _Materializer(Rewriter):
             with self.b.at(self.positions[old]), self.b.located(old.op.span):
                 if old in self.inference.only_shared:
                     new = self._read(self._view(old), layout)
-                elif old in self.free or (old in self.cheap and not self.get(old).spread.same_threads(layout)):
+                elif old in self.free or (old in self.cheap and not self.get(old).distribution.same_threads(layout)):
                     new = self._compute(old.op, layout)
                 else:
                     new = self._convert(self.get(old), layout)
@@ -99,7 +106,7 @@ class _Materializer(Rewriter):
         return self.versions[old, layout]
 
     def _as_is(self, old: Value) -> Value:
-        return self.want(old, self.home[old]) if old in self.free else self.get(old)
+        return self.want(old, self.anchor[old]) if old in self.free else self.get(old)
 
     def _compute(self, op: Op, layout: Layout | None) -> Value:
         """The operation's result: in this layout, unless the operation has one of its own."""
@@ -125,7 +132,7 @@ class _Materializer(Rewriter):
         self.b.emit(op.code, [self.want(operand, layout) for operand in op.operands], **op.attrs)
 
     def _control(self, op: Op) -> None:
-        layouts = [self.home.get(ties(result)[1] if op.code == "for" else result) for result in op.results]
+        layouts = [self.anchor.get(ties(result)[1] if op.code == "for" else result) for result in op.results]
 
         def fill(old: Block, new: Block) -> Block:
             with self.b.inside(new):
@@ -205,8 +212,14 @@ class _Materializer(Rewriter):
         return None if sources is None else self.b.value("permute", operands, type_, layout, sources=sources)
 
     def _convert(self, tile: Value, layout: Layout) -> Value:
-        joined, is_amd = tile.spread.joined_halves(), self.inference.context.target.vendor == "amd"
-        if is_amd and joined and joined.same_threads(layout) and tile.dtype.size == 2 and tile.spread.size % 2 == 0:
+        joined, is_amd = tile.distribution.joined_halves(), self.inference.context.target.vendor == "amd"
+        if (
+            is_amd
+            and joined
+            and joined.same_threads(layout)
+            and tile.dtype.size == 2
+            and tile.distribution.size % 2 == 0
+        ):
             tile = self.b.value("join_halves", [tile], tile.type, joined)
         permuted = self._permuted([tile], lambda arrays: arrays[0], tile.type, layout)
         return permuted or self._read(self._spill(tile), layout)
@@ -239,7 +252,7 @@ class _Materializer(Rewriter):
 
     def _masked(self, tile: Value, shape: Shape, filler: Number, dims: Sequence[int] | None = None) -> Value:
         """The tile with `filler` in its padding along some axes, as a tile of a shape that the layout covers."""
-        b, layout, extents = self.b, tile.spread, tile.shape
+        b, layout, extents = self.b, tile.distribution, tile.shape
         for dim in [d for d, n in enumerate(shape) if n > extents[d]] if dims is None else dims:
             line = layout.projected((dim,))
             positions = b.value("arange", [], Type(I32, shape[dim : dim + 1]), line)
@@ -250,7 +263,7 @@ class _Materializer(Rewriter):
         return tile
 
     def _reduce(self, tile: Value, axis: int, combine: str) -> Value:
-        b, layout = self.b, tile.spread
+        b, layout = self.b, tile.distribution
         if layout.extents[axis] > tile.shape[axis]:
             padded = (*tile.shape[:axis], layout.extents[axis], *tile.shape[axis + 1 :])
             tile = self._masked(tile, padded, identity(combine, tile.dtype), [axis])
@@ -296,8 +309,8 @@ class _Materializer(Rewriter):
         tile = self.get(root)
         if root is not old:
             dims = old.op.attrs["dims"]
-            turned = tile.spread.projected(views.inverse(dims, len(old.shape)))
-            tile = self.b.value("broadcast", [tile], old.type, turned, dims=dims)
+            transposed = tile.distribution.projected(views.inverse(dims, len(old.shape)))
+            tile = self.b.value("broadcast", [tile], old.type, transposed, dims=dims)
         return tile if tile.layout == layout else self._permuted([tile], lambda arrays: arrays[0], old.type, layout)
 
 

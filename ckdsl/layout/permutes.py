@@ -33,8 +33,8 @@ def register_sources(
     numbers = [np.arange(end - x.type.elements, end).reshape(x.shape) for x, end in zip(operands, ends, strict=True)]
     result = rearrange(numbers)
     wanted = element_numbers(layout, result.shape, result)
-    held = np.hstack([element_numbers(x.spread, x.shape, n) for x, n in zip(operands, numbers, strict=True)])
-    places = [(position, r) for position, operand in enumerate(operands) for r in range(operand.spread.size)]
+    held = np.hstack([element_numbers(x.distribution, x.shape, n) for x, n in zip(operands, numbers, strict=True)])
+    places = [(position, r) for position, operand in enumerate(operands) for r in range(operand.distribution.size)]
     sources = []
     for column in wanted.T:
         real = column != OUTSIDE

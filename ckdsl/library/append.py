@@ -7,8 +7,17 @@ from typing import Any
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import F32, I32, I64
 from ckdsl.library import masks
-from ckdsl.library.layouts import BATCH, GROUP, ONE_TOKEN, Layout, pool_arguments, take_pools, take_starts, take_table
-from ckdsl.library.planned import Planned
+from ckdsl.library.function import LibraryFunction
+from ckdsl.library.layouts import (
+    BATCH,
+    GROUP,
+    ONE_TOKEN,
+    AxisOrder,
+    pool_arguments,
+    take_pools,
+    take_starts,
+    take_table,
+)
 from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, one_of, rank
 from ckdsl.library.quantization import take_descale
 from ckdsl.runtime.execute import PlannedCall
@@ -19,7 +28,7 @@ _NO_ROPE = ("none", "no")
 _GENERAL = ("table", "slots", "positions", "k_descales", "v_descales")
 
 
-@Planned
+@LibraryFunction
 def append_kv(
     k_new: Any,
     v_new: Any,
@@ -98,7 +107,7 @@ def append_kv(
     return planner.finish()
 
 
-def _for_each_token(planner: Planner, name: str, given: object, form: Layout) -> View | None:
+def _for_each_token(planner: Planner, name: str, given: object, form: AxisOrder) -> View | None:
     """An array of integers with the axes of the new tokens, as [entries, tokens]."""
     axes, order = {BATCH: ("B S", (0, 1)), GROUP: ("S", (None, 0)), ONE_TOKEN: ("B", (0, None))}[form]
     view = planner.optional(name, given, axes, [I32, I64])

@@ -7,9 +7,9 @@ from typing import Any
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import I32, cdiv
 from ckdsl.library.forward import plan_forward
+from ckdsl.library.function import LibraryFunction
 from ckdsl.library.layouts import BATCH, GROUP, ONE_TOKEN, Keys, take_lengths, take_pools, take_starts, take_table
 from ckdsl.library.options import Options
-from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, Arguments, Planner, rank
 from ckdsl.runtime.execute import PlannedCall
 
@@ -17,7 +17,7 @@ _BATCH, _GROUP, _ONE_TOKEN = BATCH.renamed("H", "Sq"), GROUP.renamed("H", "total
 _LONGEST = 2**31 - 1
 
 
-@Planned
+@LibraryFunction
 def attention(
     q: Any, k: Any, v: Any, *, seqlens_k: Any = None, cache_batch_idx: Any = None, **given: Any
 ) -> PlannedCall:
@@ -39,7 +39,7 @@ def attention(
     return plan_forward(planner, options, queries, _BATCH, None, Keys(keys, values, length, length, None, arguments))
 
 
-@Planned
+@LibraryFunction
 def attention_varlen(
     q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, *, seqlens_k: Any = None, **given: Any
 ) -> PlannedCall:
@@ -62,7 +62,7 @@ def attention_varlen(
     return plan_forward(planner, options, queries, _GROUP, starts_q, Keys(keys, values, total, mean, None, arguments))
 
 
-@Planned
+@LibraryFunction
 def attention_paged(
     q: Any,
     k_pool: Any,

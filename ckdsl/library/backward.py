@@ -10,9 +10,9 @@ from typing import Any
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.ir.types import F32
 from ckdsl.library import forward, masks, pipelines, scores
-from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, Keys, Layout, take_lengths, take_starts
+from ckdsl.library.function import LibraryFunction
+from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, AxisOrder, Keys, take_lengths, take_starts
 from ckdsl.library.options import Options
-from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, flag, real
 from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
@@ -47,22 +47,22 @@ class BackwardOptions:
 class _Form:
     """The caller's axes."""
 
-    queries: Layout
-    keys: Layout
-    statistics: Layout
+    queries: AxisOrder
+    keys: AxisOrder
+    statistics: AxisOrder
 
 
 _BATCH = _Form(BATCH.renamed("H", "Sq"), BATCH.renamed("Hk", "Sk"), BATCH.renamed("H", "Sq"))
 _GROUP = _Form(GROUP.renamed("H", "total_q"), GROUP.renamed("Hk", "total_k"), GROUP_STATISTICS.renamed("H", "total_q"))
 
 
-@Planned
+@LibraryFunction
 def attention_backward(do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, **given: Any) -> PlannedCall:
     """(dq, dk, dv) for `o, lse = attention(q, k, v, return_lse=True)` under the same options."""
     return _Backward("attention_backward", _BATCH, (do, q, k, v, o, lse), None, given).plan()
 
 
-@Planned
+@LibraryFunction
 def attention_varlen_backward(
     do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **given: Any
 ) -> PlannedCall:
@@ -145,7 +145,7 @@ class _Backward:
         dk = self._gradient("dk", own.dk, form.keys, "D", self.keys)
         dv = self._gradient("dv", own.dv, form.keys, "Dv", self.keys)
         if flag("deterministic", own.deterministic):
-            # The scores are made twice, which needs no memory and no order among cells.
+            # The scores are made twice, which needs no memory and no order among programs.
             self._walk("keys", {"dk": dk, "dv": dv})
             self._walk("rows", {"dq": dq})
         else:
@@ -154,7 +154,7 @@ class _Backward:
             self._launch("convert_dq", {}, {"dq_sum": dq_sum, "dq": dq, "scale": self.arguments["scale"], **self.rows})
         return dq, dk, dv
 
-    def _gradient(self, name: str, given: object, layout: Layout, size: str, sequences: Arguments) -> View:
+    def _gradient(self, name: str, given: object, layout: AxisOrder, size: str, sequences: Arguments) -> View:
         """The kernels leave what lies outside every sequence alone, so a new array that may have any starts at 0."""
         fill = 0.0 if any(sequences.values()) else None
         return layout.rows(self.planner.output(name, given, f"{layout.axes} {size}", self.q.dtype, fill))

@@ -10,19 +10,19 @@ from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import BF16, DTYPES, F32, U8, DType, Shape, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library import masks, pipelines, scores
-from ckdsl.library.layouts import GROUP_STATISTICS, Keys, Layout, pool_arguments, take_lengths
+from ckdsl.library.layouts import GROUP_STATISTICS, AxisOrder, Keys, pool_arguments, take_lengths
 from ckdsl.library.options import Options
 from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, flag, integer
 from ckdsl.library.quantization import descale_arguments
+from ckdsl.runtime.aliasing import is_gapless
 from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
-from ckdsl.runtime.overlap import is_gapless
 from ckdsl.runtime.plan import View
 from ckdsl.runtime.symbols import estimate
 
 # A row of partial results holds its sums, its peak and its total, and is padded to keep its alignment.
 PARTIAL_EXTRAS = 4
-TURNED_ROWS = 256  # fp8 values that so many rows read are worth turning first
+TRANSPOSE_ROWS = 256  # fp8 values that so many rows read are worth transposing first
 _FOR_COMBINE = ("starts_q", "lengths_q", "skip_up_to", "sink_logits")
 _HEAVY = ("bias", "slopes", "softcap", "drop_rate", "q_descales", "k_descales", "v_descales")  # on registers
 # Small tensors whose alignment follows the lengths, and is not worth a build.
@@ -30,7 +30,7 @@ _GENERAL = ("lse", "table", "randval", "q_descales", "k_descales", "v_descales")
 
 
 def plan_forward(
-    planner: Planner, options: Options, q: View, layout: Layout, starts_q: View | None, keys: Keys
+    planner: Planner, options: Options, q: View, layout: AxisOrder, starts_q: View | None, keys: Keys
 ) -> PlannedCall:
     """`q` has the caller's axes, which `layout` names. With `starts_q`, its sequences lie end to end."""
     q, is_group = layout.rows(q), starts_q is not None
@@ -69,9 +69,9 @@ def plan_forward(
         "LATENT": is_latent,
     }
     arguments["randval"] = randval
-    if problem.turns_values:
+    if problem.transposes_values:
         constants["TURNED"] = True
-        arguments |= {"v": None, "v_turned": _turned(planner, keys.v)}
+        arguments |= {"v": None, "v_turned": _transposed_values(planner, keys.v)}
     partials = _partials(planner, options, choice.splits, (*q.shape[:3], problem.value_size + PARTIAL_EXTRAS))
     if partials is None:
         planner.launch("attention", "attention", choice.schedule, constants, arguments | results)
@@ -103,7 +103,7 @@ def _is_latent(planner: Planner, keys: Keys) -> bool:
     return is_narrower and (k.address, k.gpu, k.strides) == (v.address, v.gpu, v.strides)
 
 
-def _gains_by_turning(
+def _gains_by_transposing(
     planner: Planner, options: Options, q: View, queries: int, keys: Keys, arguments: Arguments
 ) -> bool:
     """Whether to run turning.ckd first. It takes memory that a workspace has not promised, and every value: so each
@@ -112,10 +112,10 @@ def _gains_by_turning(
         return False
     limits = [keys.page_size, options.keys_fn, options.seqlens_q, *keys.arguments.values()]
     is_whole = all(limit is None for limit in limits) and masks.keys_seen(arguments, q.shape[2], keys.capacity)[0] == 0
-    return is_whole and estimate(queries * planner.sizes["H"] // planner.sizes["Hk"]) >= TURNED_ROWS
+    return is_whole and estimate(queries * planner.sizes["H"] // planner.sizes["Hk"]) >= TRANSPOSE_ROWS
 
 
-def _turned(planner: Planner, v: View) -> View:
+def _transposed_values(planner: Planner, v: View) -> View:
     entries, heads, tokens, size = v.shape
     turned = planner.make("turned", v.dtype, (entries, heads, size, round_up(tokens, VECTOR_BYTES)))
     planner.launch("turning", "turn_values", None, {}, {"v": v, "turned": turned})
@@ -123,7 +123,13 @@ def _turned(planner: Planner, v: View) -> View:
 
 
 def _results(
-    planner: Planner, options: Options, dtype: DType, layout: Layout, statistics: Layout, keys: Keys, has_gaps: bool
+    planner: Planner,
+    options: Options,
+    dtype: DType,
+    layout: AxisOrder,
+    statistics: AxisOrder,
+    keys: Keys,
+    has_gaps: bool,
 ) -> dict[str, View]:
     """With `has_gaps` the kernel may leave rows alone, so a new array shows them as rows that see nothing."""
     if options.out_dtype is not None:
@@ -151,7 +157,7 @@ def _hint(name: str, given: object, otherwise: int) -> int:
 
 def _problem(
     planner: Planner, options: Options, q: View, keys: Keys, arguments: Arguments, is_latent: bool
-) -> pipelines.Problem:
+) -> pipelines.AttentionShape:
     sizes = {name: estimate(size) for name, size in planner.sizes.items()}
     queries = _hint("max_seqlen_q", options.max_seqlen_q, cdiv(estimate(q.shape[0] * q.shape[2]), max(sizes["B"], 1)))
     length = _hint("max_seqlen_k", options.max_seqlen_k, estimate(keys.typical))
@@ -159,9 +165,9 @@ def _problem(
     band = left + 1 + right if isinstance(left, Integral) and isinstance(right, Integral) else None
     if band is not None:
         length = min(length, band + queries - 1)
-    turns_values = not is_latent and _gains_by_turning(planner, options, q, queries, keys, arguments)
+    transposes_values = not is_latent and _gains_by_transposing(planner, options, q, queries, keys, arguments)
     extras = [options.score_fn, options.mask_fn, keys.page_size, *map(arguments.get, _HEAVY)]
-    return pipelines.Problem(
+    return pipelines.AttentionShape(
         dtype=q.dtype,
         size=int(sizes["D"]),
         value_size=int(sizes["Dv"]),
@@ -174,8 +180,8 @@ def _problem(
         has_dropout="drop_rate" in arguments,
         mask_edges=(left is not None) + (right is not None),
         band=band,
-        is_lean=(keys.k.dtype.size == 2 or turns_values) and all(extra is None for extra in extras),
-        turns_values=turns_values,
+        is_plain=(keys.k.dtype.size == 2 or transposes_values) and all(extra is None for extra in extras),
+        transposes_values=transposes_values,
     )
 
 

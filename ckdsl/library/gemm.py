@@ -12,8 +12,8 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import F16, F32, DType, Shape, cdiv
 from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.library.function import LibraryFunction
 from ckdsl.library.pipelines import NOMINAL_PROCESSORS
-from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, integer, real
 from ckdsl.library.sources import library_file
 from ckdsl.runtime.arrays import is_array
@@ -24,9 +24,10 @@ from ckdsl.runtime.symbols import estimate
 BATCH_AXES, SCALE_BLOCK = 2, 128  # as in gemm.ckd
 SKINNY = 16  # a side up to this long gets a tile of this extent
 MOST_SPLITS = 128
-BROAD_CELLS = 32  # for each processor
-# An automatic split keeps this much of K in each part, and aims for this many cells on each processor. On Hopper, one
-# cell that TMA feeds keeps a processor busy, while rows that TMA cannot take come a slow trip at a time.
+BROAD_PROGRAMS = 32  # for each multiprocessor
+# An automatic split keeps this much of K in each part, and aims for this many programs on each multiprocessor. On
+# Hopper, one program that TMA feeds keeps a multiprocessor busy, while rows that TMA cannot take come a slow iteration
+# at a time.
 _SPLITTING = {"tma": (1024, 1), "ragged": (96, 2), "other": (512, 2)}
 
 
@@ -52,7 +53,7 @@ class _Factor:
         return self.scales and self.scales.broadcast((*self.data.shape[:BATCH_AXES], groups, blocks))
 
 
-@Planned
+@LibraryFunction
 def gemm(
     a: Any,
     b: Any,
@@ -177,23 +178,23 @@ def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, dept
     *batch, rows, columns = shape
     processors = planner.processors or NOMINAL_PROCESSORS
 
-    def cells(schedule: str) -> int:
+    def programs(schedule: str) -> int:
         tile_rows, tile_columns = _tile(schedule, planner.arch, dtype, has_blocks)
         return math.prod(batch) * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)
 
     is_hopper = planner.arch == "sm_90"
     if depth <= SKINNY:
-        is_broad = is_hopper and columns > 64 and cells("shallow") >= BROAD_CELLS * processors
+        is_broad = is_hopper and columns > 64 and programs("shallow") >= BROAD_PROGRAMS * processors
         return "narrow_and_shallow" if columns <= SKINNY else "broad_and_shallow" if is_broad else "shallow", 1
     is_cdna = planner.arch.startswith("gfx9")
-    if is_cdna and dtype.size == 2 and not has_blocks and min(rows, columns) > 128 and cells("large") >= processors:
+    if is_cdna and dtype.size == 2 and not has_blocks and min(rows, columns) > 128 and programs("large") >= processors:
         return "large", 1
-    if min(rows, columns) > 64 and 2 * cells("default") >= processors:
+    if min(rows, columns) > 64 and 2 * programs("default") >= processors:
         return "default", 1
     feed = "other" if not is_hopper else "ragged" if depth * dtype.size % VECTOR_BYTES else "tma"
     schedule = "small" if columns > SKINNY else "narrow_and_ragged" if feed == "ragged" else "narrow"
-    least_depth, cells_per_processor = _SPLITTING[feed]
-    to_fill = cells_per_processor * processors // max(cells(schedule), 1)
+    least_depth, programs_per_processor = _SPLITTING[feed]
+    to_fill = programs_per_processor * processors // max(programs(schedule), 1)
     return schedule, max(min(to_fill, depth // least_depth, MOST_SPLITS), 1)
 
 

@@ -13,25 +13,25 @@ from ckdsl.runtime.shapes import Declared
 
 
 @dataclass(frozen=True)
-class Layout:
+class AxisOrder:
     """The caller's names for the axes that come before the head size, and which are entries, heads and tokens."""
 
     axes: str
     order: tuple[int | None, ...]
 
-    def renamed(self, heads: str, tokens: str) -> Layout:
-        return Layout(self.axes.format(heads=heads, tokens=tokens), self.order)
+    def renamed(self, heads: str, tokens: str) -> AxisOrder:
+        return AxisOrder(self.axes.format(heads=heads, tokens=tokens), self.order)
 
     def rows(self, view: View) -> View:
         """Arranges an array that has these axes, and perhaps more."""
         return view.arranged(*self.order, *range(len(self.axes.split()), len(view.shape)))
 
 
-BATCH = Layout("B {heads} {tokens}", (0, 1, 2))
-GROUP = Layout("{tokens} {heads}", (None, 1, 0))
-ONE_TOKEN = Layout("B {heads}", (0, 1, None))
+BATCH = AxisOrder("B {heads} {tokens}", (0, 1, 2))
+GROUP = AxisOrder("{tokens} {heads}", (None, 1, 0))
+ONE_TOKEN = AxisOrder("B {heads}", (0, 1, None))
 # Where results have one number for each row of a group, the heads come first.
-GROUP_STATISTICS = Layout("{heads} {tokens}", (None, 0, 1))
+GROUP_STATISTICS = AxisOrder("{heads} {tokens}", (None, 0, 1))
 
 
 @dataclass

@@ -25,7 +25,7 @@ LARGER_TILES = {
     (1, 128): {"long": (107, 107)},
     (1, 256): {"long": (135, 130)},
 }
-FEWEST_CELLS = 128  # for a call to be worth such a build. A taller tile must leave twice as many.
+FEWEST_PROGRAMS = 128  # for a call to be worth such a build. A taller tile must leave twice as many.
 LOW_GAIN = 97  # the speed of RDNA's `low`, as a percentage of `wide`'s
 # A split is worth combining if it has so many keys, and so many for each row of its tile.
 FEWEST_KEYS, KEYS_PER_ROW = 256, 8
@@ -59,7 +59,7 @@ _ALIASES = {"qr_async_trload_v3": "v3"}
 
 
 @dataclass(frozen=True)
-class Problem:
+class AttentionShape:
     """What the shapes say of a call. Its lengths may be estimates, so they bear on speed alone."""
 
     dtype: DType
@@ -74,18 +74,18 @@ class Problem:
     has_dropout: bool
     mask_edges: int  # of the band of keys that a row sees
     band: int | None  # its width, if it has two
-    is_lean: bool  # a band is all that it has besides the products and their softmax
-    turns_values: bool  # with turning.ckd, beforehand
+    is_plain: bool  # a band is all that it has besides the products and their softmax
+    transposes_values: bool  # with turning.ckd, beforehand
 
 
 @dataclass(frozen=True)
-class Choice:
+class PipelineChoice:
     schedule: str | None
     constants: dict[str, object]
     splits: int
 
 
-def choose(problem: Problem, options: Options, arch: str, processors: int | None) -> Choice:
+def choose(problem: AttentionShape, options: Options, arch: str, processors: int | None) -> PipelineChoice:
     pipeline = _pipeline(options.pipeline, problem, arch)
     group = problem.heads // problem.kv_heads
     is_short = pipeline.is_for_decode and problem.queries <= SHORT_TILES[0]
@@ -102,28 +102,28 @@ def choose(problem: Problem, options: Options, arch: str, processors: int | None
     # With few keys and no heads to pack, a short tile would save less than its build costs.
     if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
         tile = {"BM": min(_tile(schedule, arch, problem)[0], SHORT_TILES[rows > SHORT_TILES[0]])}
-    elif not tile and arch == "sm_90" and options.pipeline is None and problem.is_lean:
+    elif not tile and arch == "sm_90" and options.pipeline is None and problem.is_plain:
         schedule = _fastest_on_hopper(problem, rows)
     tile_rows = tile.get("BM") or _tile(schedule, arch, problem)[0]
-    is_slim = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
-    if schedule is None and arch.startswith("gfx") and is_slim and options.tile is None:
-        schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_lean and not tile else None
+    has_small_heads = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
+    if schedule is None and arch.startswith("gfx") and has_small_heads and options.tile is None:
+        schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_plain and not tile else None
     if schedule == "wide" and _gains_by_a_low_tile(problem, rows, arch):
         schedule, tile_rows = "low", _tile("low", arch, problem)[0]
 
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):
-        cells = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
-        # Fed by TMA, one cell keeps a processor busy. Otherwise it takes two.
+        programs = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
+        # Fed by TMA, one program keeps a multiprocessor busy. Otherwise it takes two.
         gathers = (problem.page_size or 0) % 8
         resident = 1 if arch == "sm_90" and not gathers else 8 if schedule == "decode" else 2
-        to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(cells, 1)
+        to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(programs, 1)
         worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
         splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
-    return Choice(schedule, {"PACK": packs, **tile}, max(splits, 1))
+    return PipelineChoice(schedule, {"PACK": packs, **tile}, max(splits, 1))
 
 
-def _fastest_on_hopper(problem: Problem, rows: int) -> str | None:
+def _fastest_on_hopper(problem: AttentionShape, rows: int) -> str | None:
     itemsize, sizes = problem.dtype.size, (problem.size, problem.value_size)
     kinds = [gains for (size, head), gains in LARGER_TILES.items() if size == itemsize and max(sizes) <= head]
     if not kinds or any(size * itemsize % VECTOR_BYTES for size in sizes):  # only TMA feeds such tiles
@@ -132,14 +132,14 @@ def _fastest_on_hopper(problem: Problem, rows: int) -> str | None:
     best, least, speed = None, _work(problem, rows, *usual), 100
     for name, gains in kinds[0].items():
         height, width = _tile(name, "sm_90", problem)
-        if problem.batch * problem.heads * rows >= FEWEST_CELLS * height * (1 + (height > usual[0])):
+        if problem.batch * problem.heads * rows >= FEWEST_PROGRAMS * height * (1 + (height > usual[0])):
             work, gain = _work(problem, rows, height, width), gains[problem.mask_edges > 0]
             if work * speed < least * gain:
                 best, least, speed = name, work, gain
     return best
 
 
-def _gains_by_a_low_tile(problem: Problem, rows: int, arch: str) -> bool:
+def _gains_by_a_low_tile(problem: AttentionShape, rows: int, arch: str) -> bool:
     """It wastes fewer scores. They are dear where the dots are slow, and where each takes several steps to round."""
     if arch != "gfx1100" and (arch != "gfx1201" or problem.dtype is not BF16):
         return False
@@ -147,7 +147,7 @@ def _gains_by_a_low_tile(problem: Problem, rows: int, arch: str) -> bool:
     return 100 * low <= LOW_GAIN * wide
 
 
-def _work(problem: Problem, rows: int, height: int, width: int) -> int:
+def _work(problem: AttentionShape, rows: int, height: int, width: int) -> int:
     """In proportion to the scores that such tiles hold, with padding and what lies beyond a mask's edges."""
     if not problem.mask_edges:
         return round_up(rows, height) * round_up(problem.keys, width)
@@ -156,7 +156,7 @@ def _work(problem: Problem, rows: int, height: int, width: int) -> int:
     return round_up(rows, height) * (seen + problem.mask_edges * (height + width))
 
 
-def _pipeline(name: str | None, problem: Problem, arch: str) -> Pipeline:
+def _pipeline(name: str | None, problem: AttentionShape, arch: str) -> Pipeline:
     if name is None:
         return _AUTOMATIC
     if isinstance(name, str) and name == "appendkv":
@@ -169,7 +169,7 @@ def _pipeline(name: str | None, problem: Problem, arch: str) -> Pipeline:
     return pipeline
 
 
-def _obstacle(pipeline: Pipeline, problem: Problem, arch: str) -> str | None:
+def _obstacle(pipeline: Pipeline, problem: AttentionShape, arch: str) -> str | None:
     if arch not in pipeline.archs:
         able = " and ".join(other for other in pipeline.archs if other != "cpu")
         return f"needs {pipeline.hardware}, so it runs on {able} and not on {arch}"
@@ -191,7 +191,7 @@ def tile_constants(tile: object) -> dict[str, int]:
     return {"BM": rows, "BN": keys}
 
 
-def _tile(schedule: str | None, arch: str, problem: Problem) -> tuple[int, int]:
+def _tile(schedule: str | None, arch: str, problem: AttentionShape) -> tuple[int, int]:
     return _tile_of(schedule, arch, problem.dtype, problem.size, problem.value_size, problem.page_size)
 
 

@@ -8,18 +8,18 @@ import ml_dtypes
 
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import E4M3, E4M3FNUZ, F32, I32, cdiv
-from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, Keys, Layout, take_starts
+from ckdsl.library.function import LibraryFunction
+from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, AxisOrder, Keys, take_starts
 from ckdsl.library.options import Options
-from ckdsl.library.planned import Planned
 from ckdsl.library.planner import FP8, WIDE_FLOATS, Arguments, Planner, element_type, one_of, rank, real
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
 
 SCALE_BLOCK = 128  # as in attention.ckd
-_POOL = Layout("pages page Hk", (0, 2, 1))
+_POOL = AxisOrder("pages page Hk", (0, 2, 1))
 
 
-@Planned
+@LibraryFunction
 def quantize(
     x: Any,
     dtype: Any = None,

@@ -15,9 +15,9 @@ from ckdsl.frontend.rules import fits
 from ckdsl.ir.host import Number, evaluate, names_in
 from ckdsl.ir.signature import Signature, Tensor
 from ckdsl.ir.types import BOOL, F32, I32, DType
+from ckdsl.runtime.aliasing import overlaps_itself
 from ckdsl.runtime.arrays import Array, c_strides
 from ckdsl.runtime.calls import OPTIONS, Call, Declaration
-from ckdsl.runtime.overlap import overlaps_itself
 from ckdsl.runtime.plan import Buffer, Step, View
 from ckdsl.runtime.shapes import LONGEST_AXIS, Declared, Sizes
 from ckdsl.runtime.specialization import Specialization
@@ -34,7 +34,7 @@ class Launch:
     specialization: Specialization
     views: dict[str, View]
     numbers: dict[str, Number]  # sizes and scalars
-    cells: int
+    programs: int
 
 
 def bind(specialization: Specialization, step: Step, call: Call, buffers: dict[str, Buffer]) -> Launch:
@@ -76,7 +76,7 @@ def bind(specialization: Specialization, step: Step, call: Call, buffers: dict[s
             views[name] = View.whole(name, tensor.dtype, buffers[name].shape)
     grid = [sizes.compute(count, span) for count in signature.grid]
     if math.prod(grid) > I32_MAX:
-        raise ArgumentError(f"a grid of {' x '.join(map(str, grid))} is over the limit of 2**31 - 1 cells", span)
+        raise ArgumentError(f"a grid of {' x '.join(map(str, grid))} is over the limit of 2**31 - 1 programs", span)
     return Launch(specialization, views, sizes, math.prod(grid))
 
 

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from ckdsl.errors import ArgumentError
 from ckdsl.runtime import autograd, keys
+from ckdsl.runtime.aliasing import byte_range, overlap
 from ckdsl.runtime.arrays import Allocator, Array, allocator, describe
 from ckdsl.runtime.commands import Commands, Issue
 from ckdsl.runtime.driver import Driver
 from ckdsl.runtime.evaluator import Reader, Slots
 from ckdsl.runtime.execute import PlannedCall
-from ckdsl.runtime.overlap import byte_range, overlap
 from ckdsl.runtime.symbols import Trace
 
 log = logging.getLogger(__name__)

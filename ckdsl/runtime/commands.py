@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckdsl.builds.plan import CHECKING, STATUS, Build, LaunchPlan, TensorMap
+from ckdsl.builds.build import CHECKING, STATUS, Build, LaunchConfig, TensorMap
 from ckdsl.frontend import load_text
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.host import Number
 from ckdsl.ir.types import DType, Shape, cdiv
+from ckdsl.runtime.aliasing import byte_range, is_gapless
 from ckdsl.runtime.arrays import Array
 from ckdsl.runtime.binding import Launch
-from ckdsl.runtime.driver import DeviceMemory, Driver, Function
+from ckdsl.runtime.device_pool import device_pool
+from ckdsl.runtime.driver import DeviceMemory, Driver, LoadedKernel
 from ckdsl.runtime.evaluator import Evaluator, Reader, Slots
-from ckdsl.runtime.overlap import byte_range, is_gapless
 from ckdsl.runtime.plan import View
-from ckdsl.runtime.reserve import reserve
 from ckdsl.runtime.specialization import SourceSpecialization, Specialization, check_status
 from ckdsl.runtime.symbols import concrete
 
@@ -58,15 +58,15 @@ class Commands:
         self._counter = f"n{numbers + len(arrays)}"
         self._maps: list[tuple[int, Callable[..., bytes], Reader]] = []
         self._commands: list[Callable[[Slots], Issue]] = []
-        self._statuses: list[tuple[LaunchPlan, DeviceMemory]] | None = [] if checks_asserts else None
+        self._statuses: list[tuple[LaunchConfig, DeviceMemory]] | None = [] if checks_asserts else None
         for item in work:
             if isinstance(item, Fill):
                 self._fill(item, arrays)
-            elif item.cells:
+            elif item.programs:
                 self._launch(item, arrays)
 
     def counter(self, stream: int) -> int:
-        return reserve(self.gpu).counter(stream) if self.needs_counter else 0
+        return device_pool(self.gpu).counter(stream) if self.needs_counter else 0
 
     def pack(self, slots: Slots, addresses: Sequence[int], counter: int) -> list[Issue]:
         """`slots` is what the evaluator gave for the call's numbers. It is left as it is."""
@@ -83,9 +83,9 @@ class Commands:
                 issue(stream)
 
     def check_asserts(self, stream: int) -> None:
-        for plan, status in self._statuses or ():
+        for config, status in self._statuses or ():
             self.gpu.download(status.address, word := np.zeros(1, np.int32), stream)
-            check_status(plan, int(word[0]))
+            check_status(config, int(word[0]))
 
     def _fill(self, fill: Fill, arrays: Mapping[str, Array]) -> None:
         view, array, gpu = fill.view, fill.view.of(arrays[fill.view.name]), self.gpu
@@ -106,23 +106,23 @@ class Commands:
     def _launch(self, launch: Launch, arrays: Mapping[str, Array]) -> None:
         gpu, specialization = self.gpu, launch.specialization
         given = {name: view.of(arrays[view.name]) for name, view in launch.views.items()}
-        build, strides = specialization.choose(given, launch.cells)
-        plan, pool = build.plan, reserve(gpu)
+        build, strides = specialization.choose(given, launch.programs)
+        config, pool = build.config, device_pool(gpu)
         pointers: dict[str, Any] = {STATUS: pool.empty(False)}
         for name, tensor in specialization.signature.tensors.items():
             is_empty = 0 in given[name].shape
             pointers[name] = pool.empty(tensor.writable) if is_empty else self._addresses[launch.views[name].name]
         numbers = {**launch.numbers, CHECKING: 0}
-        if self._statuses is not None and plan.assertions:
-            self._statuses.append((plan, status := gpu.allocate(4)))
+        if self._statuses is not None and config.assertions:
+            self._statuses.append((config, status := gpu.allocate(4)))
             self._commands.append(lambda _: functools.partial(gpu.fill, status.address, bytes(4), 1))
             pointers[STATUS], numbers[CHECKING] = status.address, 1
 
         values: list[Any] = []
-        for argument in plan.arguments:
+        for argument in config.arguments:
             name = argument.name
             if argument.kind == "tensor_map":
-                name = (wanted := plan.tensor_maps[argument.index]).tensor
+                name = (wanted := config.tensor_maps[argument.index]).tensor
                 values.append(self._tensor_map(wanted, given[name], strides[name], pointers[name]))
             elif argument.kind == "value" and (dtype := specialization.dtype_of(name)).is_narrow:
                 values.append(np.array(numbers[name], dtype.numpy).tobytes())
@@ -133,9 +133,9 @@ class Commands:
                 values.append(strides[name][argument.index])
             else:
                 values.append(numbers[name] if argument.kind == "value" else pointers[name])
-        function, packer = _load(gpu, build, _argument_layout(specialization, plan))
-        workgroups = plan.workgroups(launch.cells, gpu.multiprocessors)
-        read_shape = self.evaluator.reader([workgroups, 1, 1, plan.threads, 1, 1, plan.dynamic_shared_bytes])
+        function, packer = _load(gpu, build, _argument_layout(specialization, config))
+        workgroups = config.workgroups(launch.programs, gpu.multiprocessors)
+        read_shape = self.evaluator.reader([workgroups, 1, 1, config.threads, 1, 1, config.dynamic_shared_bytes])
         read, enqueue = self.evaluator.reader(values), gpu.enqueue
         self._commands.append(
             lambda slots: functools.partial(enqueue, function, read_shape(slots), packer.pack(*read(slots)))
@@ -156,10 +156,10 @@ def _encode(gpu: Driver, size: int, box: Shape, swizzle_bytes: int, address: int
     return gpu.tensor_map(address, size, dims_and_strides[: len(box)], dims_and_strides[len(box) :], box, swizzle_bytes)
 
 
-def _argument_layout(specialization: Specialization, plan: LaunchPlan) -> str:
+def _argument_layout(specialization: Specialization, config: LaunchConfig) -> str:
     """A format for `struct`, with each argument aligned as in C."""
     layout = ""
-    for argument in plan.arguments:
+    for argument in config.arguments:
         if argument.kind == "value":
             dtype = specialization.dtype_of(argument.name)
             code, alignment = _CODES.get(dtype.name, f"{dtype.size}s"), dtype.size
@@ -170,8 +170,10 @@ def _argument_layout(specialization: Specialization, plan: LaunchPlan) -> str:
 
 
 @functools.cache
-def _load(gpu: Driver, build: Build, layout: str) -> tuple[Function, struct.Struct]:
-    function = gpu.load(build.binary, build.plan.symbol, build.plan.dynamic_shared_bytes, build.plan.starts_early)
+def _load(gpu: Driver, build: Build, layout: str) -> tuple[LoadedKernel, struct.Struct]:
+    function = gpu.load(
+        build.binary, build.config.symbol, build.config.dynamic_shared_bytes, build.config.dependent_launch
+    )
     return function, struct.Struct(f"<{function.start_of(struct.calcsize(f'<{layout}'))}x{layout}")
 
 
@@ -180,8 +182,10 @@ def _fill_by_a_kernel(fill: Fill, array: Array, arch: str) -> Launch:
     order = sorted(range(len(array.shape)), key=lambda axis: (array.shape[axis] > 1, -abs(array.strides[axis])))
     view = fill.view.arranged(None, *order)
     sizes: dict[str, Number] = {f"N{axis}": extent for axis, extent in enumerate(view.shape)}
-    cells = math.prod(view.shape[:-2]) * cdiv(view.shape[-2], _FILL_ROWS) * cdiv(view.shape[-1], _FILL_COLUMNS)
-    return Launch(_fill_kernel(arch, view.dtype, len(view.shape)), {"x": view}, sizes | {"value": fill.number}, cells)
+    programs = math.prod(view.shape[:-2]) * cdiv(view.shape[-2], _FILL_ROWS) * cdiv(view.shape[-1], _FILL_COLUMNS)
+    return Launch(
+        _fill_kernel(arch, view.dtype, len(view.shape)), {"x": view}, sizes | {"value": fill.number}, programs
+    )
 
 
 @functools.cache

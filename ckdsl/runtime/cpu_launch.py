@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ckdsl import interpreter
-from ckdsl.builds.plan import CHECKING, STATUS, Build
+from ckdsl.builds.build import CHECKING, STATUS, Build
 from ckdsl.errors import Span
 from ckdsl.runtime.arrays import Array, as_numpy
 from ckdsl.runtime.binding import Launch
@@ -18,7 +18,7 @@ from ckdsl.runtime.specialization import SourceSpecialization, check_status
 if TYPE_CHECKING:
     from ckdsl.backends.emulator import CodeObject, Report
 
-EMULATED_PROCESSORS = 4  # few, so that resident workgroups take several cells even of a small grid
+EMULATED_PROCESSORS = 4  # few, so that resident workgroups take several programs even of a small grid
 
 
 def run(launch: Launch, arrays: Mapping[str, Array]) -> Report | None:
@@ -26,7 +26,7 @@ def run(launch: Launch, arrays: Mapping[str, Array]) -> Report | None:
     specialization = launch.specialization
     given = {name: view.of(arrays[view.name]) for name, view in launch.views.items()}
     if specialization.arch != "cpu":
-        return _emulate(launch, given) if launch.cells else None
+        return _emulate(launch, given) if launch.programs else None
     assert isinstance(specialization, SourceSpecialization)
     interpreter.run(specialization.function, {**{name: as_numpy(x) for name, x in given.items()}, **launch.numbers})
     return None
@@ -40,10 +40,10 @@ def _emulate(launch: Launch, given: Mapping[str, Array]) -> Report:
         array = as_numpy(given[name])
         arrays[name] = array if array.size else np.zeros(16, np.uint8)
         arrays[name].flags.writeable = tensor.writable and array.size > 0  # so that a stray store is a fault
-    build, strides = specialization.choose(given, launch.cells)
+    build, strides = specialization.choose(given, launch.programs)
     numbers = {**launch.numbers, CHECKING: 1}
     arguments: list[Any] = []
-    for argument in build.plan.arguments:
+    for argument in build.config.arguments:
         if argument.kind == "address":
             arguments.append(arrays[argument.name])
         elif argument.kind == "counter":
@@ -54,14 +54,14 @@ def _emulate(launch: Launch, given: Mapping[str, Array]) -> Report:
             arguments.append(specialization.dtype_of(argument.name).numpy.type(numbers[argument.name]))
     report = emulator.launch(
         _code_object(build.binary),
-        build.plan.symbol,
-        (build.plan.workgroups(launch.cells, EMULATED_PROCESSORS), 1, 1),
-        (build.plan.threads, 1, 1),
+        build.config.symbol,
+        (build.config.workgroups(launch.programs, EMULATED_PROCESSORS), 1, 1),
+        (build.config.threads, 1, 1),
         arguments,
-        shared_bytes=build.plan.dynamic_shared_bytes,
+        shared_bytes=build.config.dynamic_shared_bytes,
         locate=functools.partial(_locate, build),
     )
-    check_status(build.plan, int(arrays[STATUS][0]))
+    check_status(build.config, int(arrays[STATUS][0]))
     return report
 
 

@@ -31,7 +31,11 @@ _MAP_TYPES, _SWIZZLES, _L2_PROMOTION_128B = {1: 0, 2: 1, 4: 7, 8: 4}, {0: 0, 32:
 _MAP_ARRAYS = [struct.Struct(f"<{n}Q{40 - 8 * n}x{n - 1}Q{48 - 8 * n}x{n}I{20 - 4 * n}x") for n in range(1, 6)]
 
 # A CUlaunchConfig up to its stream, and then whole, with its one attribute: programmatic stream serialisation.
-_LAUNCH, _LAUNCH_WITH_ATTRIBUTE, _MAY_START_EARLY = struct.Struct("<7I4xQ"), struct.Struct("<40xQI4xI4xI60x"), 6
+_LAUNCH, _LAUNCH_WITH_ATTRIBUTE, _PROGRAMMATIC_SERIALIZATION = (
+    struct.Struct("<7I4xQ"),
+    struct.Struct("<40xQI4xI4xI60x"),
+    6,
+)
 _ATTRIBUTE_OFFSET = 56
 
 # The arguments of `Driver.tensor_map` after the address.
@@ -39,7 +43,7 @@ MapShape = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
 
 
 @dataclass(frozen=True)
-class Function:
+class LoadedKernel:
     """A loaded kernel. It stays loaded, because queued work or a captured graph may still name it."""
 
     name: str
@@ -47,7 +51,7 @@ class Function:
     binary: bytes = field(repr=False)  # HIP may read it again later
     # Gives a parameter's offset in the argument buffer and its size, by its index. HIP does not say.
     parameter: Callable[[int], Sequence[int]] | None
-    starts_early: bool = False  # see LaunchPlan
+    dependent_launch: bool = False  # see LaunchConfig
 
     def start_of(self, nbytes: int) -> int:
         """Where in the buffer to put arguments that take `nbytes` as a C struct, with any tensor maps first.
@@ -102,8 +106,14 @@ class _Scratch(threading.local):
         if vendor is CUDA:
             self._config = ctypes.create_string_buffer(_LAUNCH_WITH_ATTRIBUTE.size)
             address = ctypes.addressof(self._config)
-            _LAUNCH_WITH_ATTRIBUTE.pack_into(self._config, 0, address + _ATTRIBUTE_OFFSET, 1, _MAY_START_EARLY, 1)
-            self.for_early_launch = self._config, api.bindings.CUlaunchConfig(address), api.unchecked("LaunchKernelEx")
+            _LAUNCH_WITH_ATTRIBUTE.pack_into(
+                self._config, 0, address + _ATTRIBUTE_OFFSET, 1, _PROGRAMMATIC_SERIALIZATION, 1
+            )
+            self.for_dependent_launch = (
+                self._config,
+                api.bindings.CUlaunchConfig(address),
+                api.unchecked("LaunchKernelEx"),
+            )
 
         # A descriptor, and after it the arrays that describe it: dims, strides, the box, and steps of 1.
         self._map = ctypes.create_string_buffer(3 * _TENSOR_MAP_BYTES)
@@ -150,7 +160,9 @@ class Driver:
     def __repr__(self) -> str:
         return f"<{self.vendor.name} device {self.ordinal}: {self.name}, {self.arch}>"
 
-    def load(self, binary: bytes, kernel_name: str, shared_bytes: int = 0, starts_early: bool = False) -> Function:
+    def load(
+        self, binary: bytes, kernel_name: str, shared_bytes: int = 0, dependent_launch: bool = False
+    ) -> LoadedKernel:
         """Loads a cubin or code object whose kernel will be launched with up to `shared_bytes` of dynamic memory."""
         if self.vendor is HIP:
             loaded_runtime()  # refuses a second one that has come since
@@ -164,14 +176,16 @@ class Driver:
                     )
                 raise
             if self.vendor is HIP:
-                return Function(kernel_name, handle, binary, None)
+                return LoadedKernel(kernel_name, handle, binary, None)
             limit = api.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             api.FuncSetAttribute(handle, limit, shared_bytes)
-            return Function(kernel_name, handle, binary, functools.partial(self._parameter, handle), starts_early)
+            return LoadedKernel(
+                kernel_name, handle, binary, functools.partial(self._parameter, handle), dependent_launch
+            )
 
     def launch(
         self,
-        function: Function,
+        function: LoadedKernel,
         grid: Sequence[int],
         block: Sequence[int],
         shared_bytes: int,
@@ -184,13 +198,13 @@ class Driver:
             with self.current():
                 self.enqueue(function, (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes), params, stream)
 
-    def enqueue(self, function: Function, shape: Sequence[int], buffer: bytes, stream: int) -> None:
+    def enqueue(self, function: LoadedKernel, shape: Sequence[int], buffer: bytes, stream: int) -> None:
         """The bare launch, where this device is current. `shape` is the grid, the block and the shared bytes."""
         memory, options, extra = self._scratch.for_launch
         options.size = size = len(buffer)
         memory[:size] = buffer
-        if function.starts_early:
-            config_memory, config, launch = self._scratch.for_early_launch
+        if function.dependent_launch:
+            config_memory, config, launch = self._scratch.for_dependent_launch
             _LAUNCH.pack_into(config_memory, 0, *shape, stream)
             (status,) = launch(config, function.handle, 0, extra if size else 0)
         else:

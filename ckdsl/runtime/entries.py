@@ -15,10 +15,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckdsl.ir.types import FROM_NUMPY
-from ckdsl.runtime import winners
+from ckdsl.runtime import autotune_cache
 from ckdsl.runtime.cache import MISS, PlanCache
 from ckdsl.runtime.calls import Call, Declaration
-from ckdsl.runtime.execute import PlannedCall, Request
+from ckdsl.runtime.execute import Invocation, PlannedCall
 from ckdsl.runtime.plan import Plan, Step, View
 from ckdsl.runtime.specialization import Specialization
 
@@ -44,17 +44,19 @@ class Entry(ABC):
     def plan(self, /, *arguments: Any, **keywords: Any) -> PlannedCall:
         """Takes a call's arguments, and launches nothing."""
         call = self.untuned_plan(*arguments, **keywords)
-        if winners.current() and (key := self.tuning_key(call)):
-            return winners.tuned(call, key, lambda **options: self.untuned_plan(*arguments, **keywords | options))
+        if autotune_cache.current() and (key := self.tuning_key(call)):
+            return autotune_cache.tuned(
+                call, key, lambda **options: self.untuned_plan(*arguments, **keywords | options)
+            )
         return call
 
     def untuned_plan(self, /, *arguments: Any, **keywords: Any) -> PlannedCall:
         call = self._plan(arguments, keywords)
         if os.environ.get("CKDSL_DEBUG", "0") not in ("", "0"):
             call = replace(call, plan=replace(call.plan, debug=True))
-        return replace(call, request=Request(self, arguments, keywords))
+        return replace(call, invocation=Invocation(self, arguments, keywords))
 
-    def tuning_key(self, call: PlannedCall) -> winners.TuningKey | None:
+    def tuning_key(self, call: PlannedCall) -> autotune_cache.TuningKey | None:
         """None if the call's schedules are fixed."""
         return None
 

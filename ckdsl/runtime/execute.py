@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ckdsl.errors import ArgumentError, Span
-from ckdsl.runtime import autograd, cpu_launch, devices, staging
+from ckdsl.runtime import autograd, cpu_launch, devices, host_copies
+from ckdsl.runtime.aliasing import overlap
 from ckdsl.runtime.arrays import Array, allocator, as_numpy, c_strides, describe
 from ckdsl.runtime.binding import Launch, bind
 from ckdsl.runtime.calls import Call
 from ckdsl.runtime.commands import Commands, Fill
 from ckdsl.runtime.driver import Driver
-from ckdsl.runtime.overlap import overlap
 from ckdsl.runtime.plan import Buffer, Plan, View
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ckdsl.runtime.kernel import Kernel
 
 
-class Request(NamedTuple):
+class Invocation(NamedTuple):
     """A call as it was written, so that it can be planned again."""
 
     entry: Any
@@ -46,7 +46,7 @@ class PlannedCall:
     arrays: Mapping[str, Array]
     stream: int
     sources: Sequence[Any] = field(repr=False)  # for each step, the `KernelEntry` that has its kernel
-    request: Request = field(default=Request(None, (), {}), repr=False)
+    invocation: Invocation = field(default=Invocation(None, (), {}), repr=False)
 
     def run(self) -> Any:
         """Launches the kernels. Gives None, the one result, or a tuple of them."""
@@ -149,7 +149,7 @@ class PlannedCall:
         commands.run(staged, self.stream)
         for name in on_host:
             if name in checked.written or name in self.plan.results:
-                staging.download(gpu, staged[name], arrays[name], self.stream)
+                host_copies.download(gpu, staged[name], arrays[name], self.stream)
         commands.check_asserts(self.stream)
 
 
@@ -160,5 +160,5 @@ def _staged(gpu: Driver, arrays: Mapping[str, Array], buffers: Mapping[str, Buff
         if name in buffers and (lender := buffers[name].within):
             staged[name] = replace(array, address=staged[lender].address)
         elif array.gpu is None and 0 not in array.shape:
-            staged[name] = staging.upload(gpu, array, stream)
+            staged[name] = host_copies.upload(gpu, array, stream)
     return staged

@@ -7,9 +7,9 @@ import logging
 import time
 from collections.abc import Collection, Mapping
 
-from ckdsl.builds.plan import Build, Resources
+from ckdsl.builds.build import Build, Resources
 from ckdsl.errors import ArgumentError
-from ckdsl.frontend import SourceModule, amendments
+from ckdsl.frontend import SourceModule, overrides
 from ckdsl.frontend.elaborator import as_dtype
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.printer import to_text
@@ -38,7 +38,7 @@ class Kernel(KernelEntry):
     ) -> None:
         super().__init__(declaration)
         self.name, self.arch, self.constants = declaration.name, arch, constants
-        self.schedule = amendments.resolve(module, self.name, schedule, arch, constants)
+        self.schedule = overrides.resolve(module, self.name, schedule, arch, constants)
         self.module, self._requested_device = module, device
         self._general, self._schedule_text = general, schedule
         self._specializations: dict[frozenset[str], SourceSpecialization] = {}

@@ -11,10 +11,11 @@ from typing import Any
 
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend import SourceModule, load_file, load_text
-from ckdsl.frontend.amendments import is_amended
 from ckdsl.frontend.lint import lint
 from ckdsl.frontend.objects import Closure
+from ckdsl.frontend.overrides import has_overrides
 from ckdsl.runtime import devices
+from ckdsl.runtime.autotune_cache import TuningKey, call_key, kernel_key
 from ckdsl.runtime.calls import Call, Declaration
 from ckdsl.runtime.entries import KernelEntry
 from ckdsl.runtime.execute import PlannedCall
@@ -22,7 +23,6 @@ from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.specialization import Specialization
-from ckdsl.runtime.winners import TuningKey, call_key, kernel_key
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ class KernelTemplate(KernelEntry):
 
     def tuning_key(self, call: PlannedCall) -> TuningKey | None:
         (step,) = call.plan.steps
-        if is_amended(step.schedule):
+        if has_overrides(step.schedule):
             return None
         constants = infer_constants(self._syntax, call.arrays, call.step_call(0).constants)
         name = kernel_key(self.module, self.name, step.schedule, constants)

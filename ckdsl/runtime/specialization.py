@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 
-from ckdsl.builds.plan import STATUS, Build, LaunchPlan
+from ckdsl.builds.build import STATUS, Build, LaunchConfig
 from ckdsl.errors import ArgumentError, KernelError, Span
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
@@ -33,13 +33,13 @@ class Specialization(ABC):
         }
         return usual | self._classify(arrays)[0]
 
-    def choose(self, arrays: Mapping[str, Array], cells: int) -> tuple[Build, dict[str, Shape]]:
+    def choose(self, arrays: Mapping[str, Array], programs: int) -> tuple[Build, dict[str, Shape]]:
         """The build that serves these arrays, and the strides that it is to be given."""
         variant, strides = self._classify(arrays)
         build = self.build(variant)
-        if TARGETS[self.arch].vendor == "amd" and cells * build.plan.threads >= 2**32:
+        if TARGETS[self.arch].vendor == "amd" and programs * build.config.threads >= 2**32:
             raise ArgumentError(
-                f"{cells} grid cells of {build.plan.threads} threads are over {self.arch}'s limit of 2**32 - 1 threads",
+                f"{programs} programs of {build.config.threads} threads are over {self.arch}'s limit of 2**32 - 1",
                 self.span,
             )
         return build, strides | {STATUS: (1,)}
@@ -77,8 +77,8 @@ class SourceSpecialization(Specialization):
         return self.builds[key]
 
 
-def check_status(plan: LaunchPlan, status: int) -> None:
+def check_status(config: LaunchConfig, status: int) -> None:
     """Raises the failure of the `assert` whose number a kernel left in its status word."""
     if status:
-        assertion = plan.assertions[status - 1]
+        assertion = config.assertions[status - 1]
         raise KernelError(f"assertion failed: {assertion.message}", assertion.span)

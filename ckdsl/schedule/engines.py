@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
+from ckdsl.analysis.context import Context
 from ckdsl.ir import affine
 from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Op
 from ckdsl.ir.staging import Engine
 from ckdsl.layout.direct import Runs
-from ckdsl.passes.context import Context
-from ckdsl.passes.reload import can_reload
-from ckdsl.passes.simplify import is_zero
 from ckdsl.schedule.gathers import find_boxes
+from ckdsl.transforms.reload import can_reload
+from ckdsl.transforms.simplify import is_zero
 
 
 def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bool = True) -> tuple[Engine | None, str]:
@@ -37,7 +37,7 @@ def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bo
         return "tma", ""
     if context.vector_width(op) * tensor.dtype.size % target.direct_bytes:
         return None, f"its rows do not start and end at multiples of {target.direct_bytes} bytes"
-    if context.thrift and not target.has_tma:
+    if context.fallback and not target.has_tma:
         padded = Runs.of(op.result.type, inner, target, waves).loading().extents
         if math.prod(padded) > 2 * op.result.type.elements:
             return None, "its buffer would be mostly padding, and shared memory is short"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from ckdsl.analysis.context import MOST_BOX_AXES, Context
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index, indices_of
 from ckdsl.ir.builder import Builder
@@ -12,8 +13,7 @@ from ckdsl.ir.nodes import Op, Value
 from ckdsl.ir.opcodes import is_elementwise
 from ckdsl.ir.types import I32
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.passes.context import MOST_BOX_AXES, Context
-from ckdsl.passes.reload import can_reload
+from ckdsl.transforms.reload import can_reload
 
 LOWEST_BOX = 8  # rows: the period of a swizzle
 MOST_BOXES = 32

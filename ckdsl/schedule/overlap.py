@@ -1,6 +1,12 @@
-"""Runs a loop's other work under its dots: wgmma is asynchronous, so a dot is issued early and finished late.
+"""Intra-warpgroup overlap, as in FlashAttention-3: wgmma is asynchronous, so a dot is issued early and waited for late.
 
-Dots finish in the order in which they were issued.
+    for j:                              for j:
+        s = dot(q, k[j])                    s = dot(q, k[j]), in_flight; acc = dot(p, v[j - 1], acc), in_flight
+        p = softmax(s)          ->          s = dot_wait(s); p = softmax(s)             this runs under the second dot
+        acc = dot(p, v[j], acc)             acc = dot_wait(acc)
+
+`rotation` first moves the last dot into the next iteration, and a list scheduler then orders the body. Dots complete
+in the order in which they were issued.
 """
 
 from __future__ import annotations
@@ -9,17 +15,17 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.dependences import FILLS
+from ckdsl.analysis.liveness import registers_at_dots, registers_of_dots
 from ckdsl.ir import views
-from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.nodes import Block, Function, Op, Value, look_through
 from ckdsl.ir.opcodes import OPCODES, is_elementwise
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import F32
-from ckdsl.layout.pressure import registers_at_dots, registers_of_dots
-from ckdsl.passes.context import Context
-from ckdsl.passes.simplify import is_zero
-from ckdsl.schedule.dependences import FILLS
-from ckdsl.schedule.roles import LEAST_REGISTERS, SPARE_REGISTERS, register_shares
 from ckdsl.schedule.rotation import rotate_loops
+from ckdsl.schedule.warp_specialize import LEAST_REGISTERS, SPARE_REGISTERS, register_shares
+from ckdsl.transforms.simplify import is_zero
 
 BARRED = 32  # ptxas keeps wgmma out of a lane's first 24 registers, and serialises it if it needs all the others
 
@@ -29,7 +35,7 @@ def overlap_dots(function: Function, context: Context) -> Function:
     setting = context.schedule.overlap
     if (setting and not setting.value) or not _loops(function):
         return function
-    has_producer = any(op.code == "roles" for op in function.body.walk())
+    has_producer = any(op.code == "warp_specialize" for op in function.body.walk())
     share = register_shares(function.waves, LEAST_REGISTERS * has_producer)[1]
     for rotates, hoists in ((True, True), (False, True), (False, False)):
         trial = _Unfuser(function).run()
@@ -44,7 +50,7 @@ def overlap_dots(function: Function, context: Context) -> Function:
 
 
 def _loops(function: Function) -> list[Op]:
-    """Those with several wgmma dots, all made on every trip."""
+    """Those with several wgmma dots, all made on every iteration."""
 
     def qualifies(body: Block) -> bool:
         dots = [op for op in body.walk() if op.code == "dot"]
@@ -91,7 +97,7 @@ class _Scheduler:
 
     def __init__(self, body: Block) -> None:
         self.body = body
-        self.finishes = {op: _finish(op) for op in body.ops if op.code == "dot"}
+        self.waits = {op: _dot_wait(op) for op in body.ops if op.code == "dot"}
         self.needs: dict[Op, set[Op]] = {}
         self._find_needs()
 
@@ -102,7 +108,7 @@ class _Scheduler:
         while waiting or flying:
             if op := next((op for op in _next_phase(waiting) if placed.keys() >= self.needs[op]), None):
                 waiting.remove(op)
-                flying += [self.finishes[op]] if op in self.finishes else []
+                flying += [self.waits[op]] if op in self.waits else []
             else:
                 op = flying.pop(0)
                 op.attrs["pending"] = len(flying)
@@ -111,7 +117,7 @@ class _Scheduler:
 
     def _find_needs(self) -> None:
         body = self.body
-        own = {*body.ops, *self.finishes.values()}
+        own = {*body.ops, *self.waits.values()}
         filled = {views.buffer_of(op.operands[0]) for op in body.walk() if op.code in FILLS}
         changes: dict[Hashable, set[Op]] = defaultdict(set)
         reads: dict[Hashable, set[Op]] = defaultdict(set)
@@ -119,26 +125,26 @@ class _Scheduler:
             self.needs[op] = {value.op for value in op.inputs()} & own - {op}
             for place, is_change in _touches(op, bool(filled)):
                 self.needs[op] |= (changes[place] | (reads[place] if is_change else set())) - {op}
-                (changes if is_change else reads)[place].add(self.finishes.get(op, op))
-        sums = {x for x, y in zip(body.args[1:], body.yields, strict=True) if _storage(y).op.code == "finish"}
-        for dot, finish in self.finishes.items():
+                (changes if is_change else reads)[place].add(self.waits.get(op, op))
+        sums = {x for x, y in zip(body.args[1:], body.yields, strict=True) if _storage(y).op.code == "dot_wait"}
+        for dot, wait in self.waits.items():
             later = body.ops[body.ops.index(dot) + 1 :]
-            # The next trip's operand is made once this one's has been read, or it would need registers of its own.
+            # The next iteration's operand is made once this one's has been read, or it would need registers of its own.
             if (operand := _storage(dot.operands[0])) in body.args:
                 maker = _storage(body.yields[body.args.index(operand) - 1]).op
                 if maker in later:
-                    self.needs[maker].add(finish)
+                    self.needs[maker].add(wait)
             # Nor is a tile spread out of small ones before the product that it will meet is there. And ptxas would
-            # wait for this dot before any work on the sum that another one left on the trip before.
+            # wait for this dot before any work on the sum that another one left on the iteration before.
             for op in filter(is_elementwise, later) if _starts_afresh(dot, body) else ():
                 sources = [_storage(operand) for operand in op.operands]
                 if all(x.type.elements < op.result.type.elements for x in sources) or sums.intersection(sources):
-                    self.needs[op].add(finish)
+                    self.needs[op].add(wait)
 
     def _hoisted(self) -> list[Op]:
         """The block's operations, with the dots that need only their buffers ahead of all others."""
         first: dict[Op, None] = {}
-        for dot in self.finishes:
+        for dot in self.waits:
             group, work = set(), [dot]
             while work:
                 group.add(op := work.pop())
@@ -149,18 +155,16 @@ class _Scheduler:
         return list(first | dict.fromkeys(self.body.ops))
 
 
-def _finish(dot: Op) -> Op:
+def _dot_wait(dot: Op) -> Op:
     """Takes over the dot's result. It reads the dot's operands too, as those are in use until then."""
     result, flying = dot.result, replace(dot.result, facts={})
     dot.results, dot.attrs["in_flight"] = [flying], True
-    result.op = Op("finish", [flying, *dot.operands[:2]], {}, dot.span, [result])
+    result.op = Op("dot_wait", [flying, *dot.operands[:2]], {}, dot.span, [result])
     return result.op
 
 
 def _storage(value: Value) -> Value:
-    while value.op.code in ("broadcast", "permute"):
-        value = value.op.operands[0]
-    return value
+    return look_through(value, "broadcast", "permute")
 
 
 def _is_scalar(op: Op) -> bool:

@@ -1,7 +1,13 @@
-"""Software pipelining: a loop fetches the tiles of later trips while it works on this one.
+"""Software pipelining with multi-buffering: a loop fetches the tiles of later iterations while it works on this one.
 
-What a fetch depends on is computed a second time, trips ahead, so only the tile itself passes from trip to trip. A
-fetch for a trip past the end touches no memory. So the loop needs no epilogue, and may be shorter than its pipeline.
+    for j:                          copy @kt[0], k[0]                               the prologue
+        copy @kt, k[j]              for j:
+        wait @kt            ->          wait @kt[j % 2]
+        dot(q, @kt)                     copy @kt[(j + 1) % 2], k[j + 1]
+                                        dot(q, @kt[j % 2])
+
+A fetch's addresses are computed a second time for the later iteration, so only the tile itself is carried. A fetch past
+the last iteration is predicated off. So the loop needs no epilogue, and may be shorter than its pipeline.
 """
 
 from __future__ import annotations
@@ -10,17 +16,17 @@ from collections import ChainMap, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.dependences import FILLS, Dependences
+from ckdsl.analysis.induction import indirect_axes, sliding_axis
 from ckdsl.errors import CompileError
 from ckdsl.ir import affine, views
 from ckdsl.ir.access import Index, flatten, indices_of
-from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
+from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, look_through
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import BOOL
-from ckdsl.passes.context import Context
-from ckdsl.schedule.dependences import FILLS, Dependences
-from ckdsl.schedule.groups import runs_in_groups
-from ckdsl.schedule.motion import hopping_axes, sliding_axis
+from ckdsl.schedule.pingpong import shifts_phases
 
 
 def pipeline_loops(function: Function, context: Context) -> Function:
@@ -30,7 +36,7 @@ def pipeline_loops(function: Function, context: Context) -> Function:
 
 
 def _prefetch_before_exchanges(body: Block, notes: list[str]) -> None:
-    """A tile whose lanes exchange it through shared memory on its way to its buffer cannot be written trips ahead.
+    """A tile whose lanes exchange it through shared memory on its way to its buffer cannot be written iterations ahead.
     Its loads run ahead instead."""
     for write in [op for op in body.ops if op.code == "write" and _stages(op) > 1]:
         inputs = [op for op in Dependences(body).inputs(write) if isinstance(op, Op)]
@@ -46,7 +52,7 @@ def _prefetch_before_exchanges(body: Block, notes: list[str]) -> None:
 
 @dataclass(eq=False)
 class Stream:
-    """A fill of a buffer with stages, or a tile in registers, that runs `lead` trips ahead."""
+    """A fill of a buffer with stages, or a tile in registers, that runs `lead` iterations ahead."""
 
     op: Op
     lead: int
@@ -54,17 +60,11 @@ class Stream:
     inputs: list[Op]
     carried: list[int]  # which of the loop's carried values the inputs need
     state: list[Value] = field(default_factory=list)  # those values, as far ahead as the stream is
-    queue: list[Value] = field(default_factory=list)  # in registers: the tiles of this trip and the next ones
+    queue: list[Value] = field(default_factory=list)  # in registers: the tiles of this iteration and the next ones
 
 
 def _staging(op: Op) -> Staging | None:
     return views.buffer_of(op.operands[0]).staging if op.code in FILLS else op.attrs.get("staging")
-
-
-def _source(tile: Value) -> Value:
-    while tile.op.code in ("broadcast", "permute", "cast"):
-        tile = tile.op.operands[0]
-    return tile
 
 
 def _stages(op: Op) -> int:
@@ -75,10 +75,10 @@ def _stages(op: Op) -> int:
 class Pipeliner(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
-        self.in_groups, self.in_prologue = runs_in_groups(context), False
+        self.in_groups, self.in_prologue = shifts_phases(context), False
         self.is_amd = context.target.vendor == "amd"
         self.slots: dict[Buffer, Value] = {}
-        self.when: Value | None = None  # while building ahead: whether that trip exists
+        self.when: Value | None = None  # while building ahead: whether that iteration exists
         self.loop: Op | None = None  # the one that was last fetched for
         self.served: set[Op] = set()
 
@@ -87,14 +87,14 @@ class Pipeliner(Rewriter):
             slot = self.slots[op.attrs["buffer"]]
             self.define(op.result, self.b.value("view", [slot], op.result.type, **op.attrs))
         elif op.code == "load" and self.when is not None:
-            indices = self._turned_off_cheaply(op) or self._turned_off(op)
+            indices = self._predicated_cheaply(op) or self._predicated(op)
             operands, attrs = [self.get(op.operands[0]), *flatten(indices)[0]], {**op.attrs, **self.changes_ahead(op)}
             self.define(op.result, self.b.value("load", operands, op.result.type, op.result.layout, **attrs))
         elif op.code == "for" and self.when is None and (streams := self._streams(op)):
             self._pipeline(op, *streams)
         else:
             if self.lead(op) and op not in self.served and op.code != "copy" and self.when is None:
-                self.give_up(op, "it is not made on every trip of a loop")
+                self.give_up(op, "it is not made on every iteration of a loop")
             self.copy(op, **({} if self.when is None else self.changes_ahead(op)))
 
     @staticmethod
@@ -115,7 +115,7 @@ class Pipeliner(Rewriter):
         staging = _staging(op)
         assert staging is not None
         if staging.demanded is not None:
-            raise CompileError(f"'{staging.name}' cannot be fetched trips ahead: {reason}", staging.demanded)
+            raise CompileError(f"'{staging.name}' cannot be fetched iterations ahead: {reason}", staging.demanded)
 
     def start(self, stream: Stream, dependences: Dependences) -> Op:
         """The operation before which the next fetch starts."""
@@ -127,7 +127,7 @@ class Pipeliner(Rewriter):
             phases = [dependences.order[dependences.needed_at(fill)] for fill in fills]
             return ops[min((phase for phase in phases if phase >= free), default=free)]
         if stream.op.attrs.get("engine") == "direct":
-            # After this trip's loads into registers, which can then be waited for while the copy stays in flight.
+            # After this iteration's loads into registers, which can then be waited for while the copy stays in flight.
             return min(map(dependences.needed_at, fills), key=dependences.order.__getitem__)
         # A tile that waits in registers makes room for the next by moving to its buffer.
         written = [fill for fill in fills if stream.buffer is None and _staging(fill) is _staging(stream.op)]
@@ -136,13 +136,14 @@ class Pipeliner(Rewriter):
         if not written and self.is_amd and stream.op.code == "load" and stream.lead == 1:
             # Between two dots, once its own have read it. Any sooner, it would need a second set of registers.
             dots = [op for op in ops if op.code == "dot"]
-            own = [dot for dot in dots if stream.op.result in map(_source, dot.operands[:2])]
+            sources = {dot: [look_through(x, "broadcast", "permute", "cast") for x in dot.operands[:2]] for dot in dots}
+            own = [dot for dot in dots if stream.op.result in sources[dot]]
             if own and own[-1] is not dots[-1]:
                 return ops[dependences.order[own[-1]] + 1]
         return dependences.needed_at(written[0]) if written else ops[0]
 
     def changes_ahead(self, op: Op) -> dict[str, Any]:
-        """The attributes that an operation's copy for a later trip has instead."""
+        """The attributes that an operation's copy for a later iteration has instead."""
         return {}
 
     def _streams(self, loop: Op) -> tuple[list[Stream], Dependences] | None:
@@ -164,23 +165,25 @@ class Pipeliner(Rewriter):
 
     def _pipeline(self, loop: Op, streams: list[Stream], dependences: Dependences) -> None:
         b, body = self.b, loop.blocks[0]
-        trips, *initial = map(self.get, loop.operands)
+        iterations, *initial = map(self.get, loop.operands)
         for stream in streams:
             stream.state = [initial[position] for position in stream.carried]
             if stream.buffer is not None and stream.buffer.staging is not None:
                 stream.buffer.stages = stream.buffer.staging.stages
-        # The prologue is the fetches of trips -lead to -1, in the order that the loop would make them.
+        # The prologue is the fetches of iterations -lead to -1, in the order that the loop would make them.
         self.in_prologue = True
-        for trip in range(-max(stream.lead for stream in streams), 0):
+        for iteration in range(-max(stream.lead for stream in streams), 0):
             for stream in streams:
-                if (ahead := trip + stream.lead) >= 0:
+                if (ahead := iteration + stream.lead) >= 0:
                     self._finish(stream, self._fetch(loop, stream, b.const(ahead), ahead))
         self.in_prologue = False
         for stream in filter(self._waits_early, streams):
             self._wait(stream, b.const(0), 0)
 
         b.span = loop.span
-        new = b.loop(trips, [*initial, *(value for s in streams for value in s.state + s.queue)], loop.attrs["name"])
+        new = b.loop(
+            iterations, [*initial, *(value for s in streams for value in s.state + s.queue)], loop.attrs["name"]
+        )
         new.attrs["rotates"] = tuple(stream.buffer for stream in streams if stream.buffer is not None)
         args = iter(new.blocks[0].args)
         for old in body.args:
@@ -197,30 +200,32 @@ class Pipeliner(Rewriter):
                 self._wait(stream, b.const(0), None)  # fetches past the end still write their zeros
 
     def _waits_early(self, stream: Stream) -> bool:
-        """Groups out of phase need two barriers between a wait and a read, so they wait a trip before."""
+        """Groups out of phase need two barriers between a wait and a read, so they wait an iteration before."""
         return self.in_groups and stream.op.attrs.get("engine") == "direct" and stream.lead > 1
 
-    def _wait(self, stream: Stream, trip: Value, ahead: int | None) -> None:
+    def _wait(self, stream: Stream, iteration: Value, ahead: int | None) -> None:
         assert stream.buffer is not None
         b = self.b
         b.span = stream.op.span
         b.emit(
-            "wait", [views.whole(b, stream.buffer, b.apply("mod", trip, stream.buffer.stages), ahead)], engine="direct"
+            "wait",
+            [views.whole(b, stream.buffer, b.apply("mod", iteration, stream.buffer.stages), ahead)],
+            engine="direct",
         )
 
     def _body(self, loop: Op, streams: list[Stream], dependences: Dependences) -> None:
         b, body = self.b, loop.blocks[0]
-        trip = self.get(body.args[0])
+        iteration = self.get(body.args[0])
         skipped = {stream.op for stream in streams}
         for stream in streams:
             if stream.buffer is None:
                 self.new[stream.op.result] = stream.queue.pop(0)
                 continue
-            self.slots[stream.buffer] = b.apply("mod", trip, stream.buffer.stages)
+            self.slots[stream.buffer] = b.apply("mod", iteration, stream.buffer.stages)
             if stream.op.attrs.get("engine") == "direct":
                 # One counter covers all of a wave's loads, so it waits before any younger load has started.
                 early = int(self._waits_early(stream))
-                self._wait(stream, b.apply("add", trip, early), early)
+                self._wait(stream, b.apply("add", iteration, early), early)
                 skipped |= {op for op in body.ops if op.code == "wait" and op.operands == stream.op.operands[:1]}
         starts: dict[Op, list[Stream]] = defaultdict(list)
         for stream in streams:
@@ -228,28 +233,28 @@ class Pipeliner(Rewriter):
         fetched = {}
         for op in body.ops:
             for stream in starts[op]:
-                fetched[stream] = self._fetch(loop, stream, b.apply("add", trip, stream.lead), stream.lead)
+                fetched[stream] = self._fetch(loop, stream, b.apply("add", iteration, stream.lead), stream.lead)
             if op not in skipped:
                 self.served.add(op)
                 self.visit_all([op])
         for stream in streams:
             self._finish(stream, fetched[stream])
 
-    def _fetch(self, loop: Op, stream: Stream, trip: Value, ahead: int) -> list[Value]:
-        """Starts the stream's transfer for a trip. Gives the operands of the write that ends it, if one does."""
+    def _fetch(self, loop: Op, stream: Stream, iteration: Value, ahead: int) -> list[Value]:
+        """Starts the stream's transfer for an iteration. Gives the operands of the write that ends it, if one does."""
         b, body, op = self.b, loop.blocks[0], stream.op
         b.span, self.loop = op.span, loop
-        present, self.when = self.new, b.apply("lt", trip, self.get(loop.operands[0]))
+        present, self.when = self.new, b.apply("lt", iteration, self.get(loop.operands[0]))
         carried = {body.args[1 + position]: value for position, value in zip(stream.carried, stream.state, strict=True)}
-        self.new = ChainMap({body.args[0]: trip, **carried}, present)
+        self.new = ChainMap({body.args[0]: iteration, **carried}, present)
         self.visit_all(stream.inputs)
         b.span, write = op.span, []
         if stream.buffer is None:
             self.visit(op)
             stream.queue.append(self.get(op.result))
         else:
-            view = views.whole(b, stream.buffer, b.apply("mod", trip, stream.buffer.stages), ahead)
-            if op.code == "copy" and (indices := self._turned_off_cheaply(op)):
+            view = views.whole(b, stream.buffer, b.apply("mod", iteration, stream.buffer.stages), ahead)
+            if op.code == "copy" and (indices := self._predicated_cheaply(op)):
                 b.emit("copy", [view, b.const(True, BOOL), *flatten(indices)[0]], **op.attrs)
             elif op.code == "copy":
                 b.emit("copy", [view, self.when, *map(self.get, op.operands[2:])], **op.attrs)
@@ -264,8 +269,8 @@ class Pipeliner(Rewriter):
             self.b.span = stream.op.span
             self.b.emit("write", write)
 
-    def _turned_off_cheaply(self, access: Op) -> list[Index] | None:
-        """On AMD: indices that touch nothing past the last trip, by a bound that each trip checks anyway."""
+    def _predicated_cheaply(self, access: Op) -> list[Index] | None:
+        """On AMD: indices that touch nothing past the last iteration, by a bound that each iteration checks anyway."""
         loop, indices = self.loop, self.indices(access)
         if not self.is_amd or loop is None or all(index.dim is None for index in indices):
             return None
@@ -276,11 +281,11 @@ class Pipeliner(Rewriter):
                 past += affine.scalar(self.get(loop.operands[0] if term is loop.blocks[0].args[0] else term)) * factor
             indices[axis] = replace(indices[axis], hi=self.b.apply("minimum", indices[axis].hi, self.b.linear(past)))
             return indices
-        hopping = hopping_axes(access, loop)
-        return self._emptied(indices, hopping[:1]) if hopping else None
+        indirect = indirect_axes(access, loop)
+        return self._emptied(indices, indirect[:1]) if indirect else None
 
-    def _turned_off(self, load: Op) -> list[Index]:
-        """Empties one axis, and every narrowed one: its bounds may have been simplified for trips that exist."""
+    def _predicated(self, load: Op) -> list[Index]:
+        """Empties one axis, and every narrowed one: its bounds may have been simplified for iterations that exist."""
         indices, shape = self.indices(load), load.attrs["tensor"].shape
         sliced = [axis for axis, index in enumerate(indices) if index.dim is not None]
         narrowed = [axis for axis, index in enumerate(indices) if not affine.spans_axis(index, shape[axis])]

@@ -1,6 +1,7 @@
-"""Puts off a loop's last dot until the next trip, where it can run under the work on that trip's first dot.
+"""Loop rotation: moves a loop's last dot, its *back*, into the next iteration, where it runs beside that one's *front*.
 
-The first trip's front is peeled off before the loop, and the last trip's back after it.
+for j in 0..n: front(j); back(j)    ->    front(0); for j in 1..n: back(j - 1); front(j)
+                                          back(n - 1)
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from ckdsl.ir import views
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, users
 from ckdsl.ir.opcodes import is_elementwise, must_stay
 from ckdsl.ir.rewrite import Rewriter
-from ckdsl.schedule.roles import handed_buffers
+from ckdsl.schedule.warp_specialize import produced_buffers
 
 # These take no registers of their own, so the back makes its own and only their operands are carried.
 _REMADE = ("const", "param", "view", "broadcast")
@@ -38,7 +39,7 @@ def _buffers(op: Op) -> set[Buffer]:
 def _cut(body: Block) -> _Cut | None:
     last = [op for op in body.ops if op.code == "dot"][-1]
     read = _buffers(last)
-    if not read <= handed_buffers(body).keys():
+    if not read <= produced_buffers(body).keys():
         return None
     back, late = [last], {last.result}
     for op in body.ops[body.ops.index(last) + 1 :]:
@@ -88,10 +89,10 @@ class _Rotator(Rewriter):
             self.copy(op)
 
     def _rotate(self, loop: Op, cut: _Cut) -> None:
-        b, body, (trips, *initial) = self.b, loop.blocks[0], map(self.get, loop.operands)
+        b, body, (iterations, *initial) = self.b, loop.blocks[0], map(self.get, loop.operands)
 
-        def front(trip: Value, carried: Sequence[Value]) -> list[Value]:
-            return self._replay(cut.front, dict(zip(body.args, [trip, *carried], strict=True)), cut.crossing)
+        def front(iteration: Value, carried: Sequence[Value]) -> list[Value]:
+            return self._replay(cut.front, dict(zip(body.args, [iteration, *carried], strict=True)), cut.crossing)
 
         def back(crossing: Sequence[Value]) -> list[Value]:
             return self._replay(cut.back, dict(zip(cut.crossing, crossing, strict=True)), body.yields)
@@ -99,7 +100,7 @@ class _Rotator(Rewriter):
         with b.inside(Block()) as some:
             state = front(b.const(0), initial)
             b.span = loop.span
-            rotated = b.loop(trips, state, loop.attrs["name"])
+            rotated = b.loop(iterations, state, loop.attrs["name"])
             rotated.attrs["start"] = 1
             with b.inside(rotated.blocks[0]) as block:
                 block.yields = front(block.args[0], back(block.args[1:]))
@@ -110,7 +111,7 @@ class _Rotator(Rewriter):
             for release in self.early[loop]:
                 self.copy(release)
         b.span = loop.span
-        for old, new in zip(loop.results, b.branch(b.apply("lt", 0, trips), some, none).results, strict=True):
+        for old, new in zip(loop.results, b.branch(b.apply("lt", 0, iterations), some, none).results, strict=True):
             self.define(old, new)
 
     def _replay(self, ops: list[Op], given: dict[Value, Value], wanted: list[Value]) -> list[Value]:

@@ -1,25 +1,28 @@
-"""Splits dots along k: so that a tile is staged a slice at a time, or so that its fragments fit in registers."""
+"""Splits a dot along k, so that a tile is staged one slice at a time, or so that its fragments fit in registers.
+
+dot(a, b, c)    ->    dot(a[:, 32:], b[32:], dot(a[:, :32], b[:32], c))
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import cdiv, round_up
 from ckdsl.ir.views import cut, is_transpose
-from ckdsl.passes.context import Context
-from ckdsl.passes.placements import root_of
-from ckdsl.passes.reload import can_reload, reload
-from ckdsl.schedule.groups import runs_in_groups
+from ckdsl.schedule.pingpong import shifts_phases
+from ckdsl.transforms.placements import root_of
+from ckdsl.transforms.reload import can_reload, reload
 
 FRAGMENT_BYTES = 128  # of each lane's registers, for what one step of a dot reads from shared memory
 
 
 def split_dots(function: Function, context: Context) -> Function:
     # Groups out of phase read a whole operand in one phase and multiply it in the next.
-    return _Splitter(function, 4 * FRAGMENT_BYTES if runs_in_groups(context) else FRAGMENT_BYTES).run()
+    return _Splitter(function, 4 * FRAGMENT_BYTES if shifts_phases(context) else FRAGMENT_BYTES).run()
 
 
 def _staging(operand: Value) -> Staging | None:

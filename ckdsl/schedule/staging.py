@@ -1,4 +1,10 @@
-"""Decides which tiles pass through shared memory, by what means and how far ahead."""
+"""Decides which tiles pass through shared memory, which engine copies them, and how many stages they have.
+
+    kt = load k[...]    ->    kt = load k[...], staging=(shared, engine=tma, stages 2)
+
+A schedule line decides if there is one. Otherwise a dot's operand is staged if its instruction reads shared memory, if
+several waves need the same data, or if it must be transposed.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +12,8 @@ import itertools
 from collections import Counter
 from dataclasses import replace
 
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.directives import Placement
 from ckdsl.ir.nodes import Block, Function, Op, Value
@@ -15,13 +23,11 @@ from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.staging import Engine, Staging
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
-from ckdsl.layout.planner import fits_in_registers, is_replicated
-from ckdsl.passes.context import Context
-from ckdsl.passes.graph import LayoutGraph
-from ckdsl.passes.placements import dim_in_root, root_of
+from ckdsl.layout.dot_search import fits_in_registers, is_replicated
 from ckdsl.schedule.engines import choose_engine
 from ckdsl.schedule.gathers import as_boxes, find_boxes
 from ckdsl.targets import TARGETS, Target
+from ckdsl.transforms.placements import dim_in_root, root_of
 
 MOST_AUTOMATIC_STAGES = 4
 
@@ -36,7 +42,7 @@ class _Stager(Rewriter):
         self.context, self.target = context, context.target
         self.graph = LayoutGraph(source)
         dots = [op for op in source.body.walk() if op.code == "dot"]
-        self.followers = {dot: self.graph.reach(dot.result) for dot in dots}
+        self.downstream = {dot: self.graph.reach(dot.result) for dot in dots}
         # The first dot that reads each tile from shared memory, and as which operand.
         self.readers: dict[Op, tuple[Op, int]] = {}
         self.uses: Counter[Op] = Counter()
@@ -91,9 +97,9 @@ class _Stager(Rewriter):
             return True
         if placement := _origin(root.op).attrs.get("placement"):
             return bool(placement.space == "shared")
-        for other, followers in self.followers.items():
-            if operand in followers and operand not in self.graph.free:
-                return not other.attrs["plan"].c.projected(followers[operand]).reaches(layout)
+        for other, downstream in self.downstream.items():
+            if operand in downstream and operand not in self.graph.free:
+                return not other.attrs["plan"].c.projected(downstream[operand]).reaches(layout)
         if plan.instruction.reads_shared and root.op.code == "load":
             return True
         if self.graph.is_invariant(root, dot):
@@ -110,20 +116,20 @@ class _Stager(Rewriter):
 
     def _automatic_stages(self) -> int:
         """As many as fit, for a copy engine that is worth using unasked."""
-        if self.context.thrift or self.target.direct_bytes < VECTOR_BYTES:
+        if self.context.fallback or self.target.direct_bytes < VECTOR_BYTES:
             return 1
         sizes = {op: op.result.type.elements * op.result.dtype.size for op in self.readers}
         streamed = sum(size for op, size in sizes.items() if op.code == "load" and self.graph.loops(op))
         room = self.context.shared_budget(self.source.waves) - (sum(sizes.values()) - streamed)
         most = MOST_AUTOMATIC_STAGES if self.target.has_tma else 2
         dots = {self.readers[op][0] for op in self.readers if op.code == "load" and self.graph.loops(op)}
-        take_turns = self.target.vendor == "amd" and len(dots) > 1 and set(self.uses.values()) == {1}
-        return max(1 if take_turns else 2, min(most, room // max(streamed, 1)))
+        dots_alternate = self.target.vendor == "amd" and len(dots) > 1 and set(self.uses.values()) == {1}
+        return max(1 if dots_alternate else 2, min(most, room // max(streamed, 1)))
 
     def _lead(self, op: Op) -> int:
-        """A load that no earlier dot can hide is started a trip ahead."""
+        """A load that no earlier dot can hide is started an iteration ahead."""
         dot = self.readers[op][0]
-        earlier = itertools.takewhile(lambda other: other is not dot, self.followers)
+        earlier = itertools.takewhile(lambda other: other is not dot, self.downstream)
         return int(not any(self.graph.parents[other] == self.graph.parents[dot] for other in earlier))
 
     def _copied(self, op: Op, staging: Staging, engine: Engine) -> Staging:
@@ -145,8 +151,8 @@ class _Stager(Rewriter):
         if op in self.readers:
             dot, index = self.readers[op]
             along_k = _dim_in(dot.operands[index], tile, 1 - index)
-            turns = tile.dtype.size == 2 and len(tile.shape) == 2 and _turns_tiles(self.target)
-            if along_k is not None and not turns:
+            is_transposable = tile.dtype.size == 2 and len(tile.shape) == 2 and _reads_transposed(self.target)
+            if along_k is not None and not is_transposable:
                 inner = along_k
         staging = Staging(name, True, inner, outer)
         return self._as_placed(op, staging, placement) if placement else self._automatic(op, staging)
@@ -162,8 +168,8 @@ class _Stager(Rewriter):
         return staging if staging.stages > 1 or staging.slices > 1 else replace(staging, prefetch=1, demanded=None)
 
     def _automatic(self, op: Op, staging: Staging) -> Staging:
-        if self.context.thrift > 1:
-            return replace(staging, slices=2 ** (self.context.thrift - 1))
+        if self.context.fallback > 1:
+            return replace(staging, slices=2 ** (self.context.fallback - 1))
         engine, _ = choose_engine(op, staging.inner, self.source.waves, self.context)
         if engine is not None and self.target.direct_bytes == VECTOR_BYTES:
             return self._copied(op, replace(staging, stages=self.stages if self.graph.loops(op) else 1), engine)
@@ -173,8 +179,8 @@ class _Stager(Rewriter):
         name, span = placement.name, placement.span
         if placement.slices > 1 and op not in self.readers:
             raise CompileError(f"'{name}' cannot be staged in slices, as no dot reads it from shared memory", span)
-        if placement.transposed and not (_turns_tiles(self.target) and op.result.dtype.size == 2):
-            able = " and ".join(target.name for target in TARGETS.values() if _turns_tiles(target))
+        if placement.transposed and not (_reads_transposed(self.target) and op.result.dtype.size == 2):
+            able = " and ".join(target.name for target in TARGETS.values() if _reads_transposed(target))
             raise CompileError(f"'{name}' cannot be read transposed: only {able} do that, for 16-bit types", span)
         if placement.stages == 1 or placement.slices > 1:
             return
@@ -182,10 +188,12 @@ class _Stager(Rewriter):
         if not loops:
             raise CompileError(f"'{name}' is not made in a loop, so it cannot have stages", span)
         if placement.over not in (None, loop := loops[-1].attrs["name"]):
-            raise CompileError(f"'{name}' is made on each trip over '{loop}', so its stages run over that loop", span)
+            raise CompileError(
+                f"'{name}' is made on each iteration over '{loop}', so its stages run over that loop", span
+            )
 
 
-def _turns_tiles(target: Target) -> bool:
+def _reads_transposed(target: Target) -> bool:
     """Whether a dot can take a 16-bit operand from shared memory whichever of its axes is contiguous."""
     return target.transposing_reads or any(unit.reads_shared for unit in target.instructions)
 

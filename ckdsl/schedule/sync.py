@@ -1,19 +1,23 @@
-"""Derives the barriers, and the count that each wait leaves in flight."""
+"""Inserts the barriers, and counts how many younger copies each wait may leave in flight. Both are dataflow analyses.
+
+write @kt; read @kt                 ->    write @kt; barrier; read @kt
+copy @kt; copy @vt; wait @kt        ->    copy @kt; copy @vt; wait @kt, pending=(the instructions of @vt's copy)
+"""
 
 from __future__ import annotations
 
-from ckdsl.builds.plan import STATUS
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
+from ckdsl.builds.build import STATUS
 from ckdsl.ir.nodes import Block, Function, Op
 from ckdsl.ir.views import views_of
-from ckdsl.passes.context import Context
-from ckdsl.schedule.dataflow import Dataflow, Facts, Stage
 
 MOST_PENDING = 63  # the counter's width
 
 
 def insert_barriers(function: Function, context: Context) -> Function:
-    """A loop's first walk does not know what its last trip leaves, and may place a barrier that a later one, put in
-    front of it, makes idle. Those go, and a second walk puts back any that other accesses relied on."""
+    """A loop's first walk does not know what its last iteration leaves, and may place a barrier that a later one, put
+    in front of it, makes idle. Those go, and a second walk puts back any that other accesses relied on."""
     first = _Barriers()
     first.run(function.body, {})
     for barrier, block in first.idle.items():
@@ -58,7 +62,7 @@ class _Barriers(Dataflow):
             self.idle.pop(op, None)
             if not any(_conflict(old, new) for new in self.guards[op] for old in facts):
                 self.idle[op] = block
-        if op.code == "stagger":
+        if op.code == "phase_shift":
             self.enough = 2 if op.attrs["begins"] else 1
         elif op.code == "barrier":
             facts = {key: age + (op.attrs["tensors"] or isinstance(key[0], Stage)) for key, age in facts.items()}
@@ -83,8 +87,8 @@ def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
         return writes, writes
     if op.code == "copy":
         return [(stages[0], "write")], []
-    if op.code == "send":
-        return [(stages[0], "send")], [(stages[0], "send")]
+    if op.code == "tma_store":
+        return [(stages[0], "tma_store")], [(stages[0], "tma_store")]
     if op.code == "wait":
         # A wave waits only for its own direct loads. TMA tells every wave, but not again until all have heard.
         return [], [(stages[0], "write" if op.attrs["engine"] == "direct" else "read")]
@@ -96,7 +100,7 @@ def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
 
 def _conflict(old: _Access, new: _Access) -> bool:
     (first, first_kind), (second, second_kind) = old, new
-    if first_kind == second_kind and first_kind in ("read", "atomic_add", "send"):
+    if first_kind == second_kind and first_kind in ("read", "atomic_add", "tma_store"):
         return False
     if isinstance(first, str) or isinstance(second, str):
         return first == second

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from ckdsl.errors import ArgumentError, did_you_mean
-from ckdsl.torch.aliasing import guard_writes
+from ckdsl.torch.inductor_fix import guard_writes
 
 NAMESPACE = "ckdsl"
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")

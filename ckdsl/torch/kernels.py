@@ -23,8 +23,8 @@ from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.module import KernelTemplate
-from ckdsl.torch.aliasing import guard_writes
 from ckdsl.torch.dispatch import NAMESPACE, free_name, target
+from ckdsl.torch.inductor_fix import guard_writes
 
 _OPTIONS = ("arch", "schedule", "device", "debug", "general")
 

@@ -1,1 +1,1 @@
-"""Building many kernels at once, and searching for the fastest schedule of one."""
+"""The autotuner, and building many kernels at once."""

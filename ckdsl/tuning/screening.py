@@ -1,4 +1,4 @@
-"""Weighs a candidate by the passes alone, before the vendor's compiler is paid for it."""
+"""Prunes a candidate by running the passes alone, which is much cheaper than running the vendor's compiler."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import pickle
 from typing import NamedTuple
 
 from ckdsl import compiler
+from ckdsl.analysis.liveness import peak_registers
 from ckdsl.builds.cache import digest
 from ckdsl.ir.printer import to_text
 from ckdsl.ir.types import cdiv
-from ckdsl.layout.pressure import peak_registers
 from ckdsl.targets import TARGETS, Target
 
 _SIMDS = 4  # in a multiprocessor; each has 512 registers for each lane, to divide among its waves
 
 
 class Screening(NamedTuple):
-    program: str  # equal for schedules that come to the same thing
+    ir: str  # equal for schedules that come to the same thing
     waves: int  # without a producer's
     registers: int  # for tiles alone, so a lower bound
     most_registers: int

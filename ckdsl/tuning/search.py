@@ -1,4 +1,4 @@
-"""The search: from the untuned plan, it takes the best of the neighbours until none is better."""
+"""Hill climbing: from the untuned plan, takes the best neighbour until none is better."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ckdsl.frontend.schedules import DEFAULT
 from ckdsl.ir.signature import Signature
 from ckdsl.runtime.plan import Plan
 from ckdsl.tuning.building import build_all, packed
-from ckdsl.tuning.rig import Rig, Run
+from ckdsl.tuning.harness import Harness, Run
 from ckdsl.tuning.screening import screen
 from ckdsl.tuning.space import Point, Space
 
@@ -37,7 +37,7 @@ class Candidate:
 
 @dataclass
 class Search:
-    rig: Rig
+    harness: Harness
     executor: Executor
     limit: int  # of candidates that are built
     progress: Callable[[Candidate], None]
@@ -50,10 +50,10 @@ class Search:
 
     def tune_splits(self) -> None:
         """Counts cannot see idle multiprocessors, so this needs a clock."""
-        subject = self.rig.subject
-        if subject.splits is None or self.rig.stopwatch is None:
+        workload = self.harness.workload
+        if workload.splits is None or self.harness.timer is None:
             return
-        option, buffer = subject.splits
+        option, buffer = workload.splits
         tried = set()
         while self.limit > 0:
             splits = max(self.best.plan.buffers[buffer].shape[0], 1) if buffer in self.best.plan.buffers else 1
@@ -62,7 +62,7 @@ class Search:
             for count in sorted({splits // 2, splits * 3 // 4, splits * 3 // 2, splits * 2} - tried - {0}):
                 tried.add(count)
                 try:
-                    batch.append((Candidate(subject.name, f"{option}={count}"), subject.plan(**{option: count})))
+                    batch.append((Candidate(workload.name, f"{option}={count}"), workload.plan(**{option: count})))
                     counts.append(count)
                 except ArgumentError:
                     continue  # more than the function allows, or than its workspace holds
@@ -71,11 +71,11 @@ class Search:
             self.options = {option: counts[winner]}
 
     def tune_launches(self, choices: Mapping[str, Collection[object]] | None) -> None:
-        shares = self.rig.shares(self.best)
+        shares = self.harness.shares(self.best)
         order = sorted(range(len(shares)), key=lambda index: -shares[index])
         indices = [index for index in order if shares[index] >= LEAST_SHARE]
         if choices:
-            fitting = launches_with(self.rig, self.best.plan, choices, self.limit)
+            fitting = launches_with(self.harness, self.best.plan, choices, self.limit)
             indices = [next(index for index in order if index in fitting)]
         for done, index in enumerate(indices):
             kept = self.limit - self.limit // (len(indices) - done)  # for the launches after this one
@@ -84,30 +84,30 @@ class Search:
             self.limit += kept
 
     def _tune_launch(self, index: int, choices: Mapping[str, Collection[object]] | None) -> None:
-        subject, step, untuned = self.rig.subject, self.best.plan.steps[index], self.best.call.kernels()[index]
-        space = Space(untuned, self.rig.stopwatch is not None)
+        workload, step, untuned = self.harness.workload, self.best.plan.steps[index], self.best.call.kernels()[index]
+        space = Space(untuned, self.harness.timer is not None)
         point = Point(step.schedule or DEFAULT)
         first = self.executor.submit(screen, packed(untuned)).result()
         if choices:
             points = space.product(point.base, choices, self.limit)
         else:
-            others = [] if step.schedule else subject.template(step).schedules
+            others = [] if step.schedule else workload.template(step).schedules
             points = [*map(Point, others), *space.neighbours(point, untuned, first.waves)]
-        texts, programs = {space.text(point)}, {first.program}
+        texts, seen_irs = {space.text(point)}, {first.ir}
         while self.limit > 0:
             fresh = {text: each for each in points if (text := space.text(each)) not in texts}
             texts |= fresh.keys()
-            batch = self._screened(index, list(fresh), untuned.function.signature, programs)
+            batch = self._screened(index, list(fresh), untuned.function.signature, seen_irs)
             if (winner := self._contest(batch)) is None:
                 return
             text, kernel = batch[winner][0].schedule, self.best.call.kernels()[index]
-            self.schedules[subject.key.of_step(step)] = text
+            self.schedules[workload.key.of_step(step)] = text
             if _conditions(kernel.function.signature) != _conditions(untuned.function.signature):
                 self.fits_other_shapes = False
             points = [] if choices else list(space.neighbours(fresh[text], kernel, self._waves[text]))
 
     def _screened(
-        self, index: int, texts: Sequence[str], signature: Signature, programs: set[str]
+        self, index: int, texts: Sequence[str], signature: Signature, seen_irs: set[str]
     ) -> list[tuple[Candidate, Plan]]:
         """The schedules for one launch that fit the target, and differ from all before them."""
         steps, pending, batch = self.best.plan.steps, [], list[tuple[Candidate, Plan]]()
@@ -118,7 +118,7 @@ class Search:
                 replace(self.best.plan, steps=(*steps[:index], step, *steps[index + 1 :])),
             )
             try:
-                kernel = self.rig.kernels(plan)[index]
+                kernel = self.harness.kernels(plan)[index]
                 if kernel.function.signature.tensors != signature.tensors:
                     raise CompileError("it changes the kernel's tensors")
                 pending.append((candidate, plan, self.executor.submit(screen, packed(kernel))))
@@ -130,22 +130,22 @@ class Search:
                 future.cancel()
                 continue
             try:
-                program, self._waves[candidate.schedule], registers, most = future.result()
+                ir, self._waves[candidate.schedule], registers, most = future.result()
                 if registers > most:
                     raise CompileError(f"its tiles take {registers} registers, and a lane has {most}")
             except Exception as error:
                 candidate.reject("pruned" if isinstance(error, CompileError) else "failed", error)
                 self._record(candidate)
                 continue
-            if program not in programs:
-                programs.add(program)
+            if ir not in seen_irs:
+                seen_irs.add(ir)
                 batch.append((candidate, plan))
         return batch
 
     def _contest(self, batch: Sequence[tuple[Candidate, Plan]]) -> int | None:
         """Builds, checks and measures the plans. Gives the place of the one that beat the best so far, if any did."""
         self.limit -= len(batch)
-        kernels = [self.rig.kernels(plan) for _, plan in batch]
+        kernels = [self.harness.kernels(plan) for _, plan in batch]
         errors = iter(build_all([kernel for each in kernels for kernel in each], self.executor))
         runs = {}
         for place, (candidate, plan) in enumerate(batch):
@@ -153,10 +153,10 @@ class Search:
                 candidate.reject("failed", failures[0])
                 continue
             try:
-                runs[place] = self.rig.checked(plan)
+                runs[place] = self.harness.checked(plan)
             except Error as error:
                 candidate.reject("pruned" if isinstance(error, ArgumentError) else "wrong", error)
-        to_beat, *costs = self.rig.costs([self.best, *runs.values()])
+        to_beat, *costs = self.harness.costs([self.best, *runs.values()])
         for place, cost in zip(runs, costs, strict=True):
             batch[place][0].cost = cost
         for candidate, _ in batch:
@@ -172,10 +172,10 @@ class Search:
         self.progress(candidate)
 
 
-def launches_with(rig: Rig, plan: Plan, choices: Mapping[str, Collection[object]], limit: int) -> list[int]:
+def launches_with(harness: Harness, plan: Plan, choices: Mapping[str, Collection[object]], limit: int) -> list[int]:
     """The places of the launches that have all these knobs. If none has, the error is that of the first."""
     fitting, errors = [], []
-    for index, kernel in enumerate(rig.kernels(plan)):
+    for index, kernel in enumerate(harness.kernels(plan)):
         try:
             Space(kernel, True).product(DEFAULT, choices, limit)
             fitting.append(index)

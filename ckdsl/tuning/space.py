@@ -11,9 +11,9 @@ from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.schedules import SETTINGS, reachable
 from ckdsl.ir.nodes import Function, Op, parents
-from ckdsl.passes.placements import root_of
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.targets import TARGETS
+from ckdsl.transforms.placements import root_of
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ _OCTAVES, _BETWEEN, _GRAIN = (0.5, 2), (0.75, 1.5), 16
 
 @dataclass(frozen=True)
 class Point:
-    """A named schedule, and the knobs that are turned from there."""
+    """A named schedule, and the knobs that are with_knobs from there."""
 
     base: str
     knobs: Mapping[str, object] = field(default_factory=dict)
 
-    def turned(self, **knobs: object) -> Point:
+    def with_knobs(self, **knobs: object) -> Point:
         return Point(self.base, {**self.knobs, **knobs})
 
 
@@ -75,20 +75,20 @@ class Space:
         numbers = {name: value for name, value in values.items() if type(value) is int}
         for (name, number), factor in itertools.product(numbers.items(), _OCTAVES):
             if int(number * factor):
-                yield point.turned(**{name: int(number * factor)})
+                yield point.with_knobs(**{name: int(number * factor)})
         for name, options in self._values.items():
-            yield from (point.turned(**{name: value}) for value in options)
-        yield from (point.turned(**{name: not value}) for name, value in values.items() if type(value) is bool)
+            yield from (point.with_knobs(**{name: value}) for value in options)
+        yield from (point.with_knobs(**{name: not value}) for name, value in values.items() if type(value) is bool)
         for (name, number), factor in itertools.product(numbers.items(), _BETWEEN):
             if size := int(number * factor) // _GRAIN * _GRAIN:
-                yield point.turned(**{name: size})
+                yield point.with_knobs(**{name: size})
         # A tile may fit only if the waves grow with it, or if another side shrinks.
         for name, number in numbers.items():
             if number >= _GRAIN:
                 larger = [count for count in self._values["waves"] if count > waves][:1]
-                yield from (point.turned(**{name: 2 * number, "waves": count}) for count in larger)
+                yield from (point.with_knobs(**{name: 2 * number, "waves": count}) for count in larger)
         for grown, shrunk in itertools.permutations([name for name in numbers if numbers[name] >= 2 * _GRAIN], 2):
-            yield point.turned(**{grown: 2 * numbers[grown], shrunk: numbers[shrunk] // 2})
+            yield point.with_knobs(**{grown: 2 * numbers[grown], shrunk: numbers[shrunk] // 2})
 
     def has(self, name: str) -> bool:
         return name in self._names
@@ -133,7 +133,7 @@ def _streamed(kernel: Kernel, owners: Sequence[str]) -> dict[str, str]:
 
 
 def _loads_for_dots(function: Function) -> set[Op]:
-    """Those that a dot reads whole, perhaps turned or converted."""
+    """Those that a dot reads whole, perhaps with_knobs or converted."""
     loads = set()
     for dot in (op for op in function.body.walk() if op.code == "dot"):
         for operand in dot.operands[:2]:

@@ -12,11 +12,11 @@ from typing import Any
 from ckdsl.builds.pools import ThreadPool
 from ckdsl.errors import ArgumentError, KernelError
 from ckdsl.library.planner import integer, one_of
-from ckdsl.runtime import winners
+from ckdsl.runtime import autotune_cache
 from ckdsl.tuning.building import build_all
-from ckdsl.tuning.rig import Rig
+from ckdsl.tuning.harness import Harness
 from ckdsl.tuning.search import MARGIN, Candidate, Search, launches_with
-from ckdsl.tuning.subjects import Subject
+from ckdsl.tuning.workload import Workload
 
 REFERENCES = ("auto", "interpreter", "untuned")
 # The interpreter takes about a minute over what a GPU does in this time.
@@ -28,7 +28,7 @@ DEFAULT_LIMIT = 64
 class Tuning:
     """What a search found. Costs are seconds if `is_timed`, and otherwise the emulator's counts."""
 
-    winner: winners.Winner
+    winner: autotune_cache.BestConfig
     untuned_cost: float
     cost: float
     reference: str  # what the candidates were checked against
@@ -71,46 +71,51 @@ def tune(
             raise ArgumentError(f"space['{name}'] must list some values, not {values!r:.60}")
     limit, reference = integer("limit", limit, 1), one_of("reference", reference, REFERENCES)
     if save:
-        winners.read(winners.path())  # so that a file which cannot be added to is refused before the work
-    subject = Subject(function, tuple(arguments), keywords or {})
-    plan = subject.plan()
+        autotune_cache.read(autotune_cache.path())  # so that a file which cannot be added to is refused before the work
+    workload = Workload(function, tuple(arguments), keywords or {})
+    plan = workload.plan()
     if plan.arch == "cpu":
         raise ArgumentError("the interpreter has nothing to tune; with no GPU, name an AMD target such as gfx942")
-    rig = Rig(subject, plan)
+    harness = Harness(workload, plan)
     if space:
-        launches_with(rig, plan, space, limit)  # to refuse a mistake before any work
+        launches_with(harness, plan, space, limit)  # to refuse a mistake before any work
 
     with contextlib.nullcontext(executor) if executor else ThreadPool() as pool:
-        for error in filter(None, build_all(rig.kernels(plan), pool)):
+        for error in filter(None, build_all(harness.kernels(plan), pool)):
             raise error
         if reference == "auto":
-            reference = "untuned" if rig.seconds(plan) > MOST_INTERPRETED_SECONDS else "interpreter"
-        rig.set_reference(plan, reference == "interpreter")
+            reference = "untuned" if harness.seconds(plan) > MOST_INTERPRETED_SECONDS else "interpreter"
+        harness.set_reference(plan, reference == "interpreter")
         try:
-            untuned = rig.checked(plan)
+            untuned = harness.checked(plan)
         except KernelError as error:
             error.notes.append("this is the untuned schedule's result, so no other was tried")
             raise
-        search = Search(rig, pool, limit, progress, untuned)
+        search = Search(harness, pool, limit, progress, untuned)
         if not space:
             search.tune_splits()
         search.tune_launches(space)
 
     # The best of many noisy figures flatters itself, so the winner is measured once more.
-    before, after = rig.costs([untuned, search.best])
+    before, after = harness.costs([untuned, search.best])
     has_won = search.best is not untuned and after <= (1 - MARGIN / 2) * before
-    winner = winners.Winner(
-        call=str(subject),
+    winner = autotune_cache.BestConfig(
+        call=str(workload),
         arch=plan.arch,
-        device=rig.runner,
-        is_timed=rig.stopwatch is not None,
+        device=harness.runner,
+        is_timed=harness.timer is not None,
         gain=round(before / after, 3) if has_won else 1.0,
         schedules=search.schedules if has_won else {},
         options=search.options if has_won else {},
-        shapes=None if search.fits_other_shapes else winners.exact_shapes(subject.key.inputs),
+        shapes=None if search.fits_other_shapes else autotune_cache.exact_shapes(workload.key.inputs),
     )
-    is_saved = save and winners.store(subject.key.call, winner)
+    is_saved = save and autotune_cache.store(workload.key.call, winner)
     function.forget_calls()
     return Tuning(
-        winner, before, after if has_won else before, reference, search.candidates, winners.path() if is_saved else None
+        winner,
+        before,
+        after if has_won else before,
+        reference,
+        search.candidates,
+        autotune_cache.path() if is_saved else None,
     )

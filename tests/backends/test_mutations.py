@@ -8,9 +8,9 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.analysis.races import Race, check_races
 from ckdsl.backends import emulator
 from ckdsl.builds import cache
-from ckdsl.schedule.races import Race, check_races
 from support import F16, ROOT, normal, on, slow
 
 # The result is reversed in the bytes that the loop's buffers had, so even the wait after the loop matters.
@@ -43,7 +43,7 @@ def run(schedule, arch):
 
 def synchronisation(function):
     blocks = [function.body, *(block for op in function.body.walk() for block in op.blocks)]
-    return [(block, op) for block in blocks for op in block.ops if op.code in ("wait", "barrier", "stagger")]
+    return [(block, op) for block in blocks for op in block.ops if op.code in ("wait", "barrier", "phase_shift")]
 
 
 class Mutator:
@@ -63,12 +63,12 @@ class Mutator:
             block.ops.remove(self.op)
             try:
                 check_races(function)
-                self.matters = self.op.code == "stagger"  # the groups then pass unequal numbers of barriers
+                self.matters = self.op.code == "phase_shift"  # the groups then pass unequal numbers of barriers
             except Race as race:
                 self.matters = "when the kernel ends" not in str(race)  # a wave's end waits for its loads
             # The race check wants two barriers after anything before a staggered loop, but one is enough: the late
             # group's extra barrier meets the other's first, and both have done all that came before.
-            if self.op.code == "barrier" and following.code == "stagger" and following.attrs["begins"]:
+            if self.op.code == "barrier" and following.code == "phase_shift" and following.attrs["begins"]:
                 self.matters = False
         return function
 

@@ -14,7 +14,7 @@ import ckdsl
 from ckdsl.backends.emulator import counts as measure
 from ckdsl.backends.emulator.program import program_of
 from ckdsl.backends.rocm.toolchain import find_toolchain
-from ckdsl.bench.counts import aiter, contenders, table
+from ckdsl.bench.counts import aiter, implementations, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
 from ckdsl.cli import main
 
@@ -42,7 +42,7 @@ def small(name):
 
 @cache
 def launch_of(name, arch, **options):
-    return contenders.our_launch(small(name), arch, check=name != "gemm", **options)
+    return implementations.our_launch(small(name), arch, check=name != "gemm", **options)
 
 
 def mnemonics(launch, wave=None):
@@ -82,7 +82,7 @@ def test_nothing_spills_and_waves_share_each_simd(name, arch):
     ids=str,
 )
 def test_every_load_of_k_and_v_has_a_dot_to_hide_behind(arch, options):
-    assert measure.count(launch_of("forward-f16-d128", arch, **options)).lead_in_trips >= 0.5
+    assert measure.count(launch_of("forward-f16-d128", arch, **options)).lead_in_iterations >= 0.5
 
 
 def test_v3s_groups_take_turns_at_the_matrix_unit():
@@ -166,10 +166,10 @@ def test_the_command(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["forward-bf16-d128", "forward-f16-d64-causal", "backward", "decode-page128", "gemm"])
-def test_both_rivals_get_the_answer(name):
+def test_both_baselines_get_the_answer(name):
     comparison = table.compare(PROBLEMS[name], "gfx942")
-    assert [entry.contender for entry in comparison.rivals] == ["stock CK", "Triton"]
-    assert comparison.ours[0].counts.multiply_adds <= comparison.better_rival.counts.multiply_adds
+    assert [entry.implementation for entry in comparison.baselines] == ["stock CK", "Triton"]
+    assert comparison.ours[0].counts.multiply_adds <= comparison.better_baseline.counts.multiply_adds
 
 
 @pytest.mark.slow

@@ -33,8 +33,8 @@ SMALL = [
 ]
 
 
-def run(case, has_rivals=True, **contenders):
-    return Runner("cpu", contenders or {"default": {}}, has_rivals).run(case.name, case, None, 1, 0)
+def run(case, has_baselines=True, **implementations):
+    return Runner("cpu", implementations or {"default": {}}, has_baselines).run(case.name, case, None, 1, 0)
 
 
 @pytest.fixture
@@ -45,18 +45,18 @@ def on_the_cpu(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: f"{type(case).__name__}-{case.name}")
-def test_ours_and_the_rival_both_match_float64(case, on_the_cpu):
+def test_ours_and_the_baseline_both_match_float64(case, on_the_cpu):
     result = run(case)
-    for entry in (result.ours["default"], result.rival):
+    for entry in (result.ours["default"], result.baseline):
         assert entry.failure is None and 1e-4 < entry.error < 6e-2
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_calls_whose_host_time_is_measured(name, on_the_cpu):
-    assert run(Launch(name), has_rivals=False).ours["default"].error < 1e-2
+    assert run(Launch(name), has_baselines=False).ours["default"].error < 1e-2
 
 
-def test_a_schedule_is_another_contender(on_the_cpu):
+def test_a_schedule_is_another_implementation(on_the_cpu):
     result = run(Backward(SHAPE), False, short={"schedule": "BM = 32"}, wrong={"schedule": "BX = 32"})
     assert result.ours["short"].error < 1e-2 and "'dq_dk_dv' has no constant 'BX'" in result.ours["wrong"].failure
 
@@ -106,13 +106,13 @@ def bench(*words):
 
 def test_the_report(on_the_cpu, monkeypatch, tmp_path):
     class StandIn:
-        """Ours takes 2 us, and the rival 1 us and then 16."""
+        """Ours takes 2 us, and the baseline 1 us and then 16."""
 
         def __init__(self, _):
-            self.rivals = iter([1e-6, 16e-6])
+            self.baselines = iter([1e-6, 16e-6])
 
         def race(self, works, limit, rounds, budget):
-            return {name: [2e-6 if name else next(self.rivals), 0, 1] for name in works}
+            return {name: [2e-6 if name else next(self.baselines), 0, 1] for name in works}
 
     cases = [Forward(Shape(1, 1, 64, size)) for size in (32, 128)]
     monkeypatch.setitem(SUITES, "forward", cases)

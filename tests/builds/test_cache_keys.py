@@ -49,7 +49,7 @@ def test_the_key_covers_hipcc_and_the_headers(main, monkeypatch):
     assert len(keys) == 3
 
 
-@pytest.mark.parametrize("edited", ["lowering.py", "ir/registers.py", "builds/plan.py"])
+@pytest.mark.parametrize("edited", ["lowering.py", "ir/registers.py", "builds/build.py"])
 def test_the_key_covers_the_compiler(edited, tmp_path, monkeypatch):
     copy = shutil.copytree(Path(compiler.__file__).parent, tmp_path / "ckdsl", ignore=lambda *_: ["__pycache__"])
     monkeypatch.setattr(compiler, "__file__", str(copy / "compiler.py"))

@@ -14,14 +14,9 @@ import ckdsl
 from ckdsl import interpreter
 from ckdsl.cli import main
 from ckdsl.frontend.builtins import BUILTINS
+from support import examples, run_examples
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-def examples(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
-    assert found
-    return found
 
 
 def succeeds(line):
@@ -46,8 +41,7 @@ def test_every_builtin_is_documented():
 
 
 def test_the_example_pass():
-    variables = {}
-    exec(*examples("architecture.md", "python"), variables)
+    variables = run_examples("architecture.md")
     function = ckdsl.loads("kernel k(x: f32[4]) -> (y: f32[4]): y[:] = x / 2")["k"].specialize(arch="cpu").function
     halved, y = variables["halve"](function, None), np.zeros(4, np.float32)
     interpreter.run(halved, {"x": np.arange(4, dtype=np.float32), "y": y})
@@ -55,7 +49,7 @@ def test_the_example_pass():
 
 
 def test_python():
-    exec("\n".join(examples("python.md", "python")), {})
+    run_examples("python.md")
 
 
 def test_emulator(capsys):
@@ -77,4 +71,4 @@ def test_command_line(tmp_path, monkeypatch):
     Path("softmax.ckd").write_text(examples("language.md", "ckd")[0])
     for line in "".join(examples("cli.md", "sh")).splitlines():
         succeeds(line)
-    exec("\n".join(examples("cli.md", "python")), {})
+    run_examples("cli.md")

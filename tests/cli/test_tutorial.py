@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from ckdsl.cli import main
-from support import ROOT
+from support import ROOT, fenced
 
 
 def ckdsl(line):
@@ -18,7 +18,7 @@ def ckdsl(line):
 @pytest.mark.parametrize(("page", "least"), [("docs/tutorial.md", 12), ("README.md", 3)])
 def test_follow(page, least, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    blocks = fenced(page)
     assert len(blocks) >= least
     variables = {}
     for language, text in blocks:

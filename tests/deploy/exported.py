@@ -37,13 +37,13 @@ def includes(arch):
     return ["-isystem", f"{HIP.folder(home)}/include"]
 
 
-def sizes_of(kernel, plan):
+def sizes_of(kernel, config):
     def size(argument):
         if argument.kind == "value":
             return kernel.specialization.dtype_of(argument.name).size
         return 128 if argument.kind == "tensor_map" else 8
 
-    return [size(argument) for argument in plan.arguments]
+    return [size(argument) for argument in config.arguments]
 
 
 def split(packed, sizes):
@@ -115,7 +115,7 @@ class Exported:
 
         builds = ((kernel, x) for kernel in self.kernels for x in kernel.specialization.builds.values())
         kernel, build = next((kernel, x) for kernel, x in builds if is_loaded(x.binary))
-        sizes = sizes_of(kernel, build.plan)
+        sizes = sizes_of(kernel, build.config)
         if size:
             each = split(ctypes.string_at(arguments, size), sizes)
         else:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ckdsl
-from ckdsl.runtime import staging
+from ckdsl.runtime import host_copies
 from ckdsl.runtime.arrays import describe
 from ckdsl.runtime.driver import find_gpu
 from support import F16, F32, assert_close, needs_hopper, normal, poisoned, reference_attention, wide
@@ -21,11 +21,11 @@ def exported(call, folder):
 
     def run(*arrays):
         header.launches, on_host = [], [describe(array) for array in arrays]
-        given = [staging.upload(gpu, x, 0) for x in on_host] if gpu else on_host
+        given = [host_copies.upload(gpu, x, 0) for x in on_host] if gpu else on_host
         error = header(0, *given)
         assert not (error and header.launches)
         for copy, original in zip(given, on_host, strict=True) if gpu else ():
-            staging.download(gpu, copy, original, 0)
+            host_copies.download(gpu, copy, original, 0)
         if not gpu:
             header.emulate(arrays)
         return error

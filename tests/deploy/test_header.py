@@ -73,7 +73,7 @@ def both(monkeypatch, tmp_path):
 
         def comparable(launch):
             """Without the addresses of memory that each runtime keeps for itself."""
-            plan = next(x.plan for x in kernel.specialization.builds.values() if x.binary == launch.binary)
+            plan = next(x.config for x in kernel.specialization.builds.values() if x.binary == launch.binary)
             arguments = launch.arguments
             arguments = split(arguments, sizes_of(kernel, plan)) if isinstance(arguments, bytes) else list(arguments)
             for place, argument in enumerate(plan.arguments):
@@ -161,7 +161,7 @@ def test_random_calls_are_refused_or_launched_as_in_python(both, arch):
 
 def test_tensor_maps_and_variants_are_those_of_python(both):
     kernel, rng, binaries = ckdsl.loads(PRODUCT)["product"].compile(arch="sm_90"), random.Random(0), set()
-    assert kernel.build.plan.tensor_maps
+    assert kernel.build.config.tensor_maps
     kernel.specialization.build({**kernel.variant, "a": 0})
     call = both(kernel)
     for _ in range(400):

@@ -1,7 +1,6 @@
 """Libraries: built with no GPU, saved, and used with no compiler."""
 
 import json
-import re
 import subprocess
 import sys
 import zipfile
@@ -12,7 +11,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.deploy import archive, functions
-from support import F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, wide
+from support import F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, run_examples, wide
 
 TEXT = """
 fn by_row(rows, *, gains: f32[M]):
@@ -237,9 +236,8 @@ def test_files_that_cannot_be_opened(module, tmp_path):
 def test_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CKDSL_DEVICE", "emulator")
-    examples = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/deploying.md").read_text())
-    exec("\n".join(examples), {})
-    assert len(examples) == 2 and ckdsl.Library.open("tiny.ckdlib").metadata == {"model": "tiny"}
+    run_examples("deploying.md")
+    assert ckdsl.Library.open("tiny.ckdlib").metadata == {"model": "tiny"}
 
 
 def test_a_library_of_version_1_still_runs():

@@ -1,12 +1,11 @@
 """Each attention example checks its own results. The manual's examples run as printed."""
 
-import re
 import subprocess
 import sys
 
 import pytest
 
-from support import ROOT, on
+from support import ROOT, on, run_examples
 
 
 @on("cpu", "sm_90")
@@ -21,6 +20,4 @@ def test_examples(arch, name, checks):
 
 
 def test_the_manual():
-    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/attention.md").read_text(), re.DOTALL | re.MULTILINE)
-    assert len(examples) > 3
-    exec("\n".join(examples), {})
+    run_examples("attention.md")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support import ROOT, run_examples
 
 
 def run(name, *arguments):
@@ -35,9 +35,7 @@ def test_generation_with_a_real_model():
 
 
 def test_the_manual():
-    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/torch.md").read_text(), re.DOTALL | re.MULTILINE)
-    assert len(examples) > 3
-    exec("\n".join(examples), {})
+    run_examples("torch.md")
 
 
 def test_ckdsl_alone_loads_neither_torch_nor_a_gpu_library():

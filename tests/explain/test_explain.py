@@ -36,7 +36,7 @@ def attention(arch, **options):
 
 
 @pytest.mark.parametrize("arch", ["gfx942", *(pytest.param(a, marks=pytest.mark.slow) for a in AMD if a != "gfx942")])
-def test_a_trips_counts_are_the_emulators(arch):
+def test_a_iterations_counts_are_the_emulators(arch):
     explained = attention(arch, schedule="qr", D=64)
     kernel, reports = explained.kernel, []
     for keys in (128, 192):
@@ -124,15 +124,15 @@ def test_dots_that_overlap_are_coloured_by_their_data():
 
 def test_what_limits_a_kernel():
     product = to_summary(Explanation(ckdsl.loads(PRODUCT)["product"].specialize(arch="sm_90")))
-    assert re.search(r"in a trip over k \(line 5\): .*, if caches serve \d+% of its bytes", product)
+    assert re.search(r"in an iteration over k \(line 5\): .*, if caches serve \d+% of its bytes", product)
     turning = to_summary(Explanation(ckdsl.load(ROOT / "examples/transpose.ckd")["transpose"].specialize(arch="sm_90")))
-    assert "in a grid cell: memory bandwidth" in turning
+    assert "in a program: memory bandwidth" in turning
     assert re.search(r"conversions +line 4: .* through shared memory", turning)
 
 
 def test_the_lanes_drawn_are_those_of_the_layout():
     for tile, _ in lanes.notable(attention("sm_90").function).values():
-        layout = tile.spread
+        layout = tile.distribution
         for digits in (layout.lanes, layout.waves):
             own = layout.coordinates(digits)
             for number, place in enumerate(own + layout.register_coordinates()[-1]):

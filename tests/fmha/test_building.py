@@ -14,7 +14,7 @@ import pytest
 import ckdsl
 from ckdsl import fmha
 from ckdsl.fmha import FmhaRunner, building, library, machine, setup_fmha_dispatcher, setup_multiple_fmha_dispatchers
-from support import ROOT, needs_hopper
+from support import ROOT, examples, needs_hopper
 
 from .trials import FAMILIES, Trial, config, problem
 
@@ -172,8 +172,7 @@ def test_example(arch):
 
 
 def test_manual():
-    page = (ROOT / "docs/fmha.md").read_text()
-    python("-c", "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), cwd=ROOT)
+    python("-c", "\n".join(examples("fmha.md")), cwd=ROOT)
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ BODIES = {
             first = False
         return r
     """,
-    "what changes only on later trips": """
+    "what changes only on later iterations": """
         first, r = True, t
         for j in range(n):
             if not first:

@@ -130,7 +130,7 @@ BODIES = [
 # What people bring from Python, numpy, Triton, C and web pages.
 BODIES += [
     ("z = tl.exp(t)", "built-ins have no prefix"),
-    ("z = program_id(0)", "a variable of the 'grid' line"),
+    ("z = program_id(0)", "the 'grid' line names"),
     ("store(y[i], 1)", "a store is an assignment"),
     ("z = load(x[i:i + 4], mask=t > 0)", "needs no mask"),
     ("z = sum(m, 1, keepdim=true)", "it is called 'keepdims'"),

@@ -18,8 +18,8 @@ X = np.arange(6, dtype=np.float32)
 def test_print_shows_constants_scalars_and_tiles(capsys):
     ckdsl.loads(TEXT, "folder/k.ckd")["k"](X, arch="cpu")
     assert capsys.readouterr().out.splitlines() == [
-        "k.ckd:6, cell (1): tile bf16 [4] 4 true bf16[4] [4. 5. 0. 0.]",
-        "k.ckd:7, cell (1): i32[2, 2]",
+        "k.ckd:6, program (1): tile bf16 [4] 4 true bf16[4] [4. 5. 0. 0.]",
+        "k.ckd:7, program (1): i32[2, 2]",
         "[[4 5]",
         " [0 0]]",
     ]

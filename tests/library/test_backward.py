@@ -297,8 +297,8 @@ def test_mistakes(changes, message):
         ckdsl.attention_backward(**arguments | changes, arch="cpu")
 
 
-@pytest.mark.parametrize("other", ["q", "dk"])
-def test_a_result_must_not_overlap_another_argument(other):
+@pytest.mark.parametrize(("other", "written", "shared"), [("q", "dq", "q"), ("dk", "dk", "dq")])
+def test_a_result_must_not_overlap_another_argument(other, written, shared):
     arguments = {name: zeros(1, 1, 3, 16) for name in ("do", "q", "k", "v", "o", "dk")}
-    with pytest.raises(ckdsl.ArgumentError, match=f"'dq' is written, and shares memory with '{other}'"):
+    with pytest.raises(ckdsl.ArgumentError, match=f"'{written}' is written, and shares memory with '{shared}'"):
         ckdsl.attention_backward(**arguments, lse=zeros(1, 1, 3, dtype=F32), dq=arguments[other], arch="cpu")

@@ -9,7 +9,7 @@ import numpy as np
 
 from ckdsl import compiler
 from ckdsl.backends import emulator
-from ckdsl.builds.plan import Argument
+from ckdsl.builds.build import Argument
 from ckdsl.runtime import driver
 from ckdsl.runtime.gpu_api import CUDA, HIP
 
@@ -58,8 +58,8 @@ class StandIn(driver.Driver):
     def fill(self, address, pattern, count, stream=0):
         self.bytes_at(address, len(pattern) * count)[:] = np.frombuffer(pattern * count, np.uint8)
 
-    def load(self, binary, kernel_name, shared_bytes=0, starts_early=False):
-        return driver.Function(kernel_name, None, binary, None)
+    def load(self, binary, kernel_name, shared_bytes=0, dependent_launch=False):
+        return driver.LoadedKernel(kernel_name, None, binary, None)
 
     def tensor_map(self, *description):
         self.maps.append(description)
@@ -105,5 +105,8 @@ class Listener(StandIn):
 def with_counter(*job, build=compiler.build):
     """Stands in for `compiler.build`, and makes any kernel ask for a work counter and two resident workgroups."""
     built = build(*job)
-    arguments = [argument for argument in built.plan.arguments if argument.kind != "counter"]
-    return replace(built, plan=replace(built.plan, arguments=(*arguments, Argument("counter", "work")), resident=2))
+    arguments = [argument for argument in built.config.arguments if argument.kind != "counter"]
+    return replace(
+        built,
+        config=replace(built.config, arguments=(*arguments, Argument("counter", "work")), persistent_workgroups=2),
+    )

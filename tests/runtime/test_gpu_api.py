@@ -13,7 +13,7 @@ import pytest
 
 from ckdsl.backends.rocm.install import HIP, Part, conda_install, install
 from ckdsl.backends.rocm.toolchain import find_toolchain
-from ckdsl.runtime.driver import Function
+from ckdsl.runtime.driver import LoadedKernel
 
 MOCK = Path(__file__).with_name("mock_hip.cpp")
 PREAMBLE = """
@@ -129,7 +129,7 @@ def test_an_old_nvidia_driver_is_named_at_once(version, remedy):
 def test_no_parameter_past_the_last_is_asked_for():
     """compute-sanitizer would report the call that fails."""
     parameters = [(48, 128), (176, 8), (184, 4)]
-    assert Function("f", None, b"", parameters.__getitem__).start_of(140) == 48
+    assert LoadedKernel("f", None, b"", parameters.__getitem__).start_of(140) == 48
 
 
 def test_launching_and_timing_on_a_device_that_is_not_the_current_one(on_mock):

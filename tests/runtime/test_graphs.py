@@ -58,7 +58,7 @@ def test_a_decode_whose_keys_grow():
 
 
 def test_graphs_and_eager_launches_run_side_by_side():
-    """There are more cells than processors, so launches that shared a work counter would lose some."""
+    """There are more programs than multiprocessors, so launches that shared a work counter would lose some."""
     inputs = [random(4, 16, 1024, 128) for _ in range(3)]
     expected = [ckdsl.attention(*each, mask="top_left") for each in inputs]
     graphs, outputs = [torch.cuda.CUDAGraph() for _ in range(2)], [torch.empty_like(each) for each in expected]

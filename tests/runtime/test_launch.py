@@ -135,7 +135,7 @@ def test_asserts_are_checked_in_the_emulator_and_in_debug_launches(machine, monk
 
 def test_amd_limits_the_threads_of_a_grid(machine):
     machine(None)
-    with pytest.raises(ckdsl.ArgumentError, match=r"limit of 2\*\*32 - 1 threads"):
+    with pytest.raises(ckdsl.ArgumentError, match=r"limit of 2\*\*32 - 1"):
         ckdsl.loads(TEXT)["many"](2**26, arch="gfx942")
 
 

@@ -37,7 +37,7 @@ kernel swap(inout a: i32[N, M], inout b: i32[N, M]):
     grid i in range(N), j in range(M)
     a[i, j], b[i, j] = b[i, j], a[i, j]
 
-kernel cells(n: i32, m: i32, by: f32[]) -> (y: f32[K] = 0):
+kernel programs(n: i32, m: i32, by: f32[]) -> (y: f32[K] = 0):
     grid i in range(n), j in range(m)
     atomic_add(y[i % K], by)
 """
@@ -127,9 +127,9 @@ def test_sizes_are_solved_and_outputs_filled(module):
 
 
 def test_sizes_by_keyword_numbers_for_tensors_and_empty_grids(module):
-    assert module["cells"](3, 2, 0.5, K=2, arch="cpu").tolist() == [2, 1]
-    assert module["cells"](0, 5, 0.5, y=np.ones(2, np.float32), arch="cpu").tolist() == [0, 0]
-    assert module["cells"](-3, -2, 0.5, K=0, arch="cpu").shape == (0,)
+    assert module["programs"](3, 2, 0.5, K=2, arch="cpu").tolist() == [2, 1]
+    assert module["programs"](0, 5, 0.5, y=np.ones(2, np.float32), arch="cpu").tolist() == [0, 0]
+    assert module["programs"](-3, -2, 0.5, K=0, arch="cpu").shape == (0,)
 
 
 def test_interleaved_views_may_both_be_written(module):
@@ -202,8 +202,8 @@ HUGE = np.broadcast_to(X[0], (2**31, 4))
         ("sized", [INTS[:, 0], INTS, 0], {}, "divides by zero (M = 2, n = 0)"),
         ("sized", [INTS[:, 0], INTS, -1], {}, "would have the shape (-2, 3, 1)"),
         ("swap", [INTS[:3], INTS[1:]], {}, "shares memory"),
-        ("cells", [1, 1, 1], {}, "no argument determines the size K"),
-        ("cells", [2**16, 2**15, 1], {"K": 1}, "over the limit of 2**31 - 1 cells"),
+        ("programs", [1, 1, 1], {}, "no argument determines the size K"),
+        ("programs", [2**16, 2**15, 1], {"K": 1}, "over the limit of 2**31 - 1 programs"),
     ],
 )
 def test_mistaken_calls(module, kernel, arguments, keywords, message):

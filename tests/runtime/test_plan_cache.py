@@ -14,7 +14,7 @@ from ckdsl import compiler
 from ckdsl.library.sources import library_file
 from ckdsl.runtime import cache
 from ckdsl.runtime.arrays import Array, c_strides
-from ckdsl.runtime.reserve import reserve
+from ckdsl.runtime.device_pool import device_pool
 from support import F16, F32
 
 from .stand_in import Listener, with_counter
@@ -206,4 +206,4 @@ def test_launches_that_may_overlap_have_counters_of_their_own(gpu, monkeypatch):
         captured.append(counter(0x70))
         assert counter(0x70) == captured[-1] and (gpu.kept == allocated or capture > 4000)
     everything = [*eager, *own, *captured]
-    assert len(set(everything)) == len(everything) and reserve(gpu).empty(False) not in everything
+    assert len(set(everything)) == len(everything) and device_pool(gpu).empty(False) not in everything

@@ -5,9 +5,9 @@ import pytest
 
 import ckdsl
 from ckdsl.library.sources import library_file
-from ckdsl.runtime import cache, staging, winners
+from ckdsl.runtime import autotune_cache, cache, host_copies
 from ckdsl.runtime.arrays import Array, c_strides, describe
-from ckdsl.tuning.subjects import Subject
+from ckdsl.tuning.workload import Workload
 from support import F16, assert_close, normal, wide
 
 from .stand_in import Listener, StandIn
@@ -37,13 +37,15 @@ def test_warm_calls_follow_a_winner_across_its_shapes_and_never_read_the_file(ma
         ckdsl.gemm(*operands(rows))
         return gpu.calls[-1][0]
 
-    subject = Subject(ckdsl.gemm, tuple(operands(100)), {})
-    (step,) = subject.plan().steps
-    schedules = {subject.key.of_step(step): f"{step.schedule}; BK = 32"}
-    winners.store(subject.key.call, winners.Winner(str(subject), "sm_90", gpu.name, True, 2.0, schedules, {}))
+    workload = Workload(ckdsl.gemm, tuple(operands(100)), {})
+    (step,) = workload.plan().steps
+    schedules = {workload.key.of_step(step): f"{step.schedule}; BK = 32"}
+    autotune_cache.store(
+        workload.key.call, autotune_cache.BestConfig(str(workload), "sm_90", gpu.name, True, 2.0, schedules, {})
+    )
     (tuned,) = {binary(rows) for rows in range(70, 80)}
     with monkeypatch.context() as patch:
-        patch.setattr(winners, "current", None)
+        patch.setattr(autotune_cache, "current", None)
         patch.setattr(cache._Entry, "add", None)
         assert {binary(rows) for rows in range(65, 129)} == {tuned}
     assert binary(129) != tuned
@@ -63,18 +65,18 @@ class Clocked(StandIn):
 
 
 def test_splits_are_searched_by_the_clock(machine, monkeypatch):
-    monkeypatch.setattr("ckdsl.tuning.stopwatch.FLUSH_BYTES", 4)
-    monkeypatch.setattr("ckdsl.tuning.stopwatch._host_seconds", lambda _: 0)
-    monkeypatch.setattr("ckdsl.tuning.rig.ROUNDS", 1)
+    monkeypatch.setattr("ckdsl.tuning.timer.FLUSH_BYTES", 4)
+    monkeypatch.setattr("ckdsl.tuning.timer._host_seconds", lambda _: 0)
+    monkeypatch.setattr("ckdsl.tuning.harness.ROUNDS", 1)
     gpu, (a, b), c = machine("gfx942", Clocked), normal(0, F16, (64, 512), (512, 16)), np.zeros((64, 16), F16)
-    left, right, out = (staging.upload(gpu, describe(x), 0) for x in (a, b, c))
+    left, right, out = (host_copies.upload(gpu, describe(x), 0) for x in (a, b, c))
     found = ckdsl.tune(ckdsl.gemm, (left, right), {"out": out}, limit=3, reference="interpreter")
     assert [x.schedule for x in found.candidates] == ["split_k=2", "split_k=3", "split_k=4"]
     assert (found.winner.options, found.winner.gain, found.winner.is_timed) == ({"split_k": 3}, 3, True)
-    staging.download(gpu, out, describe(c), 0)
+    host_copies.download(gpu, out, describe(c), 0)
     assert not c.any()
 
     assert ckdsl.gemm.plan(left, right).plan.buffers["parts"].shape[0] == 3
     ckdsl.gemm(left, right, out=out)
-    staging.download(gpu, out, describe(c), 0)
+    host_copies.download(gpu, out, describe(c), 0)
     assert_close(c, wide(a) @ wide(b))

@@ -65,9 +65,9 @@ def test_a_kernel_that_overflows_is_sliced_unasked():
 
 
 def test_hopper_gives_tma_to_a_producer_unless_told_not_to():
-    (roles,) = (op for op in lowered("sm_90").body.ops if op.code == "roles")
+    (roles,) = (op for op in lowered("sm_90").body.ops if op.code == "warp_specialize")
     assert codes(roles.blocks[0], "copy", "dot") == ["copy"] * 3
-    assert not codes(lowered("sm_90", "producer off").body, "roles", "acquire")
+    assert not codes(lowered("sm_90", "producer off").body, "warp_specialize", "acquire")
 
 
 def test_transposed_tiles_are_copied_directly_and_turned_by_the_read():
@@ -91,7 +91,7 @@ def test_a_computed_tile_runs_ahead():
 def test_groups_alternate_between_reading_and_multiplying():
     function = lowered("gfx950", "waves 8", "groups 2", "kt, vt in shared, async, stages 3", BM=256, BN=32)
     assert codes(main_loop(function), "barrier", "read", "dot") == ["barrier", "read", "barrier", "dot"] * 2
-    assert codes(function.body, "stagger", "for") == ["stagger", "for", "stagger"]
+    assert codes(function.body, "phase_shift", "for") == ["phase_shift", "for", "phase_shift"]
 
 
 def test_masks_stay_out_of_interior_tiles():
@@ -136,12 +136,12 @@ def test_a_dependence_that_forbids_stages_is_named(step, cause):
 
 def test_a_tile_that_feeds_itself_cannot_run_ahead():
     algorithm = CHASE.replace("STEP", "state = tanh(acc)\n        acc = state * 0.5")
-    with pytest.raises(ckdsl.CompileError, match="each trip's tile depends on the last one"):
+    with pytest.raises(ckdsl.CompileError, match="each iteration's tile depends on the last one"):
         lowered("gfx942", "state in registers, stages 2", algorithm=algorithm)
 
 
 def test_a_loop_that_only_accumulates_leaves_its_dot_in_flight():
     algorithm = CHASE.replace("inout ", "").replace("STEP", "at += 64")
     function = lowered("sm_90", algorithm=algorithm)
-    assert [op.attrs.get("chained") for op in function.body.walk() if op.code == "dot"] == [True]
-    assert not codes(lowered("sm_90").body, "end_chain")
+    assert [op.attrs.get("accumulates_async") for op in function.body.walk() if op.code == "dot"] == [True]
+    assert not codes(lowered("sm_90").body, "dot_drain")

@@ -8,7 +8,7 @@ from streams import Stream
 
 import ckdsl
 from ckdsl import compiler
-from ckdsl.schedule.races import Race, check_races
+from ckdsl.analysis.races import Race, check_races
 from support import BF16, ROOT, needs_hopper
 
 ATTENTION = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"]
@@ -52,17 +52,17 @@ def test_random_streams_elsewhere(seed, arch):
     Stream(seed).check(arch, count=12)
 
 
-def test_the_softmax_runs_under_the_product_of_the_trip_before():
+def test_the_softmax_runs_under_the_product_of_the_iteration_before():
     loop = last_loop(lowered(attention()))
-    assert codes(loop, "dot", "finish", "scaled_exp", "cast") == [
+    assert codes(loop, "dot", "dot_wait", "scaled_exp", "cast") == [
         "dot",
         "dot",
-        "finish",
+        "dot_wait",
         "scaled_exp",
-        "finish",
+        "dot_wait",
         "cast",
     ]
-    assert not codes(lowered(attention("overlap off")).body, "finish")
+    assert not codes(lowered(attention("overlap off")).body, "dot_wait")
 
 
 def test_ptxas_leaves_vector_work_between_the_waits():
@@ -81,21 +81,21 @@ def test_overlap_that_would_spill_is_left_out_unless_asked_for():
     assert is_rotated("overlap on")
 
 
-def test_teams_hold_the_baton_for_their_exponentials_alone():
+def test_warpgroups_ping_pong_around_their_exponentials_alone():
     kernel = attention("groups 2; overlap off")
     loop = last_loop(lowered(kernel))
-    assert codes(loop, "dot", "baton", "scaled_exp") == ["dot", "baton", "scaled_exp", "baton", "dot"]
+    assert codes(loop, "dot", "pingpong", "scaled_exp") == ["dot", "pingpong", "scaled_exp", "pingpong", "dot"]
     (held,) = re.findall(r"(?s)BAR.SYNC\S* R\d+, 0x100(.*?)BAR.ARV", compiler.disassemble(kernel.build))
     assert held.count("MUFU.EX2") >= 64 and "GMMA" not in held and "SHFL" not in held
 
 
-def test_the_race_check_catches_a_baton_that_is_kept():
+def test_the_race_check_catches_a_ping_pong_barrier_that_is_never_signalled():
     function = lowered(attention("groups 2"))
     loop = last_loop(function)
-    take, give = (op for op in loop.ops if op.code == "baton")
+    take, give = (op for op in loop.ops if op.code == "pingpong")
     ops = loop.ops
     for loop.ops in ([op for op in ops if op is not take], [*(op for op in ops if op is not give), give]):
-        with pytest.raises(Race, match="baton"):
+        with pytest.raises(Race, match="ping-pong"):
             check_races(function)
 
 
@@ -107,10 +107,14 @@ def test_groups_that_cannot_take_turns_are_refused():
         lowered(gemm.specialize(arch="sm_90", schedule="default; groups 2"))
 
 
-def test_workgroups_are_persistent_and_send_their_results():
+def test_workgroups_are_persistent_and_store_through_tma():
     function = lowered(attention())
-    assert codes(function.body, "cells", "send", "barrier", "store") == ["cells", "cells", "send"]
-    assert not codes(lowered(attention("persistent off")).body, "cells")
+    assert codes(function.body, "persistent_loop", "tma_store", "barrier", "store") == [
+        "persistent_loop",
+        "persistent_loop",
+        "tma_store",
+    ]
+    assert not codes(lowered(attention("persistent off")).body, "persistent_loop")
 
 
 def test_a_refusal_to_persist_gives_its_cause():
@@ -124,7 +128,7 @@ def test_the_race_check_catches_each_deletion_from_an_overlapped_loop(lines):
     function = lowered(attention(lines))
     blocks = [block for op in function.body.walk() for block in op.blocks]
     # Without persistence, nothing fills a stage again after the loop.
-    victims = [(b, op) for b in blocks for op in b.ops if op.code in ("wait", "acquire", "finish", "release")]
+    victims = [(b, op) for b in blocks for op in b.ops if op.code in ("wait", "acquire", "dot_wait", "release")]
     victims = [(b, op) for b, op in victims if op.code != "release" or b.args or function.persistent]
     assert len(victims) >= 11
     for block, op in victims:

@@ -17,18 +17,18 @@ def scheduled(*lines):
     return ckdsl.loads("\n    ".join([f"{ALGORITHM}\nschedule default for attention:", *lines]))["attention"]
 
 
-def check_every_trip_count(kernel, arch, keys_per_trip=64):
-    for trips in range(6):
-        keys = max(0, trips * keys_per_trip - trips % 2 * 7)
-        q, k, v = normal(trips, F16, (1, 2, 130, 64), (1, 1, keys, 64), (1, 1, keys, 64))
+def check_every_iteration_count(kernel, arch, keys_per_iteration=64):
+    for iterations in range(6):
+        keys = max(0, iterations * keys_per_iteration - iterations % 2 * 7)
+        q, k, v = normal(iterations, F16, (1, 2, 130, 64), (1, 1, keys, 64), (1, 1, keys, 64))
         assert_close(kernel(q, k, v, 0.125, o=poisoned(q.shape, F16), arch=arch), reference_attention(q, k, v))
 
 
 @on("gfx942", "sm_90")
 @pytest.mark.parametrize("stages", [1, 3, *slow(2)])
 @pytest.mark.parametrize("means", ["shared", "shared, async"])
-def test_loops_of_0_to_5_trips(arch, means, stages):
-    check_every_trip_count(scheduled("qt in registers", f"kt, vt in {means}, stages {stages}"), arch)
+def test_loops_of_0_to_5_iterations(arch, means, stages):
+    check_every_iteration_count(scheduled("qt in registers", f"kt, vt in {means}, stages {stages}"), arch)
 
 
 @on("gfx942", "sm_90")
@@ -42,7 +42,7 @@ def test_loops_of_0_to_5_trips(arch, means, stages):
     ids=["mixed depths", "slices", "all shared"],
 )
 def test_other_schedules(arch, lines):
-    check_every_trip_count(scheduled(*lines), arch)
+    check_every_iteration_count(scheduled(*lines), arch)
 
 
 WALK = """

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import ckdsl.torch
-from ckdsl.torch import aliasing
 from ckdsl.torch import scaled_dot_product_attention as sdpa
 from torch_support import check, compare, devices, ints, needs_cuda, randn, reference
 
@@ -125,7 +124,7 @@ def test_compiled_decoding_writes_the_pools(device, backend, way, mode):
 @compilers
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_old_inductor_is_spared_two_inputs_in_one_storage(device, backend, is_inside, monkeypatch):
-    monkeypatch.setattr(aliasing, "COPIES_WRONGLY", True)
+    monkeypatch.setattr("ckdsl.torch.inductor_fix.COPIES_WRONGLY", True)
     kernel = ckdsl.loads("""
 kernel swap(inout x: f32[N], inout y: f32[N]):
     grid i in range(0, N, 64)

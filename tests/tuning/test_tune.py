@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -7,15 +6,15 @@ from click.testing import CliRunner
 
 import ckdsl
 from ckdsl.cli import main
-from ckdsl.frontend import amendments
+from ckdsl.frontend import overrides
 from ckdsl.frontend.schedules import SETTINGS
-from ckdsl.runtime import winners
+from ckdsl.runtime import autotune_cache
 from ckdsl.tuning.building import packed
-from ckdsl.tuning.rig import Rig
+from ckdsl.tuning.harness import Harness
 from ckdsl.tuning.screening import screen
 from ckdsl.tuning.space import Point, Space
-from ckdsl.tuning.subjects import Subject
-from support import BF16, F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, wide
+from ckdsl.tuning.workload import Workload
+from support import BF16, F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, run_examples, wide
 
 # With BM = 2048 it does less work, and is wrong in one element.
 SOURCE = """
@@ -48,7 +47,7 @@ def statuses(tuning):
 def test_a_users_kernel(place, monkeypatch):
     if place is not EMULATED:  # a kernel this small takes the same time under any schedule
         monkeypatch.setattr(
-            Rig, "costs", lambda _, runs: [2 - len(run.launches[0][0].schedule.constants) for run in runs]
+            Harness, "costs", lambda _, runs: [2 - len(run.launches[0][0].schedule.constants) for run in runs]
         )
     module, (x, gains) = ckdsl.loads(SOURCE), normal(0, F32, 4096, 4096)
     x[5] = 3.0
@@ -83,12 +82,12 @@ kernel lazy[tune SKIP = false](x: f32[64], inout y: f32[64]):
         y[:] = x[:]
 """)["lazy"]
     x = normal(0, F32, 64)
-    subject = Subject(lazy, (x, x.copy()), {"arch": "cpu"})
-    rig = Rig(subject, plan := subject.plan())
-    rig.set_reference(plan, interprets=True)
-    rig.checked(plan)
+    workload = Workload(lazy, (x, x.copy()), {"arch": "cpu"})
+    harness = Harness(workload, plan := workload.plan())
+    harness.set_reference(plan, interprets=True)
+    harness.checked(plan)
     with pytest.raises(ckdsl.KernelError, match="64 of 64 elements are NaN"):
-        rig.checked(replace(plan, steps=(replace(plan.steps[0], schedule="SKIP = true"),)))
+        harness.checked(replace(plan, steps=(replace(plan.steps[0], schedule="SKIP = true"),)))
 
 
 def test_screening_needs_no_compiler():
@@ -97,7 +96,7 @@ def test_screening_needs_no_compiler():
 
     usual, huge = screened("waves 4"), screened("BM = 256; BN = 256; waves 1")
     assert usual.registers < usual.most_registers == 512 < huge.registers
-    assert screened("waves 4; BK = 32").program == usual.program != screened("waves 2").program
+    assert screened("waves 4; BK = 32").ir == usual.ir != screened("waves 2").ir
     with pytest.raises(ckdsl.CompileError, match="shared memory"):
         screened("BK = 128; at, bt in shared, stages 4")
 
@@ -111,7 +110,7 @@ def test_every_neighbour_is_a_schedule_of_the_language(arch):
     assert "default; attend.kt in shared, async, stages 3; attend.vt in shared, async, stages 3" in texts
     assert {"default; HOP = true", "default; waves 8"} <= texts and all(map(space.has, SETTINGS))
     for text in texts:
-        amendments.resolve(kernel.module, kernel.name, text, arch, kernel.constants)
+        overrides.resolve(kernel.module, kernel.name, text, arch, kernel.constants)
 
 
 @pytest.mark.parametrize(
@@ -182,12 +181,12 @@ def test_splits_are_tuned_for_arrays_on_the_gpu():
     tensors = [torch.from_numpy(x.astype(F32)).cuda().bfloat16() for x in (q, k, v)]
     found = ckdsl.tune(ckdsl.attention, tensors, limit=6)
     assert any(x.schedule.startswith("num_splits=") and x.status == "measured" for x in found.candidates)
-    assert list(winners.current().values()) == [found.winner]
+    assert list(autotune_cache.current().values()) == [found.winner]
     assert_close(ckdsl.attention(*tensors).float().cpu().numpy(), reference_attention(q, k, v), BF16)
 
 
 def test_the_manuals_examples():
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/tuning.md").read_text(), re.S | re.M)), {})
+    run_examples("tuning.md")
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ ASSEMBLY = Part("aiter", CK.version, "AMD's assembly kernels (PyPI's amd-aiter w
 
 
 def ceiling(problem: Problem, arch: str) -> dict[str, int] | None:
-    """The instructions, by column, of as many trips of the main loop as the problem's matrix work takes."""
+    """The instructions, by column, of as many iterations of the main loop as the problem's matrix work takes."""
     if not isinstance(problem, Forward) or (problem.dtype, problem.size, problem.causal) != (BF16, 128, False):
         return None
     if arch not in _FILES:
@@ -44,7 +44,7 @@ def ceiling(problem: Problem, arch: str) -> dict[str, int] | None:
     home = find_toolchain().home
     install([ASSEMBLY], home)
     loop = list(_main_loop(disassemble((ASSEMBLY.folder(home) / _FILES[arch]).read_bytes(), arch)))
-    trips = (
+    iterations = (
         2
         * problem.heads
         * problem.length**2
@@ -52,7 +52,7 @@ def ceiling(problem: Problem, arch: str) -> dict[str, int] | None:
         / sum(multiply_adds(x.text) for x in loop if _column(x) == "matrix")
     )
     counts = Counter(map(_column, loop))
-    return {column: round(counts[column] * trips) for column in COLUMNS}
+    return {column: round(counts[column] * iterations) for column in COLUMNS}
 
 
 def _column(instruction: Instruction) -> str | None:

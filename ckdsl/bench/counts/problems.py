@@ -1,4 +1,4 @@
-"""The problems that every contender solves, on N(0, 1) data, with their answers in float64."""
+"""The problems that every implementation solves, on N(0, 1) data, with their answers in float64."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ class Problem(ABC):
     def _answers(self) -> Arrays:
         return self.answers()
 
-    def check(self, contender: str, results: Arrays) -> None:
+    def check(self, implementation: str, results: Arrays) -> None:
         """Counts mean nothing if the result is wrong."""
         epsilon = float(np.spacing(self.dtype.numpy.type(1)))
         for name, answer in self._answers.items():
             scale = np.maximum(abs(answer), np.sqrt(np.mean(answer**2, -1, keepdims=True)))
             if not (abs(results[name].astype(np.float64) - answer) <= TOLERANCE * epsilon * scale).all():
-                raise Error(f"{contender} computes a wrong '{name}' for {self.name}")
+                raise Error(f"{implementation} computes a wrong '{name}' for {self.name}")
 
     def _normal(self, **shapes: tuple[int, ...]) -> Arrays:
         random = np.random.default_rng(0)

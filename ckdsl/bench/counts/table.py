@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckdsl.backends.emulator.counts import COLUMNS
-from ckdsl.bench.counts import aiter, contenders
-from ckdsl.bench.counts.contenders import Entry
+from ckdsl.bench.counts import aiter, implementations
+from ckdsl.bench.counts.implementations import Entry
 from ckdsl.bench.counts.problems import Forward, Problem
 
 FORMAT_VERSION = 1
 LEGEND = """\
 These are counts from the emulator, and not times. Instructions and cycles are in thousands, over all waves of the main
-kernel, without waits and nops. `others` is all but the matrix instructions, and `ratio` is ours over the rival's that
-has fewest. `lead` is the matrix instructions between a load's issue and its wait, for the loop's least hidden load."""
+kernel, without waits and nops. `others` is all but the matrix instructions, and `ratio` is ours over the best
+baseline's. `lead` is the matrix instructions between a load's issue and its wait, for the loop's least hidden load."""
 _HEADINGS = (
     *("matrix", "vector", "scalar", "LDS", "memory", "barriers", "others", "ratio", "multiply-adds/M", "LDS cycles"),
     *("conflicts", "global MB", "registers", "scratch", "waves/SIMD", "lead"),
@@ -27,32 +27,32 @@ _NAME_WIDTH = 44
 @dataclass(frozen=True)
 class Comparison:
     ours: list[Entry]
-    rivals: list[Entry]
+    baselines: list[Entry]
     ceiling: Mapping[str, int] | None
 
     @property
-    def better_rival(self) -> Entry | None:
-        return min(self.rivals, key=lambda entry: entry.counts.non_matrix, default=None)
+    def better_baseline(self) -> Entry | None:
+        return min(self.baselines, key=lambda entry: entry.counts.non_matrix, default=None)
 
     def ratio(self, entry: Entry) -> float | None:
-        rival = self.better_rival
-        return rival and entry.counts.non_matrix / rival.counts.non_matrix
+        baseline = self.better_baseline
+        return baseline and entry.counts.non_matrix / baseline.counts.non_matrix
 
     def as_json(self) -> dict[str, Any]:
         entries = [
-            {"contender": entry.contender, "setting": entry.setting, **dataclasses.asdict(entry.counts)}
-            for entry in (*self.ours, *self.rivals)
+            {"contender": entry.implementation, "setting": entry.setting, **dataclasses.asdict(entry.counts)}
+            for entry in (*self.ours, *self.baselines)
         ]
         return {"entries": entries, "aiter main loop": self.ceiling}
 
 
-def compare(problem: Problem, arch: str, pipelines: Sequence[str] = (), with_rivals: bool = True) -> Comparison:
+def compare(problem: Problem, arch: str, pipelines: Sequence[str] = (), with_baselines: bool = True) -> Comparison:
     """`pipelines` are counted beside the default one, in forward attention."""
     names = [None, *pipelines] if isinstance(problem, Forward) else [None]
-    ours = [contenders.ours(problem, arch, name) for name in names]
-    if not with_rivals:
+    ours = [implementations.ours(problem, arch, name) for name in names]
+    if not with_baselines:
         return Comparison(ours, [], None)
-    return Comparison(ours, contenders.rivals(problem, arch), aiter.ceiling(problem, arch))
+    return Comparison(ours, implementations.baselines(problem, arch), aiter.ceiling(problem, arch))
 
 
 def heading() -> str:
@@ -61,7 +61,7 @@ def heading() -> str:
 
 def rows(name: str, comparison: Comparison) -> Iterator[str]:
     yield name
-    for entry in (*comparison.ours, *comparison.rivals):
+    for entry in (*comparison.ours, *comparison.baselines):
         counts, ratio = entry.counts, comparison.ratio(entry) if entry in comparison.ours else None
         cells = [
             *(_thousands(getattr(counts, column)) for column in (*COLUMNS, "non_matrix")),
@@ -72,7 +72,7 @@ def rows(name: str, comparison: Comparison) -> Iterator[str]:
             *(f"{number:g}" for number in (counts.registers, counts.scratch_bytes, counts.waves_per_simd)),
             "" if counts.lead is None else str(counts.lead),
         ]
-        yield _line(f"  {entry.contender}: {entry.setting}", cells)
+        yield _line(f"  {entry.implementation}: {entry.setting}", cells)
     if loop := comparison.ceiling:
         others = sum(loop.values()) - loop["matrix"]
         yield _line("  aiter's assembly: main loop alone", [*map(_thousands, (*loop.values(), others))])

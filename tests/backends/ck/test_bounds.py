@@ -14,9 +14,9 @@ kernel shifted(x: f32[M, N], inout y: f32[M, N], inout z: f32[M, N], top: i32, l
     atomic_add(z[top:top + 32, left * 4:left * 4 + 64], tile + 1.0)
 """
 SLIDING = """
-kernel sliding[PACE = 32](a: f16[64, K], b: f16[K, 64], start: i32, trips: i32) -> (c: f32[64, 64]):
+kernel sliding[PACE = 32](a: f16[64, K], b: f16[K, 64], start: i32, iterations: i32) -> (c: f32[64, 64]):
     acc = zeros([64, 64])
-    for t in range(trips):
+    for t in range(iterations):
         k = start * 8 + t * PACE
         at, bt = a[:, k:k + 32], b[k:k + 32]
         acc += dot(at, bt)
@@ -61,14 +61,14 @@ def test_a_window_may_start_outside_on_any_side(arch):
 
 @on("gfx942")
 @pytest.mark.parametrize("pace", [48, *slow(16, 32)])
-def test_a_pipeline_reads_nothing_past_its_last_trip(arch, pace):
+def test_a_pipeline_reads_nothing_past_its_last_iteration(arch, pace):
     kernel = ckdsl.loads(SLIDING)["sliding"].compile(PACE=pace, arch=arch)
     a, b = normal(1, F16, (64, 256), (256, 64))
-    for start, trips in [(0, 0), (2, -1), (0, 1), (1, 3), (-5, 4), (25, 4), (40, 2)]:
+    for start, iterations in [(0, 0), (2, -1), (0, 1), (1, 3), (-5, 4), (25, 4), (40, 2)]:
         steps = [
-            k for t in range(trips) for k in range(start * 8 + t * pace, start * 8 + t * pace + 32) if 0 <= k < 256
+            k for t in range(iterations) for k in range(start * 8 + t * pace, start * 8 + t * pace + 32) if 0 <= k < 256
         ]
-        assert_close(kernel(a, b, start, trips, c=poisoned((64, 64), F32)), wide(a[:, steps]) @ wide(b[steps]))
+        assert_close(kernel(a, b, start, iterations, c=poisoned((64, 64), F32)), wide(a[:, steps]) @ wide(b[steps]))
         assert kernel.report.global_bytes_read == 2 * 64 * 2 * len(steps)
 
 

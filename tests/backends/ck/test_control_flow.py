@@ -11,11 +11,11 @@ import pytest
 import ckdsl
 from support import AMD
 
-CELLS, WIDTH = 48, 200  # the last wave of a row is ragged, so each access has a branch of its own
+PROGRAMS, WIDTH = 48, 200  # the last wave of a row is ragged, so each access has a branch of its own
 
 
 class Nest:
-    """Each cell takes its own path, by the numbers in its row of `steer`. All arithmetic is exact."""
+    """Each program takes its own path, by the numbers in its row of `steer`. All arithmetic is exact."""
 
     def __init__(self, seed):
         self.random, self.loops, self.lines, self.budget = random.Random(seed), [], [], 40
@@ -81,6 +81,6 @@ class Nest:
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[] if n < 2 else pytest.mark.slow) for n in range(200)])
 def test_every_path_gives_the_interpreters_result(seed):
     rng, kernel = np.random.default_rng(seed), ckdsl.loads(Nest(seed).source)["nest"]
-    arguments = rng.integers(0, 1000, (CELLS, 16), np.int32), rng.integers(0, 2**32, (CELLS, WIDTH), np.uint32)
+    arguments = rng.integers(0, 1000, (PROGRAMS, 16), np.int32), rng.integers(0, 2**32, (PROGRAMS, WIDTH), np.uint32)
     for got, expected in zip(*(kernel(*arguments, arch=arch) for arch in (AMD[(seed + 1) % 5], "cpu")), strict=True):
         np.testing.assert_array_equal(got, expected)

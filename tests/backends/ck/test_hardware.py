@@ -46,7 +46,7 @@ def test_gfx950_gets_no_packed_f32():
 
 def test_static_lds_is_caught():
     source = PRELUDE + 'extern "C" __global__ void f(int* x) { __shared__ volatile int s[9]; s[*x] = 1; *x = s[x[1]]; }'
-    plan = replace(CHAIN.compile(arch="sm_90").build.plan, symbol="f")
+    plan = replace(CHAIN.compile(arch="sm_90").build.config, symbol="f")
     with pytest.raises(ckdsl.CompilerBug, match="36 bytes of static LDS"):
         BACKEND.compile(source, plan, TARGETS["gfx942"])
 

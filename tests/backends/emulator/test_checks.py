@@ -29,15 +29,15 @@ KERNEL exchange(const f32* in, f32* out, i32 barriers) {
     out[i] += shared[i];
 }
 
-// Workgroups leave the loop at different times, and one of them skips a barrier on its last trip.
+// Workgroups leave the loop at different times, and one of them skips a barrier on its last iteration.
 KERNEL stagger(f32* out, i32 careless) {
     __shared__ f32 shared[256];
     f32 x = threadIdx.x;
 #pragma nounroll
-    for (int trip = blockIdx.x; trip >= 0; --trip) {
+    for (int iteration = blockIdx.x; iteration >= 0; --iteration) {
         __syncthreads();
         shared[threadIdx.x] = x; FENCE;
-        if (trip > 0 || blockIdx.x != careless) __syncthreads();
+        if (iteration > 0 || blockIdx.x != careless) __syncthreads();
         x = shared[255 - threadIdx.x] + 1;
     }
     out[THREAD] = x;
@@ -58,11 +58,11 @@ KERNEL interleave(u32* out) {
 }
 
 // Each wave keeps to its own cells for a long time, and then perhaps reads a cell that another wave wrote at the start.
-KERNEL solitary(i32* out, i32 trips, i32 stray) {
+KERNEL solitary(i32* out, i32 iterations, i32 stray) {
     __shared__ i32 early[256], busy[256];
     early[THREAD] = busy[THREAD] = 1;
 #pragma nounroll
-    for (int trip = 0; trip < trips; ++trip) { FENCE; busy[THREAD] = busy[THREAD ^ 1] + 1; }
+    for (int iteration = 0; iteration < iterations; ++iteration) { FENCE; busy[THREAD] = busy[THREAD ^ 1] + 1; }
     out[THREAD] = busy[THREAD] + early[THREAD ^ stray];
 }
 

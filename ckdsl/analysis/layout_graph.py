@@ -1,0 +1,115 @@
+"""The graph of tiles that need no layout conversion between them if each takes its neighbour's layout."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import networkx as nx
+
+from ckdsl.ir.builder import Dims
+from ckdsl.ir.nodes import Function, Op, Value, parents, users
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.registers import Layout
+from ckdsl.ir.rewrite import ties
+from ckdsl.ir.views import inverse, is_transpose, slice_origin
+
+ITERATIONS_ASSUMED = 16
+
+
+@dataclass(frozen=True)
+class Link:
+    """A tile has no data to move if it takes its neighbour's layout: projected along `dims`, and cut or reshaped."""
+
+    dims: Dims
+    cuts: bool = False
+    reshapes: bool = False
+
+    def follow(self, layout: Layout, source: Value, target: Value) -> Layout | None:
+        if self.reshapes:
+            return layout.reshaped(source.shape, target.shape)
+        return layout.resized(target.shape) if self.cuts else layout.projected(self.dims)
+
+
+class LayoutGraph:
+    """Edges lead from a tile to those whose layouts follow from its own.
+
+    A *free* tile has no layout of its own: it is computed afresh in each layout that is wanted. So a layout passes
+    through it to its operands, but not to its other users.
+    """
+
+    def __init__(self, function: Function, is_free: Callable[[Op], bool] = lambda op: False) -> None:
+        self.edges: nx.DiGraph[Value] = nx.DiGraph()
+        self.free: set[Value] = set()
+        self.users = users(function.body)
+        self.parents = parents(function.body)
+        for op in function.body.walk():
+            tiles = [value for value in op.operands if value.shape]
+            self.edges.add_nodes_from([*tiles, *(value for value in op.results if value.shape)])
+            derived = is_elementwise(op) or op.code in ("arange", "broadcast", "pad")
+            grows = op.code == "broadcast" and not is_transpose(op)
+            if (is_free(op) or grows or (derived and self.free.issuperset(tiles))) and op.result.shape:
+                self.free.add(op.result)
+        for op in function.body.walk():
+            for source, target, link in _links(op):
+                backwards = source.op is op
+                if source.shape and target.shape and (backwards or source not in self.free):
+                    self.edges.add_edge(source, target, link=link)
+
+    def neighbours(self, value: Value) -> Iterator[tuple[Value, Link]]:
+        return ((other, edge["link"]) for other, edge in self.edges[value].items())
+
+    def reach(self, start: Value) -> dict[Value, Dims]:
+        """Every tile whose layout follows from this one's, with the axes of this one that it lies along."""
+        found: dict[Value, Dims] = {start: tuple(range(len(start.shape)))}
+        queue = deque([start])
+        while queue:
+            value = queue.popleft()
+            for other, link in self.neighbours(value):
+                if other not in found and not (link.cuts or link.reshapes):
+                    found[other] = tuple(None if dim is None else found[value][dim] for dim in link.dims)
+                    queue.append(other)
+        return found
+
+    def loops(self, op: Op) -> list[Op]:
+        return [outer for outer in self.parents[op] if outer.code == "for"]
+
+    def weight(self, op: Op) -> int:
+        """A guess at how often an operation runs."""
+        return int(ITERATIONS_ASSUMED ** len(self.loops(op)))
+
+    def is_invariant(self, value: Value, user: Op) -> bool:
+        """Whether the value is made outside the innermost loop around its user."""
+        loops = self.loops(user)
+        return bool(loops) and loops[-1] is not value.op and loops[-1] not in self.parents[value.op]
+
+
+def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
+    def alike(first: Value, others: list[Value], **kind: bool) -> Iterator[tuple[Value, Value, Link]]:
+        link = Link(tuple(range(len(first.shape))), **kind)
+        for other in others:
+            yield first, other, link
+            yield other, first, link
+
+    if op.blocks:
+        for result in op.results:
+            anchor = result if op.code == "if" else ties(result)[1]
+            yield from alike(anchor, [value for value in ties(result) if value is not anchor])
+    elif is_elementwise(op) or op.code == "pad":
+        yield from alike(op.result, op.operands)
+    elif op.code == "load":
+        yield from ((op.result, x, Link(tuple(range(len(x.shape))))) for x in op.operands)
+    elif op.code == "dot":
+        yield from alike(op.result, op.operands[2:])
+    elif op.code == "concat" or slice_origin(op) is not None:
+        yield from alike(op.result, op.operands, cuts=True)
+    elif op.code == "reshape" and "through_shared" not in op.attrs:
+        yield from alike(op.result, op.operands, reshapes=True)
+    elif op.code == "reduce":
+        kept = tuple(dim for dim in range(len(op.operands[0].shape)) if dim != op.attrs["axis"])
+        yield op.operands[0], op.result, Link(kept)
+    elif op.code == "broadcast":
+        yield op.result, op.operands[0], Link(op.attrs["dims"])
+        if is_transpose(op):
+            yield op.operands[0], op.result, Link(inverse(op.attrs["dims"], len(op.result.shape)))

@@ -1,0 +1,54 @@
+"""Register pressure, estimated from the tiles that are live at each point of a laid-out function."""
+
+from __future__ import annotations
+
+from ckdsl.ir import affine
+from ckdsl.ir.nodes import Block, Function, Value
+from ckdsl.ir.opcodes import is_elementwise
+
+
+def peak_registers(function: Function) -> int:
+    return _peak(function.body, set())
+
+
+def registers_at_dots(function: Function) -> int:
+    """What is held as a dot is issued or finished: unlike the work in between, that cannot be done piecemeal."""
+    return _peak(function.body, set(), ("dot", "dot_wait"))
+
+
+def registers_of_dots(body: Block) -> int:
+    """What a block's dots read and write in registers, if all are in flight at once."""
+    dots = [op for op in body.ops if op.code == "dot"]
+    return _registers(_storage([value for dot in dots for value in (*dot.operands[:2], dot.result)]))
+
+
+def _peak(block: Block, after: set[Value], only: tuple[str, ...] = ()) -> int:
+    live = after | _storage(block.yields)
+    peak = 0 if only else _registers(live)
+    for op in reversed(block.ops):
+        live -= set(op.results)
+        if op.blocks:
+            inside = {x for inner in op.walk() for x in [*inner.results, *(a for b in inner.blocks for a in b.args)]}
+            read = _storage([value for inner in op.walk() if inner is not op for value in inner.operands]) - inside
+            held = live | read if op.code in ("for", "persistent_loop") else live
+            peak = max(peak, *(_peak(inner, set(held), only) for inner in op.blocks))
+            live |= read
+        live |= _storage(op.operands)
+        # Elementwise work is done a register at a time, so its operands need not all exist at once.
+        peak = peak if is_elementwise(op) or (only and op.code not in only) else max(peak, _registers(live))
+    return peak
+
+
+def _storage(values: list[Value]) -> set[Value]:
+    """The tiles whose registers hold these values."""
+    found = set()
+    for value in values:
+        if value.op.code in ("broadcast", "permute", "pad"):
+            found |= _storage(value.op.operands)
+        elif value.layout is not None and affine.linear(value) is None:  # positions are constants, added to one number
+            found.add(value)
+    return found
+
+
+def _registers(values: set[Value]) -> int:
+    return sum(-(-value.distribution.size * value.dtype.size // 4) for value in values)

@@ -1,0 +1,92 @@
+"""Runs ckdsl and its baselines on a problem, checks their results, and counts what their main kernels did."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import ckdsl
+from ckdsl.backends.emulator import Launch, watch
+from ckdsl.backends.emulator.counts import Counts, count, main_launch
+from ckdsl.backends.rocm.toolchain import find_toolchain
+from ckdsl.bench.counts import stock_ck, triton_baseline
+from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Problem
+from ckdsl.builds import cache
+
+COUNTING_VERSION = 1  # of the rules in emulator/counts.py; baselines' counts are cached under it
+
+
+class Entry(NamedTuple):
+    implementation: str
+    setting: str
+    counts: Counts
+
+
+def our_launch(problem: Problem, arch: str, *, check: bool = False, **options: Any) -> Launch:
+    """Through the library's functions, as a user calls them. `check` also looks for hazards."""
+    return _watched(problem, "ckdsl", partial(_call_library, problem, arch=arch, device="emulator", **options), check)
+
+
+def ours(problem: Problem, arch: str, pipeline: str | None = None) -> Entry:
+    options: dict[str, Any] = {} if pipeline is None else {"pipeline": pipeline}
+    return Entry("ckdsl", pipeline or "default", count(our_launch(problem, arch, **options)))
+
+
+def baselines(problem: Problem, arch: str) -> list[Entry]:
+    """Stock CK if it has an instance, and Triton if installed, in its setting with the fewest other instructions."""
+    found = []
+    if chosen := stock_ck.instance(problem, arch):
+        key = repr((chosen, stock_ck.OPTIONS, find_toolchain().identity))
+        found.append(
+            Entry("stock CK", chosen.name, _cached(problem, "stock CK", key, partial(stock_ck.run, problem, chosen)))
+        )
+    return found + sorted(triton_entries(problem, arch), key=lambda entry: entry.counts.non_matrix)[:1]
+
+
+def triton_entries(problem: Problem, arch: str) -> list[Entry]:
+    found = []
+    for setting in triton_baseline.settings(problem, arch) if triton_baseline.version() else ():
+        key, run = (
+            repr((arch, setting, triton_baseline.identity())),
+            partial(triton_baseline.run, problem, arch, setting),
+        )
+        try:
+            found.append(Entry("Triton", str(setting), _cached(problem, "Triton", key, run)))
+        except triton_baseline.DoesNotFit:
+            continue
+    return found
+
+
+def _cached(problem: Problem, implementation: str, key: str, run: Callable[[], Arrays]) -> Counts:
+    def measure() -> dict[str, bytes]:
+        return {"counts": json.dumps(dataclasses.asdict(count(_watched(problem, implementation, run)))).encode()}
+
+    stored = cache.get_or_build(cache.digest(f"counts {COUNTING_VERSION}", repr(problem), key), measure)
+    return Counts(**json.loads(stored["counts"]))
+
+
+def _watched(problem: Problem, implementation: str, run: Callable[[], Arrays], check: bool = False) -> Launch:
+    with watch(check=check) as launches:
+        problem.check(implementation, run())
+    return main_launch(launches)
+
+
+def _call_library(problem: Problem, **options: Any) -> Arrays:
+    given = problem.inputs
+    match problem:
+        case Forward(causal=causal):
+            return {
+                "o": ckdsl.attention(given["q"], given["k"], given["v"], mask="top_left" if causal else None, **options)
+            }
+        case Backward():
+            results = ckdsl.attention_backward(*(given[name] for name in ("do", "q", "k", "v", "o", "lse")), **options)
+            return dict(zip(("dq", "dk", "dv"), results, strict=True))
+        case Decode(page=None, splits=splits):
+            return {"o": ckdsl.attention(given["q"], given["k"], given["v"], num_splits=splits, **options)}
+        case Decode(splits=splits):
+            arrays = (given[name] for name in ("q", "k_pool", "v_pool", "table", "lengths"))
+            return {"o": ckdsl.attention_paged(*arrays, num_splits=splits, **options)}
+    return {"c": ckdsl.gemm(given["a"], given["b"].T, **options)}

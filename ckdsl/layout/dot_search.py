@@ -1,0 +1,253 @@
+"""Chooses, for all dots together, the instruction, its orientation, the waves' arrangement and the order along k.
+
+Each choice has a cost of its own, and two choices cost more when a tile would have to change layout between them.
+Costs are rough cycles for one wave.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import networkx as nx
+
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.layout_graph import LayoutGraph
+from ckdsl.errors import CompileError
+from ckdsl.ir.access import accessed
+from ckdsl.ir.builder import Dims
+from ckdsl.ir.matrix import DotPlan, Instruction
+from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.registers import Layout, count
+from ckdsl.ir.rewrite import ties
+from ckdsl.ir.types import cdiv, round_up
+from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.transforms.placements import root_of
+
+SHARED_BYTES_PER_CYCLE = 32
+ISSUE_CYCLES = 4
+BARRIER_CYCLES = 200
+PADDING_CYCLES = 32  # for a register of the result that holds padding: it crowds out others, and is worked on
+RESIDENT_REGISTERS = 64  # the most that an operand should hold through a loop
+BEAM = 24
+
+
+@dataclass(frozen=True, eq=False)
+class DotChoice:
+    """With `transposed`, the plan computes b.T @ a.T."""
+
+    plan: DotPlan
+    transposed: bool
+    k: int
+
+    @cached_property
+    def layouts(self) -> tuple[Layout | None, Layout | None, Layout]:
+        """Of a, b and the result as the user wrote them. An operand that must be in shared memory has none."""
+        plan = self.plan
+        a, b = plan.operand(0, self.k), None if plan.instruction.reads_shared else plan.operand(1, self.k)
+        if not self.transposed:
+            return a, b, plan.c
+        return b and b.projected((1, 0)), a.projected((1, 0)), plan.c.projected((1, 0))
+
+
+@dataclass(frozen=True)
+class _Port:
+    dot: Op
+    index: int  # into DotChoice.layouts
+    dims: Dims
+
+    def layout(self, choice: DotChoice) -> Layout | None:
+        layout = choice.layouts[self.index]
+        return layout and layout.projected(self.dims)
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """A tile whose layout follows both from one dot's result and from an operand or the result of another."""
+
+    first: _Port
+    second: _Port
+    cost: float
+
+
+def choose_waves(function: Function, context: Context) -> int:
+    target, setting = context.target, context.schedule.waves
+    dots = [op for op in function.body.walk() if op.code == "dot"]
+    warpgroup = max((unit.waves for dot in dots for unit in _instructions(dot, context)), default=1)
+    if setting is not None:
+        if setting.value % warpgroup or setting.value > target.max_waves:
+            multiple = f", in multiples of {warpgroup} for a dot" if warpgroup > 1 else ""
+            raise CompileError(f"{target.name} runs up to {target.max_waves} waves{multiple}", setting.span)
+        return setting.value
+    tiles = [op.result for op in function.body.walk() if op.code in ("load", "dot") or is_elementwise(op)]
+    # What a dot reads may never be in registers as a whole.
+    operands = {root_of(operand) for dot in dots for operand in dot.operands[:2]}
+    largest = max((tile.type.elements for tile in tiles if tile not in operands), default=1)
+    if not dots:
+        most = target.max_waves if largest > 256 * 128 else 256 // target.lanes
+        return min(most, _power_of_two_in(largest // (8 * target.lanes)))
+    results = sorted(dot.result.type.elements for dot in dots)
+    if warpgroup > 1:
+        wide = any(max(dot.result.shape) >= 128 and min(dot.result.shape) >= 64 for dot in dots)
+        if all(dot.result.shape[0] == 3 * 64 for dot in dots):
+            return warpgroup * 3
+        return warpgroup * (2 if wide or largest > 128 * 128 else 1)
+    waves = min(4, _power_of_two_in(max(results[-1] // 256, largest // (16 * target.lanes))))
+    while max(sum(results[-3:]), largest) > 128 * waves * target.lanes and waves * target.lanes < 512:
+        waves *= 2
+    return waves
+
+
+def _power_of_two_in(number: int) -> int:
+    return 1 << max(0, number.bit_length() - 1)
+
+
+def choose_dots(function: Function, context: Context) -> dict[Op, DotChoice]:
+    graph = LayoutGraph(function)
+    dots = [op for op in function.body.walk() if op.code == "dot"]
+    conversions = list(_conversions(dots, graph, function.waves))
+    chains: nx.Graph[Op] = nx.from_dict_of_lists({dot: list(accumulated_dots(dot)) for dot in dots})
+    beam: list[tuple[float, dict[Op, DotChoice]]] = [(0, {})]
+    for dot in dots:
+        model = _CostModel(dot, graph, context)
+        depths = [other.operands[0].shape[1] for other in nx.node_connected_component(chains, dot)]
+        own = {choice: model.cost(choice) for choice in _choices(dot, max(depths), context, function.waves)}
+        known = {dot, *beam[0][1]}
+        due = [m for m in conversions if dot in (m.first.dot, m.second.dot) and known >= {m.first.dot, m.second.dot}]
+        threads: dict[tuple[_Port, DotChoice], object] = {}
+
+        def placed(
+            port: _Port, chosen: dict[Op, DotChoice], cache: dict[tuple[_Port, DotChoice], object] = threads
+        ) -> object:
+            key = port, chosen[port.dot]
+            if key not in cache:
+                layout = port.layout(key[1])
+                if layout and port.index == 2 and key[1].plan.instruction.repeats_halves:
+                    layout = layout.joined_halves() or layout
+                cache[key] = layout and (layout.waves, layout.lanes)
+            return cache[key]
+
+        grown = []
+        for (total, earlier), (choice, cost) in itertools.product(beam, own.items()):
+            chosen = {**earlier, dot: choice}
+            moves = sum(m.cost for m in due if placed(m.first, chosen) != placed(m.second, chosen))
+            grown.append((total + cost + moves, chosen))
+        beam = sorted(grown, key=lambda state: state[0])[:BEAM]
+    return beam[0][1]
+
+
+def _instructions(dot: Op, context: Context) -> list[Instruction]:
+    units = [unit for unit in context.target.instructions if unit.dtype is dot.operands[0].dtype]
+    setting = context.schedule.matrix
+    if setting is None:
+        return units
+    legal = sorted({unit.m for unit in context.target.instructions if unit.kind != "fma"})
+    if setting.value not in legal:
+        sizes = " or ".join(map(str, legal))
+        raise CompileError(f"the matrix instructions of {context.target.name} have {sizes} rows", setting.span)
+    return [unit for unit in units if unit.m == setting.value] or units
+
+
+def accumulated_dots(dot: Op) -> Iterator[Op]:
+    """The dots whose results may reach this one's accumulator in the very registers that they were left in."""
+    seen, work = set(), [dot.operands[2]]
+    while work:
+        if (value := work.pop()) not in seen and value.shape:
+            seen.add(value)
+            if value.op.code == "dot":
+                yield value.op
+            # A rescaling or a choice may be skipped at run time.
+            work += value.op.operands if value.op.code in ("broadcast", "mul", "where") else ties(value)
+
+
+def _choices(dot: Op, depth: int, context: Context, waves: int) -> Iterator[DotChoice]:
+    """`depth` is the longest contraction among the dots that share its accumulator, so all take one instruction."""
+    units, k = _instructions(dot, context), dot.operands[0].shape[1]
+    for transposed, rows in itertools.product((False, True), sorted({unit.m for unit in units})):
+        m, n = dot.result.shape[::-1] if transposed else dot.result.shape
+        family = [unit for unit in units if unit.m == rows]
+        groups = waves // family[0].waves
+        for along_m in (d for d in range(groups, 0, -1) if groups % d == 0):
+            share = cdiv(n, groups // along_m)
+            unit = min(family, key=lambda x: (round_up(share, x.n), -x.n, round_up(depth, x.k) / x.rate, x.k))
+            runs = {VECTOR_BYTES // unit.dtype.size, unit.c.run(0), unit.a.size}
+            for run in [unit.a.run(1)] if unit.reads_shared else sorted(runs, reverse=True):
+                yield DotChoice(DotPlan(unit, m, n, (along_m, groups // along_m), run), transposed, k)
+
+
+def _conversions(dots: list[Op], graph: LayoutGraph, waves: int) -> Iterator[_Conversion]:
+    ports = [(dot, index) for dot in dots for index in range(3)]
+    reached = {(dot, index): graph.reach([*dot.operands[:2], dot.result][index]) for dot, index in ports}
+    for position, first in enumerate(dots):
+        for second, index in ports:
+            if second is first or (index == 2 and dots.index(second) < position):
+                continue
+            ours, theirs = reached[first, 2], reached[second, index]
+            if common := [value for value in ours if value in theirs and value not in graph.free]:
+                tile = max(common, key=lambda value: value.type.elements)
+                cycles = 2 * BARRIER_CYCLES + 8 * tile.type.elements / waves / SHARED_BYTES_PER_CYCLE
+                # Two results meet in several small tiles, such as a running maximum and what follows from it.
+                weight = min(graph.weight(first), graph.weight(second)) * (4 if index == 2 else 1)
+                yield _Conversion(_Port(first, 2, ours[tile]), _Port(second, index, theirs[tile]), weight * cycles)
+
+
+class _CostModel:
+    def __init__(self, dot: Op, graph: LayoutGraph, context: Context) -> None:
+        self.dot, self.graph, self.context = dot, graph, context
+        self.downstream = graph.reach(dot.result)
+
+    def cost(self, choice: DotChoice) -> float:
+        plan, unit = choice.plan, choice.plan.instruction
+        issued = math.prod(plan.repeats) * plan.depth(choice.k) // unit.k
+        cycles = issued * (unit.m * unit.n * unit.k / unit.waves / unit.rate + ISSUE_CYCLES)
+        cycles += sum(self._operand(choice, index) for index in (0, 1))
+        cycles += PADDING_CYCLES * (plan.c.size - plan.m * plan.n / count(plan.c.waves + plan.c.lanes))
+        return self.graph.weight(self.dot) * cycles + self._downstream_cost(choice.layouts[2])
+
+    def _operand(self, choice: DotChoice, index: int) -> float:
+        plan, root = choice.plan, root_of(self.dot.operands[index])
+        layout, placement = choice.layouts[index], root.op.attrs.get("placement")
+        if layout is None:
+            tile = plan.instruction.n * plan.depth(choice.k) * root.dtype.size / plan.instruction.waves
+            forbidden = placement is not None and placement.space == "registers"
+            return math.inf if forbidden else math.prod(plan.repeats) * tile / SHARED_BYTES_PER_CYCLE
+        nbytes = layout.size * root.dtype.size
+        if self.graph.is_invariant(root, self.dot) and nbytes <= 4 * RESIDENT_REGISTERS:
+            return nbytes / 4
+        if plan.instruction.reads_shared and root.op.code == "load":
+            nbytes *= plan.repeats[1]  # each instruction reads it anew
+        narrow_reads = 1 + 0.1 * (plan.run * root.dtype.size < VECTOR_BYTES)
+        return nbytes * count(layout.lanes) / SHARED_BYTES_PER_CYCLE * narrow_reads
+
+    def _downstream_cost(self, result: Layout) -> float:
+        """What the result's layout does to the reductions, loads and stores that follow from it."""
+        total = 0.0
+        for value, dims in self.downstream.items():
+            split = value.op.attrs["placement"].split if "placement" in value.op.attrs else None
+            if split is not None and any(digit.dim != split for digit in result.projected(dims).waves):
+                return math.inf
+            for op in [value.op, *self.graph.users[value]]:
+                if op.code == "reduce" and value is op.operands[0]:
+                    layout, axis = result.projected(dims), op.attrs["axis"]
+                    shuffles = math.log2(count(digit for digit in layout.lanes if digit.dim == axis))
+                    rows = layout.size / count(digit for digit in layout.registers if digit.dim == axis)
+                    across_waves = any(digit.dim == axis for digit in layout.waves)
+                    total += self.graph.weight(op) * (16 * rows * shuffles + 2 * BARRIER_CYCLES * across_waves)
+                elif "tensor" in op.attrs and value is accessed(op):
+                    layout, inner = result.projected(dims), self.context.inner_dim(op)
+                    width = math.gcd(layout.run(inner), self.context.vector_width(op))
+                    scattered = layout.run(inner, across_lanes=True) * value.dtype.size < VECTOR_BYTES
+                    total += self.graph.weight(op) * layout.size / width * ISSUE_CYCLES * (8 if scattered else 2)
+        return total
+
+
+def is_replicated(layout: Layout) -> bool:
+    return any(digit.dim is None for digit in layout.waves)
+
+
+def fits_in_registers(layout: Layout, value: Value) -> bool:
+    return layout.size * value.dtype.size <= 4 * RESIDENT_REGISTERS

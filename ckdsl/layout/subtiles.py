@@ -1,0 +1,54 @@
+"""Finds the stores that TMA can make. Each wave stores its own rows of the tile, an epilogue subtile at a time."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from ckdsl.analysis.context import Context
+from ckdsl.ir.access import accessed, indices_of
+from ckdsl.ir.nodes import Function, Op, parents
+from ckdsl.ir.opcodes import TENSOR_WRITES
+from ckdsl.ir.registers import Digit, Layout
+from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
+from ckdsl.ir.types import F32
+from ckdsl.ir.variants import VECTOR_BYTES
+
+SUBTILE_ROWS, WIDEST_SUBTILE_BYTES = 16, 128
+
+
+def boxed_stores(function: Function, context: Context) -> set[Op]:
+    """TMA's writes are ordered with no other access, so each must be its tensor's only one, or else add."""
+    if not context.target.has_tma or context.fallback:
+        return set()
+    enclosing = parents(function.body)
+    accesses = Counter(op.attrs["tensor"].name for op in function.body.walk() if "tensor" in op.attrs)
+
+    def qualifies(op: Op) -> bool:
+        tensor = op.attrs["tensor"]
+        if accesses[tensor.name] > 1 or not context.is_box(op):
+            return False
+        row = tensor.shape[context.variant[tensor.name] or 0]
+        if isinstance(row, int) and row * tensor.dtype.size % VECTOR_BYTES:
+            return False
+        if op.code == "atomic_add":
+            return bool(tensor.dtype is F32)
+        return tensor.dtype.size in (2, 4) and not any(outer.code == "for" for outer in enclosing[op])
+
+    return {op for op in function.body.walk() if op.code in TENSOR_WRITES and qualifies(op)}
+
+
+def subtile_columns(op: Op, layout: Layout, context: Context) -> int | None:
+    """The width of a boxed store's subtiles, if its tile has no padding and lies as wgmma leaves its result."""
+    tile, columns = accessed(op), context.inner_dim(op)
+    rows = next(index.dim for index in indices_of(op) if index.dim not in (None, columns))
+    if (
+        layout.extents != tile.shape
+        or any(digit.dim is None for digit in layout.waves)
+        or layout.lanes != (Digit(4, columns, 2), Digit(8, rows, 1))
+        or layout.registers[:2] != (Digit(2, columns, 1), Digit(2, rows, 8))
+        or [(digit.dim, digit.stride) for digit in layout.registers[2:3]] != [(columns, 8)]
+    ):
+        return None
+    width = math.gcd(8 * layout.registers[2].size, WIDEST_SUBTILE_BYTES // tile.dtype.size)
+    return width if width * tile.dtype.size >= NARROWEST_PANEL_BYTES else None

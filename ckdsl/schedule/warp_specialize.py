@@ -1,0 +1,177 @@
+"""Warp specialization: a producer wave issues the TMA copies, and the consumer warpgroups compute.
+
+    for j:                          producer:   for j: acquire @kt[s]; copy @kt[s], k[j]
+        copy @kt, k[j]      ->      consumers:  for j: wait @kt[s]; dot(q, @kt[s]); release @kt[s]
+        wait @kt; dot(q, @kt)
+
+`s` is each partition's own position in the ring of stages, and the producer runs as far ahead as there are free ones.
+`choose_producer` marks the copies, and `warp_specialize` later splits the kernel in two. In a persistent kernel both
+partitions loop over programs, so the next program's tiles arrive during this one's epilogue.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import replace
+
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.dependences import Dependences, line_of
+from ckdsl.errors import CompileError
+from ckdsl.ir import views
+from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, parents
+from ckdsl.ir.rewrite import Rewriter, needed, prune
+from ckdsl.ir.types import BOOL, I32, Type
+from ckdsl.schedule.allocate import planned_bytes
+
+WARPGROUP = 4  # registers move from the producer to the consumers in warpgroups of this many waves
+MOST_CONSUMERS = 16
+REGISTER_FILE, MOST_REGISTERS, LEAST_REGISTERS = 2048, 248, 24  # for a lane of every wave together, and of one
+SPARE_REGISTERS = 16  # beside a lane's tiles: for addresses, counters and temporaries
+
+
+def choose_producer(function: Function, context: Context) -> Function:
+    """Marks the copies that the producer will make, and brackets each use of a stage by `acquire` and `release`."""
+    setting, enclosing = context.schedule.producer, parents(function.body)
+    copies = [op for op in function.body.walk() if op.code == "copy" and op.attrs["engine"] == "tma"]
+    single = [op for op in copies if not any(outer.code == "for" for outer in enclosing[op])]
+    streamed = [op for op in copies if op not in single and _stages(op) > 1]
+    if setting is not None and not setting.value:
+        return _without_persistence(function, context, "there is no producer wave")
+    if obstacle := _obstacle(function, streamed):
+        if setting is not None and context.target.has_tma and streamed:
+            raise CompileError(f"there can be no producer wave: {obstacle}", setting.span)
+        function.notes += [f"there is no producer wave: {obstacle}"] if setting else []
+        return _without_persistence(function, context, "there is no producer wave")
+
+    if not (obstacle := _obstacle_to_persistence(function, context)):
+        single = [op for op in single if not _obstacle(function, [op])]
+        persistent = _ProducerCopies(replace(function, persistent=True), streamed, single).run()
+        if planned_bytes(persistent) <= context.target.shared_bytes:
+            return persistent
+        obstacle = "its buffers fit only if they share their bytes"
+    return _without_persistence(_ProducerCopies(function, streamed, []).run(), context, obstacle)
+
+
+def warp_specialize(function: Function, context: Context) -> Function:
+    return _Splitter(function).run() if any(map(_is_producers, function.body.walk())) else function
+
+
+def register_shares(waves: int, producer: int, workgroups: int = 1) -> tuple[int, int]:
+    """The registers of a producer's lane, which needs so many, and of a consumer's. With no producer it needs 0."""
+    everyone = waves + WARPGROUP * bool(producer)
+    pool = min(REGISTER_FILE // (workgroups * everyone) // 8 * 8, MOST_REGISTERS) * everyone
+    consumer = min((pool - WARPGROUP * producer) // waves // 8 * 8, MOST_REGISTERS)
+    return (pool - consumer * waves) // WARPGROUP // 8 * 8, consumer
+
+
+def produced_buffers(body: Block) -> dict[Buffer, Op]:
+    """Those that the producer fills, each with the operation that takes its next stage."""
+    return {op.attrs["buffer"]: op for op in body.walk() if op.code == "next_stage"}
+
+
+def _without_persistence(function: Function, context: Context, reason: str) -> Function:
+    if (setting := context.schedule.persistent) and setting.value:
+        function.notes.append(f"the workgroups are not persistent: {reason}")
+    return function
+
+
+def _stages(copy: Op) -> int:
+    staging = views.buffer_of(copy.operands[0]).staging
+    return staging.stages if staging else 1
+
+
+def _is_producers(op: Op) -> bool:
+    return op.code == "acquire" or bool(op.attrs.get("producer"))
+
+
+def _exits(body: Block) -> list[Op]:
+    return [op for op in body.walk() if op.code == "return"]
+
+
+def _obstacle(function: Function, copies: list[Op]) -> str | None:
+    if not copies:
+        return "no loop has a TMA copy with stages"
+    if function.waves % WARPGROUP or function.waves > MOST_CONSUMERS:
+        return f"it needs a multiple of {WARPGROUP} other waves, and at most {MOST_CONSUMERS}"
+    for item in needed(function.body, [*copies, *_exits(function.body)]):
+        if isinstance(item, Value) and item.op.code != "view":
+            written = item.op.code == "load" and item.op.attrs["tensor"].writable
+            if item.shape or written or views.views_of(item.op):
+                return f"its copies depend on {line_of(item.op)}, which only the other waves can compute"
+    return None
+
+
+def _obstacle_to_persistence(function: Function, context: Context) -> str | None:
+    if (setting := context.schedule.persistent) and not setting.value:
+        return "the schedule says so"
+    if all(programs == 1 for programs in function.signature.grid):
+        return "the grid has one program"
+    enclosing = parents(function.body)
+    clear = set(itertools.takewhile(lambda op: not views.views_of(op), function.body.walk()))
+    for op in _exits(function.body):
+        if op not in clear or any(outer.code == "for" for outer in enclosing[op]):
+            return "a program may return from a loop, or after it has used shared memory"
+    return None
+
+
+class _ProducerCopies(Rewriter):
+    """Buffers whose depth the schedule leaves open start as shallow as they can; `choose_stage_counts` adds to them."""
+
+    def __init__(self, source: Function, streamed: list[Op], single: list[Op]) -> None:
+        super().__init__(source)
+        self.copies = {*streamed, *single}
+        self.buffers = {views.buffer_of(copy.operands[0]) for copy in self.copies}
+        self.slots: dict[Buffer, Value] = {}
+        self.releases: dict[Op, list[Op]] = {}
+        for block in source.blocks():
+            if own := [op for op in block.ops if op in self.copies]:
+                dependences = Dependences(block)
+                for copy in own:
+                    self.releases.setdefault(dependences.readers(copy)[-1], []).append(copy)
+                    buffer = views.buffer_of(copy.operands[0])
+                    buffer.stages = (
+                        _stages(copy) if buffer.staging and buffer.staging.demanded else 1 + (copy in streamed)
+                    )
+
+    def visit(self, op: Op) -> None:
+        b = self.b
+        if op.code == "view" and (buffer := op.attrs["buffer"]) in self.buffers:
+            if buffer not in self.slots:  # the first view is the copy's
+                self.slots[buffer] = b.value("next_stage", [], Type(I32), buffer=buffer)
+                self.slots[buffer].name = f"{buffer.name}_stage"
+            self.define(op.result, b.value("view", [self.slots[buffer]], op.result.type, **{**op.attrs, "ahead": None}))
+        elif op in self.copies:
+            b.emit("acquire", [self.get(op.operands[0])])
+            self.copy(op, producer=True)
+        else:
+            self.copy(op)
+        for copy in self.releases.get(op, []):
+            b.emit("release", [self.get(copy.operands[0]), b.const(True, BOOL)])
+
+
+class _Splitter(Rewriter):
+    producing = True
+
+    def run(self) -> Function:
+        producer = self._partition()
+        prune(producer, needed(producer, [*filter(_is_producers, producer.walk()), *_exits(producer)]))
+        self.producing = False
+        consumers = self._partition()
+        self.b.span = self.source.span
+        self.b.emit("warp_specialize").blocks = [producer, consumers]
+        return self.finish()
+
+    def _partition(self) -> Block:
+        b = self.b
+        if not self.source.persistent:
+            return self.fill(self.source.body, Block())
+        with b.inside(Block()) as partition:
+            b.span = self.source.span
+            count = functools.reduce(functools.partial(b.apply, "mul"), map(b.host, self.source.signature.grid))
+            b.emit("persistent_loop", [count]).blocks = [self.fill(self.source.body, Block())]
+        return partition
+
+    def visit(self, op: Op) -> None:
+        if self.producing or not _is_producers(op):
+            self.copy(op)

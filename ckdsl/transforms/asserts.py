@@ -1,0 +1,42 @@
+"""Lowers each `assert` to a store of its number, which runs only when the launch asks for checks.
+
+assert ok    ->    if 0 < assert.checking: store 1, assert.status[where(ok, -1, 0)]       index -1 is dropped
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckdsl.analysis.context import Context
+from ckdsl.builds.build import CHECKING, STATUS
+from ckdsl.ir.access import Index
+from ckdsl.ir.nodes import Block, Function, Op
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.signature import Assertion, Tensor
+from ckdsl.ir.types import I32
+
+_STATUS = Tensor(STATUS, I32, (CHECKING,), "inout")
+
+
+def lower_asserts(function: Function, context: Context) -> Function:
+    assertions = tuple(Assertion(op.attrs["message"], op.span) for op in function.body.walk() if op.code == "assert")
+    if not assertions:
+        return function
+    signature = function.signature
+    extended = replace(signature, tensors={**signature.tensors, STATUS: _STATUS}, sizes=[*signature.sizes, CHECKING])
+    return _AssertLowering(replace(function, signature=extended, assertions=assertions)).run()
+
+
+class _AssertLowering(Rewriter):
+    count = 0
+
+    def visit(self, op: Op) -> None:
+        if op.code != "assert":
+            return self.copy(op)
+        b, holds = self.b, self.get(op.operands[0])
+        self.count += 1
+        with b.inside(Block()) as check:
+            place = Index(b.apply("where", holds, -1, 0), b.const(0), b.param(CHECKING))
+            b.store("store", _STATUS, [place], b.broadcast(b.const(self.count), holds.shape))
+        b.branch(b.apply("lt", 0, b.param(CHECKING)), check, Block())
+        return None

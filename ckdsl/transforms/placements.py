@@ -1,0 +1,82 @@
+"""Attaches each schedule line to the operation whose result it names, so that later passes need no variable names.
+
+kt = load k[...]    and    `kt in shared, stages 2`    ->    kt = load k[...], placement=(shared, stages 2)
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckdsl.analysis.context import Context
+from ckdsl.errors import CompileError
+from ckdsl.ir.directives import Placement
+from ckdsl.ir.nodes import Function, Op, Value, users
+from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.views import is_transpose, slice_origin
+
+
+def attach_placements(function: Function, context: Context) -> Function:
+    placements: dict[Op, Placement] = {}
+    used_by = users(function.body)
+    for key, placement in context.schedule.placements.items():
+        for value in function.bindings.get(key, []):
+            root = root_of(value)
+            if not root.shape:
+                continue
+            if placement.split is not None and (
+                root is not value or root.op.blocks or placement.split >= len(root.shape)
+            ):
+                message = f"to be split, '{placement.name}' must be a computed tile with an axis {placement.split}"
+                raise CompileError(message, placement.span)
+            if root.op.blocks or any(user.code == "for" for user in used_by[value]):
+                if placement.space == "shared" or placement.stages > 1:
+                    message = f"'{placement.name}' is carried by a loop or a branch, so it stays in registers"
+                    raise CompileError(message, placement.span)
+            elif root is value or root.op not in placements:  # a line about a tile beats one about a slice of it
+                placements[root.op] = placement
+    return _Attacher(function, placements).run()
+
+
+def root_of(value: Value) -> Value:
+    """The tile that this one is a transpose or a slice of."""
+    while not {"placement", "staging"} & value.op.attrs.keys() and (
+        is_transpose(value.op) or slice_origin(value.op) is not None
+    ):
+        value = value.op.operands[0]
+    return value
+
+
+def dim_in_root(value: Value, dim: int) -> int | None:
+    """The root's axis that this one runs along. None for an axis of extent 1 that the root does not have."""
+    root = root_of(value)
+    while value is not root:
+        dims = value.op.attrs.get("dims", range(len(value.shape)))
+        if dim not in dims:
+            return None
+        value, dim = value.op.operands[0], dims.index(dim)
+    return dim
+
+
+class _Attacher(Rewriter):
+    def __init__(self, source: Function, placements: dict[Op, Placement]) -> None:
+        super().__init__(source)
+        self.placements, self.users = placements, users(source.body)
+
+    def visit(self, op: Op) -> None:
+        if (placement := self.placements.get(op)) is None:
+            self.copy(op)
+        elif (
+            placement.space == "shared"
+            and placement.stages == placement.slices == 1
+            and not placement.asynchronous
+            and self._is_reworked(op)
+        ):
+            # No dot reads it in place, so it goes there only to come back in whatever layout its users want.
+            self.copy(op, placement=replace(placement, space="registers"))
+            self.define(op.result, self.b.value("reshape", [self.get(op.result)], op.result.type, through_shared=True))
+        else:
+            self.copy(op, placement=placement)
+
+    def _is_reworked(self, op: Op) -> bool:
+        return op.code != "load" and any(is_elementwise(x) and x.code != "cast" for x in self.users[op.result])

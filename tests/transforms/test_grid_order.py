@@ -1,0 +1,65 @@
+"""The order of programs changes no result, and is chosen from how their loops grow."""
+
+import numpy as np
+import pytest
+
+import ckdsl
+from ckdsl import compiler
+from ckdsl.ir.opcodes import compute
+from support import on
+
+COUNT = """
+kernel count(inout visits: i32[A, B, C]):
+    grid c in range(C), b in range(B), a in range(A)
+    atomic_add(visits[a, b, c], 1)
+"""
+TRIANGLE = """
+kernel triangle(x: f16[N, 64]) -> (y: f32[N, 64]):
+    grid i in range(0, N, 64)
+    acc = zeros([64, 64])
+    for j in range(RANGE, 64):
+        acc += dot(x[i:i + 64], x[j:j + 64])
+    y[i:i + 64] = acc
+"""
+
+
+@on("gfx942", "sm_90")
+@pytest.mark.parametrize("order", ["ascending", "descending", "chiplets"])
+def test_every_program_runs_once(arch, order):
+    kernel = ckdsl.loads(COUNT)["count"]
+    for shape in [(1, 1, 1), (2, 3, 5), (3, 20, 7), (1, 2, 400), (390, 1, 1), (2, 0, 3)]:
+        visits = np.zeros(shape, np.int32)
+        kernel(visits, arch=arch, schedule=f"order {order}")
+        assert (visits == 1).all()
+
+
+@pytest.mark.parametrize(("rows", "first"), [(16, 5), (19, 3), (8, 1), (1, 43), (3, 16), (2, 3)])
+def test_neighbours_share_a_chiplet(rows, first):
+    kernel = ckdsl.loads(COUNT)["count"].specialize(arch="gfx942", schedule="order chiplets")
+    function = compiler.lower(kernel.function, kernel.schedule, "gfx942", kernel.variant)
+    known = {"linear_id": np.arange(rows * first), "A": 1, "B": rows, "C": first}
+
+    def evaluate(value):
+        op = value.op
+        if op.operands:
+            return compute(op.code, [evaluate(operand) for operand in op.operands], value.dtype)
+        return value.constant if op.code == "const" else known[op.attrs.get("name", op.code)]
+
+    programs = evaluate(next(op for op in function.body.walk() if op.code == "program_id").operands[2])
+    assert sorted(programs) == list(known["linear_id"])
+    run = first if rows >= 8 else rows * first // 8
+    dealt = rows // 8 * 8 * first if rows >= 8 else 8 * run
+    chiplet_of_program = np.argsort(programs)[:dealt] % 8
+    assert list(chiplet_of_program) == [program // run % 8 for program in range(dealt)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "order"),
+    [("0, minimum(i + 64, N)", "descending"), ("i, N", "ascending"), ("0, N", "plain"), ("i // 2, i", "plain")],
+)
+def test_the_longest_programs_start_first(steps, order):
+    def source(schedule):
+        kernel = ckdsl.loads(TRIANGLE.replace("RANGE", steps))["triangle"].specialize(arch="sm_90", schedule=schedule)
+        return compiler.generate(kernel.function, kernel.schedule, "sm_90", kernel.variant)
+
+    assert [each for each in ("plain", "ascending", "descending") if source(f"order {each}") == source(None)] == [order]
