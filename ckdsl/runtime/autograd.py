@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckdsl.errors import ArgumentError
 
 
+def is_tensor(obj: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(obj, torch.Tensor)
+
+
 def needs_gradient(obj: Any) -> bool:
     """Whether autograd would record an operation on it, in reverse or in forward mode."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(obj, torch.Tensor):
+    if not is_tensor(obj):
         return False
+    torch = sys.modules["torch"]
     if obj.requires_grad and torch.is_grad_enabled():
         return True
     return torch.autograd.forward_ad.unpack_dual(obj).tangent is not None
@@ -28,8 +33,6 @@ def refuse_gradients(arguments: Mapping[str, object]) -> None:
             )
 
 
-def mark_written(objects: Iterable[object]) -> None:
+def bump_versions(tensors: Sequence[object]) -> None:
     """Autograd then refuses a backward that had saved one of them."""
-    torch = sys.modules.get("torch")
-    if torch is not None and (tensors := [obj for obj in objects if isinstance(obj, torch.Tensor)]):
-        torch.autograd.graph.increment_version(tensors)
+    sys.modules["torch"].autograd.graph.increment_version(tensors)

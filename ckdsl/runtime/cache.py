@@ -14,7 +14,8 @@ import functools
 import logging
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ckdsl.errors import ArgumentError
 from ckdsl.runtime import autograd, keys
@@ -22,7 +23,7 @@ from ckdsl.runtime.aliasing import byte_range, overlap
 from ckdsl.runtime.arrays import Allocator, Array, allocator, describe
 from ckdsl.runtime.commands import Commands, Issue
 from ckdsl.runtime.driver import Driver
-from ckdsl.runtime.evaluator import Reader, Slots
+from ckdsl.runtime.evaluator import Reader, Slots, picker
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.symbols import Trace
 
@@ -55,6 +56,8 @@ class GuardedPlan:
                 self.buffers.append((make, evaluator.reader(buffer.shape)))
         self.places = [places[name] for name in arrays]
         self.written = [places[name] for name in checked.written]
+        tensors = [place for place in self.written if autograd.is_tensor(objects[place])]
+        self.versioned = picker(tensors) if tensors else None
         self.results = [places[name] for name in call.plan.results if name in places]
         self.pairs = [(a, b) for a in self.written for b in range(len(given)) if b > a or b not in self.written]
         spans = [byte_range(array) for array in given] if self.pairs else []
@@ -75,14 +78,15 @@ class GuardedPlan:
         return SizedPlan(self, slots, [(make, tuple(read(slots))) for make, read in self.buffers])
 
 
-class SizedPlan(NamedTuple):
+@dataclass(eq=False, slots=True)
+class SizedPlan:
     plan: GuardedPlan
     slots: Slots
     buffers: list[tuple[Allocator, tuple[int, ...]]]
 
     def pack(self, arrays: list[Any], addresses: list[int], counter: int, stream: int) -> list[Issue] | None:
         """None if an array that is written overlaps another. Those whose spans meet may only be interleaved."""
-        plan, slots, _ = self
+        plan, slots = self.plan, self.slots
         lows, highs = plan.read_lows(slots), plan.read_highs(slots)
         for a, b in plan.pairs:
             spans_meet = lows[a] - highs[b] < addresses[b] - addresses[a] < highs[a] - lows[b]
@@ -142,9 +146,9 @@ class _Entry:
         self.symbolic = [guarded, *self.symbolic] if dynamic else self.symbolic
         return _remember(self.sized, numbers, guarded.sized(numbers))
 
-    def issue(self, sized: SizedPlan, numbers: Numbers, arrays: list[Any], addresses: list[int], stream: int) -> bool:
+    def issue(self, sized: SizedPlan, arrays: list[Any], addresses: list[int], stream: int) -> bool:
         counter = sized.plan.commands.counter(stream)
-        if (issues := self.packed.get(key := (numbers, counter, *addresses))) is None:
+        if (issues := self.packed.get(key := (sized, counter, *addresses))) is None:
             if (issues := sized.pack(arrays, addresses, counter, stream)) is None:
                 return False
             _remember(self.packed, key, issues)
@@ -180,20 +184,20 @@ class PlanCache:
         if sized is None:
             return MISS
 
-        plan, _, buffers = sized
-        for make, shape in buffers:
+        plan = sized.plan
+        for make, shape in sized.buffers:
             made, address = make(shape, stream)
             arrays.append(made)
             addresses.append(address)
         if plan.commands.gpu.is_current():
-            is_issued = entry.issue(sized, numbers, arrays, addresses, stream)
+            is_issued = entry.issue(sized, arrays, addresses, stream)
         else:
             with plan.commands.gpu.current():
-                is_issued = entry.issue(sized, numbers, arrays, addresses, stream)
+                is_issued = entry.issue(sized, arrays, addresses, stream)
         if not is_issued:
             return MISS
-        if plan.written:
-            autograd.mark_written([arrays[place] for place in plan.written])
+        if plan.versioned:
+            autograd.bump_versions(plan.versioned(arrays))
         results = plan.results
         return arrays[results[0]] if len(results) == 1 else tuple([arrays[place] for place in results]) or None
 

@@ -16,6 +16,13 @@ Slots = list[Any]
 Reader = Callable[[Slots], Sequence[Any]]
 
 
+def picker(places: Sequence[int]) -> Reader:
+    """`operator.itemgetter`, but it gives a sequence for any number of places."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
 class Evaluator:
     def __init__(self, inputs: int) -> None:
         self._initial: Slots = [None] * inputs
@@ -31,10 +38,7 @@ class Evaluator:
 
     def reader(self, values: Iterable[Any]) -> Reader:
         """Picks these out of the slots. Each is a symbol, a host expression or a constant."""
-        slots = [self.slot(value) for value in values]
-        if len(slots) > 1:
-            return operator.itemgetter(*slots)
-        return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+        return picker([self.slot(value) for value in values])
 
     def slot(self, value: Any) -> int:
         expr = expression(value)

@@ -107,7 +107,8 @@ class PlannedCall:
             for other in (x for x in self.arrays if x != name and overlap(self.arrays[name], self.arrays[x])):
                 message = f"'{name}' is written, and shares memory with '{other}'; pass a copy of one of them"
                 raise ArgumentError(message, span)
-        autograd.mark_written(self.objects[name] for name in checked.written)
+        if tensors := [x for name in checked.written if autograd.is_tensor(x := self.objects[name])]:
+            autograd.bump_versions(tensors)
         objects, arrays = self._allocate(checked.buffers)
         if isinstance(device, Driver):
             self._run_on(device, checked, arrays)

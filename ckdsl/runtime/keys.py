@@ -6,6 +6,7 @@ array's extents and strides. A plan follows from the two, and from which arrays 
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -71,9 +72,10 @@ def read_torch_tensors(
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    kinds, extents, addresses = (torch.Tensor, torch.nn.Parameter), [], []
+    kinds, forward_ad, current_stream = _torch_parts(torch)
+    extents, addresses = [], []
     facts: list[object] = []
-    if torch.autograd.forward_ad._current_level >= 0:  # some tensor may have a tangent
+    if forward_ad._current_level >= 0:  # some tensor may have a tangent
         return None
     try:
         for x in arrays:
@@ -87,7 +89,14 @@ def read_torch_tensors(
         return None
     key += facts
     numbers += extents
-    return addresses, torch._C._cuda_getCurrentRawStream(ordinal), None
+    return addresses, current_stream(ordinal), None
+
+
+@functools.cache
+def _torch_parts(torch: Any) -> tuple[Any, Any, Any]:
+    """Looked up once. A CPU build has no streams, and no tensor that would ask for one."""
+    current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return {torch.Tensor, torch.nn.Parameter}, torch.autograd.forward_ad, current_stream
 
 
 def read_arrays(

@@ -21,7 +21,8 @@ def exported(call, folder):
 
     def run(*arrays):
         header.launches, on_host = [], [describe(array) for array in arrays]
-        given = [host_copies.upload(gpu, x, 0) for x in on_host] if gpu else on_host
+        copies = {id(a): host_copies.upload(gpu, x, 0) if gpu else x for a, x in zip(arrays, on_host, strict=True)}
+        given = [copies[id(array)] for array in arrays]  # an array that is passed twice stays one
         error = header(0, *given)
         assert not (error and header.launches)
         for copy, original in zip(given, on_host, strict=True) if gpu else ():

@@ -47,7 +47,7 @@ def statuses(tuning):
 def test_a_users_kernel(place, monkeypatch):
     if place is not EMULATED:  # a kernel this small takes the same time under any schedule
         monkeypatch.setattr(
-            Harness, "costs", lambda _, runs: [2 - len(run.launches[0][0].schedule.constants) for run in runs]
+            Harness, "costs", lambda _, runs: [2 - len(run.call.kernels()[0].schedule.constants) for run in runs]
         )
     module, (x, gains) = ckdsl.loads(SOURCE), normal(0, F32, 4096, 4096)
     x[5] = 3.0
