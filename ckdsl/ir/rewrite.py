@@ -1,5 +1,4 @@
-"""The base of most passes. A `Rewriter` builds a new function from an old one, so that no analysis of the old goes
-stale.
+"""The base of most passes. A `Rewriter` builds a new function, so that no analysis of the old one goes stale.
 
 Passes that only reorder operations or insert synchronisation edit their function in place instead.
 """
@@ -43,6 +42,12 @@ class Rewriter:
         return self.new[value]
 
     def define(self, old: Value, new: Value) -> None:
+        """Replaces a value. The replacement inherits its name, and the schedule's line about it."""
+        placement, maker = old.op.attrs.get("placement"), new.op
+        is_pure = OPCODES[maker.code].effect == "none" and not maker.blocks
+        if placement and new.shape and is_pure and not {"placement", "staging"} & maker.attrs.keys():
+            # Made again, because other users may share the value.
+            new = self.b.value(maker.code, maker.operands, new.type, new.layout, **maker.attrs, placement=placement)
         self.new[old] = new
         if new.op.code == old.op.code == "for":  # a new loop names them after their first values, which may be shared
             new.name = old.name or new.name

@@ -35,4 +35,4 @@ def refuse_gradients(arguments: Mapping[str, object]) -> None:
 
 def bump_versions(tensors: Sequence[object]) -> None:
     """Autograd then refuses a backward that had saved one of them."""
-    sys.modules["torch"].autograd.graph.increment_version(tensors)
+    sys.modules["torch"]._C._increment_version(tensors)  # the public wrapper of this would be felt in a warm call

@@ -147,7 +147,11 @@ class _Entry:
         return _remember(self.sized, numbers, guarded.sized(numbers))
 
     def issue(self, sized: SizedPlan, arrays: list[Any], addresses: list[int], stream: int) -> bool:
-        counter = sized.plan.commands.counter(stream)
+        commands = sized.plan.commands
+        if not commands.gpu.is_current():
+            with commands.gpu.current():
+                return self.issue(sized, arrays, addresses, stream)
+        counter = commands.counter(stream)
         if (issues := self.packed.get(key := (sized, counter, *addresses))) is None:
             if (issues := sized.pack(arrays, addresses, counter, stream)) is None:
                 return False
@@ -189,12 +193,7 @@ class PlanCache:
             made, address = make(shape, stream)
             arrays.append(made)
             addresses.append(address)
-        if plan.commands.gpu.is_current():
-            is_issued = entry.issue(sized, arrays, addresses, stream)
-        else:
-            with plan.commands.gpu.current():
-                is_issued = entry.issue(sized, arrays, addresses, stream)
-        if not is_issued:
+        if not entry.issue(sized, arrays, addresses, stream):
             return MISS
         if plan.versioned:
             autograd.bump_versions(plan.versioned(arrays))

@@ -12,8 +12,11 @@ from click.testing import CliRunner
 
 import ckdsl
 from ckdsl import interpreter
+from ckdsl.analysis.context import Context
 from ckdsl.cli import main
 from ckdsl.frontend.builtins import BUILTINS
+from ckdsl.targets import TARGETS
+from ckdsl.transforms.placements import attach_placements
 from support import examples, run_examples
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -46,6 +49,21 @@ def test_the_example_pass():
     halved, y = variables["halve"](function, None), np.zeros(4, np.float32)
     interpreter.run(halved, {"x": np.arange(4, dtype=np.float32), "y": y})
     assert y.tolist() == [0, 0.5, 1, 1.5] and "div" not in [op.code for op in halved.body.walk()]
+
+
+def test_a_pass_keeps_the_schedules_line_about_a_tile_that_it_replaces():
+    source = """
+kernel k(x: f32[64, 64]) -> (y: f32[64, 64]):
+    half = x[:, :] / 2
+    y[:, :] = dot(half, x[:, :] * 0.5)
+schedule default for k:
+    half in registers
+"""
+    kernel = ckdsl.loads(source)["k"].specialize(arch="gfx942")
+    placed = attach_placements(kernel.function, Context(TARGETS["gfx942"], kernel.schedule, kernel.variant, {}))
+    (dot,) = (op for op in run_examples("architecture.md")["halve"](placed, None).body.ops if op.code == "dot")
+    a, b = (value.op for value in dot.operands[:2])
+    assert a.code == "mul" and a.attrs["placement"].space == "registers" and "placement" not in b.attrs
 
 
 def test_python():
