@@ -79,15 +79,20 @@ def test_graphs_and_eager_launches_run_side_by_side():
 def test_threads_on_their_own_default_streams():
     inputs = [random(4, 16, 1024, 128) for _ in range(4)]
     expected = [ckdsl.attention(*each, mask="top_left") for each in inputs]
+    # torch's allocator takes this handle for one stream in all threads, so the threads must allocate nothing.
+    outputs = [[torch.full_like(right, torch.nan) for _ in range(9)] for right in expected]
     torch.cuda.synchronize()
 
-    def work(each, right):
-        with torch.cuda.stream(torch.cuda.ExternalStream(2)):
-            outputs = [ckdsl.attention(*each, mask="top_left", out=torch.full_like(right, torch.nan)) for _ in range(9)]
-            return all(torch.equal(out, right) for out in outputs)
+    def work(each, outs):
+        with torch.cuda.stream(stream := torch.cuda.ExternalStream(2)):
+            for out in outs:
+                ckdsl.attention(*each, mask="top_left", out=out)
+            stream.synchronize()
 
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(work, inputs, expected))
+        list(pool.map(work, inputs, outputs))
+    for outs, right in zip(outputs, expected, strict=True):
+        assert all(torch.equal(out, right) for out in outs)
 
 
 FIRST_CALLS = """
