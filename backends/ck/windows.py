@@ -97,8 +97,7 @@ class Windows:
         return conjunction([f"u32({bare(self.element(moving[0].offset))}) < u32({end})", *checks(moving[1:])])
 
     def _first_row(self, rows: Index, shape: Shape, position: str) -> str:
-        """A loop's counter is widened by itself. LLVM then steps the address, where it would multiply on every
-        iteration."""
+        """A loop's counter is widened by itself. LLVM then steps the address instead of multiplying."""
         form = affine.scalar(rows.offset)
         if not proven_inside(rows, shape)[0]:
             return f"u32(larger({bare(self.element(rows.offset))}, {self.element(rows.lo)}))"

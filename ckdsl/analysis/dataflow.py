@@ -49,7 +49,7 @@ class Dataflow:
         return facts
 
     def _programs(self, loop: Op, facts: Facts) -> Facts:
-        """A program inherits its forerunner's use of shared memory. Its use of tensors is nothing to it."""
+        """A persistent workgroup's next program inherits pending accesses to shared memory, but not to tensors."""
         while True:
             left = {key: age for key, age in self.run(loop.blocks[0], facts).items() if isinstance(key[0], Stage)}
             if (updated := _join(facts, left)) == facts:

@@ -38,8 +38,7 @@ class Clock:
         self._spin_rate = _SPIN_CYCLES / start.elapsed_time(end) * 1e3
 
     def race(self, works: Mapping[str, Work], limit: Limit, rounds: int, budget: float) -> dict[str, list[float]]:
-        """Each implementation's seconds for one call, in each round. All rounds together take about `budget`
-        seconds."""
+        """Each implementation's seconds for one call, in each round. All rounds take about `budget` seconds."""
         launches, host_seconds = {}, {}
         for name, work in works.items():
             host_seconds[name] = self._on_host(work, 2)

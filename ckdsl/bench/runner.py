@@ -64,8 +64,7 @@ class Runner:
                         yield from _kernels_of(_implementation(trial.call, **options))
 
     def _checked(self, trial: Trial, result: Result) -> dict[str, Work]:
-        """The implementations whose results are right. The baseline is checked too, to show that it does the same
-        work."""
+        """The implementations whose results are right. The baseline is checked too: it must do the same work."""
         works: dict[str, Work] = {}
         for call in trial.before:
             call()

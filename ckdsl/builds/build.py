@@ -43,7 +43,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    """Workgroups lie along the hardware grid's x axis. Unless some are `resident`, there is one for each program."""
+    """Workgroups lie along the hardware grid's x axis. Unless they are persistent, there is one for each program."""
 
     symbol: str
     grid: tuple[Expr, ...]
@@ -53,7 +53,7 @@ class LaunchConfig:
     tensor_maps: tuple[TensorMap, ...] = ()
     assertions: tuple[Assertion, ...] = ()
     lines: tuple[tuple[int, Span], ...] = ()  # from each of these C++ lines on, the code comes from that .ckd line
-    persistent_workgroups: int = 0  # workgroups on each multiprocessor, which take program after program
+    persistent_workgroups: int = 0  # on each multiprocessor; 0 if the kernel is not persistent
     # It waits for the launch before it by itself, ahead of any use of memory, so it may be started before that ends.
     dependent_launch: bool = False
 

@@ -440,7 +440,7 @@ static inline ckdsl_error ckdsl_put_counter(ckdsl_arguments* to, ckdsl_kernel* k
   return NULL;
 }
 
-// With `resident` workgroups on each processor, they take program after program.
+// A persistent kernel has `resident` workgroups on each multiprocessor. Any other has one for each program.
 static inline ckdsl_error ckdsl_launch(const ckdsl_kernel* kernel, int build, int64_t programs, int resident,
                                        unsigned threads, unsigned shared_bytes, ckdsl_arguments* arguments,
                                        ckdsl_stream stream) {

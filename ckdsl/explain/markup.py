@@ -31,9 +31,7 @@ def _printable(text: object) -> str:
 
 def picture(parent: Element, width: float, height: float, label: str) -> Element:
     width, height = round(width), round(height)
-    return add(
-        parent, "svg", width=width, height=height, viewBox=f"0 0 {width} {height}", partition="img", aria_label=label
-    )
+    return add(parent, "svg", width=width, height=height, viewBox=f"0 0 {width} {height}", role="img", aria_label=label)
 
 
 def box(

@@ -18,7 +18,7 @@ from ckdsl.runtime.specialization import SourceSpecialization, check_status
 if TYPE_CHECKING:
     from ckdsl.backends.emulator import CodeObject, Report
 
-EMULATED_PROCESSORS = 4  # few, so that resident workgroups take several programs even of a small grid
+EMULATED_PROCESSORS = 4  # few, so that persistent workgroups take several programs even of a small grid
 
 
 def run(launch: Launch, arrays: Mapping[str, Array]) -> Report | None:

@@ -39,9 +39,8 @@ class Sizes(dict[str, Any]):
     def check(self, array: Declared) -> None:
         for axis, (expr, extent) in enumerate(zip(array.axes, array.shape, strict=True)):
             if (expected := self.compute(expr, array.span)) != extent:
-                if (
-                    array.span is None and isinstance(expr, str) and expr in self.origins
-                ):  # no line of source will show its axes
+                # Without a span, no line of source will show its axes.
+                if array.span is None and isinstance(expr, str) and expr in self.origins:
                     raise ArgumentError(
                         f"'{array.name}' has the axes {_show(array.axes)} and the shape {array.shape}, "
                         f"but {expr} is {expected} from '{self.origins[expr].name}'"

@@ -64,8 +64,7 @@ def _alternate_warpgroups(function: Function, context: Context, span: Span | Non
 
 
 def _enclose_exponentials(body: Block, smallest: int) -> bool:
-    """Makes a critical section of the first tile of exponentials and the arithmetic after it. False if there is
-    none."""
+    """Makes a critical section of the first tile of exponentials, if there is one, and the arithmetic after it."""
     first = next((op for op in body.ops if op.code in _EXPONENTIALS and op.result.type.elements >= smallest), None)
     if first is None:
         return False
@@ -109,8 +108,7 @@ def _separate_phases(body: Block) -> None:
 
 
 def _interleave(body: Block) -> None:
-    """Moves a dot whose result its phase does not need behind that phase's exponentials, to be interleaved with
-    them."""
+    """If a phase does not need its dot's result, the dot moves to be interleaved with the phase's exponentials."""
     for dot in [op for op in body.ops if op.code == "dot"]:
         start = body.ops.index(dot)
         phase = list(itertools.takewhile(lambda op: op.code != "barrier", body.ops[start:]))

@@ -93,9 +93,10 @@ def _by_length(descending: bool, b: Builder, linear_id: Value, first: Value, row
 
 
 def _by_chiplet(chiplets: int, b: Builder, linear_id: Value, first: Value, rows: Value) -> Value:
-    """Linear ids are dealt round-robin to the XCDs, and each has a cache of its own. So each is given runs of
-    neighbours: whole rows, which are alike in length, or else one share of the grid. What is left over keeps its
-    order."""
+    """XCD remapping. Workgroups are dealt round-robin to the chiplets, and each chiplet has its own L2.
+
+    So each is given runs of neighbours: whole rows, or else one share of the grid. The remainder keeps its order.
+    """
     share = b.apply("floordiv", b.apply("mul", first, rows), chiplets)
     run = b.apply("maximum", b.apply("minimum", first, share), 1)
     place = b.apply("floordiv", linear_id, chiplets)  # among its chiplet's linear ids

@@ -165,7 +165,7 @@ def test_the_page_is_self_contained_and_a_users_text_stays_text(tmp_path):
     assert not {"img", "b", "link"} & {tag for tag, _ in page.tags}
     assert not [key for _, attrs in page.tags for key in attrs if key in ("src", "href") or key.startswith("on")]
     assert "url(" not in text and [tag for tag, _ in page.tags].count("script") == 1
-    pictures = {attrs["aria-label"] for tag, attrs in page.tags if tag == "svg"}
+    pictures = {attrs["aria-label"] for tag, attrs in page.tags if tag == "svg" and attrs["role"] == "img"}
     assert pictures == {"timeline", "dependence graph", "map of shared memory", "banks", "lane layout"}
     assert {tag for tag, attrs in page.tags if attrs.get("data-line") == f"{path}:7"} >= {"g", "div"}
 

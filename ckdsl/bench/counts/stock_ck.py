@@ -181,7 +181,6 @@ def _aligned(packed: bytes) -> bytes:
 
 def _launch(chosen: Instance, grid: tuple[int, int, int], packed: bytes, memory: Sequence[Data]) -> None:
     code = CodeObject(chosen.binary())
-    kernel = max(
-        code.kernels.values(), key=lambda kernel: kernel.vgprs
-    )  # its host headers bring small ones of their own
+    # CK's host headers bring small kernels of their own.
+    kernel = max(code.kernels.values(), key=lambda kernel: kernel.vgprs)
     launch(code, kernel.name, grid, (kernel.max_block_size, 1, 1), [packed], memory=memory, check=False, progress=None)
