@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -92,7 +92,13 @@ class CompilerBug(Exception):
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Likeness takes quadratic time, so long names are passed over."""
     names = [other for other in known if len(other) <= 64]
-    close = [other for other in names if other.lower() == name.lower()] or difflib.get_close_matches(
-        name[:99], names, 1
-    )
+    alike = [other for other in names if other.lower() == name.lower()]
+    close = alike or difflib.get_close_matches(name[:99], names, 1)
     return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def one_of(what: str, value: object, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        hint = did_you_mean(str(value), known) or f"; there are {', '.join(known)}"
+        raise ArgumentError(f"there is no {what} {value!r:.60}{hint}")
+    return value

@@ -6,32 +6,21 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import ckdsl
-from ckdsl.bench.case import (
-    BF16_BOUND,
-    FP8_BOUND,
-    Goal,
-    Limit,
-    Tensor,
-    Trial,
-    Work,
-    checked_error,
-    native_fp8,
-    normal,
-    sample,
-)
+from ckdsl.bench.case import BF16_BOUND, Case, Goal, Tensor, Trial, Work, checked_error, native_fp8, normal, sample
 
 FORWARD, FORWARD_128 = Goal("forward", 1.0, 0.85), Goal("forward, D=128", 1.05)
 FP8, FP8_BY_COLUMNS = Goal("fp8 forward", 1.4), Goal("fp8 forward, V by columns", 1.4)
 DENSE, PAGED = Goal("decode, dense", 1.0), Goal("decode, paged", 0.9)
 BACKWARD = Goal("backward", 0.85)
 
+FP8_BOUND = 6e-2
 SAMPLED_HEADS, SAMPLED_ROWS = 4, 64
 _ROWS_AT_ONCE = 2048
 
@@ -115,11 +104,11 @@ class Shape:
     def operations(self) -> float:
         return 4 * self.batch * self.heads * self.length**2 * self.size / (2 if self.is_causal else 1)
 
-    def tensors(self, count: int, device: str, dtype: Any = torch.bfloat16) -> list[Tensor]:
+    def tensors(self, count: int, device: str) -> list[Tensor]:
         b, h, s, d = self.batch, self.heads, self.length, self.size
         if self.is_bshd:
-            return [normal((b, s, h, d), device, dtype).transpose(1, 2) for _ in range(count)]
-        return [normal((b, h, s, d), device, dtype) for _ in range(count)]
+            return [normal((b, s, h, d), device).transpose(1, 2) for _ in range(count)]
+        return [normal((b, h, s, d), device) for _ in range(count)]
 
 
 def _torch_attention(device: str) -> tuple[str, Callable[..., Tensor]]:
@@ -134,111 +123,66 @@ def _torch_attention(device: str) -> tuple[str, Callable[..., Tensor]]:
     return "cuDNN" if has_cudnn else "torch flash", attend
 
 
-@dataclass(frozen=True)
-class Forward:
-    shape: Shape
-    limit: ClassVar[Limit] = "compute"
-
-    @property
-    def name(self) -> str:
-        return str(self.shape)
-
-    @property
-    def goals(self) -> tuple[Goal, ...]:
-        return (FORWARD, FORWARD_128) if self.shape.size == 128 else (FORWARD,)
-
-    def trial(self, device: str) -> Trial:
-        shape, (baseline, attend) = self.shape, _torch_attention(device)
+def forward(shape: Shape) -> Case:
+    def trial(device: str) -> Trial:
+        baseline, attend = _torch_attention(device)
         q, k, v, o = shape.tensors(4, device)
         call = partial(ckdsl.attention, q, k, v, out=o, **shape.options)
         work = partial(attend, q, k, v, is_causal=shape.is_causal)
         return Trial(call, [o], Reference(q, k, v, shape.mask).check, shape.operations, baseline, lambda: work)
 
+    return Case(str(shape), (FORWARD, FORWARD_128) if shape.size == 128 else (FORWARD,), trial)
 
-@dataclass(frozen=True)
-class Fp8Forward:
-    shape: Shape
-    by_columns: bool = False
-    limit: ClassVar[Limit] = "compute"
 
-    @property
-    def name(self) -> str:
-        return f"{self.shape}{'-vcol' * self.by_columns}"
-
-    @property
-    def goals(self) -> tuple[Goal, ...]:
-        return (FP8_BY_COLUMNS if self.by_columns else FP8,)
-
-    def trial(self, device: str) -> Trial:
-        shape = self.shape
+def fp8_forward(shape: Shape, by_columns: bool = False) -> Case:
+    def trial(device: str) -> Trial:
         # The baseline has the numbers unrounded: with their low bits zero it would draw less power, and run faster.
-        baseline = Forward(shape).trial(device)
-        q, k, v = (x.to(native_fp8(device)) for x in baseline.call.args)
+        bf16 = forward(shape).trial(device)
+        q, k, v = (x.to(native_fp8(device)) for x in bf16.call.args)
         check = partial(Reference(q.bfloat16(), k.bfloat16(), v.bfloat16(), shape.mask).check, bound=FP8_BOUND)
         descales = {f"{name}_descale": torch.ones(1, device=device) for name in "qkv"}
-        v, o = v.mT.contiguous().mT if self.by_columns else v, torch.empty_like(baseline.outputs[0])
+        v, o = v.mT.contiguous().mT if by_columns else v, torch.empty_like(bf16.outputs[0])
         call = partial(ckdsl.attention, q, k, v, out=o, **descales, **shape.options)
-        return Trial(
-            call, [o], check, shape.operations, "ckdsl bf16", lambda: baseline.call, [baseline.call], baseline.check
-        )
+        return Trial(call, [o], check, shape.operations, "ckdsl bf16", lambda: bf16.call, [bf16.call], bf16.check)
+
+    return Case(f"{shape}{'-vcol' * by_columns}", (FP8_BY_COLUMNS if by_columns else FP8,), trial)
 
 
-@dataclass(frozen=True)
-class Decode:
-    batch: int
-    length: int
-    page: int | None = None
-    is_bshd: bool = False
-    heads: int = 32
-    kv_heads: int = 8
-    size: int = 128
-    limit: ClassVar[Limit] = "memory"
+def decode(cache: Shape, heads: int, page: int | None = None) -> Case:
+    """One token of each sequence, with so many query heads, against keys and values of this shape."""
 
-    @property
-    def name(self) -> str:
-        return f"b{self.batch}-s{self.length}-{f'page{self.page}' if self.page else 'dense'}{'-bshd' * self.is_bshd}"
-
-    @property
-    def goals(self) -> tuple[Goal, ...]:
-        return (PAGED if self.page else DENSE,)
-
-    def trial(self, device: str) -> Trial:
-        q, o = Shape(self.batch, self.heads, 1, self.size).tensors(2, device)
-        k, v = Shape(self.batch, self.kv_heads, self.length, self.size, is_bshd=self.is_bshd).tensors(2, device)
+    def trial(device: str) -> Trial:
+        q, o = Shape(cache.batch, heads, 1, cache.size).tensors(2, device)
+        k, v = cache.tensors(2, device)
         call = partial(ckdsl.attention, q, k, v, out=o)
-        if self.page:
-            call = partial(ckdsl.attention_paged, q, *self._paged(k, v, self.page), out=o)
+        if page:
+            call = partial(ckdsl.attention_paged, q, *_paged(k, v, page), out=o)
         baseline, attend = _torch_attention(device)
         work, moved = partial(attend, q, k, v, enable_gqa=True), sum(x.nbytes for x in (q, k, v, o))
         return Trial(call, [o], Reference(q, k, v).check, moved, baseline, lambda: work)
 
-    def _paged(self, k: Tensor, v: Tensor, page: int) -> list[Tensor]:
-        """The pools, with their pages shuffled, then the table and the lengths."""
-        pages = -(-self.length // page)
-        table = torch.randperm(self.batch * pages, device=k.device)
-        pools = []
-        for x in (k, v):
-            padded = torch.nn.functional.pad(x, (0, 0, 0, pages * page - self.length), value=math.nan)
-            pools.append(padded.transpose(1, 2).reshape(-1, page, self.kv_heads, self.size)[table.argsort()])
-        lengths = torch.full((self.batch,), self.length, dtype=torch.int32, device=k.device)
-        return [*(pool.contiguous() for pool in pools), table.int().view(self.batch, pages), lengths]
+    name = f"b{cache.batch}-s{cache.length}-{f'page{page}' if page else 'dense'}{'-bshd' * cache.is_bshd}"
+    return Case(name, (PAGED if page else DENSE,), trial, "memory")
 
 
-@dataclass(frozen=True)
-class Backward:
-    shape: Shape
-    goals: ClassVar[tuple[Goal, ...]] = (BACKWARD,)
-    limit: ClassVar[Limit] = "compute"
+def _paged(k: Tensor, v: Tensor, page: int) -> list[Tensor]:
+    """The pools, with their pages shuffled, then the table and the lengths."""
+    batch, heads, length, size = k.shape
+    pages = -(-length // page)
+    table = torch.randperm(batch * pages, device=k.device)
+    pools = []
+    for x in (k, v):
+        padded = torch.nn.functional.pad(x, (0, 0, 0, pages * page - length), value=math.nan)
+        pools.append(padded.transpose(1, 2).reshape(-1, page, heads, size)[table.argsort()].contiguous())
+    return [*pools, table.int().view(batch, pages), torch.full((batch,), length, dtype=torch.int32, device=k.device)]
 
-    @property
-    def name(self) -> str:
-        return str(self.shape)
 
-    def trial(self, device: str) -> Trial:
-        shape, (baseline, attend) = self.shape, _torch_attention(device)
+def backward(shape: Shape) -> Case:
+    def trial(device: str) -> Trial:
+        baseline, attend = _torch_attention(device)
         do, q, k, v, o, dq, dk, dv = shape.tensors(8, device)
         lse = torch.empty(q.shape[:3], device=device)
-        forward = partial(ckdsl.attention, q, k, v, out=o, lse=lse, **shape.options)
+        before = partial(ckdsl.attention, q, k, v, out=o, lse=lse, **shape.options)
         call = partial(ckdsl.attention_backward, do, q, k, v, o, lse, dq=dq, dk=dk, dv=dv, **shape.options)
 
         def make_baseline() -> Work:
@@ -247,4 +191,6 @@ class Backward:
             return partial(torch.autograd.grad, result, inputs, do, retain_graph=True)
 
         check = partial(Reference(q, k, v, shape.mask).check_gradients, do)
-        return Trial(call, [dq, dk, dv], check, 2.5 * shape.operations, baseline, make_baseline, before=[forward])
+        return Trial(call, [dq, dk, dv], check, 2.5 * shape.operations, baseline, make_baseline, [before])
+
+    return Case(str(shape), (BACKWARD,), trial)

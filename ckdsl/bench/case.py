@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -17,7 +16,7 @@ Work: TypeAlias = Callable[[], Any]
 # What bounds a case, and so how it is timed: back to back, from a cold cache, or on the host.
 Limit: TypeAlias = Literal["compute", "memory", "host"]
 
-BF16_BOUND, FP8_BOUND = 1e-2, 6e-2
+BF16_BOUND = 1e-2
 
 
 @dataclass(frozen=True)
@@ -43,14 +42,12 @@ class Trial:
     check_baseline: Callable[..., float] | None = None  # if its inputs are not ours
 
 
-class Case(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def goals(self) -> tuple[Goal, ...]: ...
-    @property
-    def limit(self) -> Limit: ...
-    def trial(self, device: str) -> Trial: ...
+@dataclass(frozen=True)
+class Case:
+    name: str
+    goals: tuple[Goal, ...]
+    trial: Callable[[str], Trial]  # makes the data, on a device
+    limit: Limit = "compute"
 
 
 def normal(shape: Sequence[int], device: str, dtype: Any = torch.bfloat16) -> Tensor:
@@ -80,13 +77,3 @@ def checked_error(name: str, got: Tensor, expected: Tensor, bound: float, unit: 
     if wrong := int((error > allowed).sum()):
         raise KernelError(f"{wrong} sampled elements of {name} are wrong, by up to {float(error.max()):.3g}")
     return rms
-
-
-def poison(outputs: Sequence[Tensor]) -> None:
-    for output in outputs:
-        output.fill_(math.nan)
-
-
-def require_finite(outputs: Sequence[Tensor]) -> None:
-    if count := sum(int((~output.isfinite()).sum()) for output in outputs):
-        raise KernelError(f"{count} elements are not finite, or were not written")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,11 +13,11 @@ from typing import Any
 
 import torch
 
-from ckdsl.bench.case import Case, Trial, Work, poison, require_finite
+from ckdsl.bench.case import Case, Trial, Work
 from ckdsl.bench.clock import Clock
 from ckdsl.bench.results import Entry, Result
-from ckdsl.bench.variants import Variant
-from ckdsl.errors import Error
+from ckdsl.bench.variants import VARIANTS
+from ckdsl.errors import Error, KernelError
 from ckdsl.frontend.overrides import override
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
@@ -31,13 +32,10 @@ class Runner:
     implementations: Mapping[str, Mapping[str, Any]]  # the options that each adds to our call
     has_baselines: bool = True
 
-    def build(self, cases: Iterable[Case], executor: Executor, compiles_baselines: bool) -> None:
+    def build(self, cases: Collection[Case], executor: Executor, compiles_baselines: bool) -> None:
         """Fills the caches. A failure here is met again, and reported, when its case runs."""
-        cases = list(cases)
-        slow_baselines = [
-            case for case in cases if isinstance(case, Variant) and self.has_baselines and compiles_baselines
-        ]
-        compiling = [executor.submit(_compile_baseline, case, self.device) for case in slow_baselines]
+        slow = [case for case in cases if VARIANTS in case.goals and self.has_baselines and compiles_baselines]
+        compiling = [executor.submit(_compile_baseline, case, self.device) for case in slow]
         build_all(self._kernels(cases), executor)
         wait(compiling)
 
@@ -71,9 +69,11 @@ class Runner:
         for label, options in self.implementations.items():
             with _blaming(result.ours[label]):
                 call = _implementation(trial.call, **options)
-                poison(trial.outputs)
+                for output in trial.outputs:
+                    output.fill_(math.nan)
                 call()
-                require_finite(trial.outputs)
+                if count := sum(int((~output.isfinite()).sum()) for output in trial.outputs):
+                    raise KernelError(f"{count} elements are not finite, or were not written")
                 result.ours[label].error = trial.check(*trial.outputs)
                 works[label] = call
         if self.has_baselines:

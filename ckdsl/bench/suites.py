@@ -6,12 +6,12 @@ import fnmatch
 import itertools
 from collections.abc import Iterable, Sequence
 
-from ckdsl.bench.attention import Backward, Decode, Forward, Fp8Forward, Shape
+from ckdsl.bench.attention import Shape, backward, decode, forward, fp8_forward
 from ckdsl.bench.case import Case
-from ckdsl.bench.launches import CALLS, Launch
-from ckdsl.bench.products import Product
-from ckdsl.bench.variants import KINDS, Variant
-from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.bench.launches import CALLS, launch
+from ckdsl.bench.products import product
+from ckdsl.bench.variants import KINDS, variant
+from ckdsl.errors import ArgumentError, one_of
 
 # Every shape has about as many tokens, and as many channels in all its heads.
 TOKENS, CHANNELS = 16384, 2048
@@ -28,43 +28,35 @@ def _shapes(sizes: Iterable[int]) -> list[Shape]:
     return [_shape(s, d, causal, bshd) for d in sizes for s, bshd in lengths for causal in _BOTH]
 
 
-def _skinny() -> list[Case]:
-    return [
-        Product(*[*others[:axis], side, *others[axis:]], is_fp8)  # type: ignore[call-arg, arg-type]
-        for is_fp8, axis, others, side in itertools.product(
-            _BOTH, range(3), [(1000, 333), (1024, 4096), (8192, 8192)], (1, 7, 16)
-        )
-    ]
-
-
+_SKINNY = [
+    (*others[:axis], side, *others[axis:])
+    for axis, others, side in itertools.product(range(3), [(1000, 333), (1024, 4096), (8192, 8192)], (1, 7, 16))
+]
 _DECODES = [(1, 32768, False), (16, 8192, False), (128, 2048, False), (24, RAGGED, True)]
 
 SUITES: dict[str, Sequence[Case]] = {
-    "forward": [Forward(shape) for shape in _shapes([64, 128, 256])],
+    "forward": [forward(shape) for shape in _shapes([64, 128, 256])],
     "variants": [
-        Variant(kind, shape)
+        variant(kind, shape)
         for kind in KINDS
         for shape in (_shape(4096, 128, kind != "softcap"), _shape(RAGGED, 64, True, True))
     ],
-    "decode": [Decode(batch, length, page, bshd) for page in (None, 16) for batch, length, bshd in _DECODES],
-    "backward": [Backward(shape) for shape in _shapes([64, 128])],
+    "decode": [decode(Shape(b, 8, s, 128, is_bshd=bshd), 32, page) for page in (None, 16) for b, s, bshd in _DECODES],
+    "backward": [backward(shape) for shape in _shapes([64, 128])],
     "fp8": [
-        *(Fp8Forward(_shape(16384, 128, causal), by_columns) for by_columns in _BOTH for causal in _BOTH),
-        Fp8Forward(_shape(16001, 128, True, True)),
+        *(fp8_forward(_shape(16384, 128, causal), by_columns) for by_columns in _BOTH for causal in _BOTH),
+        fp8_forward(_shape(16001, 128, True, True)),
     ],
-    "gemm": [Product(side, side, side, is_fp8) for is_fp8 in _BOTH for side in (4096, 8192)],
-    "skinny": _skinny(),
-    "host": [Launch(name) for name in CALLS],
+    "gemm": [product(side, side, side, is_fp8=is_fp8) for is_fp8 in _BOTH for side in (4096, 8192)],
+    "skinny": [product(*sizes, is_fp8=is_fp8) for is_fp8 in _BOTH for sizes in _SKINNY],
+    "host": [launch(name) for name in CALLS],
 }
 
 
 def select(suites: Sequence[str], patterns: Sequence[str]) -> dict[str, Case]:
     """The cases of these suites whose full names, `suite/case`, hold one of the glob patterns. Empty means all."""
-    for suite in suites:
-        if suite not in SUITES:
-            hint = did_you_mean(suite, SUITES) or f"; there are {', '.join(SUITES)}"
-            raise ArgumentError(f"there is no suite '{suite}'{hint}")
-    cases = {f"{suite}/{case.name}": case for suite in suites or SUITES for case in SUITES[suite]}
+    chosen = [one_of("suite", suite, SUITES) for suite in suites or SUITES]
+    cases = {f"{suite}/{case.name}": case for suite in chosen for case in SUITES[suite]}
     matches = {pattern: fnmatch.filter(cases, f"*{pattern}*") for pattern in patterns or ["*"]}
     for pattern, names in matches.items():
         if not names:

@@ -13,11 +13,11 @@ import click
 import numpy as np
 
 from ckdsl.cli import verbose
-from ckdsl.errors import ArgumentError, Error
+from ckdsl.errors import ArgumentError, Error, one_of
 from ckdsl.fmha import FmhaProblem, FmhaResult, FmhaRunner
 from ckdsl.fmha.config_json import as_object, parse_json
 from ckdsl.fmha.features import APIS
-from ckdsl.library.planner import integer, one_of
+from ckdsl.library.planner import integer
 from ckdsl.runtime.driver import find_gpu
 
 # The runner's name for each key of `cfg`.

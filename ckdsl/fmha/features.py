@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckdsl.errors import ArgumentError
+from ckdsl.errors import ArgumentError, one_of
 from ckdsl.fmha.config import FmhaKernelConfig
 from ckdsl.library.pipelines import PIPELINES
-from ckdsl.library.planner import flag, integer, one_of
+from ckdsl.library.planner import flag, integer
 from ckdsl.runtime.devices import ARCHS
 
 LARGEST_HEAD = 256

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.errors import ArgumentError, did_you_mean, one_of
 from ckdsl.fmha.features import APIS, DATA_TYPES, LARGEST_HEAD, Features, canonical, switch
 from ckdsl.fmha.records import FmhaProblem
-from ckdsl.library.planner import integer, one_of
+from ckdsl.library.planner import integer
 
 # The dispatcher's switches, by the feature that each sets.
 _FLAGS = {

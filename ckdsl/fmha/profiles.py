@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ckdsl.errors import one_of
 from ckdsl.fmha.features import Features
-from ckdsl.library.planner import one_of
 
 Filter = Callable[[Features], bool]
 

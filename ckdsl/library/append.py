@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckdsl.errors import ArgumentError
+from ckdsl.errors import ArgumentError, one_of
 from ckdsl.ir.types import F32, I32, I64
 from ckdsl.library import masks
 from ckdsl.library.function import LibraryFunction
@@ -18,7 +18,7 @@ from ckdsl.library.layouts import (
     take_starts,
     take_table,
 )
-from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, one_of, rank
+from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, rank
 from ckdsl.library.quantization import take_descale
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View

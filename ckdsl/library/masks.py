@@ -7,8 +7,8 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from ckdsl.errors import ArgumentError
-from ckdsl.library.planner import Arguments, Planner, integer, one_of
+from ckdsl.errors import ArgumentError, one_of
+from ckdsl.library.planner import Arguments, Planner, integer
 from ckdsl.runtime.plan import View
 from ckdsl.runtime.symbols import minimum
 

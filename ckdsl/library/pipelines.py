@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from ckdsl.errors import ArgumentError
+from ckdsl.errors import ArgumentError, one_of
 from ckdsl.ir.types import BF16, DType, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.options import Options
-from ckdsl.library.planner import flag, integer, one_of
+from ckdsl.library.planner import flag, integer
 from ckdsl.library.sources import library_file
 from ckdsl.runtime.devices import ARCHS
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.errors import ArgumentError
 from ckdsl.frontend.elaborator import as_dtype
 from ckdsl.ir.host import Number
 from ckdsl.ir.types import DTYPES, FROM_NUMPY, DType, Shape
@@ -125,13 +125,6 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise ArgumentError(f"'{name}' must be True or False, not {value!r:.60}")
     return bool(value)
-
-
-def one_of(what: str, value: object, known: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in known:
-        hint = did_you_mean(str(value), known) or f"; there are {', '.join(known)}"
-        raise ArgumentError(f"there is no {what} {value!r:.60}{hint}")
-    return value
 
 
 def element_type(name: str, value: object, dtypes: Collection[DType]) -> DType:

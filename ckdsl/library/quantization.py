@@ -6,12 +6,12 @@ from typing import Any
 
 import ml_dtypes
 
-from ckdsl.errors import ArgumentError
+from ckdsl.errors import ArgumentError, one_of
 from ckdsl.ir.types import E4M3, E4M3FNUZ, F32, I32, cdiv
 from ckdsl.library.function import LibraryFunction
 from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, AxisOrder, Keys, take_starts
 from ckdsl.library.options import Options
-from ckdsl.library.planner import FP8, WIDE_FLOATS, Arguments, Planner, element_type, one_of, rank, real
+from ckdsl.library.planner import FP8, WIDE_FLOATS, Arguments, Planner, element_type, rank, real
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
 

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Literal, TypeAlias
 
-from ckdsl.errors import ArgumentError, DeviceError, did_you_mean
+from ckdsl.errors import ArgumentError, DeviceError, one_of
 from ckdsl.runtime.driver import Driver, all_gpus, find_gpu, require_gpu
 from ckdsl.targets import TARGETS
 
@@ -32,10 +32,7 @@ def requested_device(device: object) -> str:
 def choose_arch(arch: object, device: str, ordinal: int | None = None) -> str:
     """`ordinal` is the GPU that holds the arguments, if one does."""
     if arch is not None:
-        if not isinstance(arch, str) or arch not in ARCHS:
-            hint = did_you_mean(str(arch), ARCHS) or f"; there are {', '.join(ARCHS)}"
-            raise ArgumentError(f"there is no arch {arch!r}{hint}")
-        return arch
+        return one_of("arch", arch, ARCHS)
     if device == "emulator":
         return DEFAULT_EMULATED_ARCH
     insists = device == "gpu" or ordinal is not None

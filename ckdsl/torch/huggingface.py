@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import ckdsl
-from ckdsl.errors import ArgumentError
+from ckdsl.errors import ArgumentError, one_of
 from ckdsl.torch.functions import attention, attention_varlen
 
 
@@ -18,8 +18,8 @@ def register_with_transformers(name: str = "ckdsl", *, arch: str | None = None) 
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    if arch is not None and arch not in ckdsl.ARCHS:
-        raise ArgumentError(f"there is no arch {arch!r}; there are {', '.join(ckdsl.ARCHS)}")
+    if arch is not None:
+        one_of("arch", arch, ckdsl.ARCHS)
 
     def make_mask(**given: Any) -> Tensor | None:
         contract = _contract(type(given.get("config")))

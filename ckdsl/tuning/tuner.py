@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ckdsl.builds.pools import ThreadPool
-from ckdsl.errors import ArgumentError, KernelError
-from ckdsl.library.planner import integer, one_of
+from ckdsl.errors import ArgumentError, KernelError, one_of
+from ckdsl.library.planner import integer
 from ckdsl.runtime import autotune_cache
 from ckdsl.tuning.building import build_all
 from ckdsl.tuning.harness import Harness

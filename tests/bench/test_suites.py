@@ -9,27 +9,27 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from ckdsl.bench.attention import Backward, Decode, Forward, Fp8Forward, Shape
+from ckdsl.bench.attention import Shape, backward, decode, forward, fp8_forward
 from ckdsl.bench.clock import Clock
-from ckdsl.bench.launches import CALLS, Launch
-from ckdsl.bench.products import Product
+from ckdsl.bench.launches import CALLS, launch
+from ckdsl.bench.products import product
 from ckdsl.bench.runner import Runner
 from ckdsl.bench.suites import SUITES, select
-from ckdsl.bench.variants import KINDS, Variant
+from ckdsl.bench.variants import KINDS, variant
 from ckdsl.cli import main
 from support import needs_hopper
 
 SHAPE = Shape(2, 2, 150, 64, is_causal=True, is_bshd=True)
 SMALL = [
-    Forward(SHAPE),
-    Forward(Shape(1, 2, 128, 32)),
-    Fp8Forward(SHAPE, by_columns=True),
-    Decode(2, 150, heads=4, kv_heads=2),
-    Decode(2, 150, page=16, is_bshd=True, heads=4, kv_heads=2),
-    Backward(SHAPE),
-    Product(200, 32, 144),
-    Product(1, 32, 144, is_fp8=True),
-    *(Variant(kind, SHAPE) for kind in KINDS),
+    forward(SHAPE),
+    forward(Shape(1, 2, 128, 32)),
+    fp8_forward(SHAPE, by_columns=True),
+    decode(Shape(2, 2, 150, 128), 4),
+    decode(Shape(2, 2, 150, 128, is_bshd=True), 4, page=16),
+    backward(SHAPE),
+    product(200, 32, 144),
+    product(1, 32, 144, is_fp8=True),
+    *(variant(kind, SHAPE) for kind in KINDS),
 ]
 
 
@@ -44,7 +44,7 @@ def on_the_cpu(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("case", SMALL, ids=lambda case: f"{type(case).__name__}-{case.name}")
+@pytest.mark.parametrize("case", SMALL, ids=lambda case: f"{case.goals[0].name}-{case.name}")
 def test_ours_and_the_baseline_both_match_float64(case, on_the_cpu):
     result = run(case)
     for entry in (result.ours["default"], result.baseline):
@@ -53,31 +53,29 @@ def test_ours_and_the_baseline_both_match_float64(case, on_the_cpu):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_calls_whose_host_time_is_measured(name, on_the_cpu):
-    assert run(Launch(name), has_baselines=False).ours["default"].error < 1e-2
+    assert run(launch(name), has_baselines=False).ours["default"].error < 1e-2
 
 
 def test_a_schedule_is_another_implementation(on_the_cpu):
-    result = run(Backward(SHAPE), False, short={"schedule": "BM = 32"}, wrong={"schedule": "BX = 32"})
+    result = run(backward(SHAPE), False, short={"schedule": "BM = 32"}, wrong={"schedule": "BX = 32"})
     assert result.ours["short"].error < 1e-2 and "'dq_dk_dv' has no constant 'BX'" in result.ours["wrong"].failure
 
 
-class Spoiled(Forward):
+def spoiled_trial(device):
     """Runs the true call, and then `spoil` on its output."""
+    trial = forward(SHAPE).trial(device)
 
-    def trial(self, device):
-        trial = super().trial(device)
+    def call(spoil=lambda _: None, runs=True):
+        if runs:
+            trial.call()
+        spoil(trial.outputs[0])
 
-        def call(spoil=lambda _: None, runs=True):
-            if runs:
-                trial.call()
-            spoil(trial.outputs[0])
-
-        return replace(trial, call=partial(call))
+    return replace(trial, call=partial(call))
 
 
 def test_wrong_results_are_caught(on_the_cpu):
     result = run(
-        Spoiled(SHAPE),
+        replace(forward(SHAPE), trial=spoiled_trial),
         right={},
         lazy={"runs": False},
         scaled={"spoil": lambda o: o.mul_(1.02)},
@@ -114,9 +112,9 @@ def test_the_report(on_the_cpu, monkeypatch, tmp_path):
         def race(self, works, limit, rounds, budget):
             return {name: [2e-6 if name else next(self.baselines), 0, 1] for name in works}
 
-    cases = [Forward(Shape(1, 1, 64, size)) for size in (32, 128)]
+    cases = [forward(Shape(1, 1, 64, size)) for size in (32, 128)]
     monkeypatch.setitem(SUITES, "forward", cases)
-    monkeypatch.setitem(SUITES, "gemm", [Product(-1, 32, 32)])
+    monkeypatch.setitem(SUITES, "gemm", [product(-1, 32, 32)])
     monkeypatch.setattr("ckdsl.cli.bench._machine", lambda _: ("cpu", {"device": "a stand-in"}))
     monkeypatch.setattr("ckdsl.bench.clock.Clock", StandIn)
     result = bench("-s", "gemm,forward", "--json", tmp_path / "a.json", "--plot", tmp_path / "a.svg")
