@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,36 +25,40 @@ def _event() -> Any:
     return event
 
 
+def _span(work: Work, launches: int) -> tuple[Any, Any]:
+    """The events before and after so many calls in a row."""
+    start = _event()
+    for _ in range(launches):
+        work()
+    return start, _event()
+
+
 class Clock:
     def __init__(self, device: str) -> None:
         cache_bytes = max(torch.cuda.get_device_properties(device).L2_cache_size, _LEAST_CACHE_BYTES)
         self._scratch = torch.zeros(_CACHES_READ * cache_bytes // 4, device=device)
         self._scratch.sum()
         torch.cuda._sleep(_SPIN_CYCLES)
-        start = _event()
-        torch.cuda._sleep(_SPIN_CYCLES)
-        end = _event()
+        start, end = _span(lambda: torch.cuda._sleep(_SPIN_CYCLES), 1)
         end.synchronize()
         self._spin_rate = _SPIN_CYCLES / start.elapsed_time(end) * 1e3
 
     def race(self, works: Mapping[str, Work], limit: Limit, rounds: int, budget: float) -> dict[str, list[float]]:
         """Each implementation's seconds for one call, in each round. All rounds take about `budget` seconds."""
-        launches, host_seconds = {}, {}
-        for name, work in works.items():
-            host_seconds[name] = self._on_host(work, 2)
-            once = 0.0 if limit == "host" else self._on_device(work, 1, limit, host_seconds[name])
-            fitting = int(budget / rounds / len(works) / (once + 2 * host_seconds[name]))
-            launches[name] = min(max(fitting, 1), MOST_LAUNCHES[limit])
+        samplers = {name: self._sampler(work, limit, budget / rounds / len(works)) for name, work in works.items()}
         samples: dict[str, list[float]] = {name: [] for name in works}
         for _ in range(rounds):
             for name in random.sample(list(works), len(works)):
-                work, count = works[name], launches[name]
-                samples[name].append(
-                    self._on_host(work, count)
-                    if limit == "host"
-                    else self._on_device(work, count, limit, host_seconds[name])
-                )
+                samples[name].append(samplers[name]())
         return samples
+
+    def _sampler(self, work: Work, limit: Limit, seconds: float) -> Callable[[], float]:
+        host = self._on_host(work, 2)
+        once = 0.0 if limit == "host" else self._on_device(work, 1, limit, host)
+        launches = min(max(int(seconds / (once + 2 * host)), 1), MOST_LAUNCHES[limit])
+        if limit == "host":
+            return lambda: self._on_host(work, launches)
+        return lambda: self._on_device(work, launches, limit, host)
 
     def _on_host(self, work: Work, launches: int) -> float:
         work()
@@ -71,9 +75,7 @@ class Clock:
         for attempt in range(_RETRIES):
             torch.cuda._sleep(int(hold * 2**attempt * self._spin_rate))
             released = _event()
-            spans = (
-                [self._cold(work) for _ in range(launches)] if limit == "memory" else [self._in_a_row(work, launches)]
-            )
+            spans = [self._cold(work) for _ in range(launches)] if limit == "memory" else [_span(work, launches)]
             was_held = not released.query()
             torch.cuda.synchronize()
             if was_held:
@@ -82,10 +84,4 @@ class Clock:
 
     def _cold(self, work: Work) -> tuple[Any, Any]:
         self._scratch.sum()  # reading leaves no dirty lines, whose write-back the implementation would pay for
-        return self._in_a_row(work, 1)
-
-    def _in_a_row(self, work: Work, launches: int) -> tuple[Any, Any]:
-        start = _event()
-        for _ in range(launches):
-            work()
-        return start, _event()
+        return _span(work, 1)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ckdsl.bench.case import Goal, Limit
+from ckdsl.bench.case import Goal, Limit
 
 FORMAT = 1
 UNITS = {"compute": "TFLOP/s", "memory": "TB/s", "host": "us"}
+HEADING = f"{'case':44} {'error':>7} {'us':>9} {'ours':>7} {'baseline':>7} {'':7} {'ratio':>5}"
 
 
 @dataclass
@@ -86,24 +86,17 @@ def _first_line(text: str) -> str:
     return text.strip().partition("\n")[0][:200]
 
 
-def heading() -> str:
-    return f"{'case':44} {'error':>7} {'us':>9} {'ours':>7} {'baseline':>7} {'':7} {'ratio':>5}"
-
-
 def rows(result: Result) -> Iterator[str]:
+    baseline, form = result.baseline_name, ".3f" if result.limit == "memory" else ".4g"
+    if result.baseline.failure:
+        baseline += f" failed: {_first_line(result.baseline.failure)}"
     for label, entry in result.ours.items():
         tag = f"  [{label}]" if len(result.ours) > 1 else ""
         if entry.failure:
             yield f"{result.name:44} FAILED{tag}: {_first_line(entry.failure)}"
             continue
-        baseline = result.baseline_name + (
-            f" failed: {_first_line(result.baseline.failure)}" if result.baseline.failure else ""
-        )
         microseconds = _figure(entry.seconds and entry.seconds * 1e6, ".1f")
-        ours, theirs = (
-            _figure(result.rate(each), ".4g" if result.limit != "memory" else ".3f")
-            for each in (entry, result.baseline)
-        )
+        ours, theirs = (_figure(result.rate(each), form) for each in (entry, result.baseline))
         yield (
             f"{result.name:44} {_figure(entry.error, '.1e'):>7} {microseconds:>9} {ours:>7} {theirs:>7} "
             f"{UNITS[result.limit]:7} {_figure(result.ratio(label), '.2f'):>5}  {baseline}{tag}"

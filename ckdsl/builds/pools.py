@@ -8,34 +8,29 @@ import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from types import TracebackType
 
 from ckdsl.builds import cancellation
 
 
 class ThreadPool(ThreadPoolExecutor):
-    def __init__(self, workers: int | None = None) -> None:
+    def __init__(self) -> None:
         self._abandoned = threading.Event()
-        super().__init__(workers or os.cpu_count(), initializer=cancellation.follow, initargs=(self._abandoned,))
+        super().__init__(os.cpu_count(), initializer=cancellation.follow, initargs=(self._abandoned,))
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None:
             self._abandoned.set()
         self.shutdown(cancel_futures=error is not None)
 
 
 class ProcessPool(ProcessPoolExecutor):
-    """Its workers also end when this process does, however it dies."""
+    """Its workers also end when this process does, however it dies. A forked one cannot use the GPU."""
 
-    def __init__(self, workers: int | None, method: str) -> None:
+    def __init__(self, workers: int | None, method: str = "spawn") -> None:
         self._ends = multiprocessing.Pipe(duplex=False)
         super().__init__(workers, multiprocessing.get_context(method), _end_with_the_parent, self._ends)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None:
             self._ends[1].close()
         self.shutdown(cancel_futures=error is not None)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +20,13 @@ from ckdsl.runtime.module import Module, SourceWarning, load
 F = TypeVar("F", bound=Callable[..., Any])
 
 _WORDS = {"true": True, "false": False, "none": None}
+
+
+# An option that may be repeated, and may list several values with commas.
+list_option = partial(click.option, multiple=True, callback=lambda context, option, items: split_list(items))
+jobs_option = click.option(
+    "-j", "--jobs", type=click.IntRange(1), help="Processes that build. By default one for each core."
+)
 
 
 def kernel_options(command: F) -> F:
@@ -85,6 +94,15 @@ def pairs(items: Iterable[str], option: str) -> dict[str, str]:
             raise ArgumentError(f"{option} takes NAME=VALUE, not '{item}'")
         found[name] = value
     return found
+
+
+def literal_options(items: Iterable[str], option: str) -> dict[str, Any]:
+    """Reads `tile=128,64` or `pipeline=qr`. A value is a Python literal, or else a name."""
+    options: dict[str, Any] = pairs(items, option)
+    for name, value in options.items():
+        with contextlib.suppress(ValueError, SyntaxError):
+            options[name] = ast.literal_eval(value)
+    return options
 
 
 def parse_value(text: str, module: Module) -> object:

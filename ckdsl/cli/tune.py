@@ -9,14 +9,13 @@ import click
 
 import ckdsl
 from ckdsl.bench.gemm_sweep import DTYPE_NAMES, element_type
+from ckdsl.builds.pools import ProcessPool
 from ckdsl.cli import inputs, options
-from ckdsl.cli.bench import literal_options
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.runtime import autotune_cache, devices, host_copies
 from ckdsl.runtime.arrays import describe
 from ckdsl.runtime.driver import Driver
 from ckdsl.tuning import examples
-from ckdsl.tuning.building import local_pool
 from ckdsl.tuning.search import Candidate
 from ckdsl.tuning.tuner import DEFAULT_LIMIT, REFERENCES, show_cost, tune
 
@@ -45,7 +44,7 @@ def _list_winners(context: click.Context, _: click.Parameter, wanted: bool) -> N
 @click.option(
     "--reference", type=click.Choice(REFERENCES), default=REFERENCES[0], show_default=True, help="To check against."
 )
-@click.option("-j", "--jobs", type=click.IntRange(1), help="Processes that build. By default one for each core.")
+@options.jobs_option
 @click.option("--no-save", is_flag=True, help="Print the winner, and leave later calls as they are.")
 @click.option(
     "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_winners, help="Show the saved winners."
@@ -89,7 +88,7 @@ def command(
         reason = candidate.reason and f"  ({candidate.reason.splitlines()[0]})"
         click.echo(f"{outcome:>18}  {candidate.kernel}: {candidate.schedule}{reason}", err=True)
 
-    with local_pool(jobs) as pool:
+    with ProcessPool(jobs) as pool:
         settings: dict[str, Any] = {"space": space, "limit": limit, "reference": reference, "save": not no_save}
         click.echo(tune(function, arguments, keywords, executor=pool, progress=show, **settings))
 
@@ -103,8 +102,8 @@ def _of_library(
     dtype: str | None,
     extras: tuple[str, ...],
 ) -> Example:
-    keywords = literal_options(extras, "-o") | {"arch": arch, "device": device}
-    sizes = literal_options(options.split_list(shapes), "--shape")
+    keywords = options.literal_options(extras, "-o") | {"arch": arch, "device": device}
+    sizes = options.literal_options(options.split_list(shapes), "--shape")
     arrays: list[Any] = examples.arguments_for(name, sizes, element_type(dtype or "bf16", arch), keywords)
     if isinstance(where, Driver):  # a plan counts the multiprocessors of the GPU that holds its arrays
         arrays = [host_copies.upload(where, describe(array), 0) for array in arrays]

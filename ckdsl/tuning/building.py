@@ -8,17 +8,11 @@ from concurrent.futures import Executor, Future
 
 from ckdsl import compiler
 from ckdsl.builds import cache, saved
-from ckdsl.builds.pools import ProcessPool
 from ckdsl.errors import ToolchainError
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
 from ckdsl.runtime.kernel import Kernel
-
-
-def local_pool(jobs: int | None = None) -> Executor:
-    """Processes on this machine. They are spawned, since a forked one cannot use the GPU."""
-    return ProcessPool(jobs, "spawn")
 
 
 def build_all(kernels: Iterable[Kernel], executor: Executor) -> list[Exception | None]:

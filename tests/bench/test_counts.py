@@ -131,7 +131,7 @@ def test_the_counts_add_up():
 
 def test_a_wrong_result_is_not_counted():
     problem = small("forward-f16-d128")
-    results = problem.answers()
+    results = {"o": problem.answers["o"].copy()}
     problem.check("nobody", results)
     results["o"][0, 0, 77, 5] += 0.01
     with pytest.raises(ckdsl.Error, match="nobody computes a wrong 'o'"):

@@ -37,20 +37,13 @@ ASSEMBLY = Part("aiter", CK.version, "AMD's assembly kernels (PyPI's amd-aiter w
 
 def ceiling(problem: Problem, arch: str) -> dict[str, int] | None:
     """The instructions, by column, of as many iterations of the main loop as the problem's matrix work takes."""
-    if not isinstance(problem, Forward) or (problem.dtype, problem.size, problem.causal) != (BF16, 128, False):
-        return None
-    if arch not in _FILES:
+    if not isinstance(problem, Forward) or problem != Forward(BF16, 128) or arch not in _FILES:
         return None
     home = find_toolchain().home
     install([ASSEMBLY], home)
     loop = list(_main_loop(disassemble((ASSEMBLY.folder(home) / _FILES[arch]).read_bytes(), arch)))
-    iterations = (
-        2
-        * problem.heads
-        * problem.length**2
-        * problem.size
-        / sum(multiply_adds(x.text) for x in loop if _column(x) == "matrix")
-    )
+    work = 2 * problem.heads * problem.length**2 * problem.size
+    iterations = work / sum(multiply_adds(x.text) for x in loop if _column(x) == "matrix")
     counts = Counter(map(_column, loop))
     return {column: round(counts[column] * iterations) for column in COLUMNS}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable
@@ -30,42 +31,31 @@ def our_launch(problem: Problem, arch: str, *, check: bool = False, **options: A
     return _watched(problem, "ckdsl", partial(_call_library, problem, arch=arch, device="emulator", **options), check)
 
 
-def ours(problem: Problem, arch: str, pipeline: str | None = None) -> Entry:
+def ours(problem: Problem, arch: str, pipeline: str | None) -> Entry:
     options: dict[str, Any] = {} if pipeline is None else {"pipeline": pipeline}
     return Entry("ckdsl", pipeline or "default", count(our_launch(problem, arch, **options)))
 
 
 def baselines(problem: Problem, arch: str) -> list[Entry]:
     """Stock CK if it has an instance, and Triton if installed, in its setting with the fewest other instructions."""
-    found = []
+    stock, triton = [], []
     if chosen := stock_ck.instance(problem, arch):
         key = repr((chosen, stock_ck.OPTIONS, find_toolchain().identity))
-        found.append(
-            Entry("stock CK", chosen.name, _cached(problem, "stock CK", key, partial(stock_ck.run, problem, chosen)))
-        )
-    return found + sorted(triton_entries(problem, arch), key=lambda entry: entry.counts.non_matrix)[:1]
-
-
-def triton_entries(problem: Problem, arch: str) -> list[Entry]:
-    found = []
+        stock.append(_cached(problem, "stock CK", chosen.name, key, partial(stock_ck.run, problem, chosen)))
     for setting in triton_baseline.settings(problem, arch) if triton_baseline.version() else ():
-        key, run = (
-            repr((arch, setting, triton_baseline.identity())),
-            partial(triton_baseline.run, problem, arch, setting),
-        )
-        try:
-            found.append(Entry("Triton", str(setting), _cached(problem, "Triton", key, run)))
-        except triton_baseline.DoesNotFit:
-            continue
-    return found
+        key = repr((arch, setting, triton_baseline.identity()))
+        run = partial(triton_baseline.run, problem, arch, setting)
+        with contextlib.suppress(triton_baseline.DoesNotFit):
+            triton.append(_cached(problem, "Triton", str(setting), key, run))
+    return stock + sorted(triton, key=lambda entry: entry.counts.non_matrix)[:1]
 
 
-def _cached(problem: Problem, implementation: str, key: str, run: Callable[[], Arrays]) -> Counts:
+def _cached(problem: Problem, implementation: str, setting: str, key: str, run: Callable[[], Arrays]) -> Entry:
     def measure() -> dict[str, bytes]:
         return {"counts": json.dumps(dataclasses.asdict(count(_watched(problem, implementation, run)))).encode()}
 
     stored = cache.get_or_build(cache.digest(f"counts {COUNTING_VERSION}", repr(problem), key), measure)
-    return Counts(**json.loads(stored["counts"]))
+    return Entry(implementation, setting, Counts(**json.loads(stored["counts"])))
 
 
 def _watched(problem: Problem, implementation: str, run: Callable[[], Arrays], check: bool = False) -> Launch:
@@ -75,18 +65,16 @@ def _watched(problem: Problem, implementation: str, run: Callable[[], Arrays], c
 
 
 def _call_library(problem: Problem, **options: Any) -> Arrays:
-    given = problem.inputs
+    given = problem.arrays
     match problem:
         case Forward(causal=causal):
-            return {
-                "o": ckdsl.attention(given["q"], given["k"], given["v"], mask="top_left" if causal else None, **options)
-            }
+            return {"o": ckdsl.attention(*given("q k v"), mask="top_left" if causal else None, **options)}
         case Backward():
-            results = ckdsl.attention_backward(*(given[name] for name in ("do", "q", "k", "v", "o", "lse")), **options)
-            return dict(zip(("dq", "dk", "dv"), results, strict=True))
+            dq, dk, dv = ckdsl.attention_backward(*given("do q k v o lse"), **options)
+            return {"dq": dq, "dk": dk, "dv": dv}
         case Decode(page=None, splits=splits):
-            return {"o": ckdsl.attention(given["q"], given["k"], given["v"], num_splits=splits, **options)}
+            return {"o": ckdsl.attention(*given("q k v"), num_splits=splits, **options)}
         case Decode(splits=splits):
-            arrays = (given[name] for name in ("q", "k_pool", "v_pool", "table", "lengths"))
-            return {"o": ckdsl.attention_paged(*arrays, num_splits=splits, **options)}
-    return {"c": ckdsl.gemm(given["a"], given["b"].T, **options)}
+            return {"o": ckdsl.attention_paged(*given("q k_pool v_pool table lengths"), num_splits=splits, **options)}
+    a, b = given("a b")
+    return {"c": ckdsl.gemm(a, b.T, **options)}

@@ -23,33 +23,29 @@ class Problem(ABC):
 
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def inputs(self) -> Arrays: ...
 
     @property
     @abstractmethod
-    def inputs(self) -> Arrays: ...
-
-    @abstractmethod
     def answers(self) -> Arrays: ...
 
-    @cached_property
-    def _answers(self) -> Arrays:
-        return self.answers()
+    def arrays(self, names: str) -> list[Data]:
+        return [self.inputs[name] for name in names.split()]
 
     def check(self, implementation: str, results: Arrays) -> None:
         """Counts mean nothing if the result is wrong."""
         epsilon = float(np.spacing(self.dtype.numpy.type(1)))
-        for name, answer in self._answers.items():
+        for name, answer in self.answers.items():
             scale = np.maximum(abs(answer), np.sqrt(np.mean(answer**2, -1, keepdims=True)))
             if not (abs(results[name].astype(np.float64) - answer) <= TOLERANCE * epsilon * scale).all():
-                raise Error(f"{implementation} computes a wrong '{name}' for {self.name}")
+                raise Error(f"{implementation} computes a wrong '{name}'")
 
     def _normal(self, **shapes: tuple[int, ...]) -> Arrays:
         random = np.random.default_rng(0)
         return {name: random.standard_normal(shape).astype(self.dtype.numpy) for name, shape in shapes.items()}
 
     def _wide(self, names: str) -> list[Data]:
-        return [self.inputs[name].astype(np.float64) for name in names.split()]
+        return [array.astype(np.float64) for array in self.arrays(names)]
 
 
 def poisoned(shape: tuple[int, ...], dtype: Any) -> Data:
@@ -72,14 +68,11 @@ class Forward(Problem):
     heads: int = 4
     length: int = 1024
 
-    @property
-    def name(self) -> str:
-        return f"forward-{self.dtype}-d{self.size}" + "-causal" * self.causal
-
     @cached_property
     def inputs(self) -> Arrays:
         return self._normal(**dict.fromkeys("qkv", (1, self.heads, self.length, self.size)))
 
+    @cached_property
     def answers(self) -> Arrays:
         q, k, v = self._wide("q k v")
         return {"o": _softmax(q, k, self.causal)[0] @ v}
@@ -92,10 +85,6 @@ class Backward(Problem):
     heads: int = 2
     length: int = 1024
 
-    @property
-    def name(self) -> str:
-        return "backward"
-
     @cached_property
     def inputs(self) -> Arrays:
         arrays = self._normal(**dict.fromkeys(("q", "k", "v", "do"), (1, self.heads, self.length, self.size)))
@@ -104,6 +93,7 @@ class Backward(Problem):
         delta = (o.astype(np.float32) * arrays["do"]).sum(-1)
         return arrays | {"o": o, "lse": lse.astype(np.float32), "delta": delta}
 
+    @cached_property
     def answers(self) -> Arrays:
         q, k, v, do, delta = self._wide("q k v do delta")
         p = _softmax(q, k)[0]
@@ -124,10 +114,6 @@ class Decode(Problem):
     length: int = 4096
     splits: int = 4
 
-    @property
-    def name(self) -> str:
-        return "decode" if self.page is None else f"decode-page{self.page}"
-
     @cached_property
     def inputs(self) -> Arrays:
         keys = (self.batch, self.kv_heads, self.length, self.size)
@@ -141,6 +127,7 @@ class Decode(Problem):
         table = pages.astype(np.int32).reshape(self.batch, -1)
         return arrays | {"table": table, "lengths": np.full(self.batch, self.length, np.int32)}
 
+    @cached_property
     def answers(self) -> Arrays:
         q, k, v = self._wide("q k v")
         return {"o": (_softmax(q.reshape(self.batch, self.kv_heads, -1, self.size), k)[0] @ v).reshape(q.shape)}
@@ -163,18 +150,19 @@ class Gemm(Problem):
     dtype: DType = F16
     side: int = 1024
 
-    @property
-    def name(self) -> str:
-        return "gemm"
-
     @cached_property
     def inputs(self) -> Arrays:
         return self._normal(a=(self.side, self.side), b=(self.side, self.side))
 
+    @cached_property
     def answers(self) -> Arrays:
         a, b = self._wide("a b")
         return {"c": a @ b.T}
 
 
-_FORWARD = itertools.starmap(Forward, itertools.product((F16, BF16), (128, 64), (False, True)))
-PROBLEMS = {problem.name: problem for problem in (*_FORWARD, Backward(), Decode(), Decode(128), Decode(16), Gemm())}
+PROBLEMS: dict[str, Problem] = {
+    f"forward-{dtype}-d{size}{'-causal' * causal}": Forward(dtype, size, causal)
+    for dtype, size, causal in itertools.product((F16, BF16), (128, 64), (False, True))
+}
+PROBLEMS |= {"backward": Backward(), "decode": Decode(), "decode-page128": Decode(128), "decode-page16": Decode(16)}
+PROBLEMS |= {"gemm": Gemm()}

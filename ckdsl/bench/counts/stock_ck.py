@@ -7,7 +7,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -79,22 +79,19 @@ def instance(problem: Problem, arch: str) -> Instance | None:
     flags, dtype = (rounding,) * (problem.dtype is BF16), "fp16" if problem.dtype is F16 else "bf16"
     match problem:
         case Forward(size=size, causal=causal):
-            name, padding = {"gfx950": ("qr_async_trload", "npad"), "gfx1201": ("qr", "npad")}.get(
-                arch, ("qr_async", "psddv")
-            )
+            special = {"gfx950": ("qr_async_trload", "npad"), "gfx1201": ("qr", "npad")}
+            name, padding = special.get(arch, ("qr_async", "psddv"))
             rows, mask = 64 if arch == "gfx1201" else 128, "mask" if causal else "nmask"
             features = f"nlogits_nbias_{mask}_nlse_ndropout_nskip"
-            return Instance(
-                name, arch, "fwd", f"*_d{size}_{dtype}_batch_b{rows}x*_{name}_vr_{padding}_{features}_*", rows, flags
-            )
+            pattern = f"*_d{size}_{dtype}_batch_b{rows}x*_{name}_vr_{padding}_{features}_*"
+            return Instance(name, arch, "fwd", pattern, rows, flags)
         case _ if arch == "gfx1201":
             return None
         case Backward(size=size):
             tile, name = ("32x128", "trload") if arch == "gfx950" else ("16x128", "ntrload")
             features = "maxq0_npad_nbias_ndbias_nmask_ndropout_ndeterministic"
-            return Instance(
-                f"bwd {tile}", arch, "bwd", f"*_d{size}_{dtype}_batch_b{tile}x*_{features}_{name}*", 128, flags
-            )
+            pattern = f"*_d{size}_{dtype}_batch_b{tile}x*_{features}_{name}*"
+            return Instance(f"bwd {tile}", arch, "bwd", pattern, 128, flags)
         case Decode(size=size, page=page) if page is None or page % 128 == 0:
             paged, padding = ("npagedkv", "ps") if page is None else ("pagedkv", "pssk")
             pattern = f"*_d{size}_{dtype}_batch_*_qr_vr_{padding}_nlogits_nbias_nmask_lse_nsquant_{paged}*"
@@ -112,24 +109,20 @@ def instance(problem: Problem, arch: str) -> Instance | None:
 
 def run(problem: Problem, chosen: Instance) -> Arrays:
     """Each function below packs the argument structure of one of CK's kernels. Strides count elements."""
-    match problem:
-        case Forward():
-            return _forward(problem, chosen)
-        case Backward():
-            return _backward(problem, chosen)
-        case Decode():
-            return _decode(problem, chosen)
-    assert isinstance(problem, Gemm)
-    a, b, side = problem.inputs["a"], problem.inputs["b"], problem.side
+    runs: dict[str, Callable[..., Arrays]] = {"fwd": _forward, "bwd": _backward, "fwd_splitkv": _decode, "gemm": _gemm}
+    return runs[chosen.direction](problem, chosen)
+
+
+def _gemm(problem: Gemm, chosen: Instance) -> Arrays:
+    (a, b), side = problem.arrays("a b"), problem.side
     c = poisoned((side, side), a.dtype)
-    _launch(
-        chosen, ((side // chosen.rows) ** 2, 1, 1), struct.pack("<3Q3i4x", *_addresses(a, b, c), *[side] * 3), [a, b, c]
-    )
+    packed = struct.pack("<3Q3i4x", *_addresses(a, b, c), side, side, side)
+    _launch(chosen, ((side // chosen.rows) ** 2, 1, 1), packed, [a, b, c])
     return {"c": c}
 
 
 def _forward(problem: Forward, chosen: Instance) -> Arrays:
-    q, k, v = (problem.inputs[name] for name in "qkv")
+    q, k, v = problem.arrays("q k v")
     tensors, size = (q, k, v, poisoned(q.shape, q.dtype)), problem.size
     sizes = (problem.length, problem.length, size, size, problem.heads, 1)
     packed = struct.pack("<4Q6if", *_addresses(*tensors), *sizes, size**-0.5 * _LOG2_E)
@@ -140,7 +133,7 @@ def _forward(problem: Forward, chosen: Instance) -> Arrays:
 
 
 def _backward(problem: Backward, chosen: Instance) -> Arrays:
-    q, k, v, do, lse, delta = (problem.inputs[name] for name in ("q", "k", "v", "do", "lse", "delta"))
+    q, k, v, do, lse, delta = problem.arrays("q k v do lse delta")
     dq, dk, dv = np.zeros(q.shape, np.float32), poisoned(k.shape, k.dtype), poisoned(v.shape, v.dtype)
     tensors, size = (q, k, v, lse, do, delta, dq, dk, dv), problem.size
     sizes = (problem.length, problem.length, size, size, problem.heads, 1)

@@ -17,7 +17,7 @@ LEGEND = """\
 These are counts from the emulator, and not times. Instructions and cycles are in thousands, over all waves of the main
 kernel, without waits and nops. `others` is all but the matrix instructions, and `ratio` is ours over the best
 baseline's. `lead` is the matrix instructions between a load's issue and its wait, for the loop's least hidden load."""
-_HEADINGS = (
+HEADINGS = (
     *("matrix", "vector", "scalar", "LDS", "memory", "barriers", "others", "ratio", "multiply-adds/M", "LDS cycles"),
     *("conflicts", "global MB", "registers", "scratch", "waves/SIMD", "lead"),
 )
@@ -33,10 +33,6 @@ class Comparison:
     @property
     def better_baseline(self) -> Entry | None:
         return min(self.baselines, key=lambda entry: entry.counts.non_matrix, default=None)
-
-    def ratio(self, entry: Entry) -> float | None:
-        baseline = self.better_baseline
-        return baseline and entry.counts.non_matrix / baseline.counts.non_matrix
 
     def as_json(self) -> dict[str, Any]:
         entries = [
@@ -55,33 +51,28 @@ def compare(problem: Problem, arch: str, pipelines: Sequence[str] = (), with_bas
     return Comparison(ours, implementations.baselines(problem, arch), aiter.ceiling(problem, arch))
 
 
-def heading() -> str:
-    return _line("", _HEADINGS)
-
-
-def rows(name: str, comparison: Comparison) -> Iterator[str]:
-    yield name
+def rows(comparison: Comparison) -> Iterator[str]:
     for entry in (*comparison.ours, *comparison.baselines):
-        counts, ratio = entry.counts, comparison.ratio(entry) if entry in comparison.ours else None
+        counts, baseline = entry.counts, comparison.better_baseline if entry in comparison.ours else None
         cells = [
             *(_thousands(getattr(counts, column)) for column in (*COLUMNS, "non_matrix")),
-            "" if ratio is None else f"{ratio:.2f}",
+            f"{counts.non_matrix / baseline.counts.non_matrix:.2f}" if baseline else "",
             f"{counts.multiply_adds / 1e6:.0f}",
             *map(_thousands, (counts.lds_cycles, counts.conflicts)),
             f"{counts.global_bytes / 1e6:.1f}",
             *(f"{number:g}" for number in (counts.registers, counts.scratch_bytes, counts.waves_per_simd)),
             "" if counts.lead is None else str(counts.lead),
         ]
-        yield _line(f"  {entry.implementation}: {entry.setting}", cells)
+        yield line(f"  {entry.implementation}: {entry.setting}", cells)
     if loop := comparison.ceiling:
         others = sum(loop.values()) - loop["matrix"]
-        yield _line("  aiter's assembly: main loop alone", [*map(_thousands, (*loop.values(), others))])
+        yield line("  aiter's assembly: main loop alone", [*map(_thousands, (*loop.values(), others))])
 
 
 def _thousands(number: int) -> str:
     return f"{number / 1000:.1f}"
 
 
-def _line(name: str, cells: Sequence[str]) -> str:
-    padded = (cell.rjust(max(len(title), 6) + 2) for cell, title in zip(cells, _HEADINGS, strict=False))
+def line(name: str, cells: Sequence[str]) -> str:
+    padded = (cell.rjust(max(len(title), 6) + 2) for cell, title in zip(cells, HEADINGS, strict=False))
     return f"{name:{_NAME_WIDTH}}{''.join(padded)}".rstrip()

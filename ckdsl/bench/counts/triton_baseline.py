@@ -15,6 +15,7 @@ from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Gemm,
 from ckdsl.builds import cache
 from ckdsl.targets import TARGETS
 
+Constants = dict[str, object]
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32"}
 
 
@@ -60,22 +61,21 @@ def settings(problem: Problem, arch: str) -> list[Setting]:
 
 
 def run(problem: Problem, arch: str, setting: Setting) -> Arrays:
-    given, tile = problem.inputs, dict(zip(("BM", "BN", "BK"), setting.tile, strict=False))
+    tile = dict(zip(("BM", "BN", "BK"), setting.tile, strict=False))
 
     def start(kernel: str, grid: tuple[int, int, int], arguments: list[Any], **constants: object) -> None:
-        _launch(kernel, arch, setting, grid, arguments, constants)
+        code, shared = _built(kernel, arch, setting, arguments, constants)
+        block = (setting.waves * TARGETS[arch].lanes, 1, 1)
+        # Triton appends two pointers, to workspaces that these kernels do not use.
+        launch(code, kernel, grid, block, [*arguments, None, None], shared_bytes=shared, check=False, progress=None)
 
     if isinstance(problem, Gemm):
-        side, c = np.int32(problem.side), poisoned(given["a"].shape, given["a"].dtype)
-        start(
-            "gemm",
-            (problem.side // tile["BM"], problem.side // tile["BN"], 1),
-            [given["a"], given["b"], c, side, side],
-            **tile,
-        )
+        (a, b), side = problem.arrays("a b"), problem.side
+        c, grid = poisoned(a.shape, a.dtype), (side // tile["BM"], side // tile["BN"], 1)
+        start("gemm", grid, [a, b, c, np.int32(side), np.int32(side)], **tile)
         return {"c": c}
     assert isinstance(problem, Forward | Backward | Decode)
-    q, k, v, size = given["q"], given["k"], given["v"], problem.size
+    (q, k, v), size = problem.arrays("q k v"), problem.size
     numbers = [np.int32(problem.length), np.float32(size**-0.5)]
     if isinstance(problem, Forward):
         o, grid = poisoned(q.shape, q.dtype), (problem.length // tile["BM"], problem.heads, 1)
@@ -83,10 +83,10 @@ def run(problem: Problem, arch: str, setting: Setting) -> Arrays:
         return {"o": o}
     if isinstance(problem, Backward):
         results = {"dq": np.zeros(q.shape, np.float32), **{name: poisoned(k.shape, k.dtype) for name in ("dk", "dv")}}
-        arguments = [q, k, v, given["do"], given["lse"], given["delta"], *results.values(), *numbers]
+        arguments = [q, k, v, *problem.arrays("do lse delta"), *results.values(), *numbers]
         start("backward", (problem.length // tile["BN"], problem.heads, 1), arguments, D=size, **tile)
         return results
-    cache_ = [given[name] for name in ("k_pool", "v_pool", "table")] if problem.page else [k, v, np.zeros(4, np.int32)]
+    cache_ = problem.arrays("k_pool v_pool table") if problem.page else [k, v, np.zeros(4, np.int32)]
     rows, lse = problem.partials()
     constants = {"D": size, "GROUP": problem.group, "HEADS": problem.kv_heads, "PAGE": problem.page or 0}
     grid = (problem.splits, problem.kv_heads, problem.batch)
@@ -94,28 +94,17 @@ def run(problem: Problem, arch: str, setting: Setting) -> Arrays:
     return problem.combine(rows, lse)
 
 
-def _launch(
-    kernel: str,
-    arch: str,
-    setting: Setting,
-    grid: tuple[int, int, int],
-    arguments: list[Any],
-    constants: dict[str, object],
-) -> None:
-    types = ["*" * isinstance(x, np.ndarray) + _TYPES[x.dtype.name] for x in arguments]
-    key = cache.digest(identity(), repr((kernel, arch, setting, types, constants)))
-    built = cache.get_or_build(key, lambda: _compile(kernel, arch, setting, types, constants))
-    code, shared = CodeObject(built["binary"]), json.loads(built["shared"])
-    if shared > TARGETS[arch].shared_bytes:
+def _built(name: str, arch: str, setting: Setting, values: list[Any], constants: Constants) -> tuple[CodeObject, int]:
+    """The binary, and its bytes of shared memory."""
+    types = ["*" * isinstance(x, np.ndarray) + _TYPES[x.dtype.name] for x in values]
+    key = cache.digest(identity(), repr((name, arch, setting, types, constants)))
+    built = cache.get_or_build(key, lambda: _compile(name, arch, setting, types, constants))
+    if (shared := json.loads(built["shared"])) > TARGETS[arch].shared_bytes:
         raise DoesNotFit
-    block = (setting.waves * TARGETS[arch].lanes, 1, 1)
-    # Triton appends two pointers, to workspaces that these kernels do not use.
-    launch(code, kernel, grid, block, [*arguments, None, None], shared_bytes=shared, check=False, progress=None)
+    return CodeObject(built["binary"]), shared
 
 
-def _compile(
-    name: str, arch: str, setting: Setting, types: list[str], constants: dict[str, object]
-) -> dict[str, bytes]:
+def _compile(name: str, arch: str, setting: Setting, types: list[str], constants: Constants) -> cache.Blobs:
     """Specialised as Triton's launcher would do for small, aligned tensors and round lengths."""
     import triton  # type: ignore[import-untyped]
     from triton.backends.compiler import GPUTarget  # type: ignore[import-untyped]
