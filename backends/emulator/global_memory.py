@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ckdsl.backends.emulator.core.arrays import Array, Update, gather, pick, scatter, spread, update_in_turn
+from ckdsl.backends.emulator.core.arrays import Array, Transfer, pick, spread
 from ckdsl.backends.emulator.core.faults import Kind, Reporter
 from ckdsl.backends.emulator.core.report import Report
+from ckdsl.ir.types import round_up
 
 # A region's view is rounded out to this, which never leaves its pages, so that offsets are aligned as addresses are.
 _VIEW_ALIGNMENT = 64
@@ -58,7 +59,7 @@ class _Region:
         self.name = allocations[0].name
         self.counted = allocations[0].counted
         self.base = start - start % _VIEW_ALIGNMENT
-        length = _round_up(end, _VIEW_ALIGNMENT) - self.base
+        length = round_up(end, _VIEW_ALIGNMENT) - self.base
         self.bytes = np.frombuffer(memoryview((ctypes.c_uint8 * length).from_address(self.base)), np.uint8)
         self.writable = [allocation for allocation in allocations if allocation.array.flags.writeable]
         self.all_writable = any(
@@ -73,49 +74,27 @@ class GlobalMemory:
         self._reporter = reporter
         self._report = report
 
-    def load(self, rows: Array, address: Array, size: int, active: Array | None) -> Array:
-        return self._load(rows, address, size, active, slack=1)
-
-    def load_scalar(self, rows: Array, address: Array, size: int, active: Array | None) -> Array:
-        # The compiler widens a scalar load to its alignment, so it may end a little past the data.
-        return self._load(rows, address, size, active, slack=min(size & -size, 16))
-
-    def store(self, rows: Array, address: Array, data: Array, active: Array | None) -> None:
-        size = data.shape[2]
-        values = pick(data, active)
-        for region, chosen, offsets in self._resolve(rows, address, size, active, writing=True):
-            scatter(region.bytes, offsets, values[chosen])
-        self._report.global_bytes_written += values.size
-
-    def atomic(
-        self, rows: Array, address: Array, size: int, data: Array, update: Update, active: Array | None
-    ) -> Array:
-        operand = pick(data, active)
-        found = np.empty((len(operand), size), np.uint8)
-        for region, chosen, offsets in self._resolve(rows, address, size, active, writing=True):
-            found[chosen] = update_in_turn(region.bytes, offsets, size, operand[chosen], update)
-        self._report.global_bytes_read += found.size
-        self._report.global_bytes_written += found.size
-        return spread(found, address.shape, active)
-
-    def _load(self, rows: Array, address: Array, size: int, active: Array | None, slack: int) -> Array:
-        found = np.empty((address.size if active is None else np.count_nonzero(active), size), np.uint8)
-        for region, chosen, offsets in self._resolve(rows, address, size, active, writing=False, slack=slack):
-            found[chosen] = gather(region.bytes, offsets, size)
-            if region.counted:
-                self._report.global_bytes_read += len(offsets) * size
+    def access(self, rows: Array, address: Array, active: Array | None, transfer: Transfer) -> Array:
+        values = None if transfer.data is None else pick(transfer.data, active)
+        found = np.empty((address.size if active is None else np.count_nonzero(active), transfer.found_size), np.uint8)
+        for region, chosen, offsets in self._resolve(rows, address, active, transfer):
+            found[chosen] = transfer.apply(region.bytes, offsets, None if values is None else values[chosen])
+            if values is not None:
+                self._report.global_bytes_written += len(offsets) * transfer.size
+            if values is not None or region.counted:
+                self._report.global_bytes_read += len(offsets) * transfer.found_size
         return spread(found, address.shape, active)
 
     def _resolve(
-        self, rows: Array, address: Array, size: int, active: Array | None, writing: bool, slack: int = 1
+        self, rows: Array, address: Array, active: Array | None, transfer: Transfer
     ) -> Iterator[tuple[_Region, slice | Array, Array]]:
         """For each region that the active lanes touch: the region, which of them do, and their offsets in it."""
-        addresses = pick(address, active)
+        addresses, size, writing = pick(address, active), transfer.size, transfer.data is not None
         if not len(addresses):
             return
         for region, chosen in self._partition(addresses):
             some = addresses[chosen]
-            last = min(region.end - 1, _round_up(region.end, slack) - size)
+            last = min(region.end - 1, round_up(region.end, transfer.slack) - size)
             if some.min() < region.start or some.max() > last:
                 bad = (some < region.start) | (some > last)
             elif writing and not region.all_writable:
@@ -175,7 +154,3 @@ def _merge(allocations: Sequence[Allocation]) -> list[_Region]:
         else:
             spans.append((start, end, [allocation]))
     return [_Region(*span) for span in spans]
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

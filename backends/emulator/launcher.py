@@ -112,7 +112,7 @@ def launch(
     machine = Machine(
         program=program,
         dispatch=dispatch,
-        memory=GlobalMemory([*dispatch.allocations, *extra], reporter, report),
+        memory=GlobalMemory([*dispatch.allocations, *extra], reporter, report).access,
         banks=BankCounter(program.target, reporter, report),
         reporter=reporter,
         report=report,

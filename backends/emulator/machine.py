@@ -6,25 +6,25 @@ disagree splits their group. The group at the lowest address runs first, so that
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from ckdsl.backends.emulator.abi import Dispatch
-from ckdsl.backends.emulator.checks.junk import JUNK, TWIN_JUNK, Recorder, Replay, run_on_both
+from ckdsl.backends.emulator.checks.junk import JUNK, TWIN_JUNK, TwinMemory, run_on_both
 from ckdsl.backends.emulator.checks.waits import Outstanding
 from ckdsl.backends.emulator.core import registers
 from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.core.banks import BankCounter
 from ckdsl.backends.emulator.core.barriers import Barriers
 from ckdsl.backends.emulator.core.faults import Kind, Reporter, Unsupported
-from ckdsl.backends.emulator.core.local_memory import Lds, Scratch, padded
+from ckdsl.backends.emulator.core.local_memory import LocalMemory, padded
 from ckdsl.backends.emulator.core.operation import Event, Operation, Outcome, Queue
 from ckdsl.backends.emulator.core.races import RaceDetector
 from ckdsl.backends.emulator.core.report import Report
-from ckdsl.backends.emulator.core.waves import Spaces, Waves
-from ckdsl.backends.emulator.global_memory import GlobalMemory
+from ckdsl.backends.emulator.core.waves import Space, Spaces, Waves
 from ckdsl.backends.emulator.groups import Checks, Group
 from ckdsl.backends.emulator.program import Program
 
@@ -35,7 +35,7 @@ class Machine:
 
     program: Program
     dispatch: Dispatch
-    memory: GlobalMemory
+    memory: Space
     banks: BankCounter
     reporter: Reporter
     report: Report
@@ -55,7 +55,7 @@ class Batch:
         dispatch = machine.dispatch
         self._reporter.waves_per_workgroup = dispatch.waves_per_workgroup
         self._barriers = Barriers(len(workgroups), dispatch.waves_per_workgroup)
-        self._recorder = Recorder(machine.memory)
+        self._twin_memory = TwinMemory(machine.memory, machine.reporter)
         self._races = (
             RaceDetector(padded(dispatch.lds_bytes), self._barriers, self._reporter) if machine.check else None
         )
@@ -81,7 +81,8 @@ class Batch:
         machine, dispatch = self._machine, self._machine.dispatch
         rows = np.arange(len(self._barriers.passed))
         shape = (len(rows), machine.program.target.lanes)
-        sizes = (len(self._workgroups), dispatch.waves_per_workgroup, dispatch.lds_bytes)
+        lds_windows = rows[:, None] // dispatch.waves_per_workgroup
+        scratch_windows = np.arange(math.prod(shape)).reshape(shape)
 
         def registers_of(junk: Array) -> tuple[Array, Array]:
             v = np.empty((machine.program.vector_registers, *shape), np.uint32)
@@ -90,15 +91,16 @@ class Batch:
 
         v, s = registers_of(JUNK)
         defined = dispatch.initialise(v, s, self._workgroups)
-        lds = Lds(*sizes, JUNK, self._reporter if machine.check else None, self._races, machine.banks)
-        scratch = Scratch(shape, dispatch.scratch_bytes, JUNK, self._reporter)
-        memory = self._recorder if machine.check else machine.memory
-        homes = [Waves(rows, v, s, Spaces(memory, lds, scratch, dispatch.image_base))]
+        lds_reporter = self._reporter if machine.check else None
+        lds = LocalMemory(lds_windows, dispatch.lds_bytes, JUNK, lds_reporter, self._races, machine.banks)
+        scratch = LocalMemory(scratch_windows, dispatch.scratch_bytes, JUNK, self._reporter)
+        memory = self._twin_memory.record if machine.check else machine.memory
+        homes = [Waves(rows, v, s, Spaces(memory, lds.access, scratch.access, dispatch.image_base))]
         checks = None
         if self._races:
-            replay = Replay(self._recorder, self._reporter)
-            scratch = Scratch(shape, dispatch.scratch_bytes, TWIN_JUNK, None)
-            spaces = Spaces(replay, Lds(*sizes, TWIN_JUNK), scratch, dispatch.image_base)
+            lds = LocalMemory(lds_windows, dispatch.lds_bytes, TWIN_JUNK)
+            scratch = LocalMemory(scratch_windows, dispatch.scratch_bytes, TWIN_JUNK)
+            spaces = Spaces(self._twin_memory.replay, lds.access, scratch.access, dispatch.image_base)
             homes.append(Waves(rows, *registers_of(TWIN_JUNK), spaces))
             existing = (1 << (registers.SCALARS + len(v))) - 1
             checks = Checks(Outstanding(self._races, self._reporter), existing & ~defined)
@@ -135,7 +137,7 @@ class Batch:
         # Idle lanes keep what their destination held.
         sources = operation.inputs if waves.active is None else operation.touches
         if sources & checks.tainted or operation.local:
-            self._recorder.requests.clear()
+            self._twin_memory.requests.clear()
             outcome, checks.tainted = run_on_both(operation, waves, group.copies[1], checks.tainted)
         else:
             outcome = operation.run(waves)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckdsl.backends.emulator.core.arrays import Array, Update
+from ckdsl.backends.emulator.core.arrays import Array, Transfer
 from ckdsl.backends.emulator.core.faults import Kind, Reporter
 from ckdsl.backends.emulator.core.operation import Operation, Outcome
 from ckdsl.backends.emulator.core.registers import EXEC_SET, SCALARS
-from ckdsl.backends.emulator.core.waves import GlobalSpace, Waves
+from ckdsl.backends.emulator.core.waves import Space, Waves
 
 JUNK = np.array([0x7FFF_7FFF], np.uint32)  # NaN as f32, f16 and bf16
 # Huge, hugely negative, and JUNK's complement: a maximum, a minimum or a single bit that depends on junk all show.
@@ -27,79 +27,43 @@ class _Request(NamedTuple):
     address: Array
     active: Array | None
     data: Array | None
-    result: Array | None
+    found: Array
 
 
-class Recorder:
-    """Global memory as the real waves see it: it keeps the current instruction's requests for the twin."""
+class TwinMemory:
+    """Global memory under checks. Only the real waves touch it; each request of the twin is compared with theirs."""
 
-    def __init__(self, memory: GlobalSpace) -> None:
-        self.requests: deque[_Request] = deque(maxlen=16)  # no instruction makes more
+    def __init__(self, memory: Space, reporter: Reporter) -> None:
+        self.requests: deque[_Request] = deque(maxlen=16)  # of the current instruction, and none makes more
         self._memory = memory
-
-    def load(self, rows: Array, address: Array, size: int, active: Array | None) -> Array:
-        result = self._memory.load(rows, address, size, active)
-        self.requests.append(_Request(address, active, None, result))
-        return result
-
-    def load_scalar(self, rows: Array, address: Array, size: int, active: Array | None) -> Array:
-        result = self._memory.load_scalar(rows, address, size, active)
-        self.requests.append(_Request(address, active, None, result))
-        return result
-
-    def store(self, rows: Array, address: Array, data: Array, active: Array | None) -> None:
-        self._memory.store(rows, address, data, active)
-        self.requests.append(_Request(address, active, data, None))
-
-    def atomic(
-        self, rows: Array, address: Array, size: int, data: Array, update: Update, active: Array | None
-    ) -> Array:
-        result = self._memory.atomic(rows, address, size, data, update, active)
-        self.requests.append(_Request(address, active, data, result))
-        return result
-
-
-class Replay:
-    """Global memory as the twin sees it: nothing is touched, and each request is compared with the real one."""
-
-    def __init__(self, recorder: Recorder, reporter: Reporter) -> None:
-        self._requests = recorder.requests
         self._reporter = reporter
 
-    def load(self, rows: Array, address: Array, size: int, active: Array | None) -> Array:
+    def record(self, rows: Array, address: Array, active: Array | None, transfer: Transfer) -> Array:
+        found = self._memory(rows, address, active, transfer)
+        self.requests.append(_Request(address, active, transfer.data, found))
+        return found
+
+    def replay(self, rows: Array, address: Array, active: Array | None, transfer: Transfer) -> Array:
         real, astray = self._match(address, active)
-        if real is None or real.result is None or real.result.shape[2] != size:
-            return np.zeros((*address.shape, size), np.uint8)
-        return np.where(astray[..., None], ~real.result, real.result) if astray.any() else real.result
-
-    load_scalar = load
-
-    def store(self, rows: Array, address: Array, data: Array, active: Array | None) -> None:
-        self._compare(rows, address, data, active)
-
-    def atomic(
-        self, rows: Array, address: Array, size: int, data: Array, update: Update, active: Array | None
-    ) -> Array:
-        real = self._compare(rows, address, data, active)
-        return np.zeros((*address.shape, size), np.uint8) if real is None or real.result is None else real.result
+        data = transfer.data
+        if data is not None:
+            self._report(rows, astray, "to an address that comes")
+            if real is not None and real.data is not None and real.data.shape == data.shape:
+                differs = (real.data != data).any(axis=2)
+                self._report(rows, differs if active is None else differs & active, "a value that comes")
+        if real is None or real.found.shape[2] != transfer.found_size:
+            return np.zeros((*address.shape, transfer.found_size), np.uint8)
+        return np.where(astray[..., None], ~real.found, real.found) if data is None and astray.any() else real.found
 
     def _match(self, address: Array, active: Array | None) -> tuple[_Request | None, Array]:
         """The real request, and the lanes that junk sent to a different place."""
         everyone = np.ones(address.shape, np.bool_)
         mine = everyone if active is None else active
-        if not self._requests:
+        if not self.requests:
             return None, mine
-        real = self._requests.popleft()
+        real = self.requests.popleft()
         theirs = everyone if real.active is None else real.active
         return real, (mine != theirs) | (mine & (address != real.address))
-
-    def _compare(self, rows: Array, address: Array, data: Array, active: Array | None) -> _Request | None:
-        real, astray = self._match(address, active)
-        self._report(rows, astray, "to an address that comes")
-        if real is not None and real.data is not None and real.data.shape == data.shape:
-            differs = (real.data != data).any(axis=2)
-            self._report(rows, differs if active is None else differs & active, "a value that comes")
-        return real
 
     def _report(self, rows: Array, lanes: Array, what: str) -> None:
         if lanes.any():

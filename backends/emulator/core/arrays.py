@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +12,30 @@ Array = npt.NDArray[Any]
 
 # Takes the old bytes and the operand's bytes, both [n, size], and gives the new bytes.
 Update = Callable[[Array, Array], Array]
+
+
+class Transfer(NamedTuple):
+    """What an instruction asks of memory, for each lane: a load, with `data` a store, and with `update` an atomic."""
+
+    size: int
+    data: Array | None = None  # bytes, [wave, lane, ...]
+    update: Update | None = None
+    direct: bool = False  # whether a store to LDS brings its data straight from global memory
+    slack: int = 1  # a load may run on past an array's end, to a multiple of this
+
+    @property
+    def found_size(self) -> int:
+        """How many bytes come back. A store gets none."""
+        return self.size if self.data is None or self.update else 0
+
+    def apply(self, buffer: Array, offsets: Array, values: Array | None) -> Array:
+        """Do it at n offsets, with those lanes' part of `data`. Returns [n, found_size] bytes."""
+        if values is None:
+            return gather(buffer, offsets, self.size)
+        if self.update:
+            return _update_in_turn(buffer, offsets, self.size, values, self.update)
+        scatter(buffer, offsets, values)
+        return values[:, :0]
 
 
 def alignment(offsets: Array, size: int) -> int:
@@ -39,7 +63,7 @@ def scatter(buffer: Array, offsets: Array, data: Array) -> None:
         _sliding_items(buffer, size)[offsets] = items
 
 
-def update_in_turn(buffer: Array, offsets: Array, size: int, operand: Array, update: Update) -> Array:
+def _update_in_turn(buffer: Array, offsets: Array, size: int, operand: Array, update: Update) -> Array:
     """Apply an atomic update at each offset, in order where offsets repeat. Returns what each one found."""
     order = np.argsort(offsets, kind="stable")
     ordered = offsets[order]
@@ -60,7 +84,7 @@ def pick(values: Array, active: Array | None) -> Array:
 def spread(values: Array, shape: tuple[int, ...], active: Array | None) -> Array:
     """The inverse of `pick` for [n, size] bytes, with zeros in the idle lanes."""
     if active is None:
-        return values.reshape(*shape, -1)
+        return values.reshape(*shape, values.shape[1])
     full = np.zeros((*shape, values.shape[1]), np.uint8)
     full[active] = values
     return full

@@ -23,6 +23,9 @@ _WAVE_BITS = 5
 _WAVE_MASK = (1 << _WAVE_BITS) - 1
 _TICKET_BYTES = 4
 
+# Tells which bytes of a write are not what LDS holds at that moment. Only a plain write has one.
+_Differs = Callable[[], Array] | None
+
 
 class Mode(Enum):
     READ = "read"
@@ -74,30 +77,25 @@ class RaceDetector:
 
     def read(self, owners: Array, offsets: Array, size: int) -> None:
         touch = self._touch(Mode.READ, owners, offsets, size)
-        self._check(touch, self._last_write, 0, self._open_writes)
+        self._check(touch, self._last_write, self._open_writes)
         own_table = self._place[owners] * len(self._last_write)
         _put(self._last_reads, touch.cells + own_table, self._begin(touch, self._open_reads))
 
-    def atomic(self, owners: Array, offsets: Array, size: int) -> None:
-        touch = self._touch(Mode.ATOMIC, owners, offsets, size)
-        self._check_before_write(touch, None)
-        _put(self._last_write, touch.cells, self._begin(touch, self._open_writes))
-
     @contextmanager
-    def write(
-        self, owners: Array, offsets: Array, size: int, mode: Mode, differs: Callable[[], Array]
-    ) -> Iterator[None]:
-        """Surrounds a write. `differs` tells which of its bytes are not what LDS holds at that moment.
+    def write(self, owners: Array, offsets: Array, size: int, mode: Mode, differs: _Differs) -> Iterator[None]:
+        """Surrounds a write or an atomic update.
 
         Waves that write the same value to one place do not race: replicated tiles are stored that way.
         """
         touch = self._touch(mode, owners, offsets, size)
-        self._check_before_write(touch, differs)
+        self._check(touch, self._last_write, self._open_writes, differs)
+        for table in self._last_reads.reshape(self._waves, -1):
+            self._check(touch, table, self._open_reads)
         yield
         tickets = self._begin(touch, self._open_writes)
         _put(self._last_write, touch.cells, tickets)
-        if (_get(self._last_write, touch.cells, touch.width) != tickets).any():
-            self._check(touch, self._last_write, 0, self._open_writes, differs)  # waves met within this instruction
+        if differs and (_get(self._last_write, touch.cells, touch.width) != tickets).any():
+            self._check(touch, self._last_write, self._open_writes, differs)  # waves met within this instruction
 
     def take_begun(self) -> tuple[Access, ...]:
         """The accesses that the current instruction began, for the queue in which it waits."""
@@ -152,24 +150,12 @@ class RaceDetector:
         tickets = (self._place + (self._serial << _WAVE_BITS)).astype(np.int32)
         return np.repeat(tickets[touch.owners], touch.width).reshape(-1, touch.width)
 
-    def _check_before_write(self, touch: _Touch, differs: Callable[[], Array] | None) -> None:
-        self._check(touch, self._last_write, 0, self._open_writes, differs)
-        for wave in range(self._waves):
-            self._check(touch, self._last_reads, wave * len(self._last_write), self._open_reads)
-
-    def _check(
-        self,
-        touch: _Touch,
-        table: Array,
-        start: int,
-        accesses: dict[int, Access],
-        differs: Callable[[], Array] | None = None,
-    ) -> None:
+    def _check(self, touch: _Touch, table: Array, accesses: dict[int, Access], differs: _Differs = None) -> None:
         # Accesses may be open only for the sake of workgroups that are elsewhere in the program.
         oldest = next((serial for serial, access in accesses.items() if access.unsettled & touch.workgroups), None)
         if oldest is None:
             return
-        tickets = _get(table[start:], touch.cells, touch.width)
+        tickets = _get(table, touch.cells, touch.width)
         if tickets.max() >> _WAVE_BITS < oldest:
             return
         serials = tickets >> _WAVE_BITS

@@ -2,41 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from ckdsl.backends.emulator.core.arrays import Array, Update
+from ckdsl.backends.emulator.core.arrays import Array, Transfer
 from ckdsl.backends.emulator.core.registers import EXEC
 
-if TYPE_CHECKING:
-    from ckdsl.backends.emulator.core.local_memory import Lds
-
-
-class Space(Protocol):
-    """An address space. Addresses and `active` are [wave, lane]; data is bytes, [wave, lane, size].
-
-    `rows` gives each wave's place in the batch. Idle lanes load zeros, and `active=None` means that none is idle.
-    """
-
-    def load(self, rows: Array, address: Array, size: int, active: Array | None) -> Array: ...
-
-    def store(self, rows: Array, address: Array, data: Array, active: Array | None) -> None: ...
-
-    def atomic(
-        self, rows: Array, address: Array, size: int, data: Array, update: Update, active: Array | None
-    ) -> Array: ...
-
-
-class GlobalSpace(Space, Protocol):
-    def load_scalar(self, rows: Array, address: Array, size: int, active: Array | None) -> Array: ...
+# An address space. It takes each wave's row in the batch, the addresses and the active lanes, both [wave, lane], and
+# the transfer. It gives the bytes found, [wave, lane, size], with zeros in idle lanes. None means that no lane is idle.
+Space = Callable[[Array, Array, Array | None, Transfer], Array]
 
 
 @dataclass(frozen=True)
 class Spaces:
-    memory: GlobalSpace
-    lds: Lds
+    memory: Space
+    lds: Space
     scratch: Space
     image_base: int  # where the code object is loaded
 

@@ -1,16 +1,15 @@
-"""How scalar, global, flat, scratch and buffer instructions turn their operands into addresses."""
+"""How memory instructions turn their operands into addresses."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from ckdsl.backends.emulator.core.arrays import Array, narrow
+from ckdsl.backends.emulator.core.arrays import Array, Transfer, narrow
 from ckdsl.backends.emulator.core.faults import Unsupported
 from ckdsl.backends.emulator.core.syntax import PRIVATE_APERTURE, SHARED_APERTURE, Operand
-from ckdsl.backends.emulator.core.waves import Space, Waves
+from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa.operands import Reader, raw_reader, then
 from ckdsl.backends.emulator.isa.statement import Statement
 
@@ -18,18 +17,8 @@ from ckdsl.backends.emulator.isa.statement import Statement
 SCRATCH_MARK = 1 << 23
 _ADDRESS_BITS = (1 << 48) - 1
 
-
-class Route(NamedTuple):
-    """Where some lanes send some of their bytes."""
-
-    space: Space
-    address: Array
-    active: Array | None
-    start: int
-    size: int
-
-
-Router = Callable[[Waves], list[Route]]
+# Sends a transfer to where an instruction's operands point, and gives the bytes found.
+Router = Callable[[Waves, Transfer], Array]
 
 
 def unsigned(statement: Statement, operand: Operand) -> Reader:
@@ -42,47 +31,52 @@ def _for_each_lane(waves: Waves, address: Array) -> Array:
     return address if address.shape == waves.shape else np.broadcast_to(address, waves.shape)
 
 
-def global_router(statement: Statement, vector: Operand, scalar: Operand, size: int) -> Router:
-    read_vector, read_scalar, offset = (
-        unsigned(statement, vector),
-        unsigned(statement, scalar),
-        statement.number("offset"),
-    )
-
-    def route(waves: Waves) -> list[Route]:
-        address = read_vector(waves) + (read_scalar(waves) + offset)
-        return [Route(waves.spaces.memory, address, waves.active, 0, size)]
-
-    return route
-
-
-def scratch_router(statement: Statement, vector: Operand, scalar: Operand, size: int) -> Router:
-    statement.local = True
-    read_vector, read_scalar = raw_reader(statement, vector), raw_reader(statement, scalar)
+def _global(statement: Statement, operands: list[Operand]) -> Router:
+    read_vector, read_scalar = unsigned(statement, operands[0]), unsigned(statement, operands[1])
     offset = statement.number("offset")
 
-    def route(waves: Waves) -> list[Route]:
-        address = (read_vector(waves) + read_scalar(waves)).view(np.int32).astype(np.int64) + offset
-        return [Route(waves.spaces.scratch, _for_each_lane(waves, address), waves.active, 0, size)]
+    def route(waves: Waves, transfer: Transfer) -> Array:
+        address = read_vector(waves) + (read_scalar(waves) + offset)
+        return waves.spaces.memory(waves.rows, address, waves.active, transfer)
 
     return route
 
 
-def flat_router(statement: Statement, vector: Operand, size: int) -> Router:
+def _scratch(statement: Statement, operands: list[Operand]) -> Router:
+    statement.local = True
+    read_vector, read_scalar = raw_reader(statement, operands[0]), raw_reader(statement, operands[1])
+    offset = statement.number("offset")
+
+    def route(waves: Waves, transfer: Transfer) -> Array:
+        address = (read_vector(waves) + read_scalar(waves)).view(np.int32).astype(np.int64) + offset
+        return waves.spaces.scratch(waves.rows, _for_each_lane(waves, address), waves.active, transfer)
+
+    return route
+
+
+def _flat(statement: Statement, operands: list[Operand]) -> Router:
     """A generic pointer: its upper word chooses the address space, lane by lane."""
     statement.local = True
-    read, offset = unsigned(statement, vector), statement.number("offset")
+    read, offset = unsigned(statement, operands[0]), statement.number("offset")
 
-    def route(waves: Waves) -> list[Route]:
+    def route(waves: Waves, transfer: Transfer) -> Array:
         pointer = read(waves)
         shared, private = pointer >> 32 == SHARED_APERTURE, pointer >> 32 == PRIVATE_APERTURE
-        local_address = (pointer + offset) & 0xFFFF_FFFF
-        routes = [Route(waves.spaces.memory, pointer + offset, narrow(waves.active, ~(shared | private)), 0, size)]
-        if shared.any():
-            routes.append(Route(waves.spaces.lds, local_address, narrow(waves.active, shared), 0, size))
-        if private.any():
-            routes.append(Route(waves.spaces.scratch, local_address, narrow(waves.active, private), 0, size))
-        return routes
+        found = waves.spaces.memory(waves.rows, pointer + offset, narrow(waves.active, ~(shared | private)), transfer)
+        for space, lanes in ((waves.spaces.lds, shared), (waves.spaces.scratch, private)):
+            if lanes.any():
+                found = found | space(waves.rows, pointer + offset & 0xFFFF_FFFF, narrow(waves.active, lanes), transfer)
+        return found
+
+    return route
+
+
+def lds_router(statement: Statement, base: Operand, offset: int) -> Router:
+    read = raw_reader(statement, base)
+
+    def route(waves: Waves, transfer: Transfer) -> Array:
+        address = (read(waves) + offset).astype(np.int64)  # the sum wraps at 32 bits
+        return waves.spaces.lds(waves.rows, address, waves.active, transfer)
 
     return route
 
@@ -93,8 +87,9 @@ def resource_readers(statement: Statement, resource: Operand) -> tuple[Reader, R
     return base, unsigned(statement, resource.word(2))
 
 
-def buffer_router(statement: Statement, vector: Operand, resource: Operand, scalar: Operand, size: int) -> Router:
+def _buffer(statement: Statement, operands: list[Operand]) -> Router:
     """A raw buffer. Out of its range, loads give zero and stores are dropped; each word is judged alone."""
+    vector, resource, scalar = operands
     statement.flag("offen")  # without it the vector operand is `off`
     read_base, read_size = resource_readers(statement, resource)
     read_format = raw_reader(statement, resource.word(3))
@@ -102,26 +97,32 @@ def buffer_router(statement: Statement, vector: Operand, resource: Operand, scal
     immediate = statement.number("offset") & 0xFFFF_FFFF
     may_be_scratch = statement.target.buffer_scratch and statement.context.has_scratch
     statement.local |= may_be_scratch
-    word = min(size, 4)
 
-    def route(waves: Waves) -> list[Route]:
+    def route(waves: Waves, transfer: Transfer) -> Array:
+        size, word = transfer.size, min(transfer.size, 4)
         offset = _for_each_lane(waves, read_vector(waves) + immediate)  # only this sum wraps at 32 bits
         if (read_format(waves) & SCRATCH_MARK).all():
             if not may_be_scratch:
                 raise Unsupported("buffers that add the lane's number to their index are not modelled")
             # The scalar offset counts a whole wave's bytes.
-            return [Route(waves.spaces.scratch, offset + read_scalar(waves) // waves.lanes, waves.active, 0, size)]
-        memory = waves.spaces.memory
+            return waves.spaces.scratch(waves.rows, offset + read_scalar(waves) // waves.lanes, waves.active, transfer)
         address = offset + (read_base(waves) + read_scalar(waves))
         room = read_size(waves) - read_scalar(waves) - offset
         if room.min() >= size:
-            return [Route(memory, address, waves.active, 0, size)]
+            return waves.spaces.memory(waves.rows, address, waves.active, transfer)
         whole = room >= size
         if (whole | (room < word)).all():
-            return [Route(memory, address, narrow(waves.active, whole), 0, size)]
-        return [
-            Route(memory, address + start, narrow(waves.active, room >= start + word), start, word)
-            for start in range(0, size, word)
-        ]
+            return waves.spaces.memory(waves.rows, address, narrow(waves.active, whole), transfer)
+        if transfer.update:
+            raise Unsupported("an atomic that lies partly outside its buffer is not modelled")
+        found = []
+        for start in range(0, size, word):
+            part = Transfer(word, None if transfer.data is None else transfer.data[..., start : start + word])
+            inside = narrow(waves.active, room >= start + word)
+            found.append(waves.spaces.memory(waves.rows, address + start, inside, part))
+        return np.concatenate(found, axis=2)
 
     return route
+
+
+ROUTERS = {"global": _global, "scratch": _scratch, "flat": _flat, "buffer": _buffer}

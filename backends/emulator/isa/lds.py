@@ -6,11 +6,10 @@ import re
 
 import numpy as np
 
-from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.arrays import Array, Transfer
 from ckdsl.backends.emulator.core.operation import Queue, Run
-from ckdsl.backends.emulator.core.syntax import Operand
 from ckdsl.backends.emulator.core.waves import Waves
-from ckdsl.backends.emulator.isa.operands import Reader, raw_reader
+from ckdsl.backends.emulator.isa.addressing import lds_router
 from ckdsl.backends.emulator.isa.statement import Statement
 from ckdsl.backends.emulator.isa.transfers import Atomic, Width, data_reader, data_writer
 
@@ -37,18 +36,13 @@ def bind(statement: Statement) -> Run | None:
     return _atomic(statement, atomic) if atomic else None
 
 
-def _address(statement: Statement, operand: Operand, offset: int) -> Reader:
-    read = raw_reader(statement, operand)
-    return lambda waves: (read(waves) + offset).astype(np.int64)  # the sum wraps at 32 bits
-
-
 def _read(statement: Statement, width: Width, offsets: list[int], transposed_bytes: int) -> Run:
     destination, base = statement.operands
-    addresses = [_address(statement, base, offset) for offset in offsets]
+    routes = [lds_router(statement, base, offset) for offset in offsets]
     writers = [data_writer(statement, destination.word(n * width.size // 4), width) for n in range(len(offsets))]
 
     def run(waves: Waves) -> None:
-        loaded = [waves.spaces.lds.load(waves.rows, address(waves), width.size, waves.active) for address in addresses]
+        loaded = [route(waves, Transfer(width.size)) for route in routes]
         for write, data in zip(writers, loaded, strict=True):
             write(waves, _transpose(data, transposed_bytes) if transposed_bytes else data)
 
@@ -65,13 +59,13 @@ def _transpose(data: Array, element_bytes: int) -> Array:
 def _write(statement: Statement, width: Width, offsets: list[int]) -> Run:
     base, *sources = statement.operands
     parts = [
-        (_address(statement, base, offset), data_reader(statement, source, width))
+        (lds_router(statement, base, offset), data_reader(statement, source, width))
         for offset, source in zip(offsets, sources, strict=True)
     ]
 
     def run(waves: Waves) -> None:
-        for address, read in parts:
-            waves.spaces.lds.store(waves.rows, address(waves), read(waves), waves.active)
+        for route, read in parts:
+            route(waves, Transfer(width.size, read(waves)))
 
     return run
 
@@ -83,12 +77,12 @@ def _atomic(statement: Statement, atomic: Atomic) -> Run:
     base, *sources = operands
     if atomic.name == "cmpst":
         sources.reverse()  # CDNA names the expected value first
-    address = _address(statement, base, statement.number("offset"))
+    route = lds_router(statement, base, statement.number("offset"))
     readers = [data_reader(statement, source, width) for source in sources]
 
     def run(waves: Waves) -> None:
         data = np.concatenate([read(waves) for read in readers], axis=2)
-        found = waves.spaces.lds.atomic(waves.rows, address(waves), atomic.size, data, atomic.update, waves.active)
+        found = route(waves, Transfer(atomic.size, data, atomic.update))
         if write:
             write(waves, found)
 
