@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from ckdsl.backends.emulator.core.targets import Target
 from ckdsl.backends.emulator.global_memory import Allocation
 from ckdsl.backends.emulator.isa.addressing import SCRATCH_MARK
 from ckdsl.errors import ArgumentError
+from ckdsl.ir.types import cdiv
 
 Value: TypeAlias = "Array | np.generic[Any] | bytes | None"
 Triple: TypeAlias = tuple[int, int, int]
@@ -25,55 +27,51 @@ _DYNAMIC_STACK_BYTES = 1024  # HIP's default, for kernels whose stack the compil
 _PAGE = 4096
 
 
+@dataclass
 class Dispatch:
-    def __init__(
-        self,
-        code: CodeObject,
-        kernel: KernelInfo,
-        target: Target,
-        grid: Triple,
-        block: Triple,
-        args: Sequence[Value],
-        shared_bytes: int,
-    ) -> None:
-        self._kernel = kernel
-        self._target = target
-        self._grid = grid
-        self._block = block
-        self._dynamic_lds = shared_bytes
+    code: CodeObject
+    kernel: KernelInfo
+    target: Target
+    grid: Triple
+    block: Triple
+    args: Sequence[Value]
+    dynamic_lds: int
+
+    def __post_init__(self) -> None:
+        kernel = self.kernel
         self.entry = kernel.descriptor.entry
-        self.lds_bytes = kernel.shared_bytes + shared_bytes
+        self.lds_bytes = kernel.shared_bytes + self.dynamic_lds
         self.scratch_bytes = kernel.scratch_bytes + (_DYNAMIC_STACK_BYTES if kernel.dynamic_stack else 0)
-        self.waves_per_workgroup = -(-math.prod(block) // target.lanes)
-        self._validate(args)
+        self.waves_per_workgroup = cdiv(math.prod(self.block), self.target.lanes)
+        self._validate()
 
         self.allocations: list[Allocation] = []
-        self.image_base = self._load_image(code)
-        self._kernarg = self._place("the kernel's arguments", self._pack_arguments(args))
+        self.image_base = self._load_image()
+        self._kernarg = self._place("the kernel's arguments", self._pack_arguments())
         self._packet = self._place("the dispatch packet", self._dispatch_packet())
 
     def initialise(self, v: Array, s: Array, workgroups: list[Triple]) -> int:
         """Fill in what a wave finds in its registers at the start. Returns the set of those registers."""
-        lanes = self._target.lanes
+        lanes = self.target.lanes
         wave = np.tile(np.arange(self.waves_per_workgroup), len(workgroups))
         thread = wave[:, None] * lanes + np.arange(lanes)
-        width, height, _ = self._block
+        width, height, _ = self.block
         v[0] = thread % width | (thread // width % height) << 10 | thread // (width * height) << 20
-        exec_words = np.packbits(thread < math.prod(self._block), axis=1, bitorder="little").view(np.uint32)
+        exec_words = np.packbits(thread < math.prod(self.block), axis=1, bitorder="little").view(np.uint32)
 
         first: dict[int, int | Array] = {registers.EXEC + 1: 0, registers.SCC: 0}
         first |= dict(enumerate(exec_words.T, start=registers.EXEC))
-        first[registers.MODE] = self._kernel.descriptor.rsrc1 >> 12 & 0xFF
+        first[registers.MODE] = self.kernel.descriptor.rsrc1 >> 12 & 0xFF
         first |= dict(enumerate(self._user_registers()))
         ids = np.repeat(np.array(workgroups), self.waves_per_workgroup, axis=0).T
-        if self._target.generation >= 12:
+        if self.target.generation >= 12:
             first[registers.TTMP + 9] = ids[0]
             first[registers.TTMP + 7] = ids[1] | ids[2] << 16
             first[registers.TTMP + 8] = wave << 25
         else:
-            rsrc2 = self._kernel.descriptor.rsrc2
+            rsrc2 = self.kernel.descriptor.rsrc2
             system: list[int | Array] = [ids[axis] for axis in range(3) if rsrc2 >> (7 + axis) & 1]
-            if self._target.buffer_scratch and rsrc2 & 1:
+            if self.target.buffer_scratch and rsrc2 & 1:
                 system.append(0)  # the wave's offset in scratch: every lane has a window of its own
             first |= dict(enumerate(system, start=rsrc2 >> 1 & 31))
 
@@ -93,40 +91,40 @@ class Dispatch:
             [0, 0],  # the base of flat scratch
             [self.scratch_bytes],
         )
-        properties = self._kernel.descriptor.properties
+        properties = self.kernel.descriptor.properties
         return [word for bit, words in enumerate(by_property_bit) if properties >> bit & 1 for word in words]
 
-    def _validate(self, args: Sequence[Value]) -> None:
-        kernel, target = self._kernel, self._target
+    def _validate(self) -> None:
+        kernel, target, args = self.kernel, self.target, self.args
         if kernel.wave_size != target.lanes:
             raise ArgumentError(f"the emulator runs {target.name} in wave{target.lanes} only")
-        if min(self._grid) < 0:
-            raise ArgumentError(f"the grid must be three counts of workgroups, not {self._grid}")
-        if min(self._block) < 1 or math.prod(self._block) > kernel.max_block_size:
+        if min(self.grid) < 0:
+            raise ArgumentError(f"the grid must be three counts of workgroups, not {self.grid}")
+        if min(self.block) < 1 or math.prod(self.block) > kernel.max_block_size:
             raise ArgumentError(
-                f"the block must be three sizes that make 1 to {kernel.max_block_size} threads, not {self._block}"
+                f"the block must be three sizes that make 1 to {kernel.max_block_size} threads, not {self.block}"
             )
-        if self._dynamic_lds < 0 or self.lds_bytes > target.lds_bytes:
+        if self.dynamic_lds < 0 or self.lds_bytes > target.lds_bytes:
             raise ArgumentError(
                 f"the launch asks for {self.lds_bytes} bytes of LDS; {target.name} has {target.lds_bytes}"
             )
         if len(args) != len(kernel.explicit_arguments):
             raise ArgumentError(f"'{kernel.name}' takes {len(kernel.explicit_arguments)} arguments, not {len(args)}")
 
-    def _pack_arguments(self, args: Sequence[Value]) -> bytearray:
+    def _pack_arguments(self) -> bytearray:
         # The compiler merges loads of arguments, and the last may run past the end.
-        segment = bytearray(self._kernel.kernarg_bytes + 64)
-        for number, (slot, value) in enumerate(zip(self._kernel.explicit_arguments, args, strict=True)):
+        segment = bytearray(self.kernel.kernarg_bytes + 64)
+        for number, (slot, value) in enumerate(zip(self.kernel.explicit_arguments, self.args, strict=True)):
             segment[slot.offset : slot.offset + slot.size] = self._encode(number, slot, value)
         hidden = {
             "hidden_grid_dims": 3,
-            "hidden_dynamic_lds_size": self._dynamic_lds,
+            "hidden_dynamic_lds_size": self.dynamic_lds,
             "hidden_shared_base": SHARED_APERTURE,
             "hidden_private_base": PRIVATE_APERTURE,
         }
-        for axis, count, size in zip("xyz", self._grid, self._block, strict=True):
+        for axis, count, size in zip("xyz", self.grid, self.block, strict=True):
             hidden |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
-        for slot in self._kernel.arguments:
+        for slot in self.kernel.arguments:
             if slot.kind in hidden:
                 segment[slot.offset : slot.offset + slot.size] = hidden[slot.kind].to_bytes(slot.size, "little")
         return segment
@@ -145,23 +143,23 @@ class Dispatch:
         else:
             raise ArgumentError(f"{name} must be an array, a numpy scalar, bytes or None, not {type(value).__name__}")
         if len(data) != slot.size:
-            raise ArgumentError(f"{name} of '{self._kernel.name}' has {slot.size} bytes, but {len(data)} were given")
+            raise ArgumentError(f"{name} of '{self.kernel.name}' has {slot.size} bytes, but {len(data)} were given")
         return data
 
     def _dispatch_packet(self) -> bytearray:
-        threads = [count * size & 0xFFFF_FFFF for count, size in zip(self._grid, self._block, strict=True)]
-        fields = (3, *self._block, *threads, self.scratch_bytes, self.lds_bytes, self._kernarg)
+        threads = [count * size & 0xFFFF_FFFF for count, size in zip(self.grid, self.block, strict=True)]
+        fields = (3, *self.block, *threads, self.scratch_bytes, self.lds_bytes, self._kernarg)
         return bytearray(struct.pack("<2x4H2x5I8xQ16x", *fields))
 
-    def _load_image(self, code: CodeObject) -> int:
-        image = _page_aligned(max(segment.address + len(segment.data) for segment in code.segments))
+    def _load_image(self) -> int:
+        image = _page_aligned(max(segment.address + len(segment.data) for segment in self.code.segments))
         base = image.ctypes.data
-        for segment in code.segments:
+        for segment in self.code.segments:
             part = image[segment.address : segment.address + len(segment.data)]
             part[:] = np.frombuffer(segment.data, np.uint8)
             part.flags.writeable = segment.writable
             self.allocations.append(Allocation("the code object", part, counted=False))
-        for place, address in code.relocations():
+        for place, address in self.code.relocations():
             image[place : place + 8].view(np.uint64)[0] = base + address
         return base
 

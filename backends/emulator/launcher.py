@@ -26,8 +26,6 @@ from ckdsl.errors import ArgumentError
 # Called with the workgroups finished, the workgroups in all, and the seconds so far.
 Progress = Callable[[int, int, float], None]
 
-_PROGRESS_SECONDS = 10.0
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -72,7 +70,7 @@ def launch(
     max_instructions: int = 5_000_000,
     batch_lanes: int = 8192,
     progress: Progress | None = print_progress,
-    progress_seconds: float = _PROGRESS_SECONDS,
+    progress_seconds: float = 10.0,
 ) -> Report:
     """Run a kernel on the CPU. A fault or hazard raises `Fault`.
 

@@ -9,14 +9,17 @@ from ckdsl.backends.emulator.core.faults import Unsupported
 from ckdsl.backends.emulator.core.operation import Operation
 from ckdsl.backends.emulator.core.registers import AGPR
 from ckdsl.backends.emulator.core.syntax import Instruction
-from ckdsl.backends.emulator.core.targets import find_target
+from ckdsl.backends.emulator.core.targets import TARGETS
 from ckdsl.backends.emulator.isa import bind
-from ckdsl.backends.emulator.isa.statement import Context
+from ckdsl.backends.emulator.isa.statement import Statement
+from ckdsl.errors import ArgumentError
 
 
 class Program:
     def __init__(self, code: CodeObject) -> None:
-        self.target = find_target(code.arch)
+        if code.arch not in TARGETS:
+            raise ArgumentError(f"the emulator does not know {code.arch}; it runs {', '.join(TARGETS)}")
+        self.target = TARGETS[code.arch]
         self.operations: dict[int, Operation] = {}
         kernels = code.kernels.values()
         self.vector_registers = max(AGPR + kernel.agprs if kernel.agprs else max(kernel.vgprs, 1) for kernel in kernels)
@@ -41,8 +44,9 @@ class Program:
         return self._instructions[address].text if address in self._instructions else "(not code)"
 
     def bind(self, address: int) -> Operation:
-        context = Context(self.target, self.vector_registers, self._has_scratch, self._indexed.get(address, ""))
-        self.operations[address] = bind(self.instruction(address), context)
+        instruction, indexed = self.instruction(address), self._indexed.get(address, "")
+        statement = Statement(instruction, self.target, self.vector_registers, self._has_scratch, indexed)
+        self.operations[address] = bind(statement)
         return self.operations[address]
 
 

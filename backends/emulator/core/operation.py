@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from ckdsl.backends.emulator.core import registers
 from ckdsl.backends.emulator.core.arrays import Array
-
-if TYPE_CHECKING:
-    from ckdsl.backends.emulator.core.waves import Waves
+from ckdsl.backends.emulator.core.waves import Waves
 
 
 class Queue(Enum):
@@ -32,14 +30,15 @@ class Event(Enum):
 
 # What running an instruction asks of the machine: nothing, an event, or the address that each wave goes to.
 Outcome: TypeAlias = Event | Array | None
-Run: TypeAlias = Callable[["Waves"], Outcome]
+Run: TypeAlias = Callable[[Waves], Outcome]
 
 
-@dataclass(slots=True)
+@dataclass
 class Operation:
+    """Its facts are filled in while the instruction is bound."""
+
     address: int
     next_address: int
-    run: Run
     unit: str  # the class that it is counted under
     reads: int = 0  # a set of half registers, as is `writes`
     writes: int = 0
@@ -48,15 +47,9 @@ class Operation:
     waits: dict[Queue, int] | None = None
     local: bool = False  # whether it may touch LDS or scratch
 
-    # Derived from the above once, because the machine tests them at every step.
-    uses: int = field(init=False)
-    inputs: int = field(init=False)
-    outputs: int = field(init=False)
-    touches: int = field(init=False)
-    scalars: list[int] = field(init=False)
-    vectors: list[int] = field(init=False)
-
-    def __post_init__(self) -> None:
+    def finish(self, run: Run) -> None:
+        self.run = run
+        # Derived once, because the machine tests them at every step.
         self.uses = self.reads | self.writes
         self.inputs = registers.whole(self.reads) | self.keeps
         self.outputs = registers.whole(self.writes) | self.keeps

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ckdsl.errors import ArgumentError
-
 
 @dataclass(frozen=True)
 class Target:
@@ -30,9 +28,3 @@ TARGETS = {
         Target("gfx1201", generation=12, lanes=32, lds_bytes=64 << 10),
     )
 }
-
-
-def find_target(arch: str) -> Target:
-    if arch not in TARGETS:
-        raise ArgumentError(f"the emulator does not know {arch}; it runs {', '.join(TARGETS)}")
-    return TARGETS[arch]

@@ -43,7 +43,7 @@ def _global(statement: Statement, operands: list[Operand]) -> Router:
 
 
 def _scratch(statement: Statement, operands: list[Operand]) -> Router:
-    statement.local = True
+    statement.operation.local = True
     read_vector, read_scalar = raw_reader(statement, operands[0]), raw_reader(statement, operands[1])
     offset = statement.number("offset")
 
@@ -56,7 +56,7 @@ def _scratch(statement: Statement, operands: list[Operand]) -> Router:
 
 def _flat(statement: Statement, operands: list[Operand]) -> Router:
     """A generic pointer: its upper word chooses the address space, lane by lane."""
-    statement.local = True
+    statement.operation.local = True
     read, offset = unsigned(statement, operands[0]), statement.number("offset")
 
     def route(waves: Waves, transfer: Transfer) -> Array:
@@ -95,8 +95,8 @@ def _buffer(statement: Statement, operands: list[Operand]) -> Router:
     read_format = raw_reader(statement, resource.word(3))
     read_vector, read_scalar = raw_reader(statement, vector), unsigned(statement, scalar)
     immediate = statement.number("offset") & 0xFFFF_FFFF
-    may_be_scratch = statement.target.buffer_scratch and statement.context.has_scratch
-    statement.local |= may_be_scratch
+    may_be_scratch = statement.target.buffer_scratch and statement.has_scratch
+    statement.operation.local |= may_be_scratch
 
     def route(waves: Waves, transfer: Transfer) -> Array:
         size, word = transfer.size, min(transfer.size, 4)

@@ -57,7 +57,7 @@ class _Step(NamedTuple):
 
 
 def bind(statement: Statement) -> Run | None:
-    if statement.context.indexed:
+    if statement.indexed:
         return None
     step = _bind_step(statement)
     if step is None:

@@ -59,10 +59,10 @@ _ROUNDING_BITS = 0xF
 def bind(statement: Statement) -> Run | None:
     name = statement.name
     if name in _HINTS:
-        statement.unit = "hint"
+        statement.operation.unit = "hint"
         statement.ignore_modifiers()
         if name == "global_inv":
-            statement.queues = (Queue.VECTOR,)  # it counts as a load
+            statement.operation.queues = (Queue.VECTOR,)  # it counts as a load
         return _nothing
     if name in _EVENTS:
         return _event(statement)
@@ -78,14 +78,14 @@ def _nothing(_waves: Waves) -> None:
 
 def _event(statement: Statement) -> Run:
     event = _EVENTS[statement.name]
-    statement.unit = "barrier" if "barrier" in statement.name else "branch"
+    statement.operation.unit = "barrier" if "barrier" in statement.name else "branch"
     if event in (Event.BARRIER_SIGNAL, Event.BARRIER_WAIT) and statement.operands[0].value not in (-1, 0xFFFF):
         raise Unsupported("only the workgroup's own barrier is modelled")
     return lambda _waves: event
 
 
 def _wait(statement: Statement) -> Run | None:
-    statement.unit = "wait"
+    statement.operation.unit = "wait"
     counters = statement.name.split("_")[2:]
     immediate = statement.instruction.word & 0xFFFF
     if statement.name == "s_waitcnt":
@@ -98,18 +98,18 @@ def _wait(statement: Statement) -> Run | None:
         limits = {counters[0]: immediate >> 8 & 63, counters[1]: immediate & 63}
     else:
         limits = {counters[0]: immediate}
-    statement.waits = {queue: limit for counter, limit in limits.items() for queue in _COUNTERS[counter]}
+    statement.operation.waits = {queue: limit for counter, limit in limits.items() for queue in _COUNTERS[counter]}
     return _nothing
 
 
 def _relative_target(statement: Statement) -> int:
     words = (statement.instruction.word & 0xFFFF ^ 0x8000) - 0x8000
-    return statement.next_address + 4 * words
+    return statement.operation.next_address + 4 * words
 
 
 def _branch(statement: Statement) -> Run:
-    statement.unit = "branch"
-    target, onward = _relative_target(statement), statement.next_address
+    statement.operation.unit = "branch"
+    target, onward = _relative_target(statement), statement.operation.next_address
     if statement.name == "s_branch":
         everyone = np.array([target])
         return lambda _waves: everyone
@@ -122,12 +122,12 @@ def _branch(statement: Statement) -> Run:
 
 def _link(statement: Statement) -> Run:
     """Write the address of the next instruction."""
-    write, onward = writer(statement, statement.operands[0], "u64"), statement.next_address
+    write, onward = writer(statement, statement.operands[0], "u64"), statement.operation.next_address
     return lambda waves: write(waves, np.array([[waves.spaces.image_base + onward]]))
 
 
 def _jump(statement: Statement) -> Run:
-    statement.unit = "branch"
+    statement.operation.unit = "branch"
     read = raw_reader(statement, statement.operands[-1], "u64")
     link = _link(statement) if statement.name == "s_swappc_b64" else _nothing
 

@@ -20,10 +20,10 @@ _LONGEST_TUPLE = 32  # the most registers that the compiler indexes as one array
 
 
 def bind(statement: Statement) -> Run | None:
-    if statement.context.indexed:
-        if statement.name != "v_mov_b32" or statement.context.indexed not in ("SRC0", "DST"):
+    if statement.indexed:
+        if statement.name != "v_mov_b32" or statement.indexed not in ("SRC0", "DST"):
             raise Unsupported(f"{statement.mnemonic} is not modelled under register indexing")
-        return _indexed_move(statement, into=statement.context.indexed == "DST")
+        return _indexed_move(statement, into=statement.indexed == "DST")
     binder = _BINDERS.get(statement.name)
     return binder(statement) if binder else None
 
@@ -133,8 +133,8 @@ def _permute_row(statement: Statement) -> Run:
 
 def _through_lds(statement: Statement) -> None:
     """These instructions use the LDS's crossbar and its queue, but none of its memory."""
-    statement.unit = "shuffle"
-    statement.queues = (Queue.LDS,)
+    statement.operation.unit = "shuffle"
+    statement.operation.queues = (Queue.LDS,)
 
 
 def _permute(statement: Statement) -> Run:
@@ -182,7 +182,7 @@ def _indexed_move(statement: Statement, into: bool) -> Run:
     """A move whose source, or with `into` whose destination, is M0 registers further on."""
     destination, source = statement.operands
     base = destination if into else source
-    reach = min(_LONGEST_TUPLE, statement.context.vector_registers - base.index)
+    reach = min(_LONGEST_TUPLE, statement.vector_registers - base.index)
     statement.keeps(replace(base, count=reach))
     index = raw_reader(statement, NAMED_OPERANDS["m0"])
 

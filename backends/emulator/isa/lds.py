@@ -19,9 +19,9 @@ _TRANSFER = re.compile(r"ds_(?P<verb>read|write)(?P<pair>2|2st64)?_(?P<width>\w+
 def bind(statement: Statement) -> Run | None:
     if not statement.name.startswith("ds_"):
         return None
-    statement.unit = "lds"
-    statement.queues = (Queue.LDS,)
-    statement.local = True
+    statement.operation.unit = "lds"
+    statement.operation.queues = (Queue.LDS,)
+    statement.operation.local = True
     if transfer := _TRANSFER.fullmatch(statement.name):
         width = Width.parse(transfer["width"])
         if transfer["pair"]:

@@ -53,7 +53,7 @@ def bind(statement: Statement) -> Run | None:
     name = _NAME.fullmatch(statement.name)
     if name is None:
         return None
-    statement.unit = "matrix"
+    statement.operation.unit = "matrix"
     d, a, b, c, *scales = statement.operands
     size, lanes = int(name["size"]), statement.target.lanes
     words = 2 if name["result"] == "f64" else 1

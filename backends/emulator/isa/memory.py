@@ -30,7 +30,7 @@ def bind(statement: Statement) -> Run | None:
         return None
     statement.flag(*_CACHE_POLICIES)
     space = name["space"]
-    statement.unit = "scratch" if space == "scratch" else "global"
+    statement.operation.unit = "scratch" if space == "scratch" else "global"
     if name["verb"] == "atomic":
         if (atomic := Atomic.parse(name["rest"])) is None:
             return None
@@ -51,7 +51,7 @@ def _access(
     """A load, a store or an atomic. `sent` is how much data it takes from registers."""
     # RDNA counts stores apart from loads.
     queues = [Queue.VECTOR] if returns or statement.target.generation == 9 else []
-    statement.queues = (*queues, Queue.LDS) if space == "flat" else tuple(queues)
+    statement.operation.queues = (*queues, Queue.LDS) if space == "flat" else tuple(queues)
     # The destination comes first, and the data follows the vector address. A buffer has one operand for both, in front.
     operands = list(statement.operands)
     destination = operands.pop(0) if returns or space == "buffer" else operands[0]
@@ -69,8 +69,8 @@ def _access(
 
 def _load_to_lds(statement: Statement, space: str, width: Width) -> Run:
     """Consecutive lanes fill consecutive slots from M0. The immediate offset moves both the source and the slots."""
-    statement.queues = (Queue.VECTOR,)
-    statement.local = True
+    statement.operation.queues = (Queue.VECTOR,)
+    statement.operation.local = True
     route = addressing.ROUTERS[space](statement, statement.operands)
     read_base = raw_reader(statement, NAMED_OPERANDS["m0"])
     slots = statement.number("offset") + np.arange(statement.target.lanes) * (16 if width.size > 4 else 4)
@@ -86,8 +86,8 @@ def _load_to_lds(statement: Statement, space: str, width: Width) -> Run:
 
 
 def _scalar_load(statement: Statement, width: Width, from_buffer: bool) -> Run:
-    statement.unit = "scalar load"
-    statement.queues = (Queue.SCALAR,)
+    statement.operation.unit = "scalar load"
+    statement.operation.queues = (Queue.SCALAR,)
     destination, base, displacement = statement.operands
     statement.writes(destination)
     immediate = statement.number("offset")

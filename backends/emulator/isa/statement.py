@@ -6,31 +6,24 @@ from dataclasses import dataclass
 
 from ckdsl.backends.emulator.core import registers
 from ckdsl.backends.emulator.core.faults import Unsupported
-from ckdsl.backends.emulator.core.operation import Operation, Queue, Run
+from ckdsl.backends.emulator.core.operation import Operation, Run
 from ckdsl.backends.emulator.core.syntax import Instruction, Operand, parse_fields
 from ckdsl.backends.emulator.core.targets import Target
 from ckdsl.backends.emulator.isa.names import canonical
 
 
-@dataclass(frozen=True)
-class Context:
+@dataclass
+class Statement:
+    instruction: Instruction
     target: Target
     vector_registers: int
     has_scratch: bool
     indexed: str  # the operands that M0 displaces, between s_set_gpr_idx_on and s_set_gpr_idx_off
 
-
-class Statement:
-    def __init__(self, instruction: Instruction, context: Context) -> None:
-        self.instruction = instruction
-        self.context = context
-        self.target = context.target
-        self.next_address = instruction.address + instruction.size
-        self.unit = "vector" if instruction.text.startswith("v_") else "scalar"
-        self.queues: tuple[Queue, ...] = ()
-        self.waits: dict[Queue, int] | None = None
-        self.local = False
-        self._reads = self._writes = self._keeps = 0
+    def __post_init__(self) -> None:
+        instruction = self.instruction
+        unit = "vector" if instruction.text.startswith("v_") else "scalar"
+        self.operation = Operation(instruction.address, instruction.address + instruction.size, unit)
         self._asked: set[str] = set()
         first, _, self.partner = instruction.text.partition(" :: ")  # RDNA can issue two instructions as one
         self.turn_to(first)
@@ -62,32 +55,21 @@ class Statement:
         self._asked.update(self._modifiers)
 
     def reads(self, operand: Operand, half: int | None = None) -> None:
-        self._reads |= registers.halves(operand.register_set, half)
+        self.operation.reads |= registers.halves(operand.register_set, half)
 
     def writes(self, operand: Operand, half: int | None = None) -> None:
-        self._writes |= registers.halves(operand.register_set, half)
+        self.operation.writes |= registers.halves(operand.register_set, half)
         if half is not None:
             self.keeps(operand)
 
     def keeps(self, operand: Operand) -> None:
         """Say that some of a register's old value may survive."""
-        self._keeps |= operand.register_set
+        self.operation.keeps |= operand.register_set
 
     def finish(self, run: Run) -> Operation:
         if unknown := sorted(self._modifiers.keys() - self._asked):
             raise Unsupported(f"{self.mnemonic} is not modelled with '{unknown[0]}'")
-        operation = Operation(
-            self.instruction.address,
-            self.next_address,
-            run,
-            self.unit,
-            self._reads,
-            self._writes,
-            self._keeps,
-            self.queues,
-            self.waits,
-            self.local,
-        )
-        if operation.touches >> (registers.SCALARS + self.context.vector_registers):
+        self.operation.finish(run)
+        if self.operation.touches >> (registers.SCALARS + self.vector_registers):
             raise Unsupported("it names a register beyond those that the kernel declares")
-        return operation
+        return self.operation
