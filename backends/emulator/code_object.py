@@ -112,7 +112,7 @@ class CodeObject:
 
     def instructions(self) -> tuple[Instruction, ...]:
         """Every line of the disassembly, in order of address."""
-        return self._instructions
+        return tuple(parse_listing(self._disassembly))
 
     def relocations(self) -> list[tuple[int, int]]:
         """Where the image holds pointers to itself: pairs of (place, address pointed to)."""
@@ -130,12 +130,8 @@ class CodeObject:
         return found
 
     @cached_property
-    def _instructions(self) -> tuple[Instruction, ...]:
-        return tuple(parse_listing(self._disassembly))
-
-    @cached_property
     def _disassembly(self) -> str:
-        return disassemble(self.binary, self.arch, lambda address: next(self._elf.address_offsets(address)))
+        return disassemble(self.binary, self.arch, self._file_offset)
 
     def _metadata(self) -> dict[str, Any]:
         for section in self._elf.iter_sections():
@@ -159,16 +155,15 @@ class CodeObject:
             for symbol in section.iter_symbols()
         }
 
-    def _read(self, address: int, size: int) -> bytes:
-        for segment in self.segments:
-            start = address - segment.address
-            if 0 <= start <= len(segment.data) - size:
-                return segment.data[start : start + size]
+    def _file_offset(self, address: int) -> int:
+        for offset in self._elf.address_offsets(address):
+            return int(offset)
         raise ValueError(f"nothing is loaded at {address:#x}")
 
     def _kernel(self, entry: dict[str, Any]) -> KernelInfo:
         address = self.symbols[entry[".symbol"]]
-        entry_offset, rsrc1, rsrc2, properties = struct.unpack("<16xq24xIIH6x", self._read(address, 64))
+        offset = self._file_offset(address)
+        entry_offset, rsrc1, rsrc2, properties = struct.unpack_from("<16xq24xIIH6x", self.binary, offset)
         return KernelInfo(
             name=entry[".name"],
             vgprs=entry[".vgpr_count"],

@@ -39,12 +39,6 @@ _RULES = SCALAR_RULES | VECTOR_RULES
 _SDWA_FIELDS = {"DWORD": WHOLE, "WORD_0": HALVES[0], "WORD_1": HALVES[1]}
 _SDWA_FIELDS |= {f"BYTE_{number}": Field(8 * number, 8) for number in range(4)}
 _SDWA_REST = {"UNUSED_PAD": "zero", "UNUSED_SEXT": "sign", "UNUSED_PRESERVE": ""}
-_INTEGER_TYPES: dict[str, type[np.integer[Any]]] = {
-    "u16": np.uint16,
-    "i16": np.int16,
-    "u32": np.uint32,
-    "i32": np.int32,
-}
 # On CDNA most 16-bit results clear the upper half of their register. These keep it, as all do on RDNA.
 _KEEPS_OTHER_HALF = re.compile(r"v_(mad|mac|fma|div_fixup|m..3|m..imum3|bitop3|(add|sub)_i16|cvt_pk|cvt_scale|ashr_pk)")
 
@@ -138,7 +132,7 @@ def _plain(statement: Statement, semantics: Rule) -> _Step:
         writers.append(writer(statement, operand, slot.type))
 
     compute = _applying(_with_output_modifiers(statement, semantics), readers)
-    commit = _committing(semantics, writers)
+    commit = _committing(writers)
     return _Step(compute, dpp.restrict(statement, commit, operands[0]) if dpp else commit)
 
 
@@ -146,19 +140,12 @@ def _applying(function: Function, readers: list[Reader]) -> Callable[[Waves], An
     return lambda waves: function(*[read(waves) for read in readers])
 
 
-def _committing(semantics: Rule, writers: list[Writer]) -> Writer:
-    if len(writers) == 1:
-        return writers[0]
-
-    def commit_with_flag(waves: Waves, value: Array) -> None:
-        writers[1](waves, value != 0)
-        writers[0](waves, value)
-
+def _committing(writers: list[Writer]) -> Writer:
     def commit_all(waves: Waves, values: tuple[Array, ...]) -> None:
         for write, value in zip(writers, values, strict=True):
             write(waves, value)
 
-    return commit_with_flag if semantics.results[1].type == "nonzero" else commit_all
+    return writers[0] if len(writers) == 1 else commit_all
 
 
 def _result_field(statement: Statement, type_name: str, sources: int) -> tuple[Field | None, str]:
@@ -223,7 +210,7 @@ def _with_output_modifiers(statement: Statement, semantics: Rule) -> Function:
         return np.asarray(np.fmin(np.fmax(value, 0), 1) if clamp else value)
 
     def saturated(*sources: Array) -> Any:
-        limits = np.iinfo(_INTEGER_TYPES[type_name])
+        limits = np.iinfo(num.DTYPES[type_name])
         if len(semantics.results) == 1:
             # Products and dots widen by themselves, and need to see their sources' true width.
             packed = re.search(r"dot|24", statement.name)
@@ -234,7 +221,7 @@ def _with_output_modifiers(statement: Statement, semantics: Rule) -> Function:
 
     if type_name in ("f16", "f32", "f64") and len(semantics.results) == 1:
         return modified_float
-    if type_name in _INTEGER_TYPES and factor == 1 and "cvt" not in statement.name:
+    if type_name in ("u16", "i16", "u32", "i32") and factor == 1 and "cvt" not in statement.name:
         return saturated
     raise Unsupported(f"{statement.mnemonic} is not modelled with an output modifier")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -23,15 +24,8 @@ _EVENTS = {
     "s_trap": Event.TRAP,
 }
 
-# Each condition: the register that it tests, and whether the branch is taken when that is zero.
-_CONDITIONS = {
-    "s_cbranch_scc0": ("scc", True),
-    "s_cbranch_scc1": ("scc", False),
-    "s_cbranch_vccz": ("vcc", True),
-    "s_cbranch_vccnz": ("vcc", False),
-    "s_cbranch_execz": ("exec", True),
-    "s_cbranch_execnz": ("exec", False),
-}
+# The register that a branch tests, and whether it is taken when that is zero.
+_CONDITIONAL = re.compile(r"s_cbranch_(?P<register>scc|vcc|exec)(?:(?P<if_zero>0|z)|1|nz)")
 
 # The queues behind each counter. Those with none guard only stores, exports and images, which cause no hazard here.
 _COUNTERS: dict[str, tuple[Queue, ...]] = {
@@ -68,7 +62,7 @@ def bind(statement: Statement) -> Run | None:
         return _event(statement)
     if name.startswith("s_wait"):
         return _wait(statement)
-    binder = _branch if name in _CONDITIONS else _BINDERS.get(name)
+    binder = _branch if _CONDITIONAL.fullmatch(name) else _BINDERS.get(name)
     return binder(statement) if binder else None
 
 
@@ -102,18 +96,14 @@ def _wait(statement: Statement) -> Run | None:
     return _nothing
 
 
-def _relative_target(statement: Statement) -> int:
-    words = (statement.instruction.word & 0xFFFF ^ 0x8000) - 0x8000
-    return statement.operation.next_address + 4 * words
-
-
 def _branch(statement: Statement) -> Run:
     statement.operation.unit = "branch"
-    target, onward = _relative_target(statement), statement.operation.next_address
-    if statement.name == "s_branch":
+    onward = statement.operation.next_address
+    target = onward + 4 * ((statement.instruction.word & 0xFFFF ^ 0x8000) - 0x8000)  # a signed count of words
+    if (condition := _CONDITIONAL.fullmatch(statement.name)) is None:
         everyone = np.array([target])
         return lambda _waves: everyone
-    register, if_zero = _CONDITIONS[statement.name]
+    register, if_zero = condition.groups()
     double = register != "scc" and statement.target.lanes == 64
     read = raw_reader(statement, NAMED_OPERANDS[register], "u64" if double else "u32")
     set_target, zero_target = (onward, target) if if_zero else (target, onward)

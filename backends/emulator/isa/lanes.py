@@ -39,11 +39,8 @@ def _zero_if_idle(waves: Waves, values: Array) -> Array:
 
 def _read_lane(statement: Statement) -> Run:
     destination, source, selector = statement.operands
-    read, lane, write = (
-        raw_reader(statement, source),
-        raw_reader(statement, selector),
-        word_writer(statement, destination),
-    )
+    read, lane = raw_reader(statement, source), raw_reader(statement, selector)
+    write = word_writer(statement, destination)
     return lambda waves: write(waves, _from_lanes(waves, read(waves), lane(waves) % waves.lanes))
 
 
@@ -73,33 +70,21 @@ def _write_lane(statement: Statement) -> Run:
 
 
 def _swap(statement: Statement) -> Run:
+    """Exchange two registers. The permlane forms exchange only the first's odd rows with the second's even rows."""
+    row = 16 if "lane16" in statement.name else 32 if "lane32" in statement.name else 0
+    lane = np.arange(statement.target.lanes)
+    odd, even = lane & row == row, lane & row == 0
     type_name = "u16" if statement.name.endswith("16") else "u32"
     readers = [reader(statement, operand, type_name) for operand in statement.operands]
     writers = [
         writer(statement, operand, type_name, None if operand.half is None else HALVES[operand.half])
         for operand in statement.operands
     ]
-
-    def run(waves: Waves) -> None:
-        first, second = (read(waves).copy() for read in readers)
-        writers[0](waves, second)
-        writers[1](waves, first)
-
-    return run
-
-
-def _swap_rows(statement: Statement) -> Run:
-    """Exchange the odd rows of the first register with the even rows of the second."""
-    row = 16 if "16" in statement.name else 32
-    lane = np.arange(statement.target.lanes)
-    odd = lane & row != 0
-    readers = [raw_reader(statement, operand) for operand in statement.operands]
-    writers = [word_writer(statement, operand) for operand in statement.operands]
     statement.flag("fi", "bound_ctrl")
 
     def run(waves: Waves) -> None:
         first, second = (read(waves) for read in readers)
-        results = np.where(odd, second[:, lane ^ row], first), np.where(odd, second, first[:, lane ^ row])
+        results = np.where(odd, second[:, lane ^ row], first), np.where(even, first[:, lane ^ row], second)
         for write, result in zip(writers, results, strict=True):
             write(waves, result)
 
@@ -229,14 +214,8 @@ _BINDERS: dict[str, Callable[[Statement], Run]] = {
     "v_readlane_b32": _read_lane,
     "v_readfirstlane_b32": _read_first_lane,
     "v_writelane_b32": _write_lane,
-    "v_swap_b16": _swap,
-    "v_swap_b32": _swap,
-    "v_permlane16_swap_b32": _swap_rows,
-    "v_permlane32_swap_b32": _swap_rows,
-    "v_permlane16_b32": _permute_row,
-    "v_permlanex16_b32": _permute_row,
-    "v_permlane16_var_b32": _permute_row,
-    "v_permlanex16_var_b32": _permute_row,
+    **dict.fromkeys(("v_swap_b16", "v_swap_b32", "v_permlane16_swap_b32", "v_permlane32_swap_b32"), _swap),
+    **{f"v_permlane{form}_b32": _permute_row for form in ("16", "x16", "16_var", "x16_var")},
     "ds_bpermute_b32": _permute,
     "ds_permute_b32": _permute,
     "ds_swizzle_b32": _swizzle,

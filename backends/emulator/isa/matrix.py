@@ -27,7 +27,6 @@ _NAME = re.compile(
     r"v_(?:mfma|wmma)(?P<scaled>_scale)?_(?P<result>f32|i32|f64)_(?P<size>\d+)x\d+x\d+(?:_\d+b)?"
     r"_?(?P<a>f16|bf16|xf32|f32|f64|i8|iu8|fp8|bf8|f8f6f4)(?:_1k)?(?:_(?P<b>fp8|bf8))?"
 )
-_RESULT_TYPES = {"f32": np.float32, "i32": np.int32, "f64": np.float64}
 _SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126}
 
 Decode = Callable[[Array], Array]
@@ -99,7 +98,7 @@ def _decoders(statement: Statement, *formats: str) -> list[Decode]:
 
 def _decoder(name: str, target: Target) -> Decode:
     if name in ("f32", "f64"):
-        return lambda words: words.view(_RESULT_TYPES[name])
+        return lambda words: words.view(num.DTYPES[name])
     if name == "xf32":
         return lambda words: (words & 0xFFFF_E000).view(np.float32)  # ten bits of mantissa
     if name in ("i8", "u8"):
@@ -154,7 +153,7 @@ def _accumulator(
 ) -> Callable[[Waves, Array], None]:
     """Write C plus a product, [wave, (block,) row, column], to D. Matrix instructions ignore EXEC."""
     statement.writes(d)
-    dtype = _RESULT_TYPES[type_name]
+    dtype = num.DTYPES[type_name]
     if c.file == "vector":
         statement.reads(c)
     else:
@@ -175,7 +174,7 @@ def _accumulator(
         else:
             addend = read_constant(waves).reshape(-1, 1, 1)
         target = waves.v[d.index : d.index + d.count]
-        if dtype is np.float64:
+        if dtype == np.float64:
             words = np.ascontiguousarray(ordered + addend).view(np.uint32).reshape(-1, *waves.shape, 2)
             target[:] = words.transpose(0, 3, 1, 2).reshape(target.shape)
         else:
@@ -184,7 +183,7 @@ def _accumulator(
     return accumulate
 
 
-def _elements(words: Array, dtype: type) -> Array:
-    if dtype is np.float64:
+def _elements(words: Array, dtype: np.dtype[np.generic]) -> Array:
+    if dtype == np.float64:
         return np.asarray((words[1::2].astype(np.uint64) << 32 | words[0::2]).view(np.float64))
     return words.view(dtype)

@@ -7,28 +7,26 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import numpy.typing as npt
 
 from ckdsl.backends.emulator.core.arrays import Array
 
 FP16_OVERFLOW = 1 << 23  # the bit of MODE that makes conversions to f16 and fp8 saturate
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
-
-def float_format(name: str, fnuz: bool = False) -> npt.DTypeLike:
-    formats: dict[str, npt.DTypeLike] = {
-        "f16": np.float16,
-        "bf16": ml_dtypes.bfloat16,
-        "fp8": ml_dtypes.float8_e4m3fnuz if fnuz else ml_dtypes.float8_e4m3fn,
-        "bf8": ml_dtypes.float8_e5m2fnuz if fnuz else ml_dtypes.float8_e5m2,
-    }
-    return formats[name]
+# numpy's type for each name that mnemonics and rules use.
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "uif" for size in (2, 4, 8)},
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "fp8": np.dtype(ml_dtypes.float8_e4m3fn),
+    "bf8": np.dtype(ml_dtypes.float8_e5m2),
+}
+_FNUZ_DTYPES = DTYPES | {"fp8": np.dtype(ml_dtypes.float8_e4m3fnuz), "bf8": np.dtype(ml_dtypes.float8_e5m2fnuz)}
 
 
 @cache
 def widening_table(name: str, fnuz: bool = False) -> Array:
     """The f32 value of every bit pattern of a narrow float. Looking up is several times faster than converting."""
-    dtype = np.dtype(float_format(name, fnuz))
+    dtype = (_FNUZ_DTYPES if fnuz else DTYPES)[name]
     with np.errstate(invalid="ignore"):
         return np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(np.float32)
 
@@ -41,7 +39,7 @@ def _largest(name: str, fnuz: bool) -> float:
 
 def narrow_bits(values: Array, name: str, fnuz: bool = False, saturate: Array | None = None) -> Array:
     """Round to nearest even in a narrow format. Where `saturate` is set, finite values stay finite."""
-    dtype = np.dtype(float_format(name, fnuz))
+    dtype = (_FNUZ_DTYPES if fnuz else DTYPES)[name]
     if saturate is not None and saturate.any():
         largest = _largest(name, fnuz)
         values = np.where((saturate != 0) & np.isfinite(values), np.clip(values, -largest, largest), values)
@@ -84,9 +82,9 @@ def _split_mantissa(values: Array) -> tuple[Array, Array]:
     return high, values - high
 
 
-def to_integer(values: Array, dtype: type[np.integer[Any]]) -> Array:
+def to_integer(values: Array, name: str) -> Array:
     """Truncate and saturate; NaN gives zero."""
-    limits = np.iinfo(dtype)
+    limits = np.iinfo(DTYPES[name])
     wide = values.astype(np.float64)
     return np.asarray(np.clip(np.where(np.isnan(wide), 0, wide), limits.min, limits.max).astype(np.int64))
 
@@ -97,17 +95,17 @@ def median(a: Array, b: Array, c: Array) -> Array:
     return np.where(np.isnan(middle), np.fmin(np.fmin(a, b), c), middle)
 
 
-def fraction(values: Array, dtype: type[np.floating[Any]]) -> Array:
-    return np.asarray(np.minimum(values - np.floor(values), np.nextafter(dtype(1), dtype(0))))
+def fraction(values: Array, name: str) -> Array:
+    return np.asarray(np.minimum(values - np.floor(values), 1 - np.finfo(DTYPES[name]).epsneg))
 
 
 def exponent(values: Array) -> Array:
     return np.where(np.isfinite(values), np.frexp(values)[1], 0)
 
 
-def in_class(bits: Array, classes: Array, dtype: type[np.floating[Any]]) -> Array:
+def in_class(bits: Array, classes: Array, name: str) -> Array:
     """Test a float against a set of classes: signalling and quiet NaN, then -inf up to +inf by kind."""
-    info = np.finfo(dtype)
+    info = np.finfo(DTYPES[name])
     magnitude = bits & ((1 << info.bits - 1) - 1)
     infinity = ((1 << info.nexp) - 1) << info.nmant
     rank = (magnitude > 0).astype(np.int64) + (magnitude >= 1 << info.nmant) + (magnitude == infinity)
@@ -116,16 +114,12 @@ def in_class(bits: Array, classes: Array, dtype: type[np.floating[Any]]) -> Arra
     return np.asarray(classes >> number & 1 != 0)
 
 
-def width_of(values: Array) -> int:
-    return 8 * values.dtype.itemsize
-
-
 def leading_zeros(values: Array) -> Array:
     """Of an unsigned integer; -1 for zero."""
     smeared = values
     for shift in (1, 2, 4, 8, 16, 32):
         smeared = smeared | smeared >> shift
-    return np.where(values == 0, -1, width_of(values) - np.bitwise_count(smeared).astype(np.int32))
+    return np.where(values == 0, -1, 8 * values.itemsize - np.bitwise_count(smeared).astype(np.int32))
 
 
 def leading_sign_bits(values: Array) -> Array:
@@ -144,7 +138,7 @@ def reverse_bits(values: Array) -> Array:
 
 def bit_field(values: Array, offset: Array, width: Array) -> Array:
     """Extract a field, extending its sign if the values are signed."""
-    spare = width_of(values) - np.minimum(width, width_of(values)).astype(values.dtype)
+    spare = 8 * values.itemsize - np.minimum(width, 8 * values.itemsize).astype(values.dtype)
     return np.asarray(values >> offset.astype(values.dtype) << spare >> spare)
 
 

@@ -30,7 +30,7 @@ Function = Callable[..., Any]
 
 class Slot(NamedTuple):
     type: str
-    place: str  # empty for an explicit operand
+    place: str = ""  # empty for an explicit operand
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,10 @@ class Rule:
 
 
 def rule(signature: str, function: Function) -> Rule:
-    results, sources = (tuple(_slot(word) for word in side.split()) for side in signature.split("="))
+    if "nonzero" in signature:
+        return rule(signature.replace("nonzero", "bool@scc"), lambda *given: (value := function(*given), value != 0))
+    results, sources = (tuple(Slot(*word.split("@")) for word in side.split()) for side in signature.split("="))
     return Rule(results, sources, function)
-
-
-def _slot(word: str) -> Slot:
-    if word == "nonzero":
-        return Slot(word, "scc")
-    type_name, _, place = word.partition("@")
-    return Slot(type_name, place)
 
 
 def same(value: Any) -> Any:

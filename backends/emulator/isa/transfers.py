@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import numpy.typing as npt
 
 from ckdsl.backends.emulator.core.arrays import Array, Update
 from ckdsl.backends.emulator.core.faults import Unsupported
@@ -98,13 +97,7 @@ _ATOMICS: dict[str, Function] = {
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }
-_ATOMIC_TYPES: dict[str, npt.DTypeLike] = {
-    **{f"{kind}{8 * size}": f"{kind}{size}" for kind in "uif" for size in (4, 8)},
-    "b32": "u4",
-    "b64": "u8",
-    "f16": np.float16,
-    "bf16": num.float_format("bf16"),
-}
+_ATOMIC_TYPES = ("u32", "i32", "f32", "u64", "i64", "f64", "f16", "bf16")
 COMPARE_AND_SWAP = ("cmpswap", "cmpst", "cmpstore")
 
 
@@ -118,13 +111,13 @@ class Atomic:
     def parse(suffix: str) -> Atomic | None:
         """From the end of a mnemonic: `add`, `smin_x2`, `max_rtn_u32`, `pk_add_bf16`."""
         name, *rest = [word for word in suffix.split("_") if word not in ("pk", "rtn")]
-        sign = "u"
+        sign, spelled = "u", "_".join(rest)
         if name in ("smin", "smax", "umin", "umax"):
             sign, name = "i" if name[0] == "s" else "u", name[1:]
-        type_name = {"": f"{sign}32", "x2": f"{sign}64"}.get("_".join(rest), "_".join(rest))
+        type_name = {"": f"{sign}32", "x2": f"{sign}64", "b32": "u32", "b64": "u64"}.get(spelled, spelled)
         if type_name not in _ATOMIC_TYPES or name not in (*_ATOMICS, *COMPARE_AND_SWAP):
             return None
-        dtype = np.dtype(_ATOMIC_TYPES[type_name])
+        dtype = num.DTYPES[type_name]
         update = partial(_update, _ATOMICS[name]) if name in _ATOMICS else _compare_and_swap
         return Atomic(name, max(dtype.itemsize, 4), partial(update, dtype))
 

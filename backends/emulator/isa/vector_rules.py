@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import operator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.isa import numerics as num
 from ckdsl.backends.emulator.isa.rules import FLOAT_COMPARISONS, INTEGER_COMPARISONS, Function, Rule, rule, same
-
-_FLOATS: dict[str, type[np.floating[Any]]] = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
 
 
 def wide(values: Array) -> Array:
@@ -50,43 +47,32 @@ def _legacy_product(a: Array, b: Array) -> Array:
     return np.where((a == 0) | (b == 0), 0, a.astype(np.float64) * b)
 
 
-def _dot2(name: str, a: Array, b: Array, total: Array) -> Array:
-    (a_low, a_high), (b_low, b_high) = num.split_halves(a, name), num.split_halves(b, name)
-    return np.asarray(a_low.astype(np.float64) * b_low + a_high.astype(np.float64) * b_high + total)
+def _bitwise(bits: int) -> dict[str, Rule]:
+    u, i, b, top = f"u{bits}", f"i{bits}", f"b{bits}", bits - 1
+    count = min(bits, 32)  # the width of a shift's count
+    return {
+        f"v_mov_{b}": rule(f"{u} = {u}", same),
+        f"v_cndmask_{b}": rule(f"{u} = {u} {u} mask", lambda a, b, chosen: np.where(chosen, b, a)),
+        f"v_not_{b}": rule(f"{u} = {u}", operator.invert),
+        f"v_and_{b}": rule(f"{u} = {u} {u}", operator.and_),
+        f"v_or_{b}": rule(f"{u} = {u} {u}", operator.or_),
+        f"v_xor_{b}": rule(f"{u} = {u} {u}", operator.xor),
+        f"v_bitop3_{b}": rule(f"{u} = {u} {u} {u} u32@bitop3", num.truth_table),
+        f"v_lshlrev_{b}": rule(f"{u} = u{count} {u}", lambda n, a: a << (n & top)),
+        f"v_lshrrev_{b}": rule(f"{u} = u{count} {u}", lambda n, a: a >> (n & top)),
+        f"v_ashrrev_{i}": rule(f"{i} = i{count} {i}", lambda n, a: a >> (n & top)),
+    }
 
 
 _BITS = {
-    "v_mov_b16": rule("u16 = u16", same),
-    "v_mov_b32": rule("u32 = u32", same),
-    "v_mov_b64": rule("u64 = u64", same),
-    "v_accvgpr_read_b32": rule("u32 = u32", same),
-    "v_accvgpr_write_b32": rule("u32 = u32", same),
-    "v_accvgpr_mov_b32": rule("u32 = u32", same),
-    "v_cndmask_b16": rule("u16 = u16 u16 mask", lambda a, b, chosen: np.where(chosen, b, a)),
-    "v_cndmask_b32": rule("u32 = u32 u32 mask", lambda a, b, chosen: np.where(chosen, b, a)),
-    "v_not_b16": rule("u16 = u16", operator.invert),
-    "v_not_b32": rule("u32 = u32", operator.invert),
-    "v_and_b16": rule("u16 = u16 u16", operator.and_),
-    "v_and_b32": rule("u32 = u32 u32", operator.and_),
-    "v_or_b16": rule("u16 = u16 u16", operator.or_),
-    "v_or_b32": rule("u32 = u32 u32", operator.or_),
-    "v_xor_b16": rule("u16 = u16 u16", operator.xor),
-    "v_xor_b32": rule("u32 = u32 u32", operator.xor),
+    **_bitwise(16),
+    **_bitwise(32),
+    **_bitwise(64),
+    **{f"v_accvgpr_{verb}_b32": rule("u32 = u32", same) for verb in ("read", "write", "mov")},
     "v_xnor_b32": rule("u32 = u32 u32", lambda a, b: ~(a ^ b)),
     "v_or3_b32": rule("u32 = u32 u32 u32", lambda a, b, c: a | b | c),
     "v_xor3_b32": rule("u32 = u32 u32 u32", lambda a, b, c: a ^ b ^ c),
     "v_and_or_b32": rule("u32 = u32 u32 u32", lambda a, b, c: a & b | c),
-    "v_bitop3_b16": rule("u16 = u16 u16 u16 u32@bitop3", num.truth_table),
-    "v_bitop3_b32": rule("u32 = u32 u32 u32 u32@bitop3", num.truth_table),
-    "v_lshlrev_b16": rule("u16 = u16 u16", lambda n, a: a << (n & 15)),
-    "v_lshrrev_b16": rule("u16 = u16 u16", lambda n, a: a >> (n & 15)),
-    "v_ashrrev_i16": rule("i16 = u16 i16", lambda n, a: a >> (n & 15)),
-    "v_lshlrev_b32": rule("u32 = u32 u32", lambda n, a: a << (n & 31)),
-    "v_lshrrev_b32": rule("u32 = u32 u32", lambda n, a: a >> (n & 31)),
-    "v_ashrrev_i32": rule("i32 = i32 i32", lambda n, a: a >> (n & 31)),
-    "v_lshlrev_b64": rule("u64 = u32 u64", lambda n, a: a << (n & 63)),
-    "v_lshrrev_b64": rule("u64 = u32 u64", lambda n, a: a >> (n & 63)),
-    "v_ashrrev_i64": rule("i64 = i32 i64", lambda n, a: a >> (n & 63)),
     "v_lshl_or_b32": rule("u32 = u32 u32 u32", lambda a, n, c: a << (n & 31) | c),
     "v_alignbit_b32": rule("u32 = u32 u32 u32", lambda high, low, n: _funnel(high, low, n & 31)),
     "v_alignbyte_b32": rule("u32 = u32 u32 u32", lambda high, low, n: _funnel(high, low, 8 * (n & 3))),
@@ -124,12 +110,6 @@ _INTEGERS = {
     "v_mad_u64_u32": rule("u64 mask = u32 u32 u64", _mad_unsigned),
     "v_mad_i64_i32": rule("i64 mask = i32 i32 i64", _mad_signed),
     "v_sad_u32": rule("u32 = u32 u32 u32", lambda a, b, c: np.abs(wide(a) - b) + c),
-    "v_dot2_f32_f16": rule("f32 = f16x2 f16x2 f32", partial(_dot2, "f16")),
-    "v_dot2_f32_bf16": rule("f32 = bf16x2 bf16x2 f32", partial(_dot2, "bf16")),
-    "v_dot2c_f32_f16": rule("f32 = f16x2 f16x2 f32@dst", partial(_dot2, "f16")),
-    "v_dot2c_f32_bf16": rule("f32 = bf16x2 bf16x2 f32@dst", partial(_dot2, "bf16")),
-    "v_dot2_f16_f16": rule("f16 = f16x2 f16x2 f16", partial(_dot2, "f16")),
-    "v_dot2_bf16_bf16": rule("bf16 = bf16x2 bf16x2 bf16", partial(_dot2, "bf16")),
 }
 
 
@@ -196,17 +176,18 @@ def _flushing(function: Function) -> Function:
 def _float_families(t: str) -> dict[str, Rule]:
     one, two, three = f"{t} = {t}", f"{t} = {t} {t}", f"{t} = {t} {t} {t}"
     power = "i16" if t == "f16" else "i32"
+    unfused = rule(three, lambda a, b, c: (a * b).astype(num.DTYPES[t]) + c)
     rules = {
+        **{f"v_{name}_{t}": unfused for name in ("mad", "mad_legacy", "madak", "madmk")},
+        f"v_mac_{t}": rule(f"{two} {t}@dst", unfused.function),
         f"v_mul_{t}": rule(two, operator.mul),
-        f"v_fma_{t}": rule(three, num.fma),
-        f"v_fmaak_{t}": rule(three, num.fma),
-        f"v_fmamk_{t}": rule(three, num.fma),
+        **{f"v_{name}_{t}": rule(three, num.fma) for name in ("fma", "fmaak", "fmamk")},
         f"v_fmac_{t}": rule(f"{two} {t}@dst", num.fma),
         f"v_floor_{t}": rule(one, np.floor),
         f"v_ceil_{t}": rule(one, np.ceil),
         f"v_trunc_{t}": rule(one, np.trunc),
         f"v_rndne_{t}": rule(one, np.rint),
-        f"v_fract_{t}": rule(one, partial(num.fraction, dtype=_FLOATS[t])),
+        f"v_fract_{t}": rule(one, partial(num.fraction, name=t)),
         f"v_ldexp_{t}": rule(f"{t} = {t} {power}", np.ldexp),
         f"v_frexp_mant_{t}": rule(one, lambda a: np.frexp(a)[0]),
         f"v_frexp_exp_{power}_{t}": rule(f"{power} = {t}", num.exponent),
@@ -222,23 +203,24 @@ def _float_families(t: str) -> dict[str, Rule]:
     return rules | _sums(t)
 
 
-def _unfused(dtype: type, a: Array, b: Array, c: Array) -> Array:
-    return np.asarray((a * b).astype(dtype) + c)
-
-
-_OTHER_FLOATS = {
+_LEGACY = {
     "v_mul_legacy_f32": rule("f32 = f32 f32", _legacy_product),
     "v_fma_legacy_f32": rule("f32 = f32 f32 f32", lambda a, b, c: _legacy_product(a, b) + c),
     "v_fmac_legacy_f32": rule("f32 = f32 f32 f32@dst", lambda a, b, c: _legacy_product(a, b) + c),
     "v_fma_legacy_f16": rule("f16 = f16 f16 f16", num.fma),
-    "v_mac_f16": rule("f16 = f16 f16 f16@dst", partial(_unfused, np.float16)),
-    "v_mac_f32": rule("f32 = f32 f32 f32@dst", partial(_unfused, np.float32)),
-    **{
-        f"v_{name}_{t}": rule(f"{t} = {t} {t} {t}", partial(_unfused, _FLOATS[t]))
-        for name in ("mad", "mad_legacy", "madak", "madmk")
-        for t in ("f16", "f32")
-    },
 }
+
+
+def _dots(t: str) -> dict[str, Rule]:
+    def dot(a: Array, b: Array, total: Array) -> Array:
+        (a_low, a_high), (b_low, b_high) = num.split_halves(a, t), num.split_halves(b, t)
+        return np.asarray(a_low.astype(np.float64) * b_low + a_high.astype(np.float64) * b_high + total)
+
+    return {
+        f"v_dot2_f32_{t}": rule(f"f32 = {t}x2 {t}x2 f32", dot),
+        f"v_dot2c_f32_{t}": rule(f"f32 = {t}x2 {t}x2 f32@dst", dot),
+        f"v_dot2_{t}_{t}": rule(f"{t} = {t}x2 {t}x2 {t}", dot),
+    }
 
 
 def _pack_floats(name: str, low: Array, high: Array) -> Array:
@@ -255,18 +237,14 @@ _CONVERSIONS = {
         for to, sources in {"f16": "f32 i16 u16", "f32": "f16 bf16 f64 i32 u32", "f64": "f32 i32 u32"}.items()
         for of in sources.split()
     },
-    "v_cvt_i16_f16": rule("i16 = f16", partial(num.to_integer, dtype=np.int16)),
-    "v_cvt_u16_f16": rule("u16 = f16", partial(num.to_integer, dtype=np.uint16)),
-    "v_cvt_i32_f32": rule("i32 = f32", partial(num.to_integer, dtype=np.int32)),
-    "v_cvt_u32_f32": rule("u32 = f32", partial(num.to_integer, dtype=np.uint32)),
-    "v_cvt_i32_f64": rule("i32 = f64", partial(num.to_integer, dtype=np.int32)),
-    "v_cvt_u32_f64": rule("u32 = f64", partial(num.to_integer, dtype=np.uint32)),
-    "v_cvt_flr_i32_f32": rule("i32 = f32", lambda a: num.to_integer(np.floor(a), np.int32)),
-    "v_cvt_rpi_i32_f32": rule("i32 = f32", lambda a: num.to_integer(np.floor(a + 0.5), np.int32)),
-    "v_cvt_f32_ubyte0": rule("f32 = u32", lambda a: a & 0xFF),
-    "v_cvt_f32_ubyte1": rule("f32 = u32", lambda a: a >> 8 & 0xFF),
-    "v_cvt_f32_ubyte2": rule("f32 = u32", lambda a: a >> 16 & 0xFF),
-    "v_cvt_f32_ubyte3": rule("f32 = u32", lambda a: a >> 24),
+    **{
+        f"v_cvt_{to}_{of}": rule(f"{to} = {of}", partial(num.to_integer, name=to))
+        for of, results in {"f16": "i16 u16", "f32": "i32 u32", "f64": "i32 u32"}.items()
+        for to in results.split()
+    },
+    "v_cvt_flr_i32_f32": rule("i32 = f32", lambda a: num.to_integer(np.floor(a), "i32")),
+    "v_cvt_rpi_i32_f32": rule("i32 = f32", lambda a: num.to_integer(np.floor(a + 0.5), "i32")),
+    **{f"v_cvt_f32_ubyte{n}": rule("f32 = u32", lambda a, n=n: a >> 8 * n & 0xFF) for n in range(4)},
     "v_cvt_pkrtz_f16_f32": rule("u32 = f32 f32", lambda a, b: _pack(num.f16_toward_zero(a), num.f16_toward_zero(b))),
     "v_cvt_pk_f16_f32": rule("u32 = f32 f32", partial(_pack_floats, "f16")),
     "v_cvt_pk_bf16_f32": rule("u32 = f32 f32", partial(_pack_floats, "bf16")),
@@ -332,9 +310,9 @@ def _comparisons() -> dict[str, Rule]:
     rules: dict[str, Rule] = {}
     for t in ("i16", "u16", "i32", "u32", "i64", "u64"):
         rules |= {f"v_cmp_{name}_{t}": rule(f"mask = {t} {t}", test) for name, test in INTEGER_COMPARISONS.items()}
-    for t, dtype in _FLOATS.items():
+    for t in ("f16", "f32", "f64"):
         rules |= {f"v_cmp_{name}_{t}": rule(f"mask = {t} {t}", test) for name, test in FLOAT_COMPARISONS.items()}
-        rules[f"v_cmp_class_{t}"] = rule(f"mask = {t}bits u32", partial(num.in_class, dtype=dtype))
+        rules[f"v_cmp_class_{t}"] = rule(f"mask = {t}bits u32", partial(num.in_class, name=t))
     return rules
 
 
@@ -346,7 +324,9 @@ VECTOR_RULES = {
     **_float_families("f16"),
     **_float_families("f32"),
     **_float_families("f64"),
-    **_OTHER_FLOATS,
+    **_LEGACY,
+    **_dots("f16"),
+    **_dots("bf16"),
     **_CONVERSIONS,
     **_byte_floats("fp8"),
     **_byte_floats("bf8"),
