@@ -52,7 +52,7 @@ class Reporter:
         self.waves_per_workgroup = 1
         self.warnings: dict[tuple[Kind, int], Fault] = {}
         self._text = text
-        self._locate = locate
+        self._locate = locate or (lambda _address: None)
         self._allow = allow
 
     def hazard(self, kind: Kind, message: str, row: int, other: int | None = None) -> None:
@@ -66,7 +66,7 @@ class Reporter:
         raise self._fault(kind, message, row, None)
 
     def _fault(self, kind: Kind, message: str, row: int, other: int | None) -> Fault:
-        fault = (Trap if kind is Kind.TRAP else Fault)(f"{kind}: {message}", self._span(self.address))
+        fault = (Trap if kind is Kind.TRAP else Fault)(f"{kind}: {message}", self._locate(self.address))
         slot, fault.wave = divmod(int(row), self.waves_per_workgroup)
         fault.kind = kind
         fault.address = self.address
@@ -76,10 +76,7 @@ class Reporter:
         place = f"wave {fault.wave} of workgroup {fault.workgroup}"
         fault.notes.append(f"{place} was at {fault.address:#x}: {fault.instruction}")
         if other is not None:
-            span = self._span(other)
+            span = self._locate(other)
             source = f" ({span})" if span else ""
             fault.notes.append(f"the earlier access was at {other:#x}{source}: {self._text(other)}")
         return fault
-
-    def _span(self, address: int) -> Span | None:
-        return self._locate(address) if self._locate else None

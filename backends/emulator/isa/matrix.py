@@ -40,12 +40,7 @@ class _Layout:
 
     size: int  # M, and N
     groups: int
-    blocks: int  # independent products; with several, each group of lanes holds the A and B of one
     run: int
-
-    @property
-    def chunks(self) -> int:
-        return self.size // (self.groups * self.run)
 
 
 def bind(statement: Statement) -> Run | None:
@@ -56,21 +51,20 @@ def bind(statement: Statement) -> Run | None:
     d, a, b, c, *scales = statement.operands
     size, lanes = int(name["size"]), statement.target.lanes
     words = 2 if name["result"] == "f64" else 1
-    blocks = d.count // words * lanes // size**2
+    blocks = d.count // words * lanes // size**2  # independent products
     if words == 2 and size == 4:
         raise Unsupported(f"{statement.mnemonic} is not modelled")
     run_length = 1 if words == 2 else {9: 4, 11: 1, 12: 8}[statement.target.generation]
-    layout = _Layout(size, lanes // size, blocks, run_length)
+    layout = _Layout(size, lanes // size, run_length)
 
     decode_a, decode_b = _decoders(statement, name["a"], name["b"] or name["a"])
     replicated = statement.target.generation == 11
-    read_a = _factor_reader(statement, a, layout, decode_a, apart=replicated or blocks > 1)
-    read_b = _factor_reader(statement, b, layout, decode_b, apart=replicated or blocks > 1)
+    apart = replicated or blocks > 1  # each group of lanes holds a whole A and B
+    read_a = _factor_reader(statement, a, layout, decode_a, apart)
+    read_b = _factor_reader(statement, b, layout, decode_b, apart)
     if name["scaled"]:
-        read_a, read_b = (
-            _scaled(statement, read_a, scales[0], 0, layout),
-            _scaled(statement, read_b, scales[1], 1, layout),
-        )
+        read_a = _scaled(statement, read_a, scales[0], 0, layout)
+        read_b = _scaled(statement, read_b, scales[1], 1, layout)
     accumulate = _accumulator(statement, d, c, name["result"], layout)
 
     def multiply(waves: Waves) -> None:
@@ -160,10 +154,9 @@ def _accumulator(
         read_constant = reader(statement, c, type_name)
 
     def in_register_order(product: Array) -> Array:
-        count = len(product)
         if layout.size == 4:  # each group of lanes holds a whole block
             return product.transpose(2, 0, 1, 3)[None]
-        split = product.reshape(count, layout.blocks * layout.chunks, layout.groups, layout.run, layout.size)
+        split = product.reshape(len(product), -1, layout.groups, layout.run, layout.size)
         return split.transpose(1, 3, 0, 2, 4)
 
     def accumulate(waves: Waves, product: Array) -> None:

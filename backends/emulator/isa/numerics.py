@@ -31,17 +31,11 @@ def widening_table(name: str, fnuz: bool = False) -> Array:
         return np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(np.float32)
 
 
-@cache
-def _largest(name: str, fnuz: bool) -> float:
-    values = widening_table(name, fnuz)
-    return float(values[np.isfinite(values)].max())
-
-
 def narrow_bits(values: Array, name: str, fnuz: bool = False, saturate: Array | None = None) -> Array:
     """Round to nearest even in a narrow format. Where `saturate` is set, finite values stay finite."""
     dtype = (_FNUZ_DTYPES if fnuz else DTYPES)[name]
     if saturate is not None and saturate.any():
-        largest = _largest(name, fnuz)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         values = np.where((saturate != 0) & np.isfinite(values), np.clip(values, -largest, largest), values)
     return values.astype(dtype).view(f"u{dtype.itemsize}").astype(np.uint32)
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
-from ckdsl.backends.emulator.core.arrays import Array, Update
+from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.core.faults import Unsupported
 from ckdsl.backends.emulator.core.syntax import Operand
 from ckdsl.backends.emulator.core.waves import Waves
@@ -82,6 +80,7 @@ def data_reader(statement: Statement, operand: Operand, width: Width) -> Reader:
     return read
 
 
+COMPARE_AND_SWAP = ("cmpswap", "cmpst", "cmpstore")  # their data is the new value and then the expected one
 # The new value of a memory cell, from its old value and the lane's data.
 _ATOMICS: dict[str, Function] = {
     "add": operator.add,
@@ -96,16 +95,16 @@ _ATOMICS: dict[str, Function] = {
     "wrxchg": lambda _old, data: data,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    **dict.fromkeys(COMPARE_AND_SWAP, lambda old, pair: np.where(old == pair[:, 1:], pair[:, :1], old)),
 }
 _ATOMIC_TYPES = ("u32", "i32", "f32", "u64", "i64", "f64", "f16", "bf16")
-COMPARE_AND_SWAP = ("cmpswap", "cmpst", "cmpstore")
 
 
 @dataclass(frozen=True)
 class Atomic:
     name: str
     size: int
-    update: Update  # for compare-and-swap, its data is the new value and then the expected one
+    dtype: np.dtype[np.generic]
 
     @staticmethod
     def parse(suffix: str) -> Atomic | None:
@@ -115,17 +114,11 @@ class Atomic:
         if name in ("smin", "smax", "umin", "umax"):
             sign, name = "i" if name[0] == "s" else "u", name[1:]
         type_name = {"": f"{sign}32", "x2": f"{sign}64", "b32": "u32", "b64": "u64"}.get(spelled, spelled)
-        if type_name not in _ATOMIC_TYPES or name not in (*_ATOMICS, *COMPARE_AND_SWAP):
+        if type_name not in _ATOMIC_TYPES or name not in _ATOMICS:
             return None
         dtype = num.DTYPES[type_name]
-        update = partial(_update, _ATOMICS[name]) if name in _ATOMICS else _compare_and_swap
-        return Atomic(name, max(dtype.itemsize, 4), partial(update, dtype))
+        return Atomic(name, max(dtype.itemsize, 4), dtype)
 
-
-def _update(function: Callable[[Array, Array], Array], dtype: np.dtype[np.generic], old: Array, data: Array) -> Array:
-    return function(old.view(dtype), data.view(dtype)).astype(dtype).view(np.uint8)
-
-
-def _compare_and_swap(dtype: np.dtype[np.generic], old: Array, data: Array) -> Array:
-    cell, pair = old.view(dtype), data.view(dtype)
-    return np.where(cell == pair[:, 1:], pair[:, :1], cell).view(np.uint8)
+    def update(self, old: Array, data: Array) -> Array:
+        new: Array = _ATOMICS[self.name](old.view(self.dtype), data.view(self.dtype))
+        return new.astype(self.dtype).view(np.uint8)

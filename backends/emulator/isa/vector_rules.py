@@ -264,44 +264,37 @@ def _power_of_two(scale: Array) -> Array:
 def _byte_floats(t: str) -> dict[str, Rule]:
     """Conversions from and to one 8-bit float: "fp8" (e4m3) or "bf8" (e5m2). Only gfx950 has the scaled ones."""
 
-    def widen(byte: Array, fnuz: Array) -> Array:
-        return num.widening_table(t, fnuz.item()).take(byte & 0xFF)
+    def widen(fnuz: Array, byte: Array, scale: Array | None = None) -> Array:
+        value = num.widening_table(t, fnuz.item()).take(byte & 0xFF)
+        return value if scale is None else np.asarray(value * _power_of_two(scale), np.float32)
 
-    def widen_two(pair: Array, fnuz: Array) -> tuple[Array, Array]:
-        return widen(pair, fnuz), widen(pair >> 8, fnuz)
+    def widen_two(fnuz: Array, pair: Array, scale: Array | None = None) -> tuple[Array, Array]:
+        return widen(fnuz, pair, scale), widen(fnuz, pair >> 8, scale)
 
-    def narrow_two(a: Array, b: Array, mode: Array, fnuz: Array) -> Array:
-        low, high = (num.narrow_bits(value, t, fnuz.item(), mode & num.FP16_OVERFLOW) for value in (a, b))
+    def narrow_two(fnuz: Array, mode: Array, a: Array, b: Array, scale: Array | None = None) -> Array:
+        values = (a, b) if scale is None else (a / _power_of_two(scale), b / _power_of_two(scale))
+        low, high = (num.narrow_bits(value, t, fnuz.item(), mode & num.FP16_OVERFLOW) for value in values)
         return np.asarray(low | high << 8)
-
-    def widen_scaled(byte: Array, scale: Array, fnuz: Array) -> Array:
-        return np.asarray((widen(byte, fnuz) * _power_of_two(scale)).astype(np.float32))
-
-    def widen_two_scaled(pair: Array, scale: Array, fnuz: Array) -> tuple[Array, Array]:
-        return widen_scaled(pair, scale, fnuz), widen_scaled(pair >> 8, scale, fnuz)
-
-    def narrow_two_scaled(a: Array, b: Array, scale: Array, mode: Array, fnuz: Array) -> Array:
-        return narrow_two(a / _power_of_two(scale), b / _power_of_two(scale), mode, fnuz)
 
     def with_halves(half: str) -> dict[str, Rule]:
         return {
             f"v_cvt_scalef32_pk_{half}_{t}": rule(
-                "u32 = u16 f32 bool@fnuz", lambda *sources: _pack_floats(half, *widen_two_scaled(*sources))
+                "u32 = bool@fnuz u16 f32", lambda *sources: _pack_floats(half, *widen_two(*sources))
             ),
             f"v_cvt_scalef32_pk_{t}_{half}": rule(
-                f"u16 = {half}x2 f32 u32@mode bool@fnuz",
-                lambda pair, *rest: narrow_two_scaled(*num.split_halves(pair, half), *rest),
+                f"u16 = bool@fnuz u32@mode {half}x2 f32",
+                lambda fnuz, mode, pair, scale: narrow_two(fnuz, mode, *num.split_halves(pair, half), scale),
             ),
         }
 
     rules = {
-        f"v_cvt_f32_{t}": rule("f32 = u8 bool@fnuz", widen),
-        f"v_cvt_pk_f32_{t}": rule("f32x2 = u16 bool@fnuz", widen_two),
-        f"v_cvt_pk_{t}_f32": rule("u16 = f32 f32 u32@mode bool@fnuz", narrow_two),
-        f"v_cvt_scalef32_f32_{t}": rule("f32 = u8 f32 bool@fnuz", widen_scaled),
-        f"v_cvt_scalef32_f16_{t}": rule("f16 = u8 f32 bool@fnuz", widen_scaled),
-        f"v_cvt_scalef32_pk_f32_{t}": rule("f32x2 = u16 f32 bool@fnuz", widen_two_scaled),
-        f"v_cvt_scalef32_pk_{t}_f32": rule("u16 = f32 f32 f32 u32@mode bool@fnuz", narrow_two_scaled),
+        f"v_cvt_f32_{t}": rule("f32 = bool@fnuz u8", widen),
+        f"v_cvt_pk_f32_{t}": rule("f32x2 = bool@fnuz u16", widen_two),
+        f"v_cvt_pk_{t}_f32": rule("u16 = bool@fnuz u32@mode f32 f32", narrow_two),
+        f"v_cvt_scalef32_f32_{t}": rule("f32 = bool@fnuz u8 f32", widen),
+        f"v_cvt_scalef32_f16_{t}": rule("f16 = bool@fnuz u8 f32", widen),
+        f"v_cvt_scalef32_pk_f32_{t}": rule("f32x2 = bool@fnuz u16 f32", widen_two),
+        f"v_cvt_scalef32_pk_{t}_f32": rule("u16 = bool@fnuz u32@mode f32 f32 f32", narrow_two),
     }
     return rules | with_halves("f16") | with_halves("bf16")
 
