@@ -105,8 +105,7 @@ class Bench:
         plan = gemm.untuned_plan if schedule else gemm.plan
         call = plan(left, right, out=out, split_k=split_k, arch=self.arch, device=self.device)
         if schedule:
-            first, *rest = call.plan.steps
-            call = replace(call, plan=replace(call.plan, steps=(replace(first, schedule=schedule), *rest)))
+            call = replace(call, plan=call.plan.with_schedule(0, schedule))
         if self.arch != "cpu":
             self.binaries.update(kernel.binary for kernel in call.kernels())
         start = time.perf_counter()

@@ -93,9 +93,9 @@ def _implementation(call: partial[Any], /, schedule: str | None = None, **option
         return partial(call, **options)
     planned = function.untuned_plan(*call.args, **call.keywords | options)
     dots = [sum(op.code == "dot" for op in kernel.function.body.walk()) for kernel in planned.kernels()]
-    main = planned.plan.steps[dots.index(max(dots))]
-    steps = tuple(replace(x, schedule=override(x.schedule, schedule)) if x is main else x for x in planned.plan.steps)
-    return partial(PlannedCall.run, replace(planned, plan=replace(planned.plan, steps=steps)))
+    main = dots.index(max(dots))
+    plan = planned.plan.with_schedule(main, override(planned.plan.steps[main].schedule, schedule))
+    return partial(PlannedCall.run, replace(planned, plan=plan))
 
 
 def _kernels_of(call: partial[Any]) -> list[Kernel]:

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from pathlib import Path
 
 import msgpack  # type: ignore[import-untyped, unused-ignore]
 import platformdirs
+
+from ckdsl.builds.files import replace_file
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,10 @@ def digest(*parts: str) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
+def has(key: str) -> bool:
+    return _read(folder() / f"{digest(key)}.entry") is not None
+
+
 def get_or_build(key: str, build: Callable[[], Blobs]) -> Blobs:
     """The blobs stored under `key`, else those of `build()`. Of racing callers one builds and the others wait."""
     path = folder() / f"{digest(key)}.entry"
@@ -64,9 +69,9 @@ def get_or_build(key: str, build: Callable[[], Blobs]) -> Blobs:
         except OSError as cause:
             log.debug("building without a lock: %s", cause)
         if (blobs := _read(path)) is None:
-            blobs = build()
+            payload = msgpack.packb(blobs := build())
             try:
-                _write(path, blobs)
+                replace_file(path, _FORMAT + hashlib.sha256(payload).digest() + payload, 0o600)
             except OSError as cause:
                 _warn_once(path.parent, cause.strerror)
     return blobs
@@ -119,17 +124,6 @@ def _read(path: Path) -> Blobs | None:
         return None
     blobs: Blobs = msgpack.unpackb(payload)
     return blobs
-
-
-def _write(path: Path, blobs: Blobs) -> None:
-    payload = msgpack.packb(blobs)
-    descriptor, partial = tempfile.mkstemp(prefix=f"{path.stem}.", suffix=".partial", dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(_FORMAT + hashlib.sha256(payload).digest() + payload)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
 
 
 @functools.cache

@@ -13,7 +13,6 @@ from ckdsl.cli import options
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.ir.printer import to_text
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.targets import TARGETS
 
 EMITS: tuple[str, ...] = ("ir", "after=PASS", "schedule", "source", "asm", "object", "header", "library")
 
@@ -57,7 +56,7 @@ def command(
 
         if kernel or schedule or defines or optional or prefix:
             raise ArgumentError("--kernel, --schedule, -D, --with and --name are for .ckd files, not for configs")
-        compile_configs(Path(file), options.split_list(archs), emit, output, lambda each: _make(each, emit)[0])
+        compile_configs(Path(file), options.split_list(archs), emit, output)
         return
     module = options.open_module(file)
     options.spare_sources(module, [output] if output else [])
@@ -79,7 +78,9 @@ def command(
 
     def make(each: Kernel) -> tuple[str | bytes | None, str]:
         # Headers for several targets can then be included together.
-        return _make(each, emit, f"{prefix or identifier(each.name)}_{each.arch}" if len(targets) > 1 else prefix)
+        return make_product(
+            each, emit, f"{prefix or identifier(each.name)}_{each.arch}" if len(targets) > 1 else prefix
+        )
 
     with ThreadPool() as pool:
         for each, (product, summary) in zip(kernels, pool.map(make, kernels), strict=True):
@@ -107,7 +108,7 @@ def _save_library(kernels: list[Kernel], name: str | None, stem: str, output: Pa
     click.echo(f"wrote {path}")
 
 
-def _make(kernel: Kernel, emit: str | None, name: str | None = None) -> tuple[str | bytes | None, str]:
+def make_product(kernel: Kernel, emit: str | None, name: str | None = None) -> tuple[str | bytes | None, str]:
     """What was asked for, and the resources of the binary if that took one."""
     if emit == "ir":
         return to_text(kernel.function), ""
@@ -118,13 +119,12 @@ def _make(kernel: Kernel, emit: str | None, name: str | None = None) -> tuple[st
 
     from ckdsl import compiler
 
-    job = kernel.function, kernel.schedule, kernel.arch, kernel.variant
     if emit is not None and emit.startswith("after="):
-        return compiler.dumps(*job)[emit.removeprefix("after=")], ""
+        return compiler.dumps(*kernel.compiler_inputs)[emit.removeprefix("after=")], ""
     if emit == "schedule":
-        return to_text(compiler.lower(*job)), ""
+        return to_text(compiler.lower(*kernel.compiler_inputs)), ""
     if emit == "source":
-        return compiler.generate(*job), ""
+        return compiler.generate(*kernel.compiler_inputs), ""
     start = time.perf_counter()
     build = kernel.build
     used = build.resources
@@ -146,7 +146,9 @@ def _destination(kernel: Kernel, output: Path | None, tags: list[str], emit: str
         return output.with_name(".".join([output.stem, *tags]) + output.suffix)
     if output is None and emit != "object":
         return None
-    suffix = "h" if emit == "header" else "txt"
-    if emit == "object":
-        suffix = "co" if TARGETS[kernel.arch].vendor == "amd" else "cubin"
+    suffix = object_suffix(kernel.arch) if emit == "object" else "h" if emit == "header" else "txt"
     return (output or Path()) / f"{kernel.name}.{kernel.arch}.{suffix}"
+
+
+def object_suffix(arch: str) -> str:
+    return "co" if arch.startswith("gfx") else "cubin"

@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
+from ckdsl.cli.compile import make_product, object_suffix
 from ckdsl.errors import Error
 from ckdsl.fmha.building import build_libraries
 from ckdsl.fmha.config_json import Entry, read_configs
-from ckdsl.fmha.features import Features, Tile
+from ckdsl.fmha.features import Features
 from ckdsl.fmha.jobs import example_jobs
 from ckdsl.fmha.library import SUFFIX, FmhaDispatcherLib, library_path
 from ckdsl.fmha.tiles import with_fitting_tile
-from ckdsl.runtime.kernel import Kernel
 
-Product = str | bytes
 _SUFFIXES = {"asm": "s", "source": "cpp", "header": "h"}
 
 
-def compile_configs(
-    file: Path,
-    archs: Sequence[str],
-    emit: str | None,
-    output: Path | None,
-    make: Callable[[Kernel], Product | None],
-) -> None:
-    """Builds a library for each config. With `emit`, gives what `make` makes of each of its kernels instead."""
+def compile_configs(file: Path, archs: Sequence[str], emit: str | None, output: Path | None) -> None:
+    """Builds a library for each config. With `emit`, gives that product of each of its kernels instead."""
     entries = []
     for entry in read_configs(file, archs):
         if entry.excluded_by:
@@ -39,7 +31,7 @@ def compile_configs(
         _build(entries, output)
     else:
         for entry in entries:
-            _emit(entry, str(emit), output, make)
+            _emit(entry, str(emit), output)
 
 
 def _build(entries: Sequence[Entry], output: Path | None) -> None:
@@ -66,23 +58,20 @@ def _summary(library: FmhaDispatcherLib) -> str:
     return f"{len(spills)} kernel{'s' * (len(spills) != 1)}, {tile}{max(spills, default=0)} bytes spilled"
 
 
-def _emit(entry: Entry, emit: str, output: Path | None, make: Callable[[Kernel], Product | None]) -> None:
-    features = Features.of(entry.config)
+def _emit(entry: Entry, emit: str, output: Path | None) -> None:
+    def products(features: Features) -> dict[str | bytes | None, str]:
+        kernels = [kernel for job in example_jobs(features) for plan in job.plans() for kernel in plan.kernels()]
+        return {make_product(kernel, emit)[0]: kernel.name for kernel in kernels}
 
-    def products(tile: Tile | None) -> dict[Product | None, str]:
-        calls = [call for job in example_jobs(replace(features, tile=tile)) for call in job.calls]
-        return {make(kernel): kernel.name for call in calls for kernel in call.plan().kernels()}
-
-    for number, (product, kernel) in enumerate(with_fitting_tile(features, products)[1].items()):
-        name = f"{entry.name}.{features.arch}.{number}.{kernel}"
+    arch = entry.config.gfx_arch
+    for number, (product, kernel) in enumerate(with_fitting_tile(Features(entry.config), products).items()):
+        name = f"{entry.name}.{arch}.{number}.{kernel}"
         if output is None and not isinstance(product, bytes):
             click.echo(name, err=True)
             click.echo(product)
             continue
-        binary_suffix = "co" if features.arch.startswith("gfx") else "cubin"
-        path = (
-            output or Path()
-        ) / f"{name}.{binary_suffix if isinstance(product, bytes) else _SUFFIXES.get(emit, 'txt')}"
+        suffix = object_suffix(arch) if emit == "object" else _SUFFIXES.get(emit, "txt")
+        path = (output or Path()) / f"{name}.{suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(product if isinstance(product, bytes) else str(product).encode())
         click.echo(f"wrote {path}")

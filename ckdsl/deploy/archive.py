@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
-import os
-import secrets
 import zipfile
 import zlib
 from dataclasses import dataclass, field, replace
@@ -34,8 +33,8 @@ class Contents:
     plans: list[SavedPlan] = field(default_factory=list)
 
 
-def write(contents: Contents, path: Path) -> None:
-    """Replaces the file in one step, so that no reader sees half of it. Equal contents give equal bytes."""
+def to_bytes(contents: Contents) -> bytes:
+    """Equal contents give equal bytes."""
     members: dict[str, bytes] = {}
     builds: list[dict[str, object]] = []
     for index, kernel in enumerate(contents.kernels):
@@ -57,17 +56,10 @@ def write(contents: Contents, path: Path) -> None:
         members = {_MANIFEST: json.dumps(manifest).encode()} | members
     except (TypeError, ValueError) as cause:
         raise ArgumentError(f"a library's metadata must be JSON: {cause}") from None
-    partial = path.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        with zipfile.ZipFile(partial, "x") as archive:
-            for name, blob in members.items():
-                archive.writestr(zipfile.ZipInfo(name), blob, zipfile.ZIP_DEFLATED)
-        os.replace(partial, path)
-    except OSError as cause:
-        raise ArgumentError(f"cannot write {path}: {cause.strerror}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, blob in members.items():
+            archive.writestr(zipfile.ZipInfo(name), blob, zipfile.ZIP_DEFLATED)
+    return file.getvalue()
 
 
 def _without_origin(kernel: SavedKernel) -> dict[str, Any]:
@@ -100,6 +92,5 @@ def _contents(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Contents:
     for entry in manifest["builds"]:
         blobs = {name: archive.read(f"{entry['folder']}/{name}") for name in ("facts", "source", "binary")}
         kernels[entry["kernel"]].builds[tuple(entry["variant"])] = saved.from_blobs(blobs)
-    return Contents(
-        manifest["metadata"], kernels, manifest["names"], list(saved.from_data(manifest["plans"], _RECORDS))
-    )
+    plans = list(saved.from_data(manifest["plans"], _RECORDS))
+    return Contents(manifest["metadata"], kernels, manifest["names"], plans)

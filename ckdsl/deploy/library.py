@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ckdsl.builds import saved
+from ckdsl.builds.files import replace_file
 from ckdsl.deploy import archive
 from ckdsl.deploy.functions import Functions, SavedPlan
 from ckdsl.deploy.origins import Origin
@@ -36,7 +37,13 @@ class Library:
         return library
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        archive.write(self._contents, Path(path))
+        try:
+            replace_file(Path(path), bytes(self))
+        except OSError as cause:
+            raise ArgumentError(f"cannot write {path}: {cause.strerror}") from None
+
+    def __bytes__(self) -> bytes:
+        return archive.to_bytes(self._contents)
 
     @property
     def metadata(self) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ckdsl.errors import ArgumentError
 from ckdsl.fmha import arrays
-from ckdsl.fmha.request import Call, Job, Request
+from ckdsl.fmha.request import Job, Request
 from ckdsl.library import append_kv
 from ckdsl.library.planner import integer
 
@@ -53,7 +54,7 @@ def append_job(request: Request) -> Job:
         return {"output": request.q.alike(request.q.view), "k_cache": k_cache, "v_cache": v_cache}
 
     operands = k.view[:, :, :new], v.view[:, :, :new], *pools
-    return Job((Call(append_kv, *operands, seqlens_k=lengths, arch=features.arch, debug=True, **options),), collect)
+    return Job((partial(append_kv, *operands, seqlens_k=lengths, arch=features.arch, debug=True, **options),), collect)
 
 
 def _cache(request: Request, name: str, size: int, needed: int) -> arrays.Tensor:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ckdsl.errors import ArgumentError
 from ckdsl.fmha import arrays
-from ckdsl.fmha.request import Call, Job, Request
+from ckdsl.fmha.request import Job, Request
 from ckdsl.library import attention, attention_backward, attention_varlen, attention_varlen_backward
 
 
-def backward_job(request: Request, out: object, LSE: object, dO: object) -> Job:
+def backward_job(request: Request) -> Job:
     features, problem, q = request.features, request.problem, request.q
+    out, LSE, dO = request.for_backward
     if request.dtype.itemsize == 1:
         raise ArgumentError(f"backward takes fp32, fp16 or bf16, not {features.data_type}")
     k, v = request.keys_and_values("cu_seqlens_k" if features.is_group else "")
@@ -29,7 +31,7 @@ def backward_job(request: Request, out: object, LSE: object, dO: object) -> Job:
     options = request.options(wants_dbias=features.dbias) | request.indices("seqlens_k")
     wanted = {"deterministic": features.deterministic, "dbias": features.dbias, "dsink": features.sink}
     backward = attention_varlen_backward if features.is_group else attention_backward
-    call = Call(backward, *operands, *starts, **options, **wanted)
+    call = partial(backward, *operands, *starts, **options, **wanted)
 
     def collect(results: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return {
@@ -44,7 +46,7 @@ def backward_job(request: Request, out: object, LSE: object, dO: object) -> Job:
     # Backward draws the forward's bytes, and only the forward stores them.
     options |= {"tile": None, "pipeline": "qr", "store_randval": True, "max_seqlen_k": problem.seqlen_k}
     forward = attention_varlen if features.is_group else attention
-    return Job((call, Call(forward, *operands[1:4], *starts, **options)), collect)
+    return Job((call, partial(forward, *operands[1:4], *starts, **options)), collect)
 
 
 def _dbias(request: Request, written_out: np.ndarray) -> np.ndarray:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, as_completed
@@ -13,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ckdsl.builds.files import replace_file
 from ckdsl.builds.pools import ProcessPool
 from ckdsl.errors import Error
 from ckdsl.fmha.config import FmhaKernelConfig
@@ -127,10 +126,7 @@ def _build(config: FmhaKernelConfig) -> tuple[bytes, Outcome]:
     """The library's file. One config's failure, even by a bug, must not end a sweep."""
     start = time.perf_counter()
     try:
-        library = build_library(config)
-        with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
-            library.save(path := Path(folder, "library"))
-            return path.read_bytes(), Outcome("", time.perf_counter() - start)
+        return bytes(build_library(config)), Outcome("", time.perf_counter() - start)
     except Exception as error:
         return b"", Outcome(_describe(error), time.perf_counter() - start)
 
@@ -138,14 +134,10 @@ def _build(config: FmhaKernelConfig) -> tuple[bytes, Outcome]:
 def _store(path: Path, data: bytes, outcome: Outcome) -> Outcome:
     if outcome.error:
         return outcome
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(data)
-        partial.replace(path)
+        replace_file(path, data)
     except OSError as cause:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         return outcome._replace(error=f"cannot write {path}: {cause.strerror}")
     return outcome
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ _ALGORITHM: Mapping[str, Any] = {
     "num_wave_groups": 1,
     "use_trload": False,
 }
+# The fields that each list fills, and how many values it may have.
+_LISTS = {"tile": (TILE, (6, 9)), "wave": (WAVE, (9,)), "warp": (WARP, (9,)), "padding": (PADDING, (4,))}
 _ALGORITHM_KEYS = (
     *_ALGORITHM,
     *("max_splits_log2", "max_seq_len_q", "selection_rank", "constraint_tag", "hdim_q_alignment", "hdim_v_alignment"),
@@ -81,14 +83,13 @@ def config_from_json(document: object) -> FmhaKernelConfig:
     algorithm = {**_ALGORITHM, **_known("'algorithm'", document.get("algorithm", {}), _ALGORITHM_KEYS, is_closed=False)}
 
     fields = {key: signature[key] for key in SIGNATURE if key in signature} | {key: algorithm[key] for key in ALGORITHM}
-    fields |= _spread("tile", algorithm, TILE, (6, 9), integer)
-    fields |= _spread("wave", algorithm, WAVE, (9,), integer) | _spread("warp", algorithm, WARP, (9,), integer)
-    fields |= _spread("padding", algorithm, PADDING, (4,), lambda key, pad: 8 if pad == 8 else int(switch(key, pad)))
+    for key in _LISTS:
+        fields |= _spread(key, algorithm)
     config = FmhaKernelConfig(**fields)
     config.gfx_arch, config.hdim_v = document.get("arch", config.gfx_arch), signature.get("hdim_v", config.hdim_q)
     if switch("store_randval", signature.get("store_randval", False)):
         config.dropout_variant = "dropout_wg16_storerandval"
-    if switch("fp8_static_quant", signature.get("fp8_static_quant", False)) and Features.of(config).qscale == "no":
+    if switch("fp8_static_quant", signature.get("fp8_static_quant", False)) and Features(config).qscale == "no":
         config.qscale = "pertensor"
     return config
 
@@ -96,7 +97,7 @@ def config_from_json(document: object) -> FmhaKernelConfig:
 def kernel_name_from_config(config: dict[str, Any]) -> str:
     """The dispatcher's name for the kernel of one JSON object."""
     given = config_from_json(config)
-    features, signature = Features.of(given), config["signature"]
+    features, signature = Features(given), config["signature"]
     described = {
         "family": given.family,
         "dtype": given.data_type,
@@ -112,9 +113,8 @@ def kernel_name_from_config(config: dict[str, Any]) -> str:
         "alg": config.get("algorithm", {}),
     }
     digest = hashlib.sha1(json.dumps(described, sort_keys=True).encode(), usedforsecurity=False).hexdigest()[:12]
-    return (
-        f"fmha_{given.family}_{given.data_type}_{given.mode}_h{given.hdim_q}x{given.hdim_v}_{given.pipeline}_{digest}"
-    )
+    sizes = f"h{given.hdim_q}x{given.hdim_v}"
+    return f"fmha_{given.family}_{given.data_type}_{given.mode}_{sizes}_{given.pipeline}_{digest}"
 
 
 def _entry(document: object, arch: str) -> Entry:
@@ -122,7 +122,7 @@ def _entry(document: object, arch: str) -> Entry:
     config = config_from_json(document)
     name = kernel_name_from_config(document)
     profile, allows = find_profile(document.get("profile") or document.get("receipt"))
-    return Entry(name, config, None if allows(Features.of(config)) else profile)
+    return Entry(name, config, None if allows(Features(config)) else profile)
 
 
 def _known(name: str, value: object, keys: Collection[str], is_closed: bool) -> dict[str, Any]:
@@ -134,14 +134,12 @@ def _known(name: str, value: object, keys: Collection[str], is_closed: bool) -> 
     return found
 
 
-def _spread(
-    key: str,
-    algorithm: Mapping[str, Any],
-    fields: tuple[str, ...],
-    counts: tuple[int, ...],
-    read: Callable[[str, object], int],
-) -> dict[str, Any]:
+def _spread(key: str, algorithm: Mapping[str, Any]) -> dict[str, int]:
+    """One of the algorithm's lists, as the config's fields."""
+    fields, counts = _LISTS[key]
     values = algorithm[key]
     if not isinstance(values, list | tuple) or len(values) not in counts:
         raise ArgumentError(f"'{key}' must list {' or '.join(map(str, counts))} values, not {values!r:.60}")
-    return {field: read(key, value) for field, value in zip(fields, values, strict=False)}
+    if key == "padding":
+        return {field: 8 if pad == 8 else int(switch(key, pad)) for field, pad in zip(fields, values, strict=True)}
+    return {field: integer(key, value) for field, value in zip(fields, values, strict=False)}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -66,66 +67,38 @@ _UNSET_TILES = ((128, 128, 32, 128, 32, 128), (128, 64, 32, 128, 32, 128))
 Tile = tuple[int, int]
 
 
-@dataclass(frozen=True)
 class Features:
-    api: str
-    arch: str
-    data_type: str
-    hdim_q: int
-    hdim_v: int
-    pipeline: str | None  # None leaves it to the library, and so does a tile of None
-    tile: Tile | None
-    is_group: bool
-    vlayout: str
-    mask: str
-    bias: str
-    qscale: str
-    rope: str
-    lse: bool
-    dropout: bool
-    store_randval: bool
-    logits: bool
-    sink: bool
-    skip: bool
-    paged_kv: bool
-    page_size: int
-    kv_memory_layout: str
-    kv_lookup_table: str
-    deterministic: bool
-    dbias: bool
-
-    @staticmethod
-    def of(config: FmhaKernelConfig) -> Features:
-        api = APIS[one_of("family", config.family, APIS)]
+    def __init__(self, config: FmhaKernelConfig) -> None:
+        self.api = APIS[one_of("family", config.family, APIS)]
         variant = one_of("dropout_variant", config.dropout_variant or "no", _DROPOUT_VARIANTS)
-        pipeline, tile = _algorithm(config)
-        return Features(
-            api=api,
-            arch=one_of("arch", config.gfx_arch, ARCHS),
-            data_type=one_of("data_type", config.data_type, DATA_TYPES),
-            hdim_q=integer("hdim_q", config.hdim_q, 1, LARGEST_HEAD),
-            hdim_v=integer("hdim_v", config.hdim_v, 1, LARGEST_HEAD),
-            pipeline=pipeline,
-            tile=tile,
-            is_group=one_of("mode", config.mode, ("batch", "group")) == "group",
-            vlayout=canonical("vlayout", config.vlayout),
-            mask=canonical("mask", config.mask),
-            bias=canonical("bias", config.bias),
-            qscale=canonical("qscale", config.qscale),
-            rope=canonical("rope", config.rope),
-            lse=switch("lse", config.lse),
-            dropout=switch("dropout", config.dropout) or variant != "no",
-            store_randval=variant.endswith("storerandval"),
-            logits=switch("logits", config.logits),
-            sink=switch("sink", config.sink),
-            skip=switch("skip_min_seqlen_q", config.skip_min_seqlen_q),
-            paged_kv=switch("paged_kv", config.paged_kv),
-            page_size=integer("page_size", config.page_size, 1),
-            kv_memory_layout=canonical("kv_memory_layout", config.kv_memory_layout),
-            kv_lookup_table=canonical("kv_lookup_table", config.kv_lookup_table),
-            deterministic=switch("deterministic", config.deterministic),
-            dbias=switch("dbias", config.dbias),
-        )
+        self.pipeline, self.tile = _algorithm(config)  # None leaves either to the library
+        self.arch = one_of("arch", config.gfx_arch, ARCHS)
+        self.data_type = one_of("data_type", config.data_type, DATA_TYPES)
+        self.hdim_q = integer("hdim_q", config.hdim_q, 1, LARGEST_HEAD)
+        self.hdim_v = integer("hdim_v", config.hdim_v, 1, LARGEST_HEAD)
+        self.is_group = one_of("mode", config.mode, ("batch", "group")) == "group"
+        self.vlayout = canonical("vlayout", config.vlayout)
+        self.mask = canonical("mask", config.mask)
+        self.bias = canonical("bias", config.bias)
+        self.qscale = canonical("qscale", config.qscale)
+        self.rope = canonical("rope", config.rope)
+        self.lse = switch("lse", config.lse)
+        self.dropout = switch("dropout", config.dropout) or variant != "no"
+        self.store_randval = variant.endswith("storerandval")
+        self.logits = switch("logits", config.logits)
+        self.sink = switch("sink", config.sink)
+        self.skip = switch("skip_min_seqlen_q", config.skip_min_seqlen_q)
+        self.paged_kv = switch("paged_kv", config.paged_kv)
+        self.page_size = integer("page_size", config.page_size, 1)
+        self.kv_memory_layout = canonical("kv_memory_layout", config.kv_memory_layout)
+        self.kv_lookup_table = canonical("kv_lookup_table", config.kv_lookup_table)
+        self.deterministic = switch("deterministic", config.deterministic)
+        self.dbias = switch("dbias", config.dbias)
+
+    def changed(self, **changes: Any) -> Features:
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
 
     @property
     def is_paged(self) -> bool:

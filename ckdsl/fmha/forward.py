@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ckdsl.errors import ArgumentError
 from ckdsl.fmha import arrays
 from ckdsl.fmha.arrays import Tensor, cast
 from ckdsl.fmha.features import DATA_TYPES
-from ckdsl.fmha.request import Call, Job, Request
+from ckdsl.fmha.request import Job, Request
 from ckdsl.ir.types import cdiv
 from ckdsl.library import attention, attention_paged, attention_varlen
 from ckdsl.library.pipelines import MOST_SPLITS
@@ -49,7 +50,7 @@ def forward_job(request: Request) -> Job:
     return Job((call,), collect)
 
 
-def _dense_call(request: Request, options: dict[str, Any]) -> Call:
+def _dense_call(request: Request, options: dict[str, Any]) -> partial[Any]:
     features, q = request.features, request.q
     if features.qscale == "kv_blockscale":
         raise ArgumentError("qscale 'kv_blockscale' has a descale for each page, so it needs a paged family")
@@ -59,9 +60,9 @@ def _dense_call(request: Request, options: dict[str, Any]) -> Call:
         values = _by_columns(values, 0 if features.is_group else 2)
     options |= request.indices("seqlens_k") | _descales(request, "k", k) | _descales(request, "v", k)
     if not features.is_group:
-        return Call(attention, q.view, k.view, values, **options)
+        return partial(attention, q.view, k.view, values, **options)
     starts = request.starts("cu_seqlens_q", q), request.starts("cu_seqlens_k", k)
-    return Call(attention_varlen, q.packed, k.packed, values, *starts, **options)
+    return partial(attention_varlen, q.packed, k.packed, values, *starts, **options)
 
 
 def _by_columns(values: np.ndarray, token_axis: int) -> np.ndarray:
@@ -69,7 +70,7 @@ def _by_columns(values: np.ndarray, token_axis: int) -> np.ndarray:
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(values, token_axis, -1)), -1, token_axis)
 
 
-def _paged_call(request: Request, options: dict[str, Any]) -> Call:
+def _paged_call(request: Request, options: dict[str, Any]) -> partial[Any]:
     if "block_table" in request.keywords:
         k_pool, v_pool = request.pools()
         table = request.indices("block_table", "seqlens_k", "kv_indptr", "kv_last_page_lens")
@@ -82,7 +83,7 @@ def _paged_call(request: Request, options: dict[str, Any]) -> Call:
     for name in ("k_descale", "v_descale"):
         by_page = request.features.qscale in ("blockscale", "kv_blockscale")
         options |= _descale(request, name, (*k_pool.shape[:1], request.problem.nhead_k) if by_page else (1,))
-    return Call(attention_paged, request.operand(request.q), k_pool, v_pool, **table, **options)
+    return partial(attention_paged, request.operand(request.q), k_pool, v_pool, **table, **options)
 
 
 def _paged(request: Request) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:

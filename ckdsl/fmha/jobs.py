@@ -17,12 +17,8 @@ from ckdsl.fmha.request import Job, Request
 
 
 def make_job(features: Features, problem: FmhaProblem, keywords: Keywords, tensors: Sequence[object]) -> Job:
-    """`tensors` are Q, K and V, and for backward also O, LSE and dO."""
-    request = Request(features, problem, keywords, *tensors[:3])
-    if features.api == "bwd":
-        job = backward_job(request, *tensors[3:])
-    else:
-        job = append_job(request) if features.api == "appendkv" else forward_job(request)
+    make = {"bwd": backward_job, "appendkv": append_job}.get(features.api, forward_job)
+    job = make(Request(features, problem, keywords, tensors))
     keywords.check_all_read(features)
     return job
 

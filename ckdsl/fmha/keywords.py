@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ckdsl.errors import ArgumentError, did_you_mean, one_of
@@ -102,9 +101,8 @@ class Keywords:
 
     def applied_to(self, built: Features, api: str, problem: FmhaProblem) -> Features:
         """The features of a run: those that it names, and otherwise those that the library was built with."""
-        changes: dict[str, Any] = {
-            field: switch(name, self.get(name)) for name, field in _FLAGS.items() if name in self
-        }
+        changes: dict[str, Any] = {}
+        changes |= {field: switch(name, self.get(name)) for name, field in _FLAGS.items() if name in self}
         changes |= {field: canonical(field, self.get(name)) for name, field in _CODES.items() if name in self}
         changes |= {field: True for name, field in _IMPLIES.items() if name in self}
         if (skip := self.get("skip_min_seqlen_q", 0)) not in (0, 1):
@@ -117,8 +115,7 @@ class Keywords:
             changes["mask"] = "generic"
         if api != built.api:
             changes |= {"api": api, "pipeline": None, "tile": None}
-        return replace(
-            built,
+        return built.changed(
             data_type=one_of("data_type", self.get("data_type", built.data_type), DATA_TYPES),
             page_size=integer("page_size", self.get("page_size", built.page_size), 1),
             hdim_q=integer("hdim_q", problem.hdim_q, 1, LARGEST_HEAD),

@@ -6,7 +6,6 @@ import functools
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
@@ -16,12 +15,11 @@ from ckdsl.deploy.library import Library
 from ckdsl.errors import ArgumentError, Error
 from ckdsl.fmha.config import FmhaKernelConfig
 from ckdsl.fmha.config_json import config_from_json, kernel_name_from_config
-from ckdsl.fmha.features import Features, Tile
+from ckdsl.fmha.features import Features
 from ckdsl.fmha.jobs import example_jobs
 from ckdsl.fmha.machine import detect_gpu_arch, get_dispatcher_root
 from ckdsl.fmha.request import Job
 from ckdsl.fmha.tiles import with_fitting_tile
-from ckdsl.runtime.kernel import Kernel
 from ckdsl.targets import TARGETS
 
 VERSION = 1  # of the metadata
@@ -40,7 +38,7 @@ class FmhaDispatcherLib:
             if facts["version"] > VERSION:
                 raise LibraryError(f"{path} was written by a later release; upgrade ckdsl")
             self.config = config_from_json(facts["config"])
-            self.features = replace(Features.of(self.config), tile=facts["tile"] and tuple(facts["tile"]))
+            self.features = Features(self.config).changed(tile=facts["tile"] and tuple(facts["tile"]))
             self.built_by: str = facts["built_by"]
         except (LookupError, TypeError, ArgumentError):
             raise LibraryError(f"{path} is a ckdsl library, but was not built from a dispatcher config") from None
@@ -76,7 +74,7 @@ class FmhaDispatcherLib:
 
 def library_path(config: FmhaKernelConfig, folder: str | os.PathLike[str] | None = None, name: str = "") -> Path:
     """Unlike `config.name`, the file's name tells apart any two configs that build differently."""
-    Features.of(config)
+    Features(config)
     name = name or kernel_name_from_config(json.loads(config.to_codegen_json()))
     return Path(get_dispatcher_root() if folder is None else folder).absolute() / f"{name}.{config.gfx_arch}{SUFFIX}"
 
@@ -90,31 +88,23 @@ def is_reusable(path: Path) -> bool:
 
 
 def build_library(config: FmhaKernelConfig) -> Library:
-    features = Features.of(config)
+    def build(features: Features) -> Library:
+        document = json.loads(config.to_codegen_json())
+        facts = {"version": VERSION, "config": document, "tile": features.tile, "built_by": _own_source()}
+        add_kernels(library := Library({"fmha": facts}), example_jobs(features))
+        return library
 
-    def build(tile: Tile | None) -> Library:
-        kernels = Library()
-        add_kernels(kernels, example_jobs(replace(features, tile=tile)))
-        return kernels
-
-    tile, library = with_fitting_tile(features, build)
-    document = json.loads(config.to_codegen_json())
-    library.metadata["fmha"] = {"version": VERSION, "config": document, "tile": tile, "built_by": _own_source()}
-    return library
+    return with_fitting_tile(Features(config), build)
 
 
 def add_kernels(library: Library, jobs: Iterable[Job]) -> None:
-    plans = [call.plan() for job in jobs for call in job.calls]
+    plans = [plan for job in jobs for plan in job.plans()]
     if plans[0].plan.arch == "cpu":
         return
     with ThreadPool() as pool:
-        list(pool.map(_build, [kernel for plan in plans for kernel in plan.kernels()]))
+        list(pool.map(lambda kernel: kernel.build, [kernel for plan in plans for kernel in plan.kernels()]))
     for plan in plans:
         library.add(plan, general=False)
-
-
-def _build(kernel: Kernel) -> object:
-    return kernel.build
 
 
 @functools.cache

@@ -12,9 +12,8 @@ Filter = Callable[[Features], bool]
 
 def _is_plain(f: Features, bias: str) -> bool:
     """Of 16 bits, with V by rows, no descales, no skipping, and at most this kind of bias."""
-    return (
-        f.data_type in ("fp16", "bf16") and f.bias in ("no", bias) and (f.vlayout, f.qscale, f.skip) == ("r", "no", 0)
-    )
+    is_16_bit = f.data_type in ("fp16", "bf16")
+    return is_16_bit and f.bias in ("no", bias) and (f.vlayout, f.qscale, f.skip) == ("r", "no", 0)
 
 
 def _is_backward(f: Features) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from ckdsl.fmha.arrays import Tensor, cast
 from ckdsl.fmha.features import DATA_TYPES, Features, switch
 from ckdsl.fmha.keywords import Keywords
 from ckdsl.fmha.records import FmhaProblem
-from ckdsl.library.function import LibraryFunction
 from ckdsl.library.planner import integer
 from ckdsl.library.scores import alibi_slopes
 from ckdsl.runtime.execute import PlannedCall
@@ -26,35 +26,28 @@ LOOSE_CAP = 2.0**20
 WIDE_BOUND = 2**30
 
 
-class Call:
-    """One of the library's functions, with its arguments."""
-
-    def __init__(self, function: LibraryFunction, *arguments: object, **options: object) -> None:
-        self.function, self.arguments, self.options = function, arguments, options
-
-    def plan(self, library: Library | None = None) -> PlannedCall:
-        """With a library, the plan launches its kernels, or raises `MissingKernel`."""
-        function = self.function if library is None else library.function(self.function)
-        return function.plan(*self.arguments, **self.options)
-
-
 @dataclass(frozen=True)
 class Job:
-    calls: tuple[Call, ...]  # only the first is timed
+    calls: tuple[partial[Any], ...]  # of the library's functions; only the first is timed
     # From the calls' results by name, to fields of an FmhaResult.
     collect: Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
 
+    def plans(self, library: Library | None = None) -> Iterator[PlannedCall]:
+        """With a library, the plans launch its kernels, or raise `MissingKernel`."""
+        for call in self.calls:
+            function: Any = call.func
+            yield (function if library is None else library.function(function)).plan(*call.args, **call.keywords)
+
 
 class Request:
-    def __init__(
-        self, features: Features, problem: FmhaProblem, keywords: Keywords, Q: object, K: object, V: object
-    ) -> None:
+    def __init__(self, features: Features, problem: FmhaProblem, keywords: Keywords, tensors: Sequence[object]) -> None:
+        """`tensors` are Q, K and V, and for backward also O, LSE and dO."""
         for field in fields(FmhaProblem):
             integer(field.name, getattr(problem, field.name))
         self.features, self.problem, self.keywords = features, problem, keywords
-        self.dtype = arrays.element_type(DATA_TYPES[features.data_type][0], features.arch, (Q, K, V))
+        self.dtype = arrays.element_type(DATA_TYPES[features.data_type][0], features.arch, tensors[:3])
         self._is_bhsd = switch("perm", keywords.get("perm", 1))
-        self._K, self._V = K, V
+        Q, self._K, self._V, *self.for_backward = tensors
         self.q = self.tensor("Q", Q, problem.q_shape(), "cu_seqlens_q")
 
     def tensor(

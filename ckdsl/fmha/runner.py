@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from numpy.typing import ArrayLike
 
 from ckdsl.deploy.prebuilt import MissingKernel
 from ckdsl.errors import CompilerBug, Error
-from ckdsl.fmha import timing
 from ckdsl.fmha.config import FmhaKernelConfig
+from ckdsl.fmha.features import Features
 from ckdsl.fmha.jobs import make_job
 from ckdsl.fmha.keywords import Keywords, forward_api
 from ckdsl.fmha.library import FmhaDispatcherLib, LibraryError, add_kernels, build_library, is_reusable, library_path
@@ -22,8 +23,18 @@ from ckdsl.fmha.machine import detect_gpu_arch
 from ckdsl.fmha.records import FmhaProblem, FmhaResult
 from ckdsl.fmha.request import Job
 from ckdsl.fmha.tiles import with_fitting_tile
+from ckdsl.runtime import devices
+from ckdsl.runtime.driver import Driver
+from ckdsl.runtime.execute import PlannedCall
+from ckdsl.tuning.timer import Timer
 
 log = logging.getLogger(__name__)
+
+LAUNCHES = 50  # the dispatcher's
+# A slow kernel gets fewer, so that a sweep's time limit holds.
+FEWEST_LAUNCHES, BATCH_SECONDS = 3, 0.2
+
+_timer = functools.cache(Timer)
 
 
 class FmhaRunner:
@@ -121,23 +132,21 @@ class FmhaRunner:
         kwargs |= {"has_dbias": has_dbias, "is_deterministic": is_deterministic, "is_group_mode": is_group_mode}
         return self._run("bwd", (Q, K, V, out, LSE, dO), prob, kwargs | {"is_store_randval": is_store_randval})
 
-    def _run(
-        self, family: object, tensors: Sequence[object], problem: FmhaProblem, given: Mapping[str, Any]
-    ) -> FmhaResult:
+    def _run(self, family: object, tensors: Sequence[Any], problem: FmhaProblem, given: dict[str, Any]) -> FmhaResult:
         try:
             keywords = Keywords(given)
             api = "bwd" if len(tensors) > 3 else forward_api(family, self._lib.features)
             features = keywords.applied_to(self._lib.features, api, problem)
 
-            def job(tile: tuple[int, int] | None) -> Job:
-                return make_job(replace(features, tile=tile), problem, keywords, tensors)
+            def built_job(fitted: Features) -> Job:
+                add_kernels(self._lib.kernels, [job := make_job(fitted, problem, keywords, tensors)])
+                return job
 
             try:
-                result = self._execute(job(features.tile), features.arch)
+                result = self._execute(make_job(features, problem, keywords, tensors), features.arch)
             except MissingKernel:
                 log.info("%s lacks a kernel for this run, so it is built", self._lib.path)
-                tile, _ = with_fitting_tile(features, lambda tile: add_kernels(self._lib.kernels, [job(tile)]))
-                result = self._execute(job(tile), features.arch)
+                result = self._execute(with_fitting_tile(features, built_job), features.arch)
         except (Error, CompilerBug) as error:
             return FmhaResult(False, error=str(error))
         except MemoryError as error:
@@ -147,8 +156,30 @@ class FmhaRunner:
         return result
 
     def _execute(self, job: Job, arch: str) -> FmhaResult:
-        timed, *others = [call.plan(None if arch == "cpu" else self._lib.kernels) for call in job.calls]
-        results, seconds, device = timing.run_timed(timed)
+        """Without a GPU, the call is made once, and that is its time."""
+        timed, *others = job.plans(None if arch == "cpu" else self._lib.kernels)
+        device, start = timed.device, time.perf_counter()
+        results = _results_of(timed)
+        seconds = _gpu_seconds(timed, device) if isinstance(device, Driver) else time.perf_counter() - start
         for call in others:
-            results = timing.results_of(call) | results
-        return FmhaResult(True, time_ms=1e3 * seconds, device=device, **job.collect(results))
+            results = _results_of(call) | results
+        runner = devices.describe_device(device, arch)
+        return FmhaResult(True, time_ms=1e3 * seconds, device=runner, **job.collect(results))
+
+
+def _results_of(call: PlannedCall) -> dict[str, Any]:
+    results = call.run()
+    return dict(zip(call.plan.results, results if isinstance(results, tuple) else [results], strict=False))
+
+
+def _gpu_seconds(call: PlannedCall, gpu: Driver) -> float:
+    """The mean of launches in a row, with warm caches. They work on copies, and allocate nothing."""
+    launch = call.resident(gpu)
+    launch()
+    launches = min(max(int(BATCH_SECONDS / max(gpu.time(launch), 1e-6)), FEWEST_LAUNCHES), LAUNCHES)
+
+    def batch() -> None:
+        for _ in range(launches):
+            launch()
+
+    return _timer(gpu).race([batch], 1, is_cold=False)[0] / launches

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,14 +14,12 @@ T = TypeVar("T")
 _STEP, _LARGEST = 16, 256
 
 
-def with_fitting_tile(features: Features, build: Callable[[Tile | None], T]) -> tuple[Tile | None, T]:
-    """The first tile with which `build` succeeds, and what it gave. The last resort is the library's own, None."""
+def with_fitting_tile(features: Features, build: Callable[[Features], T]) -> T:
+    """What `build` gives for the first tile with which it succeeds. The last resort is the library's own, None."""
     for tile in _candidates(features):
-        try:
-            return tile, build(tile)
-        except CompileError:
-            continue
-    return None, build(None)
+        with contextlib.suppress(CompileError):
+            return build(features.changed(tile=tile))
+    return build(features.changed(tile=None))
 
 
 def _candidates(features: Features) -> list[Tile]:

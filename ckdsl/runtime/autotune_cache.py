@@ -6,7 +6,6 @@ import functools
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 import platformdirs
 
 from ckdsl.builds import cache
+from ckdsl.builds.files import replace_file
 from ckdsl.errors import ArgumentError, Error
 from ckdsl.frontend import SourceModule, syntax
 from ckdsl.frontend.elaborator import as_dtype
@@ -90,12 +90,7 @@ def store(key: str, winner: BestConfig) -> bool:
         if key in winners and winners[key].is_timed and not winner.is_timed:
             return False
         entries = {name: asdict(each) for name, each in (winners | {key: winner}).items()}
-        with tempfile.TemporaryDirectory(prefix=f".{file.name}.", dir=file.parent) as folder:
-            with (partial := Path(folder, file.name)).open("w", encoding="utf-8") as stream:
-                json.dump({"format": FORMAT, "winners": entries}, stream, indent=1)
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(file)
+        replace_file(file, json.dumps({"format": FORMAT, "winners": entries}, indent=1).encode())
     return True
 
 

@@ -11,6 +11,7 @@ from ckdsl.builds.build import Build, Resources
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import SourceModule, overrides
 from ckdsl.frontend.elaborator import as_dtype
+from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.printer import to_text
 from ckdsl.ir.variants import Variant
@@ -80,6 +81,10 @@ class Kernel(KernelEntry):
     def variant(self) -> Variant:
         """The dense axis of each tensor, or None, in the build that `source`, `binary` and `resources` describe."""
         return self._variant or self.specialization.variant({})
+
+    @property
+    def compiler_inputs(self) -> tuple[Function, Schedule, str, Variant]:
+        return self.function, self.schedule, self.arch, self.variant
 
     @property
     def build(self) -> Build:

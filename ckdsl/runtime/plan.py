@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ckdsl.errors import ArgumentError
@@ -86,3 +86,7 @@ class Plan:
     steps: tuple[Step, ...]  # in order, on one stream
     results: tuple[str, ...]  # buffers, or arrays of the caller's; an output that the kernel lacks is passed over
     example: str  # the array whose kind the buffers take
+
+    def with_schedule(self, index: int, schedule: str | None) -> Plan:
+        step = replace(self.steps[index], schedule=schedule)
+        return replace(self, steps=(*self.steps[:index], step, *self.steps[index + 1 :]))

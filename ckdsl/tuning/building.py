@@ -9,9 +9,6 @@ from concurrent.futures import Executor, Future
 from ckdsl import compiler
 from ckdsl.builds import cache, saved
 from ckdsl.errors import ToolchainError
-from ckdsl.ir.directives import Schedule
-from ckdsl.ir.nodes import Function
-from ckdsl.ir.variants import Variant
 from ckdsl.runtime.kernel import Kernel
 
 
@@ -25,9 +22,9 @@ def build_all(kernels: Iterable[Kernel], executor: Executor) -> list[Exception |
     errors: dict[str | None, Exception] = {}
     try:
         for kernel in kernels:
-            key = None if kernel.arch == "cpu" else compiler.cache_key(*_inputs(kernel))
+            key = None if kernel.arch == "cpu" else compiler.cache_key(*kernel.compiler_inputs)
             keys.append(key)
-            if key is not None and key not in futures and not _is_cached(key):
+            if key is not None and key not in futures and not cache.has(key):
                 futures[key] = executor.submit(_build, packed(kernel), key)
         for key, future in futures.items():
             try:
@@ -42,11 +39,7 @@ def build_all(kernels: Iterable[Kernel], executor: Executor) -> list[Exception |
 
 def packed(kernel: Kernel) -> bytes:
     """The compiler's inputs, pickled. Each task gets its own copy, as analyses leave notes on the IR."""
-    return pickle.dumps(_inputs(kernel))
-
-
-def _inputs(kernel: Kernel) -> tuple[Function, Schedule, str, Variant]:
-    return kernel.function, kernel.schedule, kernel.arch, kernel.variant
+    return pickle.dumps(kernel.compiler_inputs)
 
 
 def _build(task: bytes, key: str) -> cache.Blobs:
@@ -54,14 +47,3 @@ def _build(task: bytes, key: str) -> cache.Blobs:
     if compiler.cache_key(*inputs) != key:
         raise ToolchainError("a worker has another version of ckdsl, or of the GPU compiler, than its caller")
     return saved.to_blobs(compiler.build(*inputs))
-
-
-def _is_cached(key: str) -> bool:
-    def refuse() -> cache.Blobs:
-        raise LookupError
-
-    try:
-        cache.get_or_build(key, refuse)
-    except LookupError:
-        return False
-    return True

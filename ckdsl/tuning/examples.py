@@ -11,45 +11,20 @@ import ckdsl
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.ir.types import Data, DType, cdiv
 
-Normal = Callable[..., Data]
-
 _ATTENTION: dict[str, int | str] = {"B": 1, "H": 2, "Hk": "H", "S": 256, "Sq": "S", "Sk": "S", "D": 128, "Dv": "D"}
-
-
-def _attention(normal: Normal, B: int, H: int, Hk: int, Sq: int, Sk: int, D: int, Dv: int, **_: int) -> list[Data]:
-    return [normal(B, H, Sq, D), normal(B, Hk, Sk, D), normal(B, Hk, Sk, Dv)]
-
-
-def _varlen(normal: Normal, B: int, H: int, Hk: int, Sq: int, Sk: int, D: int, Dv: int, **_: int) -> list[Data]:
-    starts = [np.arange(B + 1, dtype=np.int32) * length for length in (Sq, Sk)]
-    return [normal(B * Sq, H, D), normal(B * Sk, Hk, D), normal(B * Sk, Hk, Dv), *starts]
-
-
-def _paged(
-    normal: Normal, B: int, H: int, Hk: int, Sq: int, Sk: int, D: int, Dv: int, page: int, **_: int
-) -> list[Data]:
-    table = np.random.default_rng(0).permutation(B * cdiv(Sk, page)).astype(np.int32).reshape(B, -1)
-    pools = [normal(table.size, page, Hk, size) for size in (D, Dv)]
-    return [normal(B, H, Sq, D), *pools, table, np.full(B, Sk, np.int32)]
-
-
-def _gemm(normal: Normal, M: int, N: int, K: int) -> list[Data]:
-    return [normal(M, K), normal(N, K).T]
-
-
-# Each function's sizes, with their defaults, and what makes its arrays. A backward takes those of its forward.
-FUNCTIONS: dict[str, tuple[Mapping[str, int | str], Callable[..., list[Data]]]] = {
-    "attention": (_ATTENTION, _attention),
-    "attention_backward": (_ATTENTION, _attention),
-    "attention_varlen": (_ATTENTION, _varlen),
-    "attention_varlen_backward": (_ATTENTION, _varlen),
-    "attention_paged": ({**_ATTENTION, "Sq": 1, "page": 16}, _paged),
-    "gemm": ({"M": 256, "N": 256, "K": 256}, _gemm),
+# Each function's sizes, with their defaults. A backward takes those of its forward.
+FUNCTIONS: dict[str, Mapping[str, int | str]] = {
+    "attention": _ATTENTION,
+    "attention_backward": _ATTENTION,
+    "attention_varlen": _ATTENTION,
+    "attention_varlen_backward": _ATTENTION,
+    "attention_paged": {**_ATTENTION, "Sq": 1, "page": 16},
+    "gemm": {"M": 256, "N": 256, "K": 256},
 }
 
 
 def arguments_for(name: str, given: Mapping[str, object], dtype: DType, options: Mapping[str, Any]) -> list[Data]:
-    defaults, make = FUNCTIONS[name]
+    defaults = FUNCTIONS[name]
     for size, extent in given.items():
         if size not in defaults:
             hint = did_you_mean(size, defaults) or f"; it has {', '.join(defaults)}"
@@ -67,9 +42,23 @@ def arguments_for(name: str, given: Mapping[str, object], dtype: DType, options:
         except (MemoryError, ValueError):
             raise ArgumentError(f"there is no memory for an array of shape {shape}") from None
 
-    arrays = make(normal, **sizes)
+    arrays = _arrays(name.removesuffix("_backward"), sizes, normal)
     if not name.endswith("_backward"):
         return arrays
     shared = {key: value for key, value in options.items() if key not in ("deterministic", "dbias", "dsink", "tile")}
     o, lse = getattr(ckdsl, name.removesuffix("_backward"))(*arrays, return_lse=True, **shared)
     return [normal(*o.shape), *arrays[:3], o, lse, *arrays[3:]]
+
+
+def _arrays(name: str, sizes: Mapping[str, int], normal: Callable[..., Data]) -> list[Data]:
+    if name == "gemm":
+        return [normal(sizes["M"], sizes["K"]), normal(sizes["N"], sizes["K"]).T]
+    B, H, Hk, Sq, Sk, D, Dv = (sizes[size] for size in ("B", "H", "Hk", "Sq", "Sk", "D", "Dv"))
+    if name == "attention":
+        return [normal(B, H, Sq, D), normal(B, Hk, Sk, D), normal(B, Hk, Sk, Dv)]
+    if name == "attention_varlen":
+        starts = [np.arange(B + 1, dtype=np.int32) * length for length in (Sq, Sk)]
+        return [normal(B * Sq, H, D), normal(B * Sk, Hk, D), normal(B * Sk, Hk, Dv), *starts]
+    table = np.random.default_rng(0).permutation(B * cdiv(Sk, sizes["page"])).astype(np.int32).reshape(B, -1)
+    pools = [normal(table.size, sizes["page"], Hk, size) for size in (D, Dv)]
+    return [normal(B, H, Sq, D), *pools, table, np.full(B, Sk, np.int32)]

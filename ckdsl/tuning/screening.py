@@ -10,9 +10,7 @@ from ckdsl.analysis.liveness import peak_registers
 from ckdsl.builds.cache import digest
 from ckdsl.ir.printer import to_text
 from ckdsl.ir.types import cdiv
-from ckdsl.targets import TARGETS, Target
-
-_SIMDS = 4  # in a multiprocessor; each has 512 registers for each lane, to divide among its waves
+from ckdsl.targets import SIMDS, TARGETS, Target
 
 
 class Screening(NamedTuple):
@@ -28,12 +26,12 @@ def screen(task: bytes) -> Screening:
     lowered = compiler.lower(function, schedule, arch, variant)
     choices = [f"{name}={value}" for name, value in vars(lowered).items() if isinstance(value, int)]
     lowered.notes = []
-    return Screening(
-        digest(to_text(lowered), *choices), lowered.waves, peak_registers(lowered), _most(TARGETS[arch], lowered.waves)
-    )
+    ir = digest(to_text(lowered), *choices)
+    return Screening(ir, lowered.waves, peak_registers(lowered), _most(TARGETS[arch], lowered.waves))
 
 
 def _most(target: Target, waves: int) -> int:
+    """Each SIMD has 512 registers for each lane, to divide among its waves."""
     if target.vendor == "amd" and target.lanes == 32:
         return 256
-    return min(512 // cdiv(waves, _SIMDS), 255 if target.vendor == "nvidia" else 512)
+    return min(512 // cdiv(waves, SIMDS), 255 if target.vendor == "nvidia" else 512)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ckdsl.errors import ArgumentError, CompileError, Error
@@ -30,9 +30,12 @@ class Candidate:
     cost: float | None = None  # of the whole call
     reason: str = ""
 
-    def reject(self, status: Status, cause: Exception | str) -> None:
-        self.status = status
-        self.reason = cause.message if isinstance(cause, Error) else cause if isinstance(cause, str) else repr(cause)
+    def reject(self, status: Status, cause: Exception) -> Candidate:
+        self.status, self.reason = status, cause.message if isinstance(cause, Error) else repr(cause)
+        return self
+
+
+Batch = list[tuple[Candidate, Plan]]
 
 
 @dataclass
@@ -106,25 +109,19 @@ class Search:
                 self.fits_other_shapes = False
             points = [] if choices else list(space.neighbours(fresh[text], kernel, self._waves[text]))
 
-    def _screened(
-        self, index: int, texts: Sequence[str], signature: Signature, seen_irs: set[str]
-    ) -> list[tuple[Candidate, Plan]]:
+    def _screened(self, index: int, texts: Sequence[str], signature: Signature, seen_irs: set[str]) -> Batch:
         """The schedules for one launch that fit the target, and differ from all before them."""
-        steps, pending, batch = self.best.plan.steps, [], list[tuple[Candidate, Plan]]()
+        pending, batch = [], Batch()
         for text in texts:
-            step = replace(steps[index], schedule=text)
-            candidate, plan = (
-                Candidate(step.kernel, text),
-                replace(self.best.plan, steps=(*steps[:index], step, *steps[index + 1 :])),
-            )
+            plan = self.best.plan.with_schedule(index, text)
+            candidate = Candidate(plan.steps[index].kernel, text)
             try:
                 kernel = self.harness.kernels(plan)[index]
                 if kernel.function.signature.tensors != signature.tensors:
                     raise CompileError("it changes the kernel's tensors")
                 pending.append((candidate, plan, self.executor.submit(screen, packed(kernel))))
             except Error as error:
-                candidate.reject("pruned", error)
-                self._record(candidate)
+                self._record(candidate.reject("pruned", error))
         for candidate, plan, future in pending:
             if len(batch) >= self.limit:
                 future.cancel()
@@ -134,15 +131,14 @@ class Search:
                 if registers > most:
                     raise CompileError(f"its tiles take {registers} registers, and a lane has {most}")
             except Exception as error:
-                candidate.reject("pruned" if isinstance(error, CompileError) else "failed", error)
-                self._record(candidate)
+                self._record(candidate.reject("pruned" if isinstance(error, CompileError) else "failed", error))
                 continue
             if ir not in seen_irs:
                 seen_irs.add(ir)
                 batch.append((candidate, plan))
         return batch
 
-    def _contest(self, batch: Sequence[tuple[Candidate, Plan]]) -> int | None:
+    def _contest(self, batch: Batch) -> int | None:
         """Builds, checks and measures the plans. Gives the place of the one that beat the best so far, if any did."""
         self.limit -= len(batch)
         kernels = [self.harness.kernels(plan) for _, plan in batch]

@@ -43,7 +43,7 @@ _OCTAVES, _BETWEEN, _GRAIN = (0.5, 2), (0.75, 1.5), 16
 
 @dataclass(frozen=True)
 class Point:
-    """A named schedule, and the knobs that are with_knobs from there."""
+    """A named schedule, and the knobs that are changed from there."""
 
     base: str
     knobs: Mapping[str, object] = field(default_factory=dict)
@@ -60,13 +60,13 @@ class Space:
         owners = [definition.name for definition in reachable(self._closure, kernel.constants)]
         self._streamed = _streamed(kernel, owners)
         knobs = {name: KNOBS.get(name, _SWITCH) for name in [*SETTINGS, *[STAGES] * bool(self._streamed)]}
-        self._names = [*self.constants, *knobs]
+        self.names = [*self.constants, *knobs]
         vendor = TARGETS[kernel.arch].vendor
         self._values = {name: getattr(x, vendor) for name, x in knobs.items() if is_timed or not x.needs_clock}
 
     def text(self, point: Point) -> str:
         """The point as a call's `schedule`."""
-        lines = [line for name in self._names if name in point.knobs for line in self._lines(name, point.knobs[name])]
+        lines = [line for name in self.names if name in point.knobs for line in self._lines(name, point.knobs[name])]
         return f"{point.base}; {'; '.join(lines)}".rstrip()
 
     def neighbours(self, point: Point, kernel: Kernel, waves: int) -> Iterator[Point]:
@@ -90,13 +90,10 @@ class Space:
         for grown, shrunk in itertools.permutations([name for name in numbers if numbers[name] >= 2 * _GRAIN], 2):
             yield point.with_knobs(**{grown: 2 * numbers[grown], shrunk: numbers[shrunk] // 2})
 
-    def has(self, name: str) -> bool:
-        return name in self._names
-
     def product(self, base: str, choices: Mapping[str, Collection[object]], limit: int) -> list[Point]:
         for name in choices:
-            if not self.has(name):
-                hint = did_you_mean(name, self._names) or f"; there are {', '.join(self._names)}"
+            if name not in self.names:
+                hint = did_you_mean(name, self.names) or f"; there are {', '.join(self.names)}"
                 raise ArgumentError(f"'{self._definition.name}' has nothing called '{name}' to tune in this call{hint}")
         if (count := math.prod(map(len, choices.values()))) > limit:
             raise ArgumentError(f"the space has {count} schedules, over the limit of {limit}; raise 'limit'")
@@ -133,7 +130,7 @@ def _streamed(kernel: Kernel, owners: Sequence[str]) -> dict[str, str]:
 
 
 def _loads_for_dots(function: Function) -> set[Op]:
-    """Those that a dot reads whole, perhaps with_knobs or converted."""
+    """Those that a dot reads whole, perhaps transposed or converted."""
     loads = set()
     for dot in (op for op in function.body.walk() if op.code == "dot"):
         for operand in dot.operands[:2]:

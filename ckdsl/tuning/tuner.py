@@ -109,13 +109,6 @@ def tune(
         options=search.options if has_won else {},
         shapes=None if search.fits_other_shapes else autotune_cache.exact_shapes(workload.key.inputs),
     )
-    is_saved = save and autotune_cache.store(workload.key.call, winner)
+    path = autotune_cache.path() if save and autotune_cache.store(workload.key.call, winner) else None
     function.forget_calls()
-    return Tuning(
-        winner,
-        before,
-        after if has_won else before,
-        reference,
-        search.candidates,
-        autotune_cache.path() if is_saved else None,
-    )
+    return Tuning(winner, before, after if has_won else before, reference, search.candidates, path)

@@ -42,9 +42,8 @@ class Workload:
 
     def plan(self, **options: object) -> Plan:
         """The untuned plan, given more options. A kernel's outputs that the call leaves out are among its buffers."""
-        call = self.function.untuned_plan(
-            *self.call.invocation.arguments, **{**self.call.invocation.keywords, **options}
-        )
+        _, arguments, keywords = self.call.invocation
+        call = self.function.untuned_plan(*arguments, **{**keywords, **options})
         plan = replace(call.plan, debug=False)
         if isinstance(self.function, LibraryFunction):
             return plan

@@ -115,21 +115,21 @@ def test_json_defaults():
 )
 def test_aliases(key, meaning, spellings):
     for spelling in [meaning, *spellings]:
-        assert getattr(Features.of(config_from_json({"signature": {key: spelling}})), key) == meaning
+        assert getattr(Features(config_from_json({"signature": {key: spelling}})), key) == meaning
 
 
 def test_backward_takes_only_a_tile_that_was_set():
     unset = FmhaKernelConfig("bwd_dq_dk_dv"), config_from_json({"signature": {"family": "bwd_dq_dk_dv"}})
-    assert [Features.of(each).tile for each in unset] == [None, None]
-    assert Features.of(FmhaKernelConfig("bwd_dq_dk_dv", tile_m0=16)).tile == (16, 128)
+    assert [Features(each).tile for each in unset] == [None, None]
+    assert Features(FmhaKernelConfig("bwd_dq_dk_dv", tile_m0=16)).tile == (16, 128)
 
 
 def test_older_and_newer_spellings():
     signature = {"fp8_static_quant": True, "store_randval": True}
-    read = Features.of(config_from_json({"signature": signature, "algorithm": {"pipeline": "qr_async_trload_v3"}}))
+    read = Features(config_from_json({"signature": signature, "algorithm": {"pipeline": "qr_async_trload_v3"}}))
     assert (read.qscale, read.dropout, read.store_randval, read.pipeline) == ("pertensor", True, True, "v3")
     for pipeline in ("qr_async", "batch_prefill_gfx11"):
-        assert Features.of(FmhaKernelConfig("batch_prefill", pipeline=pipeline)).pipeline == "batch_prefill_async"
+        assert Features(FmhaKernelConfig("batch_prefill", pipeline=pipeline)).pipeline == "batch_prefill_async"
 
 
 @pytest.mark.parametrize(

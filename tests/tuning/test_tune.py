@@ -108,7 +108,7 @@ def test_every_neighbour_is_a_schedule_of_the_language(arch):
     space = Space(kernel, is_timed=True)
     texts = {space.text(point) for point in space.neighbours(Point("default"), kernel, waves=4)}
     assert "default; attend.kt in shared, async, stages 3; attend.vt in shared, async, stages 3" in texts
-    assert {"default; HOP = true", "default; waves 8"} <= texts and all(map(space.has, SETTINGS))
+    assert {"default; HOP = true", "default; waves 8"} <= texts and set(SETTINGS) <= set(space.names)
     for text in texts:
         overrides.resolve(kernel.module, kernel.name, text, arch, kernel.constants)
 
