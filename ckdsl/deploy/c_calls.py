@@ -6,7 +6,6 @@ checks, its scratch buffers come from the stream-ordered allocator, and each of 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -43,9 +42,8 @@ class CCall(CFunction):
         }
         sizes = [str(size) for tensor in tensors.values() for size in tensor.shape]
         for name, x in checked.buffers.items():
-            tensors |= (
-                {name: Tensor(name, x.dtype, _expressions(x.shape), "out", x.fill)} if name in call.plan.results else {}
-            )
+            if name in call.plan.results:
+                tensors[name] = Tensor(name, x.dtype, _expressions(x.shape), "out", x.fill)
         signature = Signature(tensors, {}, sizes, [Requirement(x, show(x), None) for x in conditions])
         results = [name for name in call.plan.results if name in tensors]
         super().__init__(prefix, signature, [*(name for name in given if name not in results), *results], results)
@@ -79,10 +77,7 @@ class CCall(CFunction):
             if x.within:
                 addresses[name] = addresses[x.within]
             elif name not in addresses:
-                nbytes, addresses[name] = (
-                    self.text(expression(math.prod(x.shape) * x.dtype.size)),
-                    f"ckdsl_buffer{number}",
-                )
+                nbytes, addresses[name] = self.text(expression(x.nbytes)), f"ckdsl_buffer{number}"
                 yield f"const uintptr_t {addresses[name]} = ckdsl_carve(scratch, {nbytes}, &fault);"
                 if x.fill is not None:
                     filled = f"{addresses[name]}, {nbytes}, {x.dtype.size}, {bits(x.fill, x.dtype)}"
@@ -94,11 +89,9 @@ class CCall(CFunction):
             yield f"{{  // {step.kernel.declaration.name}"
             arguments = [f"&kernel->step{number}", "stream", "scratch->only_checks"]
             for place, name in enumerate(step.parameters):
-                if name in launch.views:
-                    yield from self._view(
-                        f"ckdsl_view{place}", step.signature.tensors[name], launch.views[name], addresses
-                    )
-                arguments.append(f"ckdsl_view{place}" if name in launch.views else self._scalar(name, launch))
+                if view := launch.views.get(name):
+                    yield from self._view(f"ckdsl_view{place}", step.signature.tensors[name], view, addresses)
+                arguments.append(f"ckdsl_view{place}" if view else self._scalar(name, launch))
             yield from [f"  CKDSL_TRY({step.prefix}_launch({', '.join(arguments)}));", "}"]
 
     def _view(self, variable: str, tensor: Tensor, view: View, addresses: dict[str, str]) -> Iterator[str]:
@@ -106,9 +99,8 @@ class CCall(CFunction):
             return f"{{{', '.join(f'(int64_t)({self.text(expression(x))})' for x in numbers)}}}"
 
         if view.name in self.tensors:
-            strides: Any = [
-                f"{view.name}.strides[{axis}]" for axis in range(len(self.signature.tensors[view.name].shape))
-            ]
+            rank = len(self.signature.tensors[view.name].shape)
+            strides: Any = [f"{view.name}.strides[{axis}]" for axis in range(rank)]
         else:
             strides = c_strides(self.checked.buffers[view.name].shape)
         axes = f", {listed(view.shape)}, {variable}_strides" if view.shape else ""
@@ -123,9 +115,8 @@ class CCall(CFunction):
 
 def _symbolic(name: str, value: Any, trace: Trace) -> Any:
     if isinstance(value, Helper):
-        return replace(
-            value, arguments={key: _symbolic(f"{name}.{key}", x, trace) for key, x in value.arguments.items()}
-        )
+        bound = {key: _symbolic(f"{name}.{key}", x, trace) for key, x in value.arguments.items()}
+        return replace(value, arguments=bound)
     if not is_array(value):
         return value
     x = describe(value)
@@ -146,6 +137,5 @@ def _conditions(expr: Expr, allowed: range) -> Iterator[Expr]:
     if least == most:
         yield ("eq", *expr[1:]) if isinstance(expr, tuple) and (expr[0], least) == ("sub", 0) else ("eq", expr, least)
     else:
-        yield from [("le", least, expr)] * (least != UNBOUNDED.start) + [("le", expr, most)] * (
-            allowed.stop != UNBOUNDED.stop
-        )
+        yield from [("le", least, expr)] * (least != UNBOUNDED.start)
+        yield from [("le", expr, most)] * (allowed.stop != UNBOUNDED.stop)

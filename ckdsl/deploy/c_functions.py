@@ -48,9 +48,8 @@ class CFunction:
         given = [name for name in dict.fromkeys(order) if name in {*signature.tensors, *signature.scalars, *self.free}]
         self.parameters = sorted(given, key=lambda name: name in outputs)
 
-        names = Names(
-            [*_LOCALS.split(), *re.findall(r"\bckdsl_\w+|\w+_t\b", RUNTIME), *map(type_of, signature.tensors.values())]
-        )
+        types = map(type_of, signature.tensors.values())
+        names = Names([*_LOCALS.split(), *re.findall(r"\bckdsl_\w+|\w+_t\b", RUNTIME), *types])
         self.names = {name: names.fresh(name) for name in [*self.parameters, *self.solved]}
         self.numbers = {name: Code(f"(ckdsl_int){name}", int) for name in self.extents}
         self.numbers |= {size: Code(self.names[size], int) for size in self.solved}

@@ -41,9 +41,8 @@ class CKernel(CFunction):
     def _choice(self) -> Iterator[str]:
         yield "ckdsl_int programs = 1;"
         yield from (f"programs = ckdsl_mul(programs, {self.text(count)}, &fault);" for count in self.signature.grid)
-        yield self.require(
-            "!fault && programs >= 0 && programs <= INT32_MAX", "the grid is undefined, or over 2**31 - 1 programs"
-        )
+        in_range = "!fault && programs >= 0 && programs <= INT32_MAX"
+        yield self.require(in_range, "the grid is undefined, or over 2**31 - 1 programs")
         for name, extents in self.kernel.tile_extents.items():
             if shape := self.signature.tensors[name].shape:
                 constant = sum(isinstance(extent, int) << axis for axis, extent in enumerate(shape))

@@ -11,19 +11,8 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.host import Expr, show
 
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "lt": "<",
-    "le": "<=",
-    "eq": "==",
-    "ne": "!=",
-}
-_COMPARISONS = ("lt", "le", "eq", "ne")
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", **_COMPARISONS}
 
 
 class Code(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,9 +79,12 @@ class Functions:
                     pairs = zip(saved.kernels, plan.steps, strict=True)
                     sources = [StepKernels([self._kernels[index]], step) for index, step in pairs]
                     return PlannedCall(plan, objects, arrays, stream, sources)
-            for call in _other_ways(function, arguments, options):
-                with contextlib.suppress(MissingKernel):
-                    return self._served(call)
+            for way in _OTHER_WAYS:
+                chosen = {name: value for name, value in way.items() if value is not None}
+                if chosen and all(options.get(name) is None for name in chosen):
+                    # The function may have no such option, the call may not take it, or the library may lack a kernel.
+                    with contextlib.suppress(ArgumentError, TypeError):
+                        return self._served(usual.replanned(**chosen))
             raise
 
     def _served(self, call: PlannedCall) -> PlannedCall:
@@ -108,18 +111,6 @@ class Functions:
             error.notes.append("add this call's plan to it")
             raise error
         return StepKernels([self._kernels[index] for index in sorted(found, key=found.__getitem__)], step)
-
-
-def _other_ways(
-    function: LibraryFunction, arguments: Sequence[object], options: dict[str, Any]
-) -> Iterator[PlannedCall]:
-    for way in _OTHER_WAYS:
-        chosen = {name: value for name, value in way.items() if value is not None}
-        if chosen and all(options.get(name) is None for name in chosen):
-            try:
-                yield function.untuned_plan(*arguments, **options | chosen)
-            except (ArgumentError, TypeError):  # the function has no such option, or this call cannot take it
-                continue
 
 
 def _ranks(step: Step) -> dict[str, int | None]:

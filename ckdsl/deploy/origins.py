@@ -31,15 +31,12 @@ class Origin:
             evaluator = Elaborator(closure.scope, definition)
             evaluator.fix_constants(definition, {**tuned, **{k: x for k, x in kernel.constants.items() if k != name}})
             default, given = evaluator.scope.variables[name], kernel.constants.get(name)
-            if not isinstance(default, Unavailable) and (
-                name not in kernel.constants or spell(given) == spell(default)
-            ):
+            is_given = name in kernel.constants
+            if not isinstance(default, Unavailable) and (not is_given or spell(given) == spell(default)):
                 defaults[name] = spell(default)
-            elif name in kernel.constants:
-                signature = kernel.function.signature
-                hidden = [
-                    x.partition(".")[2] for x in [*signature.tensors, *signature.scalars] if x.startswith(f"{name}.")
-                ]
+            elif is_given:
+                arguments = [*kernel.function.signature.tensors, *kernel.function.signature.scalars]
+                hidden = [x.partition(".")[2] for x in arguments if x.startswith(f"{name}.")]
                 implied_by[name] = (*implying_tensors(definition, name), *hidden)
         return Origin(_digest(closure), defaults, implied_by)
 

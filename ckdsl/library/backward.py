@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,8 +30,8 @@ _ALWAYS_GENERAL = ("lse", "dlse")
 STATS = 4  # as in backward.ckd
 
 
-@dataclass(frozen=True)
-class BackwardOptions:
+@dataclass
+class BackwardOptions(Options):
     """The options beyond the forward's. docs/backward.md describes them."""
 
     seqlens_k: Any = None
@@ -43,23 +44,13 @@ class BackwardOptions:
     dsink: Any = False
 
 
-@dataclass(frozen=True)
-class _Form:
-    """The caller's axes."""
-
-    queries: AxisOrder
-    keys: AxisOrder
-    statistics: AxisOrder
-
-
-_BATCH = _Form(BATCH.renamed("H", "Sq"), BATCH.renamed("Hk", "Sk"), BATCH.renamed("H", "Sq"))
-_GROUP = _Form(GROUP.renamed("H", "total_q"), GROUP.renamed("Hk", "total_k"), GROUP_STATISTICS.renamed("H", "total_q"))
+_KNOWN = {*_SHARED, *inspect.get_annotations(BackwardOptions)}
 
 
 @LibraryFunction
 def attention_backward(do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, **given: Any) -> PlannedCall:
     """(dq, dk, dv) for `o, lse = attention(q, k, v, return_lse=True)` under the same options."""
-    return _Backward("attention_backward", _BATCH, (do, q, k, v, o, lse), None, given).plan()
+    return _Backward(_read_options("attention_backward", given), (do, q, k, v, o, lse), None).plan()
 
 
 @LibraryFunction
@@ -67,41 +58,34 @@ def attention_varlen_backward(
     do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **given: Any
 ) -> PlannedCall:
     """(dq, dk, dv) for `attention_varlen`."""
-    starts = (cu_seqlens_q, cu_seqlens_k)
-    return _Backward("attention_varlen_backward", _GROUP, (do, q, k, v, o, lse), starts, given).plan()
+    options = _read_options("attention_varlen_backward", given)
+    return _Backward(options, (do, q, k, v, o, lse), (cu_seqlens_q, cu_seqlens_k)).plan()
 
 
-def _read_options(function: str, given: Mapping[str, Any]) -> tuple[Options, BackwardOptions]:
-    own = [field.name for field in fields(BackwardOptions)]
-    if unknown := given.keys() - {*own, *_SHARED}:
+def _read_options(function: str, given: Mapping[str, Any]) -> BackwardOptions:
+    if unknown := given.keys() - _KNOWN:
         name = min(unknown)
-        hint = "; it is for the forward alone" if hasattr(Options, name) else did_you_mean(name, [*own, *_SHARED])
+        hint = "; it is for the forward alone" if hasattr(Options, name) else did_you_mean(name, _KNOWN)
         raise ArgumentError(f"{function} has no option '{name}'{hint}")
-    options = Options.of(function, {name: given.get(name) for name in _SHARED})
-    return options, BackwardOptions(**{name: given[name] for name in own if given.get(name) is not None})
+    return BackwardOptions(**{name: value for name, value in given.items() if value is not None})
 
 
 class _Backward:
     """Plans one call. Views are in the kernels' form, [entries, heads, tokens, ...]."""
 
-    def __init__(
-        self,
-        function: str,
-        form: _Form,
-        tensors: tuple[Any, ...],
-        starts: tuple[Any, Any] | None,
-        given: Mapping[str, Any],
-    ) -> None:
-        self.form = form
-        self.options, self.own = options, own = _read_options(function, given)
+    def __init__(self, options: BackwardOptions, tensors: tuple[Any, ...], starts: tuple[Any, Any] | None) -> None:
+        self.options = options
+        self.query_axes = queries = GROUP.renamed("H", "total_q") if starts else BATCH.renamed("H", "Sq")
+        self.key_axes = keys = GROUP.renamed("Hk", "total_k") if starts else BATCH.renamed("Hk", "Sk")
+        self.lse_axes = statistics = GROUP_STATISTICS.renamed("H", "total_q") if starts else queries
         self.planner = planner = Planner(tensors, options.arch, options.device, options.debug)
         do, q, k, v, o, lse = tensors
-        self.q = form.queries.rows(planner.take("q", q, f"{form.queries.axes} D", WIDE_FLOATS))
-        self.k = form.keys.rows(planner.take("k", k, f"{form.keys.axes} D", [self.q.dtype]))
-        self.v = form.keys.rows(planner.take("v", v, f"{form.keys.axes} Dv", [self.q.dtype]))
-        self.o = form.queries.rows(planner.take("o", o, f"{form.queries.axes} Dv", WIDE_FLOATS))
-        self.do = form.queries.rows(planner.take("do", do, f"{form.queries.axes} Dv", [self.q.dtype]))
-        self.lse = form.statistics.rows(planner.take("lse", lse, form.statistics.axes, [F32]))
+        self.q = queries.rows(planner.take("q", q, f"{queries.axes} D", WIDE_FLOATS))
+        self.k = keys.rows(planner.take("k", k, f"{keys.axes} D", [self.q.dtype]))
+        self.v = keys.rows(planner.take("v", v, f"{keys.axes} Dv", [self.q.dtype]))
+        self.o = queries.rows(planner.take("o", o, f"{queries.axes} Dv", WIDE_FLOATS))
+        self.do = queries.rows(planner.take("do", do, f"{queries.axes} Dv", [self.q.dtype]))
+        self.lse = statistics.rows(planner.take("lse", lse, statistics.axes, [F32]))
         forward.check_operands(planner, self.q, Keys(self.k, self.v, 0, 0))
         self.rows: Arguments = {
             "starts_q": starts and take_starts(planner, "cu_seqlens_q", starts[0]),
@@ -109,7 +93,7 @@ class _Backward:
         }
         self.keys: Arguments = {
             "starts_k": starts and take_starts(planner, "cu_seqlens_k", starts[1]),
-            "lengths_k": take_lengths(planner, "seqlens_k", own.seqlens_k),
+            "lengths_k": take_lengths(planner, "seqlens_k", options.seqlens_k),
         }
         is_square = partial(masks.is_square, planner, self.rows | self.keys, self.q.shape[2], self.k.shape[2])
         self.constants, self.arguments = scores.user_functions(planner, options)
@@ -132,19 +116,18 @@ class _Backward:
         return self.planner.finish(*self._add_dq_dk_dv(), self._add_dbias(), self._add_dsink())
 
     def _add_statistics(self) -> None:
-        planner, statistics = self.planner, self.form.statistics
-        dlse = planner.optional("dlse", self.own.dlse, statistics.axes, [F32])
+        planner, statistics = self.planner, self.lse_axes
+        dlse = planner.optional("dlse", self.options.dlse, statistics.axes, [F32])
         self.arguments["stats"] = stats = planner.make("stats", F32, (*self.lse.shape, STATS))
         rows: Arguments = {"do": self.do, "o": self.o, "lse": self.lse, "dlse": dlse and statistics.rows(dlse)}
         self._launch("dot_do_o", {}, rows | {"stats": stats})
         self._walk("shares", {"stats": None, "new_stats": stats})
 
     def _add_dq_dk_dv(self) -> tuple[View, View, View]:
-        own, form = self.own, self.form
-        dq = self._gradient("dq", own.dq, form.queries, "D", self.rows)
-        dk = self._gradient("dk", own.dk, form.keys, "D", self.keys)
-        dv = self._gradient("dv", own.dv, form.keys, "Dv", self.keys)
-        if flag("deterministic", own.deterministic):
+        dq = self._gradient("dq", self.options.dq, self.query_axes, "D", self.rows)
+        dk = self._gradient("dk", self.options.dk, self.key_axes, "D", self.keys)
+        dv = self._gradient("dv", self.options.dv, self.key_axes, "Dv", self.keys)
+        if flag("deterministic", self.options.deterministic):
             # The scores are made twice, which needs no memory and no order among programs.
             self._walk("keys", {"dk": dk, "dv": dv})
             self._walk("rows", {"dq": dq})
@@ -160,14 +143,14 @@ class _Backward:
         return layout.rows(self.planner.output(name, given, f"{layout.axes} {size}", self.q.dtype, fill))
 
     def _add_dbias(self) -> View | None:
-        if not _is_wanted("dbias", self.own.dbias, "bias", self.options.bias):
+        if not _is_wanted("dbias", self.options.dbias, "bias", self.options.bias):
             return None
         planner, bias = self.planner, self.arguments["bias"]
         assert isinstance(bias, View)
         shape = planner.arrays["bias"].shape
-        if not is_array(self.own.dbias):
+        if not is_array(self.options.dbias):
             dbias = planner.make("dbias", bias.dtype, shape, 0.0 if self.rows["starts_q"] else None)
-        elif (dbias := planner.take("dbias", self.own.dbias, None, FLOATS)).shape != shape:
+        elif (dbias := planner.take("dbias", self.options.dbias, None, FLOATS)).shape != shape:
             raise ArgumentError(f"'dbias' must have the shape of 'bias', {shape}, not {dbias.shape}")
         dbias = dbias.broadcast((1, 1, 1, 1, *shape)[-4:])
         is_summed = [have != full for have, full in zip(dbias.shape, bias.shape, strict=True)]
@@ -175,9 +158,9 @@ class _Backward:
         return dbias
 
     def _add_dsink(self) -> View | None:
-        if not _is_wanted("dsink", self.own.dsink, "sink_logits", self.options.sink_logits):
+        if not _is_wanted("dsink", self.options.dsink, "sink_logits", self.options.sink_logits):
             return None
-        dsink = self.planner.output("dsink", self.own.dsink if is_array(self.own.dsink) else None, "H", F32)
+        dsink = self.planner.output("dsink", self.options.dsink if is_array(self.options.dsink) else None, "H", F32)
         needed = {name: self.arguments.get(name) for name in ("sink_logits", "stats")}
         self._launch("sink_gradient", {}, needed | self.rows | {"dsink": dsink})
         return dsink

@@ -52,33 +52,27 @@ def plan_forward(
     }
     is_square = partial(masks.is_square, planner, arguments, q.shape[2], keys.capacity if has_exact_keys else None)
     arguments |= masks.band(options.mask, options.window, options.sink_tokens, is_square)
-    statistics = GROUP_STATISTICS.renamed("H", "total_q") if is_group else layout
-    results = _results(planner, options, q.dtype, layout, statistics, keys, is_group or options.seqlens_q is not None)
+    results = _results(planner, options, q.dtype, layout, keys, is_group)
     randval = results.pop("randval", None)
 
     if has_exact_keys and arguments["lengths_q"] is None and arguments.get("lengths_k") is None:
         keys = keys.first(masks.keys_seen(arguments, q.shape[2], keys.capacity)[1])
     arguments |= pool_arguments(keys.k, None if is_latent else keys.v)
     problem = _problem(planner, options, q, keys, arguments, is_latent)
-    choice = pipelines.choose(problem, options, planner.arch, planner.processors)
-    constants |= {**choice.constants, "general": _GENERAL}
-    constants |= {
-        "DV": problem.value_size,
-        "PAGE": keys.page_size,
-        "VECTORIZED": keys.is_vectorized,
-        "LATENT": is_latent,
-    }
+    schedule, tuned, splits = pipelines.choose(problem, options, planner.arch, planner.processors)
+    constants |= {**tuned, "general": _GENERAL, "DV": problem.value_size}
+    constants |= {"PAGE": keys.page_size, "VECTORIZED": keys.is_vectorized, "LATENT": is_latent}
     arguments["randval"] = randval
     if problem.transposes_values:
         constants["TURNED"] = True
         arguments |= {"v": None, "v_turned": _transposed_values(planner, keys.v)}
-    partials = _partials(planner, options, choice.splits, (*q.shape[:3], problem.value_size + PARTIAL_EXTRAS))
+    partials = _partials(planner, options, splits, (*q.shape[:3], problem.value_size + PARTIAL_EXTRAS))
     if partials is None:
-        planner.launch("attention", "attention", choice.schedule, constants, arguments | results)
+        planner.launch("attention", "attention", schedule, constants, arguments | results)
     else:
         final = {name: arguments.get(name) for name in _FOR_COMBINE} | results | {"partials": partials}
         arguments |= {"partials": partials, "sink_logits": None}
-        planner.launch("attention", "attention", choice.schedule, constants | {"SPLIT": True}, arguments)
+        planner.launch("attention", "attention", schedule, constants | {"SPLIT": True}, arguments)
         planner.launch("attention", "combine", None, {"general": ("lse",)}, final)
     return planner.finish(*results.values(), randval)
 
@@ -123,15 +117,11 @@ def _transposed_values(planner: Planner, v: View) -> View:
 
 
 def _results(
-    planner: Planner,
-    options: Options,
-    dtype: DType,
-    layout: AxisOrder,
-    statistics: AxisOrder,
-    keys: Keys,
-    has_gaps: bool,
+    planner: Planner, options: Options, dtype: DType, layout: AxisOrder, keys: Keys, is_group: bool
 ) -> dict[str, View]:
-    """With `has_gaps` the kernel may leave rows alone, so a new array shows them as rows that see nothing."""
+    """Where the kernel may leave rows alone, a new array shows them as rows that see nothing."""
+    statistics = GROUP_STATISTICS.renamed("H", "total_q") if is_group else layout
+    has_gaps = is_group or options.seqlens_q is not None
     if options.out_dtype is not None:
         dtype = element_type("out_dtype", options.out_dtype, FLOATS)
     elif options.out is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.function import LibraryFunction
 from ckdsl.library.pipelines import NOMINAL_PROCESSORS
 from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, integer, real
-from ckdsl.library.sources import library_file
+from ckdsl.library.sources import tile_of
 from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
@@ -127,11 +126,8 @@ def _factor(planner: Planner, operand: View, scale: object, batch: Shape) -> _Fa
     scales = k_last(given)
     (lines, depth), (groups, blocks) = data.shape[-2:], scales.shape[-2:]
     is_ambiguous = len(given.shape) == 1 and given.shape != (1,)
-    if (
-        is_ambiguous
-        or groups not in (1, lines, cdiv(lines, SCALE_BLOCK))
-        or blocks not in (1, cdiv(depth, SCALE_BLOCK))
-    ):
+    fits = groups in (1, lines, cdiv(lines, SCALE_BLOCK)) and blocks in (1, cdiv(depth, SCALE_BLOCK))
+    if is_ambiguous or not fits:
         line, size = ("row", "M") if operand.name == "a" else ("column", "N")
         raise ArgumentError(
             f"'{name}' has the shape {given.shape}, and '{operand.name}' {operand.shape}; scales keep both matrix "
@@ -179,7 +175,7 @@ def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, dept
     processors = planner.processors or NOMINAL_PROCESSORS
 
     def programs(schedule: str) -> int:
-        tile_rows, tile_columns = _tile(schedule, planner.arch, dtype, has_blocks)
+        tile_rows, tile_columns = tile_of("gemm", schedule, planner.arch, T=dtype, BLOCKS=has_blocks)
         return math.prod(batch) * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)
 
     is_hopper = planner.arch == "sm_90"
@@ -196,9 +192,3 @@ def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, dept
     least_depth, programs_per_processor = _SPLITTING[feed]
     to_fill = programs_per_processor * processors // max(programs(schedule), 1)
     return schedule, max(min(to_fill, depth // least_depth, MOST_SPLITS), 1)
-
-
-@functools.cache
-def _tile(schedule: str, arch: str, dtype: DType, has_blocks: bool) -> tuple[int, int]:
-    tuned = library_file("gemm").source.schedule("gemm", schedule, arch, {"T": dtype, "BLOCKS": has_blocks}).constants
-    return int(tuned["BM"].value), int(tuned["BN"].value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 from ckdsl.errors import ArgumentError, one_of
@@ -10,7 +9,7 @@ from ckdsl.ir.types import BF16, DType, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer
-from ckdsl.library.sources import library_file
+from ckdsl.library.sources import tile_of
 from ckdsl.runtime.devices import ARCHS
 
 MOST_SPLITS = 128  # as in attention.ckd
@@ -78,14 +77,10 @@ class AttentionShape:
     transposes_values: bool  # with turning.ckd, beforehand
 
 
-@dataclass(frozen=True)
-class PipelineChoice:
-    schedule: str | None
-    constants: dict[str, object]
-    splits: int
-
-
-def choose(problem: AttentionShape, options: Options, arch: str, processors: int | None) -> PipelineChoice:
+def choose(
+    problem: AttentionShape, options: Options, arch: str, processors: int | None
+) -> tuple[str | None, dict[str, object], int]:
+    """The schedule, the constants that go with it, and the number of splits."""
     pipeline = _pipeline(options.pipeline, problem, arch)
     group = problem.heads // problem.kv_heads
     is_short = pipeline.is_for_decode and problem.queries <= SHORT_TILES[0]
@@ -120,7 +115,7 @@ def choose(problem: AttentionShape, options: Options, arch: str, processors: int
         to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(programs, 1)
         worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
         splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
-    return PipelineChoice(schedule, {"PACK": packs, **tile}, max(splits, 1))
+    return schedule, {"PACK": packs, **tile}, max(splits, 1)
 
 
 def _fastest_on_hopper(problem: AttentionShape, rows: int) -> str | None:
@@ -192,13 +187,5 @@ def tile_constants(tile: object) -> dict[str, int]:
 
 
 def _tile(schedule: str | None, arch: str, problem: AttentionShape) -> tuple[int, int]:
-    return _tile_of(schedule, arch, problem.dtype, problem.size, problem.value_size, problem.page_size)
-
-
-@functools.cache
-def _tile_of(
-    name: str | None, arch: str, dtype: DType, size: int, value_size: int, page: int | None
-) -> tuple[int, int]:
-    constants = {"T": dtype, "D": size, "DV": value_size, "PAGE": page}
-    tuned = library_file("attention").source.schedule("attention", name, arch, constants).constants
-    return int(tuned["BM"].value), int(tuned["BN"].value)
+    sizes = {"D": problem.size, "DV": problem.value_size, "PAGE": problem.page_size}
+    return tile_of("attention", schedule, arch, T=problem.dtype, **sizes)

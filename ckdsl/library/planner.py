@@ -16,6 +16,7 @@ from ckdsl.ir.types import DTYPES, FROM_NUMPY, DType, Shape
 from ckdsl.library.sources import library_file
 from ckdsl.runtime import devices
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
+from ckdsl.runtime.binding import LARGEST_F32
 from ckdsl.runtime.driver import Driver
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import Buffer, Plan, Step, View
@@ -25,7 +26,6 @@ from ckdsl.runtime.symbols import concrete
 FLOATS = tuple(dtype for dtype in DTYPES.values() if dtype.is_float)
 FP8 = tuple(dtype for dtype in FLOATS if dtype.size == 1)
 WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype.size > 1)
-LARGEST_F32 = float(np.finfo(np.float32).max)
 
 Arguments = dict[str, View | Number | None]
 

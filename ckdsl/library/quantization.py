@@ -58,18 +58,12 @@ def quantize(
 
     shared: Arguments = {"x": layout.rows(source), "size": size, "starts": starts}
     largest = float(ml_dtypes.finfo(narrow.numpy).max)  # type: ignore[no-untyped-call]
-    planner.launch(
-        "quantize",
-        "measure",
-        None,
-        {},
-        shared | {"largest": largest, "descales": descales, "block_starts": block_starts},
-    )
+    measured: Arguments = {"largest": largest, "descales": descales, "block_starts": block_starts}
+    planner.launch("quantize", "measure", None, {}, shared | measured)
     if per == "tensor":
         descale = planner.make("tensor_descale", F32, ())
-        planner.launch(
-            "quantize", "widest", None, {"general": ("descales",)}, {"descales": descales, "descale": descale}
-        )
+        arguments: Arguments = {"descales": descales, "descale": descale}
+        planner.launch("quantize", "widest", None, {"general": ("descales",)}, arguments)
         descales = descale.broadcast(descales.shape)
     planner.launch("quantize", "shrink", None, {}, shared | {"descales": descales, "y": layout.rows(rounded)})
     return planner.finish(rounded, descales, block_starts)

@@ -32,16 +32,18 @@ class Array:
     owner: object = field(repr=False, compare=False)  # keeps the memory alive
 
 
-def describe(obj: object, stream: int = 0) -> Array:
+def describe(obj: Any, stream: int = 0) -> Array:
     """Describes `obj` in place, for use on `stream`: nothing is copied, and the host does not wait."""
     if isinstance(obj, Array):
         return obj
     if isinstance(obj, np.ndarray | np.generic):
-        array = _describe_numpy(np.asarray(obj))
+        x = np.asarray(obj)
+        array = Array(x.dtype, x.shape, _strides(x), x.ctypes.data, None, x.flags.writeable, x)
     elif _is_plain_torch(obj, stream):
-        array = _describe_torch(obj)
+        gpu = gpu_number(HIP if sys.modules["torch"].version.hip else CUDA, obj.get_device()) if obj.is_cuda else None
+        array = Array(_torch_dtype(obj.dtype), tuple(obj.shape), obj.stride(), obj.data_ptr(), gpu, True, obj)
     elif _library_of(obj, "cupy", "ndarray") and current_stream(obj) == stream:
-        array = _describe_cupy(obj)
+        array = Array(obj.dtype, obj.shape, _strides(obj), obj.data.ptr, _gpu_of(*obj.__dlpack_device__()), True, obj)
     elif hasattr(obj, "__dlpack__"):
         array = _describe_dlpack(obj, stream)
     else:
@@ -174,15 +176,6 @@ class DeviceArray:
         return capsule
 
 
-def _describe_numpy(array: np.ndarray) -> Array:
-    return Array(array.dtype, array.shape, _strides(array), array.ctypes.data, None, array.flags.writeable, array)
-
-
-def _describe_cupy(array: Any) -> Array:
-    gpu = _gpu_of(*array.__dlpack_device__())
-    return Array(array.dtype, array.shape, _strides(array), array.data.ptr, gpu, True, array)
-
-
 def _strides(array: Any) -> tuple[int, ...]:
     """Those of a numpy or CuPy array, in elements."""
     dtype, size, steps = array.dtype, array.itemsize, array.strides
@@ -191,11 +184,8 @@ def _strides(array: Any) -> tuple[int, ...]:
             raise ArgumentError(f"its bytes are swapped ({dtype.str}); convert it with astype('={dtype.str[1:]}')")
         raise ArgumentError(f"unsupported element type {dtype}")
     # numpy gives any stride at all to an axis that is never stepped along.
-    if (
-        math.gcd(*steps) % size
-        and array.size
-        and any(s % size and n > 1 for s, n in zip(steps, array.shape, strict=True))
-    ):
+    is_uneven = math.gcd(*steps) % size and array.size
+    if is_uneven and any(step % size and extent > 1 for step, extent in zip(steps, array.shape, strict=True)):
         raise ArgumentError(f"its strides of {steps} bytes are not whole {dtype} elements; pass a copy")
     return tuple([step // size for step in steps])
 
@@ -208,11 +198,6 @@ def _is_plain_torch(obj: Any, stream: int) -> bool:
     if obj.layout is not torch.strided or obj.is_nested or obj.is_neg():
         raise ArgumentError("sparse, nested and lazily negated torch tensors are not supported")
     return bool(obj.is_cpu or (obj.is_cuda and current_stream(obj) == stream))
-
-
-def _describe_torch(tensor: Any) -> Array:
-    gpu = gpu_number(HIP if sys.modules["torch"].version.hip else CUDA, tensor.get_device()) if tensor.is_cuda else None
-    return Array(_torch_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.data_ptr(), gpu, True, tensor)
 
 
 def _describe_dlpack(obj: Any, stream: int) -> Array:

@@ -123,18 +123,16 @@ class TuningKey:
     def schedule_for(self, step: Step, schedules: Mapping[str, str]) -> str | None:
         return schedules.get(self.of_step(step), step.schedule)
 
-    def with_schedules(self, call: PlannedCall, schedules: Mapping[str, str]) -> PlannedCall:
-        steps = tuple(replace(step, schedule=self.schedule_for(step, schedules)) for step in call.plan.steps)
-        return replace(call, plan=replace(call.plan, steps=steps))
 
-
-def tuned(call: PlannedCall, key: TuningKey, replan: Callable[..., PlannedCall]) -> PlannedCall:
-    """The call as its winner would have it, if it has one that still builds. `replan` takes the winner's options."""
+def tuned(call: PlannedCall, key: TuningKey) -> PlannedCall:
+    """The call as its winner would have it, if it has one that still builds."""
     winner = current().get(key.call)
     if winner is None or winner.shapes not in (None, exact_shapes(key.inputs)):
         return call
     try:
-        better = key.with_schedules(replan(**winner.options) if winner.options else call, winner.schedules)
+        better = call.replanned(**winner.options) if winner.options else call
+        steps = tuple(replace(step, schedule=key.schedule_for(step, winner.schedules)) for step in better.plan.steps)
+        better = replace(better, plan=replace(better.plan, steps=steps))
         for kernel in better.kernels():
             _ = kernel.build
     except Error as error:

@@ -171,9 +171,8 @@ def _argument_layout(specialization: Specialization, config: LaunchConfig) -> st
 
 @functools.cache
 def _load(gpu: Driver, build: Build, layout: str) -> tuple[LoadedKernel, struct.Struct]:
-    function = gpu.load(
-        build.binary, build.config.symbol, build.config.dynamic_shared_bytes, build.config.dependent_launch
-    )
+    config = build.config
+    function = gpu.load(build.binary, config.symbol, config.dynamic_shared_bytes, config.dependent_launch)
     return function, struct.Struct(f"<{function.start_of(struct.calcsize(f'<{layout}'))}x{layout}")
 
 
@@ -183,9 +182,8 @@ def _fill_by_a_kernel(fill: Fill, array: Array, arch: str) -> Launch:
     view = fill.view.arranged(None, *order)
     sizes: dict[str, Number] = {f"N{axis}": extent for axis, extent in enumerate(view.shape)}
     programs = math.prod(view.shape[:-2]) * cdiv(view.shape[-2], _FILL_ROWS) * cdiv(view.shape[-1], _FILL_COLUMNS)
-    return Launch(
-        _fill_kernel(arch, view.dtype, len(view.shape)), {"x": view}, sizes | {"value": fill.number}, programs
-    )
+    kernel = _fill_kernel(arch, view.dtype, len(view.shape))
+    return Launch(kernel, {"x": view}, sizes | {"value": fill.number}, programs)
 
 
 @functools.cache

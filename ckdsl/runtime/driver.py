@@ -31,15 +31,8 @@ _MAP_TYPES, _SWIZZLES, _L2_PROMOTION_128B = {1: 0, 2: 1, 4: 7, 8: 4}, {0: 0, 32:
 _MAP_ARRAYS = [struct.Struct(f"<{n}Q{40 - 8 * n}x{n - 1}Q{48 - 8 * n}x{n}I{20 - 4 * n}x") for n in range(1, 6)]
 
 # A CUlaunchConfig up to its stream, and then whole, with its one attribute: programmatic stream serialisation.
-_LAUNCH, _LAUNCH_WITH_ATTRIBUTE, _PROGRAMMATIC_SERIALIZATION = (
-    struct.Struct("<7I4xQ"),
-    struct.Struct("<40xQI4xI4xI60x"),
-    6,
-)
-_ATTRIBUTE_OFFSET = 56
-
-# The arguments of `Driver.tensor_map` after the address.
-MapShape = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
+_LAUNCH, _LAUNCH_WITH_ATTRIBUTE = struct.Struct("<7I4xQ"), struct.Struct("<40xQI4xI4xI60x")
+_ATTRIBUTE_OFFSET, _PROGRAMMATIC_SERIALIZATION = 56, 6
 
 
 @dataclass(frozen=True)
@@ -104,16 +97,10 @@ class _Scratch(threading.local):
         self.for_launch = memoryview(self._buffer).cast("B"), options, ctypes.addressof(options)
 
         if vendor is CUDA:
-            self._config = ctypes.create_string_buffer(_LAUNCH_WITH_ATTRIBUTE.size)
-            address = ctypes.addressof(self._config)
-            _LAUNCH_WITH_ATTRIBUTE.pack_into(
-                self._config, 0, address + _ATTRIBUTE_OFFSET, 1, _PROGRAMMATIC_SERIALIZATION, 1
-            )
-            self.for_dependent_launch = (
-                self._config,
-                api.bindings.CUlaunchConfig(address),
-                api.unchecked("LaunchKernelEx"),
-            )
+            config = ctypes.create_string_buffer(_LAUNCH_WITH_ATTRIBUTE.size)
+            address = ctypes.addressof(config)
+            _LAUNCH_WITH_ATTRIBUTE.pack_into(config, 0, address + _ATTRIBUTE_OFFSET, 1, _PROGRAMMATIC_SERIALIZATION, 1)
+            self.for_dependent_launch = config, api.bindings.CUlaunchConfig(address), api.unchecked("LaunchKernelEx")
 
         # A descriptor, and after it the arrays that describe it: dims, strides, the box, and steps of 1.
         self._map = ctypes.create_string_buffer(3 * _TENSOR_MAP_BYTES)
@@ -179,9 +166,8 @@ class Driver:
                 return LoadedKernel(kernel_name, handle, binary, None)
             limit = api.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             api.FuncSetAttribute(handle, limit, shared_bytes)
-            return LoadedKernel(
-                kernel_name, handle, binary, functools.partial(self._parameter, handle), dependent_launch
-            )
+            parameter = functools.partial(self._parameter, handle)
+            return LoadedKernel(kernel_name, handle, binary, parameter, dependent_launch)
 
     def launch(
         self,
@@ -332,9 +318,8 @@ class Driver:
     @functools.cached_property
     def _context(self) -> Any:
         """Made on first use: it takes time and device memory that merely asking for `arch` should not."""
-        return (
-            self._api.DevicePrimaryCtxRetain(self._api.DeviceGet(self.ordinal)) if self.vendor is CUDA else self.ordinal
-        )
+        api = self._api
+        return api.DevicePrimaryCtxRetain(api.DeviceGet(self.ordinal)) if self.vendor is CUDA else self.ordinal
 
     @contextlib.contextmanager
     def current(self) -> Iterator[Api]:

@@ -45,9 +45,7 @@ class Entry(ABC):
         """Takes a call's arguments, and launches nothing."""
         call = self.untuned_plan(*arguments, **keywords)
         if autotune_cache.current() and (key := self.tuning_key(call)):
-            return autotune_cache.tuned(
-                call, key, lambda **options: self.untuned_plan(*arguments, **keywords | options)
-            )
+            return autotune_cache.tuned(call, key)
         return call
 
     def untuned_plan(self, /, *arguments: Any, **keywords: Any) -> PlannedCall:
@@ -88,9 +86,8 @@ class KernelEntry(Entry):
         call = self.declaration.match(arguments, keywords)
         arch, device = self.place(call)
         # An array of a type that no kernel takes stays as it is, and is refused with the name of the right type.
-        views = {
-            n: View.whole(n, FROM_NUMPY[x.dtype], x.shape) for n, x in call.arrays.items() if x.dtype in FROM_NUMPY
-        }
+        arrays = {name: x for name, x in call.arrays.items() if x.dtype in FROM_NUMPY}
+        views = {name: View.whole(name, FROM_NUMPY[x.dtype], x.shape) for name, x in arrays.items()}
         constants = call.constants | {name: call.options[name] for name in call.options.keys() & {"general", "present"}}
         step = Step("", self.name, call.options.get("schedule"), constants, call.values | views)
         debug = self.always_debug or bool(call.options.get("debug"))

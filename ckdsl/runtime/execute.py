@@ -52,6 +52,12 @@ class PlannedCall:
         """Launches the kernels. Gives None, the one result, or a tuple of them."""
         return self.execute()[0]
 
+    def replanned(self, **options: object) -> PlannedCall:
+        """The untuned plan of the same call, given more options."""
+        entry, arguments, keywords = self.invocation
+        call: PlannedCall = entry.untuned_plan(*arguments, **{**keywords, **options})
+        return call
+
     def kernels(self) -> list[Kernel]:
         """The kernel of each step, which is built when its source, binary or resources are first read."""
         return [source.kernel_for(self.step_call(index)) for index, source in enumerate(self.sources)]
@@ -77,9 +83,7 @@ class PlannedCall:
         arrays = dict(self.arrays)
         for name, x in buffers.items():
             place = arrays[x.within] if x.within else Array(x.dtype.numpy, (), (), 0, self.gpu, True, None)
-            arrays[name] = Array(
-                x.dtype.numpy, x.shape, c_strides(x.shape), place.address, place.gpu, True, place.owner
-            )
+            arrays[name] = replace(place, dtype=x.dtype.numpy, shape=x.shape, strides=c_strides(x.shape), writable=True)
         return arrays
 
     def check(self) -> Checked:

@@ -10,6 +10,7 @@ from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend.elaborator import is_hidden
 from ckdsl.frontend.objects import Closure
 from ckdsl.frontend.schedules import reachable
+from ckdsl.frontend.syntax import Parameter
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,22 +19,23 @@ class Helper:
 
     closure: Closure
     arguments: Mapping[str, object] = field(default_factory=dict)
-    hidden: tuple[str, ...] = ()  # its keyword-only parameters, and those of the helpers that it calls
+    hidden: Mapping[str, Parameter] = field(default_factory=dict)  # its keyword-only parameters, and its helpers'
 
     @staticmethod
     def of(closure: Closure) -> Helper:
         parameters = [parameter for definition in reachable(closure) for parameter in definition.parameters]
-        return Helper(closure, {}, tuple(parameter.name for parameter in parameters if is_hidden(parameter)))
+        return Helper(closure, {}, {each.name: each for each in parameters if is_hidden(each)})
+
+    def unbound(self) -> dict[str, Parameter]:
+        return {name: parameter for name, parameter in self.hidden.items() if name not in self.arguments}
 
     def bind(self, /, **arguments: object) -> Helper:
         """The same function with these arguments. They are passed at each launch, so nothing is compiled again."""
         for name in arguments:
             if name not in self.hidden:
-                raise ArgumentError(
-                    f"'{self.closure.definition.name}' has no keyword-only parameter '{name}'"
-                    + did_you_mean(name, self.hidden),
-                    self.closure.definition.span,
-                )
+                definition, hint = self.closure.definition, did_you_mean(name, self.hidden)
+                message = f"'{definition.name}' has no keyword-only parameter '{name}'{hint}"
+                raise ArgumentError(message, definition.span)
         return Helper(self.closure, {**self.arguments, **arguments}, self.hidden)
 
     def __call__(self, /, *arguments: object, **keywords: object) -> NoReturn:

@@ -38,7 +38,7 @@ class Kernel(KernelEntry):
         general: frozenset[str] = frozenset(),
     ) -> None:
         super().__init__(declaration)
-        self.name, self.arch, self.constants = declaration.name, arch, constants
+        self.arch, self.constants = arch, constants
         self.schedule = overrides.resolve(module, self.name, schedule, arch, constants)
         self.module, self._requested_device = module, device
         self._general, self._schedule_text = general, schedule

@@ -80,8 +80,7 @@ class KernelTemplate(KernelEntry):
     """
 
     def __init__(self, source: SourceModule, name: str) -> None:
-        self.name, self.module = name, source
-        self._syntax = source.kernel(name)[0]
+        self.module, self._syntax = source, source.kernel(name)[0]
         self._kernels: dict[Hashable, Kernel] = {}
         super().__init__(Declaration.of(self._syntax))
 

@@ -120,10 +120,8 @@ class Operator:
         """Under `vmap`, each sample is a call of its own."""
         pairs = list(zip(tensors, axes, strict=True))
         if not info.batch_size:  # a sample of zeros gives the results' shapes, and ties them to the inputs
-            results = self.overload(
-                *[x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs], **options
-            )
-            return tuple(result[None][:0] for result in results), 0
+            zeros = [x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs]
+            return tuple(result[None][:0] for result in self.overload(*zeros, **options)), 0
         samples = [
             self.overload(*[x if axis is None else x.select(axis, index) for x, axis in pairs], **options)
             for index in range(info.batch_size)

@@ -83,6 +83,7 @@ def _attend(
     if others.get("block_indices") is not None:
         raise ArgumentError("this model's block-sparse attention needs attn_implementation='sdpa' or 'eager'")
     options = {"scale": scaling, "dropout": dropout, "softcap": softcap, "bias": position_bias, "sink_logits": s_aux}
+    options |= {"return_lse": True, "arch": arch}
     if attention_mask is None:
         options["mask"] = "bottom_right" if _is_causal(module, is_causal) else None
     elif attention_mask.dtype == torch.bool:
@@ -92,18 +93,16 @@ def _attend(
     if query.shape[0] == 1:  # learned queries serve a whole batch
         query = query.expand(key.shape[0], -1, -1, -1)
     if cu_seq_lens_q is None or cu_seq_lens_k is None:
-        o, lse = attention(query, key, value, return_lse=True, arch=arch, **options)
+        o, lse = attention(query, key, value, **options)
     elif attention_mask is None and position_bias is None:
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-        o, lse = attention_varlen(
-            q, k, v, cu_seq_lens_q.int(), cu_seq_lens_k.int(), return_lse=True, arch=arch, **options
-        )
+        o, lse = attention_varlen(q, k, v, cu_seq_lens_q.int(), cu_seq_lens_k.int(), **options)
         tokens = query.shape[0], query.shape[2]
         o, lse = o.unflatten(0, tokens).transpose(1, 2), lse.unflatten(1, tokens).transpose(0, 1)
     else:
         together = _documents(query, cu_seq_lens_q)[:, None, :, None] == _documents(key, cu_seq_lens_k)[:, None, None]
         options["visible"] = together & options["visible"] if "visible" in options else together
-        o, lse = attention(query, key, value, return_lse=True, arch=arch, **options)
+        o, lse = attention(query, key, value, **options)
     if sinks is not None:  # one for each row
         o = (o * torch.sigmoid(lse[..., None] - sinks)).to(o.dtype)
     return o.transpose(1, 2).contiguous(), None

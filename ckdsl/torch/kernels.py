@@ -13,16 +13,17 @@ from torch import Tensor
 
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend import syntax
-from ckdsl.frontend.elaborator import dimension_names, is_hidden
+from ckdsl.frontend.elaborator import dimension_names
 from ckdsl.frontend.objects import Closure
-from ckdsl.frontend.schedules import reachable
-from ckdsl.ir.host import evaluate, names_in, solve
+from ckdsl.ir.host import evaluate, names_in
 from ckdsl.ir.signature import Signature
 from ckdsl.runtime.autograd import needs_gradient
+from ckdsl.runtime.calls import Call
 from ckdsl.runtime.helper import Helper
 from ckdsl.runtime.inference import infer_constants
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.module import KernelTemplate
+from ckdsl.runtime.shapes import Declared, Sizes
 from ckdsl.torch.dispatch import NAMESPACE, free_name, target
 from ckdsl.torch.inductor_fix import guard_writes
 
@@ -57,12 +58,6 @@ def refuse_bound_gradients(constants: Iterable[object]) -> None:
                 raise ArgumentError(f"'{name}' is bound to a fn, so it would get no gradient; detach it")
 
 
-def hidden_parameters(function: Helper) -> list[syntax.Parameter]:
-    """Those of a function, and of the helpers that it calls, that are not bound."""
-    parameters = [parameter for definition in reachable(function.closure) for parameter in definition.parameters]
-    return [parameter for parameter in parameters if is_hidden(parameter) and parameter.name not in function.arguments]
-
-
 class _KernelOperator:
     def __init__(self, kernel: KernelTemplate | Kernel, fixed: Mapping[str, Any]) -> None:
         self.kernel, self.fixed = kernel, fixed
@@ -71,8 +66,8 @@ class _KernelOperator:
         self._check_fixed()
         self.parameters = {parameter.name: parameter for parameter in definition.parameters}
         for function in [Helper.of(self.closure), *fixed.values()]:
-            for parameter in hidden_parameters(function) if isinstance(function, Helper) else []:
-                self.parameters.setdefault(parameter.name, parameter)
+            for name, parameter in function.unbound().items() if isinstance(function, Helper) else ():
+                self.parameters.setdefault(name, parameter)
         self.names = [*self.parameters, *self._free_sizes()]
         self.written = [parameter.name for parameter in definition.parameters if parameter.inout]
         self.outputs = [output.name for output in definition.outputs]
@@ -92,9 +87,8 @@ class _KernelOperator:
         """The sizes that only outputs have."""
 
         def sizes(parameters: Sequence[syntax.Parameter]) -> list[str]:
-            return [
-                name.name for each in parameters for node in each.dimensions or [] for name in dimension_names(node)
-            ]
+            dimensions = [node for each in parameters for node in each.dimensions or []]
+            return [name.name for node in dimensions for name in dimension_names(node)]
 
         definition = self.definition
         known = {*sizes(definition.parameters), *self.parameters, *self.declaration.constants}
@@ -109,9 +103,8 @@ class _KernelOperator:
             if parameter is None:
                 kind, is_optional = "SymInt", True
             else:
-                kind = (
-                    "Scalar" if parameter.dimensions is None else f"Tensor({name}_!)" if parameter.inout else "Tensor"
-                )
+                tensor = f"Tensor({name}_!)" if parameter.inout else "Tensor"
+                kind = "Scalar" if parameter.dimensions is None else tensor
                 is_optional |= bool(parameter.default or parameter.condition or parameter.keyword_only)
             entries.append(f"{kind}? {name}=None" if is_optional else f"{kind} {name}")
         returns = "Tensor" if len(self.outputs) == 1 else f"({', '.join('Tensor' for _ in self.outputs)})"
@@ -140,17 +133,13 @@ class _KernelOperator:
         }
         inferred = infer_constants(self.definition, stand_ins, self.fixed)
         constants = {name: int(x) if isinstance(x, torch.SymInt) else x for name, x in inferred.items()}
-        present = [
-            name for name in given if name in self.declaration.optional or name not in self.declaration.parameters
-        ]
+        present = list(Call(self.declaration, given, {}, {}).present)
         signature = self._signature(constants, present, target(None, arguments))
-        numbers = _solve_sizes(signature, given, tensors)
+        sizes = _solve_sizes(signature, given, tensors)
         self._check_outputs(len(_outputs(signature)))
         example = next((x for x in tensors.values() if x.is_cuda), next(iter(tensors.values())))
         results = tuple(
-            example.new_empty(
-                [evaluate(extent, numbers) for extent in x.shape], dtype=getattr(torch, x.dtype.numpy.name)
-            )
+            example.new_empty([evaluate(extent, sizes) for extent in x.shape], dtype=getattr(torch, x.dtype.numpy.name))
             for x in map(signature.tensors.__getitem__, self.outputs)
         )
         return results if len(results) > 1 else results[0] if results else None
@@ -185,16 +174,11 @@ def _outputs(signature: Signature) -> list[str]:
 
 def _solve_sizes(signature: Signature, given: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """The scalars and every size. The launch checks the rest of what the arguments must agree on."""
-    numbers = {name: scalar.default for name, scalar in signature.scalars.items() if scalar.default is not None}
-    numbers |= {name: value for name, value in given.items() if name not in tensors}
-    equations = [
-        equation
-        for name, tensor in signature.tensors.items()
-        if name in tensors
-        for equation in zip(tensor.shape, tensors[name].shape, strict=True)
-    ]
-    solve([(*equation, None) for equation in equations], numbers)
-    for output in map(signature.tensors.__getitem__, _outputs(signature)):
-        if missing := set().union(*map(names_in, output.shape)) - numbers.keys():
+    declared = signature.tensors
+    sizes = Sizes({name: scalar.default for name, scalar in signature.scalars.items() if scalar.default is not None})
+    sizes.update({name: value for name, value in given.items() if name not in tensors})
+    sizes.learn(Declared(name, x.shape, tensors[name].shape) for name, x in declared.items() if name in tensors)
+    for output in map(declared.__getitem__, _outputs(signature)):
+        if missing := set().union(*map(names_in, output.shape)) - sizes.keys():
             raise ArgumentError(f"no argument determines {min(missing)}, in the shape of '{output.name}'", output.span)
-    return numbers
+    return sizes

@@ -15,7 +15,7 @@ from ckdsl.errors import ArgumentError
 from ckdsl.runtime.helper import Helper
 from ckdsl.torch.dispatch import Given, Operator, free_name, target
 from ckdsl.torch.flops import count_flops
-from ckdsl.torch.kernels import hidden_parameters, refuse_bound_gradients
+from ckdsl.torch.kernels import refuse_bound_gradients
 from ckdsl.torch.visibility import mask_functions
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
@@ -79,7 +79,7 @@ class AttentionOperators:
     def __init__(self, form: Form, functions: Mapping[str, Helper]) -> None:
         self.form, self._functions = form, functions
         refuse_bound_gradients(functions.values())
-        self._unbound = {each.name: each for function in functions.values() for each in hidden_parameters(function)}
+        self._unbound = {name: x for function in functions.values() for name, x in function.unbound().items()}
         optional, options = list(form.optional), dict(_SCORES)
         for name, parameter in self._unbound.items():
             if name in {*form.required, *form.optional, *_SCORES, *_FORWARD_ONLY, *_RESERVED}:

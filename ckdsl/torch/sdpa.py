@@ -12,6 +12,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from ckdsl.errors import ArgumentError
 from ckdsl.torch.functions import attention, attention_varlen, autocast
+from ckdsl.torch.visibility import check_broadcast
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -61,9 +62,8 @@ def scaled_dot_product_attention(
         is_shared = all(extent == 1 for extent in attn_mask.shape[:-3])
         attn_mask = _four_axes(attn_mask, [1] * len(batch) if is_shared else batch, _heads(attn_mask))
         options["visible" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
-    o = attention(
-        _four_axes(q, batch, heads), _four_axes(k, batch, kv_heads), _four_axes(v, batch, kv_heads), **options
-    )
+    k, v = _four_axes(k, batch, kv_heads), _four_axes(v, batch, kv_heads)
+    o = attention(_four_axes(q, batch, heads), k, v, **options)
     return o if len(shape) == 4 else o.reshape(shape)
 
 
@@ -90,9 +90,7 @@ def _check_mask(mask: Tensor, scores: tuple[int, ...]) -> None:
     if not isinstance(mask, Tensor) or (mask.dtype != torch.bool and mask.dtype not in _TYPES):
         kind = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise ArgumentError(f"'attn_mask' must be a tensor of bool, float32, float16 or bfloat16, not {kind}")
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.ndim > len(scores) or any(have != 1 and have != want for have, want in pairs):
-        raise ArgumentError(f"'attn_mask' has the shape {tuple(mask.shape)}, which does not broadcast to {scores}")
+    check_broadcast("attn_mask", mask, scores)
 
 
 def _heads(x: Tensor) -> int:
@@ -126,9 +124,8 @@ def _four_axes(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
         x = x.repeat_interleave(heads // _heads(x), -3)
     matrix = (1, 1, *x.shape)[-2:]
     shape = (math.prod(batch), heads, *matrix)
-    return (
-        x if len(batch) == 1 and x.ndim == 4 and x.shape == shape else x.expand(*batch, heads, *matrix).reshape(shape)
-    )
+    is_ready = len(batch) == 1 and x.ndim == 4 and x.shape == shape
+    return x if is_ready else x.expand(*batch, heads, *matrix).reshape(shape)
 
 
 def _jagged(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: bool, options: dict[str, Any]) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 import ckdsl
+from ckdsl.errors import ArgumentError
 
 
 @functools.cache
@@ -16,13 +17,15 @@ def _module() -> ckdsl.Module:
     return ckdsl.load(str(resources.files(__package__) / "visibility.ckd"))
 
 
+def check_broadcast(name: str, mask: Tensor, scores: tuple[int, ...]) -> None:
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.ndim > len(scores) or any(have != 1 and have != want for have, want in pairs):
+        raise ArgumentError(f"'{name}' has the shape {tuple(mask.shape)}, which does not broadcast to {scores}")
+
+
 def mask_functions(visible: Tensor, shape: tuple[int, ...], arch: str | None) -> dict[str, Any]:
     """`visible` must broadcast to `shape`, that of the scores."""
-    given = tuple(visible.shape)
-    if len(given) > len(shape) or any(
-        have not in (1, want) for have, want in zip(given[::-1], shape[::-1], strict=False)
-    ):
-        raise ckdsl.ArgumentError(f"'visible' has the shape {given}, which does not broadcast to {shape}")
+    check_broadcast("visible", visible, shape)
     if 0 in shape:
         return {}
     # An axis that only repeats is surveyed once.

@@ -42,8 +42,7 @@ class Workload:
 
     def plan(self, **options: object) -> Plan:
         """The untuned plan, given more options. A kernel's outputs that the call leaves out are among its buffers."""
-        _, arguments, keywords = self.call.invocation
-        call = self.function.untuned_plan(*arguments, **{**keywords, **options})
+        call = self.call.replanned(**options)
         plan = replace(call.plan, debug=False)
         if isinstance(self.function, LibraryFunction):
             return plan
