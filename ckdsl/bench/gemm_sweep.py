@@ -13,16 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ckdsl.errors import Error, KernelError
-from ckdsl.ir.types import DTYPES, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, FROM_NUMPY, Data, DType
+from ckdsl.ir.types import DTYPES, F16, FROM_NUMPY, Data, DType
 from ckdsl.library import gemm
 from ckdsl.library.planner import FLOATS
+from ckdsl.library.quantization import native_fp8
 from ckdsl.runtime import devices, host_copies
 from ckdsl.runtime.arrays import describe
 from ckdsl.runtime.comparison import BOUNDS
 from ckdsl.runtime.driver import Driver
 from ckdsl.runtime.execute import PlannedCall
-from ckdsl.runtime.plan import View
-from ckdsl.targets import TARGETS
 from ckdsl.tuning.timer import Timer
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ OTHER_PAIRS = ((128, 128), (1000, 333), (333, 1000), (1024, 4096), (8192, 8192))
 LONG_SIZES = (8191, 8192)
 
 # CK's names for types. An 8-bit one means the family that the target multiplies natively.
-_FAMILIES = {"fp8": (E4M3, E4M3FNUZ), "bf8": (E5M2, E5M2FNUZ)}
+_FAMILIES = {"fp8": "e4m3", "bf8": "e5m2"}
 _TYPES = {"fp32": DTYPES["f32"], "fp16": F16, **{dtype.name: dtype for dtype in FLOATS}}
 DTYPE_NAMES = (*_FAMILIES, *_TYPES)
 LAYOUTS = ["".join(orders) for orders in itertools.product("rc", repeat=3)]
@@ -61,10 +60,7 @@ def result_type(operands: DType) -> DType:
 
 
 def element_type(name: str, arch: str) -> DType:
-    if name not in _FAMILIES:
-        return _TYPES[name]
-    ocp, fnuz = _FAMILIES[name]
-    return fnuz if arch in TARGETS and any(unit.dtype is fnuz for unit in TARGETS[arch].instructions) else ocp
+    return native_fp8(_FAMILIES[name], arch) if name in _FAMILIES else _TYPES[name]
 
 
 class Bench:
@@ -118,9 +114,10 @@ class Bench:
     def _measure(self, sizes: Sizes, split_k: int | None, repeat: int) -> dict[str, object]:
         a, b, c = self.matrices(sizes)
         call, _ = self.run(a, b, c, split_k)
+        parts = call.plan.buffers.get("parts")
         measured: dict[str, object] = {
             "schedule": call.plan.steps[0].schedule,
-            "split_k": _splits(call),
+            "split_k": max(parts.shape[0], 1) if parts else 1,
             "rms_error": float(f"{checked_error(a, b, c, math.sqrt(sizes.k)):.3g}"),
         }
         if self.timer is None:
@@ -133,11 +130,6 @@ def rates(a: Data, b: Data, c: Data, seconds: float) -> list[float]:
     """Milliseconds, TFLOP/s and GB/s."""
     operations, moved = 2 * c.size * len(b), a.nbytes + b.nbytes + c.nbytes
     return [float(f"{rate:.4g}") for rate in (seconds * 1e3, operations / seconds / 1e12, moved / seconds / 1e9)]
-
-
-def _splits(call: PlannedCall) -> int:
-    parts = call.plan.steps[0].arguments.get("parts")
-    return max(parts.shape[0], 1) if isinstance(parts, View) else 1
 
 
 def _matrix(fill: Data, shape: tuple[int, int], order: str, stride: int) -> Data:

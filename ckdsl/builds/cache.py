@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -87,14 +88,12 @@ def entries() -> list[Entry]:
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
-def prune(*, max_bytes: int | None = None, max_age_seconds: float | None = None) -> list[Entry]:
+def prune(*, max_bytes: float = math.inf, max_age_seconds: float = math.inf) -> list[Entry]:
     """Removes the least recently used entries until both limits hold, and returns them."""
     removed, total, now = [], 0, time.time()
     for entry in entries():
         total += entry.size
-        too_many = max_bytes is not None and total > max_bytes
-        too_old = max_age_seconds is not None and now - entry.last_used > max_age_seconds
-        if too_many or too_old:
+        if total > max_bytes or now - entry.last_used > max_age_seconds:
             entry.path.unlink(missing_ok=True)
             removed.append(entry)
     _remove_leftovers()

@@ -40,10 +40,8 @@ def prune(max_size: float | None, max_age: float | None) -> None:
         raise click.BadParameter("a limit must be a number")
     if max_size is None and max_age is None:
         max_size = 0
-    removed = cache.prune(
-        max_bytes=None if max_size is None else int(min(max_size, 1e12) * MEGABYTE),
-        max_age_seconds=None if max_age is None else max_age * DAY_SECONDS,
-    )
+    size, age = (math.inf if limit is None else limit for limit in (max_size, max_age))
+    removed = cache.prune(max_bytes=size * MEGABYTE, max_age_seconds=age * DAY_SECONDS)
     click.echo(f"removed {_total(removed)}; left {summary()}")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 
 import click
 
@@ -37,17 +38,13 @@ def command(files: tuple[str, ...]) -> None:
 
 def _check(source: SourceModule) -> Iterator[Error]:
     schedules = source.schedules()
-    for written in schedules.written.values():
+    checks = [partial(schedules.check, written) for written in schedules.written.values()]
+    checks += [partial(_check_kernel, source, item) for item in source.items if isinstance(item, syntax.Kernel)]
+    for check in checks:
         try:
-            schedules.check(written)
+            check()
         except Error as error:
             yield error
-    for item in source.items:
-        if isinstance(item, syntax.Kernel):
-            try:
-                _check_kernel(source, item)
-            except Error as error:
-                yield error
 
 
 def _check_kernel(source: SourceModule, kernel: syntax.Kernel) -> None:

@@ -41,13 +41,13 @@ def _build(entries: Sequence[Entry], output: Path | None) -> None:
             raise Error(f"each of these {len(wanted)} configs has a library of its own, so -o must name a folder")
         wanted = {output: entries[0]}
     failures = 0
-    for path, outcome in build_libraries({path: entry.config for path, entry in wanted.items()}):
+    for path, error, seconds in build_libraries({path: entry.config for path, entry in wanted.items()}):
         title = f"{wanted[path].name} for {wanted[path].config.gfx_arch}"
-        if outcome.error:
+        if error:
             failures += 1
-            click.echo(f"{title}: {outcome.error}", err=True)
+            click.echo(f"{title}: {error}", err=True)
             continue
-        click.echo(f"{title}: {_summary(FmhaDispatcherLib.load(path))}; ready in {outcome.seconds:.1f} s\nwrote {path}")
+        click.echo(f"{title}: {_summary(FmhaDispatcherLib.load(path))}; ready in {seconds:.1f} s\nwrote {path}")
     if failures:
         raise Error(f"{failures} of {len(wanted)} configs did not build")
 

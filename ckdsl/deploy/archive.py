@@ -42,13 +42,15 @@ def to_bytes(contents: Contents) -> bytes:
             folder = f"builds/{hashlib.sha256(build.source.encode() + build.binary).hexdigest()[:16]}-{len(builds)}"
             members |= {f"{folder}/{name}": blob for name, blob in saved.to_blobs(build).items()}
             builds.append({"kernel": index, "variant": axes, "folder": folder})
+    kernels = saved.to_data([replace(kernel, builds={}) for kernel in contents.kernels])
     manifest = {
         "format": FORMAT,
         "version": VERSION,
         "metadata": contents.metadata,
         "names": contents.names,
-        "kernels": [_without_origin(replace(kernel, builds={})) for kernel in contents.kernels],
-        "origins": [saved.to_data(kernel.origin) for kernel in contents.kernels],
+        "kernels": kernels,
+        # Origins have a table of their own, which a release that knows nothing of them passes over.
+        "origins": [kernel.pop("origin") for kernel in kernels],
         "builds": builds,
         "plans": saved.to_data(contents.plans),
     }
@@ -60,11 +62,6 @@ def to_bytes(contents: Contents) -> bytes:
         for name, blob in members.items():
             archive.writestr(zipfile.ZipInfo(name), blob, zipfile.ZIP_DEFLATED)
     return file.getvalue()
-
-
-def _without_origin(kernel: SavedKernel) -> dict[str, Any]:
-    """Origins have a table of their own, which a release that knows nothing of them passes over."""
-    return {name: value for name, value in saved.to_data(kernel).items() if name != "origin"}
 
 
 def read(path: Path) -> Contents:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,20 +46,18 @@ class SavedPlan:
         return SavedPlan(function.name, _outline(function.named(arguments, keywords))[0], plan, tuple(kernels))
 
 
-class Functions:
+class PrebuiltFunction(LibraryFunction):
     """Plans each call as usual, and finds its steps among the saved ones. Failing that, a saved plan may be its own."""
 
-    def __init__(self, plans: Sequence[SavedPlan], kernels: Sequence[SavedKernel]) -> None:
-        self._plans, self._kernels = plans, kernels
+    def __init__(self, function: LibraryFunction, plans: Sequence[SavedPlan], kernels: Sequence[SavedKernel]) -> None:
+        super().__init__(function)
+        self._function, self._plans, self._kernels = function, plans, kernels
 
-    def over(self, function: LibraryFunction) -> LibraryFunction:
-        @functools.wraps(function, updated=())
-        def plan(*arguments: object, **options: Any) -> PlannedCall:
-            return self._plan(function, arguments, options)
+    def tuning_key(self, call: PlannedCall) -> None:
+        """A winner's kernels would have to be built."""
 
-        return LibraryFunction(plan, is_tuned=False)  # a winner's kernels would have to be built
-
-    def _plan(self, function: LibraryFunction, arguments: Sequence[object], options: dict[str, Any]) -> PlannedCall:
+    def _plan(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> PlannedCall:
+        function = self._function
         named = function.named(arguments, options)
         outline, objects, arrays, stream = _outline(named)
         ordinal = next((array.gpu for array in arrays.values() if array.gpu is not None), None)

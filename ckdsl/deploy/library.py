@@ -12,7 +12,7 @@ from typing import Any
 from ckdsl.builds import saved
 from ckdsl.builds.files import replace_file
 from ckdsl.deploy import archive
-from ckdsl.deploy.functions import Functions, SavedPlan
+from ckdsl.deploy.functions import PrebuiltFunction, SavedPlan
 from ckdsl.deploy.origins import Origin
 from ckdsl.deploy.prebuilt import MissingKernel, Prebuilt, SavedKernel
 from ckdsl.errors import ArgumentError, did_you_mean
@@ -93,7 +93,7 @@ class Library:
         if not isinstance(function, LibraryFunction):
             raise ArgumentError(f"expected a function such as ckdsl.attention or ckdsl.gemm, not {function!r:.60}")
         if function not in self._functions:
-            self._functions[function] = Functions(self._contents.plans, self._contents.kernels).over(function)
+            self._functions[function] = PrebuiltFunction(function, self._contents.plans, self._contents.kernels)
         return self._functions[function]
 
     def __getitem__(self, name: str) -> Prebuilt:

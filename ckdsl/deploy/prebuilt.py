@@ -162,9 +162,8 @@ class Prebuilt(KernelEntry):
             meant = [usual]
         if not meant:
             error = missing(f"'{self.name}' for {arch} that takes these arguments", self.kernels)
-            error.notes += [
-                f"the call leaves out {x}, and so means its default" for k in fitting[:1] for x in k.unmeant(call)
-            ]
+            unmeant = fitting[0].unmeant(call) if fitting else []
+            error.notes += [f"the call leaves out {name}, and so means its default" for name in unmeant]
             raise error
         # Without its origin, only the kernel that was built with the fewest constants can be taken for the default.
         settings = [set() if x.origin else {*x.meaning(x.constants).items()} for x in meant]

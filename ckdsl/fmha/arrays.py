@@ -12,6 +12,7 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import DTYPES, FROM_NUMPY, cdiv
 from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.library.quantization import native_fp8
 
 BHSD = "BHSD"
 
@@ -22,7 +23,7 @@ def element_type(name: str, arch: str, examples: Sequence[object] = ()) -> np.dt
         return DTYPES[name].numpy
     ocp, fnuz = DTYPES[name].numpy, DTYPES[f"{name}fnuz"].numpy
     given = [x.dtype for x in examples if isinstance(x, np.ndarray) and x.dtype in (ocp, fnuz)]
-    return given[0] if given else fnuz if arch == "gfx942" else ocp
+    return given[0] if given else native_fp8(name, arch).numpy
 
 
 def cast(name: str, given: object, dtype: np.dtype[Any] | type[np.generic]) -> np.ndarray:

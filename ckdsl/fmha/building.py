@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from ckdsl.builds.files import replace_file
 from ckdsl.builds.pools import ProcessPool
@@ -20,6 +19,7 @@ from ckdsl.fmha.runner import FmhaRunner
 
 Folder = str | os.PathLike[str] | None
 Progress = Callable[[str, int, int], object]
+Outcome = tuple[Path, str, float]  # a library, what went wrong if anything did, and the seconds that it took
 
 
 @dataclass
@@ -30,11 +30,6 @@ class FmhaSetupResult:
     library_path: str = ""
     error: str = ""
     build_time_s: float = 0.0
-
-
-class Outcome(NamedTuple):
-    error: str
-    seconds: float
 
 
 def setup_fmha_dispatcher(
@@ -58,27 +53,25 @@ def setup_multiple_fmha_dispatchers(
     """One result for each config, in their order. The executor's workers need share no files with the caller."""
     configs, report = list(configs), progress_callback or (lambda stage, done, total: None)
     results = [FmhaSetupResult(False, config) for config in configs]
-    waiting: dict[Path, list[FmhaSetupResult]] = {}
-    wanted = {}
-    for done, (config, result) in enumerate(zip(configs, results, strict=True), 1):
+    waiting: dict[Path, list[int]] = {}  # the places of the configs that each library serves
+    for place, config in enumerate(configs):
         try:
-            path = library_path(config, output_dir)
-            wanted[path] = config
-            waiting.setdefault(path, []).append(result)
-        except (Error, TypeError, AttributeError) as error:
-            result.error = _describe(error)
-        report("codegen", done, len(configs))
+            waiting.setdefault(library_path(config, output_dir), []).append(place)
+        except (Error, TypeError, AttributeError) as cause:
+            results[place].error = _describe(cause)
+        report("codegen", place + 1, len(configs))
 
+    wanted = {path: configs[places[-1]] for path, places in waiting.items()}
     done, total = 0, sum(map(len, waiting.values()))
-    for path, outcome in build_libraries(wanted, max_workers, executor):
-        for result in waiting[path]:
-            result.error, result.build_time_s = outcome
-            if not outcome.error:
+    for path, error, seconds in build_libraries(wanted, max_workers, executor):
+        for result in (results[place] for place in waiting[path]):
+            result.error, result.build_time_s = error, seconds
+            if not error:
                 result.success, result.library_path, result.runner = True, str(path), FmhaRunner(path)
             done += 1
             report("compile", done, total)
         if verbose:
-            print(f"{wanted[path].name}: {outcome.error or f'ready in {outcome.seconds:.1f} s'}")
+            print(f"{wanted[path].name}: {error or f'ready in {seconds:.1f} s'}")
     return results
 
 
@@ -99,18 +92,18 @@ class FmhaRegistry:
 
 def build_libraries(
     wanted: Mapping[Path, FmhaKernelConfig], max_workers: int | None = None, executor: Executor | None = None
-) -> Iterator[tuple[Path, Outcome]]:
+) -> Iterator[Outcome]:
     """Each path, as its library is found to be there already, or is written, or fails."""
     missing = {}
     for path, config in wanted.items():
         start = time.perf_counter()
         if is_reusable(path):
-            yield path, Outcome("", time.perf_counter() - start)
+            yield path, "", time.perf_counter() - start
         else:
             missing[path] = config
     workers = min(len(missing), max_workers or os.cpu_count() or 1)
     if executor is None and workers <= 1:
-        yield from ((path, _store(path, *_build(config))) for path, config in missing.items())
+        yield from (_store(path, *_build(config)) for path, config in missing.items())
         return
     with contextlib.ExitStack() as stack:
         # Forked, as the dispatcher's are: spawning would run again a script that has no test of __name__.
@@ -119,27 +112,27 @@ def build_libraries(
         stack.callback(lambda: [future.cancel() for future in futures])
         for future in as_completed(futures):
             path, failure = futures.pop(future), future.exception()
-            yield path, Outcome(_describe(failure), 0.0) if failure else _store(path, *future.result())
+            yield (path, _describe(failure), 0.0) if failure else _store(path, *future.result())
 
 
-def _build(config: FmhaKernelConfig) -> tuple[bytes, Outcome]:
-    """The library's file. One config's failure, even by a bug, must not end a sweep."""
+def _build(config: FmhaKernelConfig) -> tuple[bytes | str, float]:
+    """The library's file, or the error. One config's failure, even by a bug, must not end a sweep."""
     start = time.perf_counter()
     try:
-        return bytes(build_library(config)), Outcome("", time.perf_counter() - start)
+        return bytes(build_library(config)), time.perf_counter() - start
     except Exception as error:
-        return b"", Outcome(_describe(error), time.perf_counter() - start)
+        return _describe(error), time.perf_counter() - start
 
 
-def _store(path: Path, data: bytes, outcome: Outcome) -> Outcome:
-    if outcome.error:
-        return outcome
+def _store(path: Path, built: bytes | str, seconds: float) -> Outcome:
+    if isinstance(built, str):
+        return path, built, seconds
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, data)
+        replace_file(path, built)
     except OSError as cause:
-        return outcome._replace(error=f"cannot write {path}: {cause.strerror}")
-    return outcome
+        return path, f"cannot write {path}: {cause.strerror}", seconds
+    return path, "", seconds
 
 
 def _describe(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import F32
 from ckdsl.library import forward, masks, pipelines, scores
 from ckdsl.library.function import LibraryFunction
@@ -50,7 +50,8 @@ _KNOWN = {*_SHARED, *inspect.get_annotations(BackwardOptions)}
 @LibraryFunction
 def attention_backward(do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, **given: Any) -> PlannedCall:
     """(dq, dk, dv) for `o, lse = attention(q, k, v, return_lse=True)` under the same options."""
-    return _Backward(_read_options("attention_backward", given), (do, q, k, v, o, lse), None).plan()
+    options = BackwardOptions.of("attention_backward", given, _KNOWN)
+    return _Backward(options, (do, q, k, v, o, lse), None).plan()
 
 
 @LibraryFunction
@@ -58,16 +59,8 @@ def attention_varlen_backward(
     do: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **given: Any
 ) -> PlannedCall:
     """(dq, dk, dv) for `attention_varlen`."""
-    options = _read_options("attention_varlen_backward", given)
+    options = BackwardOptions.of("attention_varlen_backward", given, _KNOWN)
     return _Backward(options, (do, q, k, v, o, lse), (cu_seqlens_q, cu_seqlens_k)).plan()
-
-
-def _read_options(function: str, given: Mapping[str, Any]) -> BackwardOptions:
-    if unknown := given.keys() - _KNOWN:
-        name = min(unknown)
-        hint = "; it is for the forward alone" if hasattr(Options, name) else did_you_mean(name, _KNOWN)
-        raise ArgumentError(f"{function} has no option '{name}'{hint}")
-    return BackwardOptions(**{name: value for name, value in given.items() if value is not None})
 
 
 class _Backward:

@@ -16,10 +16,10 @@ from ckdsl.runtime.execute import PlannedCall
 class LibraryFunction(Entry):
     """A library function. Its `plan` takes the same arguments, and launches nothing."""
 
-    def __init__(self, planner: Callable[..., PlannedCall], is_tuned: bool = True) -> None:
+    def __init__(self, planner: Callable[..., PlannedCall]) -> None:
         super().__init__(takes_stream=False)
         functools.update_wrapper(self, planner, updated=())
-        self.name, self._planner, self._is_tuned = planner.__name__, planner, is_tuned
+        self.name, self._planner = planner.__name__, planner
         self.__signature__ = inspect.signature(planner).replace(return_annotation=Any)
 
     def named(self, arguments: Sequence[object], options: Mapping[str, object]) -> dict[str, object]:
@@ -27,7 +27,7 @@ class LibraryFunction(Entry):
 
     def tuning_key(self, call: PlannedCall) -> TuningKey | None:
         given = self.named(call.invocation.arguments, call.invocation.keywords)
-        return tuning_keys.tuning_key(self.name, given, call) if self._is_tuned else None
+        return tuning_keys.tuning_key(self.name, given, call)
 
     def _plan(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> PlannedCall:
         return self._planner(*arguments, **keywords)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from ckdsl.errors import ArgumentError, did_you_mean
 
@@ -57,11 +57,14 @@ class Options:
     device: str = "auto"
     debug: bool = False
 
-    @staticmethod
-    def of(function: str, given: Mapping[str, Any]) -> Options:
-        if unknown := given.keys() - _NAMES:
-            raise ArgumentError(f"{function} has no option '{min(unknown)}'{did_you_mean(min(unknown), _NAMES)}")
-        return Options(**{name: value for name, value in given.items() if value is not None})
+    @classmethod
+    def of(cls, function: str, given: Mapping[str, Any], known: Set[str] | None = None) -> Self:
+        """`known` names the options that the function takes, if those are not the forward's."""
+        if unknown := given.keys() - (known or _NAMES):
+            name = min(unknown)
+            hint = "; it is for the forward alone" if name in _NAMES else did_you_mean(name, known or _NAMES)
+            raise ArgumentError(f"{function} has no option '{name}'{hint}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
 
 _NAMES = frozenset(field.name for field in fields(Options))

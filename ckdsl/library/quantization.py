@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 
 from ckdsl.errors import ArgumentError, one_of
-from ckdsl.ir.types import E4M3, E4M3FNUZ, F32, I32, cdiv
+from ckdsl.ir.types import DTYPES, F32, I32, DType, cdiv
 from ckdsl.library.function import LibraryFunction
 from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, AxisOrder, Keys, take_starts
 from ckdsl.library.options import Options
@@ -41,8 +41,7 @@ def quantize(
     if (cu_seqlens is not None) != (per == "block" and len(source.shape) == 3):
         raise ArgumentError("'cu_seqlens' goes with per='block' and an array [total, H, D], and those need it")
     starts = None if cu_seqlens is None else take_starts(planner, "cu_seqlens", cu_seqlens)
-    native = E4M3FNUZ if planner.arch == "gfx942" else E4M3
-    narrow = native if dtype is None else element_type("dtype", dtype, FP8)
+    narrow = native_fp8("e4m3", planner.arch) if dtype is None else element_type("dtype", dtype, FP8)
     rounded = planner.make("rounded", narrow, source.shape, None if starts is None else 0)
 
     entries, heads, tokens, _ = layout.rows(source).shape
@@ -67,6 +66,11 @@ def quantize(
         descales = descale.broadcast(descales.shape)
     planner.launch("quantize", "shrink", None, {}, shared | {"descales": descales, "y": layout.rows(rounded)})
     return planner.finish(rounded, descales, block_starts)
+
+
+def native_fp8(name: str, arch: str) -> DType:
+    """The kind of e4m3 or e5m2 that the target multiplies."""
+    return DTYPES[f"{name}fnuz" if arch == "gfx942" else name]
 
 
 def take_descale(planner: Planner, name: str, descale: object) -> View | float:

@@ -72,9 +72,9 @@ class PlannedCall:
         return devices.choose_device(self.plan.arch, devices.requested_device(self.plan.device), self.gpu)
 
     def step_call(self, index: int) -> Call:
-        plan, step = self.plan, self.plan.steps[index]
-        keywords = {**step.arguments_in(self.placeholders(plan.buffers)), **step.constants}
-        call: Call = self.sources[index].declaration.match((), keywords)
+        plan, step, arrays = self.plan, self.plan.steps[index], self.placeholders(self.plan.buffers)
+        arguments = {name: x.of(arrays[x.name]) if isinstance(x, View) else x for name, x in step.arguments.items()}
+        call: Call = self.sources[index].declaration.match((), {**arguments, **step.constants})
         call.options |= {"schedule": step.schedule, "arch": plan.arch, "device": plan.device}
         return call
 

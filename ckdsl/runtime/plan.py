@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.host import Number
@@ -72,9 +72,6 @@ class Step:
     schedule: str | None
     constants: Mapping[str, object]
     arguments: Mapping[str, View | Number]
-
-    def arguments_in(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
-        return {name: x.of(arrays[x.name]) if isinstance(x, View) else x for name, x in self.arguments.items()}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ckdsl.errors import Error
+from ckdsl.fmha.reference import cpu_attention_bwd, cpu_attention_fwd, cpu_attention_fwd_with_intermediates
 from ckdsl.ir.types import BF16, F16, Data, DType
 
 Arrays = dict[str, Data]
@@ -52,14 +53,6 @@ def poisoned(shape: tuple[int, ...], dtype: Any) -> Data:
     return np.full(shape, np.nan, dtype)
 
 
-def _softmax(q: Data, k: Data, causal: bool = False) -> tuple[Data, Data]:
-    """The weights, and each row's log-sum-exp."""
-    weights = np.exp(q @ k.swapaxes(-1, -2) * q.shape[-1] ** -0.5)
-    weights = np.tril(weights) if causal else weights
-    total = weights.sum(-1)
-    return weights / total[..., None], np.log(total)
-
-
 @dataclass(frozen=True)
 class Forward(Problem):
     dtype: DType = F16
@@ -75,7 +68,7 @@ class Forward(Problem):
     @cached_property
     def answers(self) -> Arrays:
         q, k, v = self._wide("q k v")
-        return {"o": _softmax(q, k, self.causal)[0] @ v}
+        return {"o": cpu_attention_fwd(q, k, v, self.size**-0.5, mask_type=self.causal)}
 
 
 @dataclass(frozen=True)
@@ -88,17 +81,17 @@ class Backward(Problem):
     @cached_property
     def inputs(self) -> Arrays:
         arrays = self._normal(**dict.fromkeys(("q", "k", "v", "do"), (1, self.heads, self.length, self.size)))
-        weights, lse = _softmax(arrays["q"].astype(np.float64), arrays["k"].astype(np.float64))
-        o = (weights @ arrays["v"].astype(np.float64)).astype(self.dtype.numpy)
+        q, k, v = (arrays[name].astype(np.float64) for name in "qkv")
+        o = cpu_attention_fwd(q, k, v, self.size**-0.5).astype(self.dtype.numpy)
+        lse = np.log(np.exp(q @ k.mT * self.size**-0.5).sum(-1))
         delta = (o.astype(np.float32) * arrays["do"]).sum(-1)
         return arrays | {"o": o, "lse": lse.astype(np.float32), "delta": delta}
 
     @cached_property
     def answers(self) -> Arrays:
-        q, k, v, do, delta = self._wide("q k v do delta")
-        p = _softmax(q, k)[0]
-        ds = p * (do @ v.swapaxes(-1, -2) - delta[..., None]) * self.size**-0.5
-        return {"dq": ds @ k, "dk": ds.swapaxes(-1, -2) @ q, "dv": p.swapaxes(-1, -2) @ do}
+        q, k, v, o, do = self._wide("q k v o do")
+        _, weights = cpu_attention_fwd_with_intermediates(q, k, v, self.size**-0.5)
+        return dict(zip(("dq", "dk", "dv"), cpu_attention_bwd(q, k, v, o, do, weights, self.size**-0.5), strict=True))
 
 
 @dataclass(frozen=True)
@@ -130,7 +123,7 @@ class Decode(Problem):
     @cached_property
     def answers(self) -> Arrays:
         q, k, v = self._wide("q k v")
-        return {"o": (_softmax(q.reshape(self.batch, self.kv_heads, -1, self.size), k)[0] @ v).reshape(q.shape)}
+        return {"o": cpu_attention_fwd(q, k, v, self.size**-0.5)}
 
     def partials(self) -> tuple[Data, Data]:
         """Room for each split's normalized rows and their log-sum-exp."""
