@@ -79,7 +79,7 @@ def _ck_name(dtype: DType) -> str:
 
 def _traits(kernel: Kernel) -> str:
     """CK's nearest words for how the kernel runs. Every axis may be ragged, which CK calls padded."""
-    lowered = compiler.lower(kernel.function, kernel.schedule, kernel.arch, kernel.variant)
+    lowered = compiler.lower(*kernel.compiler_inputs)
     plan = next(op.attrs["plan"] for op in lowered.body.walk() if op.code == "dot")
     unit, tile = plan.instruction, [kernel.schedule.constants[name].value for name in ("BM", "BN", "BK")]
     order = 1 if [plan.m, plan.n] == tile[:2] else -1
@@ -122,10 +122,8 @@ def main(name: str, arch: str, device: str, dtype: str, layout: str, schedule: s
         result = _benchmark(Bench(arch, device, dtype, layout), schedule, flags)
         print(json.dumps({"name": name, **result}, indent=1), flush=True)
         if flags.csv_filename:
-            _append_row(
-                flags.csv_filename,
-                {"name": name, "device": result["device"], **result["problem"], **result["perf_result"]},
-            )
+            row = {"name": name, "device": result["device"], **result["problem"], **result["perf_result"]}
+            _append_row(flags.csv_filename, row)
     except ArgumentError as error:
         print(f"{name} does not support this problem: {error.message}", file=sys.stderr)
     except (Error, OSError, MemoryError) as error:
@@ -166,11 +164,8 @@ def _benchmark(bench: Bench, schedule: str, flags: argparse.Namespace) -> dict[s
         **{f"layout_{x}": _ORDERS[order] for x, order in zip("abc", bench.layout, strict=True)},
         "structured_sparsity": False,
     }
-    return {
-        "device": bench.runner,
-        "problem": problem,
-        "perf_result": dict(zip(_RATES, rates(a, b, c, seconds), strict=True)),
-    }
+    performance = dict(zip(_RATES, rates(a, b, c, seconds), strict=True))
+    return {"device": bench.runner, "problem": problem, "perf_result": performance}
 
 
 def _seconds(bench: Bench, call: PlannedCall, flags: argparse.Namespace) -> float:

@@ -11,8 +11,8 @@ import click
 from ckdsl.bench import executables
 from ckdsl.bench.gemm_sweep import DTYPE_NAMES, LAYOUTS, Bench, Sizes, edge_shapes
 from ckdsl.cli import verbose
+from ckdsl.cli.options import device_option
 from ckdsl.errors import ArgumentError
-from ckdsl.runtime import devices
 
 DEFAULT_SHAPE = "3840,4096,2048"
 
@@ -26,7 +26,7 @@ DEFAULT_SHAPE = "3840,4096,2048"
 @click.option("--split-k", type=click.IntRange(1), help="Split K this many ways. By default ckdsl chooses.")
 @click.option("--repeat", type=click.IntRange(1), default=10, show_default=True, help="Timed launches on a GPU.")
 @click.option("--arch", metavar="ARCH", help="The target. By default the machine's GPU, else cpu.")
-@click.option("--device", type=click.Choice(devices.DEVICES), help="Insist on a GPU, or on the emulator.")
+@device_option
 @click.option(
     "--executables",
     "folder",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -13,6 +15,7 @@ from ckdsl.cli import options
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.ir.printer import to_text
 from ckdsl.runtime.kernel import Kernel
+from ckdsl.targets import TARGETS
 
 EMITS: tuple[str, ...] = ("ir", "after=PASS", "schedule", "source", "asm", "object", "header", "library")
 
@@ -28,50 +31,37 @@ def _check_emit(context: click.Context, option: click.Parameter, emit: str | Non
 
 @click.command("compile")
 @options.kernel_options
-@click.option(
-    "--arch", "archs", metavar="ARCH", multiple=True, help="A target. Repeat it, or list several with commas."
-)
+@options.list_option("--arch", "archs", metavar="ARCH", help="A target. Repeat it, or list several with commas.")
 @click.option(
     "--emit", metavar="WHAT", callback=_check_emit, help=f"What to print, or with -o to save: {', '.join(EMITS)}."
 )
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="The file to write.")
 @click.option("--name", "prefix", metavar="NAME", help="What a header's functions or a library's kernel are called.")
-def command(
-    file: str,
-    kernel: str | None,
-    schedule: str | None,
-    defines: tuple[str, ...],
-    optional: tuple[str, ...],
-    archs: tuple[str, ...],
-    emit: str | None,
-    output: Path | None,
-    prefix: str | None,
-) -> None:
+def command(archs: list[str], emit: str | None, output: Path | None, prefix: str | None, **given: Any) -> None:
     """Build FILE's kernels, and print the resources that they use. No GPU is needed.
 
     FILE may also be the FMHA dispatcher's config JSON, and then each config becomes a library.
     """
-    if Path(file).suffix.lower() == ".json":
+    chosen, file = options.Selection(**given), Path(given["file"])
+    if file.suffix.lower() == ".json":
         from ckdsl.cli.compile_configs import compile_configs
 
-        if kernel or schedule or defines or optional or prefix:
+        if chosen.kernel or chosen.schedule or chosen.defines or chosen.present or prefix:
             raise ArgumentError("--kernel, --schedule, -D, --with and --name are for .ckd files, not for configs")
-        compile_configs(Path(file), options.split_list(archs), emit, output)
+        compile_configs(file, archs, emit, output)
         return
-    module = options.open_module(file)
-    options.spare_sources(module, [output] if output else [])
-    names = options.select_kernels(module, kernel, schedule)
-    constants = options.parse_constants(defines, module)
-    known = [constant for name in names for constant in options.constant_names(module, name)]
+    chosen.spare_sources(output)
+    templates, constants = chosen.templates(), chosen.constants()
+    names = [template.name for template in templates]
+    known = [constant for template in templates for constant in template.declaration.constants]
     if unknown := sorted(constants.keys() - set(known)):
         raise ArgumentError(f"{' or '.join(names)} has no constant '{unknown[0]}'{did_you_mean(unknown[0], known)}")
     emit = emit or ("object" if output else None)
-    targets: list[str | None] = [*dict.fromkeys(options.split_list(archs))] or ["cpu" if emit == "ir" else None]
+    targets: list[str | None] = [*dict.fromkeys(archs)] or ["cpu" if emit == "ir" else None]
     kernels = []
-    for name in names:
-        own = {key: value for key, value in constants.items() if key in options.constant_names(module, name)}
-        present = options.split_list(optional)
-        kernels += [module[name].specialize(arch=arch, schedule=schedule, present=present, **own) for arch in targets]
+    for template, arch in itertools.product(templates, targets):
+        own = {key: value for key, value in constants.items() if key in template.declaration.constants}
+        kernels.append(template.specialize(arch=arch, schedule=chosen.schedule, present=chosen.present, **own))
 
     if prefix is not None and (emit not in ("header", "library") or len(names) > 1):
         raise ArgumentError("--name is for one kernel, with --emit header or --emit library")
@@ -95,7 +85,7 @@ def command(
             elif prints:
                 click.echo(product)
     if emit == "library":
-        _save_library(kernels, prefix, Path(file).stem, output or Path())
+        _save_library(kernels, prefix, file.stem, output or Path())
 
 
 def _save_library(kernels: list[Kernel], name: str | None, stem: str, output: Path) -> None:

@@ -17,7 +17,6 @@ from ckdsl.ir.nodes import Function
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BF16, BOOL, FROM_NUMPY, Data, DType, Shape
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.runtime.module import Module
 from ckdsl.runtime.shapes import Sizes
 
 # A size that is not given: long enough to leave a ragged tile where tiles are cut, and short elsewhere.
@@ -26,24 +25,17 @@ RANDOM_INTEGERS = 4
 
 
 def read_call(
-    module: Module,
-    name: str,
-    place: Mapping[str, Any],
-    defines: tuple[str, ...],
-    optional: tuple[str, ...],
-    shapes: tuple[str, ...],
-    given: tuple[str, ...],
-    seed: int = 0,
+    chosen: options.Selection, place: Mapping[str, Any], seed: int = 0
 ) -> tuple[Kernel, dict[str, Any], dict[str, Any]]:
     """The kernel that a command line describes, the constants that it sets, and every argument."""
-    texts = options.pairs(options.split_list(shapes), "--shape") | options.pairs(given, "--input")
-    values = {key: options.parse_value(text, module) for key, text in texts.items()}
-    constants = {key: values.pop(key) for key in options.constant_names(module, name) if key in values}
-    constants |= options.parse_constants(defines, module)
+    template = chosen.template()
+    texts = options.pairs(chosen.shapes, "--shape") | options.pairs(chosen.inputs, "--input")
+    values = {key: chosen.value(text) for key, text in texts.items()}
+    constants = {key: values.pop(key) for key in template.declaration.constants if key in values} | chosen.constants()
     values = {key: read_array(value) if isinstance(value, str) else value for key, value in values.items()}
     examples = {key: _as_example(value) for key, value in values.items()}
-    chosen = module[name].specialize(**place, present=options.split_list(optional), **constants | examples)
-    return chosen, constants, _complete(chosen.function, values, np.random.default_rng(seed))
+    kernel = template.specialize(**place, present=chosen.present, **constants | examples)
+    return kernel, constants, _complete(kernel.function, values, np.random.default_rng(seed))
 
 
 def _as_example(value: object) -> object:

@@ -1,25 +1,29 @@
-"""What `compile` and `run` share: choosing a kernel, its constants and its schedule."""
+"""The options that commands share, such as those that choose a kernel, its constants and its schedule."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from ckdsl.cli import say, verbose
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import syntax
-from ckdsl.runtime.module import Module, SourceWarning, load
-
-F = TypeVar("F", bound=Callable[..., Any])
+from ckdsl.runtime.devices import DEVICES
+from ckdsl.runtime.module import KernelTemplate, Module, SourceWarning, load
 
 _WORDS = {"true": True, "false": False, "none": None}
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
 # An option that may be repeated, and may list several values with commas.
@@ -27,21 +31,69 @@ list_option = partial(click.option, multiple=True, callback=lambda context, opti
 jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1), help="Processes that build. By default one for each core."
 )
+device_option = click.option("--device", type=click.Choice(DEVICES), help="Insist on a GPU, or on the emulator.")
+kernel_options = _together(
+    click.argument("file"),
+    click.option("--kernel", metavar="NAME", help="The kernel, if the file has several."),
+    click.option("--schedule", metavar="NAME", help="One of the kernel's schedules."),
+    click.option("-D", "defines", metavar="NAME=VALUE", multiple=True, help="Set a constant."),
+    list_option("--with", "present", metavar="NAME", help="Pass this optional tensor."),
+    verbose,
+)
+input_options = _together(
+    list_option("--shape", "shapes", metavar="B=2,H=8,...", help="Sizes for the random inputs."),
+    click.option("--input", "inputs", metavar="NAME=FILE.npy|NUMBER", multiple=True, help="One argument of a kernel."),
+)
 
 
-def kernel_options(command: F) -> F:
-    for decorate in reversed(
-        [
-            click.argument("file"),
-            click.option("--kernel", metavar="NAME", help="The kernel, if the file has several."),
-            click.option("--schedule", metavar="NAME", help="One of the kernel's schedules."),
-            click.option("-D", "defines", metavar="NAME=VALUE", multiple=True, help="Set a constant."),
-            click.option("--with", "optional", metavar="NAME", multiple=True, help="Pass this optional tensor."),
-            verbose,
-        ]
-    ):
-        command = decorate(command)
-    return command
+@dataclass(frozen=True)
+class Selection:
+    """The values of `kernel_options`, and of `input_options` if the command has those."""
+
+    file: str
+    kernel: str | None
+    schedule: str | None
+    defines: Sequence[str]
+    present: Sequence[str]
+    shapes: Sequence[str] = ()
+    inputs: Sequence[str] = ()
+
+    @cached_property
+    def module(self) -> Module:
+        return open_module(self.file)
+
+    def templates(self) -> list[KernelTemplate]:
+        """By default the kernels that the file defines, or if it has none those that it imports."""
+        source = self.module.source
+        if self.kernel is not None:
+            source.kernel(self.kernel)
+            return [self.module[self.kernel]]
+        names = [item.name for item in source.items if isinstance(item, syntax.Kernel)] or source.kernels
+        if not (templates := [self.module[name] for name in names]):
+            raise ArgumentError(f"{source.path} has no kernel")
+        return [each for each in templates if self.schedule in each.schedules] or templates
+
+    def template(self) -> KernelTemplate:
+        if len(templates := self.templates()) > 1:
+            names = ", ".join(each.name for each in templates)
+            raise ArgumentError(f"{self.module.source.path} has the kernels {names}; choose one with --kernel")
+        return templates[0]
+
+    def constants(self) -> dict[str, object]:
+        return {name: self.value(text) for name, text in pairs(self.defines, "-D").items()}
+
+    def value(self, text: str) -> object:
+        """A number, a bool, None or one of the file's functions. Other text stays as it is, to name a type."""
+        with contextlib.suppress(ValueError):
+            return int(text, 0)
+        with contextlib.suppress(ValueError):
+            return float(text)
+        return self.module[text] if text in self.module else _WORDS.get(text.lower(), text)
+
+    def spare_sources(self, *outputs: Path | None) -> None:
+        for path in outputs:
+            if path and path.exists() and any(path.samefile(file.path) for file in self.module.source.with_imports()):
+                raise ArgumentError(f"{path} is a source file; name another file to write")
 
 
 def open_module(file: str) -> Module:
@@ -51,35 +103,6 @@ def open_module(file: str) -> Module:
     for warning in caught:
         say("warning", warning.message)
     return module
-
-
-def own_kernels(module: Module) -> list[str]:
-    """The kernels that the file defines, or if it has none those that it imports."""
-    return [item.name for item in module.source.items if isinstance(item, syntax.Kernel)] or module.source.kernels
-
-
-def select_kernels(module: Module, kernel: str | None, schedule: str | None) -> list[str]:
-    if kernel is not None:
-        module.source.kernel(kernel)
-        return [kernel]
-    if not (names := own_kernels(module)):
-        raise ArgumentError(f"{module.source.path} has no kernel")
-    return [name for name in names if schedule in module[name].schedules] or names
-
-
-def select_one_kernel(module: Module, kernel: str | None, schedule: str | None) -> str:
-    name, *others = select_kernels(module, kernel, schedule)
-    if others:
-        raise ArgumentError(
-            f"{module.source.path} has the kernels {', '.join([name, *others])}; choose one with --kernel"
-        )
-    return name
-
-
-def spare_sources(module: Module, outputs: Iterable[Path]) -> None:
-    for path in outputs:
-        if path.exists() and any(path.samefile(file.path) for file in module.source.with_imports()):
-            raise ArgumentError(f"{path} is a source file; name another file to write")
 
 
 def split_list(items: Iterable[str]) -> list[str]:
@@ -103,20 +126,3 @@ def literal_options(items: Iterable[str], option: str) -> dict[str, Any]:
         with contextlib.suppress(ValueError, SyntaxError):
             options[name] = ast.literal_eval(value)
     return options
-
-
-def parse_value(text: str, module: Module) -> object:
-    """A number, a bool, None or one of the file's functions. Other text stays as it is, to name a type."""
-    with contextlib.suppress(ValueError):
-        return int(text, 0)
-    with contextlib.suppress(ValueError):
-        return float(text)
-    return module[text] if text in module else _WORDS.get(text.lower(), text)
-
-
-def parse_constants(defines: Iterable[str], module: Module) -> dict[str, object]:
-    return {name: parse_value(text, module) for name, text in pairs(defines, "-D").items()}
-
-
-def constant_names(module: Module, kernel: str) -> list[str]:
-    return [constant.name for constant in module.source.kernel(kernel)[0].constants]

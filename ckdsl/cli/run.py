@@ -14,50 +14,33 @@ from ckdsl.cli import inputs, options
 from ckdsl.errors import ArgumentError, KernelError, did_you_mean
 from ckdsl.ir.types import FROM_NUMPY, Data, Type
 from ckdsl.runtime.comparison import bound_of, compare
-from ckdsl.runtime.devices import DEVICES
-from ckdsl.runtime.kernel import Kernel
 
 
 @click.command("run")
 @options.kernel_options
 @click.option("--arch", metavar="ARCH", help="The target. By default the machine's GPU, else cpu.")
-@click.option("--device", type=click.Choice(DEVICES), help="Insist on a GPU, or on the emulator.")
-@click.option("--shape", "shapes", metavar="B=2,H=8,...", multiple=True, help="Sizes for the random inputs.")
-@click.option("--input", "given", metavar="NAME=FILE.npy|NUMBER", multiple=True, help="One argument.")
+@options.device_option
+@options.input_options
 @click.option("--output", "saves", metavar="NAME=FILE.npy|FILE.npz", multiple=True, help="Save one result, or all.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="The seed of the random inputs.")
 @click.option("--check", is_flag=True, help="Compare the results with the interpreter's.")
-def command(
-    file: str,
-    kernel: str | None,
-    schedule: str | None,
-    defines: tuple[str, ...],
-    optional: tuple[str, ...],
-    arch: str | None,
-    device: str | None,
-    shapes: tuple[str, ...],
-    given: tuple[str, ...],
-    saves: tuple[str, ...],
-    seed: int,
-    check: bool,
-) -> None:
+def command(arch: str | None, device: str | None, saves: tuple[str, ...], seed: int, check: bool, **given: Any) -> None:
     """Run one kernel of FILE. Inputs that are not given are drawn from N(0, 1)."""
-    module = options.open_module(file)
-    name = options.select_one_kernel(module, kernel, schedule)
-    place = {"arch": arch, "device": device, "schedule": schedule}
-    chosen, constants, arguments = inputs.read_call(module, name, place, defines, optional, shapes, given, seed)
-    written = [key for key, tensor in chosen.function.signature.tensors.items() if tensor.writable]
+    chosen = options.Selection(**given)
+    template, place = chosen.template(), {"arch": arch, "device": device, "schedule": chosen.schedule}
+    kernel, constants, arguments = inputs.read_call(chosen, place, seed)
+    written = [key for key, tensor in kernel.function.signature.tensors.items() if tensor.writable]
     destinations = _destinations(saves, written)
-    options.spare_sources(module, destinations)
+    chosen.spare_sources(*destinations)
     before = {key: value.copy() if key in written else value for key, value in arguments.items()}
 
-    fixed = {key: constants.get(key, value) for key, value in chosen.constants.items()}
-    runner = chosen.device
-    built: Kernel = module[name].compile(arch=chosen.arch, device=device, schedule=schedule, **fixed, **arguments)
+    fixed = {key: constants.get(key, value) for key, value in kernel.constants.items()}
+    runner = kernel.device
+    built = template.compile(**place | {"arch": kernel.arch}, **fixed, **arguments)
     start = time.perf_counter()
     built(**arguments, debug=True)
     includes = "" if runner.endswith("CPU") else ", loading and copies included"
-    click.echo(f"ran {name} for {built.arch} on {runner}, in {time.perf_counter() - start:.3f} s{includes}")
+    click.echo(f"ran {built.name} for {built.arch} on {runner}, in {time.perf_counter() - start:.3f} s{includes}")
     for key in written:
         click.echo(f"  {key}: {_summary(arguments[key])}")
     for path, keys in destinations.items():
@@ -67,7 +50,7 @@ def command(
         click.echo("check: this was the interpreter, which found no race and no unwritten output")
     elif check:
         tuned = {key: setting.value for key, setting in built.schedule.constants.items()}
-        module[name](arch="cpu", **tuned | fixed, **before)
+        template(arch="cpu", **tuned | fixed, **before)
         _report({key: compare(arguments[key], before[key], bound_of(built.function)) for key in written})
 
 

@@ -19,8 +19,6 @@ from ckdsl.tuning import examples
 from ckdsl.tuning.search import Candidate
 from ckdsl.tuning.tuner import DEFAULT_LIMIT, REFERENCES, show_cost, tune
 
-Example = tuple[Any, list[Any], dict[str, Any]]
-
 
 def _list_winners(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
@@ -34,9 +32,8 @@ def _list_winners(context: click.Context, _: click.Parameter, wanted: bool) -> N
 @click.command("tune")
 @options.kernel_options
 @click.option("--arch", metavar="ARCH", help="The target. By default the machine's GPU.")
-@click.option("--device", type=click.Choice(devices.DEVICES), help="Insist on a GPU, or on the emulator.")
-@click.option("--shape", "shapes", metavar="B=2,H=8,...", multiple=True, help="Sizes for the random inputs.")
-@click.option("--input", "given", metavar="NAME=FILE.npy|NUMBER", multiple=True, help="One argument of a kernel.")
+@options.device_option
+@options.input_options
 @click.option("--dtype", type=click.Choice(DTYPE_NAMES), help="Of a library function's arrays. By default bf16.")
 @click.option("-o", "--option", "extras", metavar="NAME=VALUE", multiple=True, help="A library function's option.")
 @click.option("--space", "choices", metavar="NAME=A,B,...", multiple=True, help="Try every mixture of these values.")
@@ -50,10 +47,8 @@ def _list_winners(context: click.Context, _: click.Parameter, wanted: bool) -> N
     "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list_winners, help="Show the saved winners."
 )
 def command(
-    file: str,
     arch: str | None,
     device: str | None,
-    shapes: tuple[str, ...],
     dtype: str | None,
     extras: tuple[str, ...],
     choices: tuple[str, ...],
@@ -61,27 +56,34 @@ def command(
     reference: str,
     jobs: int | None,
     no_save: bool,
-    **for_a_kernel: Any,
+    **given: Any,
 ) -> None:
     """Find the best schedule for a kernel of FILE, and keep it for later calls.
 
     FILE may also name a function of the library: attention, attention_varlen, the backward of either,
     attention_paged or gemm.
     """
+    chosen, file = options.Selection(**given), given["file"]
     device = devices.requested_device(device)
     arch = devices.choose_arch(arch, device)
-    where = devices.choose_device(arch, device)
+    where, keywords = devices.choose_device(arch, device), dict[str, Any](arch=arch, device=device)
     space = {name: options.split_list([values]) for name, values in options.pairs(choices, "--space").items()}
     if file in examples.FUNCTIONS:
-        if any(for_a_kernel.values()):
+        if chosen.kernel or chosen.schedule or chosen.defines or chosen.present or chosen.inputs:
             raise ArgumentError(f"{file} takes --shape, --dtype and -o; the other options are for a kernel's file")
-        function, arguments, keywords = _of_library(file, arch, device, where, shapes, dtype, extras)
+        function, keywords = getattr(ckdsl, file), options.literal_options(extras, "-o") | keywords
+        sizes = options.literal_options(chosen.shapes, "--shape")
+        arrays: list[Any] = examples.arguments_for(file, sizes, element_type(dtype or "bf16", arch), keywords)
+        if isinstance(where, Driver):  # a plan counts the multiprocessors of the GPU that holds its arrays
+            arrays = [host_copies.upload(where, describe(array), 0) for array in arrays]
     elif not os.path.exists(file) and (hint := did_you_mean(file, examples.FUNCTIONS)):
         raise ArgumentError(f"there is no file or library function '{file}'{hint}")
     elif dtype or extras:
         raise ArgumentError("--dtype and -o are for the library's functions; a kernel takes -D and --input")
     else:
-        function, arguments, keywords = _of_file(file, arch, device, shapes, **for_a_kernel)
+        keywords["schedule"] = chosen.schedule
+        _, constants, arguments = inputs.read_call(chosen, keywords)
+        function, arrays, keywords = chosen.template(), [], keywords | constants | arguments
 
     def show(candidate: Candidate) -> None:
         outcome = candidate.status if candidate.cost is None else show_cost(candidate.cost, isinstance(where, Driver))
@@ -90,39 +92,4 @@ def command(
 
     with ProcessPool(jobs) as pool:
         settings: dict[str, Any] = {"space": space, "limit": limit, "reference": reference, "save": not no_save}
-        click.echo(tune(function, arguments, keywords, executor=pool, progress=show, **settings))
-
-
-def _of_library(
-    name: str,
-    arch: str,
-    device: str,
-    where: devices.Device,
-    shapes: tuple[str, ...],
-    dtype: str | None,
-    extras: tuple[str, ...],
-) -> Example:
-    keywords = options.literal_options(extras, "-o") | {"arch": arch, "device": device}
-    sizes = options.literal_options(options.split_list(shapes), "--shape")
-    arrays: list[Any] = examples.arguments_for(name, sizes, element_type(dtype or "bf16", arch), keywords)
-    if isinstance(where, Driver):  # a plan counts the multiprocessors of the GPU that holds its arrays
-        arrays = [host_copies.upload(where, describe(array), 0) for array in arrays]
-    return getattr(ckdsl, name), arrays, keywords
-
-
-def _of_file(
-    file: str,
-    arch: str,
-    device: str,
-    shapes: tuple[str, ...],
-    kernel: str | None,
-    schedule: str | None,
-    defines: tuple[str, ...],
-    optional: tuple[str, ...],
-    given: tuple[str, ...],
-) -> Example:
-    module = options.open_module(file)
-    name = options.select_one_kernel(module, kernel, schedule)
-    place = {"arch": arch, "device": device, "schedule": schedule}
-    _, constants, arguments = inputs.read_call(module, name, place, defines, optional, shapes, given)
-    return module[name], [], place | constants | arguments
+        click.echo(tune(function, arrays, keywords, executor=pool, progress=show, **settings))

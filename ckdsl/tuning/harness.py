@@ -57,15 +57,12 @@ class Harness:
                 tensor = op.attrs.get("tensor")
                 if tensor and isinstance(view := step.arguments.get(tensor.name), View):
                     self._read |= {view.name} if op.code != "store" and tensor.role != "out" else set()
-        self._inputs = {
-            name: x if x.gpu is not None else self._placed(x) for name, x in arrays.items() if name not in self._written
-        }
+        self._inputs = {name: self._placed(x) for name, x in arrays.items() if name not in self._written}
 
     def kernels(self, plan: Plan) -> list[Kernel]:
         """Checked by the front end, but not built."""
-        return self.workload.call_of(
-            plan, self._host | {name: self._blank(name, plan) for name in plan.buffers}
-        ).kernels()
+        blanks = {name: self._blank(name, plan) for name in plan.buffers}
+        return self.workload.call_of(plan, self._host | blanks).kernels()
 
     def seconds(self, plan: Plan) -> float:
         """A rough time on the GPU, or 0 without one."""
@@ -123,7 +120,8 @@ class Harness:
         return self._blanks[name, buffer.shape]
 
     def _placed(self, array: Array) -> Array:
-        return host_copies.upload(self._gpu, array, 0) if self._gpu and 0 not in array.shape else array
+        is_on_host = array.gpu is None and 0 not in array.shape
+        return host_copies.upload(self._gpu, array, 0) if self._gpu and is_on_host else array
 
 
 def _steps(call: PlannedCall) -> list[PlannedCall]:
@@ -137,7 +135,7 @@ def _steps(call: PlannedCall) -> list[PlannedCall]:
 
 def _room_for(array: Array) -> tuple[Array, Data]:
     """A host array with the same strides and alignment, and the bytes that it spans."""
-    low, high = byte_range(array) if 0 not in array.shape else (0, 0)
+    low, high = byte_range(array)
     memory = np.empty(high - low + _ALIGNMENT, np.uint8)
     skip = (array.address + low - memory.ctypes.data) % _ALIGNMENT
     room = replace(array, address=memory.ctypes.data + skip - low, gpu=None, writable=True, owner=memory)
