@@ -14,7 +14,7 @@ import numpy as np
 
 from ckdsl.errors import Error, KernelError
 from ckdsl.ir.types import DTYPES, F16, FROM_NUMPY, Data, DType
-from ckdsl.library import gemm
+from ckdsl.library.gemm import gemm
 from ckdsl.library.planner import FLOATS
 from ckdsl.library.quantization import native_fp8
 from ckdsl.runtime import devices, host_copies

@@ -65,13 +65,8 @@ def _selftest(arch: str | None) -> bool:
 
 
 def _versions() -> dict[str, str]:
-    def version(package: str) -> str:
-        try:
-            return metadata.version(package)
-        except metadata.PackageNotFoundError:
-            return "not installed"
-
-    return {"Python": platform.python_version(), **{package: version(package) for package in PACKAGES}}
+    found = {name: next((x.version for x in metadata.distributions(name=name)), "not installed") for name in PACKAGES}
+    return {"Python": platform.python_version(), **found}
 
 
 def _amd_toolchain() -> dict[str, str]:

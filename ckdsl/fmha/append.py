@@ -11,7 +11,7 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.fmha import arrays
 from ckdsl.fmha.request import Job, Request
-from ckdsl.library import append_kv
+from ckdsl.library.append import append_kv
 from ckdsl.library.planner import integer
 
 ROPE_BASE = 10000.0

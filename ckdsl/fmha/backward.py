@@ -11,7 +11,8 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.fmha import arrays
 from ckdsl.fmha.request import Job, Request
-from ckdsl.library import attention, attention_backward, attention_varlen, attention_varlen_backward
+from ckdsl.library.attention import attention, attention_varlen
+from ckdsl.library.backward import attention_backward, attention_varlen_backward
 
 
 def backward_job(request: Request) -> Job:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 TILE = ("tile_m0", "tile_n0", "tile_k0", "tile_n1", "tile_k1", "tile_k0max", "tile_bwd6", "tile_bwd7", "tile_bwd8")
@@ -100,21 +101,13 @@ class FmhaKernelConfig:
     tile_tag: str = ""
     use_trload: bool = False
 
+    wave = property(attrgetter(*WAVE))
+    warp = property(attrgetter(*WARP))
+    padding = property(attrgetter(*PADDING))
+
     @property
     def tile(self) -> tuple[int, ...]:
-        return self._values(TILE if self.family == "bwd_dq_dk_dv" and self.tile_bwd6 > 0 else TILE[:6])
-
-    @property
-    def wave(self) -> tuple[int, ...]:
-        return self._values(WAVE)
-
-    @property
-    def warp(self) -> tuple[int, ...]:
-        return self._values(WARP)
-
-    @property
-    def padding(self) -> tuple[int, ...]:
-        return self._values(PADDING)
+        return attrgetter(*TILE if self.family == "bwd_dq_dk_dv" and self.tile_bwd6 > 0 else TILE[:6])(self)
 
     @property
     def name(self) -> str:
@@ -140,9 +133,6 @@ class FmhaKernelConfig:
         algorithm |= {"max_splits_log2": 0, "max_seq_len_q": 0}
         document = {"arch": self.gfx_arch, "signature": signature, "algorithm": algorithm}
         return json.dumps(document, default=lambda number: number.item())  # sweeps draw sizes from numpy
-
-    def _values(self, fields: tuple[str, ...]) -> tuple[int, ...]:
-        return tuple(getattr(self, field) for field in fields)
 
 
 def _plain(value: Any) -> Any:

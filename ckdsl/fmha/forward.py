@@ -14,7 +14,7 @@ from ckdsl.fmha.arrays import Tensor, cast
 from ckdsl.fmha.features import DATA_TYPES
 from ckdsl.fmha.request import Job, Request
 from ckdsl.ir.types import cdiv
-from ckdsl.library import attention, attention_paged, attention_varlen
+from ckdsl.library.attention import attention, attention_paged, attention_varlen
 from ckdsl.library.pipelines import MOST_SPLITS
 from ckdsl.library.planner import integer
 from ckdsl.library.quantization import SCALE_BLOCK
@@ -72,7 +72,7 @@ def _by_columns(values: np.ndarray, token_axis: int) -> np.ndarray:
 
 def _paged_call(request: Request, options: dict[str, Any]) -> partial[Any]:
     if "block_table" in request.keywords:
-        k_pool, v_pool = request.pools()
+        k_pool, v_pool = cast("K", request.K, request.dtype), cast("V", request.V, request.dtype)
         table = request.indices("block_table", "seqlens_k", "kv_indptr", "kv_last_page_lens")
         if not table.keys() & {"seqlens_k", "kv_last_page_lens"}:
             table["seqlens_k"] = np.full(request.problem.batch, request.problem.seqlen_k, np.int32)

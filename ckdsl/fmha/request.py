@@ -47,7 +47,7 @@ class Request:
         self.features, self.problem, self.keywords = features, problem, keywords
         self.dtype = arrays.element_type(DATA_TYPES[features.data_type][0], features.arch, tensors[:3])
         self._is_bhsd = switch("perm", keywords.get("perm", 1))
-        Q, self._K, self._V, *self.for_backward = tensors
+        Q, self.K, self.V, *self.for_backward = tensors
         self.q = self.tensor("Q", Q, problem.q_shape(), "cu_seqlens_q")
 
     def tensor(
@@ -64,12 +64,9 @@ class Request:
     def keys_and_values(self, starts: str = "", any_length: bool = False) -> tuple[Tensor, Tensor]:
         batch, heads, tokens, size = self.problem.k_shape()
         by_columns = "is_v_rowmajor" in self.keywords and self.features.vlayout == "c"
-        k = self.tensor("K", self._K, (batch, heads, None if any_length else tokens, size), starts)
-        v = self.tensor("V", self._V, (batch, heads, k.view.shape[2], self.problem.hdim_v), starts, by_columns)
+        k = self.tensor("K", self.K, (batch, heads, None if any_length else tokens, size), starts)
+        v = self.tensor("V", self.V, (batch, heads, k.view.shape[2], self.problem.hdim_v), starts, by_columns)
         return k, v
-
-    def pools(self) -> tuple[np.ndarray, np.ndarray]:
-        return cast("K", self._K, self.dtype), cast("V", self._V, self.dtype)
 
     def operand(self, tensor: Tensor) -> np.ndarray:
         return tensor.packed if self.features.is_group else tensor.view

@@ -14,7 +14,7 @@ from ckdsl.runtime.plan import Plan
 from ckdsl.tuning.building import build_all, packed
 from ckdsl.tuning.harness import Harness, Run
 from ckdsl.tuning.screening import screen
-from ckdsl.tuning.space import Point, Space
+from ckdsl.tuning.space import BASE, Point, Space
 
 MARGIN = 0.02  # a smaller gain may be noise
 LEAST_SHARE = 0.1  # of a call's cost, for a launch to be worth tuning
@@ -89,13 +89,13 @@ class Search:
     def _tune_launch(self, index: int, choices: Mapping[str, Collection[object]] | None) -> None:
         workload, step, untuned = self.harness.workload, self.best.plan.steps[index], self.best.call.kernels()[index]
         space = Space(untuned, self.harness.timer is not None)
-        point = Point(step.schedule or DEFAULT)
+        point: Point = {BASE: step.schedule or DEFAULT}
         first = self.executor.submit(screen, packed(untuned)).result()
         if choices:
-            points = space.product(point.base, choices, self.limit)
+            points = space.product(point, choices, self.limit)
         else:
             others = [] if step.schedule else workload.template(step).schedules
-            points = [*map(Point, others), *space.neighbours(point, untuned, first.waves)]
+            points = [*(point | {BASE: name} for name in others), *space.neighbours(point, untuned, first.waves)]
         texts, seen_irs = {space.text(point)}, {first.ir}
         while self.limit > 0:
             fresh = {text: each for each in points if (text := space.text(each)) not in texts}
@@ -173,7 +173,7 @@ def launches_with(harness: Harness, plan: Plan, choices: Mapping[str, Collection
     fitting, errors = [], []
     for index, kernel in enumerate(harness.kernels(plan)):
         try:
-            Space(kernel, True).product(DEFAULT, choices, limit)
+            Space(kernel, True).product({}, choices, limit)
             fitting.append(index)
         except ArgumentError as error:
             errors.append(error)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend.elaborator import Elaborator
@@ -40,16 +40,9 @@ _SWITCH = Knob(("on", "off"), ("on", "off"), needs_clock=True)
 # An integer constant is tried at these times its value. The last two are rounded to a matrix instruction's grain.
 _OCTAVES, _BETWEEN, _GRAIN = (0.5, 2), (0.75, 1.5), 16
 
-
-@dataclass(frozen=True)
-class Point:
-    """A named schedule, and the knobs that are changed from there."""
-
-    base: str
-    knobs: Mapping[str, object] = field(default_factory=dict)
-
-    def with_knobs(self, **knobs: object) -> Point:
-        return Point(self.base, {**self.knobs, **knobs})
+# A named schedule, under the key BASE, and the knobs that are changed from there.
+Point = dict[str, object]
+BASE = ""
 
 
 class Space:
@@ -66,8 +59,8 @@ class Space:
 
     def text(self, point: Point) -> str:
         """The point as a call's `schedule`."""
-        lines = [line for name in self.names if name in point.knobs for line in self._lines(name, point.knobs[name])]
-        return f"{point.base}; {'; '.join(lines)}".rstrip()
+        lines = [line for name in self.names if name in point for line in self._lines(name, point[name])]
+        return f"{point[BASE]}; {'; '.join(lines)}".rstrip()
 
     def neighbours(self, point: Point, kernel: Kernel, waves: int) -> Iterator[Point]:
         """The points one move away, the likelier first. `kernel` and `waves` are those of `point`."""
@@ -75,29 +68,29 @@ class Space:
         numbers = {name: value for name, value in values.items() if type(value) is int}
         for (name, number), factor in itertools.product(numbers.items(), _OCTAVES):
             if int(number * factor):
-                yield point.with_knobs(**{name: int(number * factor)})
+                yield point | {name: int(number * factor)}
         for name, options in self._values.items():
-            yield from (point.with_knobs(**{name: value}) for value in options)
-        yield from (point.with_knobs(**{name: not value}) for name, value in values.items() if type(value) is bool)
+            yield from (point | {name: value} for value in options)
+        yield from (point | {name: not value} for name, value in values.items() if type(value) is bool)
         for (name, number), factor in itertools.product(numbers.items(), _BETWEEN):
             if size := int(number * factor) // _GRAIN * _GRAIN:
-                yield point.with_knobs(**{name: size})
+                yield point | {name: size}
         # A tile may fit only if the waves grow with it, or if another side shrinks.
         for name, number in numbers.items():
             if number >= _GRAIN:
                 larger = [count for count in self._values["waves"] if count > waves][:1]
-                yield from (point.with_knobs(**{name: 2 * number, "waves": count}) for count in larger)
+                yield from (point | {name: 2 * number, "waves": count} for count in larger)
         for grown, shrunk in itertools.permutations([name for name in numbers if numbers[name] >= 2 * _GRAIN], 2):
-            yield point.with_knobs(**{grown: 2 * numbers[grown], shrunk: numbers[shrunk] // 2})
+            yield point | {grown: 2 * numbers[grown], shrunk: numbers[shrunk] // 2}
 
-    def product(self, base: str, choices: Mapping[str, Collection[object]], limit: int) -> list[Point]:
+    def product(self, point: Point, choices: Mapping[str, Collection[object]], limit: int) -> list[Point]:
         for name in choices:
             if name not in self.names:
                 hint = did_you_mean(name, self.names) or f"; there are {', '.join(self.names)}"
                 raise ArgumentError(f"'{self._definition.name}' has nothing called '{name}' to tune in this call{hint}")
         if (count := math.prod(map(len, choices.values()))) > limit:
             raise ArgumentError(f"the space has {count} schedules, over the limit of {limit}; raise 'limit'")
-        return [Point(base, dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values())]
+        return [point | dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
     def _lines(self, name: str, value: object) -> Iterator[str]:
         if name in self.constants:

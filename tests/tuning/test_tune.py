@@ -12,7 +12,7 @@ from ckdsl.runtime import autotune_cache
 from ckdsl.tuning.building import packed
 from ckdsl.tuning.harness import Harness
 from ckdsl.tuning.screening import screen
-from ckdsl.tuning.space import Point, Space
+from ckdsl.tuning.space import BASE, Space
 from ckdsl.tuning.workload import Workload
 from support import BF16, F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, run_examples, wide
 
@@ -106,7 +106,7 @@ def test_every_neighbour_is_a_schedule_of_the_language(arch):
     q = np.zeros((1, 2, 256, 64), F16)
     (kernel,) = ckdsl.attention.plan(q, q, q, arch=arch).kernels()
     space = Space(kernel, is_timed=True)
-    texts = {space.text(point) for point in space.neighbours(Point("default"), kernel, waves=4)}
+    texts = {space.text(point) for point in space.neighbours({BASE: "default"}, kernel, waves=4)}
     assert "default; attend.kt in shared, async, stages 3; attend.vt in shared, async, stages 3" in texts
     assert {"default; HOP = true", "default; waves 8"} <= texts and set(SETTINGS) <= set(space.names)
     for text in texts:

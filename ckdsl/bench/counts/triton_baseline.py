@@ -17,6 +17,13 @@ from ckdsl.targets import TARGETS
 
 Constants = dict[str, object]
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32"}
+_SETTINGS: dict[type, list[tuple[tuple[int, ...], int, int]]] = {
+    Forward: [((128, 64), 4, 1), ((128, 64), 4, 2), ((128, 128), 4, 1)],
+    Backward: [((16, 128), 4, 1), ((32, 128), 4, 1), ((32, 128), 4, 2)],
+    Decode: [((128,), 4, 1), ((64,), 2, 2), ((32,), 1, 2)],
+    Gemm: [((128, 128, 64), 4, 2), ((256, 128, 64), 8, 2), ((256, 256, 64), 8, 2)],
+}
+_RDNA_FORWARD = [((64, 64), 4, 1), ((128, 64), 8, 1), ((128, 64), 8, 2)]
 
 
 class Setting(NamedTuple):
@@ -33,10 +40,7 @@ class DoesNotFit(Exception):
 
 
 def version() -> str | None:
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    return next((each.version for each in importlib.metadata.distributions(name="triton")), None)
 
 
 def identity() -> str:
@@ -44,19 +48,8 @@ def identity() -> str:
 
 
 def settings(problem: Problem, arch: str) -> list[Setting]:
-    is_cdna = TARGETS[arch].lanes == 64
-    found: list[tuple[tuple[int, ...], int, int]]
-    match problem:
-        case Forward() if is_cdna:
-            found = [((128, 64), 4, 1), ((128, 64), 4, 2), ((128, 128), 4, 1)]
-        case Forward():
-            found = [((64, 64), 4, 1), ((128, 64), 8, 1), ((128, 64), 8, 2)]
-        case Backward():
-            found = [((16, 128), 4, 1), ((32, 128), 4, 1), ((32, 128), 4, 2)]
-        case Decode():
-            found = [((128,), 4, 1), ((64,), 2, 2), ((32,), 1, 2)]
-        case _:
-            found = [((128, 128, 64), 4, 2), ((256, 128, 64), 8, 2), ((256, 256, 64), 8, 2)]
+    is_rdna = TARGETS[arch].lanes == 32
+    found = _RDNA_FORWARD if is_rdna and isinstance(problem, Forward) else _SETTINGS[type(problem)]
     return [Setting(*setting) for setting in found]
 
 
