@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import TypeAlias
 
 from ckdsl.backends.emulator.core import registers
@@ -20,12 +20,12 @@ class Queue(Enum):
     SCALAR = auto()  # lgkmcnt or kmcnt
 
 
-class Event(Enum):
-    BARRIER = auto()
-    BARRIER_SIGNAL = auto()
-    BARRIER_WAIT = auto()
-    END = auto()
-    TRAP = auto()
+class Event(StrEnum):
+    BARRIER = "s_barrier"
+    BARRIER_SIGNAL = "s_barrier_signal"
+    BARRIER_WAIT = "s_barrier_wait"
+    END = "s_endpgm"
+    TRAP = "s_trap"
 
 
 # What running an instruction asks of the machine: nothing, an event, or the address that each wave goes to.

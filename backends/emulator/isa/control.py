@@ -16,14 +16,6 @@ from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa.operands import raw_reader, word_writer, writer
 from ckdsl.backends.emulator.isa.statement import Statement
 
-_EVENTS = {
-    "s_barrier": Event.BARRIER,
-    "s_barrier_signal": Event.BARRIER_SIGNAL,
-    "s_barrier_wait": Event.BARRIER_WAIT,
-    "s_endpgm": Event.END,
-    "s_trap": Event.TRAP,
-}
-
 # The register that a branch tests, and whether it is taken when that is zero.
 _CONDITIONAL = re.compile(r"s_cbranch_(?P<register>scc|vcc|exec)(?:(?P<if_zero>0|z)|1|nz)")
 
@@ -58,8 +50,6 @@ def bind(statement: Statement) -> Run | None:
         if name == "global_inv":
             statement.operation.queues = (Queue.VECTOR,)  # it counts as a load
         return _nothing
-    if name in _EVENTS:
-        return _event(statement)
     if name.startswith("s_wait"):
         return _wait(statement)
     binder = _branch if _CONDITIONAL.fullmatch(name) else _BINDERS.get(name)
@@ -71,7 +61,7 @@ def _nothing(_waves: Waves) -> None:
 
 
 def _event(statement: Statement) -> Run:
-    event = _EVENTS[statement.name]
+    event = Event(statement.name)
     statement.operation.unit = "barrier" if "barrier" in statement.name else "branch"
     if event in (Event.BARRIER_SIGNAL, Event.BARRIER_WAIT) and statement.operands[0].value not in (-1, 0xFFFF):
         raise Unsupported("only the workgroup's own barrier is modelled")
@@ -160,6 +150,7 @@ def _set_mode(statement: Statement) -> Run:
 
 
 _BINDERS: dict[str, Callable[[Statement], Run]] = {
+    **dict.fromkeys(Event, _event),
     "s_branch": _branch,
     "s_getpc_b64": _link,
     "s_setpc_b64": _jump,
