@@ -94,12 +94,12 @@ class Evaluator(ABC):
                 return self._tuple(tuple(self.bound(item) for item in node.items))
             case syntax.Unary():
                 return operators.unary(self.rules, node.operator, self.used(node.operand))
+            case syntax.Binary(operator="and" | "or"):
+                return self._logical(node)
             case syntax.Binary():
                 return self.binary(node.operator, self.used(node.left), self.used(node.right))
             case syntax.Comparison():
                 return self._comparison(node)
-            case syntax.Logical():
-                return self._logical(node)
             case syntax.Conditional():
                 return self._conditional(node)
             case syntax.Call():
@@ -151,7 +151,7 @@ class Evaluator(ABC):
             result = holds if result is True else operators.binary(self.rules, "&", result, holds)
         return result
 
-    def _logical(self, node: syntax.Logical) -> Object:
+    def _logical(self, node: syntax.Binary) -> Object:
         user, is_and = f"'{node.operator}'", node.operator == "and"
         left = self.used(node.left)
         condition = self.rules.truth(left, user)

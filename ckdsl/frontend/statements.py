@@ -21,7 +21,6 @@ class Returned:
     thing: Object
 
 
-@dataclass(eq=False)
 class _Bind(syntax.Node):
     """Starts one copy of an unrolled loop's body."""
 

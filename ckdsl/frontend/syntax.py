@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
+from typing import dataclass_transform
 
 from ckdsl.errors import Span
 
 
+@dataclass_transform(eq_default=False)
 @dataclass(eq=False)
 class Node:
+    """Every kind of node is a dataclass, and is compared by identity."""
+
     span: Span
+
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False)(cls)
 
     def children(self) -> Iterator[Node]:
         for field in vars(self).values():
@@ -29,87 +36,67 @@ class Node:
 # Expressions.
 
 
-@dataclass(eq=False)
 class Name(Node):
     name: str
 
 
-@dataclass(eq=False)
 class Literal(Node):
     value: bool | int | float | str | EllipsisType | None
 
 
-@dataclass(eq=False)
 class Tuple(Node):
     items: list[Node]
 
 
-@dataclass(eq=False)
 class Unary(Node):
     operator: str
     operand: Node
 
 
-@dataclass(eq=False)
 class Binary(Node):
-    operator: str
     left: Node
+    operator: str
     right: Node
 
 
-@dataclass(eq=False)
-class Logical(Node):
-    operator: str
-    left: Node
-    right: Node
-
-
-@dataclass(eq=False)
 class Comparison(Node):
     operators: list[str]
     operands: list[Node]
 
 
-@dataclass(eq=False)
 class Conditional(Node):
     condition: Node
     then: Node
     otherwise: Node
 
 
-@dataclass(eq=False)
 class Keyword(Node):
     name: str
     value: Node
 
 
-@dataclass(eq=False)
 class Call(Node):
     callee: Node
     arguments: list[Node]
     keywords: list[Keyword]
 
 
-@dataclass(eq=False)
 class Slice(Node):
     start: Node | None
     stop: Node | None
-    step: Node | None
+    step: Node | None = None
 
 
-@dataclass(eq=False)
 class Subscript(Node):
     base: Node
     indices: list[Node]
 
 
-@dataclass(eq=False)
 class Attribute(Node):
     base: Node
     name: str
 
 
-@dataclass(eq=False)
 class Lambda(Node):
     definition: Definition
 
@@ -117,55 +104,46 @@ class Lambda(Node):
 # Statements.
 
 
-@dataclass(eq=False)
 class Assign(Node):
     targets: list[Node]
     value: Node
 
 
-@dataclass(eq=False)
 class Update(Node):
     target: Node
     operator: str
     value: Node
 
 
-@dataclass(eq=False)
 class Evaluate(Node):
     value: Node
 
 
-@dataclass(eq=False)
 class Return(Node):
     value: Node | None
 
 
-@dataclass(eq=False)
 class Require(Node):
     condition: Node
     message: str
 
 
-@dataclass(eq=False)
 class Assert(Node):
     condition: Node
     message: str
 
 
-@dataclass(eq=False)
 class Grid(Node):
     variables: list[Name]
     ranges: list[Node]
 
 
-@dataclass(eq=False)
 class If(Node):
     condition: Node
     then: list[Node]
     otherwise: list[Node]
 
 
-@dataclass(eq=False)
 class For(Node):
     target: Node
     over: Node
@@ -175,14 +153,12 @@ class For(Node):
 # Definitions.
 
 
-@dataclass(eq=False)
 class Constant(Node):
     name: str
     default: Node | None
     tune: bool = False
 
 
-@dataclass(eq=False)
 class Parameter(Node):
     name: str
     dtype: Node | None = None
@@ -193,7 +169,6 @@ class Parameter(Node):
     condition: Node | None = None  # a constant, without which a kernel has no such parameter
 
 
-@dataclass(eq=False)
 class Definition(Node):
     """A `fn`."""
 
@@ -202,13 +177,11 @@ class Definition(Node):
     body: list[Node]
 
 
-@dataclass(eq=False)
 class Kernel(Definition):
     constants: list[Constant]
     outputs: list[Parameter]
 
 
-@dataclass(eq=False)
 class Import(Node):
     module: str
     name: Name
@@ -218,7 +191,6 @@ class Import(Node):
 # Schedules.
 
 
-@dataclass(eq=False)
 class Setting(Node):
     """`waves 8`, or one option of a placement: `stages 2 over j`."""
 
@@ -227,26 +199,22 @@ class Setting(Node):
     over: Name | None = None
 
 
-@dataclass(eq=False)
 class Placement(Node):
     variables: list[Name]
     space: Name
     options: list[Setting]
 
 
-@dataclass(eq=False)
 class Tuning(Node):
     name: str
     value: Node
 
 
-@dataclass(eq=False)
 class Section(Node):
     targets: list[Name]
     directives: list[Node]
 
 
-@dataclass(eq=False)
 class Schedule(Node):
     name: str
     subject: Name

@@ -1,10 +1,14 @@
-"""Turns lark's parse tree into the syntax tree. Each method is named after a rule of the grammar."""
+"""Turns lark's parse tree into the syntax tree.
+
+Each method is named after a rule of the grammar. A rule with no method makes the node of its name, with its children as
+the fields.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lark import Token, Tree
@@ -13,7 +17,7 @@ from ckdsl.errors import CompileError, Span
 from ckdsl.frontend import limits, syntax
 from ckdsl.frontend.syntax import Name, Node, Parameter
 
-_WORDS = {"true": True, "True": True, "false": False, "False": False, "None": None}
+_WORDS: dict[str, Any] = {"true": True, "True": True, "false": False, "False": False, "None": None, "...": ...}
 _KEYWORDS = frozenset(
     [*_WORDS, "and", "or", "not", "is", "in", "if", "elif", "else", "for", "fn", "lambda", "return", "pass"]
 )
@@ -41,7 +45,11 @@ class TreeReader:
 
     def transform(self, tree: Tree[Token]) -> Any:
         children = [self.transform(child) if isinstance(child, Tree) else child for child in tree.children]
-        return getattr(self, tree.data)(self.source.of(tree.meta), *children)
+        span = self.source.of(tree.meta)
+        if method := getattr(self, tree.data, None):
+            return method(span, *children)
+        fields = [str(child) if isinstance(child, Token) else child for child in children]
+        return getattr(syntax, tree.data.rstrip("_").title())(span, *fields)
 
     def name(self, span: Span, token: Token) -> Name:
         if token in _KEYWORDS:
@@ -94,10 +102,9 @@ class TreeReader:
         body: list[Node],
     ) -> Node:
         constants, outputs = constants or [], outputs or []
-        _check_distinct([*constants, *parameters, *outputs])
-        _check_count(
-            [*constants, *parameters, *outputs], limits.PARAMETERS, "a kernel", "parameters", self._name(name).span
-        )
+        declared: list[syntax.Constant | Parameter] = [*constants, *parameters, *outputs]
+        _check_distinct(declared)
+        _check_count(declared, limits.PARAMETERS, "a kernel", "parameters", self._name(name).span)
         for parameter in parameters:
             if parameter.dtype is None:
                 example = f"'{parameter.name}: f32[N]' or '{parameter.name}: f32'"
@@ -136,25 +143,19 @@ class TreeReader:
     def conditional_parameter(
         self, span: Span, inout: Token | None, name: Token, annotation: Node, condition: Node
     ) -> Parameter:
-        result = self.parameter(span, inout, name, annotation, None)
-        result.condition = condition
-        return result
+        return replace(self.parameter(span, inout, name, annotation, None), condition=condition)
 
     def output(self, span: Span, name: Token, annotation: Node, fill: Node | None, condition: Node | None) -> Parameter:
         result = self.parameter(span, None, name, annotation, fill)
         if result.dimensions is None:
             raise CompileError(f"an output is a tensor; one with no axes is written '{annotation.text}[]'", span)
-        result.condition = condition
-        return result
+        return replace(result, condition=condition)
 
     # Schedules.
 
     def schedule(self, _: Span, name: Token, subject: Token, extends: Token | None, directives: list[Node]) -> Node:
         parent = self._name(extends) if extends else None
         return syntax.Schedule(self.source.of(name), str(name), self._name(subject), parent, directives)
-
-    def section(self, span: Span, targets: list[Name], directives: list[Node]) -> Node:
-        return syntax.Section(span, targets, directives)
 
     def placement(self, span: Span, variables: list[Name], space: Token, *options: syntax.Setting) -> Node:
         return syntax.Placement(span, variables, self._name(space), list(options))
@@ -163,9 +164,6 @@ class TreeReader:
         return syntax.Setting(span, str(name), value, self._name(over) if over else None)
 
     setting = option
-
-    def tuning(self, span: Span, name: Token, value: Node) -> Node:
-        return syntax.Tuning(span, str(name), value)
 
     # Statements.
 
@@ -178,9 +176,6 @@ class TreeReader:
     def evaluate(self, span: Span, value: Node) -> Node | None:
         is_docstring = isinstance(value, syntax.Literal) and isinstance(value.value, str)
         return None if is_docstring else syntax.Evaluate(span, value)
-
-    def return_(self, span: Span, value: Node | None) -> Node:
-        return syntax.Return(span, value)
 
     def require(self, span: Span, condition: Node, message: Token | None) -> Node:
         return syntax.Require(span, condition, _unquote(message) if message else condition.text)
@@ -221,15 +216,6 @@ class TreeReader:
         _check_distinct(parameters)
         return syntax.Lambda(span, syntax.Definition(span, "lambda", parameters, [syntax.Return(value.span, value)]))
 
-    def logical(self, span: Span, left: Node, operator: Token, right: Node) -> Node:
-        return syntax.Logical(span, str(operator), left, right)
-
-    def binary(self, span: Span, left: Node, operator: Token, right: Node) -> Node:
-        return syntax.Binary(span, str(operator), left, right)
-
-    def unary(self, span: Span, operator: Token, operand: Node) -> Node:
-        return syntax.Unary(span, str(operator), operand)
-
     def comparison(self, span: Span, *parts: Any) -> Node:
         return syntax.Comparison(span, list(parts[1::2]), list(parts[::2]))
 
@@ -244,17 +230,8 @@ class TreeReader:
         _check_distinct(keywords)
         return syntax.Call(span, callee, positional, keywords)
 
-    def keyword(self, span: Span, name: Token, value: Node) -> Node:
-        return syntax.Keyword(span, str(name), value)
-
     def subscript(self, span: Span, base: Node, *indices: Node) -> Node:
         return syntax.Subscript(span, base, list(indices))
-
-    def slice(self, span: Span, start: Node | None, stop: Node | None, step: Node | None = None) -> Node:
-        return syntax.Slice(span, start, stop, step)
-
-    def attribute(self, span: Span, base: Node, name: Token) -> Node:
-        return syntax.Attribute(span, base, str(name))
 
     def number(self, span: Span, token: Token) -> Node:
         is_float = re.fullmatch(r"[\d_]*[.eE].*", token)
@@ -271,9 +248,6 @@ class TreeReader:
 
     def word(self, span: Span, token: Token) -> Node:
         return syntax.Literal(span, _WORDS[token])
-
-    def ellipsis(self, span: Span) -> Node:
-        return syntax.Literal(span, ...)
 
 
 def _unquote(token: Token) -> str:
