@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from ckdsl.frontend import derivatives, operators
@@ -20,9 +21,13 @@ BUILTINS: dict[str, Object] = {**DTYPES, "inf": math.inf, "nan": math.nan}
 F = TypeVar("F", bound=Callable[..., Object])
 
 
-def builtin(name: str, takes_view: bool = False, takes_function: bool = False) -> Callable[[F], F]:
+def builtin(*names: str, takes_view: bool = False, takes_function: bool = False) -> Callable[[F], F]:
+    """A function that serves several names is told first by which it was called."""
+
     def register(function: F) -> F:
-        BUILTINS[name] = Builtin(name, function, takes_view, takes_function)
+        for name in names:
+            named = partial(function, name) if len(names) > 1 else function
+            BUILTINS[name] = Builtin(name, named, takes_view, takes_function)
         return function
 
     return register
@@ -57,14 +62,9 @@ def _full(views: Views, shape: Object, value: Object, dtype: Object = None) -> O
     return rules.broadcast(rules.convert(operand, element), _shape(views, shape), "the new tile")
 
 
-@builtin("zeros")
-def _zeros(views: Views, shape: Object, dtype: Object = F32) -> Object:
-    return _full(views, shape, False, views.rules.dtype(dtype, "the second argument of zeros"))
-
-
-@builtin("ones")
-def _ones(views: Views, shape: Object, dtype: Object = F32) -> Object:
-    return _full(views, shape, True, views.rules.dtype(dtype, "the second argument of ones"))
+@builtin("zeros", "ones")
+def _filled(name: str, views: Views, shape: Object, dtype: Object = F32) -> Object:
+    return _full(views, shape, name == "ones", views.rules.dtype(dtype, f"the second argument of {name}"))
 
 
 @builtin("arange")
@@ -133,14 +133,9 @@ def _spelled(thing: Object) -> str:
 # Elementwise.
 
 
-def _mathematical(code: str) -> None:
-    @builtin(code)
-    def function(views: Views, x: Object) -> Object:
-        return operators.mathematical(views.rules, code, x)
-
-
-for _code in ("exp", "exp2", "log", "log2", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "floor", "ceil"):
-    _mathematical(_code)
+@builtin("exp", "exp2", "log", "log2", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "floor", "ceil")
+def _mathematical(name: str, views: Views, x: Object) -> Object:
+    return operators.mathematical(views.rules, name, x)
 
 
 @builtin("abs")
@@ -148,19 +143,14 @@ def _abs(views: Views, x: Object) -> Object:
     return operators.unary(views.rules, "abs", x)
 
 
-@builtin("maximum")
-def _maximum(views: Views, a: Object, b: Object) -> Object:
-    return operators.binary(views.rules, "maximum", a, b)
-
-
-@builtin("minimum")
-def _minimum(views: Views, a: Object, b: Object) -> Object:
-    return operators.binary(views.rules, "minimum", a, b)
+@builtin("maximum", "minimum")
+def _extreme(name: str, views: Views, a: Object, b: Object) -> Object:
+    return operators.binary(views.rules, name, a, b)
 
 
 @builtin("clip")
 def _clip(views: Views, x: Object, low: Object, high: Object) -> Object:
-    return _minimum(views, _maximum(views, x, low), high)
+    return _extreme("minimum", views, _extreme("maximum", views, x, low), high)
 
 
 @builtin("where")
@@ -243,19 +233,15 @@ def reduce(views: Views, name: str, combine: str, value: Value, axis: Object, ke
     return result
 
 
-def _reduction(name: str, combine: str) -> None:
-    @builtin(name)
-    def function(views: Views, x: Object, axis: Object = None, keepdims: Object = False) -> Object:
-        is_scalar = isinstance(x, int | float) or (isinstance(x, Value) and not x.shape)
-        if name in ("max", "min") and is_scalar and axis is not None:
-            return operators.binary(views.rules, combine, x, axis)
-        value = views.rules.value(x, name)
-        value = views.builder.cast(value, BOOL) if name in ("any", "all") else value
-        return reduce(views, name, combine, value, axis, keepdims)
-
-
-for _name, _combine in {"sum": "add", "max": "maximum", "min": "minimum", "any": "maximum", "all": "minimum"}.items():
-    _reduction(_name, _combine)
+@builtin("sum", "max", "min", "any", "all")
+def _reduction(name: str, views: Views, x: Object, axis: Object = None, keepdims: Object = False) -> Object:
+    combine = {"sum": "add", "max": "maximum", "min": "minimum", "any": "maximum", "all": "minimum"}[name]
+    is_scalar = isinstance(x, int | float) or (isinstance(x, Value) and not x.shape)
+    if name in ("max", "min") and is_scalar and axis is not None:
+        return operators.binary(views.rules, combine, x, axis)
+    value = views.rules.value(x, name)
+    value = views.builder.cast(value, BOOL) if name in ("any", "all") else value
+    return reduce(views, name, combine, value, axis, keepdims)
 
 
 @builtin("dot")

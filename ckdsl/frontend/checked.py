@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-from ckdsl.errors import CompileError, Span
+from ckdsl.errors import CompileError
 from ckdsl.frontend import limits
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index
@@ -27,14 +26,6 @@ class CheckedBuilder(Builder):
 
     def error(self, message: str) -> CompileError:
         return CompileError(message, self.span)
-
-    @contextmanager
-    def pointing_at(self, span: Span) -> Iterator[None]:
-        outer, self.span = self.span, span
-        try:
-            yield
-        finally:
-            self.span = outer
 
     def emit(self, code: str, operands: Sequence[Value] = (), types: Sequence[Type] = (), **attrs: Any) -> Op:
         self._emitted += 1

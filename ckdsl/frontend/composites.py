@@ -58,26 +58,21 @@ def _mean(views: Views, x: Object, axis: Object = None, keepdims: Object = False
     return _like(views, views.builder.apply("div", total, value.type.elements / max(total.type.elements, 1)), value)
 
 
-def _position_of(name: str, combine: str) -> None:
-    @builtin(name)
-    def function(views: Views, x: Object, axis: Object = None, keepdims: Object = False) -> Object:
-        rules, b = views.rules, views.builder
-        value = rules.value(x, name)
-        shape, rank = value.shape, len(value.shape)
-        if axis is not None:
-            along = axis_of(views, axis, rank)
-            shape = tuple(extent if dim == along else 1 for dim, extent in enumerate(shape))
-        count = math.prod(shape)
-        best = reduce(views, name, combine, value, axis, True)
-        # Only where all are NaN does none equal the best, and then the first is taken.
-        binary = partial(operators.binary, rules)
-        wins = binary("|", binary("==", value, best), binary("!=", best, best))
-        positions = rules.value(operators.where(rules, wins, b.reshape(b.arange(count), shape), count), name)
-        return reduce(views, name, "minimum", b.broadcast(positions, value.shape), axis, keepdims)
-
-
-_position_of("argmax", "maximum")
-_position_of("argmin", "minimum")
+@builtin("argmax", "argmin")
+def _position(name: str, views: Views, x: Object, axis: Object = None, keepdims: Object = False) -> Object:
+    rules, b = views.rules, views.builder
+    value = rules.value(x, name)
+    shape, rank = value.shape, len(value.shape)
+    if axis is not None:
+        along = axis_of(views, axis, rank)
+        shape = tuple(extent if dim == along else 1 for dim, extent in enumerate(shape))
+    count = math.prod(shape)
+    best = reduce(views, name, "maximum" if name == "argmax" else "minimum", value, axis, True)
+    # Only where all are NaN does none equal the best, and then the first is taken.
+    binary = partial(operators.binary, rules)
+    wins = binary("|", binary("==", value, best), binary("!=", best, best))
+    positions = rules.value(operators.where(rules, wins, b.reshape(b.arange(count), shape), count), name)
+    return reduce(views, name, "minimum", b.broadcast(positions, value.shape), axis, keepdims)
 
 
 @builtin("cumsum")

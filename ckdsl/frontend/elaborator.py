@@ -109,7 +109,7 @@ class Elaborator(Executor):
         for parameter in sorted(parameters, key=lambda parameter: parameter.dimensions is not None):
             assert parameter.dtype is not None
             name = prefix + parameter.name
-            with self.builder.pointing_at(parameter.dtype.span):
+            with self.builder.located(parameter.dtype.span):
                 dtype = self.rules.dtype(self.evaluate(parameter.dtype), f"the type of '{parameter.name}'")
             default = self._default(parameter, dtype, parameter in outputs)
             if parameter.dimensions is None:
@@ -123,7 +123,7 @@ class Elaborator(Executor):
             tensor = Tensor(name, dtype, shape, role, default, parameter.span)
             if signature.tensors.setdefault(name, tensor) != tensor:
                 raise CompileError(f"two calls give the hidden tensor '{name}' different types", parameter.span)
-            with self.builder.pointing_at(parameter.span):
+            with self.builder.located(parameter.span):
                 self.bind(parameter.name, self.views.of(signature.tensors[name]))
 
     def _default(self, parameter: syntax.Parameter, dtype: DType, is_output: bool) -> Number | None:
@@ -144,7 +144,7 @@ class Elaborator(Executor):
             if prefix + name not in sizes:
                 sizes.append(prefix + name)
             self.bind(name, self.builder.param(prefix + name))
-        with self.builder.pointing_at(node.span):
+        with self.builder.located(node.span):
             value = self.rules.scalar_index(self.for_host(node), "a dimension")
             if (value.constant or 0) < 0:
                 raise self.error(f"a dimension cannot be negative, and this one is {value.constant}")

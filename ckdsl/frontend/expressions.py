@@ -50,17 +50,17 @@ class Evaluator(ABC):
     # A view is loaded or not, according to what becomes of the expression.
 
     def evaluate(self, node: syntax.Node) -> Object:
-        with self.builder.pointing_at(node.span):
+        with self.builder.located(node.span):
             self.builder.count_step()
             return self._evaluate(node)
 
     def bound(self, node: syntax.Node) -> Object:
-        with self.builder.pointing_at(node.span):
+        with self.builder.located(node.span):
             return self.views.bound(self.evaluate(node))
 
     def result(self, node: syntax.Node) -> Object:
         """As `bound`, where the value is only handed on, and so may be missing."""
-        with self.builder.pointing_at(node.span):
+        with self.builder.located(node.span):
             thing = self.evaluate(node)
             return thing if isinstance(thing, Nothing) else self.views.bound(thing)
 
@@ -69,11 +69,11 @@ class Evaluator(ABC):
         thing = self.evaluate(node)
         if not isinstance(thing, Nothing):
             return thing
-        with self.builder.pointing_at(node.span):
+        with self.builder.located(node.span):
             return None if thing.is_testable else self.views.used(thing)
 
     def used(self, node: syntax.Node) -> Object:
-        with self.builder.pointing_at(node.span):
+        with self.builder.located(node.span):
             return self.views.used(self.evaluate(node))
 
     def for_host(self, node: syntax.Node) -> Object:

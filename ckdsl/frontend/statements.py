@@ -53,7 +53,7 @@ class Executor(Evaluator):
         pending = deque(statements)
         while pending:
             statement = pending.popleft()
-            with self.builder.pointing_at(statement.span):
+            with self.builder.located(statement.span):
                 self.builder.count_step()
                 if (returned := self._execute(statement, pending)) is not None:
                     return returned
@@ -151,7 +151,7 @@ class Executor(Evaluator):
             raise self.error("a kernel has one 'grid'; list all of its axes there, with commas between them")
         self._has_grid = True
         for axis, (variable, over) in enumerate(zip(node.variables, node.ranges, strict=True)):
-            with self.builder.pointing_at(over.span):
+            with self.builder.located(over.span):
                 programs = self.for_host(over)
                 if not isinstance(programs, Range):
                     raise self.error(f"a grid axis runs over range(...), not over {describe(programs)}")
@@ -180,7 +180,7 @@ class Executor(Evaluator):
         return Nothing(owner.name, any(isinstance(node, syntax.Return) and node.value is not None for node in nodes))
 
     def _if(self, node: syntax.If, pending: deque[syntax.Node]) -> Returned | None:
-        with self.builder.pointing_at(node.condition.span):
+        with self.builder.located(node.condition.span):
             condition = self.rules.scalar_truth(self.used(node.condition), "'if'")
         if not isinstance(condition, Value):
             pending.extendleft(reversed(node.then if condition else node.otherwise))
