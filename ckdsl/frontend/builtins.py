@@ -113,14 +113,11 @@ def _atomic_add(views: Views, view: Object, value: Object) -> Object:
 
 @builtin("print")
 def _print(views: Views, *items: Object) -> Object:
-    def shown(item: Object) -> Value | str:
+    for item in items:
         if isinstance(item, View):
             views.rules.operand(item, "print")
-        return item if isinstance(item, Value) else _spelled(item)
-
-    parts = list(map(shown, items))
-    texts = tuple(part if isinstance(part, str) else None for part in parts)
-    views.builder.emit("print", [part for part in parts if isinstance(part, Value)], texts=texts)
+    texts = tuple(None if isinstance(item, Value) else _spelled(item) for item in items)
+    views.builder.emit("print", [item for item in items if isinstance(item, Value)], texts=texts)
     return Nothing("print")
 
 

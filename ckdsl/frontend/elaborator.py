@@ -289,11 +289,8 @@ def _from_python(constant: syntax.Constant, given: object) -> Object:
         return given
     if (dtype := as_dtype(given)) is not None:
         return dtype
-    if (
-        isinstance(given, str)
-        and isinstance(constant.default, syntax.Literal)
-        and isinstance(constant.default.value, str)
-    ):
+    is_text = isinstance(constant.default, syntax.Literal) and isinstance(constant.default.value, str)
+    if is_text and isinstance(given, str):
         return given
     hint = did_you_mean(given, DTYPES) if isinstance(given, str) else ""
     raise ArgumentError(

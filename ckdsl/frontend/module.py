@@ -28,15 +28,15 @@ class SourceModule(File):
     @functools.cached_property
     def kernels(self) -> list[str]:
         """The kernels that the file defines or imports."""
-        return [name for name, thing in self.variables.items() if _kernel_of(thing)]
+        closures = {name: thing for name, thing in self.variables.items() if isinstance(thing, Closure)}
+        return [name for name, closure in closures.items() if isinstance(closure.definition, syntax.Kernel)]
 
     def kernel(self, name: str) -> tuple[syntax.Kernel, Closure]:
         thing = self.variables.get(name)
-        definition = _kernel_of(thing)
-        if definition is None or not isinstance(thing, Closure):
+        if not isinstance(thing, Closure) or not isinstance(thing.definition, syntax.Kernel):
             hint = did_you_mean(name, self.kernels) or f"; it has {', '.join(self.kernels) or 'none'}"
             raise ArgumentError(f"{self.path} has no kernel '{name}'{hint}")
-        return definition, thing
+        return thing.definition, thing
 
     def schedules(self, constants: Mapping[str, object] = {}) -> Schedules:
         """Every schedule in this file, in those that it imports, and beside the functions among `constants`."""
@@ -86,10 +86,6 @@ _LIVE: WeakValueDictionary[tuple[tuple[str, str], ...], SourceModule] = WeakValu
 def _interned(module: SourceModule) -> SourceModule:
     """Loading the same texts again gives the same functions, so kernels that were made with them still serve."""
     return _LIVE.setdefault(tuple((file.path, file.text) for file in module.with_imports()), module)
-
-
-def _kernel_of(thing: Object) -> syntax.Kernel | None:
-    return thing.definition if isinstance(thing, Closure) and isinstance(thing.definition, syntax.Kernel) else None
 
 
 class _Loader:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,9 @@ from ckdsl.ir.types import BOOL, F32, DType
 MAX_INTEGER_POWER = 64
 
 
-def _ignoring_nan(choose: Callable[[Number, Number], Number]) -> Callable[[Number, Number], Number]:
-    def function(a: Number, b: Number) -> Number:
-        chosen = b if a != a else a if b != b else choose(a, b)
-        return float(chosen) if isinstance(a, float) or isinstance(b, float) else chosen
-
-    return function
+def _ignoring_nan(choose: Callable[[Number, Number], Number], a: Number, b: Number) -> Number:
+    chosen = b if a != a else a if b != b else choose(a, b)
+    return float(chosen) if isinstance(a, float) or isinstance(b, float) else chosen
 
 
 # Each operator's opcode, and what it does to constants. `>` and `>=` swap their operands.
@@ -47,8 +45,8 @@ _BINARY: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
     ">=": ("le", operator.ge),
     "==": ("eq", operator.eq),
     "!=": ("ne", operator.ne),
-    "maximum": ("maximum", _ignoring_nan(max)),
-    "minimum": ("minimum", _ignoring_nan(min)),
+    "maximum": ("maximum", partial(_ignoring_nan, max)),
+    "minimum": ("minimum", partial(_ignoring_nan, min)),
 }
 _ON_BOOLS = {"maximum": "or", "minimum": "and", "mul": "and"}
 

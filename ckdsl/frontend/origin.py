@@ -57,13 +57,10 @@ class _Copier:
 
     def spell(self, constant: object) -> str:
         if isinstance(constant, Closure) and isinstance(file := constant.scope.chain()[-1], File):
-            names = [name for name, thing in file.variables.items() if _is_same(thing, constant)]
+            closures = {name: thing for name, thing in file.variables.items() if isinstance(thing, Closure)}
+            names = [name for name, closure in closures.items() if closure.definition is constant.definition]
             return f"{self.load(file)}.variables[{(names or [constant.definition.name])[0]!r}]"
         if isinstance(constant, tuple | list):
             return f"({''.join(f'{self.spell(item)}, ' for item in constant)})"
         dtype = constant if isinstance(constant, DType) else as_dtype(constant)
         return repr(dtype.name) if dtype else str(constant)
-
-
-def _is_same(thing: object, closure: Closure) -> bool:
-    return isinstance(thing, Closure) and thing.definition is closure.definition

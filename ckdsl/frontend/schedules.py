@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckdsl.errors import ArgumentError, CompileError, did_you_mean
@@ -109,7 +109,7 @@ class Schedules:
             known = self.names(kernel, constants)
             hint = did_you_mean(name, known) or f"; it has {', '.join(known) or 'none'}"
             raise ArgumentError(f"'{definition.name}' has no schedule '{name}'{hint}", definition.span)
-        reader = _Reader(kernel, definition, reached, constants)
+        reader = _Reader(kernel.scope, definition, reached, constants)
         lines = [(directive, layer) for layer in layers for directive in _for_target(layer.node.directives, arch)]
         if len(lines) > limits.SCHEDULE_LINES:
             message = f"with those that it extends, a schedule may have {limits.SCHEDULE_LINES} lines for one target"
@@ -149,22 +149,19 @@ class Schedules:
         return list(dict.fromkeys(layers))
 
 
+@dataclass
 class _Reader:
     """Applies directives, one after another, to the schedule of one kernel."""
 
-    def __init__(
-        self,
-        closure: Closure,
-        kernel: syntax.Kernel,
-        reached: Sequence[syntax.Definition],
-        given: Mapping[str, object],
-    ) -> None:
-        self.schedule = Schedule()
-        self.closure, self.kernel, self.reached, self.given = closure, kernel, reached, given
+    scope: Scope
+    kernel: syntax.Kernel
+    reached: Sequence[syntax.Definition]
+    given: Mapping[str, object]
+    schedule: Schedule = field(default_factory=Schedule)
 
     def read(self, node: syntax.Node, layer: Written) -> None:
         tuned = {name: setting.value for name, setting in self.schedule.constants.items()}
-        constants = Elaborator(self.closure.scope, self.kernel)
+        constants = Elaborator(self.scope, self.kernel)
         constants.fix_constants(self.kernel, {**tuned, **self.given})
         constants.scope.parent = layer.file
         if isinstance(node, syntax.Placement):
@@ -181,13 +178,9 @@ class _Reader:
 
     def _tune(self, node: syntax.Tuning, subject: syntax.Definition, constants: Elaborator) -> None:
         declared = {constant.name: constant for constant in self.kernel.constants}
-        if (
-            node.name not in declared
-            and subject is not self.kernel
-            and node.name in syntax.assigned(subject.parameters)
-        ):
-            return  # the helper also serves kernels that give it this value in some other way
         if node.name not in declared:
+            if subject is not self.kernel and node.name in syntax.assigned(subject.parameters):
+                return  # the helper also serves kernels that give it this value in some other way
             hint = did_you_mean(node.name, declared)
             if node.name in SETTINGS:
                 hint = f"; a setting has no '=', as in '{node.name} {node.value.text}'"
@@ -197,9 +190,8 @@ class _Reader:
         value = constants.constant(node.value, f"'{node.name}'")
         if not isinstance(value, int | float):
             raise CompileError(f"a schedule sets a constant to a number or a bool, not to {describe(value)}", node.span)
-        self.schedule = replace(
-            self.schedule, constants={**self.schedule.constants, node.name: Setting(value, node.span)}
-        )
+        tuned = {**self.schedule.constants, node.name: Setting(value, node.span)}
+        self.schedule = replace(self.schedule, constants=tuned)
 
     def _place(self, node: syntax.Placement, subject: syntax.Definition, constants: Elaborator) -> None:
         _check_variables(node, subject, self.reached)
@@ -210,10 +202,10 @@ class _Reader:
             if option.name not in OPTIONS:
                 hint = did_you_mean(option.name, OPTIONS) or f"; there are {', '.join(OPTIONS)}"
                 raise CompileError(f"a placement has no option '{option.name}'{hint}", option.span)
-            field, read = OPTIONS[option.name]
-            if field in fields:
+            key, read = OPTIONS[option.name]
+            if key in fields:
                 raise CompileError(f"'{option.name}' is given twice", option.span)
-            fields[field] = read(option, constants)
+            fields[key] = read(option, constants)
             if option.over is not None:
                 fields["over"] = self._loop(option.name, option.over)
         placements = {(subject.name, x.name): Placement(x.name, span=x.span, **fields) for x in node.variables}

@@ -42,7 +42,6 @@ class Executor(Evaluator):
         super().__init__(function, scope)
         self.bindings: list[tuple[tuple[str, str], Value]] = []
         self._loops: list[Scope] = []  # for each enclosing run-time loop, the call that it belongs to
-        self._has_grid = False
 
     @property
     def _in_kernel(self) -> bool:
@@ -70,9 +69,8 @@ class Executor(Evaluator):
             case syntax.Update():
                 self._update(node)
             case syntax.Evaluate():
-                if not isinstance(self.evaluate(node.value), Nothing | None) and not isinstance(
-                    node.value, syntax.Call
-                ):
+                thing = self.evaluate(node.value)
+                if not isinstance(thing, Nothing | None) and not isinstance(node.value, syntax.Call):
                     raise self.error("this expression does nothing; assign it to a name")
             case syntax.Definition():
                 self.bind(node.name, Closure(node, self.scope))
@@ -103,10 +101,11 @@ class Executor(Evaluator):
 
     def _assign(self, target: syntax.Node, thing: Object) -> None:
         if isinstance(target, syntax.Name):
-            source = _named_tensor(self.scope.variables.get(target.name))
-            if self._in_kernel and source and source.role == "out" and not isinstance(thing, View):
-                raise self.error(f"this would replace the output '{target.name}'; write to it as {target.name}[...] =")
-            self.bind(target.name, thing)
+            name = target.name
+            match self.scope.variables.get(name):
+                case View(source=Tensor(role="out"), whole=True) if self._in_kernel and not isinstance(thing, View):
+                    raise self.error(f"this would replace the output '{name}'; write to it as {name}[...] =")
+            self.bind(name, thing)
         elif isinstance(target, syntax.Tuple):
             if not isinstance(thing, tuple) or len(thing) != len(target.items):
                 raise self.error(f"cannot unpack {describe(thing)} into {len(target.items)} targets")
@@ -147,9 +146,8 @@ class Executor(Evaluator):
     def _grid(self, node: syntax.Grid) -> None:
         if not self._in_kernel or self.branch_depth or self._loops:
             raise self.error("'grid' belongs at the top level of a kernel, outside loops and run-time conditions")
-        if self._has_grid:
+        if self.builder.function.signature.grid:
             raise self.error("a kernel has one 'grid'; list all of its axes there, with commas between them")
-        self._has_grid = True
         for axis, (variable, over) in enumerate(zip(node.variables, node.ranges, strict=True)):
             with self.builder.located(over.span):
                 programs = self.for_host(over)
@@ -276,7 +274,3 @@ class Executor(Evaluator):
         with builder.inside(body):
             body.yields = carried.flatten(leaving)
         scope.variables = before | carried.out_of_scope() | carried.conflicts | carried.rebuild(op.results)
-
-
-def _named_tensor(thing: Object) -> Tensor | None:
-    return thing.source if isinstance(thing, View) and thing.whole and isinstance(thing.source, Tensor) else None
