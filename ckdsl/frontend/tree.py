@@ -163,8 +163,6 @@ class TreeReader:
     def option(self, span: Span, name: Token, value: Node | None, over: Token | None = None) -> Node:
         return syntax.Setting(span, str(name), value, self._name(over) if over else None)
 
-    setting = option
-
     # Statements.
 
     def assign(self, span: Span, *parts: Node) -> Node:
@@ -192,13 +190,8 @@ class TreeReader:
     def grid_axis(self, _: Span, name: Token, over: Node) -> tuple[Name, Node]:
         return self._name(name), over
 
-    def pass_(self, _: Span) -> None:
-        return None
-
     def if_(self, span: Span, condition: Node, then: list[Node], otherwise: list[Node] | Node | None = None) -> Node:
         return syntax.If(span, condition, then, [otherwise] if isinstance(otherwise, Node) else otherwise or [])
-
-    elif_ = if_
 
     def for_(self, span: Span, names: list[Name], over: Node, body: list[Node]) -> Node:
         return syntax.For(span, names[0] if len(names) == 1 else syntax.Tuple(span, list(names)), over, body)
