@@ -11,6 +11,7 @@ import numpy as np
 
 from ckdsl.errors import ArgumentError, CompileError, Span, did_you_mean
 from ckdsl.frontend import limits, syntax
+from ckdsl.frontend.expressions import changed
 from ckdsl.frontend.objects import Builtin, Closure, Nothing, Object, Scope, Unavailable, View, describe
 from ckdsl.frontend.rules import fits, static
 from ckdsl.frontend.statements import Executor
@@ -88,18 +89,16 @@ class Elaborator(Executor):
 
     def _signature_constant(self, node: syntax.Node, what: str) -> Object:
         """Evaluates a constant that may ask which optional arguments were passed."""
-        kernel, before = self.scope.owner, self.scope.variables
+        kernel = self.scope.owner
         assert kernel is not None
-        self.scope.variables = before | {
+        arguments = {
             parameter.name: (None if self._is_left_out(parameter, "") else True)
             if is_optional(parameter)
             else Unavailable(f"{what} must be a constant, and '{parameter.name}' is an argument")
             for parameter in kernel.parameters
         }
-        try:
+        with changed(self.scope, variables=self.scope.variables | arguments):
             return self.constant(node, what)
-        finally:
-            self.scope.variables = before
 
     def _declare(
         self, parameters: Sequence[syntax.Parameter], prefix: str, outputs: Sequence[syntax.Parameter] = ()
@@ -168,27 +167,23 @@ class Elaborator(Executor):
     # Calling helpers.
 
     def inline(self, callee: Closure, arguments: list[Object], keywords: dict[str, Object]) -> Object:
-        definition, caller, call = callee.definition, self.scope, self.builder.span
+        definition, call = callee.definition, self.builder.span
         if self._calls >= limits.CALL_DEPTH:
             raise self.error(
                 f"helpers are inlined, and these calls nest more than {limits.CALL_DEPTH} deep; "
                 "recursion must end on a constant condition"
             )
         given = self._match(definition, arguments, keywords)
-        self.scope = Scope(callee.scope, definition)
-        self._calls += 1
         try:
-            self._enter(callee, given)
-            returned = self.run(definition.body)
-            return returned.thing if returned else self.nothing()
+            with changed(self, scope=Scope(callee.scope, definition), _calls=self._calls + 1):
+                self._enter(callee, given)
+                returned = self.run(definition.body)
+                return returned.thing if returned else self.nothing()
         except CompileError as error:
             note = f"in '{definition.name}', called at {call}"
             if note not in error.notes and error.span != call:
                 error.notes.append(note)
             raise
-        finally:
-            self.scope = caller
-            self._calls -= 1
 
     def _match(
         self, definition: syntax.Definition, arguments: list[Object], keywords: dict[str, Object]

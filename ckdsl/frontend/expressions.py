@@ -22,6 +22,17 @@ from ckdsl.ir.types import BOOL, DType
 _signature = functools.cache(inspect.signature)
 
 
+@contextmanager
+def changed(owner: object, **values: object) -> Iterator[None]:
+    """Gives attributes other values for a while. An error restores them too, as a loop's body may be tried again."""
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
+
+
 class Evaluator(ABC):
     def __init__(self, function: Function, scope: Scope) -> None:
         self.builder = CheckedBuilder(function)
@@ -40,12 +51,8 @@ class Evaluator(ABC):
     def guarded(self, block: Block) -> Iterator[None]:
         """Fills one side of a run-time condition."""
         self.builder.count_step(self.branch_depth)  # all that is done inside takes longer, the deeper it lies
-        self.branch_depth += 1
-        try:
-            with self.builder.inside(block):
-                yield
-        finally:
-            self.branch_depth -= 1
+        with changed(self, branch_depth=self.branch_depth + 1), self.builder.inside(block):
+            yield
 
     # A view is loaded or not, according to what becomes of the expression.
 
@@ -78,11 +85,8 @@ class Evaluator(ABC):
 
     def for_host(self, node: syntax.Node) -> Object:
         """Evaluates without run-time branches, which a host expression cannot hold."""
-        outer, self._for_host = self._for_host, True
-        try:
+        with changed(self, _for_host=True):
             return self.used(node)
-        finally:
-            self._for_host = outer
 
     def _evaluate(self, node: syntax.Node) -> Object:
         match node:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ckdsl.errors import CompileError
 from ckdsl.frontend import merging, syntax
-from ckdsl.frontend.expressions import Evaluator
+from ckdsl.frontend.expressions import Evaluator, changed
 from ckdsl.frontend.merging import Form
 from ckdsl.frontend.objects import Closure, Nothing, Object, Range, Scope, Unavailable, View, describe
 from ckdsl.ir.nodes import Block, Function, Value
@@ -204,12 +204,10 @@ class Executor(Evaluator):
         return None
 
     def _side(self, statements: Sequence[syntax.Node]) -> _Side:
-        before, block = self.scope.variables, Block()
-        self.scope.variables = dict(before)
-        with self.guarded(block):
+        block = Block()
+        with changed(self.scope, variables=dict(self.scope.variables)), self.guarded(block):
             returned = self.run(statements)
-        variables, self.scope.variables = self.scope.variables, before
-        return _Side(block, variables, returned)
+            return _Side(block, self.scope.variables, returned)
 
     def _merge(self, node: syntax.If, condition: Value, then: _Side, otherwise: _Side) -> None:
         outer = self.scope.visible()
@@ -242,11 +240,8 @@ class Executor(Evaluator):
             raise self.error(f"a loop runs over range(...) or over a tuple, not over {describe(over)}")
         if not isinstance(node.target, syntax.Name):
             raise self.error("a loop over range(...) has one variable")
-        self._loops.append(self.scope)
-        try:
+        with changed(self, _loops=[*self._loops, self.scope]):
             self._loop(node, node.target.name, over)
-        finally:
-            self._loops.pop()
 
     def _loop(self, node: syntax.For, variable: str, over: Range) -> None:
         """Elaborates the body again and again, until each variable leaves it in the form in which it entered."""
