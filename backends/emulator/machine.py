@@ -51,7 +51,6 @@ class Batch:
         self._machine = machine
         self._reporter = machine.reporter
         self._reporter.workgroups = workgroups
-        self._workgroups = workgroups
         dispatch = machine.dispatch
         self._reporter.waves_per_workgroup = dispatch.waves_per_workgroup
         self._barriers = Barriers(len(workgroups), dispatch.waves_per_workgroup)
@@ -59,7 +58,7 @@ class Batch:
         self._races = (
             RaceDetector(padded(dispatch.lds_bytes), self._barriers, self._reporter) if machine.check else None
         )
-        self._groups = [self._first_group()]
+        self._groups = [self._first_group(workgroups)]
 
     def run(self) -> None:
         while self._groups:
@@ -77,34 +76,31 @@ class Batch:
             self._groups += self._follow(group, outcome)
             self._machine.heartbeat()
 
-    def _first_group(self) -> Group:
+    def _first_group(self, workgroups: list[tuple[int, int, int]]) -> Group:
         machine, dispatch = self._machine, self._machine.dispatch
         rows = np.arange(len(self._barriers.passed))
         shape = (len(rows), machine.program.target.lanes)
         lds_windows = rows[:, None] // dispatch.waves_per_workgroup
         scratch_windows = np.arange(math.prod(shape)).reshape(shape)
 
-        def registers_of(junk: Array) -> tuple[Array, Array]:
+        def full_of(junk: Array, memory: Space, lds: LocalMemory, reporter: Reporter | None) -> Waves:
             v = np.empty((machine.program.vector_registers, *shape), np.uint32)
             v[:] = np.resize(junk, shape)
-            return v, np.tile(np.resize(junk, registers.SCALARS), (len(rows), 1))
+            s = np.tile(np.resize(junk, registers.SCALARS), (len(rows), 1))
+            scratch = LocalMemory(scratch_windows, dispatch.scratch_bytes, junk, reporter)
+            return Waves(rows, v, s, Spaces(memory, lds.access, scratch.access, dispatch.image_base))
 
-        v, s = registers_of(JUNK)
-        defined = dispatch.initialise(v, s, self._workgroups)
         lds_reporter = self._reporter if machine.check else None
         lds = LocalMemory(lds_windows, dispatch.lds_bytes, JUNK, lds_reporter, self._races, machine.banks)
-        scratch = LocalMemory(scratch_windows, dispatch.scratch_bytes, JUNK, self._reporter)
-        memory = self._twin_memory.record if machine.check else machine.memory
-        homes = [Waves(rows, v, s, Spaces(memory, lds.access, scratch.access, dispatch.image_base))]
-        checks = None
-        if self._races:
-            lds = LocalMemory(lds_windows, dispatch.lds_bytes, TWIN_JUNK)
-            scratch = LocalMemory(scratch_windows, dispatch.scratch_bytes, TWIN_JUNK)
-            spaces = Spaces(self._twin_memory.replay, lds.access, scratch.access, dispatch.image_base)
-            homes.append(Waves(rows, *registers_of(TWIN_JUNK), spaces))
-            existing = (1 << (registers.SCALARS + len(v))) - 1
-            checks = Checks(Outstanding(self._races, self._reporter), existing & ~defined)
-        return Group(homes, rows, dispatch.entry, 0, checks)
+        real = full_of(JUNK, self._twin_memory.record if machine.check else machine.memory, lds, self._reporter)
+        defined = dispatch.initialise(real.v, real.s, workgroups)
+        if not self._races:
+            return Group([real], rows, dispatch.entry, 0, None)
+        twin_lds = LocalMemory(lds_windows, dispatch.lds_bytes, TWIN_JUNK)
+        twin = full_of(TWIN_JUNK, self._twin_memory.replay, twin_lds, None)
+        existing = (1 << (registers.SCALARS + len(real.v))) - 1
+        checks = Checks(Outstanding(self._races, self._reporter), existing & ~defined)
+        return Group([real, twin], rows, dispatch.entry, 0, checks)
 
     def _advance(self, group: Group, stop: int) -> Outcome:
         """Run straight-line code, up to an instruction with an outcome or to the address `stop`."""

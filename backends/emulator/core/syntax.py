@@ -51,16 +51,11 @@ class Operand:
         return replace(self, index=self.index + number, count=1)
 
 
+_PAIRS = {"vcc": registers.VCC, "exec": registers.EXEC, "flat_scratch": 102}
 NAMED_OPERANDS = {
-    "vcc": Operand("scalar", registers.VCC, 2),
-    "vcc_lo": Operand("scalar", registers.VCC),
-    "vcc_hi": Operand("scalar", registers.VCC + 1),
-    "exec": Operand("scalar", registers.EXEC, 2),
-    "exec_lo": Operand("scalar", registers.EXEC),
-    "exec_hi": Operand("scalar", registers.EXEC + 1),
-    "flat_scratch": Operand("scalar", 102, 2),
-    "flat_scratch_lo": Operand("scalar", 102),
-    "flat_scratch_hi": Operand("scalar", 103),
+    **{name: Operand("scalar", first, 2) for name, first in _PAIRS.items()},
+    **{f"{name}_lo": Operand("scalar", first) for name, first in _PAIRS.items()},
+    **{f"{name}_hi": Operand("scalar", first + 1) for name, first in _PAIRS.items()},
     "m0": Operand("scalar", registers.M0),
     "scc": Operand("scalar", registers.SCC),
     "src_scc": Operand("scalar", registers.SCC),
