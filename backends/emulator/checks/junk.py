@@ -44,26 +44,21 @@ class TwinMemory:
         return found
 
     def replay(self, rows: Array, address: Array, active: Array | None, transfer: Transfer) -> Array:
-        real, astray = self._match(address, active)
+        real = self.requests.popleft() if self.requests else None
+        everyone = np.ones(address.shape, np.bool_)
+        astray = mine = everyone if active is None else active  # the lanes that junk sent to a different place
+        if real is not None:
+            theirs = everyone if real.active is None else real.active
+            astray = (mine != theirs) | (mine & (address != real.address))
         data = transfer.data
         if data is not None:
             self._report(rows, astray, "to an address that comes")
             if real is not None and real.data is not None and real.data.shape == data.shape:
                 differs = (real.data != data).any(axis=2)
-                self._report(rows, differs if active is None else differs & active, "a value that comes")
+                self._report(rows, differs & mine, "a value that comes")
         if real is None or real.found.shape[2] != transfer.found_size:
             return np.zeros((*address.shape, transfer.found_size), np.uint8)
         return np.where(astray[..., None], ~real.found, real.found) if data is None and astray.any() else real.found
-
-    def _match(self, address: Array, active: Array | None) -> tuple[_Request | None, Array]:
-        """The real request, and the lanes that junk sent to a different place."""
-        everyone = np.ones(address.shape, np.bool_)
-        mine = everyone if active is None else active
-        if not self.requests:
-            return None, mine
-        real = self.requests.popleft()
-        theirs = everyone if real.active is None else real.active
-        return real, (mine != theirs) | (mine & (address != real.address))
 
     def _report(self, rows: Array, lanes: Array, what: str) -> None:
         if lanes.any():
