@@ -22,21 +22,9 @@ from ckdsl.frontend.tree import Source, TreeReader
 
 _PARSING = threading.Lock()  # the indenter has state
 _TOO_DEEP = f"this is nested more than {limits.NESTING} deep; split it up"
-_TERMINALS = {
-    "COLON": "':'",
-    "RPAR": "')'",
-    "RSQB": "']'",
-    "COMMA": "','",
-    "LPAR": "'('",
-    "IMPORT": "'import'",
-    "FOR": "'for'",
-    "ELSE": "'else'",
-    "IN": "'in'",
-    "EQUAL": "'='",
-    "_NEWLINE": "the end of the line",
-    "NAME": "a name",
-    "STRING": "a message in quotes",
-}
+# What a message may say was expected, the likeliest first.
+_LITERALS = (":", ")", "]", ",", "(", "import", "for", "else", "in", "=")
+_PATTERNS = {"_NEWLINE": "the end of the line", "NAME": "a name", "STRING": "a message in quotes"}
 _INDENTATION = {
     "_INDENT": "unexpected indentation",
     "_DEDENT": "expected an indented block",
@@ -163,4 +151,7 @@ def _wanted(terminals: set[str]) -> str:
         return "a statement" if "RETURN" in terminals else "an expression"
     if "PLUS" in terminals:
         terminals = terminals - {"LPAR", "IN"}  # any expression may go on with these
-    return " or ".join([text for name, text in _TERMINALS.items() if name in terminals][:3]) or "something else"
+    spellings = {terminal.pattern.value for terminal in _parser().terminals if terminal.name in terminals}
+    wanted = [f"'{text}'" for text in _LITERALS if text in spellings]
+    wanted += [text for name, text in _PATTERNS.items() if name in terminals]
+    return " or ".join(wanted[:3]) or "something else"

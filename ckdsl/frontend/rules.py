@@ -50,10 +50,6 @@ def natural_dtype(operand: Operand) -> DType:
     return next((dtype for dtype in (I32, I64) if fits(operand, dtype)), U64)
 
 
-def shape_of(operand: Operand) -> Shape:
-    return operand.shape if isinstance(operand, Value) else ()
-
-
 def common_dtype(a: Operand, b: Operand) -> DType | None:
     """The type in which two operands meet, or None for tiles that need a cast."""
     first, second = natural_dtype(a), natural_dtype(b)
@@ -62,14 +58,15 @@ def common_dtype(a: Operand, b: Operand) -> DType | None:
     if isinstance(a, Value) != isinstance(b, Value):
         literal, typed = (second, first) if isinstance(a, Value) else (first, second)
         return literal if _rank(literal) > _rank(typed) else typed
-    if shape_of(a) and shape_of(b):
+    tiles = [x for x in (a, b) if isinstance(x, Value) and x.shape]
+    if len(tiles) == 2:
         return None
     if first.is_float and second.is_float:
         return F32
     if _rank(first) != _rank(second) or first.size != second.size:
         return max(first, second, key=lambda dtype: (_rank(dtype), dtype.size))
-    if shape_of(a) or shape_of(b):
-        return first if shape_of(a) else second
+    if tiles:
+        return tiles[0].dtype
     return first if first.kind == "unsigned" else second
 
 

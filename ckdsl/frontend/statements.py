@@ -74,9 +74,9 @@ class Executor(Evaluator):
                     raise self.error("this expression does nothing; assign it to a name")
             case syntax.Definition():
                 self.bind(node.name, Closure(node, self.scope))
-            case syntax.Require():
+            case syntax.Check(keyword="require"):
                 self._require(node)
-            case syntax.Assert():
+            case syntax.Check(keyword="assert"):
                 condition = self.rules.truth(self.used(node.condition), "assert")
                 if condition is not True:
                     self.builder.emit("assert", [self.rules.convert(condition, BOOL)], message=node.message)
@@ -129,7 +129,7 @@ class Executor(Evaluator):
 
     # What the host computes.
 
-    def _require(self, node: syntax.Require) -> None:
+    def _require(self, node: syntax.Check) -> None:
         condition = self.rules.scalar_truth(self.for_host(node.condition), "'require'")
         if self.branch_depth and isinstance(condition, Value):
             raise self.error("'require' is checked before the launch, so no run-time 'if' may guard it; use 'assert'")

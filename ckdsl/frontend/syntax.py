@@ -123,12 +123,8 @@ class Return(Node):
     value: Node | None
 
 
-class Require(Node):
-    condition: Node
-    message: str
-
-
-class Assert(Node):
+class Check(Node):
+    keyword: str  # "require" or "assert"
     condition: Node
     message: str
 

@@ -175,11 +175,8 @@ class TreeReader:
         is_docstring = isinstance(value, syntax.Literal) and isinstance(value.value, str)
         return None if is_docstring else syntax.Evaluate(span, value)
 
-    def require(self, span: Span, condition: Node, message: Token | None) -> Node:
-        return syntax.Require(span, condition, _unquote(message) if message else condition.text)
-
-    def assert_(self, span: Span, condition: Node, message: Token | None) -> Node:
-        return syntax.Assert(span, condition, _unquote(message) if message else condition.text)
+    def check(self, span: Span, keyword: Token, condition: Node, message: Token | None) -> Node:
+        return syntax.Check(span, str(keyword), condition, _unquote(message) if message else condition.text)
 
     def grid(self, span: Span, *axes: tuple[Name, Node]) -> Node:
         variables = [variable for variable, _ in axes]
