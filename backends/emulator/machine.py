@@ -118,7 +118,7 @@ class Batch:
             if operation.touches & group.absent:
                 group.fetch(operation.touches)
             outcome = self._run_checked(operation, group, checks) if checks else operation.run(waves)
-            executed[address] += count
+            executed[address] = executed.get(address, 0) + count  # faster than Counter's own __missing__
             group.steps += 1
             address = operation.next_address
         if self._traced:

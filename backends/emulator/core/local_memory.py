@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-
 import numpy as np
 
 from ckdsl.backends.emulator.core.arrays import Array, Transfer, gather, narrow, pick, spread
@@ -45,22 +43,16 @@ class LocalMemory:
         values = None if transfer.data is None else pick(transfer.data, active)
         if self._banks and not transfer.update:
             self._banks.count(address, size, active, reading=values is None)
-
-        def differs() -> Array:
-            return np.asarray(gather(self._bytes, offsets, size) != values)
-
-        checked: AbstractContextManager[None] = nullcontext()
         if self._races and len(offsets):
             owners = np.repeat(rows, address.shape[1] if active is None else active.sum(axis=1))  # of each active lane
             if values is None:
                 self._races.read(owners, offsets, size)
-            elif transfer.update:
-                checked = self._races.write(owners, offsets, size, Mode.ATOMIC, None)
             else:
-                mode = Mode.DIRECT if transfer.direct else Mode.WRITE
-                checked = self._races.write(owners, offsets, size, mode, differs)
-        with checked:
-            return spread(transfer.apply(self._bytes, offsets, values), address.shape, active)
+                mode = Mode.ATOMIC if transfer.update else Mode.DIRECT if transfer.direct else Mode.WRITE
+                differs = None if transfer.update else lambda: gather(self._bytes, offsets, size) != values
+                with self._races.write(owners, offsets, size, mode, differs):
+                    return spread(transfer.apply(self._bytes, offsets, values), address.shape, active)
+        return spread(transfer.apply(self._bytes, offsets, values), address.shape, active)
 
     def _inside(self, rows: Array, address: Array, size: int, active: Array | None) -> Array | None:
         """The active lanes that stay in their window. As on the hardware, the others read zero and write nothing."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import TypeAlias
 
@@ -33,7 +33,7 @@ Outcome: TypeAlias = Event | Array | None
 Run: TypeAlias = Callable[[Waves], Outcome]
 
 
-@dataclass
+@dataclass(slots=True)
 class Operation:
     """Its facts are filled in while the instruction is bound."""
 
@@ -47,9 +47,17 @@ class Operation:
     waits: dict[Queue, int] | None = None
     local: bool = False  # whether it may touch LDS or scratch
 
+    # Set once by `finish`, because the machine tests them at every step.
+    run: Run = field(init=False)
+    uses: int = field(init=False)
+    inputs: int = field(init=False)
+    outputs: int = field(init=False)
+    touches: int = field(init=False)
+    scalars: list[int] = field(init=False)
+    vectors: list[int] = field(init=False)
+
     def finish(self, run: Run) -> None:
         self.run = run
-        # Derived once, because the machine tests them at every step.
         self.uses = self.reads | self.writes
         self.inputs = registers.whole(self.reads) | self.keeps
         self.outputs = registers.whole(self.writes) | self.keeps

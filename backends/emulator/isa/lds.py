@@ -37,12 +37,12 @@ def bind(statement: Statement) -> Run | None:
 
 
 def _read(statement: Statement, width: Width, offsets: list[int], transposed_bytes: int) -> Run:
-    destination, base = statement.operands
+    (destination, base), load = statement.operands, Transfer(width.size)
     routes = [lds_router(statement, base, offset) for offset in offsets]
     writers = [data_writer(statement, destination.word(n * width.size // 4), width) for n in range(len(offsets))]
 
     def run(waves: Waves) -> None:
-        loaded = [route(waves, Transfer(width.size)) for route in routes]
+        loaded = [route(waves, load) for route in routes]
         for write, data in zip(writers, loaded, strict=True):
             write(waves, _transpose(data, transposed_bytes) if transposed_bytes else data)
 
