@@ -15,7 +15,6 @@ from ckdsl.cli import options
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.ir.printer import to_text
 from ckdsl.runtime.kernel import Kernel
-from ckdsl.targets import TARGETS
 
 EMITS: tuple[str, ...] = ("ir", "after=PASS", "schedule", "source", "asm", "object", "header", "library")
 
