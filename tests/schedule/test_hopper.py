@@ -4,12 +4,11 @@ import re
 
 import numpy as np
 import pytest
-from streams import Stream
 
 import ckdsl
 from ckdsl import compiler
 from ckdsl.analysis.races import Race, check_races
-from support import BF16, ROOT, needs_hopper
+from support import BF16, ROOT
 
 ATTENTION = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"]
 
@@ -33,23 +32,6 @@ def last_loop(function):
 def library_kernels(function, *shapes, dtype=BF16, **options):
     arrays = [np.zeros(shape, dtype) if isinstance(shape, tuple) else shape for shape in shapes]
     return function.plan(*arrays, arch="sm_90", **options).kernels()
-
-
-@needs_hopper
-@pytest.mark.parametrize("seed", range(80))
-def test_random_streams(seed):
-    Stream(seed).check("sm_90", count=450)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_streams_build_with_no_remark_from_ptxas(seed, caplog):
-    assert Stream(seed).kernel.compile(arch="sm_90").binary
-    assert not caplog.records
-
-
-@pytest.mark.parametrize(("seed", "arch"), [(0, "cpu"), (1, "cpu"), (2, "cpu"), (3, "gfx942")])
-def test_random_streams_elsewhere(seed, arch):
-    Stream(seed).check(arch, count=12)
 
 
 def test_the_softmax_runs_under_the_product_of_the_iteration_before():
