@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_BACKENDS = {"amd": "ckdsl.backends.ck.backend", "nvidia": "ckdsl.backends.cuda.backend"}
-
 
 @bugs.reporting
 def lower(function: Function, schedule: Schedule, arch: str, variant: Variant) -> Function:
@@ -86,7 +84,7 @@ def locator(built: Build) -> Callable[[int], Span | None]:
 
 
 def _backend(arch: str) -> Backend:
-    backend: Backend = importlib.import_module(_BACKENDS[TARGETS[arch].vendor]).BACKEND
+    backend: Backend = importlib.import_module(f"{TARGETS[arch].backend}.backend").BACKEND
     return backend
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ckdsl.analysis.context import Context
+from ckdsl.analysis.context import Context, Pass
 from ckdsl.analysis.races import check_races
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
@@ -31,7 +32,6 @@ from ckdsl.schedule.waits import sink_waits
 from ckdsl.schedule.warp_specialize import choose_producer, warp_specialize
 from ckdsl.targets import Target
 from ckdsl.transforms.asserts import lower_asserts
-from ckdsl.transforms.conditional_updates import skip_idle_updates
 from ckdsl.transforms.duplicate_loads import duplicate_loads
 from ckdsl.transforms.exponentials import fuse_exponentials
 from ckdsl.transforms.grid_order import order_grid
@@ -42,8 +42,6 @@ from ckdsl.transforms.reductions import defer_reductions
 from ckdsl.transforms.simplify import simplify
 
 log = logging.getLogger(__name__)
-
-Pass = Callable[[Function, Context], Function]
 
 # These need no layouts, and run once.
 PREPARE: tuple[Pass, ...] = (
@@ -58,15 +56,16 @@ PREPARE: tuple[Pass, ...] = (
     widen_dots,  # the target has an instruction for each dot's type
     plan_dots,  # the waves are counted, and each dot has an instruction and a k that it divides
 )
-# If shared memory overflows, these run again at the next `Context.fallback` level.
-SCHEDULE: tuple[Pass, ...] = (
+# If shared memory overflows, all the rest run again at the next `Context.fallback` level.
+LAY_OUT: tuple[Pass, ...] = (
     duplicate_loads,  # with no transposing read, each contraction of a tile has its own copy
     choose_staging,  # it is settled which tiles go through shared memory, and how
     split_dots,  # sliced tiles are separate loads, and a dot's fragments fit in registers
     assign_layouts,  # every tile has a layout, and shared memory is explicit
     sink_into_branches,  # work that one side of a branch needs is done there
     defer_reductions,  # lanes add up their partial sums after the loop
-    skip_idle_updates,  # on AMD, a wave skips the rescalings that change none of its lanes
+)
+SCHEDULE: tuple[Pass, ...] = (
     sink_waits,  # every copy has a wait, just before its first reader
     lay_out_buffers,  # every buffer has its padding or swizzle
     choose_producer,  # the copies that a producer wave will issue are marked
@@ -80,18 +79,23 @@ SCHEDULE: tuple[Pass, ...] = (
     allocate_buffers,  # every buffer has its offset, and they fit
     insert_barriers,  # waves cannot race
     count_waits,  # waits leave younger copies in flight
-    check_races,  # an independent check of all that
 )
 LAST_FALLBACK = 4
 
 Observer = Callable[[str, Function], None]  # takes a pass's name and its result, which later passes may change
 
 
+def passes(target: Target) -> tuple[Pass, ...]:
+    """The shared passes with the target's own among them, and last an independent check of the synchronisation."""
+    own = importlib.import_module(f"{target.backend}.passes")
+    return (*PREPARE, *LAY_OUT, *own.AFTER_LAYOUT, *SCHEDULE, *own.FINAL, check_races)
+
+
 def run_passes(
     function: Function, schedule: Schedule, target: Target, variant: Variant, observe: Observer | None = None
 ) -> Function:
-    def run(passes: tuple[Pass, ...], function: Function, context: Context) -> Function:
-        for step in passes:
+    def run(steps: tuple[Pass, ...], function: Function, context: Context) -> Function:
+        for step in steps:
             start = time.perf_counter()
             function = step(function, context)
             verify(function, after=step.__name__)
@@ -104,7 +108,7 @@ def run_passes(
     prepared, overflows = run(PREPARE, function, context), []
     for fallback in range(LAST_FALLBACK + 1):
         try:
-            return run(SCHEDULE, prepared, replace(context, fallback=fallback))
+            return run(passes(target)[len(PREPARE) :], prepared, replace(context, fallback=fallback))
         except SharedMemoryOverflow as overflow:
             overflows.append(overflow)
     raise overflows[1]  # it lists whole tiles without padding, which a user can follow

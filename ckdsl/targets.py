@@ -1,48 +1,105 @@
-"""The facts about each GPU that the passes need."""
+"""One record for each GPU. Shared passes ask it for a capability or a cost, and never for its vendor."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckdsl.ir.matrix import Instruction, fma, mfma, wgmma, wmma_gfx11, wmma_gfx12
-from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, round_up
+from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, cdiv, round_up
 
 KIB = 1024
 SIMDS = 4  # in a multiprocessor, on every target
+LATENCY_CYCLES = 600  # of a load from global memory: a round figure
 
 
 @dataclass(frozen=True)
+class Processor:
+    """What one multiprocessor holds."""
+
+    name: str
+    registers: int  # for one lane of each of a SIMD's waves, together
+    granule: int  # a wave takes a multiple of so many
+    most_registers: int  # for one lane
+    wave_slots: int  # of a SIMD
+    shared_bytes: int
+    reserved_bytes: int = 0  # of shared memory, which the driver keeps beside each workgroup's
+    most_workgroups: int = 64
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What one multiprocessor does in a cycle, nominally. The caches' are round figures."""
+
+    card: str  # whose memory bandwidth is assumed
+    multiply_adds: Mapping[int, int]  # by the operands' size in bytes
+    vector_lanes: int
+    special_lanes: int  # exponentials, reciprocals and the like
+    shared_rate: int  # bytes
+    cache_rate: int  # bytes
+    memory_rate: float  # bytes: the card's GB/s, over its multiprocessors and its GHz
+
+
+@dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    vendor: Literal["amd", "nvidia"]
+    vendor: Literal["amd", "nvidia"]  # for the launcher: whose driver runs it
+    backend: str  # the package with its own passes and its emitter
     lanes: int
-    shared_bytes: int  # the most that one workgroup's buffers may take
-    banks: int
+    processor: Processor
+    rates: Rates
     instructions: tuple[Instruction, ...]
-    direct_bytes: int = 0  # what each lane can load from global straight into shared memory
-    has_tma: bool = False
-    transposing_reads: bool = False  # of 16-bit elements, from shared memory to registers
-    # The order in which the banks serve fours of lanes that read 16 bytes each.
-    wide_read_order: tuple[int, ...] = tuple(range(8))
-    packed_f32: bool = False  # one instruction adds or multiplies two
-    vector_atomics: bool = False  # of f32
-    shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better transposed in shared memory first
-    orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed
-    chiplets: int = 1  # each with a cache of its own
     max_waves: int = 16
+    chiplets: int = 1  # each with a cache of its own
+    features_off: tuple[str, ...] = ()  # what the C++ compiler is not to use
+
+    # Shared memory.
+    shared_bytes: int = 64 * KIB  # the most that one workgroup's buffers may take
     # Waves that should share one multiprocessor's shared memory, so that some can run while others wait.
     resident_waves: int = 8
+    banks: int = 32
+    # The order in which the banks serve fours of lanes that read 16 bytes each.
+    wide_read_order: tuple[int, ...] = tuple(range(8))
+    transposing_reads: bool = False  # of 16-bit elements, from shared memory to registers
+
+    # Global memory.
+    direct_bytes: int = 0  # what each lane can load from global straight into shared memory
+    direct_scatters: bool = False  # each lane says where its piece goes; otherwise they lie end to end
+    has_tma: bool = False
+    checks_bounds: bool = True  # a buffer instruction checks a range at no cost, and adds a short offset
+    vector_atomics: bool = False  # of f32
+    shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better transposed in shared memory first
+
+    # Issue.
+    packed_f32: bool = False  # one instruction adds or multiplies two
+    joins_branches: bool = True  # a scalar branch costs more than a few scalar instructions
+    split_barriers: bool = False  # a wave can arrive at a barrier and not wait
+    orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed
+
+    @property
+    def async_dots(self) -> bool:
+        """Whether a dot reads shared memory by itself, and runs on while the wave does other work."""
+        return any(unit.reads_shared for unit in self.instructions)
+
+    @property
+    def reads_transposed(self) -> bool:
+        """Whether a dot can take a 16-bit operand from shared memory whichever of its axes is contiguous."""
+        return self.transposing_reads or self.async_dots
+
+    def most_registers(self, waves: int) -> int:
+        """What one lane may have, in a workgroup of so many waves."""
+        return min(self.processor.registers // cdiv(waves, SIMDS), self.processor.most_registers)
 
     def room(self, registers: int, shared_bytes: int, waves: int) -> dict[str, int]:
-        """For how many workgroups one multiprocessor has room, by each resource. RDNA's has twice a workgroup's LDS."""
-        file, granule, slots, shared = (512, 8, 8, 1) if self.lanes == 64 else (1536, 24, 16, 2)
-        capacity, most = shared * self.shared_bytes, slots * SIMDS // waves
-        if self.vendor == "nvidia":  # the driver keeps 1 KiB beside each workgroup's
-            file, granule, most = 512, 8, min(most, 32)
-            capacity, shared_bytes = 228 * KIB, round_up(shared_bytes, 128) + KIB
-        by_registers = file // round_up(max(registers, 1), granule) * SIMDS // waves
-        return {"registers": by_registers, "shared memory": capacity // max(shared_bytes, 1), "wave slots": most}
+        """For how many workgroups one multiprocessor has room, by each resource."""
+        unit = self.processor
+        taken = round_up(shared_bytes, 128) + unit.reserved_bytes if unit.reserved_bytes else max(shared_bytes, 1)
+        return {
+            "registers": unit.registers // round_up(max(registers, 1), unit.granule) * SIMDS // waves,
+            "shared memory": unit.shared_bytes // taken,
+            "wave slots": min(unit.wave_slots * SIMDS // waves, unit.most_workgroups),
+        }
 
     def resident(self, registers: int, shared_bytes: int, waves: int) -> int:
         return min(self.room(registers, shared_bytes, waves).values())
@@ -50,55 +107,84 @@ class Target:
 
 _HALVES = (F16, BF16)
 _CDNA2 = (*(mfma(t, m, 256 // m, 256) for t in _HALVES for m in (32, 16)), mfma(F32, 16, 4, 32))
-_CDNA3 = (*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16)))
-_CDNA4 = (
-    *(mfma(t, m, 512 // m, 512) for t in (*_HALVES, E4M3, E5M2) for m in (32, 16)),
-    *(mfma(t, 16, 16, 256) for t in _HALVES),  # for a contraction that would be half padding
-    mfma(F32, 16, 4, 32),
-)
-_RDNA3 = (*map(wmma_gfx11, _HALVES), fma(32))
-_RDNA4 = (*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32))
-# An fp8 product needs registers beside its sum's, so it is no wider than 128.
-_HOPPER = (*(wgmma(t, n) for t in (*_HALVES, E4M3, E5M2) for n in range(16, 128 * t.size + 1, 16)), fma(32))
 
-_GFX90A = Target(
-    "gfx90a", "amd", 64, 64 * KIB, 32, _CDNA2, 4, packed_f32=True, wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6)
+GFX90A = Target(
+    "gfx90a",
+    "amd",
+    "ckdsl.backends.ck",
+    64,
+    Processor("compute unit", 512, 8, 512, 8, 64 * KIB),
+    Rates("MI250X", {2: 512, 4: 128}, 64, 16, 128, 32, 3200 / 220 / 1.7),
+    _CDNA2,
+    wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
+    direct_bytes=4,
+    packed_f32=True,
 )
-_GFX1100 = Target("gfx1100", "amd", 32, 64 * KIB, 32, _RDNA3, max_waves=32)
+GFX942 = replace(
+    GFX90A,
+    name="gfx942",
+    rates=Rates("MI300X", {1: 2048, 2: 1024, 4: 128}, 64, 16, 128, 32, 5300 / 304 / 2.1),
+    instructions=(*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16))),
+    chiplets=8,
+)
+GFX950 = replace(
+    GFX942,
+    name="gfx950",
+    processor=replace(GFX942.processor, shared_bytes=160 * KIB),
+    rates=Rates("MI355X", {1: 2048, 2: 2048, 4: 128}, 64, 32, 256, 64, 8000 / 256 / 2.4),
+    instructions=(
+        *(mfma(t, m, 512 // m, 512) for t in (*_HALVES, E4M3, E5M2) for m in (32, 16)),
+        *(mfma(t, 16, 16, 256) for t in _HALVES),  # for a contraction that would be half padding
+        mfma(F32, 16, 4, 32),
+    ),
+    # v_pk_fma_f32 may drop a lane under some values of op_sel, which LLVM is free to choose.
+    features_off=("packed-fp32-ops",),
+    packed_f32=False,
+    shared_bytes=160 * KIB,
+    banks=64,
+    wide_read_order=(0, 3, 5, 6, 1, 2, 4, 7),
+    transposing_reads=True,
+    direct_bytes=16,
+)
+GFX1100 = Target(
+    "gfx1100",
+    "amd",
+    "ckdsl.backends.ck",
+    32,
+    Processor("workgroup processor", 1536, 24, 256, 16, 128 * KIB),
+    Rates("RX 7900 XTX", {2: 512, 4: 128}, 128, 32, 256, 64, 960 / 48 / 2.5),
+    (*map(wmma_gfx11, _HALVES), fma(32)),
+    max_waves=32,
+    # With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
+    features_off=("real-true16",),
+)
+GFX1201 = replace(
+    GFX1100,
+    name="gfx1201",
+    rates=Rates("RX 9070 XT", {1: 2048, 2: 1024, 4: 128}, 128, 32, 256, 64, 640 / 32 / 2.97),
+    instructions=(*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32)),
+    features_off=(),
+)
+SM_90 = Target(
+    "sm_90",
+    "nvidia",
+    "ckdsl.backends.cuda",
+    32,
+    Processor("multiprocessor", 512, 8, 255, 16, 228 * KIB, KIB, most_workgroups=32),
+    Rates("H100 SXM", {1: 4096, 2: 2048, 4: 128}, 128, 16, 128, 64, 3350 / 132 / 1.83),
+    # An fp8 product needs registers beside its sum's, so it is no wider than 128.
+    (*(wgmma(t, n) for t in (*_HALVES, E4M3, E5M2) for n in range(16, 128 * t.size + 1, 16)), fma(32)),
+    max_waves=32,
+    shared_bytes=226 * KIB,  # of its 227, one holds the mbarriers
+    direct_bytes=16,
+    direct_scatters=True,
+    has_tma=True,
+    checks_bounds=False,
+    vector_atomics=True,
+    shortest_store=32,
+    joins_branches=False,
+    split_barriers=True,
+    orders_grid=True,
+)
 
-TARGETS = {
-    target.name: target
-    for target in (
-        _GFX90A,
-        replace(_GFX90A, name="gfx942", instructions=_CDNA3, chiplets=8),
-        replace(
-            _GFX90A,
-            name="gfx950",
-            instructions=_CDNA4,
-            shared_bytes=160 * KIB,
-            banks=64,
-            direct_bytes=16,
-            transposing_reads=True,
-            packed_f32=False,  # it has the instructions, and one of them may drop a lane
-            chiplets=8,
-            wide_read_order=(0, 3, 5, 6, 1, 2, 4, 7),
-        ),
-        _GFX1100,
-        replace(_GFX1100, name="gfx1201", instructions=_RDNA4),
-        # Of Hopper's 227 KiB, one holds the barriers that TMA signals.
-        Target(
-            "sm_90",
-            "nvidia",
-            32,
-            226 * KIB,
-            32,
-            _HOPPER,
-            16,
-            has_tma=True,
-            vector_atomics=True,
-            shortest_store=32,
-            orders_grid=True,
-            max_waves=32,
-        ),
-    )
-}
+TARGETS = {target.name: target for target in (GFX90A, GFX942, GFX950, GFX1100, GFX1201, SM_90)}

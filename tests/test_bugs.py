@@ -69,7 +69,7 @@ def test_in_a_pass(call, monkeypatch):
     seen = []
 
     def broken(function, context):
-        seen.append((repr(context), [(op.code, op.attrs.get("value")) for op in function.body.walk()]))
+        seen.append((repr(context), [(op.code, op.parameters()) for op in function.body.walk()]))
         raise KeyError("planted")
 
     monkeypatch.setattr(lowering, "PREPARE", (broken,))

@@ -8,24 +8,16 @@ from ckdsl.builds.build import LaunchConfig, Resources
 from ckdsl.errors import CompilerBug
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
-from ckdsl.targets import Target
+from ckdsl.targets import TARGETS, Target
 
 _FLAGS = ("-fno-slp-vectorize",)  # the emitter makes its own pairs; LLVM's reach across branches, and copy whole tiles
-_FEATURES_OFF = {
-    # With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
-    "gfx1100": "real-true16",
-    # v_pk_fma_f32 may drop a lane under some values of op_sel, which LLVM is free to choose.
-    "gfx950": "packed-fp32-ops",
-}
-
-
 # Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other. LLVM
 # leaves it off for the miscompiles that it has had, so it is given only to the release that we fuzz under it.
 PINNED_FLAGS = ("-mllvm", "-structurizecfg-skip-uniform-regions")
 
 
 def flags(arch: str, is_pinned: bool = False) -> tuple[str, ...]:
-    features = ("-Xclang", "-target-feature", "-Xclang", f"-{_FEATURES_OFF[arch]}") if arch in _FEATURES_OFF else ()
+    features = [x for off in TARGETS[arch].features_off for x in ("-Xclang", "-target-feature", "-Xclang", f"-{off}")]
     return (*_FLAGS, *features, *PINNED_FLAGS * is_pinned)
 
 

@@ -18,12 +18,30 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import name_hint
 from ckdsl.backends.rocm.hipcc import PRELUDE
 from ckdsl.backends.rocm.install import LLVM
-from ckdsl.ir.access import accessed
 from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.ops import (
+    AnyLane,
+    AtomicAdd,
+    Barrier,
+    Broadcast,
+    Copy,
+    Dot,
+    Elementwise,
+    JoinHalves,
+    Load,
+    Param,
+    Permute,
+    PhaseShift,
+    ProgramId,
+    Read,
+    Reduce,
+    ScaledExp,
+    Store,
+    Wait,
+)
 from ckdsl.ir.types import BF16, BOOL, F16, F32, I32, Type, cdiv
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
-from ckdsl.schedule.allocate import shared_bytes
 from ckdsl.targets import SIMDS, Target
 from ckdsl.transforms.simplify import is_zero
 
@@ -60,9 +78,9 @@ class CkEmitter(Emitter):
         self.values.inline = {
             value: depth
             for value, depth in self.values.inline.items()
-            if not (_divides_scalars(value.op) or "hidden" in value.op.attrs)
+            if not (_divides_scalars(value.op) or (isinstance(value.op, Elementwise) and value.op.hidden))
         }
-        self.transposes = any(op.attrs.get("transposing") for op in function.body.walk())
+        self.transposes = any(op.transposing for op in function.body.find(Read))
         self.pairs = Pairs(self.values) if target.packed_f32 else None
 
     def header(self) -> str:
@@ -80,7 +98,7 @@ class CkEmitter(Emitter):
 
     def begin(self) -> None:
         # Were its size known, LLVM might see that one wave fills a SIMD, and move the accumulators to AGPRs and back.
-        self.dynamic_shared_bytes = shared_bytes(self.function)
+        self.dynamic_shared_bytes = self.function.shared_bytes
         if self.dynamic_shared_bytes:
             self.out.line(
                 f"extern __shared__ __attribute__((aligned(16))) char shared[];  // {self.dynamic_shared_bytes} bytes"
@@ -88,12 +106,12 @@ class CkEmitter(Emitter):
 
     # Scalars. The target has no instruction for division.
 
-    def op_param(self, op: Op) -> None:
+    def op_param(self, op: Param) -> None:
         super().op_param(op)
-        if op.attrs["size"]:
+        if op.is_size:
             self.out.line(f"__builtin_assume({self.element(op.result)} >= 0);")
 
-    def op_program_id(self, op: Op) -> None:
+    def op_program_id(self, op: ProgramId) -> None:
         """Each axis takes the remainder of a division, and leaves the quotient to the next."""
         count, inner = op.operands[:2]
         factors = inner.op.operands if inner.op.code == "mul" else ()
@@ -101,7 +119,7 @@ class CkEmitter(Emitter):
         if rest is None:
             rest = self.element(op.operands[2]) if op.operands[2:] else self.linear_id
             rest = self._quotient(rest, inner) if inner.constant != 1 else rest
-        if op.attrs["axis"] < len(self.function.signature.grid) - 1:
+        if op.axis < len(self.function.signature.grid) - 1:
             quotient = self.quotients[(count,) if inner.constant == 1 else (count, inner)] = self._quotient(rest, count)
             rest = f"{rest} - {quotient} * {self.element(count)}"
         self.out.line(f"__builtin_assume({self.values.declare(op.result, lambda _: rest)} >= 0);")
@@ -114,11 +132,11 @@ class CkEmitter(Emitter):
 
     # Arithmetic.
 
-    def op_elementwise(self, op: Op) -> None:
+    def op_elementwise(self, op: Elementwise) -> None:
         first, result = op.operands[0], op.result
-        if op.attrs.get("skips_ones"):
+        if op.skips_ones:
             self._rescale(op)
-        elif "hidden" in op.attrs:
+        elif op.hidden:
             self.values.declare(result, lambda r: f"uniform({bare(self.values.expression(op, r))})")
         elif _divides_scalars(op):
             self._divide(op)
@@ -134,7 +152,7 @@ class CkEmitter(Emitter):
         else:
             super().op_elementwise(op)
 
-    def _divide(self, op: Op) -> None:
+    def _divide(self, op: Elementwise) -> None:
         """A remainder comes from the quotient, which the two share."""
         a, b = map(self.element, op.operands)
         key = (op,) if self.values.enclosing[op] else tuple(op.operands)  # a name in a block ends with it
@@ -150,12 +168,12 @@ class CkEmitter(Emitter):
 
     def _only_multiplied(self, tile: Value) -> bool:
         return all(
-            op.code == "dot"
-            or (op.code in ("permute", "broadcast", "join_halves") and self._only_multiplied(op.result))
+            isinstance(op, Dot)
+            or (isinstance(op, Permute | Broadcast | JoinHalves) and self._only_multiplied(op.result))
             for op in self.values.users[tile]
         )
 
-    def op_any_lane(self, op: Op) -> None:
+    def op_any_lane(self, op: AnyLane) -> None:
         truths = self.values.array(op.operands[0])
         self.values.declare(op.result, lambda _: f"any_lane(any_of({truths}))")
 
@@ -172,28 +190,26 @@ class CkEmitter(Emitter):
             else:
                 values.assign(name, tile, lambda r: f"times({name}[{r}], {bare(self.element(factors, r))})")
 
-    def op_scaled_exp(self, op: Op) -> None:
+    def op_scaled_exp(self, op: ScaledExp) -> None:
         """With few elements to each shift, the test for large shifts costs more than the multiply-add saves."""
         tile, factor, shift = op.operands
-        rows = shift.op.operands[0] if shift.op.code == "broadcast" else shift
+        rows = shift.op.operands[0] if isinstance(shift.op, Broadcast) else shift
         if not rows.shape or tile.distribution.size >= FEWEST_FOR_EACH_SHIFT * rows.distribution.size:
             return super().op_scaled_exp(op)
         name, k = self.values.declare(op.result), bare(self.element(factor))
-        to_base_2 = literal(math.log2(op.attrs["base"]), F32)
-        if self.pairs and is_long(tile):
+        to_base_2 = literal(math.log2(op.base), F32)
+        if self.pairs and is_long(tile) and not op.shifts_first:
             exponents = (
                 f"(times_pair({pair_of(self.values, tile)}, Pair({k})) - {pair_of(self.values, shift)}) * {to_base_2}"
             )
             self.out.line(each_pair(tile, f"set_pair(&{name}[r], {exponents});"))
         else:
-            self.values.assign(
-                name, tile, lambda r: f"(times({self.element(tile, r)}, {k}) - {self.element(shift, r)}) * {to_base_2}"
-            )
+            self.values.assign(name, tile, lambda r: f"({self.exponent(op, self.element(tile, r), r)}) * {to_base_2}")
         return self.values.assign(name, tile, lambda r: f"power_of_2({name}[{r}])")
 
     def exponentiate(self, tile: Value, row: str, slope: str, start: str) -> None:
         name, size = self.values.variables[tile], tile.distribution.size
-        if "interleaved" in tile.op.attrs:
+        if tile.made_by(ScaledExp).interleaved:
             # The multiply-adds come first, so that the dot can write over the tile that they read.
             self.out.line(f"FOR(r, {size}) keep_here({name}[r] = fmaf({name}[r], {slope}[{row}], {start}[{row}]));")
             self.shadowed = size, f"keep_here({name}[r] = power_of_2({name}[r]));"
@@ -205,8 +221,8 @@ class CkEmitter(Emitter):
         else:
             super().exponentiate(tile, row, slope, start)
 
-    def op_reduce(self, op: Op) -> None:
-        source, result, axis, combine = op.operands[0], op.result, op.attrs["axis"], op.attrs["combine"]
+    def op_reduce(self, op: Reduce) -> None:
+        source, result, axis, combine = op.operands[0], op.result, op.axis, op.combine
         if result.dtype is not F32 or not result.shape:
             return super().op_reduce(op)
         layout, values = source.distribution, self.values
@@ -217,7 +233,7 @@ class CkEmitter(Emitter):
             self.out.line(f"FOR(r, {layout.size}) {own} = {call}({own}, {bare(self.element(source, 'r'))});")
         elif (
             is_long(source)
-            and "interleaved" not in source.op.attrs
+            and not (isinstance(source.op, ScaledExp) and source.op.interleaved)
             and layout.registers[0].dim == axis
             and layout.registers[0].size % 2 == 0
         ):
@@ -230,7 +246,7 @@ class CkEmitter(Emitter):
                 self.out.line(f"FOR(r, {rows}) keep_here({self.element(result, 'r')});")
         else:
             return super().op_reduce(op)
-        return self.across_lanes(result, combine, () if op.attrs.get("per_lane") else layout.lane_masks(axis))
+        return self.across_lanes(result, combine, () if op.per_lane else layout.lane_masks(axis))
 
     def with_other_lane(self, tile: Value, combine: str, mask: int, r: str) -> str:
         if tile.dtype is not F32:
@@ -251,7 +267,7 @@ class CkEmitter(Emitter):
         self.out.line(f"u32 {words}[{carried.distribution.size * dtype.size // 4}];")
         return f"to_words({words}, {name});", f"from_words({name}, {words});"
 
-    def op_join_halves(self, op: Op) -> None:
+    def op_join_halves(self, op: JoinHalves) -> None:
         source = self.values.array(op.operands[0])
         self.out.line(
             each_pair(op.operands[0], f"join_halves(&{self.values.declare(op.result)}[2 * r], &{source}[r]);")
@@ -259,26 +275,26 @@ class CkEmitter(Emitter):
 
     # Global memory.
 
-    def op_load(self, op: Op) -> None:
-        if op.code == "load" and not op.result.shape:
+    def op_load(self, op: Load | Store) -> None:
+        if isinstance(op, Load) and not op.result.shape:
             call = f"load_scalar({self.windows.start(op)}, {self.element(op.operands[0])})"
             self.values.declare(op.result, lambda _: call)
             return None
         if (access := self.windows.rows_of(op)) is None:
             return super().op_load(op)
-        tile, vectors, window = accessed(op), self.memory.vectors(op), self.windows.declare(op, access)
-        name = self.values.declare(tile) if op.code == "load" else self.values.array(tile)
+        tile, vectors, window = op.tile, self.memory.vectors(op), self.windows.declare(op, access)
+        name = self.values.declare(tile) if isinstance(op, Load) else self.values.array(tile)
         return self.memory.each(tile, vectors, f"{op.code}_window<{vectors.step}>(&{name}[r], {window});")
 
     op_store = op_load
 
-    def op_atomic_add(self, op: Op) -> None:
-        tile = accessed(op)
+    def op_atomic_add(self, op: AtomicAdd) -> None:
+        tile = op.tile
         if tile.dtype is F32 and tile.shape and not first_replica(tile.distribution) and self.windows.rows_of(op):
             return self.op_load(op)
         return super().op_atomic_add(op)
 
-    def op_copy(self, op: Op) -> None:
+    def op_copy(self, op: Copy) -> None:
         tile, when, destination = tile_of(op), op.operands[1], self.memory.address(op, first_lane=True)
         conditions = [] if when.constant else [self.element(when)]
         if (access := self.windows.rows_of(op)) is not None:
@@ -287,22 +303,18 @@ class CkEmitter(Emitter):
         else:
             offset, bounds = self.memory.addressing(op)
             inside = conjunction([*conditions, *self.memory.unpadded(tile), *bounds])
-            statement = (
-                f"copy_direct({destination}, {self.memory.pointer(op.attrs['tensor'].name)}, {offset}, {inside});"
-            )
+            statement = f"copy_direct({destination}, {self.memory.pointer(op.tensor.name)}, {offset}, {inside});"
         self.memory.each(tile, self.memory.vectors(op), statement)
 
-    def op_wait(self, op: Op) -> None:
-        self.out.line(
-            f"ck_tile::s_waitcnt<{op.attrs['pending']}>();  // {self.memory.buffers[buffer_of(op.operands[0])]}"
-        )
+    def op_wait(self, op: Wait) -> None:
+        self.out.line(f"ck_tile::s_waitcnt<{op.pending}>();  // {self.memory.buffers[buffer_of(op.operands[0])]}")
 
-    def op_barrier(self, op: Op) -> None:
-        plain = "end_phase();" if op.attrs.get("phase") else "sync_shared();"
-        self.out.line("__syncthreads();" if op.attrs["tensors"] else plain)
+    def op_barrier(self, op: Barrier) -> None:
+        plain = "end_phase();" if op.phase else "sync_shared();"
+        self.out.line("__syncthreads();" if op.tensors else plain)
 
-    def op_phase_shift(self, op: Op) -> None:
-        self.out.line(f"if (wave {'>=' if op.attrs['begins'] else '<'} {self.function.waves // 2}) end_phase();")
+    def op_phase_shift(self, op: PhaseShift) -> None:
+        self.out.line(f"if (wave {'>=' if op.begins else '<'} {self.function.waves // 2}) end_phase();")
 
     def with_matrix_call(self, call: str, number: str, count: int) -> str:
         if self.shadowed is None:
@@ -311,17 +323,17 @@ class CkEmitter(Emitter):
         share = f"FOR(r, {size}) if (r * {count} / {size} == {bare(number)}) {statement}"
         return f"{{ in_order(); {call} in_order(); {share} }}"
 
-    def sums_of(self, dot: Op) -> str:
-        if is_zero(dot.operands[2]) and dot.attrs["plan"].instruction.kind != "fma":
+    def sums_of(self, dot: Dot) -> str:
+        if is_zero(dot.operands[2]) and dot.planned.instruction.kind != "fma":
             return self.values.declare(dot.result, lambda _: "zero_in_lanes()")
         return super().sums_of(dot)
 
-    def op_dot(self, op: Op) -> None:
+    def op_dot(self, op: Dot) -> None:
         super().op_dot(op)
-        if (unit := op.attrs["plan"].instruction).kind == "wmma":
+        if (unit := op.planned.instruction).kind == "wmma":
             first = self.element(op.result, f"r * {unit.c.size}")
             self.out.line(f"FOR(r, {op.result.distribution.size // unit.c.size}) keep_here({first});")
 
-    def matrix_call(self, op: Op) -> str:
-        unit = op.attrs["plan"].instruction
+    def matrix_call(self, op: Dot) -> str:
+        unit = op.planned.instruction
         return f"warp_gemm<{_OPERANDS.get(unit.dtype.name, c_type(unit.dtype))}, {unit.m}, {unit.n}, {unit.k}>"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import MANY_REGISTERS, Values
 from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.ops import If
 from ckdsl.ir.types import F32
 
 
@@ -31,7 +32,7 @@ class Pairs:
 
     def takes(self, op: Op) -> bool:
         """Not what a branch computes: LLVM would copy the whole tile on the branch's other side."""
-        in_branch = any(outer.code == "if" and outer.results for outer in self.values.enclosing[op][-1:])
+        in_branch = any(isinstance(outer, If) and outer.results for outer in self.values.enclosing[op][-1:])
         return op.code in ("add", "sub", "mul") and op.result.dtype is F32 and is_long(op.result) and not in_branch
 
     def element(self, value: Value) -> str:

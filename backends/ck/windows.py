@@ -10,8 +10,8 @@ from ckdsl.backends.cxx.expressions import coordinate, linear, register_coordina
 from ckdsl.backends.cxx.memory import Memory, conjunction, proven_inside, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index, indices_of
-from ckdsl.ir.nodes import Op
+from ckdsl.ir.access import Index
+from ckdsl.ir.ops import For, Load, TensorAccess
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import BF16, DTYPES, F16, F32, I32, Shape
 from ckdsl.transforms.simplify import is_zero
@@ -36,25 +36,25 @@ class Windows:
         self.memory, self.declarations, self.element = memory, declarations, memory.values.element
         self.layouts: dict[Layout, str] = {}
 
-    def rows_of(self, op: Op) -> Rows | None:
+    def rows_of(self, op: TensorAccess) -> Rows | None:
         if (columns := self.memory.context.dense_index(op)) is None:
             return None
-        tile, indices = tile_of(op), indices_of(op)
+        tile, indices = tile_of(op), op.indices
         along = [index for index in indices if index.dim not in (None, columns.dim)]
         found = Rows(along[0] if along else None, columns)
         plain = len(along) <= 1 and all(index.step == 1 for index in along) and not any(i.gathers for i in indices)
         if not plain or tile.dtype not in _TYPES:
             return None
         covered = all(extent == 1 or dim in found.dims for dim, extent in enumerate(tile.distribution.extents))
-        return found if covered and (op.code != "load" or is_zero(op.operands[0])) else None
+        return found if covered and (not isinstance(op, Load) or is_zero(op.operands[0])) else None
 
-    def declare(self, op: Op, access: Rows, when: str | None = None) -> str:
+    def declare(self, op: TensorAccess, access: Rows, when: str | None = None) -> str:
         """Declares a window on the tile's first vectors. Gives that window, moved to the vectors at register r."""
-        memory, tile, tensor = self.memory, tile_of(op), op.attrs["tensor"].name
+        memory, tile, tensor = self.memory, tile_of(op), op.tensor.name
         layout, width = tile.distribution.projected(access.dims), memory.vectors(op).width
         rows, columns = (self._interval(index, tile.shape) for index in (access.rows, access.columns))
         rows += f".when({when})" if when else ""
-        stride = memory.stride(tensor, indices_of(op).index(access.rows)) if access.rows else f"{columns}.count"
+        stride = memory.stride(tensor, op.indices.index(access.rows)) if access.rows else f"{columns}.count"
         place = ", ".join(bare(thread_coordinate(replace(layout, lanes=()), dim)) for dim in (0, 1))
         name = memory.values.names.fresh(f"{tensor}_window")
         memory.out.line(f"const auto {name} = window<{self._layout(one_vector(layout, width))}, {width}>(")
@@ -65,13 +65,13 @@ class Windows:
             moves.append(f"{columns}.holds({bare(coordinate(layout, 1, 'r'))})")
         return f"moved({name}, {', '.join(moves)})"
 
-    def start(self, op: Op, rows: Index | None = None) -> str:
+    def start(self, op: TensorAccess, rows: Index | None = None) -> str:
         """Three arguments: the tensor, the byte where the first row starts, and whether the scalars are inside."""
-        memory, tensor = self.memory, op.attrs["tensor"]
-        loops = [outer for outer in memory.values.enclosing[op] if outer.code == "for"]
+        memory, tensor = self.memory, op.tensor
+        loops = [outer for outer in memory.values.enclosing[op] if isinstance(outer, For)]
         indirect = indirect_axes(op, loops[-1]) if loops else []
         elements, lookups, steady, moving = [], [], [], []
-        for axis, index in enumerate(indices_of(op)):
+        for axis, index in enumerate(op.indices):
             # A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions.
             position = "0" if index.offset.constant == 0 else f"u32({bare(self.element(index.offset))})"
             if index == rows:
@@ -101,7 +101,7 @@ class Windows:
         form = affine.scalar(rows.offset)
         if not proven_inside(rows, shape)[0]:
             return f"u32(larger({bare(self.element(rows.offset))}, {self.element(rows.lo)}))"
-        if not any(term.op.code == "for" for term in form.scalars):
+        if not any(isinstance(term.op, For) for term in form.scalars):
             return position
         terms = ((f"i64({bare(self.element(term))})", factor) for term, factor in form.scalars.items())
         return total([linear(*terms), str(form.constant)])

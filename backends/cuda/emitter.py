@@ -16,13 +16,36 @@ from ckdsl.backends.cxx.expressions import binary, first_replica
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
+from ckdsl.ir.ops import (
+    Acquire,
+    Barrier,
+    Broadcast,
+    Clip,
+    Copy,
+    Dot,
+    DotDrain,
+    DotWait,
+    Elementwise,
+    Extract,
+    NextStage,
+    Permute,
+    PersistentLoop,
+    PingPong,
+    Read,
+    Reduce,
+    Release,
+    Return,
+    TmaStore,
+    Wait,
+    WarpSpecialize,
+    Write,
+)
 from ckdsl.ir.registers import Digit
 from ckdsl.ir.shared import Vectors
 from ckdsl.ir.types import BF16, E4M3, E5M2, F16, round_up
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.buffers import coordinates_of, vectors_of
-from ckdsl.schedule.allocate import shared_bytes
 from ckdsl.schedule.warp_specialize import (
     LEAST_REGISTERS,
     SPARE_REGISTERS,
@@ -50,7 +73,7 @@ class CudaEmitter(Emitter):
         self.threads += WARPGROUP * target.lanes * ("warp_specialize" in codes)
         self.fenced = fenced_barriers(function)
         self.tma = Tma(self)
-        dots = [op for op in function.body.walk() if op.code == "dot" and op.attrs["plan"].instruction.reads_shared]
+        dots = [op for op in function.body.find(Dot) if op.planned.instruction.reads_shared]
         self.batches = {dot: wgmma.Batch(self, dot) for dot in dots}
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
@@ -66,7 +89,7 @@ class CudaEmitter(Emitter):
     def begin(self) -> None:
         function, out, creations = self.function, self.out, []
         out.line("extern __shared__ __align__(1024) char shared[];")
-        self.dynamic_shared_bytes = round_up(shared_bytes(function), MBARRIER_BYTES)
+        self.dynamic_shared_bytes = round_up(function.shared_bytes, MBARRIER_BYTES)
 
         def reserve(mbarriers: int) -> str:
             self.dynamic_shared_bytes += MBARRIER_BYTES * mbarriers
@@ -78,7 +101,7 @@ class CudaEmitter(Emitter):
             creations.append(f"{name}.create({arrivals});")
             return name
 
-        copies = [op for op in function.body.walk() if op.code == "copy" and op.attrs["engine"] == "tma"]
+        copies = [op for op in function.body.find(Copy) if op.engine == "tma"]
         for buffer in dict.fromkeys(buffer_of(op.operands[0]) for op in copies):
             self.full[buffer] = declare(buffer, "full", "0", 1)
         for buffer in produced_buffers(function.body):
@@ -94,7 +117,7 @@ class CudaEmitter(Emitter):
                 out.each([*creations, "fence_async_proxy();"])
             out.line("__syncthreads();")
         out.line("wait_for_prior_launch();")
-        if "pingpong" in self.codes:
+        if "ping_pong" in self.codes:
             out.line(f"if (wave / {WARPGROUP} == 1) pingpong_arrive(1);")
         if function.waves == WARPGROUP and 2 * (self.dynamic_shared_bytes + RESERVED_BYTES) <= PROCESSOR_BYTES:
             self.workgroups += (
@@ -102,7 +125,7 @@ class CudaEmitter(Emitter):
             )
         self.persistent_workgroups = self.workgroups * function.persistent
 
-    def op_cast(self, op: Op) -> None:
+    def op_cast(self, op: Elementwise) -> None:
         result = op.result
         if not (result.shape and result.dtype in (F16, BF16, E4M3, E5M2) and result.distribution.size % 2 == 0):
             return self.op_elementwise(op)
@@ -114,21 +137,21 @@ class CudaEmitter(Emitter):
             self.batches[dot].words()
         return None
 
-    def _only_dot_of(self, tile: Value) -> Op | None:
+    def _only_dot_of(self, tile: Value) -> Dot | None:
         """The wgmma in the tile's block that takes it from registers, if nothing else uses it."""
         values = self.values
-        users = [op for op in values.users[tile] if op.code != "dot_wait"]
+        users = [op for op in values.users[tile] if not isinstance(op, DotWait)]
         if len(users) != 1 or values.enclosing[user := users[0]] != values.enclosing[tile.op]:
             return None
-        if user.code in ("permute", "broadcast") and user.result in values.inline:
+        if isinstance(user, Permute | Broadcast) and user.result in values.inline:
             return self._only_dot_of(user.result)
-        return user if user in self.batches and user.operands[0] is tile else None
+        return user if isinstance(user, Dot) and user in self.batches and user.operands[0] is tile else None
 
-    def fold(self, op: Op, own: str) -> None:
+    def fold(self, op: Reduce, own: str) -> None:
         """A wave has few others to hide behind, so a long maximum is taken in two chains."""
         source, result = op.operands[0], op.result
         is_long = result.shape and source.distribution.size >= LONG_CHAIN * result.distribution.size
-        if not (is_long and op.attrs["combine"] == "maximum"):
+        if not (is_long and op.combine == "maximum"):
             return super().fold(op, own)
         name, larger = self.values.variables[result], partial(binary, "maximum", result.dtype)
         odd = self.values.scratch(result, f"odd_{name}", partial(self.element, result))
@@ -148,39 +171,39 @@ class CudaEmitter(Emitter):
 
     # Synchronisation.
 
-    def op_barrier(self, op: Op) -> None:
+    def op_barrier(self, op: Barrier) -> None:
         self.out.line(f"{'fence_async_proxy(); ' * (op in self.fenced)}synchronize<{self.consumers}>();")
 
-    def op_pingpong(self, op: Op) -> None:
+    def op_ping_pong(self, op: PingPong) -> None:
         after = [bare(self.element(tile, str(tile.distribution.size - 1))) for tile in op.operands]
-        function = "pingpong_wait" if op.attrs["waits"] else "pingpong_arrive"
+        function = "pingpong_wait" if op.waits else "pingpong_arrive"
         self.out.line(f"{function}({', '.join([f'wave / {WARPGROUP}', *after])});")
 
     def _slot(self, op: Op) -> str:
         return bare(self.element(op.operands[0].op.operands[0]))
 
-    def op_next_stage(self, op: Op) -> None:
-        self.values.declare(op.result, lambda _: f"{self.full[op.attrs['buffer']]}.next_stage()")
+    def op_next_stage(self, op: NextStage) -> None:
+        self.values.declare(op.result, lambda _: f"{self.full[op.buffer]}.next_stage()")
 
-    def op_wait(self, op: Op) -> None:
-        if op.attrs["engine"] == "direct":
-            self.out.line(f"wait_for_copies<{op.attrs['pending']}>();")
+    def op_wait(self, op: Wait) -> None:
+        if op.engine == "direct":
+            self.out.line(f"wait_for_copies<{op.pending}>();")
         else:
             self.out.line(f"{self.full[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
 
-    def op_acquire(self, op: Op) -> None:
+    def op_acquire(self, op: Acquire) -> None:
         self.out.line(f"{self.free[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
 
-    def op_release(self, op: Op) -> None:
+    def op_release(self, op: Release) -> None:
         buffer = buffer_of(op.operands[0])
-        if any(x.code in ("read", "extract") and buffer_of(x.operands[0]) is buffer for x in self.function.body.walk()):
+        if any(isinstance(x, Read | Extract) and buffer_of(x.operands[0]) is buffer for x in self.function.body.walk()):
             self.out.line("__syncwarp();")
         chosen = conjunction(["lane == 0", *[self.element(op.operands[1])] * (not op.operands[1].constant)])
         self.out.line(f"{self.free[buffer]}.arrive_if({chosen}, {self._slot(op)});")
 
     # Roles.
 
-    def op_warp_specialize(self, op: Op) -> None:
+    def op_warp_specialize(self, op: WarpSpecialize) -> None:
         waves = self.function.waves
         producer, consumer = register_shares(waves, ROOMY_PRODUCER, self.workgroups)
         if registers_at_dots(self.function) + 3 * SPARE_REGISTERS > consumer:
@@ -197,7 +220,7 @@ class CudaEmitter(Emitter):
                 self.out.line(f"take_registers<{consumer}>();")
             self.block(op.blocks[1])
 
-    def op_persistent_loop(self, op: Op) -> None:
+    def op_persistent_loop(self, op: PersistentLoop) -> None:
         self.linear_id, count = self.names.fresh("linear_id"), self.element(op.operands[0])
         following = f"tile_scheduler.draw(counter, {bare(count)})" if self.producing else "tile_scheduler.receive(lane)"
         name = self.linear_id
@@ -206,52 +229,52 @@ class CudaEmitter(Emitter):
         with self.out.braces(head):
             self.block(op.blocks[0])
 
-    def op_return(self, op: Op) -> None:
+    def op_return(self, op: Return) -> None:
         self.out.line("continue;" if self.function.persistent else "return;")
 
     # Copies.
 
-    def op_copy(self, op: Op) -> None:
+    def op_copy(self, op: Copy) -> None:
         when, memory = op.operands[1], self.memory
         conditions = [self.element(when)] * (not when.constant)
-        if op.attrs["engine"] == "tma":
+        if op.engine == "tma":
             one_thread = conjunction(["wave == 0", *conditions, "elected()"])
             with nullcontext() if self.producing else self.out.braces(f"if ({one_thread})"):
                 return self.tma.load(op, self.full[buffer_of(op.operands[0])], self._slot(op))
         tile, (offset, bounds) = tile_of(op), memory.addressing(op)
         inside = conjunction([*conditions, *bounds])
-        call = f"copy_direct({memory.address(op)}, {memory.pointer(op.attrs['tensor'].name)}, {offset}, {inside});"
+        call = f"copy_direct({memory.address(op)}, {memory.pointer(op.tensor.name)}, {offset}, {inside});"
         takes_part = [*memory.unpadded(tile), *first_replica(tile.distribution)]
         memory.each(tile, memory.vectors(op), f"if ({conjunction(takes_part)}) {call}" if takes_part else call)
         return self.out.line("end_copy();")
 
-    def op_write(self, op: Op) -> None:
+    def op_write(self, op: Write) -> None:
         if (by_rows := _as_matrices(op)) is None:
             return super().op_write(op)
         tile, address = op.operands[1], self.memory.address(by_rows)
         store = f"store_matrices(shared_address({address}), &{self.values.array(tile)}[r]);"
         return self.memory.each(tile, Vectors(8), store)
 
-    def op_clip(self, op: Op) -> None:
+    def op_clip(self, op: Clip) -> None:
         self.tma.clip(op)
 
-    def op_tma_store(self, op: Op) -> None:
+    def op_tma_store(self, op: TmaStore) -> None:
         self.tma.store(op)
 
     # Dots.
 
-    def op_dot(self, op: Op) -> None:
+    def op_dot(self, op: Dot) -> None:
         if op in self.batches:
             self.batches[op].emit()
         else:
             super().op_dot(op)
 
-    def op_dot_wait(self, op: Op) -> None:
+    def op_dot_wait(self, op: DotWait) -> None:
         # ptxas lifts this to the start of its basic block. Holding it back with a branch timed 2 to 6% slower.
         sums = self.values.variables[op.result] = self.values.variables[op.operands[0]]
-        self.out.line(f"wgmma_wait<{op.attrs['pending']}>(); pin({sums});")
+        self.out.line(f"wgmma_wait<{op.pending}>(); pin({sums});")
 
-    def op_dot_drain(self, op: Op) -> None:
+    def op_dot_drain(self, op: DotDrain) -> None:
         self.out.line(f"wgmma_wait<0>(); pin({self.values.array(op.operands[0])});")
 
 

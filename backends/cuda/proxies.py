@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
 from ckdsl.ir.nodes import Block, Function, Op
+from ckdsl.ir.ops import Barrier, Copy, Dot, TmaStore, Wait, Write
 from ckdsl.ir.views import buffer_of, views_of
 
 
@@ -17,16 +18,18 @@ def fenced_barriers(function: Function) -> set[Op]:
 class _UnfencedWrites(Dataflow):
     def __init__(self, function: Function) -> None:
         engines = [
-            op for op in function.body.walk() if op.code in ("dot", "tma_store") or op.attrs.get("engine") == "tma"
+            op
+            for op in function.body.walk()
+            if isinstance(op, Dot | TmaStore) or (isinstance(op, Copy) and op.engine == "tma")
         ]
         self.watched = {Stage(buffer_of(view), None) for op in engines for view in views_of(op)}
         self.barriers: set[Op] = set()
 
     def step(self, op: Op, facts: Facts, block: Block) -> Facts:
-        if op.code == "barrier":
+        if isinstance(op, Barrier):
             self.barriers |= {op} if facts else set()
             return {}
-        if op.code == "write" or (op.code == "wait" and op.attrs["engine"] == "direct"):
+        if isinstance(op, Write) or (isinstance(op, Wait) and op.engine == "direct"):
             stage = Stage(buffer_of(op.operands[0]), None)
             return {**facts, (stage, None): 0} if any(map(stage.may_overlap, self.watched)) else facts
         return facts

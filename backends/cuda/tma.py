@@ -9,8 +9,9 @@ from ckdsl.backends.cxx.memory import conjunction
 from ckdsl.backends.cxx.text import bare
 from ckdsl.builds.build import TensorMap
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index, boxes_of, indices_of
+from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Op
+from ckdsl.ir.ops import Copy, TensorAccess, TmaStore
 from ckdsl.ir.types import cdiv
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.subtiles import SUBTILE_ROWS
@@ -23,12 +24,12 @@ class Tma:
     def __init__(self, emitter: Emitter) -> None:
         self.emitter, self.out, self.memory = emitter, emitter.out, emitter.memory
 
-    def load(self, op: Op, full: str, slot: str) -> None:
+    def load(self, op: Copy, full: str, slot: str) -> None:
         """`full` names the mbarriers that tell of its arrival."""
         view = op.operands[0]
         buffer = buffer_of(view)
         columns, rows, _ = buffer.layout.terms
-        accesses = boxes_of(op)
+        accesses = op.accesses
         share = view.shape[rows.dim] // len(accesses)
         boxes = cdiv(share, MOST_BOX_ROWS)
         while boxes > 1 and rows.size % (8 * boxes):
@@ -60,18 +61,16 @@ class Tma:
         ends = ", ".join(f"saturated(i64({end}) - ({offset}))" for end in (lo, hi))
         self.out.line(f"keep_rows<{', '.join(map(str, form))}>({bare(self.memory.stage(view))}, {ends}, wave);")
 
-    def store(self, op: Op) -> None:
+    def store(self, op: TmaStore) -> None:
         tile, view = op.operands[:2]
-        epilogue_buffer, layout, width = buffer_of(view), tile.distribution, op.attrs["columns"]
+        epilogue_buffer, layout, width = buffer_of(view), tile.distribution, op.columns
         per_subtile, source = SUBTILE_ROWS * width // self.emitter.target.lanes, self.emitter.values.array(tile)
         steps = {
             dim: total([wave_coordinate(layout, dim), register_coordinate(layout, dim, f"(jn * {per_subtile})")])
             for dim in (0, 1)
         }
-        tensor_map, corner = self._box(
-            op, indices_of(op), (self.emitter.context.inner_dim(op), width), SUBTILE_ROWS, steps
-        )
-        store = self.emitter.declared(*ptx.tma_store(len(corner), op.attrs["adds"]))
+        tensor_map, corner = self._box(op, op.indices, (self.emitter.context.inner_dim(op), width), SUBTILE_ROWS, steps)
+        store = self.emitter.declared(*ptx.tma_store(len(corner), op.adds))
         subtile = f"shared_address({self.memory.buffers[epilogue_buffer]}) + wave * {epilogue_buffer.shape[1]}"
         subtile += (
             f" + jn % {epilogue_buffer.stages} * {epilogue_buffer.stage_bytes}" if epilogue_buffer.stages > 1 else ""
@@ -91,13 +90,13 @@ class Tma:
             self.out.line(f"{each} {store}({tensor_map}, {subtile}, {', '.join(corner)});")
 
     def _box(
-        self, op: Op, indices: list[Index], columns: tuple[int, int], height: int, steps: dict[int, str]
+        self, op: TensorAccess, indices: list[Index], columns: tuple[int, int], height: int, steps: dict[int, str]
     ) -> tuple[str, list[str]]:
         """The name of an access's tensor map, and a box's corner in it: `steps` from the access's own.
 
         `columns` is the tile's dense axis, and the box's extent along it.
         """
-        emitter, tensor, (inner, width) = self.emitter, op.attrs["tensor"], columns
+        emitter, tensor, (inner, width) = self.emitter, op.tensor, columns
         axes = sorted(range(len(indices)), key=lambda axis: (indices[axis].dim != inner, -axis))
         box = tuple(1 if (dim := indices[axis].dim) is None else width if dim == inner else height for axis in axes)
         key = TensorMap(tensor.name, tuple(axes), box, width * tensor.dtype.size)
@@ -108,7 +107,7 @@ class Tma:
             index, offset = indices[axis], emitter.element(indices[axis].offset)
             if index.dim is not None:
                 return bare(total([offset, steps[index.dim]]))
-            narrowed = op.code == "copy" and not affine.spans_axis(index, tensor.shape[axis])
+            narrowed = isinstance(op, Copy) and not affine.spans_axis(index, tensor.shape[axis])
             inside = self.memory.bounds(index, offset, ()) if narrowed else []
             return f"{conjunction(inside)} ? {offset} : -1" if inside else bare(offset)
 

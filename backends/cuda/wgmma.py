@@ -10,18 +10,19 @@ from ckdsl.backends.cxx.expressions import digit, fitted, linear, nest, total
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import name_hint
 from ckdsl.ir.matrix import DotPlan
-from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.nodes import Value
+from ckdsl.ir.ops import Dot, For, PersistentLoop
 from ckdsl.ir.rewrite import needed
-from ckdsl.ir.views import buffer_of, in_buffer
+from ckdsl.ir.views import buffer_of, dims_of, in_buffer
 from ckdsl.transforms.simplify import is_zero
 
 WORDS = 4  # of a register operand, for each instruction
 
 
 class Batch:
-    def __init__(self, emitter: Emitter, dot: Op) -> None:
+    def __init__(self, emitter: Emitter, dot: Dot) -> None:
         self.emitter, self.out, self.values, self.dot = emitter, emitter.out, emitter.values, dot
-        self.plan: DotPlan = dot.attrs["plan"]
+        self.plan: DotPlan = dot.planned
         self.steps = dot.operands[0].shape[1] // self.plan.instruction.k
         self.loops, self.ik, self.jn, self.im = nest(ik=self.steps, jn=self.plan.repeats[1], im=self.plan.repeats[0])
         self.packed = ""
@@ -31,10 +32,10 @@ class Batch:
         in_shared = (0, 1) if a.type.shared else (1,)
         operands = [self._descriptor(index) if index in in_shared else self.words() for index in (0, 1)]
         call = self.emitter.declared(*ptx.wgmma(unit, not a.type.shared, [*map(self._is_transposed, in_shared)]))
-        attrs, sums_size = self.dot.attrs, unit.c.size
+        dot, sums_size = self.dot, unit.c.size
         if a.dtype.size == 1 and not is_zero(c):
             return self._add_afterwards(f"{call}({{}}, {', '.join(operands)}, {self.ik} > 0);")
-        if attrs.get("accumulates_async"):  # nothing may copy a sum that is in flight
+        if dot.accumulates_async:  # nothing may copy a sum that is in flight
             sums = self.values.variables[result] = self.values.array(c)
         else:
             sums = self.values.declare(result) if is_zero(c) else self.values.accumulator(result, c)
@@ -42,7 +43,7 @@ class Batch:
         adds = f"{self.ik} > 0" if is_zero(c) else "true"
         self.out.line("wgmma_fence();" if is_zero(c) else f"pin({sums}); wgmma_fence();")
         self.out.line(f"{self.loops}{call}(&{sums}[{piece}], {', '.join(operands)}, {adds});")
-        wait = "" if attrs.get("in_flight") else f" wgmma_wait<{int('accumulates_async' in attrs)}>(); pin({sums});"
+        wait = "" if dot.in_flight else f" wgmma_wait<{int(dot.accumulates_async)}>(); pin({sums});"
         return self.out.line(f"wgmma_commit();{wait}")
 
     def _add_afterwards(self, instruction: str) -> None:
@@ -70,16 +71,16 @@ class Batch:
 
     def _may_be_invariant(self, tile: Value) -> bool:
         """False outside loops, and for a tile that is made from a dot in the same loop."""
-        loops = [op for op in self.values.enclosing[self.dot] if op.code in ("for", "persistent_loop")]
+        loops = [op for op in self.values.enclosing[self.dot] if isinstance(op, For | PersistentLoop)]
         if not loops:
             return False
         body = loops[-1].blocks[0]
-        return not needed(body, [tile]) & {op for op in body.walk() if op.code == "dot"}
+        return needed(body, [tile]).isdisjoint(body.find(Dot))
 
     def _is_transposed(self, index: int) -> bool:
         """Whether an operand's rows in shared memory run across k."""
         view = self.dot.operands[index]
-        return bool(view.op.attrs["dims"][index] == buffer_of(view).layout.innermost.dim)
+        return dims_of(view)[index] == buffer_of(view).layout.innermost.dim
 
     def _descriptor(self, index: int) -> str:
         """Declares a shared operand's descriptor, and gives that of its piece for one instruction."""

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ckdsl.analysis.context import Context
 from ckdsl.backends.cxx.expressions import binary, c_type, fitted, linear, literal, nest, projected_register
@@ -18,6 +19,30 @@ from ckdsl.builds.build import Argument, LaunchConfig, TensorMap
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import identity
+from ckdsl.ir.ops import (
+    Acquire,
+    AtomicAdd,
+    Barrier,
+    Broadcast,
+    Dot,
+    Elementwise,
+    Extract,
+    For,
+    If,
+    JoinLanes,
+    LinearId,
+    Load,
+    Param,
+    Permute,
+    ProgramId,
+    Read,
+    Reduce,
+    Return,
+    ScaledExp,
+    Store,
+    Wait,
+    Write,
+)
 from ckdsl.ir.types import BOOL, F32, I32
 from ckdsl.ir.variants import Variant, size_divisors
 from ckdsl.targets import Target
@@ -114,7 +139,7 @@ class Emitter(ABC):
         for op in block.ops:
             if op.blocks or not op.results or op.result not in self.values.inline:
                 self.out.span = op.span
-                handler: Callable[[Op], None] = getattr(self, f"op_{op.code}", self.op_elementwise)
+                handler: Callable[[Any], None] = getattr(self, f"op_{op.code}", self.op_elementwise)
                 handler(op)
 
     def declared(self, name: str, definition: str) -> str:
@@ -128,28 +153,36 @@ class Emitter(ABC):
 
     # Arithmetic.
 
-    def op_elementwise(self, op: Op) -> None:
+    def op_elementwise(self, op: Elementwise) -> None:
         self.values.declare(op.result, partial(self.values.expression, op))
 
-    def op_tanh(self, op: Op) -> None:
+    def op_pad(self, op: Op) -> None:
+        self.values.declare(op.result, partial(self.values.expression, op))
+
+    def op_tanh(self, op: Elementwise) -> None:
         if not op.result.shape or op.result.distribution.size < MANY_REGISTERS:
             return self.op_elementwise(op)
         return self.out.line(f"hyperbolic_tangents({self.values.accumulator(op.result, op.operands[0])});")
 
-    def op_scaled_exp(self, op: Op) -> None:
+    def op_scaled_exp(self, op: ScaledExp) -> None:
         """A row whose shift is large takes the multiplication and the subtraction first, each with its own rounding."""
         (tile, factor, shift), values, out = op.operands, self.values, self.out
-        to_base_2 = literal(math.log2(op.attrs["base"]), F32)
+        to_base_2 = literal(math.log2(op.base), F32)
         rows, row = shift, "r"
-        if shift.op.code == "broadcast" and shift.op.operands[0].shape:
-            rows, row = shift.op.operands[0], projected_register(shift.distribution, shift.op.attrs["dims"], "r")
-        m, k = partial(self.element, rows), self.element(factor)
+        if isinstance(shift.op, Broadcast) and shift.op.operands[0].shape:
+            rows, row = shift.op.operands[0], projected_register(shift.distribution, shift.op.dims, "r")
+        k = self.element(factor)
+
+        def scaled(shift: Value, r: str) -> str:
+            return f"times({self.element(shift, r)}, {k})" if op.shifts_first else self.element(shift, r)
+
+        m = partial(scaled, rows)
         if rows.shape and rows.distribution.size > MANY_REGISTERS:  # too many to hold a slope and a start for each
-            name, own = values.accumulator(op.result, tile), self.element(shift, "r")
+            name, own = values.accumulator(op.result, tile), scaled(shift, "r")
             fused = f"fmaf({name}[r], {k} * {to_base_2}, -{own} * {to_base_2})"
-            either = f"is_large({own}) ? (times({name}[r], {k}) - {own}) * {to_base_2} : {fused}"
+            either = f"is_large({own}) ? ({self.exponent(op, f'{name}[r]', 'r')}) * {to_base_2} : {fused}"
             for head, exponent in (
-                (f"if (any_lane(is_large(farthest({values.array(rows)}))))", either),
+                (f"if (any_lane(is_large(farthest({values.array(rows)}){f' * {k}' * op.shifts_first})))", either),
                 ("else", fused),
             ):
                 with out.braces(head):
@@ -162,10 +195,15 @@ class Emitter(ABC):
         start = values.scratch(rows, "start", lambda r: f"-{m(r)} * {to_base_2}")
         name, row = values.accumulator(op.result, tile), bare(row)
         with out.braces(f"if (any_lane(any_of({large})))"):
-            exact = f"times({name}[r], {k}) - {self.element(shift, 'r')}"
+            exact = self.exponent(op, f"{name}[r]", "r")
             out.line(f"FOR(r, {tile.distribution.size}) {name}[r] = {large}[{row}] ? {exact} : {name}[r];")
             out.line(f"FOR(r, {rows.distribution.size}) if ({large}[r]) {slope}[r] = {to_base_2}, {start}[r] = 0.0f;")
         self.exponentiate(op.result, row, slope, start)
+
+    def exponent(self, op: ScaledExp, element: str, r: str) -> str:
+        """With the source's own roundings."""
+        k, shift = bare(self.element(op.operands[1])), self.element(op.operands[2], r)
+        return f"times({element} - {shift}, {k})" if op.shifts_first else f"times({element}, {k}) - {shift}"
 
     def exponentiate(self, tile: Value, row: str, slope: str, start: str) -> None:
         """In place. `row` is register r's index into the two arrays."""
@@ -174,25 +212,25 @@ class Emitter(ABC):
             f"FOR(r, {tile.distribution.size}) {own} = power_of_2(fmaf({own}, {slope}[{row}], {start}[{row}]));"
         )
 
-    def op_param(self, op: Op) -> None:
-        key = op.attrs["name"]
+    def op_param(self, op: Param) -> None:
+        key = op.name
         self.values.variables[op.result] = self._scalars.get(key) or self._scalars.setdefault(
             key, self.names.fresh(key)
         )
 
-    def op_linear_id(self, op: Op) -> None:
+    def op_linear_id(self, op: LinearId) -> None:
         self.values.declare(op.result, lambda _: self.linear_id)
 
-    def op_program_id(self, op: Op) -> None:
+    def op_program_id(self, op: ProgramId) -> None:
         number = f"u32({bare(self.element(op.operands[2]))})" if op.operands[2:] else self.linear_id
         if op.operands[1].constant != 1:
             number += f" / u32({bare(self.element(op.operands[1]))})"
-        outermost = op.attrs["axis"] == len(self.function.signature.grid) - 1
+        outermost = op.axis == len(self.function.signature.grid) - 1
         position = number if outermost else f"{number} % u32({bare(self.element(op.operands[0]))})"
         self.values.declare(op.result, lambda _: position)
 
-    def op_permute(self, op: Op) -> None:
-        name, sources = self.values.declare(op.result), op.attrs["sources"]
+    def op_permute(self, op: Permute) -> None:
+        name, sources = self.values.declare(op.result), op.sources
         for position, operand in enumerate(op.operands):
             pairs = [(r, register) for r, (which, register) in enumerate(sources) if which == position]
             to, source = (fitted(list(table), "r") for table in zip(*pairs, strict=True)) if pairs else (None, None)
@@ -203,28 +241,28 @@ class Emitter(ABC):
                     " ".join(f"{name}[{r}] = {self.element(operand, str(register))};" for r, register in pairs)
                 )
 
-    def op_reduce(self, op: Op) -> None:
-        source, result, axis, values = op.operands[0], op.result, op.attrs["axis"], self.values
-        combine, layout = op.attrs["combine"], source.distribution
+    def op_reduce(self, op: Reduce) -> None:
+        source, result, axis, values = op.operands[0], op.result, op.axis, self.values
+        combine, layout = op.combine, source.distribution
         start = literal(identity(combine, result.dtype), result.dtype)
         name = values.variables[result] = values.scratch(result, name_hint(result), lambda _: start)
         r = nest(r=layout.size)[1]
         self.fold(op, self.element(result, projected_register(layout, set(range(layout.rank)) - {axis}, r)))
-        if not op.attrs.get("per_lane"):
+        if not op.per_lane:
             self.across_lanes(result, combine, layout.lane_masks(axis))
         if not result.shape:
             self.out.line(f"{name} = uniform({name});")
 
-    def fold(self, op: Op, own: str) -> None:
+    def fold(self, op: Reduce, own: str) -> None:
         """Reduces a lane's registers. `own` is the element of the result that register r goes into."""
         source = op.operands[0]
         head, r = nest(r=source.distribution.size)
-        self.out.line(f"{head}{own} = {bare(binary(op.attrs['combine'], source.dtype, own, self.element(source, r)))};")
+        self.out.line(f"{head}{own} = {bare(binary(op.combine, source.dtype, own, self.element(source, r)))};")
 
-    def op_join_lanes(self, op: Op) -> None:
+    def op_join_lanes(self, op: JoinLanes) -> None:
         result, values = op.result, self.values
         values.variables[result] = values.scratch(result, name_hint(result), partial(self.element, op.operands[0]))
-        self.across_lanes(result, op.attrs["combine"], op.attrs["masks"])
+        self.across_lanes(result, op.combine, op.masks)
 
     def across_lanes(self, tile: Value, combine: str, masks: tuple[int, ...]) -> None:
         for mask in masks:
@@ -233,9 +271,9 @@ class Emitter(ABC):
     def with_other_lane(self, tile: Value, combine: str, mask: int, r: str) -> str:
         return binary(combine, tile.dtype, self.element(tile, r), f"other_lane<{mask}>({self.element(tile, r)})")
 
-    def op_dot(self, op: Op) -> None:
+    def op_dot(self, op: Dot) -> None:
         """Instructions whose operands are all in registers."""
-        plan, (a, b, _) = op.attrs["plan"], op.operands
+        plan, (a, b, _) = op.planned, op.operands
         unit, (rows, columns), steps = plan.instruction, plan.repeats, a.shape[1] // plan.instruction.k
         left, right, sums = self.values.array(a), self.values.array(b), self.sums_of(op)
         head, ik, jn, im = nest(ik=steps, jn=columns, im=rows)
@@ -252,45 +290,49 @@ class Emitter(ABC):
         """The statement for instruction `number` of a dot's `count`."""
         return call
 
-    def sums_of(self, dot: Op) -> str:
+    def sums_of(self, dot: Dot) -> str:
         return self.values.accumulator(dot.result, dot.operands[2])
 
-    def matrix_call(self, op: Op) -> str:
+    def matrix_call(self, op: Dot) -> str:
         raise NotImplementedError
 
     # Memory.
 
-    def op_load(self, op: Op) -> None:
+    def op_load(self, op: Load | Store) -> None:
         self.memory.access(op)
 
-    op_store = op_atomic_add = op_load
+    op_store = op_load
 
-    def op_read(self, op: Op) -> None:
+    def op_atomic_add(self, op: AtomicAdd) -> None:
+        self.memory.access(op)
+
+    def op_read(self, op: Read) -> None:
         self.memory.move(op)
 
-    op_write = op_read
+    def op_write(self, op: Write) -> None:
+        self.memory.move(op)
 
-    def op_extract(self, op: Op) -> None:
+    def op_extract(self, op: Extract) -> None:
         self.memory.extract(op)
 
     # Control.
 
-    def op_return(self, op: Op) -> None:
+    def op_return(self, op: Return) -> None:
         self.out.line("return;")
 
-    def op_for(self, op: Op) -> None:
+    def op_for(self, op: For) -> None:
         body, values = op.blocks[0], self.values
         iteration, *carried = body.args
         for arg, result, initial in zip(carried, op.results, op.operands[1:], strict=True):
             values.variables[result] = values.declare(arg, partial(self.element, initial))
-        counter = values.variables[iteration] = self.names.fresh(iteration.name or f"{op.attrs['name']}_iteration")
+        counter = values.variables[iteration] = self.names.fresh(iteration.name or f"{op.name}_iteration")
         self.before_loop(op)
         packings = [statements for arg in carried if (statements := self.between_iterations(arg))]
         saves, restores = ([statements[side] for statements in packings] for side in (0, 1))
         self.out.each(saves)
-        if any(inner.code in ("dot", "barrier", "wait", "acquire") for inner in body.walk()):
+        if any(isinstance(inner, Dot | Barrier | Wait | Acquire) for inner in body.walk()):
             self.out.line("#pragma unroll 1")
-        first, end = op.attrs.get("start", 0), self.element(op.operands[0])
+        first, end = op.start, self.element(op.operands[0])
         with self.out.braces(f"for (int {counter} = {first}; {counter} < {end}; ++{counter})"):
             self.out.each(restores)
             self.block(body)
@@ -318,7 +360,7 @@ class Emitter(ABC):
     def before_loop(self, loop: Op) -> None:  # noqa: B027
         """Called once the carried variables have their first values."""
 
-    def op_if(self, op: Op) -> None:
+    def op_if(self, op: If) -> None:
         names = [self.values.declare(result) for result in op.results]
         for head, side in zip((f"if ({bare(self.element(op.operands[0]))})", "else"), op.blocks, strict=True):
             if side.ops or side.yields or head != "else":

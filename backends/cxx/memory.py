@@ -24,8 +24,9 @@ from ckdsl.backends.cxx.expressions import (
 from ckdsl.backends.cxx.text import Writer, bare
 from ckdsl.backends.cxx.values import MANY_REGISTERS, Values
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index, accessed, indices_of
-from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.access import Index
+from ckdsl.ir.nodes import Op, Value, View
+from ckdsl.ir.ops import Access, AtomicAdd, Copy, Extract, Load, Read, TensorAccess
 from ckdsl.ir.registers import count, with_places
 from ckdsl.ir.shared import SharedLayout, Vectors
 from ckdsl.ir.types import Data, Shape
@@ -44,10 +45,10 @@ def proven_inside(index: Index, shape: Shape) -> tuple[bool, bool]:
     )
 
 
-def tile_of(op: Op) -> Value:
+def tile_of(op: Access) -> Value:
     """The tile that an access moves. That of a direct copy is in no registers, but has a layout all the same."""
-    tile = accessed(op)
-    return replace(tile, layout=op.attrs["layout"]) if op.code == "copy" else tile
+    tile = op.tile
+    return replace(tile, layout=op.layout) if isinstance(op, Copy) else tile
 
 
 def conjunction(conditions: Sequence[str]) -> str:
@@ -98,13 +99,13 @@ class Memory:
         along = coordinate(tile.distribution, index.dim, "r")
         return self.values.element(index.offset, "r"), along if index.step == 1 else f"{along} * {index.step}"
 
-    def addressing(self, op: Op) -> tuple[str, list[str]]:
+    def addressing(self, op: TensorAccess) -> tuple[str, list[str]]:
         """For register r of an access: its offset in the tensor, and the conditions for being inside."""
-        tile, tensor, conditions = tile_of(op), op.attrs["tensor"].name, []
+        tile, tensor, conditions = tile_of(op), op.tensor.name, []
         many = bool(tile.shape) and tile.distribution.size >= MANY_REGISTERS * self.vectors(op).width
         own: list[str] = []
         steps: list[str] = []
-        for axis, index in enumerate(indices_of(op)):
+        for axis, index in enumerate(op.indices):
             first, step = self.values.element(index.offset, "r"), "0"
             if index.dim is not None:
                 first = total([first, linear((thread_coordinate(tile.distribution, index.dim), index.step))])
@@ -123,21 +124,21 @@ class Memory:
         self.out.line(f"const {type_} {name} = opaque<{type_}>({bare(expression)});")
         return name
 
-    def access(self, op: Op) -> None:
-        tile, pointer, (offset, conditions) = accessed(op), self.pointer(op.attrs["tensor"].name), self.addressing(op)
-        if op.code != "load":
+    def access(self, op: TensorAccess) -> None:
+        tile, pointer, (offset, conditions) = op.tile, self.pointer(op.tensor.name), self.addressing(op)
+        if not isinstance(op, Load):
             conditions += first_replica(tile.distribution) if tile.shape else ["threadIdx.x == 0"]
         inside, vectors = conjunction([*self.unpadded(tile), *conditions]), self.vectors(op)
         form = f"<{vectors.width}, {vectors.step}>"
-        if op.code == "load":
+        if isinstance(op, Load):
             fill = self.values.element(op.operands[0])
             if not tile.shape:
                 self.values.declare(tile, lambda _: f"load_scalar({pointer}, {offset}, {inside}, {fill})")
                 return
             statement = f"load_global{form}(&{self.values.declare(tile)}[r], {pointer}, {offset}, {inside}, {fill});"
-        elif op.code == "atomic_add" and vectors.width > 1:
+        elif isinstance(op, AtomicAdd) and vectors.width > 1:
             statement = f"if ({inside}) add_vector{form}(&{pointer}[{offset}], &{self.values.array(tile)}[r]);"
-        elif op.code == "atomic_add":
+        elif isinstance(op, AtomicAdd):
             statement = f"if ({inside}) atomic_add(&{pointer}[{offset}], {self.values.element(tile, 'r')});"
         elif vectors.width == 1:
             statement = f"if ({inside}) {pointer}[{offset}] = {self.values.element(tile, 'r')};"
@@ -145,11 +146,11 @@ class Memory:
             statement = f"if ({inside}) store_vector{form}(&{pointer}[{offset}], &{self.values.array(tile)}[r]);"
         self.each(tile, vectors, statement)
 
-    def vectors(self, op: Op) -> Vectors:
+    def vectors(self, op: TensorAccess) -> Vectors:
         tile, inner = tile_of(op), self.context.inner_dim(op)
         for place, run in with_places(tile.distribution.registers) if tile.shape else ():
             if (run.dim, run.stride) == (inner, 1):
-                widest = self.context.target.direct_bytes // tile.dtype.size if op.code == "copy" else 0
+                widest = self.context.target.direct_bytes // tile.dtype.size if isinstance(op, Copy) else 0
                 return Vectors(math.gcd(run.size, self.context.vector_width(op), widest), place)
         return Vectors()
 
@@ -183,12 +184,12 @@ class Memory:
 
     def move(self, op: Op) -> None:
         """A `read` or a `write`."""
-        view, tile = op.operands[0], op.result if op.code == "read" else op.operands[1]
+        view, tile = op.operands[0], op.result if isinstance(op, Read) else op.operands[1]
         shared = buffer_of(view).layout
         vectors = vectors_of(op, offsets := shared.offsets(coordinates_of(op)))
         address, form = self.address(op), f"<{vectors.width}, {vectors.step}>"
-        if op.code == "read":
-            call = "load_transposed" if op.attrs.get("transposing") else "load_vector"
+        if isinstance(op, Read):
+            call = "load_transposed" if op.transposing else "load_vector"
             self.each(tile, vectors, f"{call}{form}(&{self.values.declare(tile)}[r], {address});")
         else:
             source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.distribution)]
@@ -224,9 +225,9 @@ class Memory:
             offset = _offset(view, [coordinate(layout, dim, "r") for dim in range(layout.rank)])
         return bare(total([self.stage(view), _swizzled(shared, offset)]))
 
-    def extract(self, op: Op) -> None:
+    def extract(self, op: Extract) -> None:
         view, tile, conditions, positions = op.operands[0], op.result, self.unpadded(op.result), []
-        for index in indices_of(op):
+        for index in op.indices:
             positions.append(total(self.position(index, tile)))
             conditions += self.bounds(index, positions[-1], tile.shape)
         inside, address = conjunction(conditions), _swizzled(buffer_of(view).layout, _offset(view, positions))
@@ -244,7 +245,7 @@ def _offset(view: Value, coordinates: list[str]) -> str:
     steps, layout, terms = steps_in_buffer(view), buffer_of(view).layout, []
     for term in layout.terms:
         moves = [(x, int(step)) for x, step in zip(coordinates, steps[:, term.dim], strict=True) if step]
-        position = total([linear(*moves), str(view.op.attrs["origin"][term.dim])])
+        position = total([linear(*moves), str(view.made_by(View).origin[term.dim])])
         if position != "0" and term.size > 1:
             terms.append(digit(position, term.divisor, term.size, None, term.pitch))
     return total(terms)

@@ -20,8 +20,8 @@ from ckdsl.backends.cxx.expressions import (
 )
 from ckdsl.backends.cxx.text import Names, Writer, bare
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Function, Op, Value, parents, users
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.nodes import Const, Function, Op, Value, View, parents, users
+from ckdsl.ir.ops import Arange, Broadcast, Elementwise, Extract, JoinLanes, Load, Pad, Permute, Read, Reduce
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import F32
 from ckdsl.ir.views import buffer_of
@@ -39,7 +39,7 @@ _NAME_HINTS = {
 
 def _is_expression(op: Op) -> bool:
     """Other elementwise operations look at the whole tile first."""
-    return is_elementwise(op) and op.code not in ("scaled_exp", "tanh")
+    return isinstance(op, Elementwise) and op.code not in ("scaled_exp", "tanh")
 
 
 class Values:
@@ -51,8 +51,8 @@ class Values:
         self.inline: dict[Value, int] = {}  # with the depth of its expression
         self.enclosing = enclosing = parents(function.body)
         for op in function.body.walk():
-            if op.code in ("const", "arange", "broadcast", "view") or (
-                op.code == "permute" and self._closed_form(op, "r")
+            if isinstance(op, Const | Arange | Broadcast | View) or (
+                isinstance(op, Permute) and self._closed_form(op, "r")
             ):
                 self.inline[op.result] = self._depth(op)
             elif _is_expression(op) and op.result.name is None and len(used := self.users[op.result]) == 1:
@@ -66,8 +66,8 @@ class Values:
         return max((self.inline.get(operand, 0) for operand in op.operands), default=0)
 
     @staticmethod
-    def _closed_form(op: Op, r: str) -> str | None:
-        sources = op.attrs["sources"]
+    def _closed_form(op: Permute, r: str) -> str | None:
+        sources = op.sources
         return None if any(operand for operand, _ in sources) else fitted([register for _, register in sources], r)
 
     def element(self, value: Value, r: str = "0") -> str:
@@ -78,16 +78,16 @@ class Values:
 
     def expression(self, op: Op, r: str) -> str:
         result = op.result
-        if op.code == "const":
-            return literal(op.attrs["value"], result.dtype)
-        if op.code == "arange":
+        if isinstance(op, Const):
+            return literal(op.value, result.dtype)
+        if isinstance(op, Arange):
             return coordinate(result.distribution, 0, r)
-        if op.code == "broadcast":
-            source = projected_register(result.distribution, op.attrs["dims"], r) if result.shape else "0"
+        if isinstance(op, Broadcast):
+            source = projected_register(result.distribution, op.dims, r) if result.shape else "0"
             return self.element(op.operands[0], source)
-        if op.code == "permute":
+        if isinstance(op, Permute):
             return self.element(op.operands[0], self._closed_form(op, r) or "0")
-        if op.code == "pad":
+        if isinstance(op, Pad):
             return self.element(op.operands[0], r)
         if op.code in ("lt", "le") and result.shape and (comparison := self._against_register(op, r)):
             return comparison
@@ -148,7 +148,7 @@ class Values:
         while value not in self.variables:
             op = value.op
             if (
-                op.code != "broadcast"
+                not isinstance(op, Broadcast)
                 or not op.operands[0].shape
                 or op.operands[0].distribution.size != value.distribution.size
             ):
@@ -182,12 +182,14 @@ def name_hint(value: Value) -> str:
     op = value.op
     if value.name is not None:
         return value.name
-    if op.code in ("read", "extract"):
+    if isinstance(op, Read | Extract):
         return f"{buffer_of(op.operands[0]).name}_part"
-    if op.code in ("permute", "broadcast", "pad"):
+    if isinstance(op, Permute | Broadcast | Pad):
         return name_hint(op.operands[0])
     return (
-        f"{op.attrs['tensor'].name}_tile"
-        if op.code == "load"
-        else op.attrs.get("combine", _NAME_HINTS.get(op.code, "t"))
+        f"{op.tensor.name}_tile"
+        if isinstance(op, Load)
+        else op.combine
+        if isinstance(op, Reduce | JoinLanes)
+        else _NAME_HINTS.get(op.code, "t")
     )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index, accessed, indices_of
+from ckdsl.ir.access import Index
 from ckdsl.ir.directives import Schedule
-from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.nodes import Function, Value
+from ckdsl.ir.ops import AtomicAdd, Broadcast, TensorAccess
 from ckdsl.ir.variants import VECTOR_BYTES, Variant
 from ckdsl.targets import Target
 
@@ -29,42 +30,45 @@ class Context:
         """What one workgroup may take and still leave room for enough others."""
         return self.target.shared_bytes // max(1, self.target.resident_waves // waves)
 
-    def dense_index(self, op: Op) -> Index | None:
+    def dense_index(self, op: TensorAccess) -> Index | None:
         """The index along which an access runs through neighbouring elements, if there is one."""
-        axis, indices = self.variant.get(op.attrs["tensor"].name), indices_of(op)
+        axis, indices = self.variant.get(op.tensor.name), op.indices
         if axis is None or (dense := indices[axis]).step != 1 or dense.gathers:
             return None
         others = indices[:axis] + indices[axis + 1 :]
         return None if any(dense.dim in varying_dims(index) for index in others) else dense
 
-    def is_box(self, op: Op) -> bool:
+    def is_box(self, op: TensorAccess) -> bool:
         """Whether an access has the shape that TMA moves: two plain slices, which start at a multiple of 16 bytes."""
-        indices, dense = indices_of(op), self.dense_index(op)
+        indices, dense = op.indices, self.dense_index(op)
         return (
             dense is not None
             and len(indices) <= MOST_BOX_AXES
-            and len(accessed(op).shape) == 2
+            and len(op.tile.shape) == 2
             and not any(index.gathers for index in indices)
             and sorted((index.dim, index.step) for index in indices if index.dim is not None) == [(0, 1), (1, 1)]
-            and affine.divisor(dense.offset, self.size_divisors) * accessed(op).dtype.size % VECTOR_BYTES == 0
+            and affine.divisor(dense.offset, self.size_divisors) * op.tile.dtype.size % VECTOR_BYTES == 0
         )
 
-    def inner_dim(self, op: Op) -> int:
+    def inner_dim(self, op: TensorAccess) -> int:
         """The tile axis along which an access's addresses are closest, or most likely to be."""
-        indices, shape = indices_of(op), accessed(op).shape
-        dense = self.variant.get(op.attrs["tensor"].name)
+        indices, shape = op.indices, op.tile.shape
+        dense = self.variant.get(op.tensor.name)
         ranked = [*(indices[dense : dense + 1] if dense is not None else []), *reversed(indices)]
         return next((dim for index in ranked for dim in varying_dims(index)[::-1] if shape[dim] > 1), len(shape) - 1)
 
-    def vector_width(self, op: Op) -> int:
+    def vector_width(self, op: TensorAccess) -> int:
         """How many elements along `inner_dim` one lane may move at once: aligned, and all inside or all outside."""
-        dense, tile = self.dense_index(op), accessed(op)
+        dense, tile = self.dense_index(op), op.tile
         if dense is None or dense.dim is None or tile.dtype.kind == "bool":
             return 1
-        if op.code == "atomic_add" and not (self.target.vector_atomics and tile.dtype.is_float):
+        if isinstance(op, AtomicAdd) and not (self.target.vector_atomics and tile.dtype.is_float):
             return 1
         edges = (affine.divisor(value, self.size_divisors) for value in (dense.offset, dense.lo, dense.hi))
         return math.gcd(VECTOR_BYTES // tile.dtype.size, tile.shape[dense.dim], *edges)
+
+
+Pass = Callable[[Function, Context], Function]
 
 
 def varying_dims(index: Index) -> list[int]:
@@ -73,5 +77,5 @@ def varying_dims(index: Index) -> list[int]:
 
 
 def _varying(value: Value) -> list[int]:
-    dims = value.op.attrs["dims"] if value.op.code == "broadcast" else range(len(value.shape))
+    dims = value.op.dims if isinstance(value.op, Broadcast) else range(len(value.shape))
     return [dim for dim in dims if dim is not None]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ckdsl.ir.nodes import Block, Buffer, Op, Value
+from ckdsl.ir.nodes import Block, Buffer, Op, Value, View
+from ckdsl.ir.ops import For, If, PersistentLoop, Return, WarpSpecialize
 from ckdsl.ir.views import buffer_of
 
 
@@ -16,7 +17,7 @@ class Stage(NamedTuple):
 
     @classmethod
     def of(cls, view: Value) -> Stage:
-        return cls(buffer_of(view), view.op.attrs["ahead"])
+        return cls(buffer_of(view), view.made_by(View).ahead)
 
     def may_overlap(self, other: Stage) -> bool:
         a, b = self.buffer, other.buffer
@@ -36,16 +37,16 @@ class Dataflow:
 
     def run(self, block: Block, facts: Facts) -> Facts:
         for op in list(block.ops):
-            if op.code == "for":
+            if isinstance(op, For):
                 facts = self._loop(op, facts)
-            elif op.code == "persistent_loop":
+            elif isinstance(op, PersistentLoop):
                 facts = self._programs(op, facts)
-            elif op.code == "warp_specialize":
+            elif isinstance(op, WarpSpecialize):
                 facts = self.run(op.blocks[1], facts)
-            elif op.code == "if":
+            elif isinstance(op, If):
                 facts = _join(*(self.run(side, facts) for side in op.blocks))
             else:
-                facts = {} if op.code == "return" else self.step(op, facts, block)
+                facts = {} if isinstance(op, Return) else self.step(op, facts, block)
         return facts
 
     def _programs(self, loop: Op, facts: Facts) -> Facts:
@@ -56,8 +57,8 @@ class Dataflow:
                 return facts
             facts = updated
 
-    def _loop(self, loop: Op, entry: Facts) -> Facts:
-        rotating = loop.attrs.get("rotates", ())
+    def _loop(self, loop: For, entry: Facts) -> Facts:
+        rotating = loop.rotates
 
         def moved(facts: Facts, leaving: bool) -> Facts:
             parts: list[Facts] = []

@@ -1,6 +1,14 @@
 """The dependence graph of one block, with four kinds of edge.
 
 value: from a definition to its use, also across iterations. buffer: from a fill of shared memory to its reader. reuse:
+from ckdsl.ir.ops import Read
+from ckdsl.ir.ops import Write
+from ckdsl.ir.ops import Extract
+from ckdsl.ir.ops import Copy
+from ckdsl.ir.ops import Store
+from ckdsl.ir.ops import Dot
+from ckdsl.ir.ops import Load
+from ckdsl.ir.ops import Return
 from that reader to the next fill, which must not overwrite it. tensor: from a store to a load of the same tensor.
 """
 
@@ -13,7 +21,7 @@ from pathlib import PurePath
 import networkx as nx
 
 from ckdsl.ir.nodes import Block, Buffer, Op, Value
-from ckdsl.ir.opcodes import OPCODES, TENSOR_WRITES
+from ckdsl.ir.ops import Copy, Dot, Extract, Load, Read, Return, Store, Write
 from ckdsl.ir.views import buffer_of, views_of
 
 Node = Op | Value
@@ -46,18 +54,18 @@ class Dependences:
         loads: dict[str, list[Op]] = defaultdict(list)
         for op in self.block.ops:
             for inner in op.walk():
-                for view in views_of(inner) if inner.code in ("read", "extract", "dot") else ():
+                for view in views_of(inner) if isinstance(inner, Read | Extract | Dot) else ():
                     readers[buffer_of(view)].append(op)
-                if inner.code in ("load", "copy"):
-                    loads[inner.attrs["tensor"].name].append(op)
+                if isinstance(inner, Load | Copy):
+                    loads[inner.tensor.name].append(op)
         for op in self.block.ops:
-            if op.code in FILLS:
+            if isinstance(op, Write | Copy):
                 buffer = buffer_of(op.operands[0])
                 for reader in readers[buffer]:
                     self.graph.add_edge(op, reader, "buffer")
                     self.graph.add_edge(reader, op, "reuse")
-            for store in (inner for inner in op.walk() if inner.code in TENSOR_WRITES):
-                for load in loads[store.attrs["tensor"].name]:
+            for store in (inner for inner in op.walk() if isinstance(inner, Store)):
+                for load in loads[store.tensor.name]:
                     self.graph.add_edge(op, load, "tensor")
 
     @cached_property
@@ -74,7 +82,7 @@ class Dependences:
         """The operation before which a fill must be complete: where the phase that first reads it begins, so that
         one barrier serves all of that phase's buffers. Nothing may be in flight at a `return`."""
         ops, after = self.block.ops, self.order[fill] + 1
-        exits = [op for op in ops[after:] if any(inner.code == "return" for inner in op.walk())]
+        exits = [op for op in ops[after:] if any(isinstance(inner, Return) for inner in op.walk())]
         position = min(self.order[op] for op in [*self.readers(fill), *exits])
         while position > after and ops[position - 1].code in _FRAGMENTS:
             position -= 1
@@ -87,16 +95,16 @@ class Dependences:
     def obstacle(self, op: Op) -> str | None:
         """Why an operation cannot run iterations ahead of the rest, together with its inputs."""
         everything = [inner for top in self.block.ops for inner in top.walk()]
-        if leaves := next((inner for inner in everything if inner.code == "return"), None):
+        if leaves := next((inner for inner in everything if isinstance(inner, Return)), None):
             return f"the loop may be left early, on {line_of(leaves)}"
         nearest_first = nx.single_source_shortest_path_length(self._without_reuse.reverse(copy=False), op)
         for node in nearest_first:
             for inner in node.walk() if isinstance(node, Op) and node is not op else ():
-                if inner.code in TENSOR_WRITES:
-                    return f"it depends on the store to '{inner.attrs['tensor'].name}' on {line_of(inner)}"
-                if inner.code == "dot":
+                if isinstance(inner, Store):
+                    return f"it depends on the store to '{inner.tensor.name}' on {line_of(inner)}"
+                if isinstance(inner, Dot):
                     return f"it depends on the dot on {line_of(inner)}"
-                if views_of(inner) or OPCODES[inner.code].effect == "writes":
+                if views_of(inner) or inner.effect == "writes":
                     return f"it depends on {line_of(inner)}, which passes through shared memory"
         return None
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import networkx as nx
 
-from ckdsl.ir.builder import Dims
 from ckdsl.ir.nodes import Function, Op, Value, parents, users
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.ops import Arange, Broadcast, Concat, Dot, Elementwise, For, If, Load, Pad, Reduce, Reshape
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.rewrite import ties
+from ckdsl.ir.types import Dims
 from ckdsl.ir.views import inverse, is_transpose, slice_origin
 
 ITERATIONS_ASSUMED = 16
@@ -47,8 +47,8 @@ class LayoutGraph:
         for op in function.body.walk():
             tiles = [value for value in op.operands if value.shape]
             self.edges.add_nodes_from([*tiles, *(value for value in op.results if value.shape)])
-            derived = is_elementwise(op) or op.code in ("arange", "broadcast", "pad")
-            grows = op.code == "broadcast" and not is_transpose(op)
+            derived = isinstance(op, (Elementwise, Arange | Broadcast | Pad))
+            grows = isinstance(op, Broadcast) and not is_transpose(op)
             if (is_free(op) or grows or (derived and self.free.issuperset(tiles))) and op.result.shape:
                 self.free.add(op.result)
         for op in function.body.walk():
@@ -72,8 +72,8 @@ class LayoutGraph:
                     queue.append(other)
         return found
 
-    def loops(self, op: Op) -> list[Op]:
-        return [outer for outer in self.parents[op] if outer.code == "for"]
+    def loops(self, op: Op) -> list[For]:
+        return [outer for outer in self.parents[op] if isinstance(outer, For)]
 
     def weight(self, op: Op) -> int:
         """A guess at how often an operation runs."""
@@ -94,22 +94,22 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
 
     if op.blocks:
         for result in op.results:
-            anchor = result if op.code == "if" else ties(result)[1]
+            anchor = result if isinstance(op, If) else ties(result)[1]
             yield from alike(anchor, [value for value in ties(result) if value is not anchor])
-    elif is_elementwise(op) or op.code == "pad":
+    elif isinstance(op, (Elementwise, Pad)):
         yield from alike(op.result, op.operands)
-    elif op.code == "load":
+    elif isinstance(op, Load):
         yield from ((op.result, x, Link(tuple(range(len(x.shape))))) for x in op.operands)
-    elif op.code == "dot":
+    elif isinstance(op, Dot):
         yield from alike(op.result, op.operands[2:])
-    elif op.code == "concat" or slice_origin(op) is not None:
+    elif isinstance(op, Concat) or slice_origin(op) is not None:
         yield from alike(op.result, op.operands, cuts=True)
-    elif op.code == "reshape" and "through_shared" not in op.attrs:
+    elif isinstance(op, Reshape) and not op.through_shared:
         yield from alike(op.result, op.operands, reshapes=True)
-    elif op.code == "reduce":
-        kept = tuple(dim for dim in range(len(op.operands[0].shape)) if dim != op.attrs["axis"])
+    elif isinstance(op, Reduce):
+        kept = tuple(dim for dim in range(len(op.operands[0].shape)) if dim != op.axis)
         yield op.operands[0], op.result, Link(kept)
-    elif op.code == "broadcast":
-        yield op.result, op.operands[0], Link(op.attrs["dims"])
+    elif isinstance(op, Broadcast):
+        yield op.result, op.operands[0], Link(op.dims)
         if is_transpose(op):
-            yield op.operands[0], op.result, Link(inverse(op.attrs["dims"], len(op.result.shape)))
+            yield op.operands[0], op.result, Link(inverse(op.dims, len(op.result.shape)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Function, Value
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.ops import Broadcast, Dot, Elementwise, For, Pad, Permute, PersistentLoop
 
 
 def peak_registers(function: Function) -> int:
@@ -18,7 +18,7 @@ def registers_at_dots(function: Function) -> int:
 
 def registers_of_dots(body: Block) -> int:
     """What a block's dots read and write in registers, if all are in flight at once."""
-    dots = [op for op in body.ops if op.code == "dot"]
+    dots = [op for op in body.ops if isinstance(op, Dot)]
     return _registers(_storage([value for dot in dots for value in (*dot.operands[:2], dot.result)]))
 
 
@@ -30,12 +30,12 @@ def _peak(block: Block, after: set[Value], only: tuple[str, ...] = ()) -> int:
         if op.blocks:
             inside = {x for inner in op.walk() for x in [*inner.results, *(a for b in inner.blocks for a in b.args)]}
             read = _storage([value for inner in op.walk() if inner is not op for value in inner.operands]) - inside
-            held = live | read if op.code in ("for", "persistent_loop") else live
+            held = live | read if isinstance(op, For | PersistentLoop) else live
             peak = max(peak, *(_peak(inner, set(held), only) for inner in op.blocks))
             live |= read
         live |= _storage(op.operands)
         # Elementwise work is done a register at a time, so its operands need not all exist at once.
-        peak = peak if is_elementwise(op) or (only and op.code not in only) else max(peak, _registers(live))
+        peak = peak if isinstance(op, Elementwise) or (only and op.code not in only) else max(peak, _registers(live))
     return peak
 
 
@@ -43,7 +43,7 @@ def _storage(values: list[Value]) -> set[Value]:
     """The tiles whose registers hold these values."""
     found = set()
     for value in values:
-        if value.op.code in ("broadcast", "permute", "pad"):
+        if isinstance(value.op, Broadcast | Permute | Pad):
             found |= _storage(value.op.operands)
         elif value.layout is not None and affine.linear(value) is None:  # positions are constants, added to one number
             found.add(value)

@@ -16,7 +16,25 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.walker import Walker
 from ckdsl.errors import CompilerBug
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
+from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View
+from ckdsl.ir.ops import (
+    Acquire,
+    Barrier,
+    Copy,
+    Dot,
+    DotDrain,
+    DotWait,
+    For,
+    NextStage,
+    PhaseShift,
+    PingPong,
+    Release,
+    Return,
+    TmaStore,
+    Wait,
+    WarpSpecialize,
+    Write,
+)
 from ckdsl.ir.views import buffer_of, views_of
 
 MOST_STEPS = 2_000  # of each run; loops of constant length may be far longer, and only repeat themselves
@@ -60,7 +78,7 @@ _Event = tuple[Op, list[tuple[_Stage, int]]]
 
 
 def _is_event(op: Op) -> bool:
-    return op.code in ("barrier", "phase_shift", "pingpong", "dot_drain", "return") or bool(views_of(op))
+    return isinstance(op, Barrier | PhaseShift | PingPong | DotDrain | Return) or bool(views_of(op))
 
 
 class _Path(Walker):
@@ -70,23 +88,23 @@ class _Path(Walker):
 
     def __init__(self, body: Block, trip_count: int, taken: bool) -> None:
         counts = {}
-        for count in (op.operands[0] for op in body.walk() if op.code == "for" and op.operands[0].constant is None):
+        for count in (op.operands[0] for op in body.find(For) if op.operands[0].constant is None):
             least = next((n for n in range(9, 0, -1) if affine.is_nonnegative(affine.scalar(count) - n)), 0)
             counts[count] = max(trip_count, least)
         super().__init__(counts)
         self.taken = taken
 
     def enters(self, op: Op) -> bool:
-        return any(_is_event(inner) or inner.code == "next_stage" for inner in op.walk())
+        return any(_is_event(inner) or isinstance(inner, NextStage) for inner in op.walk())
 
     def side(self, branch: Op) -> Block:
-        guards_a_loop = any("start" in inner.attrs for inner in branch.blocks[0].ops)
+        guards_a_loop = any(isinstance(op, For) and op.start for op in branch.blocks[0].ops)
         return branch.blocks[0 if (self.numbers[branch.operands[0]] if guards_a_loop else self.taken) else 1]
 
     def iteration_of(self, view: Value) -> int:
         """The iteration whose tile the view is meant to hold."""
-        own = [number for loop, number in self.iterations.items() if buffer_of(view) in loop.attrs.get("rotates", ())]
-        return (own[-1] if own else 0) + int(view.op.attrs["ahead"] or 0)
+        own = [number for loop, number in self.iterations.items() if buffer_of(view) in loop.rotates]
+        return (own[-1] if own else 0) + int(view.made_by(View).ahead or 0)
 
 
 class _Machine:
@@ -105,7 +123,7 @@ class _Machine:
 
     def run(self) -> None:
         body = self.function.body
-        if partitions := next((op for op in body.ops if op.code == "warp_specialize"), None):
+        if partitions := next((op for op in body.ops if isinstance(op, WarpSpecialize)), None):
             self.producer, body = self._events(partitions.blocks[0]), partitions.blocks[1]
         self._produce()
         for step, (op, stages) in enumerate(self._events(body)):
@@ -119,8 +137,8 @@ class _Machine:
 
     def _events(self, body: Block) -> Iterator[_Event]:
         path = _Path(body, self.iterations, self.taken)
-        for op in itertools.takewhile(lambda op: op.code != "return", filter(_is_event, path.walk(body))):
-            is_guarded = op.code == "release" or (op.code == "copy" and op.attrs["engine"] == "tma")
+        for op in itertools.takewhile(lambda op: not isinstance(op, Return), filter(_is_event, path.walk(body))):
+            is_guarded = isinstance(op, Release) or (isinstance(op, Copy) and op.engine == "tma")
             if is_guarded and path.numbers.get(op.operands[1]) is None:
                 raise Race(f"{op.code} at {op.span} has a condition that the race check cannot follow")
             if not is_guarded or path.numbers[op.operands[1]]:
@@ -135,32 +153,32 @@ class _Machine:
     def _produce(self) -> None:
         while event := self.blocked or next(self.producer, None):
             op, stages = event
-            self.blocked = event if op.code == "acquire" and stages[0][0].taken else None
+            self.blocked = event if isinstance(op, Acquire) and stages[0][0].taken else None
             if self.blocked:
                 return
             self._do(op, stages)
 
     def _do(self, op: Op, stages: list[tuple[_Stage, int]]) -> None:
-        if not op.attrs.get("producer") and op.code != "acquire":
+        if not (isinstance(op, Acquire) or (isinstance(op, Copy) and op.producer)):
             self._check_pingpong(op)
-        if op.code in ("dot", "dot_wait", "dot_drain"):
+        if isinstance(op, Dot | DotWait | DotDrain):
             self._multiply(op, [stage for stage, _ in stages])
-        if op.code == "phase_shift":
-            self.is_shifted = op.attrs["begins"]
-        for stage in self.stages.values() if op.code in ("barrier", "phase_shift") else ():
-            stage.older = (stage.written, stage.read) if self.is_shifted and op.code == "barrier" else (set(), False)
-            if op.code == "barrier":
+        if isinstance(op, PhaseShift):
+            self.is_shifted = op.begins
+        for stage in self.stages.values() if isinstance(op, Barrier | PhaseShift) else ():
+            stage.older = (stage.written, stage.read) if self.is_shifted and isinstance(op, Barrier) else (set(), False)
+            if isinstance(op, Barrier):
                 stage.written, stage.read = set(), self._is_multiplied(stage)
         for stage, iteration in stages:
-            if op.code in ("write", "copy"):
+            if isinstance(op, Write | Copy):
                 self._fill(op, stage, iteration)
-            elif op.code == "wait":
+            elif isinstance(op, Wait):
                 self._wait(op, stage)
-            elif op.code == "tma_store":
+            elif isinstance(op, TmaStore):
                 self._tma_store(op, stage)
-            elif op.code == "acquire":
+            elif isinstance(op, Acquire):
                 stage.taken = True
-            elif op.code == "release":
+            elif isinstance(op, Release):
                 self._require(not self._is_multiplied(stage), op, stage, "is released while a dot reads it")
                 stage.taken, stage.holds = False, None
                 self._produce()
@@ -174,18 +192,18 @@ class _Machine:
 
     def _check_pingpong(self, op: Op) -> None:
         """Inside the critical section, a warpgroup may wait only for what arrives whatever the other one does."""
-        if op.code == "pingpong" and op.attrs["waits"] != self.is_in_section:
-            self.is_in_section = op.attrs["waits"]
-        elif op.code == "pingpong" or (self.is_in_section and op.code not in ("wait", "dot_wait")):
+        if isinstance(op, PingPong) and op.waits != self.is_in_section:
+            self.is_in_section = op.waits
+        elif isinstance(op, PingPong) or (self.is_in_section and not isinstance(op, Wait | DotWait)):
             raise Race(f"{op.code} at {op.span}: the ping-pong barriers may deadlock")
 
     def _multiply(self, op: Op, stages: list[_Stage]) -> None:
-        if op.code == "dot":
+        if isinstance(op, Dot):
             self.multiplying.append((op, stages))
-        if not op.attrs.get("in_flight"):
-            pending = op.attrs.get("pending", int(op.attrs.get("accumulates_async", False)))
+        if not (isinstance(op, Dot) and op.in_flight):
+            pending = op.pending or 0 if isinstance(op, DotWait) else int(isinstance(op, Dot) and op.accumulates_async)
             del self.multiplying[: max(len(self.multiplying) - pending, 0)]
-        if op.code == "dot_wait" and any(dot is op.operands[0].op for dot, _ in self.multiplying):
+        if isinstance(op, DotWait) and any(dot is op.operands[0].op for dot, _ in self.multiplying):
             raise Race(f"the dot at {op.span} is still in flight when its result is used")
 
     def _is_multiplied(self, stage: _Stage) -> bool:
@@ -199,9 +217,9 @@ class _Machine:
                 other.holds = None
             own.stored_by_tma = True
 
-    def _fill(self, op: Op, stage: _Stage, iteration: int) -> None:
-        part = op.operands[0].op.attrs["origin"]
-        if op.attrs.get("producer"):
+    def _fill(self, op: Write | Copy, stage: _Stage, iteration: int) -> None:
+        part = op.operands[0].made_by(View).origin
+        if isinstance(op, Copy) and op.producer:
             self._require(stage.taken and stage.holds is None, op, stage, "is filled before it is free")
             stage.read = False
         for other in filter(stage.overlaps, self.stages.values()):
@@ -214,18 +232,18 @@ class _Machine:
             rewritten = written if other is not stage else part in written
             self._require(not rewritten, op, other, "is overwritten with no barrier after it was written")
             other.holds = None
-        stage.holds, stage.in_flight = iteration, op.code == "copy"
-        if op.code == "write":
+        stage.holds, stage.in_flight = iteration, isinstance(op, Copy)
+        if isinstance(op, Write):
             stage.written.add(part)
-        elif op.attrs["engine"] == "direct":
-            self.queue.append((stage, op.attrs["instructions"]))
+        elif op.engine == "direct":
+            self.queue.append((stage, op.instructions))
 
-    def _wait(self, op: Op, stage: _Stage) -> None:
-        if op.attrs["engine"] == "tma":
+    def _wait(self, op: Wait, stage: _Stage) -> None:
+        if op.engine == "tma":
             self._require(stage.in_flight, op, stage, "is waited for, but no copy is on its way")
             stage.in_flight, stage.read = False, True
             return
-        while self.queue and sum(count for _, count in self.queue[1:]) >= op.attrs["pending"]:
+        while self.queue and sum(count for _, count in self.queue[1:]) >= (op.pending or 0):
             landed, _ = self.queue.pop(0)
             landed.in_flight, landed.written = False, {(0,) * len(landed.buffer.shape)}
 

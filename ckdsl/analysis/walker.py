@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckdsl.ir.host import OPERATIONS
-from ckdsl.ir.nodes import Block, Buffer, Op, Value
+from ckdsl.ir.nodes import Block, Buffer, Const, Op, Value
+from ckdsl.ir.ops import For, If, NextStage
 
 
 class Walker(ABC):
@@ -18,13 +19,13 @@ class Walker(ABC):
     def __init__(self, trip_counts: dict[Value, int]) -> None:
         """`trip_counts` has the values that stand for those which only a launch would know."""
         self.numbers: dict[Value, Any] = dict(trip_counts)
-        self.iterations: dict[Op, int] = {}  # of the enclosing loops, outermost first
+        self.iterations: dict[For, int] = {}  # of the enclosing loops, outermost first
         self._assumed, self._stages = set(trip_counts), dict[Buffer, int]()
 
     @abstractmethod
     def side(self, branch: Op) -> Block: ...
 
-    def trip_count(self, loop: Op) -> int:
+    def trip_count(self, loop: For) -> int:
         return int(self.numbers[loop.operands[0]])
 
     def enters(self, op: Op) -> bool:
@@ -38,9 +39,9 @@ class Walker(ABC):
                 yield op
             elif not self.enters(op):
                 continue
-            elif op.code == "for":
+            elif isinstance(op, For):
                 yield from self._loop(op)
-            elif op.code == "if":
+            elif isinstance(op, If):
                 yield from self.walk(side := self.side(op))
                 self.assign(op.results, side.yields)
             else:
@@ -51,10 +52,10 @@ class Walker(ABC):
         pairs = zip(targets, sources, strict=True)
         self.numbers |= {target: self.numbers.get(source) for target, source in pairs if target not in self._assumed}
 
-    def _loop(self, loop: Op) -> Iterator[Op]:
+    def _loop(self, loop: For) -> Iterator[Op]:
         (counter, *carried), body = loop.blocks[0].args, loop.blocks[0]
         self.assign(carried, loop.operands[1:])
-        for iteration in range(loop.attrs.get("start", 0), self.trip_count(loop)):
+        for iteration in range(loop.start, self.trip_count(loop)):
             self.numbers[counter] = self.iterations[loop] = iteration
             yield from self.walk(body)
             self.assign(carried, body.yields)
@@ -62,10 +63,10 @@ class Walker(ABC):
         self.assign(loop.results, carried)
 
     def _evaluate(self, op: Op) -> None:
-        if op.code == "const":
-            self.numbers[op.result] = op.attrs["value"]
-        elif op.code == "next_stage":
-            buffer = op.attrs["buffer"]
+        if isinstance(op, Const):
+            self.numbers[op.result] = op.value
+        elif isinstance(op, NextStage):
+            buffer = op.buffer
             self.numbers[op.result] = self._stages[buffer] = (self._stages.get(buffer, -1) + 1) % buffer.stages
         elif op.code in ("add", "mod", "lt") and op.result not in self._assumed:
             a, b = map(self.numbers.get, op.operands)

@@ -18,6 +18,7 @@ import numpy as np
 from ckdsl import compiler
 from ckdsl.bench.gemm_sweep import Bench, Sizes, checked_error, element_type, rates, result_type
 from ckdsl.errors import ArgumentError, Error
+from ckdsl.ir.ops import Dot
 from ckdsl.ir.types import DType
 from ckdsl.library.sources import library_file
 from ckdsl.runtime import devices
@@ -80,7 +81,7 @@ def _ck_name(dtype: DType) -> str:
 def _traits(kernel: Kernel) -> str:
     """CK's nearest words for how the kernel runs. Every axis may be ragged, which CK calls padded."""
     lowered = compiler.lower(*kernel.compiler_inputs)
-    plan = next(op.attrs["plan"] for op in lowered.body.walk() if op.code == "dot")
+    plan = next(op.planned for op in lowered.body.find(Dot))
     unit, tile = plan.instruction, [kernel.schedule.constants[name].value for name in ("BM", "BN", "BK")]
     order = 1 if [plan.m, plan.n] == tile[:2] else -1
     waves = (*(plan.wave_grid[0] * unit.waves, plan.wave_grid[1])[::order], 1)

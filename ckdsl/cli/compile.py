@@ -15,6 +15,7 @@ from ckdsl.cli import options
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.ir.printer import to_text
 from ckdsl.runtime.kernel import Kernel
+from ckdsl.targets import TARGETS
 
 EMITS: tuple[str, ...] = ("ir", "after=PASS", "schedule", "source", "asm", "object", "header", "library")
 
@@ -22,9 +23,9 @@ EMITS: tuple[str, ...] = ("ir", "after=PASS", "schedule", "source", "asm", "obje
 def _check_emit(context: click.Context, option: click.Parameter, emit: str | None) -> str | None:
     known = EMITS
     if emit is not None and emit.startswith("after="):
-        from ckdsl.lowering import PREPARE, SCHEDULE
+        from ckdsl.lowering import passes
 
-        known = tuple(f"after={step.__name__}" for step in PREPARE + SCHEDULE)
+        known = tuple({f"after={step.__name__}": None for target in TARGETS.values() for step in passes(target)})
     return emit and str(click.Choice(known).convert(emit, option, context))
 
 
@@ -109,7 +110,9 @@ def make_product(kernel: Kernel, emit: str | None, name: str | None = None) -> t
     from ckdsl import compiler
 
     if emit is not None and emit.startswith("after="):
-        return compiler.dumps(*kernel.compiler_inputs)[emit.removeprefix("after=")], ""
+        if (dump := compiler.dumps(*kernel.compiler_inputs).get(emit.removeprefix("after="))) is None:
+            raise ArgumentError(f"{kernel.arch} does not run {emit.removeprefix('after=')}")
+        return dump, ""
     if emit == "schedule":
         return to_text(compiler.lower(*kernel.compiler_inputs)), ""
     if emit == "source":

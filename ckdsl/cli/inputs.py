@@ -11,9 +11,9 @@ import numpy as np
 from ckdsl.cli import options
 from ckdsl.errors import ArgumentError
 from ckdsl.ir import numerics
-from ckdsl.ir.access import indices_of
 from ckdsl.ir.host import Number, solve
 from ckdsl.ir.nodes import Function
+from ckdsl.ir.ops import TensorAccess
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BF16, BOOL, FROM_NUMPY, Data, DType, Shape
 from ckdsl.runtime.kernel import Kernel
@@ -103,8 +103,8 @@ def choose_numbers(function: Function, arrays: Mapping[str, Data], given: Mappin
     tiled = {
         expr
         for op in function.body.walk()
-        if "tensor" in op.attrs
-        for expr, index in zip(op.attrs["tensor"].shape, indices_of(op), strict=True)
+        if isinstance(op, TensorAccess)
+        for expr, index in zip(op.tensor.shape, op.indices, strict=True)
         if index.dim is not None or index.gathers
     }
     return {name: TILED_SIZE if name in tiled else OTHER_SIZE for name in signature.sizes} | numbers

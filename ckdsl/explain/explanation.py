@@ -8,10 +8,9 @@ from functools import cached_property
 
 from ckdsl import compiler
 from ckdsl.errors import ArgumentError, Span
-from ckdsl.explain import hardware
 from ckdsl.explain.work import UNITS, Meter, Work, is_innermost, unit_of
 from ckdsl.ir.nodes import Buffer, Function, Op, Value, parents
-from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.ops import Access, Dot, If, Permute, ProgramId, TensorAccess, WarpSpecialize
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.types import cdiv
 from ckdsl.ir.views import buffer_of, views_of
@@ -54,8 +53,8 @@ class Explanation:
             raise ArgumentError("the interpreter has no schedule to explain; choose a GPU target with --arch")
         self.kernel, self.build = kernel, kernel.build
         self.function = compiler.lower(kernel.function, kernel.schedule, kernel.arch, kernel.variant)
-        self.target, self.processor = TARGETS[kernel.arch], hardware.PROCESSORS[kernel.arch]
-        self.meter = Meter(self.target, self.processor, self.function.waves)
+        self.target = TARGETS[kernel.arch]
+        self.meter = Meter(self.target, self.function.waves)
         used = self.build.resources
         room = self.target.room(used.registers, used.shared_bytes, used.waves)
         fitting = min(room.values())
@@ -69,7 +68,7 @@ class Explanation:
         loops: dict[tuple[str, Span | None], list[Op]] = defaultdict(list)
         for op in self.function.body.walk():
             if is_innermost(op):
-                loops[op.attrs["name"], op.span].append(op)
+                loops[op.name, op.span].append(op)
         regions = []
         for (name, span), copies in loops.items():
             # A helper that is called twice gives two loops in one partition, and they are not one iteration.
@@ -84,7 +83,7 @@ class Explanation:
 
     def verdict(self, region: Region) -> str:
         """What limits a region, if every unit could work at once."""
-        cycles, traffic, rate = region.work.cycles, region.work.traffic, self.processor.memory_rate
+        cycles, traffic, rate = region.work.cycles, region.work.traffic, self.target.rates.memory_rate
         if not cycles.total():
             return "nothing: it has no work on tiles"
         unit = max(cycles, key=lambda unit: (cycles[unit], unit == "matrix"))
@@ -106,7 +105,7 @@ class Explanation:
         found = []
         for buffer, ops in uses.items():
             loaded = buffer.staging and _ENGINES.get(buffer.staging.engine, buffer.staging.engine)
-            converts = not loaded and not any("tensor" in op.attrs for op in ops)
+            converts = not loaded and not any(isinstance(op, TensorAccess) for op in ops)
             purpose = f"filled through {loaded}" if loaded else "changes a layout" if converts else "holds stores"
             found.append(BufferUse(buffer, purpose, converts, any(map(self._in_loop, ops)), self._conflicts(ops)))
         return sorted(found, key=lambda use: use.buffer.offset)
@@ -114,15 +113,13 @@ class Explanation:
     @cached_property
     def permutes(self) -> list[Op]:
         """The changes of layout that leave every element in its lane."""
-        ops = [op for op in self.function.body.walk() if op.code == "permute"]
+        ops = self.function.body.find(Permute)
         return [op for op in ops if [value.shape for value in op.operands] == [op.result.shape]]
 
     @cached_property
-    def dots(self) -> list[Op]:
+    def dots(self) -> list[Dot]:
         """One for each dot in the source, which may have been cut into several."""
-        return list(
-            {(op.span, str(op.attrs["plan"])): op for op in self.function.body.walk() if "plan" in op.attrs}.values()
-        )
+        return list({(op.span, str(op.planned)): op for op in self.function.body.find(Dot)}.values())
 
     def where(self, span: Span | None) -> str:
         if span is None:
@@ -136,18 +133,18 @@ class Explanation:
             counts = [self.meter.bank_cycles(op) for op in ops if op.code == code]
             taken, least = sum(taken for taken, _ in counts), sum(least for _, least in counts)
             found += [f"{code}s take {taken / least:.2g} times as long"] if taken > least else []
-        gathers = any(unit_of(op) == "shared" and "axes" in op.attrs for op in ops)
+        gathers = any(unit_of(op) == "shared" and isinstance(op, Access) for op in ops)
         return " and ".join(found) or ("not counted, as it is indexed" if gathers else "none")
 
     def _in_loop(self, op: Op) -> bool:
         return any(loop in self._enclosing[op] for region in self.regions for loop in region.loops)
 
     def _role(self, op: Op) -> int:
-        sides = [block for outer in self._enclosing[op] if outer.code == "warp_specialize" for block in outer.blocks]
+        sides = [block for outer in self._enclosing[op] if isinstance(outer, WarpSpecialize) for block in outer.blocks]
         return next((number for number, block in enumerate(sides) if op in set(block.walk())), 0)
 
     def _unbranched(self) -> list[Op]:
-        return [op for op, outer in self._enclosing.items() if all(each.code != "if" for each in outer)]
+        return [op for op, outer in self._enclosing.items() if all(not isinstance(each, If) for each in outer)]
 
     @cached_property
     def _common_tensors(self) -> set[str]:
@@ -158,12 +155,12 @@ def _read_by_several_programs(function: Function) -> set[str]:
     """The tensors with a load whose place does not follow every axis of the grid. A quotient follows none."""
     found = set()
     for op in function.body.walk():
-        if "tensor" in op.attrs and OPCODES[op.code].effect == "reads":
+        if isinstance(op, TensorAccess) and op.effect == "reads":
             pending, seen = list(op.operands), set[Value]()
             while pending:
                 if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod"):
                     seen.add(value)
                     pending += ties(value) if value.op.blocks else value.op.operands
-            if sum(value.op.code == "program_id" for value in seen) < len(function.signature.grid):
-                found.add(op.attrs["tensor"].name)
+            if sum(isinstance(value.op, ProgramId) for value in seen) < len(function.signature.grid):
+                found.add(op.tensor.name)
     return found

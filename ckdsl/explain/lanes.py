@@ -9,6 +9,7 @@ from ckdsl.explain.markup import add, box, colour, picture
 from ckdsl.explain.timeline import name_of
 from ckdsl.explain.work import unit_of
 from ckdsl.ir.nodes import Function, Value
+from ckdsl.ir.ops import Dot
 from ckdsl.ir.registers import Digits, Layout, with_places
 
 _CORNER = 16  # rows whose lanes are shown
@@ -22,7 +23,7 @@ def notable(function: Function) -> dict[tuple[Layout, tuple[int, ...]], tuple[Va
         moves = unit_of(op) in ("global", "shared")
         for value in (value for value in [*op.results, *(op.operands[:2] if moves else ())] if value.layout):
             # A dot may be computed transposed, so its result is shown as its users see it.
-            if "plan" not in op.attrs and (name := value.name or (f"{op.code} {name_of(op)}" if moves else "")):
+            if not isinstance(op, Dot) and (name := value.name or (f"{op.code} {name_of(op)}" if moves else "")):
                 _, names = found.setdefault((value.distribution, value.shape), (value, []))
                 names += [] if name in names else [name]
     return dict(sorted(found.items(), key=lambda item: len(item[0][1]) < 2))

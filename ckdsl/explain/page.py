@@ -10,9 +10,9 @@ from xml.etree.ElementTree import Element, tostring
 
 from ckdsl.explain import graph, lanes, memory, summary, timeline
 from ckdsl.explain.explanation import Explanation
-from ckdsl.explain.hardware import LATENCY_CYCLES
 from ckdsl.explain.markup import add, line_key
 from ckdsl.explain.trace import trace
+from ckdsl.targets import LATENCY_CYCLES
 
 _MOST_FIGURES = 12
 

@@ -24,7 +24,7 @@ def title(explanation: Explanation) -> str:
 
 
 def sections(explanation: Explanation) -> dict[str, list[str]]:
-    used, fit, processor = explanation.build.resources, explanation.occupancy, explanation.processor
+    used, fit, processor = explanation.build.resources, explanation.occupancy, explanation.target.processor
     registers = [f"{used.registers} a lane", *([f"{used.scalar_registers} scalar"] if used.scalar_registers else [])]
     registers += ["before the producer gives up its share"] * (used.waves > explanation.function.waves)
     registers.append(f"{used.spilled_bytes} bytes a lane spilled" if used.spilled_bytes else "no spills")
@@ -34,7 +34,7 @@ def sections(explanation: Explanation) -> dict[str, list[str]]:
             f"{_counted(fit.workgroups, 'workgroup')} of {_counted(used.waves, 'wave')} on a {processor.name} "
             f"({fit.waves_per_simd} a SIMD), set by {' and '.join(fit.limits)}"
         ],
-        "dots": [f"{explanation.where(op.span)}: {op.attrs['plan']}" for op in explanation.dots],
+        "dots": [f"{explanation.where(op.span)}: {op.planned}" for op in explanation.dots],
         "buffers": [f"{used.shared_bytes} bytes of shared memory", *_table(list(map(_row, explanation.buffers)))],
         "conversions": _conversions(explanation),
         "conflicts": [*{f"{x.buffer.name}: {x.conflicts}": None for x in explanation.buffers if x.conflicts != "none"}]
@@ -78,7 +78,7 @@ def _limits(explanation: Explanation) -> list[str]:
         lines.append("with one wave a SIMD, the units mostly alternate, so their cycles add up")
     if explanation.build.resources.spilled_bytes:
         lines.append("the spills come on top: use smaller tiles, or more waves")
-    return [*lines, f"These are modelled cycles at an {explanation.processor.card}'s peak rates, not measurements."]
+    return [*lines, f"These are modelled cycles at an {explanation.target.rates.card}'s peak rates, not measurements."]
 
 
 def _counted(number: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from ckdsl.explain.markup import add, box, colour, picture
 from ckdsl.explain.trace import Event
 from ckdsl.explain.work import UNITS, Unit, is_fetch
 from ckdsl.ir.nodes import Op
+from ckdsl.ir.ops import Dot, TensorAccess
 from ckdsl.ir.views import buffer_of, views_of
 
 _LEFT, _WIDTH, _ROW, _GAP, _TOP = 150, 1000, 24, 7, 30
@@ -18,11 +19,11 @@ _WIDTH_FOR_EACH_BOX = 9
 
 def name_of(op: Op) -> str:
     """The user's name for what an operation makes or moves."""
-    if "plan" in op.attrs:
+    if isinstance(op, Dot):
         return "dot"
     names = [value.name for value in op.results if value.name]
-    names += [buffer_of(view).name for view in views_of(op) if is_fetch(op) or "tensor" not in op.attrs]
-    names += [op.attrs["tensor"].name] if "tensor" in op.attrs else []
+    names += [buffer_of(view).name for view in views_of(op) if is_fetch(op) or not isinstance(op, TensorAccess)]
+    names += [op.tensor.name] if isinstance(op, TensorAccess) else []
     return names[0] if names else ""
 
 

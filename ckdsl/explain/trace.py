@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from ckdsl.analysis.dependences import FILLS
 from ckdsl.analysis.walker import Walker
-from ckdsl.explain.hardware import LATENCY_CYCLES
 from ckdsl.explain.work import Meter, Unit, is_fetch, is_innermost, unit_of
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
+from ckdsl.ir.ops import Dot, For, WarpSpecialize
 from ckdsl.ir.views import buffer_of
+from ckdsl.targets import LATENCY_CYCLES
 
 FEWEST_ITERATIONS = 4
 Stage = tuple[Buffer, int]
@@ -35,7 +36,7 @@ class Event:
 def trace(function: Function, meter: Meter) -> list[Event]:
     """Every step, in each partition's order, with its modelled time."""
     tracer = _Tracer()
-    specialized = next((op for op in function.body.ops if op.code == "warp_specialize"), None)
+    specialized = next((op for op in function.body.ops if isinstance(op, WarpSpecialize)), None)
     for partition, body in enumerate(specialized.blocks if specialized else [function.body]):
         path = _Path(function, meter)
         for op in path.walk(body):
@@ -53,15 +54,15 @@ class _Path(Walker):
     def __init__(self, function: Function, meter: Meter) -> None:
         # Enough for a stage to be filled a second time, even if the first iteration was peeled.
         self.most = max([FEWEST_ITERATIONS, *(buffer.stages + 2 for buffer in function.buffers())])
-        counts = [op.operands[0] for op in function.body.walk() if op.code == "for"]
+        counts = [op.operands[0] for op in function.body.find(For)]
         super().__init__({count: self.most for count in counts if count.constant is None})
         self.meter, self.sources = meter, dict[Value, set[Event]]()
 
     def side(self, branch: Op) -> Block:
         return self.meter.usual_side(branch)
 
-    def trip_count(self, loop: Op) -> int:
-        return min(super().trip_count(loop), self.most if is_innermost(loop) else int(loop.attrs.get("start", 0)) + 1)
+    def trip_count(self, loop: For) -> int:
+        return min(super().trip_count(loop), self.most if is_innermost(loop) else int(loop.start) + 1)
 
     def assign(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         super().assign(targets, sources)
@@ -192,5 +193,5 @@ def _time(events: list[Event], meter: Meter) -> None:
             event.start = max(issued, free[event.unit])
             event.end = free[event.unit] = event.start + meter.op(event.op).cycles[event.unit]
         event.arrives = event.end + (LATENCY_CYCLES if event.unit == "global" and is_fetch(event.op) else 0)
-        in_flight = event.unit == "matrix" and any(value is True for value in event.op.attrs.values())
+        in_flight = isinstance(event.op, Dot) and (event.op.in_flight or event.op.accumulates_async)
         clocks[event.partition] = issued if event.unit == "global" or in_flight else event.end

@@ -8,15 +8,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeGuard
 
-from ckdsl.analysis.dependences import FILLS
-from ckdsl.explain.hardware import Processor
 from ckdsl.ir.nodes import Block, Op
 from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.ops import Copy, Dot, For, If, Read, Return, TensorAccess, Write
 from ckdsl.ir.registers import count
 from ckdsl.ir.shared import bank_cycles
-from ckdsl.ir.views import views_of
+from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.layout.buffers import as_served, coordinates_of, vectors_of
 from ckdsl.targets import Target
 
@@ -30,19 +29,18 @@ UNITS: dict[Unit, str] = {
 }
 # These only rename registers.
 _FREE = ("broadcast", "permute", "pad", "bitcast", "view")
-_SPECIAL = ("exp", "exp2", "scaled_exp", "log", "log2", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "div")
 
 
 def unit_of(op: Op) -> Unit | None:
     """None for scalar work, control, and what costs nothing."""
     tiles = [value for value in [*op.operands, *op.results] if value.layout]
-    if op.blocks or op.code in _FREE or op.code == "return":
+    if op.blocks or op.code in _FREE or isinstance(op, Return):
         return None
-    if "plan" in op.attrs:
-        return "vector" if op.attrs["plan"].instruction.kind == "fma" else "matrix"
-    if "tensor" in op.attrs:
+    if isinstance(op, Dot):
+        return "vector" if op.planned.instruction.kind == "fma" else "matrix"
+    if isinstance(op, TensorAccess):
         return "global" if tiles or views_of(op) else None
-    stays = OPCODES[op.code].effect == "writes"
+    stays = op.effect == "writes"
     if stays and op.results:  # it hands over what was in flight
         return "sync" if tiles else None
     if views_of(op) and tiles:
@@ -52,13 +50,13 @@ def unit_of(op: Op) -> Unit | None:
     return "vector" if tiles else None
 
 
-def is_innermost(op: Op) -> bool:
-    return op.code == "for" and not any(inner.code == "for" for inner in op.blocks[0].walk())
+def is_innermost(op: Op) -> TypeGuard[For]:
+    return isinstance(op, For) and not any(isinstance(inner, For) for inner in op.blocks[0].walk())
 
 
 def is_fetch(op: Op) -> bool:
     """Whether it only brings a tile nearer to its users."""
-    return op.code in FILLS or OPCODES[op.code].effect == "reads"
+    return isinstance(op, Write | Copy) or op.effect == "reads"
 
 
 @dataclass
@@ -73,8 +71,8 @@ class Work:
 class Meter:
     """Counts the work of a whole workgroup."""
 
-    def __init__(self, target: Target, processor: Processor, waves: int) -> None:
-        self.target, self.processor, self.waves = target, processor, waves
+    def __init__(self, target: Target, waves: int) -> None:
+        self.target, self.waves = target, waves
         self._works: dict[Op, Work] = {}
         self._banks: dict[Op, tuple[int, int]] = {}
 
@@ -84,7 +82,7 @@ class Meter:
     def op(self, op: Op) -> Work:
         """A loop's is left out."""
         if op not in self._works:
-            if op.code == "if":
+            if isinstance(op, If):
                 self._works[op] = self.block(self.usual_side(op))
             else:
                 self._works[op] = Work() if op.blocks else self._plain(op)
@@ -93,11 +91,11 @@ class Meter:
     def usual_side(self, branch: Op) -> Block:
         """A branch that only chooses between values is a short cut, as round a mask. Any other guards real work."""
         inside = [op for side in branch.blocks for op in side.walk()]
-        guards = any(unit_of(op) not in (None, "vector") or op.code == "for" for op in inside)
-        staying = [side for side in branch.blocks if not any(op.code == "return" for op in side.ops)]
+        guards = any(unit_of(op) not in (None, "vector") or isinstance(op, For) for op in inside)
+        staying = [side for side in branch.blocks if not any(isinstance(op, Return) for op in side.ops)]
 
         def weight(side: Block) -> tuple[bool, int]:
-            return any(op.code == "for" for op in side.walk()), self.block(side).cycles.total()
+            return any(isinstance(op, For) for op in side.walk()), self.block(side).cycles.total()
 
         return (max if guards else min)(staying or branch.blocks, key=weight)
 
@@ -105,7 +103,7 @@ class Meter:
         """What one wave's `read` or `write` takes, and what it would take with no conflicts."""
         if op not in self._banks:
             view = op.operands[0]
-            offsets = view.op.attrs["buffer"].layout.offsets(coordinates_of(op, self.target.lanes))
+            offsets = buffer_of(view).layout.offsets(coordinates_of(op, self.target.lanes))
             vectors, size = vectors_of(op, offsets), view.dtype.size
             nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
             offsets, banks = as_served(op, offsets, nbytes, self.target)
@@ -114,27 +112,27 @@ class Meter:
         return self._banks[op]
 
     def _plain(self, op: Op) -> Work:
-        work, unit, rates = Work(), unit_of(op), self.processor
+        work, unit, rates = Work(), unit_of(op), self.target.rates
         tiles = [value for value in [*op.results, *op.operands] if value.shape]
         if unit is None or unit == "sync":
             return work
-        if "plan" in op.attrs:
-            plan, (a, b) = op.attrs["plan"], op.operands[:2]
+        if isinstance(op, Dot):
+            plan, (a, b) = op.planned, op.operands[:2]
             rows, columns = plan.c.extents
             work.cycles[unit] = math.ceil(rows * columns * a.shape[1] / rates.multiply_adds[a.dtype.size])
             # Each warpgroup reads its own part of `a`, and for each of its repeats its part of `b`.
             reads = {a: plan.wave_grid[1] * plan.repeats[1], b: plan.wave_grid[0] * plan.repeats[0]}
             nbytes = sum(reads.get(view, 1) * view.type.elements * view.dtype.size for view in views_of(op))
             work.cycles["shared"] = nbytes // rates.shared_rate
-        elif unit == "global":
-            nbytes = work.traffic[op.attrs["tensor"].name] = tiles[0].type.elements * tiles[0].dtype.size
+        elif isinstance(op, TensorAccess):
+            nbytes = work.traffic[op.tensor.name] = tiles[0].type.elements * tiles[0].dtype.size
             work.cycles[unit] = math.ceil(nbytes / rates.cache_rate)
             work.cycles["shared"] = nbytes // rates.shared_rate if views_of(op) else 0
-        elif op.code in ("read", "write"):
+        elif isinstance(op, Read | Write):
             work.cycles[unit] = self.waves * self.bank_cycles(op)[0] * 4 * self.target.banks // rates.shared_rate
         else:
             layout = max((tile.distribution for tile in tiles if tile.layout), key=lambda layout: layout.size)
             elements = layout.size * count(layout.waves) * self.target.lanes
-            special = rates.special_lanes if op.code in _SPECIAL else rates.vector_lanes
+            special = rates.special_lanes if op.code in OPCODES and OPCODES[op.code].is_special else rates.vector_lanes
             work.cycles[unit] = math.ceil(elements / (rates.shared_rate // 4 if unit == "shared" else special))
         return work

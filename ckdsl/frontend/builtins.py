@@ -14,6 +14,7 @@ from ckdsl.frontend.rules import as_constant, natural_dtype, static
 from ckdsl.frontend.views import Views
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Value
+from ckdsl.ir.ops import Param, Print
 from ckdsl.ir.types import BOOL, DTYPES, F32, I32, I64, U8, U64, DType, Shape, cdiv
 
 BUILTINS: dict[str, Object] = {**DTYPES, "inf": math.inf, "nan": math.nan}
@@ -36,7 +37,7 @@ def builtin(*names: str, takes_view: bool = False, takes_function: bool = False)
 def _shape(views: Views, thing: Object, lowest: int = 0) -> Shape:
     items = thing if isinstance(thing, tuple) else (thing,)
     for item in items:
-        if isinstance(item, Value) and item.op.code == "param" and item.op.attrs["size"]:
+        if isinstance(item, Value) and isinstance(item.op, Param) and item.op.is_size:
             raise views.error(f"a tile's extent must be a constant integer, and {as_constant(item)}")
     shape = tuple(views.rules.integer(item, "a tile's extent") for item in items)
     if min(shape, default=0) < lowest:
@@ -117,7 +118,7 @@ def _print(views: Views, *items: Object) -> Object:
         if isinstance(item, View):
             views.rules.operand(item, "print")
     texts = tuple(None if isinstance(item, Value) else _spelled(item) for item in items)
-    views.builder.emit("print", [item for item in items if isinstance(item, Value)], texts=texts)
+    views.builder.emit(Print([item for item in items if isinstance(item, Value)], texts=texts))
     return Nothing("print")
 
 

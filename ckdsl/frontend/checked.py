@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ckdsl.errors import CompileError
 from ckdsl.frontend import limits
@@ -11,7 +10,8 @@ from ckdsl.ir import affine
 from ckdsl.ir.access import Index
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.host import Expr
-from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.nodes import Kind, Value
+from ckdsl.ir.ops import For, If
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import Shape, Type
 
@@ -27,7 +27,7 @@ class CheckedBuilder(Builder):
     def error(self, message: str) -> CompileError:
         return CompileError(message, self.span)
 
-    def emit(self, code: str, operands: Sequence[Value] = (), types: Sequence[Type] = (), **attrs: Any) -> Op:
+    def emit(self, op: Kind, types: Sequence[Type] = ()) -> Kind:
         self._emitted += 1
         if self._emitted > limits.OPERATIONS:
             raise self.error(f"with its helpers inlined, this kernel has more than {limits.OPERATIONS} operations")
@@ -36,9 +36,9 @@ class CheckedBuilder(Builder):
                 raise self.error(f"the tile {type_} is too large: the limit is {limits.TILE_ELEMENTS} elements")
             if len(type_.shape) > limits.TILE_AXES:
                 raise self.error(f"the tile {type_} has more than {limits.TILE_AXES} axes")
-        op = super().emit(code, operands, types, **attrs)
-        empty = [type_ for type_ in [*types, *(value.type for value in operands)] if not type_.elements]
-        if empty and (code in ("for", "if") or not types or types[0].elements):
+        super().emit(op, types)
+        empty = [type_ for type_ in [*types, *(value.type for value in op.operands)] if not type_.elements]
+        if empty and (isinstance(op, For | If) or not types or types[0].elements):
             raise self.error(f"the tile {empty[0]} is empty, and only concat takes an empty tile")
         if empty:
             self.block.ops.pop()  # concat drops an empty tile, so it never needs computing
@@ -49,9 +49,9 @@ class CheckedBuilder(Builder):
         if shape or tensor.writable:
             return super().load(tensor, indices, shape, fill)
         key = ("load", tensor.name, tuple(indices), fill)
-        if key not in self._shared:
-            self._shared[key] = super().load(tensor, indices, shape, fill)
-        return self._shared[key]
+        if key not in self.shared:
+            self.shared[key] = super().load(tensor, indices, shape, fill)
+        return self.shared[key]
 
     def on_host(self, value: Value, what: str) -> Expr:
         """The scalar as an expression that the launcher can evaluate."""

@@ -10,7 +10,7 @@ from ckdsl.errors import CompileError
 from ckdsl.frontend.checked import CheckedBuilder
 from ckdsl.frontend.rules import common_shape
 from ckdsl.ir.nodes import Block, Op, Value
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.ops import Broadcast, Elementwise, For
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.types import F32, Type
 
@@ -50,7 +50,7 @@ _STEEP = ("log", "log2", "sqrt", "rsqrt")
 def differentiate(builder: CheckedBuilder, function: Callable[[Value], Value], x: Value) -> tuple[Value, Value]:
     """function(x), and its derivative in f32."""
     # The function gets a stand-in for x, so that whatever else it reads is a constant, even if that is x itself.
-    variable = Value(x.type, Op("variable", []))
+    variable = Value(x.type, Op([]))
     with builder.inside(Block()) as primal:
         y = function(variable)
     if x.shape and common_shape([x.shape, y.shape]) != x.shape:
@@ -85,8 +85,8 @@ def _varying(variable: Value, block: Block) -> set[Value]:
     return found
 
 
-def _keeps_order(broadcast: Op) -> bool:
-    dims = [dim for dim in broadcast.attrs["dims"] if dim is not None]
+def _keeps_order(broadcast: Broadcast) -> bool:
+    dims = [dim for dim in broadcast.dims if dim is not None]
     return dims == sorted(dims)
 
 
@@ -111,14 +111,14 @@ class _Tangents:
 
     def _of_operation(self, op: Op) -> Value | None:
         tangents = [self.of.get(operand) for operand in op.operands]
-        if op.code == "broadcast" and _keeps_order(op):
+        if isinstance(op, Broadcast) and _keeps_order(op):
             (tangent,) = tangents
             if tangent is None or not tangent.shape:
                 return tangent
-            return self.builder.broadcast(tangent, op.result.shape, op.attrs["dims"])
+            return self.builder.broadcast(tangent, op.result.shape, op.dims)
         if op.code not in RULES:
             what = {"broadcast": "a transpose", "reduce": "a reduction", "extract": "an index"}.get(op.code, op.code)
-            reason = "has no derivative" if is_elementwise(op) else "is not elementwise"
+            reason = "has no derivative" if isinstance(op, Elementwise) else "is not elementwise"
             raise CompileError(f"differentiate cannot follow its variable through {what}, which {reason}", op.span)
         names = {"y": op.result, **dict(zip("abc", op.operands, strict=False))}
         formula = RULES[op.code]
@@ -141,7 +141,7 @@ class _Tangents:
     def _through_control(self, op: Op) -> None:
         """Makes a loop or a branch carry a tangent beside each of its values that varies."""
         positions = [position for position, result in enumerate(op.results) if result in self.varying]
-        if op.code == "for":
+        if isinstance(op, For):
             self._enter_loop(op, positions)
         for block in op.blocks:
             ops, block.ops = block.ops, []

@@ -16,7 +16,7 @@ from ckdsl.frontend.objects import Builtin, Closure, Nothing, Object, Scope, Una
 from ckdsl.frontend.rules import Operand, Rules, static
 from ckdsl.frontend.views import Cut, Key, Views
 from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.ops import Broadcast
 from ckdsl.ir.types import BOOL, DType
 
 _signature = functools.cache(inspect.signature)
@@ -305,9 +305,9 @@ def _may_run_early(block: Block) -> bool:
 
     def harmless(op: Op) -> bool:
         if op.blocks or any(result.shape for result in op.results):
-            return op.code == "broadcast"
+            return isinstance(op, Broadcast)
         if op.code in ("floordiv", "mod"):
             return bool(op.operands[1].constant)
-        return OPCODES[op.code].effect == "none"
+        return op.effect == "none"
 
     return all(map(harmless, block.ops))

@@ -62,7 +62,7 @@ def at_run_time(thing: Object) -> Form:
 def _as_operand(thing: Object) -> Object:
     """For a static view, a stand-in with the type of the tile that it would load."""
     if isinstance(thing, View) and thing.static_shape is not None:
-        return Value(Type(thing.dtype, thing.static_shape), Op("load", []))
+        return Value(Type(thing.dtype, thing.static_shape), Op([]))
     return thing
 
 

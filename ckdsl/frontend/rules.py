@@ -15,6 +15,7 @@ from ckdsl.frontend.objects import Object, View, describe
 from ckdsl.ir import numerics
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Value
+from ckdsl.ir.ops import Param
 from ckdsl.ir.types import BOOL, F32, I32, I64, U64, DType, Shape
 
 Operand: TypeAlias = Value | Number
@@ -86,7 +87,7 @@ def static(thing: Object) -> Object:
 
 
 def as_constant(size: Value) -> str:
-    name = size.op.attrs["name"]
+    name = size.made_by(Param).name
     return f"'{name}' is a run-time size; to build for each of its values, declare it as in 'kernel k[{name} = 64]'"
 
 
@@ -106,7 +107,7 @@ class Rules:
                 "slice it to a static extent, as in [i:i + 64]"
             )
             stops = [thing.axes[dim.index].stop for dim in thing.dims if dim.extent is None]
-            error.notes += [as_constant(x) for x in stops if x and x.op.code == "param" and x.op.attrs["size"]][-1:]
+            error.notes += [as_constant(x) for x in stops if x and isinstance(x.op, Param) and x.op.is_size][-1:]
             raise error
         raise self.error(f"{user} needs a number or a tile, not {describe(thing)}")
 

@@ -11,7 +11,8 @@ from ckdsl.frontend import merging, syntax
 from ckdsl.frontend.expressions import Evaluator, changed
 from ckdsl.frontend.merging import Form
 from ckdsl.frontend.objects import Closure, Nothing, Object, Range, Scope, Unavailable, View, describe
-from ckdsl.ir.nodes import Block, Function, Value
+from ckdsl.ir.nodes import Block, Const, Function, Value
+from ckdsl.ir.ops import Assert, For, Param, Return
 from ckdsl.ir.signature import Requirement, Tensor
 from ckdsl.ir.types import BOOL
 
@@ -79,7 +80,7 @@ class Executor(Evaluator):
             case syntax.Check(keyword="assert"):
                 condition = self.rules.truth(self.used(node.condition), "assert")
                 if condition is not True:
-                    self.builder.emit("assert", [self.rules.convert(condition, BOOL)], message=node.message)
+                    self.builder.emit(Assert([self.rules.convert(condition, BOOL)], message=node.message))
             case syntax.Grid():
                 self._grid(node)
             case syntax.Return():
@@ -94,7 +95,7 @@ class Executor(Evaluator):
 
     def bind(self, name: str, thing: Object) -> None:
         self.scope.variables[name] = thing
-        if isinstance(thing, Value) and thing.op.code not in ("const", "param"):
+        if isinstance(thing, Value) and not isinstance(thing.op, Const | Param):
             thing.name = thing.name or name
             if thing.shape and thing.type.elements:
                 self.bindings += [((scope.owner.name, name), thing) for scope in self.scope.chain() if scope.owner]
@@ -165,7 +166,7 @@ class Executor(Evaluator):
         if self._in_kernel:
             if node.value is not None:
                 raise self.error("a kernel returns no value; write its results to its outputs")
-            self.builder.emit("return")
+            self.builder.emit(Return([]))
         elif self.scope in self._loops:
             raise self.error("a helper cannot return from inside a loop; keep the result in a variable")
         return Returned(self.nothing() if node.value is None else self.result(node.value))
@@ -249,7 +250,7 @@ class Executor(Evaluator):
         before, recorded = scope.variables, len(self.bindings)
         carried = merging.Carried(self.views, node, variable, scope.visible())
         while True:
-            op = builder.loop(over.count, carried.flatten(carried.initial), variable)
+            op = builder.loop(For([over.count, *carried.flatten(carried.initial)], variable))
             (body,) = op.blocks
             entering = carried.rebuild(body.args[1:])
             scope.variables = before | carried.conflicts | entering

@@ -14,8 +14,26 @@ from ckdsl.interpreter import arithmetic
 from ckdsl.interpreter.memory import Memory
 from ckdsl.interpreter.selection import select
 from ckdsl.ir import host
-from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.nodes import Block, Const, Function, Op, Value
+from ckdsl.ir.ops import (
+    Arange,
+    Assert,
+    Broadcast,
+    Concat,
+    Dot,
+    Elementwise,
+    Extract,
+    If,
+    Load,
+    Pad,
+    Param,
+    Print,
+    ProgramId,
+    Reduce,
+    Reshape,
+    Return,
+    Store,
+)
 from ckdsl.ir.types import Data
 
 
@@ -81,7 +99,7 @@ class _Machine:
         return [values[value] for value in block.yields]
 
     def _control(self, op: Op, operands: list[Any]) -> list[Any]:
-        if op.code == "if":
+        if isinstance(op, If):
             return self._block(op.blocks[0 if operands[0] else 1])
         (body,), (iterations, *carried) = op.blocks, operands
         for iteration in range(iterations):
@@ -91,61 +109,61 @@ class _Machine:
 
     def _value(self, op: Op, operands: list[Any]) -> Any:
         dtype, shape = op.results[0].dtype, op.results[0].shape
-        if is_elementwise(op):
+        if isinstance(op, Elementwise):
             result = arithmetic.elementwise(op.code, operands, dtype)
             return result if result.shape == shape else np.broadcast_to(result, shape)
-        match op.code:
-            case "const":
-                return dtype.numpy.type(op.attrs["value"])
-            case "param":
-                return dtype.numpy.type(self.numbers[op.attrs["name"]])
-            case "program_id":
-                return np.int32(self._position(self.program, op.attrs["axis"]))
-            case "arange":
+        match op:
+            case Const():
+                return dtype.numpy.type(op.value)
+            case Param():
+                return dtype.numpy.type(self.numbers[op.name])
+            case ProgramId():
+                return np.int32(self._position(self.program, op.axis))
+            case Arange():
                 return np.arange(shape[0], dtype=np.int32)
-            case "broadcast":
-                return _broadcast(np.asarray(operands[0]), op.attrs["dims"], shape)
-            case "reshape":
+            case Broadcast():
+                return _broadcast(np.asarray(operands[0]), op.dims, shape)
+            case Reshape():
                 return np.reshape(operands[0], shape)
-            case "concat":
-                return np.concatenate(operands, op.attrs["axis"])
-            case "pad":
+            case Concat():
+                return np.concatenate(operands, op.axis)
+            case Pad():
                 return np.pad(operands[0], [(0, n - m) for n, m in zip(shape, operands[0].shape, strict=True)])
-            case "reduce":
-                return arithmetic.reduce(op.attrs["combine"], operands[0], op.attrs["axis"], dtype)
-            case "dot":
+            case Reduce():
+                return arithmetic.reduce(op.combine, operands[0], op.axis, dtype)
+            case Dot():
                 return operands[0].astype(np.float32) @ operands[1].astype(np.float32) + operands[2]
-            case "load" | "extract":
-                selection = select(op.attrs["axes"], operands[1:], shape)
+            case Load() | Extract():
+                selection = select(op.axes, operands[1:], shape)
                 if selection is None:
-                    return np.full(shape, operands[0] if op.code == "load" else 0, dtype.numpy)
-                if op.code == "extract":
+                    return np.full(shape, operands[0] if isinstance(op, Load) else 0, dtype.numpy)
+                if isinstance(op, Extract):
                     return selection.gather(np.asarray(operands[0]), shape, 0)
-                return self.memories[op.attrs["tensor"].name].load(self.program, selection, shape, operands[0])
+                return self.memories[op.tensor.name].load(self.program, selection, shape, operands[0])
         raise CompilerBug(f"the interpreter cannot run {op}")
 
     def _effect(self, op: Op, operands: list[Any]) -> None:
-        match op.code:
-            case "return":
+        match op:
+            case Return():
                 raise _ProgramEnded
-            case "assert":
+            case Assert():
                 if not operands[0].all():
-                    raise KernelError(f"assertion failed: {op.attrs['message']}")
-            case "print":
+                    raise KernelError(f"assertion failed: {op.message}")
+            case Print():
                 print(self._printed(op, operands))
-            case "store" | "atomic_add":
-                if (selection := select(op.attrs["axes"], operands[1:], op.operands[0].shape)) is not None:
-                    memory = self.memories[op.attrs["tensor"].name]
+            case Store():
+                if (selection := select(op.axes, operands[1:], op.operands[0].shape)) is not None:
+                    memory = self.memories[op.tensor.name]
                     write = memory.store if op.code == "store" else memory.atomic_add
                     write(self.program, selection, operands[0])
             case _:
                 raise CompilerBug(f"the interpreter cannot run {op}")
 
-    def _printed(self, op: Op, operands: list[Any]) -> str:
+    def _printed(self, op: Print, operands: list[Any]) -> str:
         shown = (_show(value, np.asarray(data)) for value, data in zip(op.operands, operands, strict=True))
         place = [f"{os.path.basename(op.span.path)}:{op.span.line}"] if op.span else []
         place += [self._name_program(self.program)] if self.grid else []
-        parts = [next(shown) if text is None else text for text in op.attrs["texts"]]
+        parts = [next(shown) if text is None else text for text in op.texts]
         return " ".join([f"{', '.join(place)}:", *parts])
 
 

@@ -9,10 +9,12 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import EllipsisType
 
 from ckdsl.ir.access import Index
 from ckdsl.ir.host import OPERATIONS, Expr
-from ckdsl.ir.nodes import Value
+from ckdsl.ir.nodes import Const, Value
+from ckdsl.ir.ops import Arange, Broadcast, For, Param, ProgramId
 from ckdsl.ir.types import BOOL, I32, DType, Shape
 
 PROOF_DEPTH = 5
@@ -62,10 +64,9 @@ def linear(value: Value) -> Linear | None:
     """The value as a linear form, if it is one. An i32 scalar always is: at worst, of itself."""
     if value.dtype is not I32:
         return None
-    if "linear" not in value.facts:
-        value.facts["linear"] = _decompose(value)
-    found: Linear | None = value.facts["linear"]
-    return Linear(0, {value: 1}) if found is None and not value.shape else found
+    if isinstance(value.linear, EllipsisType):
+        value.linear = _decompose(value)
+    return Linear(0, {value: 1}) if value.linear is None and not value.shape else value.linear
 
 
 def scalar(value: Value) -> Linear:
@@ -76,9 +77,9 @@ def scalar(value: Value) -> Linear:
 
 def _decompose(value: Value) -> Linear | None:
     op = value.op
-    if op.code == "const":
-        return Linear(op.attrs["value"])
-    if op.code == "arange":
+    if isinstance(op, Const):
+        return Linear(op.value)
+    if isinstance(op, Arange):
         return Linear(steps={0: 1} if value.shape[0] > 1 else {})
     if op.code not in ("add", "sub", "mul", "neg", "broadcast"):
         return None
@@ -91,8 +92,9 @@ def _decompose(value: Value) -> Linear | None:
             return a * -1
         case "mul", [Linear() as a, Linear() as b] if a.is_constant or b.is_constant:
             return b * a.constant if a.is_constant else a * b.constant
-        case "broadcast", [Linear() as a]:
-            return Linear(a.constant, a.scalars, {op.attrs["dims"][dim]: step for dim, step in a.steps.items()})
+        case _, [Linear() as a] if isinstance(op, Broadcast):
+            steps = {to: step for dim, step in a.steps.items() if (to := op.dims[dim]) is not None}
+            return Linear(a.constant, a.scalars, steps)
     return None
 
 
@@ -114,9 +116,9 @@ def is_nonnegative(form: Linear, depth: int = PROOF_DEPTH, steps: Iterator[int] 
 def _bounds(value: Value, upper: bool, depth: int) -> Iterator[list[Linear]]:
     """Lists of forms. In each list, at least one bounds the value."""
     op = value.op
-    if op.code == "program_id" or (op.code == "for" and value is op.blocks[0].args[0]):
+    if isinstance(op, ProgramId) or (isinstance(op, For) and value is op.blocks[0].args[0]):
         yield [scalar(op.operands[0]) - 1 if upper else Linear()]
-    elif op.code == "param" and op.attrs["size"] and not upper:
+    elif isinstance(op, Param) and op.is_size and not upper:
         yield [Linear()]
     elif op.code in ("minimum", "maximum"):
         sides = [scalar(operand) for operand in op.operands]
@@ -144,8 +146,8 @@ def divisor(value: Value, sizes: Mapping[str, int], depth: int = PROOF_DEPTH) ->
 
     def of_term(term: Value) -> int:
         op = term.op
-        if op.code == "param":
-            return sizes.get(op.attrs["name"], 1)
+        if isinstance(op, Param):
+            return sizes.get(op.name, 1)
         if depth == 0 or op.code not in ("mul", "minimum", "maximum", "where"):
             return 1
         parts = [divisor(operand, sizes, depth - 1) for operand in op.operands[-2:]]
@@ -158,8 +160,8 @@ def divisor(value: Value, sizes: Mapping[str, int], depth: int = PROOF_DEPTH) ->
 def host_expression(value: Value) -> Expr | None:
     """The scalar as the host would compute it, if it depends on sizes and scalar arguments alone."""
     op = value.op
-    if op.code in ("const", "param"):
-        return op.attrs["value" if op.code == "const" else "name"]  # type: ignore[no-any-return]
+    if isinstance(op, Const | Param):
+        return op.value if isinstance(op, Const) else op.name
     if value.shape or (op.code not in OPERATIONS and op.code != "cast"):
         return None
     operands = [host_expression(operand) for operand in op.operands]

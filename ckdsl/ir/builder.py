@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,15 +14,31 @@ from ckdsl.errors import Span
 from ckdsl.ir import affine, numerics
 from ckdsl.ir.access import Index, flatten
 from ckdsl.ir.host import Expr, Number
-from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.nodes import Block, Const, Function, Kind, Op, Value
 from ckdsl.ir.opcodes import OPCODES, compute
+from ckdsl.ir.ops import (
+    Access,
+    Arange,
+    AtomicAdd,
+    Broadcast,
+    Concat,
+    Dot,
+    Elementwise,
+    Extract,
+    For,
+    If,
+    Load,
+    Param,
+    ProgramId,
+    Reduce,
+    Reshape,
+    Store,
+)
 from ckdsl.ir.signature import Tensor
-from ckdsl.ir.types import BOOL, F32, I32, DType, Shape, Type
+from ckdsl.ir.types import BOOL, F32, I32, Dims, DType, Shape, Type
 
 if TYPE_CHECKING:
     from ckdsl.ir.registers import Layout
-
-Dims = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -45,23 +61,20 @@ class Builder:
 
     # Operations as given.
 
-    def emit(self, code: str, operands: Sequence[Value] = (), types: Sequence[Type] = (), **attrs: Any) -> Op:
-        op = Op(code, list(operands), attrs, self.span)
-        op.results = [Value(type_, op) for type_ in types]
+    def emit(self, op: Kind, types: Sequence[Type] = ()) -> Kind:
+        op.span, op.results = self.span, [Value(type_, op) for type_ in types]
         self.block.ops.append(op)
         return op
 
-    def value(
-        self, code: str, operands: Sequence[Value], type_: Type, layout: Layout | None = None, **attrs: Any
-    ) -> Value:
+    def value(self, op: Op, type_: Type, layout: Layout | None = None) -> Value:
         """An operation with one result. A pure one that is already in scope is reused."""
-        reads_shared = code != "view" and any(operand.type.shared for operand in operands)
-        reusable = OPCODES[code].effect == "none" and not reads_shared
+        reusable = op.effect == "none" and not any(operand.type.shared for operand in op.operands)
         # repr keeps 0.0 apart from -0.0, and equal to itself when NaN.
-        key = (code, *operands, type_, layout, repr(attrs) if code == "const" else tuple(attrs.items()))
+        parameters = repr(op.value) if isinstance(op, Const) else tuple(op.parameters().items())
+        key = (op.code, *op.operands, type_, layout, parameters)
         if reusable and key in self._shared:
             return self._shared[key]
-        result = self.emit(code, operands, [type_], **attrs).result
+        result = self.emit(op, [type_]).result
         result.layout = layout
         if reusable:
             self._shared[key] = result
@@ -111,19 +124,19 @@ class Builder:
         finally:
             self.span = outer
 
-    def loop(self, iterations: Value, initial: Sequence[Value], name: str) -> Op:
-        """A `for` with an empty block, to be filled `inside` and given its yields."""
-        op = self.emit("for", [iterations, *initial], [value.type for value in initial], name=name)
-        carried = [Value(value.type, op, value.name, value.layout) for value in initial]
-        op.blocks = [Block([Value(Type(I32), op), *carried])]
-        for result, value in zip(op.results, initial, strict=True):
+    def loop(self, loop: For) -> For:
+        """Gives it an empty block, to be filled `inside` and given its yields."""
+        initial = loop.operands[1:]
+        self.emit(loop, [value.type for value in initial])
+        carried = [Value(value.type, loop, value.name, value.layout) for value in initial]
+        loop.blocks = [Block([Value(Type(I32), loop), *carried])]
+        for result, value in zip(loop.results, initial, strict=True):
             result.name, result.layout = value.name, value.layout
-        return op
+        return loop
 
-    def branch(self, condition: Value, then: Block, otherwise: Block) -> Op:
+    def branch(self, condition: Value, then: Block, otherwise: Block, *, is_shortcut: bool = False) -> If:
         """An `if` over two blocks that were filled `inside`, and that yield values of the same types."""
-        op = self.emit("if", [condition], [value.type for value in then.yields])
-        op.blocks = [then, otherwise]
+        op = self.emit(If([condition], is_shortcut, blocks=[then, otherwise]), [value.type for value in then.yields])
         for result, value in zip(op.results, then.yields, strict=True):
             result.layout = value.layout
         return op
@@ -134,21 +147,21 @@ class Builder:
         if dtype.is_float:
             with np.errstate(over="ignore"):
                 number = float(numerics.cast(np.array(float(number), np.float32), dtype))
-        return self.value("const", [], Type(dtype), value=dtype.numpy.type(number).item())
+        return self.value(Const([], value=dtype.numpy.type(number).item()), Type(dtype))
 
     def param(self, name: str) -> Value:
         scalars = self.function.signature.scalars
         dtype = scalars[name].dtype if name in scalars else I32
-        return self.value("param", [], Type(dtype), name=name, size=name not in scalars)
+        return self.value(Param([], name=name, is_size=name not in scalars), Type(dtype))
 
     def program(self, axis: int, count: Value) -> Value:
         """The grid's axes are asked for in order."""
-        before = [op for op in self.function.body.ops if op.code == "program_id" and op.attrs["axis"] == axis - 1]
+        before = [op for op in self.function.body.find(ProgramId) if op.axis == axis - 1]
         inner = self.apply("mul", *before[0].operands) if before else self.const(1)
-        return self.value("program_id", [count, inner], Type(I32), axis=axis)
+        return self.value(ProgramId([count, inner], axis=axis), Type(I32))
 
     def arange(self, extent: int) -> Value:
-        return self.value("arange", [], Type(I32, (extent,)))
+        return self.value(Arange([]), Type(I32, (extent,)))
 
     def host(self, expr: Expr) -> Value:
         """An i32 host expression, such as the extent of a tensor's axis."""
@@ -173,7 +186,7 @@ class Builder:
         result = Type(to or (BOOL if OPCODES[code].compares else dtype), max(x.shape for x in operands))
         operands = [x.op.operands[0] if _is_splat(x) else x for x in operands]
         if (simpler := self._fold(code, operands, result) or self._before_broadcast(code, operands, result)) is None:
-            return self.value(code, operands, result)
+            return self.value(Elementwise(operands, code), result)
         return simpler if simpler.shape == result.shape else self.broadcast(simpler, result.shape)
 
     def cast(self, value: Value, to: DType) -> Value:
@@ -242,15 +255,15 @@ class Builder:
     def _before_broadcast(self, code: str, operands: list[Value], result: Type) -> Value | None:
         """Where no operand varies along some axis, computes without that axis and broadcasts afterwards."""
         tiles = [operand for operand in operands if operand.shape]
-        if any(tile.op.code != "broadcast" for tile in tiles):
+        if any(not isinstance(tile.op, Broadcast) for tile in tiles):
             return None
-        kept = sorted({dim for tile in tiles for dim in tile.op.attrs["dims"] if dim is not None})
+        kept = sorted({dim for tile in tiles for dim in tile.made_by(Broadcast).dims if dim is not None})
         if len(kept) == len(result.shape):
             return None
         shape = tuple(result.shape[dim] for dim in kept)
 
         def narrow(tile: Value) -> Value:
-            dims = tuple(None if dim is None else kept.index(dim) for dim in tile.op.attrs["dims"])
+            dims = tuple(None if dim is None else kept.index(dim) for dim in tile.made_by(Broadcast).dims)
             return self.broadcast(tile.op.operands[0], shape, dims)
 
         small = self.apply(code, *(narrow(x) if x.shape else x for x in operands), to=result.dtype)
@@ -262,13 +275,13 @@ class Builder:
         """Sends the value's axis i to axis dims[i]: by default, as numpy broadcasts. Also transposes and squeezes."""
         if dims is None:
             dims = tuple(range(len(shape) - len(value.shape), len(shape)))
-        if value.op.code == "broadcast" and len(value.op.attrs) == 1:  # more attributes give it a place of its own
-            dims = tuple(None if dim is None else dims[dim] for dim in value.op.attrs["dims"])
+        if isinstance(value.op, Broadcast) and not value.op.is_placed:
+            dims = tuple(None if dim is None else dims[dim] for dim in value.op.dims)
             value = value.op.operands[0]
         dims = tuple(None if extent == 1 else dim for dim, extent in zip(dims, value.shape, strict=True))
         if shape == value.shape and all(dim in (axis, None) for axis, dim in enumerate(dims)):
             return value
-        return self.value("broadcast", [value], Type(value.dtype, shape), dims=dims)
+        return self.value(Broadcast([value], dims=dims), Type(value.dtype, shape))
 
     def transpose(self, value: Value) -> Value:
         return self.broadcast(value, value.shape[::-1], tuple(reversed(range(len(value.shape)))))
@@ -276,7 +289,7 @@ class Builder:
     def reshape(self, value: Value, shape: Shape) -> Value:
         long_axes = [axis for axis, extent in enumerate(shape) if extent != 1]
         if [shape[axis] for axis in long_axes] != [extent for extent in value.shape if extent != 1]:
-            return self.value("reshape", [value], Type(value.dtype, shape))
+            return self.value(Reshape([value]), Type(value.dtype, shape))
         return self.broadcast(value, shape, tuple(None if n == 1 else long_axes.pop(0) for n in value.shape))
 
     def concat(self, values: Sequence[Value], axis: int) -> Value:
@@ -286,36 +299,36 @@ class Builder:
             return values[0]
         first = values[0].shape
         shape = (*first[:axis], sum(value.shape[axis] for value in values), *first[axis + 1 :])
-        return self.value("concat", values, Type(values[0].dtype, shape), axis=axis)
+        return self.value(Concat(values, axis=axis), Type(values[0].dtype, shape))
 
     def reduce(self, combine: str, value: Value, axis: int) -> Value:
         shape = value.shape[:axis] + value.shape[axis + 1 :]
         if value.shape[axis] == 1:
             return self.reshape(value, shape)
-        return self.value("reduce", [value], Type(value.dtype, shape), axis=axis, combine=combine)
+        return self.value(Reduce([value], axis=axis, combine=combine), Type(value.dtype, shape))
 
     def dot(self, a: Value, b: Value, c: Value | None = None) -> Value:
         shape = (a.shape[0], b.shape[1])
-        return self.value("dot", [a, b, c or self.broadcast(self.const(0, F32), shape)], Type(F32, shape))
+        return self.value(Dot([a, b, c or self.broadcast(self.const(0, F32), shape)]), Type(F32, shape))
 
     # Accesses.
 
     def load(self, tensor: Tensor, indices: Sequence[Index], shape: Shape, fill: Value | None = None) -> Value:
-        leading = [fill or self.const(0, tensor.dtype)]
-        return self.access("load", leading, indices, [Type(tensor.dtype, shape)], tensor=tensor).result
+        load = Load([fill or self.const(0, tensor.dtype)], tensor)
+        return self.access(load, indices, [Type(tensor.dtype, shape)]).result
 
     def store(self, code: str, tensor: Tensor, indices: Sequence[Index], value: Value) -> None:
         """A `store` or an `atomic_add`."""
-        self.access(code, [value], indices, [], tensor=tensor)
+        self.access((Store if code == "store" else AtomicAdd)([value], tensor), indices)
 
     def extract(self, value: Value, indices: Sequence[Index], shape: Shape) -> Value:
-        return self.access("extract", [value], indices, [Type(value.dtype, shape)]).result
+        return self.access(Extract([value]), indices, [Type(value.dtype, shape)]).result
 
-    def access(
-        self, code: str, leading: Sequence[Value], indices: Sequence[Index], types: Sequence[Type], **attrs: Any
-    ) -> Op:
-        operands, axes = flatten([self._as_slice(index) for index in indices])
-        return self.emit(code, [*leading, *operands], types, axes=axes, **attrs)
+    def access(self, op: Access, indices: Sequence[Index], types: Sequence[Type] = ()) -> Op:
+        """Completes an access that has only its leading operands."""
+        operands, op.axes = flatten([self._as_slice(index) for index in indices])
+        op.operands += operands
+        return self.emit(op, types)
 
     def _as_slice(self, index: Index) -> Index:
         """Turns a gather by `start + step * arange(n)` into the slice that it is."""
@@ -330,4 +343,4 @@ _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floordiv": 1, "or": 0, "xo
 
 
 def _is_splat(value: Value) -> bool:
-    return value.op.code == "broadcast" and not value.op.operands[0].shape
+    return isinstance(value.op, Broadcast) and not value.op.operands[0].shape

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import builtins
+import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from ckdsl.errors import Span
 from ckdsl.ir.signature import Signature
-from ckdsl.ir.types import DType, Shape, Type
+from ckdsl.ir.types import Dims, DType, Shape, Type
 
 if TYPE_CHECKING:
+    from ckdsl.ir.affine import Linear
+    from ckdsl.ir.directives import Placement
     from ckdsl.ir.registers import Layout
     from ckdsl.ir.shared import SharedLayout
     from ckdsl.ir.signature import Assertion
     from ckdsl.ir.staging import Staging
+
+Kind = TypeVar("Kind", bound="Op")
 
 
 @dataclass(eq=False, repr=False)
@@ -24,7 +31,7 @@ class Value:
     op: Op  # the operation that gives it, or whose block takes it as an argument
     name: str | None = None  # the user's name for it
     layout: Layout | None = None  # set on every register tile by layout inference
-    facts: dict[str, Any] = field(default_factory=dict)  # what analyses have worked out, so that each does it once
+    linear: Linear | EllipsisType | None = field(default=..., init=False)  # `affine.linear`'s answer, once it is asked
 
     @property
     def dtype(self) -> DType:
@@ -37,7 +44,11 @@ class Value:
     @property
     def constant(self) -> Any:
         """The Python number that this scalar is known to be, else None."""
-        return self.op.attrs["value"] if self.op.code == "const" else None
+        return self.op.value if isinstance(self.op, Const) else None
+
+    def made_by(self, kind: builtins.type[Kind]) -> Kind:
+        assert isinstance(self.op, kind), f"{self} is no {kind.code}"
+        return self.op
 
     @property
     def distribution(self) -> Layout:
@@ -59,17 +70,51 @@ class Block:
         for op in self.ops:
             yield from op.walk()
 
+    def find(self, kind: type[Kind]) -> list[Kind]:
+        """The operations of one kind, nested ones too."""
+        return [op for op in self.walk() if isinstance(op, kind)]
 
-@dataclass(eq=False, repr=False)
-class Op:
-    """One operation. `ckdsl.ir.opcodes` says what each code takes and means."""
 
-    code: str
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+class _Declared:
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclass(cls, eq=False, repr=False, kw_only=kw_only)
+
+
+class Op(_Declared):
+    """One operation. Each kind is a subclass, whose annotations are its fields: see `ckdsl.ir.ops`."""
+
+    code = ""  # its name in dumps
+    # "none": a function of its operands. "reads": may be dropped, but not merged or moved. "writes": must stay.
+    effect: ClassVar[Literal["none", "reads", "writes"]] = "none"
+    _parameters: ClassVar[dict[str, Any]] = {}  # the subclass's own fields, with their defaults
+
     operands: list[Value]
-    attrs: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
     span: Span | None = None
     results: list[Value] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
+    placement: Placement | None = None  # the schedule's line about its result
+    staging: Staging | None = None  # what `choose_staging` made of that line, or chose without one
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        super().__init_subclass__(kw_only)
+        cls.code = vars(cls).get("code") or re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower()
+        common = ("code", "operands", "span", "results", "blocks")
+        cls._parameters = {x.name: x.default for x in fields(cls) if x.name not in common}
+
+    def parameters(self) -> dict[str, Any]:
+        """The fields that are set."""
+        return {name: x for name, default in self._parameters.items() if (x := getattr(self, name)) != default}
+
+    def with_operands(self, operands: Iterable[Value]) -> Self:
+        """The same operation on other values, with no results or blocks yet."""
+        return replace(self, operands=list(operands), results=[], blocks=[])
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether its result has a place of its own, so that no pass may fuse it away."""
+        return self.placement is not None or self.staging is not None
 
     @property
     def result(self) -> Value:
@@ -90,6 +135,21 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<{self.code} at {self.span}>"
+
+
+class Const(Op):
+    """A scalar."""
+
+    value: Any
+
+
+class View(Op):
+    """(slot): a part of one stage of a buffer. Its axis i runs along the buffer's axis dims[i], from `origin`."""
+
+    buffer: Buffer
+    dims: Dims | None  # with none, the buffer has one axis and the view lies in it in row-major order
+    origin: Shape
+    ahead: int | None = 0  # iterations from the running one to the one whose stage it is, if that is known
 
 
 @dataclass(eq=False, repr=False)
@@ -127,6 +187,9 @@ class Function:
     bindings: dict[tuple[str, str], list[Value]] = field(default_factory=dict)
     waves: int = 0  # in a workgroup, once chosen; a producer's come on top
     persistent: bool = False  # each workgroup runs one program after another
+    shared_bytes: int = 0  # once it is allocated
+    # What the C++ compiler is to leave registers for: the fewest and most waves on a SIMD, or Hopper's workgroups.
+    occupancy: tuple[int, ...] = ()
     assertions: tuple[Assertion, ...] = ()  # by their numbers, once they have become stores
     notes: list[str] = field(default_factory=list)  # where the compiler departed from the schedule, and why
 
@@ -134,7 +197,7 @@ class Function:
         return [self.body, *(block for op in self.body.walk() for block in op.blocks)]
 
     def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(op.attrs["buffer"] for op in self.body.walk() if op.code == "view"))
+        return list(dict.fromkeys(view.buffer for view in self.body.find(View)))
 
 
 def look_through(value: Value, *codes: str) -> Value:

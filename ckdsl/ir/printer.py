@@ -6,15 +6,16 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ckdsl.ir import host
-from ckdsl.ir.access import Index, indices_of, leading_operands
-from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.access import Index
+from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View
+from ckdsl.ir.ops import Access, For, Param, TensorAccess
 
 if TYPE_CHECKING:
     from ckdsl.ir.registers import Layout
 
 _HEADINGS = {"if": ["", "else"], "warp_specialize": ["producer", "consumers"]}
 _INLINE = ("const", "param", "view")
-_HIDDEN_ATTRS = ("axes", "tensor", "name", "sources", "staging", "layout")
+_HIDDEN_FIELDS = ("axes", "tensor", "name", "sources", "staging", "layout")
 
 
 def to_text(function: Function) -> str:
@@ -45,6 +46,8 @@ class _Printer:
                 f"  buffer {buffer}: {buffer.stages} x {buffer.dtype}{list(buffer.shape)}, {place}, {buffer.layout}"
             )
         head += [f"  waves {function.waves}"] if function.waves else []
+        head += [f"  shared {function.shared_bytes} bytes"] if function.shared_bytes else []
+        head += [f"  occupancy {' to '.join(map(str, function.occupancy))}"] if function.occupancy else []
         head += [f"  note: {note}" for note in function.notes]
         self.block(function.body, 1)
         head += [f"  layout {name}: {layout}" for layout, name in self.layouts.items()]
@@ -65,15 +68,15 @@ class _Printer:
             self.lines.append(f"{'  ' * depth}yield {', '.join(map(self.use, block.yields))}")
 
     def operation(self, op: Op) -> str:
-        if op.code == "for":
+        if isinstance(op, For):
             iteration, *carried = op.blocks[0].args
             state = [f", {self.name(arg)} = {self.use(x)}" for arg, x in zip(carried, op.operands[1:], strict=True)]
-            return f"for {self.name(iteration)} < {self.use(op.operands[0])} over {op.attrs['name']}{''.join(state)}:"
-        parts = [self.use(value) for value in leading_operands(op)]
-        if "axes" in op.attrs:
-            source = op.attrs["tensor"].name if "tensor" in op.attrs else parts.pop(0)
-            parts.append(f"{source}[{', '.join(map(self.index, indices_of(op)))}]")
-        parts += [f"{key}={value}" for key, value in op.attrs.items() if key not in _HIDDEN_ATTRS]
+            return f"for {self.name(iteration)} < {self.use(op.operands[0])} over {op.name}{''.join(state)}:"
+        parts = [self.use(value) for value in (op.leading if isinstance(op, Access) else op.operands)]
+        if isinstance(op, Access):
+            source = op.tensor.name if isinstance(op, TensorAccess) else parts.pop(0)
+            parts.append(f"{source}[{', '.join(map(self.index, op.indices))}]")
+        parts += [f"{key}={value}" for key, value in op.parameters().items() if key not in _HIDDEN_FIELDS]
         return f"{op.code} {', '.join(parts)}".rstrip() + (":" if op.blocks else "")
 
     def index(self, index: Index) -> str:
@@ -94,13 +97,13 @@ class _Printer:
 
     def use(self, value: Value) -> str:
         op = value.op
-        if op.code == "const":
-            return repr(op.attrs["value"])
-        if op.code == "param":
-            return str(op.attrs["name"])
-        if op.code != "view":
+        if isinstance(op, Const):
+            return repr(op.value)
+        if isinstance(op, Param):
+            return str(op.name)
+        if not isinstance(op, View):
             return self.name(value)
-        buffer, dims = op.attrs["buffer"], op.attrs["dims"]
+        buffer, dims = op.buffer, op.dims
         slot = f"[{self.use(op.operands[0])}]" if buffer.stages > 1 else ""
-        origin = f"+{list(op.attrs['origin'])}" if any(op.attrs["origin"]) else ""
+        origin = f"+{list(op.origin)}" if any(op.origin) else ""
         return f"{buffer}{slot}{origin}{'.T' if dims == (1, 0) else ''}"

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, MutableMapping
 from dataclasses import replace
-from typing import Any
 
-from ckdsl.ir.access import Index, indices_of, leading_operands
+from ckdsl.ir.access import Index
 from ckdsl.ir.builder import Builder
-from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.opcodes import OPCODES, is_elementwise, must_stay
+from ckdsl.ir.nodes import Block, Const, Function, Op, Value
+from ckdsl.ir.opcodes import must_stay
+from ckdsl.ir.ops import Access, Broadcast, Elementwise, For, If, Param
 
 
 class Rewriter:
@@ -43,56 +43,49 @@ class Rewriter:
 
     def define(self, old: Value, new: Value) -> None:
         """Replaces a value. The replacement inherits its name, and the schedule's line about it."""
-        placement, maker = old.op.attrs.get("placement"), new.op
-        is_pure = OPCODES[maker.code].effect == "none" and not maker.blocks
-        if placement and new.shape and is_pure and not {"placement", "staging"} & maker.attrs.keys():
+        placement, maker = old.op.placement, new.op
+        if placement and new.shape and maker.effect == "none" and not maker.blocks and not maker.is_placed:
             # Made again, because other users may share the value.
-            new = self.b.value(maker.code, maker.operands, new.type, new.layout, **maker.attrs, placement=placement)
+            new = self.b.value(replace(maker.with_operands(maker.operands), placement=placement), new.type, new.layout)
         self.new[old] = new
-        if new.op.code == old.op.code == "for":  # a new loop names them after their first values, which may be shared
+        if isinstance(new.op, For) and isinstance(old.op, For):  # it names them after first values, which may be shared
             new.name = old.name or new.name
-        elif new.name is None and new.op.code not in ("const", "param"):
+        elif new.name is None and not isinstance(new.op, Const | Param):
             new.name = old.name
 
-    def indices(self, op: Op) -> list[Index]:
-        return [replace(i, offset=self.get(i.offset), lo=self.get(i.lo), hi=self.get(i.hi)) for i in indices_of(op)]
+    def indices(self, op: Access) -> list[Index]:
+        return [replace(i, offset=self.get(i.offset), lo=self.get(i.lo), hi=self.get(i.hi)) for i in op.indices]
 
-    def copy(self, op: Op, **changes: Any) -> None:
+    def copy(self, op: Op) -> None:
+        """`op` may be a changed copy of an old operation, as `dataclasses.replace` makes."""
         self.b.span = op.span
-        results = self._copy_control(op).results if op.blocks else self._copy_plain(op, {**op.attrs, **changes})
-        for old, new in zip(op.results, results, strict=True):
-            self.define(old, new)
+        new = op.with_operands(map(self.get, op.operands))
+        results = self._copy_control(op, new).results if op.blocks else self._copy_plain(op, new)
+        for old, result in zip(op.results, results, strict=True):
+            self.define(old, result)
 
-    def _copy_plain(self, op: Op, attrs: dict[str, Any]) -> list[Value]:
+    def _copy_plain(self, op: Op, new: Op) -> list[Value]:
         """Through the builder's simplifications, unless the result has been given a place."""
-        b, operands = self.b, [self.get(value) for value in op.operands]
-        laid_out = any(value.layout for value in [*op.results, *operands])
-        if "axes" in attrs and not laid_out:
-            attrs.pop("axes")
-            leading = operands[: len(leading_operands(op))]
-            return b.access(op.code, leading, self.indices(op), [x.type for x in op.results], **attrs).results
+        b, laid_out = self.b, any(value.layout for value in [*op.results, *new.operands])
+        if isinstance(new, Access) and not laid_out:
+            return b.access(new.with_operands(new.leading), new.indices, [x.type for x in op.results]).results
         if not op.results:
-            return b.emit(op.code, operands, **attrs).results
-        if is_elementwise(op) and not laid_out and not attrs:
-            return [b.broadcast(b.apply(op.code, *operands, to=op.result.dtype), op.result.shape)]
-        if op.code == "broadcast" and not laid_out and len(attrs) == 1:
-            return [b.broadcast(operands[0], op.result.shape, attrs["dims"])]
-        return [b.value(op.code, operands, op.result.type, op.result.layout, **attrs)]
+            return b.emit(new).results
+        if isinstance(new, Elementwise) and not laid_out and not new.parameters():
+            return [b.broadcast(b.apply(op.code, *new.operands, to=op.result.dtype), op.result.shape)]
+        if isinstance(new, Broadcast) and not laid_out and not new.is_placed:
+            return [b.broadcast(new.operands[0], op.result.shape, new.dims)]
+        return [b.value(new, op.result.type, op.result.layout)]
 
-    def _copy_control(self, op: Op) -> Op:
-        operands = [self.get(value) for value in op.operands]
-        if op.code == "for":
-            loop = self.b.loop(operands[0], operands[1:], op.attrs["name"])
-            loop.attrs.update(op.attrs)
-            self.fill(op.blocks[0], loop.blocks[0])
-            return loop
-        blocks = [self.fill(block, Block()) for block in op.blocks]
+    def _copy_control(self, op: Op, new: Op) -> Op:
+        if isinstance(new, For):
+            self.fill(op.blocks[0], self.b.loop(new).body)
+            return new
+        new.blocks = [self.fill(block, Block()) for block in op.blocks]
         self.b.span = op.span
-        if op.code == "if":
-            return self.b.branch(operands[0], *blocks)
-        copied = self.b.emit(op.code, operands, **op.attrs)
-        copied.blocks = blocks
-        return copied
+        if isinstance(new, If):
+            return self.b.branch(new.operands[0], new.blocks[0], new.blocks[1], is_shortcut=new.is_shortcut)
+        return self.b.emit(new)
 
     def fill(self, old: Block, new: Block) -> Block:
         for old_arg, new_arg in zip(old.args, new.args, strict=False):
@@ -132,7 +125,7 @@ def varying(loop: Op) -> set[Value]:
     """The values in a loop that may differ from iteration to iteration."""
     found: set[Value] = set()
     for op in loop.walk():
-        if op.blocks or OPCODES[op.code].effect != "none" or not found.isdisjoint(op.operands):
+        if op.blocks or op.effect != "none" or not found.isdisjoint(op.operands):
             found.update(op.results, *(block.args for block in op.blocks))
     return found
 
@@ -140,10 +133,10 @@ def varying(loop: Op) -> set[Value]:
 def ties(value: Value) -> list[Value]:
     """For a result or carried value of a `for` or an `if`: every value that stands for the same variable."""
     op = value.op
-    if op.code == "if":
+    if isinstance(op, If):
         position = op.results.index(value)
         return [value, *(block.yields[position] for block in op.blocks)]
-    if op.code != "for" or value is op.blocks[0].args[0]:
+    if not isinstance(op, For) or value is op.blocks[0].args[0]:
         return []
     body = op.blocks[0]
     position = op.results.index(value) if value in op.results else body.args.index(value) - 1
@@ -160,6 +153,6 @@ def prune(block: Block, live: set[Op | Value]) -> None:
         for inner in op.blocks:
             inner.yields = [inner.yields[position] for position in kept]
             prune(inner, live)
-        if op.code == "for":
+        if isinstance(op, For):
             op.operands[1:] = [op.operands[position + 1] for position in kept]
             op.blocks[0].args[1:] = [op.blocks[0].args[position + 1] for position in kept]

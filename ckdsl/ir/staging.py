@@ -13,7 +13,7 @@ Engine = Literal["direct", "tma"]
 
 @dataclass(frozen=True)
 class Staging:
-    """The attribute `staging` of the operation that makes the tile."""
+    """The `staging` of the operation that makes the tile."""
 
     name: str
     shared: bool

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
+Dims = tuple[int | None, ...]  # for each axis of one tile, the axis of another that it lies along
 Data = NDArray[Any]
 
 
@@ -21,8 +22,22 @@ class DType:
     numpy: np.dtype[Any]
 
     @property
+    def bits(self) -> int:
+        return 8 * self.numpy.itemsize
+
+    @property
     def size(self) -> int:
+        """In bytes."""
         return self.numpy.itemsize
+
+    @property
+    def accumulator(self) -> DType:
+        """The type in which a `dot` sums its products."""
+        return F32 if self.is_float else I32
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.is_float and self.bits == 8
 
     @property
     def is_float(self) -> bool:
@@ -35,7 +50,7 @@ class DType:
     @property
     def is_narrow(self) -> bool:
         """Narrow floats are stored, selected and multiplied by `dot`; all other arithmetic on them goes through f32."""
-        return self.is_float and self.size < 4
+        return self.is_float and self.bits < 32
 
     def __repr__(self) -> str:
         return self.name
@@ -68,11 +83,15 @@ def named(name: str) -> DType:
 
 @dataclass(frozen=True)
 class Type:
-    """A tile in registers, or with `shared` a reference to one in shared memory. A scalar has no axes."""
+    """A tile in registers, or a reference to one in another memory space. A scalar has no axes."""
 
     dtype: DType
     shape: Shape = ()
-    shared: bool = False
+    space: Literal["registers", "shared"] = "registers"
+
+    @property
+    def shared(self) -> bool:
+        return self.space == "shared"
 
     @property
     def elements(self) -> int:

@@ -10,8 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from ckdsl.ir.access import accessed, indices_of
 from ckdsl.ir.nodes import Function
+from ckdsl.ir.ops import TensorAccess
 from ckdsl.ir.signature import Signature, Tensor
 from ckdsl.ir.types import round_up
 
@@ -50,9 +50,9 @@ def size_divisors(signature: Signature, variant: Variant) -> dict[str, int]:
 def tile_extents(function: Function, general: Collection[str] = ()) -> TileExtents:
     found: dict[str, list[int]] = {}
     for op in function.body.walk():
-        if "tensor" in op.attrs and op.attrs["tensor"].name not in general and (shape := accessed(op).shape):
-            extents = found.setdefault(op.attrs["tensor"].name, [0] * len(op.attrs["axes"]))
-            for axis, index in enumerate(indices_of(op)):
+        if isinstance(op, TensorAccess) and op.tensor.name not in general and (shape := op.tile.shape):
+            extents = found.setdefault(op.tensor.name, [0] * len(op.axes))
+            for axis, index in enumerate(op.indices):
                 if index.dim is not None:
                     extents[axis] = max(extents[axis], abs(index.step) * (2 * shape[index.dim] + PADDING_ALLOWANCE))
     return {name: tuple(extents) for name, extents in found.items()}

@@ -3,12 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from ckdsl.errors import CompilerBug
-from ckdsl.ir.access import accessed, indices_of
-from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.opcodes import OPCODES, TENSOR_WRITES
+from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View
+from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.ops import (
+    Access,
+    Acquire,
+    AnyLane,
+    Arange,
+    Assert,
+    AtomicAdd,
+    Barrier,
+    Broadcast,
+    Clip,
+    Concat,
+    Copy,
+    Dot,
+    DotDrain,
+    DotWait,
+    Elementwise,
+    Extract,
+    For,
+    If,
+    JoinHalves,
+    JoinLanes,
+    LinearId,
+    Load,
+    NextStage,
+    Pad,
+    Param,
+    Permute,
+    PersistentLoop,
+    PhaseShift,
+    PingPong,
+    Print,
+    ProgramId,
+    Read,
+    Reduce,
+    Release,
+    Reshape,
+    Return,
+    ScaledExp,
+    Store,
+    TensorAccess,
+    TmaStore,
+    Wait,
+    WarpSpecialize,
+    Write,
+)
 from ckdsl.ir.types import BOOL, F32, I32, Type
+
+_INDEX, _TRUTH = Type(I32), Type(BOOL)
 
 
 def verify(function: Function, after: str = "the front end") -> None:
@@ -19,7 +66,7 @@ def verify(function: Function, after: str = "the front end") -> None:
                 raise CompilerBug(f"after {after}: {op} reads a value that is not in scope")
             if not _is_well_typed(op) or not _layouts_agree(op):
                 types = ", ".join(str(value.type) for value in op.operands)
-                raise CompilerBug(f"after {after}: {op} on ({types}) breaks its rule: {OPCODES[op.code].meaning}")
+                raise CompilerBug(f"after {after}: {op} on ({types}) breaks its rule: {type(op).__doc__}")
             for inner in op.blocks:
                 visit(inner, defined)
             defined.update(op.results)
@@ -30,9 +77,7 @@ def verify(function: Function, after: str = "the front end") -> None:
 
 
 def _is_well_typed(op: Op) -> bool:
-    if OPCODES[op.code].elementwise:
-        return _elementwise(op)
-    return ("axes" not in op.attrs or _access(op)) and _RULES.get(op.code, lambda _: True)(op)
+    return (not isinstance(op, Access) or _access(op)) and RULES[type(op)](op)
 
 
 def _elementwise(op: Op) -> bool:
@@ -43,7 +88,7 @@ def _elementwise(op: Op) -> bool:
     if op.code == "cast":
         return F32 in (source, result.dtype) or not (source.is_narrow or result.dtype.is_narrow)
     if op.code == "bitcast":
-        return source.size == result.dtype.size
+        return source.bits == result.dtype.bits
     expected = [BOOL, source, source] if op.code == "where" else [source] * opcode.arity
     return (
         [x.dtype for x in op.operands] == expected
@@ -52,71 +97,111 @@ def _elementwise(op: Op) -> bool:
     )
 
 
-def _access(op: Op) -> bool:
-    tile, indices = accessed(op), indices_of(op)
-    source = op.attrs.get("tensor") or op.operands[0]
+def _access(op: Access) -> bool:
+    source, shape = op.tensor if isinstance(op, TensorAccess) else op.operands[0], op.tile.shape
     return (
-        len(indices) == len(source.shape)
-        and source.dtype is tile.dtype
-        and (op.code not in TENSOR_WRITES or op.attrs["tensor"].writable)
-        and all(index.lo.type == index.hi.type == Type(I32) for index in indices)
-        and all(index.offset.type in (Type(I32), Type(I32, tile.shape)) for index in indices)
-        and all(index.dim is None or index.dim < len(tile.shape) for index in indices)
+        len(op.axes) == len(source.shape)
+        and source.dtype is op.tile.dtype
+        and all(index.lo.type == index.hi.type == _INDEX for index in op.indices)
+        and all(index.offset.type in (_INDEX, Type(I32, shape)) for index in op.indices)
+        and all(index.dim is None or index.dim < len(shape) for index in op.indices)
     )
 
 
-def _broadcast(op: Op) -> bool:
-    source, dims = op.operands[0], op.attrs["dims"]
-    return source.shape == tuple(1 if dim is None else op.result.shape[dim] for dim in dims)
+def _concat(op: Concat) -> bool:
+    others = {(x.dtype, x.shape[: op.axis], x.shape[op.axis + 1 :]) for x in [*op.operands, op.result]}
+    return len(others) == 1 and sum(x.shape[op.axis] for x in op.operands) == op.result.shape[op.axis]
 
 
-def _concat(op: Op) -> bool:
-    axis, shape = op.attrs["axis"], op.result.shape
-    others = {(x.dtype, x.shape[:axis], x.shape[axis + 1 :]) for x in [*op.operands, op.result]}
-    return len(others) == 1 and sum(x.shape[axis] for x in op.operands) == shape[axis]
-
-
-def _reduce(op: Op) -> bool:
-    source, axis = op.operands[0], op.attrs["axis"]
-    shape = op.result.shape[1:] if op.attrs.get("per_wave") else op.result.shape
+def _reduce(op: Reduce) -> bool:
+    (source,), shape = op.operands, op.result.shape[op.per_wave :]
     return (
-        source.dtype in OPCODES[op.attrs["combine"]].accepts and shape == source.shape[:axis] + source.shape[axis + 1 :]
+        source.dtype in OPCODES[op.combine].accepts and shape == source.shape[: op.axis] + source.shape[op.axis + 1 :]
     )
 
 
-def _dot(op: Op) -> bool:
-    a, b, c = op.operands
+def _dot(op: Dot) -> bool:
+    a, b = op.factors
     return (
         len(a.shape) == len(b.shape) == 2
         and a.shape[1] == b.shape[0]
         and a.dtype is b.dtype
-        and a.dtype.is_float
-        and c.type == op.result.type == Type(F32, (a.shape[0], b.shape[1]))
+        and op.acc.type == op.result.type == Type(a.dtype.accumulator, (a.shape[0], b.shape[1]))
+        and (op.plan is not None or not (op.in_flight or a.type.shared or b.type.shared))
     )
+
+
+def _permute(op: Permute) -> bool:
+    are_there = all(register < op.operands[operand].distribution.size for operand, register in op.sources)
+    return are_there and len(op.sources) == op.result.distribution.size
 
 
 def _alike(*lists: list[Value]) -> bool:
     return len({tuple((value.type, value.layout) for value in values) for values in lists}) == 1
 
 
-def _for(op: Op) -> bool:
-    (body,) = op.blocks
-    return op.operands[0].type == Type(I32) and _alike(op.operands[1:], body.args[1:], body.yields, op.results)
+def _takes(op: Op, *types: Type) -> bool:
+    return tuple(value.type for value in op.operands) == types
 
 
-_RULES: dict[str, Callable[[Op], bool]] = {
-    "broadcast": _broadcast,
-    "reshape": lambda op: op.operands[0].type.elements == op.result.type.elements,
-    "concat": _concat,
-    "pad": lambda op: all(a <= b for a, b in zip(op.operands[0].shape, op.result.shape, strict=True)),
-    "reduce": _reduce,
-    "dot": _dot,
-    "load": lambda op: op.operands[0].type == Type(op.result.dtype),
-    "for": _for,
-    "if": lambda op: op.operands[0].type == Type(BOOL) and _alike(op.results, *(block.yields for block in op.blocks)),
-    "assert": lambda op: op.operands[0].dtype is BOOL,
-    "read": lambda op: op.operands[0].type == Type(op.result.dtype, op.result.shape, shared=True),
-    "write": lambda op: op.operands[0].type == Type(op.operands[1].dtype, op.operands[1].shape, shared=True),
+def _on_view(op: Op, *types: Type) -> bool:
+    """Whether it takes a view, and then these."""
+    return op.operands[0].type.shared and _takes(op, op.operands[0].type, *types)
+
+
+def _is_view_of(view: Value, tile: Value) -> bool:
+    return view.type == Type(tile.dtype, tile.shape, "shared")
+
+
+# A backend adds the rules of its own operations.
+RULES: dict[type[Op], Callable[[Any], bool]] = {
+    Const: lambda op: _takes(op) and not op.result.shape,
+    Param: lambda op: _takes(op) and not op.result.shape and (op.result.dtype is I32 or not op.is_size),
+    LinearId: lambda op: _takes(op) and op.result.type == _INDEX,
+    ProgramId: lambda op: _takes(op, _INDEX, _INDEX) or _takes(op, _INDEX, _INDEX, _INDEX),
+    Arange: lambda op: op.result.dtype is I32 and len(op.result.shape) == 1,
+    View: lambda op: _takes(op, _INDEX) and op.result.type.shared and len(op.origin) == len(op.buffer.shape),
+    Elementwise: _elementwise,
+    ScaledExp: lambda op: _elementwise(op) and not op.operands[1].shape,
+    Reduce: _reduce,
+    Dot: _dot,
+    Broadcast: lambda op: op.operands[0].shape == tuple(1 if dim is None else op.result.shape[dim] for dim in op.dims),
+    Reshape: lambda op: op.operands[0].type.elements == op.result.type.elements,
+    Concat: _concat,
+    Pad: lambda op: all(a <= b for a, b in zip(op.operands[0].shape, op.result.shape, strict=True)),
+    Permute: _permute,
+    JoinLanes: lambda op: _alike(op.operands, op.results) and op.result.dtype in OPCODES[op.combine].accepts,
+    JoinHalves: lambda op: op.operands[0].distribution.joined_halves() == op.result.layout,
+    AnyLane: lambda op: op.operands[0].dtype is BOOL and op.result.type == _TRUTH,
+    Extract: lambda op: len(op.leading) == 1,
+    Load: lambda op: op.operands[0].type == Type(op.result.dtype),
+    Store: lambda op: op.tensor.writable,
+    AtomicAdd: lambda op: op.tensor.writable,
+    Copy: lambda op: op.tile.type.shared and op.operands[1].type == _TRUTH and not op.tensor.writable,
+    TmaStore: lambda op: op.tensor.writable and op.operands[1].type.shared,
+    Read: lambda op: _is_view_of(op.operands[0], op.result),
+    Write: lambda op: _is_view_of(*op.operands),
+    Clip: lambda op: _on_view(op, _INDEX, _INDEX, _INDEX),
+    For: lambda op: (
+        op.operands[0].type == _INDEX and _alike(op.operands[1:], op.body.args[1:], op.body.yields, op.results)
+    ),
+    If: lambda op: _takes(op, _TRUTH) and _alike(op.results, *(block.yields for block in op.blocks)),
+    Return: _takes,
+    Assert: lambda op: op.operands[0].dtype is BOOL,
+    Print: lambda op: op.texts.count(None) == len(op.operands),
+    WarpSpecialize: lambda op: (
+        len(op.blocks) == 2 and not op.blocks[0].find(Barrier) and not op.blocks[1].find(Acquire)
+    ),
+    PersistentLoop: lambda op: _takes(op, _INDEX) and len(op.blocks) == 1,
+    Wait: lambda op: _on_view(op) and op.engine == op.operands[0].op.buffer.staging.engine,
+    Barrier: _takes,
+    NextStage: lambda op: op.result.type == _INDEX and op.buffer.staging.engine == "tma",
+    Acquire: lambda op: _on_view(op) and op.operands[0].op.buffer.staging.engine == "tma",
+    Release: lambda op: _on_view(op, _TRUTH) and op.operands[0].op.buffer.staging.engine == "tma",
+    DotWait: lambda op: not op.results or (_alike(op.operands[:1], op.results) and op.operands[0].op.in_flight),
+    DotDrain: lambda op: len(op.operands) == 1,
+    PhaseShift: _takes,
+    PingPong: lambda op: len(op.operands) <= 1,
 }
 
 
@@ -126,8 +211,8 @@ def _layouts_agree(op: Op) -> bool:
         return True
     if not all(tile.layout is not None and tile.layout.covers(tile.shape) for tile in tiles):
         return False
-    if op.code == "broadcast" and len(tiles) == 2:
-        return tiles[0].layout == tiles[1].distribution.projected(op.attrs["dims"])
-    if OPCODES[op.code].elementwise or op.code == "pad" or "axes" in op.attrs:
+    if isinstance(op, Broadcast) and len(tiles) == 2:
+        return tiles[0].layout == tiles[1].distribution.projected(op.dims)
+    if isinstance(op, Elementwise | Pad | Access):
         return len({tile.layout for tile in tiles}) == 1
     return True

@@ -1,26 +1,23 @@
-"""Parts of tiles that need no data to move: transposes and slices, and `view`s of shared buffers.
-
-A view's axis i runs along its buffer's axis dims[i], from `origin`. With no dims, the buffer has one axis and the view
-lies in it in row-major order. `ahead` counts iterations from the running one to the one whose stage it is, or is None
-if that is not known; only the barrier and wait analyses read it.
-"""
+"""Parts of tiles that need no data to move: transposes and slices, and `View`s of shared buffers."""
 
 from __future__ import annotations
 
 import math
+from typing import TypeGuard
 
 import numpy as np
 
-from ckdsl.ir.access import Index, indices_of
-from ckdsl.ir.builder import Builder, Dims
-from ckdsl.ir.nodes import Buffer, Op, Value
-from ckdsl.ir.types import Data, Shape, Type
+from ckdsl.ir.access import Index
+from ckdsl.ir.builder import Builder
+from ckdsl.ir.nodes import Buffer, Op, Value, View
+from ckdsl.ir.ops import Broadcast, Extract
+from ckdsl.ir.types import Data, Dims, Shape, Type
 
 
-def is_transpose(op: Op) -> bool:
+def is_transpose(op: Op) -> TypeGuard[Broadcast]:
     """A broadcast that only reorders, adds or drops axes."""
     return (
-        op.code == "broadcast"
+        isinstance(op, Broadcast)
         and bool(op.operands[0].shape)
         and op.operands[0].type.elements == op.result.type.elements
     )
@@ -32,16 +29,12 @@ def inverse(dims: Dims, rank: int) -> Dims:
 
 def slice_origin(op: Op) -> Shape | None:
     """Where an `extract` starts, if it is a constant box that lies inside its tile and keeps every axis."""
-    if op.code != "extract":
+    if not isinstance(op, Extract):
         return None
     origin = []
-    for axis, index in enumerate(indices_of(op)):
+    for axis, index in enumerate(op.indices):
         start, lo, hi = index.offset.constant, index.lo.constant, index.hi.constant
-        if (
-            None in (start, lo, hi)
-            or (index.dim, index.step) != (axis, 1)
-            or len(op.result.shape) != len(op.attrs["axes"])
-        ):
+        if None in (start, lo, hi) or (index.dim, index.step) != (axis, 1) or len(op.result.shape) != len(op.axes):
             return None
         if not lo <= start <= hi - op.result.shape[axis]:
             return None
@@ -71,13 +64,17 @@ def part(
     slot: Value | None = None,
     ahead: int | None = 0,
 ) -> Value:
-    type_ = Type(buffer.dtype, shape, shared=True)
-    return b.value("view", [slot or b.const(0)], type_, buffer=buffer, dims=dims, origin=origin, ahead=ahead)
+    type_ = Type(buffer.dtype, shape, "shared")
+    return b.value(View([slot or b.const(0)], buffer=buffer, dims=dims, origin=origin, ahead=ahead), type_)
 
 
 def buffer_of(view: Value) -> Buffer:
-    buffer: Buffer = view.op.attrs["buffer"]
-    return buffer
+    return view.made_by(View).buffer
+
+
+def dims_of(view: Value) -> Dims:
+    """The buffer's axis that each of the view's runs along, if one does."""
+    return view.made_by(View).dims or (None,) * len(view.shape)
 
 
 def views_of(op: Op) -> list[Value]:
@@ -86,7 +83,7 @@ def views_of(op: Op) -> list[Value]:
 
 def steps_in_buffer(view: Value) -> Data:
     """The matrix that takes the view's coordinates to the buffer's, apart from the origin."""
-    dims, shape = view.op.attrs["dims"], view.shape
+    dims, shape = view.made_by(View).dims, view.shape
     if dims is None:
         return np.array([[math.prod(shape[axis + 1 :])] for axis in range(len(shape))], np.int64).reshape(-1, 1)
     rank = len(buffer_of(view).shape)
@@ -94,4 +91,4 @@ def steps_in_buffer(view: Value) -> Data:
 
 
 def in_buffer(view: Value, coordinates: Data) -> Data:
-    return np.asarray(coordinates @ steps_in_buffer(view) + view.op.attrs["origin"])
+    return np.asarray(coordinates @ steps_in_buffer(view) + view.made_by(View).origin)

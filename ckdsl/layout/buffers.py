@@ -15,7 +15,8 @@ from functools import cached_property
 import numpy as np
 
 from ckdsl.analysis.context import Context
-from ckdsl.ir.nodes import Buffer, Function, Op, Value
+from ckdsl.ir.nodes import Buffer, Function, Op, Value, View
+from ckdsl.ir.ops import Copy, Dot, Read, Write
 from ckdsl.ir.registers import Digit, Layout, with_places
 from ckdsl.ir.shared import (
     CHUNK_BYTES,
@@ -30,7 +31,7 @@ from ckdsl.ir.shared import (
     vectorize,
 )
 from ckdsl.ir.types import Data, Shape, Type, cdiv, round_up
-from ckdsl.ir.views import buffer_of, in_buffer, views_of
+from ckdsl.ir.views import buffer_of, dims_of, in_buffer, views_of
 from ckdsl.layout.direct import Runs
 from ckdsl.layout.swizzles import BANK_ROW_BYTES, best_swizzles
 from ckdsl.targets import Target
@@ -56,10 +57,10 @@ def lay_out_buffers(function: Function, context: Context) -> Function:
 
 def moved_layout(op: Op) -> Layout:
     """Which elements each lane addresses in a `read`, a `write` or a direct `copy`."""
-    if op.code != "read":
-        return op.operands[1].distribution if op.code == "write" else op.attrs["layout"]
+    if not isinstance(op, Read):
+        return op.layout if isinstance(op, Copy) and op.layout else op.operands[1].distribution
     layout = op.result.distribution
-    if not op.attrs.get("transposing"):
+    if not op.transposing:
         return layout
     # Each 4 by 4 block of lanes exchanges its elements, after every lane has read four neighbours.
     (across, *lanes), (along, *registers) = layout.lanes, layout.registers
@@ -76,17 +77,21 @@ def coordinates_of(op: Op, threads: int | None = None) -> Data:
 
 def vectors_of(op: Op, offsets: Data) -> Vectors:
     view, layout = op.operands[0], moved_layout(op)
-    if op.code == "write":  # padding is not written, so no vector may straddle the tile's edge
+    if isinstance(op, Write):  # padding is not written, so no vector may straddle the tile's edge
         coordinates = layout.thread_coordinates()[: len(offsets), None] + layout.register_coordinates()
         offsets = np.where((coordinates < view.shape).all(-1), offsets, offsets + 2**32)
-    widest = 4 if op.attrs.get("transposing") else 1 if view.dtype.kind == "bool" else CHUNK_BYTES // view.dtype.size
+    widest = 4 if _transposes(op) else 1 if view.dtype.kind == "bool" else CHUNK_BYTES // view.dtype.size
     return vectorize(offsets, [place for place, _ in with_places(layout.registers)], widest)
+
+
+def _transposes(op: Op) -> bool:
+    return isinstance(op, Read) and op.transposing
 
 
 def _can_transpose(read: Op, target: Target) -> bool:
     """Whether the lanes lie along the buffer's contiguous axis, and each wants four elements across it."""
     view, layout = read.operands[0], read.result.distribution
-    staging, dims, origin = buffer_of(view).staging, view.op.attrs["dims"], view.op.attrs["origin"]
+    staging, dims, origin = buffer_of(view).staging, dims_of(view), view.made_by(View).origin
     if not (target.transposing_reads and staging and layout.registers and view.dtype.size == 2):
         return False
     across, along = layout.lanes[0], layout.registers[0]
@@ -107,21 +112,21 @@ class _Chooser:
         self.is_tight = is_tight
         self.buffer, self.accesses, self.context, self.waves = buffer, accesses, context, waves
         self.surveys: dict[SharedLayout, tuple[int, int]] = {}
-        self.moves = [op for op, _ in accesses if op.code in ("read", "write")]
+        self.moves: list[Op] = [op for op, _ in accesses if isinstance(op, Read | Write)]
         for op in self.moves:
-            if op.code == "read" and _can_transpose(op, context.target):
-                op.attrs["transposing"] = True
+            if isinstance(op, Read) and _can_transpose(op, context.target):
+                op.transposing = True
         corners = [np.array(buffer.shape) - 1]
         for op, view in accesses:
-            if op.code == "read":
+            if isinstance(op, Read):
                 corners.append(in_buffer(view, np.array(op.result.distribution.extents) - 1))
-            elif op.code == "dot":
+            elif isinstance(op, Dot):
                 for index in (i for i in (0, 1) if op.operands[i] is view):
-                    reach = op.attrs["plan"].operand(index, op.operands[0].shape[1]).extents
+                    reach = op.planned.operand(index, op.operands[0].shape[1]).extents
                     corners.append(in_buffer(view, np.array(reach) - 1))
         # Padding is read like anything else, so it must lie inside the buffer.
         self.extents: Shape = tuple(int(n) + 1 for n in np.max(corners, 0))
-        if not any(op.code == "dot" for op, _ in accesses):
+        if not any(isinstance(op, Dot) for op, _ in accesses):
             # Addresses wrap round, so whole repeats of the tile need no room of their own.
             self.extents = tuple(map(_least_factor, self.extents, buffer.shape))
 
@@ -130,7 +135,7 @@ class _Chooser:
         engine = buffer.staging.engine if buffer.staging else None
         if engine == "tma" or "dot" in codes:
             buffer.layout = self._panels()
-        elif buffer.staging and engine == "direct" and self.context.target.vendor == "amd":
+        elif buffer.staging and engine == "direct" and not self.context.target.direct_scatters:
             runs = Runs.of(Type(buffer.dtype, buffer.shape), buffer.staging.inner, self.context.target, self.waves)
             buffer.layout = min(map(runs.stored, self._paddings()), key=self._cost)
         elif len(buffer.shape) < 2 or not self.moves:
@@ -149,10 +154,10 @@ class _Chooser:
         # An operand that runs along the rows must start at the edge of a panel, for every warpgroup and repeat.
         edges = [self.extents[inner]]
         for op, view in self.accesses:
-            for index in (i for i in (0, 1) if op.code == "dot" and op.operands[i] is view):
-                if view.op.attrs["dims"][index] == inner:
-                    unit = op.attrs["plan"].instruction
-                    edges += [view.op.attrs["origin"][inner], (unit.m, unit.n)[index]]
+            for index in (0, 1):
+                if isinstance(op, Dot) and op.operands[index] is view and dims_of(view)[index] == inner:
+                    unit = op.planned.instruction
+                    edges += [view.made_by(View).origin[inner], (unit.m, unit.n)[index]]
         narrowest = NARROWEST_PANEL_BYTES // buffer.dtype.size
         width = math.gcd(4 * narrowest, *(round_up(edge, narrowest) for edge in edges))
         return panels(self.extents, inner, width, buffer.dtype)
@@ -160,7 +165,7 @@ class _Chooser:
     def _paddings(self) -> list[int]:
         """Direct copies and transposing reads need their rows aligned."""
         size, direct = self.buffer.dtype.size, self.buffer.staging and self.buffer.staging.engine
-        unit = CHUNK_BYTES if direct or any(op.attrs.get("transposing") for op in self.moves) else size
+        unit = CHUNK_BYTES if direct or any(map(_transposes, self.moves)) else size
         return [0] if self.context.fallback else [nbytes // size for nbytes in PADDINGS if nbytes % unit == 0]
 
     def _candidates(self) -> Iterator[SharedLayout]:
@@ -193,8 +198,12 @@ class _Chooser:
         extent, dtype = self.extents[inner], self.buffer.dtype
         yield [(inner, 1, extent, 0)]
         for op in () if self.buffer.staging and self.buffer.staging.engine else self.moves:
-            dims = op.operands[0].op.attrs["dims"]
-            along = [d for d in moved_layout(op).registers if dims[d.dim] == inner] if op.code == "read" else []
+            dims = dims_of(op.operands[0])
+            along = (
+                [d for d in moved_layout(op).registers if d.dim is not None and dims[d.dim] == inner]
+                if isinstance(op, Read)
+                else []
+            )
             if len(along) > 1 and along[0].stride == 1 and 2 * along[0].size * dtype.size <= CHUNK_BYTES:
                 run, gap = along[0].size, along[1].stride
                 if extent % (2 * gap) == 0:
@@ -206,11 +215,7 @@ class _Chooser:
         """A swizzle takes a few registers for addresses, so padding comes first if there is room and it serves."""
         candidates = list(dict.fromkeys(self._candidates()))
         best = min(candidates, key=self._cost)
-        if (
-            self.context.target.vendor != "amd"
-            or len(self.extents) != 2
-            or not (self.is_tight or self._survey(best)[1])
-        ):
+        if self.context.target.async_dots or len(self.extents) != 2 or not (self.is_tight or self._survey(best)[1]):
             return best
         unpadded = [x for x in candidates if x.elements == math.prod(self.extents) and not x.swizzles]
         return min([best, *map(self._swizzled, unpadded)], key=self._cost)
@@ -233,7 +238,7 @@ class _Chooser:
         """One of each kind of access: the coordinates that its first wave touches, and how many are like it."""
         kinds: dict[object, list[Op]] = defaultdict(list)
         for op in self.moves:
-            kinds[op.code, moved_layout(op), op.operands[0].op.attrs["dims"]].append(op)
+            kinds[op.code, moved_layout(op), op.operands[0].made_by(View).dims].append(op)
         return {ops[0]: (coordinates_of(ops[0], self.context.target.lanes), len(ops)) for ops in kinds.values()}
 
     def _survey(self, layout: SharedLayout) -> tuple[int, int]:
@@ -258,6 +263,6 @@ class _Chooser:
 
 def as_served(op: Op, lanes: Data, nbytes: int, target: Target) -> tuple[Data, int]:
     """The lanes in the order in which the banks serve them, and how many banks. Only wide reads use more than 32."""
-    if op.code == "read" and nbytes == CHUNK_BYTES:
+    if isinstance(op, Read) and nbytes == CHUNK_BYTES:
         lanes = lanes.reshape(-1, 8, 4, lanes.shape[1])[:, target.wide_read_order].reshape(lanes.shape)
-    return lanes, target.banks if op.code == "read" and nbytes >= 8 else 32
+    return lanes, target.banks if isinstance(op, Read) and nbytes >= 8 else 32

@@ -17,14 +17,12 @@ import networkx as nx
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
-from ckdsl.ir.access import accessed
-from ckdsl.ir.builder import Dims
 from ckdsl.ir.matrix import DotPlan, Instruction
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.ops import Dot, Elementwise, Load, Reduce, TensorAccess
 from ckdsl.ir.registers import Layout, count
 from ckdsl.ir.rewrite import ties
-from ckdsl.ir.types import cdiv, round_up
+from ckdsl.ir.types import Dims, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.transforms.placements import root_of
 
@@ -76,14 +74,14 @@ class _Conversion:
 
 def choose_waves(function: Function, context: Context) -> int:
     target, setting = context.target, context.schedule.waves
-    dots = [op for op in function.body.walk() if op.code == "dot"]
+    dots = function.body.find(Dot)
     warpgroup = max((unit.waves for dot in dots for unit in _instructions(dot, context)), default=1)
     if setting is not None:
         if setting.value % warpgroup or setting.value > target.max_waves:
             multiple = f", in multiples of {warpgroup} for a dot" if warpgroup > 1 else ""
             raise CompileError(f"{target.name} runs up to {target.max_waves} waves{multiple}", setting.span)
         return setting.value
-    tiles = [op.result for op in function.body.walk() if op.code in ("load", "dot") or is_elementwise(op)]
+    tiles = [op.result for op in function.body.walk() if isinstance(op, (Load | Dot, Elementwise))]
     # What a dot reads may never be in registers as a whole.
     operands = {root_of(operand) for dot in dots for operand in dot.operands[:2]}
     largest = max((tile.type.elements for tile in tiles if tile not in operands), default=1)
@@ -108,7 +106,7 @@ def _power_of_two_in(number: int) -> int:
 
 def choose_dots(function: Function, context: Context) -> dict[Op, DotChoice]:
     graph = LayoutGraph(function)
-    dots = [op for op in function.body.walk() if op.code == "dot"]
+    dots = function.body.find(Dot)
     conversions = list(_conversions(dots, graph, function.waves))
     chains: nx.Graph[Op] = nx.from_dict_of_lists({dot: list(accumulated_dots(dot)) for dot in dots})
     beam: list[tuple[float, dict[Op, DotChoice]]] = [(0, {})]
@@ -158,7 +156,7 @@ def accumulated_dots(dot: Op) -> Iterator[Op]:
     while work:
         if (value := work.pop()) not in seen and value.shape:
             seen.add(value)
-            if value.op.code == "dot":
+            if isinstance(value.op, Dot):
                 yield value.op
             # A rescaling or a choice may be skipped at run time.
             work += value.op.operands if value.op.code in ("broadcast", "mul", "where") else ties(value)
@@ -179,7 +177,7 @@ def _choices(dot: Op, depth: int, context: Context, waves: int) -> Iterator[DotC
                 yield DotChoice(DotPlan(unit, m, n, (along_m, groups // along_m), run), transposed, k)
 
 
-def _conversions(dots: list[Op], graph: LayoutGraph, waves: int) -> Iterator[_Conversion]:
+def _conversions(dots: list[Dot], graph: LayoutGraph, waves: int) -> Iterator[_Conversion]:
     ports = [(dot, index) for dot in dots for index in range(3)]
     reached = {(dot, index): graph.reach([*dot.operands[:2], dot.result][index]) for dot, index in ports}
     for position, first in enumerate(dots):
@@ -210,7 +208,7 @@ class _CostModel:
 
     def _operand(self, choice: DotChoice, index: int) -> float:
         plan, root = choice.plan, root_of(self.dot.operands[index])
-        layout, placement = choice.layouts[index], root.op.attrs.get("placement")
+        layout, placement = choice.layouts[index], root.op.placement
         if layout is None:
             tile = plan.instruction.n * plan.depth(choice.k) * root.dtype.size / plan.instruction.waves
             forbidden = placement is not None and placement.space == "registers"
@@ -218,7 +216,7 @@ class _CostModel:
         nbytes = layout.size * root.dtype.size
         if self.graph.is_invariant(root, self.dot) and nbytes <= 4 * RESIDENT_REGISTERS:
             return nbytes / 4
-        if plan.instruction.reads_shared and root.op.code == "load":
+        if plan.instruction.reads_shared and isinstance(root.op, Load):
             nbytes *= plan.repeats[1]  # each instruction reads it anew
         narrow_reads = 1 + 0.1 * (plan.run * root.dtype.size < VECTOR_BYTES)
         return nbytes * count(layout.lanes) / SHARED_BYTES_PER_CYCLE * narrow_reads
@@ -227,17 +225,17 @@ class _CostModel:
         """What the result's layout does to the reductions, loads and stores that follow from it."""
         total = 0.0
         for value, dims in self.downstream.items():
-            split = value.op.attrs["placement"].split if "placement" in value.op.attrs else None
+            split = value.op.placement.split if value.op.placement else None
             if split is not None and any(digit.dim != split for digit in result.projected(dims).waves):
                 return math.inf
             for op in [value.op, *self.graph.users[value]]:
-                if op.code == "reduce" and value is op.operands[0]:
-                    layout, axis = result.projected(dims), op.attrs["axis"]
+                if isinstance(op, Reduce) and value is op.operands[0]:
+                    layout, axis = result.projected(dims), op.axis
                     shuffles = math.log2(count(digit for digit in layout.lanes if digit.dim == axis))
                     rows = layout.size / count(digit for digit in layout.registers if digit.dim == axis)
                     across_waves = any(digit.dim == axis for digit in layout.waves)
                     total += self.graph.weight(op) * (16 * rows * shuffles + 2 * BARRIER_CYCLES * across_waves)
-                elif "tensor" in op.attrs and value is accessed(op):
+                elif isinstance(op, TensorAccess) and value is op.tile:
                     layout, inner = result.projected(dims), self.context.inner_dim(op)
                     width = math.gcd(layout.run(inner), self.context.vector_width(op))
                     scattered = layout.run(inner, across_lanes=True) * value.dtype.size < VECTOR_BYTES

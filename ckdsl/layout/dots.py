@@ -11,6 +11,7 @@ from dataclasses import replace
 from ckdsl.analysis.context import Context
 from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.ops import Dot, Pad
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import BF16, F32, Type
 from ckdsl.ir.views import is_transpose
@@ -35,12 +36,12 @@ class _Widener(Rewriter):
         self.native = {unit.dtype for unit in context.target.instructions}
 
     def visit(self, op: Op) -> None:
-        if op.code != "dot" or op.operands[0].dtype in self.native:
+        if not isinstance(op, Dot) or op.operands[0].dtype in self.native:
             return self.copy(op)
         wider = BF16 if op.operands[0].dtype.size == 1 else F32
         a, b, c = map(self.get, op.operands)
         operands = [self.b.cast(a, wider), self.b.cast(b, wider), c]
-        return self.define(op.result, self.b.value("dot", operands, op.result.type, **op.attrs))
+        return self.define(op.result, self.b.value(op.with_operands(operands), op.result.type))
 
 
 class _Orienter(Rewriter):
@@ -50,11 +51,11 @@ class _Orienter(Rewriter):
         self.choices = choose_dots(source, context)
 
     def visit(self, op: Op) -> None:
-        if op.code != "dot":
+        if not isinstance(op, Dot):
             return self.copy(op)
         choice, builder = self.choices[op], self.b
         for operand, layout in zip(op.operands[:2], choice.layouts, strict=False):
-            placement = root_of(operand).op.attrs.get("placement")
+            placement = root_of(operand).op.placement
             if layout is None and placement is not None and placement.space == "registers":
                 message = f"on {self.target.name}, one operand of each dot must be in shared memory"
                 raise CompileError(f"'{placement.name}' cannot be in registers: {message}", placement.span)
@@ -70,7 +71,7 @@ class _Orienter(Rewriter):
             a, b, c = builder.transpose(b), builder.transpose(a), builder.transpose(c)
         depth = choice.plan.depth(choice.k)
         operands = [self._padded(a, 1, depth), self._padded(b, 0, depth), c]
-        result = builder.value("dot", operands, c.type, **op.attrs, plan=choice.plan)
+        result = builder.value(replace(op.with_operands(operands), plan=choice.plan), c.type)
         result.name = op.result.name
         result = builder.transpose(result) if choice.transposed else result
         return self.define(
@@ -83,9 +84,9 @@ class _Orienter(Rewriter):
             return tile
         op, shape = tile.op, (*tile.shape[:dim], extent, *tile.shape[dim + 1 :])
         with self.b.beside(tile):
-            if is_transpose(op) and dim in op.attrs["dims"]:
-                padded = self._padded(op.operands[0], op.attrs["dims"].index(dim), extent)
-                return self.b.broadcast(padded, shape, op.attrs["dims"])
+            if is_transpose(op) and dim in op.dims:
+                padded = self._padded(op.operands[0], op.dims.index(dim), extent)
+                return self.b.broadcast(padded, shape, op.dims)
             if can_extend(op, dim):
                 return reload(self.b, op, dim, 0, extent)
-            return self.b.value("pad", [tile], Type(tile.dtype, shape))
+            return self.b.value(Pad([tile]), Type(tile.dtype, shape))

@@ -10,9 +10,8 @@ from enum import IntEnum
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
-from ckdsl.ir.access import accessed
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.ops import Broadcast, Dot, Elementwise, Load, TensorAccess
 from ckdsl.ir.registers import Layout, blocked, in_lines, transposing
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
@@ -36,7 +35,7 @@ class _Reason(IntEnum):
 
 
 def is_staged(op: Op) -> bool:
-    return "staging" in op.attrs and op.attrs["staging"].shared
+    return op.staging is not None and op.staging.shared
 
 
 class Inference:
@@ -47,10 +46,10 @@ class Inference:
         # Those among them that are in no register: all but the staged tiles that were computed.
         self.only_shared: set[Value] = set()
         for op in function.body.walk():
-            views = (is_transpose(op) or slice_origin(op) is not None) and "staging" not in op.attrs
+            views = (is_transpose(op) or slice_origin(op) is not None) and not op.staging
             if is_staged(op) or (views and op.operands[0] in self.in_shared):
                 self.in_shared.add(op.result)
-                if op.code == "load" or views:
+                if isinstance(op, Load) or views:
                     self.only_shared.add(op.result)
         self.graph = LayoutGraph(function, lambda op: len(op.results) == 1 and op.results[0] in self.only_shared)
         self.boxed = boxed_stores(function, context)
@@ -63,7 +62,7 @@ class Inference:
         for op in sorted(function.body.walk(), key=self.graph.weight, reverse=True):
             self._seed(op)
         for value in self.graph.edges:
-            lends_a_layout = (is_elementwise(op) or op.code == "broadcast" for op in self.graph.users[value])
+            lends_a_layout = (isinstance(op, (Elementwise, Broadcast)) for op in self.graph.users[value])
             if value not in self.graph.free or not all(lends_a_layout):
                 self._propose(value, _Reason.NONE, None)
         while self._proposals:
@@ -81,20 +80,20 @@ class Inference:
                         self._propose(other, min(reason, _Reason.FOLLOWS), follows)
 
     def _seed(self, op: Op) -> None:
-        if op.code == "dot":
-            plan = op.attrs["plan"]
+        if isinstance(op, Dot):
+            plan = op.planned
             self._propose(op.result, _Reason.RESULT, plan.c)
             for index, operand in enumerate(op.operands[:2]):
                 if operand not in self.in_shared and not (index and plan.instruction.reads_shared):
                     self._propose(operand, _Reason.OPERAND, plan.operand(index, op.operands[0].shape[1]))
         if is_staged(op):
             layout = self.for_staging(op)
-            if op.code != "load":
+            if not isinstance(op, Load):
                 self._propose(op.result, _Reason.STAGED, layout)
-            for offsets in op.operands if op.code == "load" else ():
+            for offsets in op.operands if isinstance(op, Load) else ():
                 self._propose(offsets, _Reason.STAGED, layout)
-        elif "tensor" in op.attrs and accessed(op).shape:
-            for value in [accessed(op), *op.operands]:
+        elif isinstance(op, TensorAccess) and op.tile.shape:
+            for value in [op.tile, *op.operands]:
                 self._propose(value, _Reason.ACCESS, self.coalesced(op))
 
     def _propose(self, value: Value, reason: _Reason, layout: Layout | None) -> None:
@@ -110,17 +109,18 @@ class Inference:
         inner = max((dim for dim, extent in enumerate(value.shape) if extent > 1), default=0)
         return self._blocked(value, inner, {inner: math.gcd(value.shape[inner], VECTOR_BYTES // value.dtype.size)})
 
-    def coalesced(self, op: Op) -> Layout:
+    def coalesced(self, op: TensorAccess) -> Layout:
         inner = self.context.inner_dim(op)
-        return self._blocked(accessed(op), inner, {inner: self.context.vector_width(op)})
+        return self._blocked(op.tile, inner, {inner: self.context.vector_width(op)})
 
     def for_staging(self, op: Op) -> Layout:
         """Long runs along the axis that is contiguous at the source, and along the one that will be in the buffer."""
-        staging, tile = op.attrs["staging"], op.result
-        if staging.engine == "direct" and self.context.target.vendor == "amd":
+        staging, tile = op.staging, op.result
+        assert staging is not None
+        if staging.engine == "direct" and not self.context.target.direct_scatters:
             return Runs.of(tile.type, staging.inner, self.context.target, self.waves).loading()
         if staging.engine == "direct":
-            runs = {staging.inner: self.context.vector_width(op)}
+            runs = {staging.inner: self.context.vector_width(tile.made_by(Load))}
             return blocked(
                 tile.shape,
                 (staging.inner, 1 - staging.inner),
@@ -130,19 +130,19 @@ class Inference:
                 shrinks=False,
             )
         widest = math.gcd(tile.shape[staging.outer], VECTOR_BYTES // tile.dtype.size)
-        runs = {staging.outer: self.context.vector_width(op) if op.code == "load" else widest}
+        runs = {staging.outer: self.context.vector_width(op) if isinstance(op, Load) else widest}
         runs.setdefault(staging.inner, math.gcd(tile.shape[staging.inner], max(1, TRANSPOSED_BYTES // tile.dtype.size)))
-        if len(runs) == len(tile.shape) == 2 and self.context.target.vendor == "amd":
+        if len(runs) == len(tile.shape) == 2 and self.context.target.checks_bounds:
             return transposing(tile.shape, list(runs), runs, self.waves, self.context.target.lanes)
-        if len(tile.shape) == 2 and self.context.target.vendor == "amd":
+        if len(tile.shape) == 2 and self.context.target.checks_bounds:
             return in_lines(tile.shape, (staging.outer, 1 - staging.outer), runs, self.waves, self.context.target.lanes)
         return self._blocked(tile, staging.outer, runs)
 
-    def for_access(self, op: Op) -> Layout:
+    def for_access(self, op: TensorAccess) -> Layout:
         """The tile's own layout, unless it scatters so badly that a round trip through shared memory is better."""
-        tile, inner = accessed(op), self.context.inner_dim(op)
+        tile, inner = op.tile, self.context.inner_dim(op)
         anchor, best = self.anchor[tile], self.coalesced(op)
-        if op.code != "load" and tile in self.graph.free:
+        if not isinstance(op, Load) and tile in self.graph.free:
             return best
         if op in self.boxed and subtile_columns(op, anchor, self.context):
             return anchor
@@ -153,7 +153,7 @@ class Inference:
         last = op.code == "store" and not self.graph.loops(op)
         shortest = self.context.target.shortest_store if last else VECTOR_BYTES
         scattered = piecemeal or (run < shortest and best_run >= 4 * VECTOR_BYTES)
-        worthwhile = scattered and sum(extent > 1 for extent in tile.shape) > 1 and "staging" not in op.attrs
+        worthwhile = scattered and sum(extent > 1 for extent in tile.shape) > 1 and not op.staging
         return best if worthwhile and not self.context.fallback else anchor
 
 

@@ -16,15 +16,33 @@ import numpy as np
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir import views
-from ckdsl.ir.access import accessed
-from ckdsl.ir.builder import Dims, Position
+from ckdsl.ir.builder import Position
 from ckdsl.ir.host import Number
-from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
-from ckdsl.ir.opcodes import identity, is_elementwise
+from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View
+from ckdsl.ir.opcodes import identity
+from ckdsl.ir.ops import (
+    Arange,
+    Broadcast,
+    Concat,
+    Copy,
+    Dot,
+    Elementwise,
+    Extract,
+    For,
+    JoinHalves,
+    Load,
+    Pad,
+    Permute,
+    Read,
+    Reduce,
+    Reshape,
+    Store,
+    Write,
+)
 from ckdsl.ir.registers import Digit, Layout, count, with_places
 from ckdsl.ir.rewrite import Rewriter, ties
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES, row_major
-from ckdsl.ir.types import BOOL, I32, Data, DType, Shape, Type
+from ckdsl.ir.types import BOOL, I32, Data, Dims, DType, Shape, Type
 from ckdsl.layout.inference import Inference, is_staged
 from ckdsl.layout.permutes import register_sources
 from ckdsl.transforms.reload import can_reload
@@ -61,14 +79,14 @@ class _Materializer(Rewriter):
             return self._control(op)
         if not any(value.shape for value in [*op.operands, *op.results]):
             return self.copy(op)
-        if not op.results:
+        if isinstance(op, Store):
             return self._store(op)
         tile = op.result
         if tile not in self.free:
             self._keep(tile, self._compute(op, self._own_layout(op)))
         vector = can_reload(op) and max(tile.shape, default=1) == tile.type.elements
-        if vector or ((is_elementwise(op) or op.code in ("broadcast", "arange")) and self._all_cheap(op.operands)):
-            self.cheap.update([tile] if self._all_cheap(op.operands) and "staging" not in op.attrs else [])
+        if vector or ((isinstance(op, (Elementwise, Broadcast | Arange))) and self._all_cheap(op.operands)):
+            self.cheap.update([tile] if self._all_cheap(op.operands) and not op.staging else [])
         if tile in self.inference.in_shared:
             self.parts[tile] = self._stage(op) if is_staged(op) else self._part_of(op)
         return None
@@ -83,7 +101,7 @@ class _Materializer(Rewriter):
     def _own_layout(self, op: Op) -> Layout | None:
         if not op.result.shape:
             return None
-        return self.inference.for_access(op) if op.code == "load" else self.anchor[op.result]
+        return self.inference.for_access(op) if isinstance(op, Load) else self.anchor[op.result]
 
     # Values in a wanted layout.
 
@@ -111,28 +129,28 @@ class _Materializer(Rewriter):
     def _compute(self, op: Op, layout: Layout | None) -> Value:
         """The operation's result: in this layout, unless the operation has one of its own."""
         result, first = op.result, op.operands[0] if op.operands else None
-        if op.code == "dot":
+        if isinstance(op, Dot):
             return self._dot(op)
-        if op.code == "reduce":
-            return self._reduce(self._as_is(op.operands[0]), op.attrs["axis"], op.attrs["combine"])
-        if op.code in ("reshape", "concat", "extract"):
+        if isinstance(op, Reduce):
+            return self._reduce(self._as_is(op.operands[0]), op.axis, op.combine)
+        if isinstance(op, Reshape | Concat | Extract):
             return self._rearrange(op, layout)
-        if op.code == "pad" and first is not None:
+        if isinstance(op, Pad) and first is not None:
             return self._masked(self.want(first, layout), result.shape, 0)
         operand_layout = layout
-        if op.code == "broadcast":
+        if isinstance(op, Broadcast):
             threads = layout or Layout(0, (Digit(self.source.waves),), (Digit(self.inference.context.target.lanes),))
-            operand_layout = threads.projected(op.attrs["dims"])
+            operand_layout = threads.projected(op.dims)
         operands = [self.want(operand, operand_layout) for operand in op.operands]
-        attrs = {key: value for key, value in op.attrs.items() if key != "staging" or op.code == "load"}
-        return self.b.value(op.code, operands, result.type, layout, **attrs)
+        new = replace(op.with_operands(operands), staging=op.staging if isinstance(op, Load) else None)
+        return self.b.value(new, result.type, layout)
 
-    def _store(self, op: Op) -> None:
-        layout = self.inference.for_access(op) if accessed(op).shape else None
-        self.b.emit(op.code, [self.want(operand, layout) for operand in op.operands], **op.attrs)
+    def _store(self, op: Store) -> None:
+        layout = self.inference.for_access(op) if op.tile.shape else None
+        self.b.emit(op.with_operands([self.want(operand, layout) for operand in op.operands]))
 
     def _control(self, op: Op) -> None:
-        layouts = [self.anchor.get(ties(result)[1] if op.code == "for" else result) for result in op.results]
+        layouts = [self.anchor.get(ties(result)[1] if isinstance(op, For) else result) for result in op.results]
 
         def fill(old: Block, new: Block) -> Block:
             with self.b.inside(new):
@@ -143,9 +161,10 @@ class _Materializer(Rewriter):
                 new.yields = [self.want(value, layout) for value, layout in zip(old.yields, layouts, strict=True)]
             return new
 
-        if op.code == "for":
+        new: Op
+        if isinstance(op, For):
             initial = [self.want(value, layout) for value, layout in zip(op.operands[1:], layouts, strict=True)]
-            new = self.b.loop(self.get(op.operands[0]), initial, op.attrs["name"])
+            new = self.b.loop(For([self.get(op.operands[0]), *initial], op.name))
             fill(op.blocks[0], new.blocks[0])
         else:
             blocks = [fill(block, Block()) for block in op.blocks]
@@ -164,41 +183,37 @@ class _Materializer(Rewriter):
         return views.part(self.b, part.buffer, old.shape, part.dims, part.origin)
 
     def _read(self, view: Value, layout: Layout) -> Value:
-        return self.b.value("read", [view], Type(view.dtype, view.shape), layout)
+        return self.b.value(Read([view]), Type(view.dtype, view.shape), layout)
 
     def _spill(self, tile: Value) -> Value:
         view = views.whole(self.b, self._buffer(tile.name, tile.dtype, tile.shape))
-        self.b.emit("write", [view, tile])
+        self.b.emit(Write([view, tile]))
         return view
 
     def _stage(self, op: Op) -> _Part:
-        staging, tile, b = op.attrs["staging"], op.result, self.b
+        staging, tile, b = op.staging, op.result, self.b
+        assert staging is not None
         buffer = self._buffer(staging.name, tile.dtype, tile.shape)
         buffer.staging = staging
         view = views.whole(b, buffer)
-        if staging.engine is not None:
-            attrs = {key: value for key, value in op.attrs.items() if key in ("tensor", "axes", "boxes")}
-            attrs["engine"] = staging.engine
+        if isinstance(op, Load) and staging.engine is not None:
+            copy = Copy([view, b.const(True, BOOL)], op.tensor, staging.engine, op.boxes, axes=op.axes)
             if staging.engine == "direct":
-                attrs["layout"] = layout = self.inference.for_staging(op)
-                # What its wait counts: on AMD each load, and on Hopper the group of them all.
-                target = self.inference.context.target
-                attrs["instructions"] = 1 if target.has_tma else layout.size * tile.dtype.size // target.direct_bytes
-            b.emit(
-                "copy",
-                [view, b.const(True, BOOL), *(self.want(x, attrs.get("layout")) for x in op.operands[1:])],
-                **attrs,
-            )
+                copy.layout, target = self.inference.for_staging(op), self.inference.context.target
+                # What its wait counts: each load, or on Hopper the group of them all.
+                copy.instructions = 1 if target.has_tma else copy.layout.size * tile.dtype.size // target.direct_bytes
+            copy.operands += [self.want(operand, copy.layout) for operand in op.operands[1:]]
+            b.emit(copy)
         else:
-            source = self._compute(op, self.inference.for_staging(op)) if op.code == "load" else self._as_is(tile)
+            source = self._compute(op, self.inference.for_staging(op)) if isinstance(op, Load) else self._as_is(tile)
             source.name = source.name or tile.name
-            b.emit("write", [view, source])
-        return _Part(buffer, view.op.attrs["dims"], view.op.attrs["origin"])
+            b.emit(Write([view, source]))
+        return _Part(buffer, views.dims_of(view), view.made_by(View).origin)
 
     def _part_of(self, op: Op) -> _Part:
         whole = self.parts[op.operands[0]]
         if (starts := views.slice_origin(op)) is None:
-            dims = views.inverse(op.attrs["dims"], len(op.result.shape))
+            dims = views.inverse(op.result.made_by(Broadcast).dims, len(op.result.shape))
             return replace(whole, dims=tuple(None if dim is None else whole.dims[dim] for dim in dims))
         moved = dict(zip(whole.dims, starts, strict=True))
         return replace(whole, origin=tuple(start + moved.get(dim, 0) for dim, start in enumerate(whole.origin)))
@@ -209,45 +224,40 @@ class _Materializer(Rewriter):
         self, operands: Sequence[Value], rearrange: Callable[[list[Data]], Data], type_: Type, layout: Layout
     ) -> Value | None:
         sources = register_sources(operands, rearrange, layout)
-        return None if sources is None else self.b.value("permute", operands, type_, layout, sources=sources)
+        return None if sources is None else self.b.value(Permute(list(operands), sources), type_, layout)
 
     def _convert(self, tile: Value, layout: Layout) -> Value:
-        joined, is_amd = tile.distribution.joined_halves(), self.inference.context.target.vendor == "amd"
-        if (
-            is_amd
-            and joined
-            and joined.same_threads(layout)
-            and tile.dtype.size == 2
-            and tile.distribution.size % 2 == 0
-        ):
-            tile = self.b.value("join_halves", [tile], tile.type, joined)
+        joined, units = tile.distribution.joined_halves(), self.inference.context.target.instructions
+        in_pairs = tile.dtype.size == 2 and tile.distribution.size % 2 == 0
+        if joined and in_pairs and joined.same_threads(layout) and any(unit.kind == "wmma" for unit in units):
+            tile = self.b.value(JoinHalves([tile]), tile.type, joined)
         permuted = self._permuted([tile], lambda arrays: arrays[0], tile.type, layout)
         return permuted or self._read(self._spill(tile), layout)
 
     def _rearrange(self, op: Op, layout: Layout | None) -> Value:
         b, result, first, origin = self.b, op.result, op.operands[0], views.slice_origin(op)
-        if op.code == "extract" and (origin is None or layout is None):
+        if isinstance(op, Extract) and (origin is None or layout is None):
             view = self._view(first) if first in self.parts else self._spill(self._as_is(first))
             indices = [self.want(value, layout) for value in op.operands[1:]]
-            return b.value("extract", [view, *indices], result.type, layout, axes=op.attrs["axes"])
+            return b.value(Extract([view, *indices], axes=op.axes), result.type, layout)
         assert layout is not None
         tiles = [self._as_is(operand) for operand in op.operands if operand.shape]
-        if "through_shared" in op.attrs:
+        if isinstance(op, Reshape) and op.through_shared:
             return self._read(self._spill(tiles[0]), layout)
         if permuted := self._permuted(tiles, lambda arrays: _with_numpy(op, arrays), result.type, layout):
             return permuted
         if origin is not None:
             buffer = views.buffer_of(self._spill(tiles[0]))
             return self._read(views.part(b, buffer, result.shape, tuple(range(len(origin))), origin), layout)
-        if op.code == "reshape":
+        if not isinstance(op, Concat):
             buffer = self._buffer(first.name, result.dtype, (result.type.elements,))
-            b.emit("write", [views.part(b, buffer, first.shape, None, (0,)), tiles[0]])
+            b.emit(Write([views.part(b, buffer, first.shape, None, (0,)), tiles[0]]))
             return self._read(views.part(b, buffer, result.shape, None, (0,)), layout)
         buffer, dims = self._buffer(result.name, result.dtype, result.shape), tuple(range(len(result.shape)))
         start = [0] * len(dims)
         for tile in tiles:
-            b.emit("write", [views.part(b, buffer, tile.shape, dims, tuple(start)), tile])
-            start[op.attrs["axis"]] += tile.shape[op.attrs["axis"]]
+            b.emit(Write([views.part(b, buffer, tile.shape, dims, tuple(start)), tile]))
+            start[op.axis] += tile.shape[op.axis]
         return self._read(views.whole(b, buffer), layout)
 
     def _masked(self, tile: Value, shape: Shape, filler: Number, dims: Sequence[int] | None = None) -> Value:
@@ -255,11 +265,11 @@ class _Materializer(Rewriter):
         b, layout, extents = self.b, tile.distribution, tile.shape
         for dim in [d for d, n in enumerate(shape) if n > extents[d]] if dims is None else dims:
             line = layout.projected((dim,))
-            positions = b.value("arange", [], Type(I32, shape[dim : dim + 1]), line)
-            inside = b.value("lt", [positions, b.const(extents[dim])], Type(BOOL, positions.shape), line)
-            mask = b.value("broadcast", [inside], Type(BOOL, shape), layout, dims=(dim,))
-            whole = b.value("pad", [tile], Type(tile.dtype, shape), layout)
-            tile = b.value("where", [mask, whole, b.const(filler, tile.dtype)], whole.type, layout)
+            positions = b.value(Arange([]), Type(I32, shape[dim : dim + 1]), line)
+            inside = b.value(Elementwise([positions, b.const(extents[dim])], "lt"), Type(BOOL, positions.shape), line)
+            mask = b.value(Broadcast([inside], dims=(dim,)), Type(BOOL, shape), layout)
+            whole = b.value(Pad([tile]), Type(tile.dtype, shape), layout)
+            tile = b.value(Elementwise([mask, whole, b.const(filler, tile.dtype)], "where"), whole.type, layout)
         return tile
 
     def _reduce(self, tile: Value, axis: int, combine: str) -> Value:
@@ -272,7 +282,7 @@ class _Materializer(Rewriter):
         across = [digit for digit in layout.waves if digit.dim == axis]
         if not across:
             final = layout.projected(kept) if kept else None
-            return b.value("reduce", [tile], Type(tile.dtype, shape), final, axis=axis, combine=combine)
+            return b.value(Reduce([tile], axis=axis, combine=combine), Type(tile.dtype, shape), final)
         # Each wave reduces its own share, and then every wave reduces all the shares.
         everywhere, shares = layout.projected((None, *kept)), count(across)
         places = {digit: place for place, digit in with_places(across)}
@@ -281,12 +291,12 @@ class _Materializer(Rewriter):
             Digit(d.size, 0, places[d]) if d in places else replace(d, dim=others[d] or None) for d in layout.waves
         )
         type_, own = Type(tile.dtype, (shares, *shape)), replace(everywhere, waves=waves)
-        partial = b.value("reduce", [tile], type_, own, axis=axis, combine=combine, per_wave=True)
+        partial = b.value(Reduce([tile], axis=axis, combine=combine, per_wave=True), type_, own)
         gathered = replace(everywhere, registers=(Digit(shares, 0, 1), *everywhere.registers))
         return self._reduce(self._read(self._spill(partial), gathered), 0, combine)
 
-    def _dot(self, op: Op) -> Value:
-        plan, depth = op.attrs["plan"], op.operands[0].shape[1]
+    def _dot(self, op: Dot) -> Value:
+        plan, depth = op.planned, op.operands[0].shape[1]
         operands = []
         for index, old in enumerate(op.operands[:2]):
             layout, in_place = plan.operand(index, depth), plan.instruction.reads_shared
@@ -299,18 +309,18 @@ class _Materializer(Rewriter):
             else:
                 operands.append(self.want(old, layout))
         total = self.want(op.operands[2], plan.c)
-        return self.b.value("dot", [*operands, total], op.result.type, plan.c, plan=plan)
+        return self.b.value(Dot([*operands, total], plan=plan), op.result.type, plan.c)
 
     def _still_in_registers(self, old: Value, layout: Layout) -> Value | None:
         """A computed tile that was staged for another dot, if its registers suit this one."""
         root = old.op.operands[0] if old in self.inference.only_shared and views.is_transpose(old.op) else old
-        if old not in self.parts or root in self.free or root.op.attrs["staging"].demanded:
+        if old not in self.parts or root in self.free or (root.op.staging and root.op.staging.demanded):
             return None
         tile = self.get(root)
         if root is not old:
-            dims = old.op.attrs["dims"]
+            dims = old.made_by(Broadcast).dims
             transposed = tile.distribution.projected(views.inverse(dims, len(old.shape)))
-            tile = self.b.value("broadcast", [tile], old.type, transposed, dims=dims)
+            tile = self.b.value(Broadcast([tile], dims=dims), old.type, transposed)
         return tile if tile.layout == layout else self._permuted([tile], lambda arrays: arrays[0], old.type, layout)
 
 
@@ -323,9 +333,9 @@ def _is_panel(part: _Part, along_k: int) -> bool:
 
 
 def _with_numpy(op: Op, arrays: list[Data]) -> Data:
-    if op.code == "concat":
-        return np.concatenate(arrays, op.attrs["axis"])
-    if op.code == "reshape":
+    if isinstance(op, Concat):
+        return np.concatenate(arrays, op.axis)
+    if isinstance(op, Reshape):
         return arrays[0].reshape(op.result.shape)
     box = zip(views.slice_origin(op) or (), op.result.shape, strict=True)
     return arrays[0][tuple(slice(start, start + extent) for start, extent in box)]

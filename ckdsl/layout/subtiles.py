@@ -6,9 +6,8 @@ import math
 from collections import Counter
 
 from ckdsl.analysis.context import Context
-from ckdsl.ir.access import accessed, indices_of
-from ckdsl.ir.nodes import Function, Op, parents
-from ckdsl.ir.opcodes import TENSOR_WRITES
+from ckdsl.ir.nodes import Function, parents
+from ckdsl.ir.ops import AtomicAdd, For, Store, TensorAccess
 from ckdsl.ir.registers import Digit, Layout
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.types import F32
@@ -17,31 +16,31 @@ from ckdsl.ir.variants import VECTOR_BYTES
 SUBTILE_ROWS, WIDEST_SUBTILE_BYTES = 16, 128
 
 
-def boxed_stores(function: Function, context: Context) -> set[Op]:
+def boxed_stores(function: Function, context: Context) -> set[Store]:
     """TMA's writes are ordered with no other access, so each must be its tensor's only one, or else add."""
     if not context.target.has_tma or context.fallback:
         return set()
     enclosing = parents(function.body)
-    accesses = Counter(op.attrs["tensor"].name for op in function.body.walk() if "tensor" in op.attrs)
+    accesses = Counter(op.tensor.name for op in function.body.find(TensorAccess))
 
-    def qualifies(op: Op) -> bool:
-        tensor = op.attrs["tensor"]
+    def qualifies(op: Store) -> bool:
+        tensor = op.tensor
         if accesses[tensor.name] > 1 or not context.is_box(op):
             return False
         row = tensor.shape[context.variant[tensor.name] or 0]
         if isinstance(row, int) and row * tensor.dtype.size % VECTOR_BYTES:
             return False
-        if op.code == "atomic_add":
+        if isinstance(op, AtomicAdd):
             return bool(tensor.dtype is F32)
-        return tensor.dtype.size in (2, 4) and not any(outer.code == "for" for outer in enclosing[op])
+        return tensor.dtype.size in (2, 4) and not any(isinstance(outer, For) for outer in enclosing[op])
 
-    return {op for op in function.body.walk() if op.code in TENSOR_WRITES and qualifies(op)}
+    return {op for op in function.body.find(Store) if qualifies(op)}
 
 
-def subtile_columns(op: Op, layout: Layout, context: Context) -> int | None:
+def subtile_columns(op: TensorAccess, layout: Layout, context: Context) -> int | None:
     """The width of a boxed store's subtiles, if its tile has no padding and lies as wgmma leaves its result."""
-    tile, columns = accessed(op), context.inner_dim(op)
-    rows = next(index.dim for index in indices_of(op) if index.dim not in (None, columns))
+    tile, columns = op.tile, context.inner_dim(op)
+    rows = next(index.dim for index in op.indices if index.dim not in (None, columns))
     if (
         layout.extents != tile.shape
         or any(digit.dim is None for digit in layout.waves)

@@ -11,9 +11,9 @@ import itertools
 import networkx as nx
 
 from ckdsl.analysis.context import Context
-from ckdsl.analysis.dependences import FILLS
 from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Buffer, Function, Op, parents
+from ckdsl.ir.ops import Copy, For, Write
 from ckdsl.ir.types import round_up
 from ckdsl.ir.views import buffer_of, views_of
 
@@ -36,19 +36,16 @@ def allocate_buffers(function: Function, context: Context) -> Function:
         raise error
     for buffer, offset in offsets.items():
         buffer.offset = offset
+    function.shared_bytes = _end(offsets)
     return function
 
 
 def planned_bytes(function: Function) -> int:
     """What the buffers will take, before loops are pipelined."""
-    fills = [op for op in function.body.walk() if op.code in FILLS and not op.attrs.get("producer")]
+    fills = [op for op in function.body.walk() if isinstance(op, Write) or (isinstance(op, Copy) and not op.producer)]
     own = {buffer_of(op.operands[0]) for op in fills}
     growth = sum((x.staging.stages - x.stages) * x.stage_bytes for x in own if x.staging)
     return _end(_place(_interference(function, keep_apart=True))) + growth
-
-
-def shared_bytes(function: Function) -> int:
-    return _end({buffer: buffer.offset for buffer in function.buffers()})
 
 
 def _describe(buffer: Buffer) -> str:
@@ -70,7 +67,7 @@ def _interference(function: Function, keep_apart: bool) -> nx.Graph[Buffer]:
             touches.setdefault(buffer_of(view), []).append(op)
 
     def lifetime(buffer: Buffer) -> range:
-        loops = [[outer for outer in enclosing[op] if outer.code == "for"] for op in touches[buffer]]
+        loops = [[outer for outer in enclosing[op] if isinstance(outer, For)] for op in touches[buffer]]
         around_all = [loop for loop in loops[0] if all(loop in own for own in loops)]
         # A buffer that is filled outside a loop and used in it lives until that loop ends.
         held = [loop for own in loops for loop in own if loop not in around_all]

@@ -6,8 +6,8 @@ import math
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir import affine
-from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Op
+from ckdsl.ir.ops import Load
 from ckdsl.ir.staging import Engine
 from ckdsl.layout.direct import Runs
 from ckdsl.schedule.gathers import find_boxes
@@ -20,11 +20,11 @@ def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bo
     target = context.target
     if not target.direct_bytes:
         return None, f"{target.name} has no copy from global to shared memory"
-    if op.code != "load":
+    if not isinstance(op, Load):
         return None, "it is converted or rearranged on its way to shared memory"
     if len(op.result.shape) != 2 or not is_zero(op.operands[0]):
         return None, "only a load of two axes that fills with zeros can be copied"
-    tensor, dense = op.attrs["tensor"], context.dense_index(op)
+    tensor, dense = op.tensor, context.dense_index(op)
     if dense is None:
         return None, f"its rows of '{tensor.name}' are not dense and 16-byte aligned"
     if dense.dim != inner:
@@ -44,8 +44,8 @@ def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bo
     return "direct", ""
 
 
-def _ends_suit_tma(load: Op, context: Context) -> bool:
+def _ends_suit_tma(load: Load, context: Context) -> bool:
     """TMA clips a box only at its tensor's ends. Other rows can be zeroed afterwards, but not parts of rows."""
-    tensor = load.attrs["tensor"]
+    tensor = load.tensor
     dense = context.variant[tensor.name] or 0
-    return affine.spans_axis(indices_of(load)[dense], tensor.shape[dense])
+    return affine.spans_axis(load.indices[dense], tensor.shape[dense])

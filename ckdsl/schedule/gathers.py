@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from ckdsl.analysis.context import MOST_BOX_AXES, Context
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index, indices_of
+from ckdsl.ir.access import Index
 from ckdsl.ir.builder import Builder
-from ckdsl.ir.nodes import Op, Value
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.nodes import Value
+from ckdsl.ir.ops import Arange, Broadcast, Elementwise, Load
 from ckdsl.ir.types import I32
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.transforms.reload import can_reload
@@ -43,8 +43,8 @@ class Boxes:
     live: _Live | None
 
 
-def find_boxes(load: Op, context: Context) -> Boxes | None:
-    tensor, indices, dense = load.attrs["tensor"], indices_of(load), context.dense_index(load)
+def find_boxes(load: Load, context: Context) -> Boxes | None:
+    tensor, indices, dense = load.tensor, load.indices, context.dense_index(load)
     if dense is None or dense.dim != 1 or len(indices) > MOST_BOX_AXES or not any(index.gathers for index in indices):
         return None
     if affine.divisor(dense.offset, context.size_divisors) * tensor.dtype.size % VECTOR_BYTES:
@@ -68,7 +68,7 @@ def find_boxes(load: Op, context: Context) -> Boxes | None:
     return Boxes(height, rising[0], next(iter(masks), None)) if suits and len(rising) == 1 and len(masks) < 2 else None
 
 
-def as_boxes(b: Builder, load: Op, boxes: Boxes, scalars: dict[tuple[Value, int], Value]) -> list[Value]:
+def as_boxes(b: Builder, load: Load, boxes: Boxes, scalars: dict[tuple[Value, int], Value]) -> list[Value]:
     """The operands of a `load` with {boxes}: the fill, the first row's number, the range of the live rows, and then an
     access for each box. `scalars` remembers the elements that have been made."""
 
@@ -77,13 +77,13 @@ def as_boxes(b: Builder, load: Op, boxes: Boxes, scalars: dict[tuple[Value, int]
         if not vector.shape:
             return vector
         if (vector, position) not in scalars:
-            if op.code == "arange":
+            if isinstance(op, Arange):
                 made = b.const(position)
-            elif op.code == "load":
-                made = b.load(op.attrs["tensor"], [at(index, position) for index in indices_of(op)], (), op.operands[0])
+            elif isinstance(op, Load):
+                made = b.load(op.tensor, [at(index, position) for index in op.indices], (), op.operands[0])
             else:
                 operands = [element(operand, position) for operand in op.operands]
-                made = operands[0] if op.code == "broadcast" else b.apply(op.code, *operands, to=vector.dtype)
+                made = operands[0] if isinstance(op, Broadcast) else b.apply(op.code, *operands, to=vector.dtype)
             scalars[vector, position] = made
         return scalars[vector, position]
 
@@ -106,7 +106,7 @@ def as_boxes(b: Builder, load: Op, boxes: Boxes, scalars: dict[tuple[Value, int]
     row = element(live.rows, 0) if live else b.const(0)
     operands = [load.operands[0], row, (live and live.begin) or row, live.end if live else b.const(rows)]
     for first in range(0, rows, boxes.height):
-        for index in indices_of(load):
+        for index in load.indices:
             index = index if index.dim == 1 else of_box(index, first)
             operands += [index.offset, index.lo, index.hi]
     return operands
@@ -115,7 +115,7 @@ def as_boxes(b: Builder, load: Op, boxes: Boxes, scalars: dict[tuple[Value, int]
 def _vector(index: Index) -> Value | None:
     """The offsets of a gather of whole rows."""
     op = index.offset.op
-    return op.operands[0] if op.code == "broadcast" and op.attrs["dims"] == (0,) else None
+    return op.operands[0] if isinstance(op, Broadcast) and op.dims == (0,) else None
 
 
 def _unmasked(vector: Value) -> tuple[Value, _Live | None]:
@@ -145,8 +145,8 @@ def _runs(vector: Value, context: Context) -> _Runs:
     if divides and (form := affine.linear(op.operands[0])) and form.steps == {0: 1}:
         factors = (factor * affine.divisor(x, context.size_divisors) for x, factor in form.scalars.items())
         return _Runs(math.gcd(op.operands[1].constant, form.constant, *factors), int(op.code == "mod"))
-    is_gather = can_reload(op) and all(index.dim is None for index in indices_of(op))
-    if not (is_gather or (is_elementwise(op) and not op.attrs)):
+    is_gather = can_reload(op) and all(index.dim is None for index in op.indices)
+    if not (is_gather or (isinstance(op, Elementwise) and not op.is_placed)):
         return _Runs(1, 0)
     parts = [_runs(operand, context) for operand in op.operands]
     steps, length = sum(part.step for part in parts), math.gcd(*(part.length for part in parts))

@@ -14,6 +14,7 @@ from ckdsl.analysis.dependences import Dependences, line_of
 from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.opcodes import must_stay
+from ckdsl.ir.ops import Dot, If, Load
 from ckdsl.schedule.pipeline import Pipeliner, Stream
 
 
@@ -26,11 +27,12 @@ class _Lookahead(Pipeliner):
 
     @staticmethod
     def lead(op: Op) -> int:
-        placement = op.attrs.get("placement")
-        return placement.stages - 1 if placement and placement.space == "registers" and op.code != "load" else 0
+        placement = op.placement
+        return placement.stages - 1 if placement and placement.space == "registers" and not isinstance(op, Load) else 0
 
     def give_up(self, op: Op, reason: str) -> None:
-        placement = op.attrs["placement"]
+        placement = op.placement
+        assert placement is not None
         raise CompileError(f"'{placement.name}' cannot be computed iterations ahead: {reason}", placement.span)
 
     def obstacle(self, op: Op, dependences: Dependences) -> str | None:
@@ -45,11 +47,11 @@ class _Lookahead(Pipeliner):
         """After the branches that come before the next dot, so that the compiler can mix it with what follows them."""
         ops = dependences.block.ops
         following = ops[dependences.order[stream.op] + 1 :]
-        until = next((position for position, op in enumerate(following) if op.code == "dot"), 0)
-        branches = [position for position, op in enumerate(following[:until]) if op.code == "if"]
+        until = next((position for position, op in enumerate(following) if isinstance(op, Dot)), 0)
+        branches = [position for position, op in enumerate(following[:until]) if isinstance(op, If)]
         return following[branches[-1] + 1] if branches else ops[0]
 
     def changes_ahead(self, op: Op) -> dict[str, Any]:
-        placement = op.attrs.get("placement")
+        placement = op.placement
         single = placement is not None and placement.slices == 1 and (self.in_prologue or self.lead(op))
         return {"placement": replace(placement, stages=1)} if placement and single else {}

@@ -27,8 +27,24 @@ import itertools
 
 from ckdsl.analysis.context import Context
 from ckdsl.errors import CompileError, Span
-from ckdsl.ir.nodes import Block, Function, Op
-from ckdsl.ir.opcodes import OPCODES, is_elementwise
+from ckdsl.ir.nodes import Block, Const, Function, Op, View
+from ckdsl.ir.ops import (
+    Arange,
+    Barrier,
+    Broadcast,
+    Copy,
+    Dot,
+    DotWait,
+    Elementwise,
+    For,
+    Param,
+    Permute,
+    PhaseShift,
+    PingPong,
+    Read,
+    ScaledExp,
+    Wait,
+)
 from ckdsl.schedule.warp_specialize import WARPGROUP
 from ckdsl.transforms.masks import smallest_tile
 
@@ -45,13 +61,13 @@ def ping_pong(function: Function, context: Context) -> Function:
 def shifts_phases(context: Context) -> bool:
     """Whether AMD's form of ping-pong is asked for. The passes before this one prepare for it."""
     setting = context.schedule.groups
-    return setting is not None and setting.value > 1 and context.target.vendor == "amd"
+    return setting is not None and setting.value > 1 and not context.target.split_barriers
 
 
 def _is_main_loop(loop: Op) -> bool:
     """Whether it is an innermost loop of dots that runs to its end."""
     inside = {op.code for block in loop.blocks for op in block.walk()}
-    return loop.code == "for" and "dot" in inside and not inside & {"for", "return"}
+    return isinstance(loop, For) and "dot" in inside and not inside & {"for", "return"}
 
 
 def _alternate_warpgroups(function: Function, context: Context, span: Span | None) -> None:
@@ -70,15 +86,15 @@ def _enclose_exponentials(body: Block, smallest: int) -> bool:
         return False
     start = body.ops.index(first)
     end = start + len(list(itertools.takewhile(_may_be_enclosed, body.ops[start:])))
-    body.ops.insert(end, Op("pingpong", [], {"waits": False}, first.span))
-    body.ops.insert(start, Op("pingpong", first.operands[-1:], {"waits": True}, first.span))
+    body.ops.insert(end, PingPong([], waits=False, span=first.span))
+    body.ops.insert(start, PingPong(first.operands[-1:], waits=True, span=first.span))
     return True
 
 
 def _may_be_enclosed(op: Op) -> bool:
     """A wait is included because it ends a basic block. Within one, ptxas would move the arrival before the work."""
-    is_arithmetic = all(OPCODES[inner.code].effect == "none" and inner.code != "dot" for inner in op.walk())
-    return is_arithmetic or op.code in ("wait", "dot_wait")
+    is_arithmetic = all(inner.effect == "none" and not isinstance(inner, Dot) for inner in op.walk())
+    return is_arithmetic or isinstance(op, Wait | DotWait)
 
 
 def _shift_phases(function: Function, context: Context, span: Span | None) -> None:
@@ -88,39 +104,39 @@ def _shift_phases(function: Function, context: Context, span: Span | None) -> No
         for loop in [op for op in block.ops if _is_main_loop(op)]:
             _separate_phases(loop.blocks[0])
             _interleave(loop.blocks[0])
-            begin, end = (Op("phase_shift", [], {"begins": begins}, loop.span) for begins in (True, False))
+            begin, end = (PhaseShift([], begins=begins, span=loop.span) for begins in (True, False))
             position = block.ops.index(loop)
             block.ops[position : position + 1] = [_barrier(loop), begin, loop, end]
 
 
 def _barrier(before: Op) -> Op:
-    return Op("barrier", [], {"tensors": False, "phase": True}, before.span)
+    return Barrier([], tensors=False, phase=True, span=before.span)
 
 
 def _separate_phases(body: Block) -> None:
-    for dot in [op for op in body.ops if op.code == "dot"]:
+    for dot in [op for op in body.ops if isinstance(op, Dot)]:
         end = start = body.ops.index(dot)
         while start and _prepares(body.ops[start - 1]):
             start -= 1
-        if any(op.code == "read" for op in body.ops[start:end]):
+        if any(isinstance(op, Read) for op in body.ops[start:end]):
             body.ops.insert(end, _barrier(dot))
             body.ops.insert(start, _barrier(dot))
 
 
 def _interleave(body: Block) -> None:
     """If a phase does not need its dot's result, the dot moves to be interleaved with the phase's exponentials."""
-    for dot in [op for op in body.ops if op.code == "dot"]:
+    for dot in [op for op in body.ops if isinstance(op, Dot)]:
         start = body.ops.index(dot)
-        phase = list(itertools.takewhile(lambda op: op.code != "barrier", body.ops[start:]))
-        own = [dot, *(op for op in phase if op.code == "broadcast" and op.operands == dot.results)]
+        phase = list(itertools.takewhile(lambda op: not isinstance(op, Barrier), body.ops[start:]))
+        own = [dot, *(op for op in phase if isinstance(op, Broadcast) and op.operands == dot.results)]
         others = [op for op in phase if op not in own]
-        is_needed = any(op.code == "dot" or any(value.op in own for value in op.inputs()) for op in others)
-        if not is_needed and (partner := next((op for op in others if op.code == "scaled_exp"), None)):
+        is_needed = any(isinstance(op, Dot) or any(value.op in own for value in op.inputs()) for op in others)
+        if not is_needed and (partner := next((op for op in others if isinstance(op, ScaledExp)), None)):
             after = others.index(partner) + 1
             body.ops[start : start + len(phase)] = [*others[:after], *own, *others[after:]]
-            partner.attrs["interleaved"] = True
+            partner.interleaved = True
 
 
 def _prepares(op: Op) -> bool:
-    moves = op.code in ("view", "const", "param", "arange", "read", "permute", "broadcast", "copy")
-    return moves or (is_elementwise(op) and not op.result.dtype.is_float)
+    moves = isinstance(op, View | Const | Param | Arange | Read | Permute | Broadcast | Copy)
+    return moves or (isinstance(op, Elementwise) and not op.result.dtype.is_float)

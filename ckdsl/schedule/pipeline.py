@@ -17,12 +17,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckdsl.analysis.context import Context
-from ckdsl.analysis.dependences import FILLS, Dependences
+from ckdsl.analysis.dependences import Dependences
 from ckdsl.analysis.induction import indirect_axes, sliding_axis
 from ckdsl.errors import CompileError
 from ckdsl.ir import affine, views
-from ckdsl.ir.access import Index, flatten, indices_of
-from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, look_through
+from ckdsl.ir.access import Index, flatten
+from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View, look_through
+from ckdsl.ir.ops import Access, Copy, Dot, For, Load, Wait, Write
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import BOOL
@@ -30,7 +31,7 @@ from ckdsl.schedule.pingpong import shifts_phases
 
 
 def pipeline_loops(function: Function, context: Context) -> Function:
-    for loop in [op for op in function.body.walk() if op.code == "for"]:
+    for loop in function.body.find(For):
         _prefetch_before_exchanges(loop.blocks[0], function.notes)
     return Pipeliner(function, context).run()
 
@@ -38,15 +39,17 @@ def pipeline_loops(function: Function, context: Context) -> Function:
 def _prefetch_before_exchanges(body: Block, notes: list[str]) -> None:
     """A tile whose lanes exchange it through shared memory on its way to its buffer cannot be written iterations ahead.
     Its loads run ahead instead."""
-    for write in [op for op in body.ops if op.code == "write" and _stages(op) > 1]:
+    for write in [op for op in body.ops if isinstance(op, Write) and _stages(op) > 1]:
         inputs = [op for op in Dependences(body).inputs(write) if isinstance(op, Op)]
         buffer = views.buffer_of(write.operands[0])
         assert buffer.staging is not None
-        loads = [op for op in inputs if op.code == "load" and (own := _staging(op)) and own.name == buffer.staging.name]
+        loads = [
+            op for op in inputs if isinstance(op, Load) and (own := _staging(op)) and own.name == buffer.staging.name
+        ]
         if loads and {"read", "dot"} & {op.code for op in inputs} == {"read"}:
             buffer.staging = replace(buffer.staging, stages=1)
             for load in loads:
-                load.attrs["staging"] = replace(load.attrs["staging"], prefetch=1, demanded=None)
+                load.staging = load.staging and replace(load.staging, prefetch=1, demanded=None)
             notes.append(f"'{buffer.staging.name}' has one stage: it is rearranged through shared memory on its way")
 
 
@@ -64,7 +67,11 @@ class Stream:
 
 
 def _staging(op: Op) -> Staging | None:
-    return views.buffer_of(op.operands[0]).staging if op.code in FILLS else op.attrs.get("staging")
+    return views.buffer_of(op.operands[0]).staging if isinstance(op, Write | Copy) else op.staging
+
+
+def _is_direct(op: Op) -> bool:
+    return isinstance(op, Copy) and op.engine == "direct"
 
 
 def _stages(op: Op) -> int:
@@ -76,37 +83,42 @@ class Pipeliner(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
         self.in_groups, self.in_prologue = shifts_phases(context), False
-        self.is_amd = context.target.vendor == "amd"
+        self.is_amd = context.target.checks_bounds
         self.slots: dict[Buffer, Value] = {}
         self.when: Value | None = None  # while building ahead: whether that iteration exists
         self.loop: Op | None = None  # the one that was last fetched for
         self.served: set[Op] = set()
 
     def visit(self, op: Op) -> None:
-        if op.code == "view" and op.attrs["buffer"] in self.slots:
-            slot = self.slots[op.attrs["buffer"]]
-            self.define(op.result, self.b.value("view", [slot], op.result.type, **op.attrs))
-        elif op.code == "load" and self.when is not None:
+        if isinstance(op, View) and op.buffer in self.slots:
+            slot = self.slots[op.buffer]
+            self.define(op.result, self.b.value(op.with_operands([slot]), op.result.type))
+        elif isinstance(op, Load) and self.when is not None:
             indices = self._predicated_cheaply(op) or self._predicated(op)
-            operands, attrs = [self.get(op.operands[0]), *flatten(indices)[0]], {**op.attrs, **self.changes_ahead(op)}
-            self.define(op.result, self.b.value("load", operands, op.result.type, op.result.layout, **attrs))
-        elif op.code == "for" and self.when is None and (streams := self._streams(op)):
+            operands = [self.get(op.operands[0]), *flatten(indices)[0]]
+            self.define(
+                op.result,
+                self.b.value(
+                    replace(op.with_operands(operands), **self.changes_ahead(op)), op.result.type, op.result.layout
+                ),
+            )
+        elif isinstance(op, For) and self.when is None and (streams := self._streams(op)):
             self._pipeline(op, *streams)
         else:
-            if self.lead(op) and op not in self.served and op.code != "copy" and self.when is None:
+            if self.lead(op) and op not in self.served and not isinstance(op, Copy) and self.when is None:
                 self.give_up(op, "it is not made on every iteration of a loop")
-            self.copy(op, **({} if self.when is None else self.changes_ahead(op)))
+            self.copy(op if self.when is None else replace(op, **self.changes_ahead(op)))
 
     @staticmethod
     def lead(op: Op) -> int:
         if (staging := _staging(op)) is None:
             return 0
-        if op.code not in FILLS:
+        if not isinstance(op, Write | Copy):
             return staging.prefetch
-        return max(staging.stages - 1, staging.prefetch if op.code == "copy" else 0)
+        return max(staging.stages - 1, staging.prefetch if isinstance(op, Copy) else 0)
 
     def obstacle(self, op: Op, dependences: Dependences) -> str | None:
-        is_last = op.code == "copy" and dependences.block.ops[-1] in dependences.readers(op)
+        is_last = isinstance(op, Copy) and dependences.block.ops[-1] in dependences.readers(op)
         return (
             "nothing follows its last reader" if is_last and self.lead(op) == _stages(op) else dependences.obstacle(op)
         )
@@ -120,22 +132,22 @@ class Pipeliner(Rewriter):
     def start(self, stream: Stream, dependences: Dependences) -> Op:
         """The operation before which the next fetch starts."""
         ops = dependences.block.ops
-        fills = [op for op in ops if op.code in FILLS and _staging(op) is not None]
+        fills = [op for op in ops if isinstance(op, Write | Copy) and _staging(op) is not None]
         if stream.buffer is not None and stream.buffer.stages == 1:
             # Its only buffer is free after its last reader. The barrier of the next phase, if there is one, says so.
             free = dependences.order[dependences.readers(stream.op)[-1]] + 1
             phases = [dependences.order[dependences.needed_at(fill)] for fill in fills]
             return ops[min((phase for phase in phases if phase >= free), default=free)]
-        if stream.op.attrs.get("engine") == "direct":
+        if _is_direct(stream.op):
             # After this iteration's loads into registers, which can then be waited for while the copy stays in flight.
             return min(map(dependences.needed_at, fills), key=dependences.order.__getitem__)
         # A tile that waits in registers makes room for the next by moving to its buffer.
         written = [fill for fill in fills if stream.buffer is None and _staging(fill) is _staging(stream.op)]
-        if written and self.is_amd and fills[-1].code == "write":
+        if written and self.is_amd and isinstance(fills[-1], Write):
             written = fills[-1:]  # and so takes over the registers of the last tile to do so
-        if not written and self.is_amd and stream.op.code == "load" and stream.lead == 1:
+        if not written and self.is_amd and isinstance(stream.op, Load) and stream.lead == 1:
             # Between two dots, once its own have read it. Any sooner, it would need a second set of registers.
-            dots = [op for op in ops if op.code == "dot"]
+            dots = [op for op in ops if isinstance(op, Dot)]
             sources = {dot: [look_through(x, "broadcast", "permute", "cast") for x in dot.operands[:2]] for dot in dots}
             own = [dot for dot in dots if stream.op.result in sources[dot]]
             if own and own[-1] is not dots[-1]:
@@ -148,7 +160,7 @@ class Pipeliner(Rewriter):
 
     def _streams(self, loop: Op) -> tuple[list[Stream], Dependences] | None:
         body = loop.blocks[0]
-        wanted = [op for op in body.ops if self.lead(op) and not op.attrs.get("producer")]
+        wanted = [op for op in body.ops if self.lead(op) and not (isinstance(op, Copy) and op.producer)]
         if not wanted:
             return None
         dependences, streams = Dependences(body), []
@@ -158,12 +170,12 @@ class Pipeliner(Rewriter):
                 continue
             inputs = dependences.inputs(op)
             carried = [position for position, arg in enumerate(body.args[1:]) if arg in inputs]
-            buffer = views.buffer_of(op.operands[0]) if op.code in FILLS else None
-            ops = [other for other in body.ops if other in inputs and other is not op and other.code != "view"]
+            buffer = views.buffer_of(op.operands[0]) if isinstance(op, Write | Copy) else None
+            ops = [other for other in body.ops if other in inputs and other is not op and not isinstance(other, View)]
             streams.append(Stream(op, self.lead(op), buffer, ops, carried))
         return (streams, dependences) if streams else None
 
-    def _pipeline(self, loop: Op, streams: list[Stream], dependences: Dependences) -> None:
+    def _pipeline(self, loop: For, streams: list[Stream], dependences: Dependences) -> None:
         b, body = self.b, loop.blocks[0]
         iterations, *initial = map(self.get, loop.operands)
         for stream in streams:
@@ -181,10 +193,8 @@ class Pipeliner(Rewriter):
             self._wait(stream, b.const(0), 0)
 
         b.span = loop.span
-        new = b.loop(
-            iterations, [*initial, *(value for s in streams for value in s.state + s.queue)], loop.attrs["name"]
-        )
-        new.attrs["rotates"] = tuple(stream.buffer for stream in streams if stream.buffer is not None)
+        new = b.loop(For([iterations, *initial, *(value for s in streams for value in s.state + s.queue)], loop.name))
+        new.rotates = tuple(stream.buffer for stream in streams if stream.buffer is not None)
         args = iter(new.blocks[0].args)
         for old in body.args:
             self.define(old, next(args))
@@ -196,21 +206,21 @@ class Pipeliner(Rewriter):
         for old, result in zip(loop.results, new.results, strict=False):
             self.define(old, result)
         for stream in streams:
-            if stream.op.attrs.get("engine") == "direct":
+            if _is_direct(stream.op):
                 self._wait(stream, b.const(0), None)  # fetches past the end still write their zeros
 
     def _waits_early(self, stream: Stream) -> bool:
         """Groups out of phase need two barriers between a wait and a read, so they wait an iteration before."""
-        return self.in_groups and stream.op.attrs.get("engine") == "direct" and stream.lead > 1
+        return self.in_groups and _is_direct(stream.op) and stream.lead > 1
 
     def _wait(self, stream: Stream, iteration: Value, ahead: int | None) -> None:
         assert stream.buffer is not None
         b = self.b
         b.span = stream.op.span
         b.emit(
-            "wait",
-            [views.whole(b, stream.buffer, b.apply("mod", iteration, stream.buffer.stages), ahead)],
-            engine="direct",
+            Wait(
+                [views.whole(b, stream.buffer, b.apply("mod", iteration, stream.buffer.stages), ahead)], engine="direct"
+            )
         )
 
     def _body(self, loop: Op, streams: list[Stream], dependences: Dependences) -> None:
@@ -222,11 +232,11 @@ class Pipeliner(Rewriter):
                 self.new[stream.op.result] = stream.queue.pop(0)
                 continue
             self.slots[stream.buffer] = b.apply("mod", iteration, stream.buffer.stages)
-            if stream.op.attrs.get("engine") == "direct":
+            if _is_direct(stream.op):
                 # One counter covers all of a wave's loads, so it waits before any younger load has started.
                 early = int(self._waits_early(stream))
                 self._wait(stream, b.apply("add", iteration, early), early)
-                skipped |= {op for op in body.ops if op.code == "wait" and op.operands == stream.op.operands[:1]}
+                skipped |= {op for op in body.ops if isinstance(op, Wait) and op.operands == stream.op.operands[:1]}
         starts: dict[Op, list[Stream]] = defaultdict(list)
         for stream in streams:
             starts[self.start(stream, dependences)].append(stream)
@@ -254,10 +264,10 @@ class Pipeliner(Rewriter):
             stream.queue.append(self.get(op.result))
         else:
             view = views.whole(b, stream.buffer, b.apply("mod", iteration, stream.buffer.stages), ahead)
-            if op.code == "copy" and (indices := self._predicated_cheaply(op)):
-                b.emit("copy", [view, b.const(True, BOOL), *flatten(indices)[0]], **op.attrs)
-            elif op.code == "copy":
-                b.emit("copy", [view, self.when, *map(self.get, op.operands[2:])], **op.attrs)
+            if isinstance(op, Copy) and (indices := self._predicated_cheaply(op)):
+                b.emit(op.with_operands([view, b.const(True, BOOL), *flatten(indices)[0]]))
+            elif isinstance(op, Copy):
+                b.emit(op.with_operands([view, self.when, *map(self.get, op.operands[2:])]))
             else:
                 write = [view, self.get(op.operands[1])]
         stream.state = [self.get(body.yields[position]) for position in stream.carried]
@@ -267,15 +277,15 @@ class Pipeliner(Rewriter):
     def _finish(self, stream: Stream, write: list[Value]) -> None:
         if write:
             self.b.span = stream.op.span
-            self.b.emit("write", write)
+            self.b.emit(Write(write))
 
-    def _predicated_cheaply(self, access: Op) -> list[Index] | None:
+    def _predicated_cheaply(self, access: Access) -> list[Index] | None:
         """On AMD: indices that touch nothing past the last iteration, by a bound that each iteration checks anyway."""
         loop, indices = self.loop, self.indices(access)
         if not self.is_amd or loop is None or all(index.dim is None for index in indices):
             return None
         if (axis := sliding_axis(access, loop)) is not None:
-            form = affine.scalar(indices_of(access)[axis].offset)
+            form = affine.scalar(access.indices[axis].offset)
             past = affine.Linear(form.constant)
             for term, factor in form.scalars.items():
                 past += affine.scalar(self.get(loop.operands[0] if term is loop.blocks[0].args[0] else term)) * factor
@@ -284,9 +294,9 @@ class Pipeliner(Rewriter):
         indirect = indirect_axes(access, loop)
         return self._emptied(indices, indirect[:1]) if indirect else None
 
-    def _predicated(self, load: Op) -> list[Index]:
+    def _predicated(self, load: Load) -> list[Index]:
         """Empties one axis, and every narrowed one: its bounds may have been simplified for iterations that exist."""
-        indices, shape = self.indices(load), load.attrs["tensor"].shape
+        indices, shape = self.indices(load), load.tensor.shape
         sliced = [axis for axis, index in enumerate(indices) if index.dim is not None]
         narrowed = [axis for axis, index in enumerate(indices) if not affine.spans_axis(index, shape[axis])]
         return self._emptied(indices, sorted({*sliced[:1], *narrowed}))

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from ckdsl.ir import views
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, users
-from ckdsl.ir.opcodes import is_elementwise, must_stay
+from ckdsl.ir.opcodes import must_stay
+from ckdsl.ir.ops import Clip, Dot, Elementwise, For, Release, TensorAccess, Wait
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.schedule.warp_specialize import produced_buffers
 
@@ -37,26 +38,29 @@ def _buffers(op: Op) -> set[Buffer]:
 
 
 def _cut(body: Block) -> _Cut | None:
-    last = [op for op in body.ops if op.code == "dot"][-1]
+    last = [op for op in body.ops if isinstance(op, Dot)][-1]
     read = _buffers(last)
     if not read <= produced_buffers(body).keys():
         return None
-    back, late = [last], {last.result}
+    back: list[Op] = [last]
+    late = {last.result}
     for op in body.ops[body.ops.index(last) + 1 :]:
         if late.intersection(op.inputs()):
-            if must_stay(op) or any(views.views_of(inner) or "tensor" in inner.attrs for inner in op.walk()):
+            if must_stay(op) or any(views.views_of(inner) or isinstance(inner, TensorAccess) for inner in op.walk()):
                 return None
             back.append(op)
             late.update(op.results)
 
     used_by = users(body)
     for op in reversed(body.ops):
-        scales_a_sum = is_elementwise(op) and op.result.shape == last.result.shape and op.result not in last.operands
+        scales_a_sum = (
+            isinstance(op, Elementwise) and op.result.shape == last.result.shape and op.result not in last.operands
+        )
         if scales_a_sum and set(op.operands) & set(body.args[1:]) and all(x in back for x in used_by[op.result]):
             back.append(op)
-    arrivals = [op for op in body.ops if op.code in ("wait", "clip", "release") and _buffers(op) <= read]
+    arrivals = [op for op in body.ops if isinstance(op, Wait | Clip | Release) and _buffers(op) <= read]
     read_in_front = {buffer for op in body.ops if op not in (last, *arrivals) for buffer in _buffers(op)}
-    back += [op for op in arrivals if op.code == "release" or not _buffers(op) & read_in_front]
+    back += [op for op in arrivals if isinstance(op, Release) or not _buffers(op) & read_in_front]
 
     wanted, remade = {*body.yields, *(value for op in back for value in op.inputs())}, []
     for op in reversed(body.ops):
@@ -78,17 +82,17 @@ class _Rotator(Rewriter):
             for loop in (op for op in block.ops if op in cuts):
                 read = {buffer for op in cuts[loop].back for buffer in _buffers(op)}
                 for op in block.ops[block.ops.index(loop) + 1 :]:
-                    if op.code != "release":
+                    if not isinstance(op, Release):
                         break
                     self.early[loop] += [op] if views.buffer_of(op.operands[0]) not in read else []
 
     def visit(self, op: Op) -> None:
-        if op in self.cuts:
+        if isinstance(op, For) and op in self.cuts:
             self._rotate(op, self.cuts[op])
         elif not any(op in releases for releases in self.early.values()):
             self.copy(op)
 
-    def _rotate(self, loop: Op, cut: _Cut) -> None:
+    def _rotate(self, loop: For, cut: _Cut) -> None:
         b, body, (iterations, *initial) = self.b, loop.blocks[0], map(self.get, loop.operands)
 
         def front(iteration: Value, carried: Sequence[Value]) -> list[Value]:
@@ -100,8 +104,8 @@ class _Rotator(Rewriter):
         with b.inside(Block()) as some:
             state = front(b.const(0), initial)
             b.span = loop.span
-            rotated = b.loop(iterations, state, loop.attrs["name"])
-            rotated.attrs["start"] = 1
+            rotated = b.loop(For([iterations, *state], loop.name))
+            rotated.start = 1
             with b.inside(rotated.blocks[0]) as block:
                 block.yields = front(block.args[0], back(block.args[1:]))
             for release in self.early[loop]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.ops import Dot
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import cdiv, round_up
@@ -26,7 +27,7 @@ def split_dots(function: Function, context: Context) -> Function:
 
 
 def _staging(operand: Value) -> Staging | None:
-    staging: Staging | None = root_of(operand).op.attrs.get("staging")
+    staging: Staging | None = root_of(operand).op.staging
     return staging if staging is not None and staging.shared else None
 
 
@@ -36,16 +37,16 @@ class _Splitter(Rewriter):
         self.fragment_bytes = fragment_bytes
 
     def visit(self, op: Op) -> None:
-        staging = op.attrs.get("staging")
-        # Its slices are staged by the dots that read them, and anything else that uses it gets it in registers.
-        changes = {"staging": Staging(staging.name, False)} if staging and staging.slices > 1 else {}
-        if op.code == "dot":
-            self._split(op, {**op.attrs, **changes})
+        if op.staging and op.staging.slices > 1:
+            # Its slices are staged by the dots that read them, and anything else that uses it gets it in registers.
+            op = replace(op, staging=Staging(op.staging.name, False))
+        if isinstance(op, Dot):
+            self._split(op)
         else:
-            self.copy(op, **changes)
+            self.copy(op)
 
-    def _split(self, dot: Op, attrs: dict[str, object]) -> None:
-        plan, depth = dot.attrs["plan"], dot.operands[0].shape[1]
+    def _split(self, dot: Dot) -> None:
+        plan, depth = dot.planned, dot.operands[0].shape[1]
         stagings = [_staging(operand) for operand in dot.operands[:2]]
         width = round_up(cdiv(depth, max((s.slices for s in stagings if s), default=1)), plan.granule)
         spans = [(start, min(width, depth - start)) for start in range(0, depth, width)]
@@ -61,13 +62,13 @@ class _Splitter(Rewriter):
             for offset in range(start, start + extent, step):
                 size = min(step, start + extent - offset)
                 operands = [self._cut(*slices[i][number], 1 - i, offset, size) for i in (0, 1)]
-                last = offset + size == depth
-                total = self.b.value("dot", [*operands, total], total.type, **(attrs if last else {"plan": plan}))
+                staging = dot.staging if offset + size == depth else None
+                total = self.b.value(Dot([*operands, total], plan, staging=staging), total.type)
                 total.name = dot.result.name
         self.define(dot.result, total)
 
-    def _step(self, dot: Op, stagings: list[Staging | None]) -> int:
-        plan, size = dot.attrs["plan"], dot.operands[0].dtype.size
+    def _step(self, dot: Dot, stagings: list[Staging | None]) -> int:
+        plan, size = dot.planned, dot.operands[0].dtype.size
         per_granule = sum(plan.operand(i, plan.granule).size * size for i, staging in enumerate(stagings) if staging)
         return int(
             plan.granule * max(1, self.fragment_bytes // per_granule) if per_granule else dot.operands[0].shape[1]
@@ -81,14 +82,14 @@ class _Splitter(Rewriter):
 
     def _staged(self, tile: Value, dim: int, start: int, extent: int, staging: Staging) -> Value:
         op, shape = tile.op, (*tile.shape[:dim], extent, *tile.shape[dim + 1 :])
-        if is_transpose(op) and "staging" not in op.attrs and dim in op.attrs["dims"]:
-            inner = self._staged(op.operands[0], op.attrs["dims"].index(dim), start, extent, staging)
-            return self.b.broadcast(inner, shape, op.attrs["dims"])
+        if is_transpose(op) and not op.staging and dim in op.dims:
+            inner = self._staged(op.operands[0], op.dims.index(dim), start, extent, staging)
+            return self.b.broadcast(inner, shape, op.dims)
         single = replace(staging, stages=1, prefetch=0)
         if can_reload(op):
-            return reload(self.b, op, dim, start, extent, staging=single)
+            return reload(self.b, op, dim, start, extent, single)
         piece = cut(self.b, tile, dim, start, extent)
-        piece.op.attrs["staging"] = replace(single, engine=None, inner=min(single.inner, 1), outer=min(single.outer, 1))
+        piece.op.staging = replace(single, engine=None, inner=min(single.inner, 1), outer=min(single.outer, 1))
         return piece
 
     def _cut(self, tile: Value, base: int, dim: int, start: int, extent: int) -> Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Buffer, Function, parents
+from ckdsl.ir.ops import For, TmaStore
 from ckdsl.ir.views import buffer_of
 from ckdsl.schedule.allocate import planned_bytes
 from ckdsl.schedule.warp_specialize import produced_buffers
@@ -21,11 +22,11 @@ def choose_stage_counts(function: Function, context: Context) -> Function:
     single: list[Buffer] = []  # with a second stage, the next program's tile arrives during this program
     for buffer, advance in produced_buffers(function.body).items():
         if buffer.staging and not buffer.staging.demanded:
-            (streamed if any(outer.code == "for" for outer in enclosing[advance]) else single).append(buffer)
-    stores = [op for op in function.body.walk() if op.code == "tma_store"]
+            (streamed if any(isinstance(outer, For) for outer in enclosing[advance]) else single).append(buffer)
+    stores = function.body.find(TmaStore)
     epilogue_buffer = [buffer_of(op.operands[1]) for op in stores[:1]]
     # With one stage, each subtile waits until the last has left. In a loop that costs more than anything else can gain.
-    is_busy = any(outer.code == "for" for op in stores for outer in enclosing[op])
+    is_busy = any(isinstance(outer, For) for op in stores for outer in enclosing[op])
     groups = [epilogue_buffer, single, streamed] if is_busy else [single, streamed, epilogue_buffer]
 
     budget = context.shared_budget(function.waves)

@@ -17,7 +17,7 @@ from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.directives import Placement
 from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.ops import Concat, Dot, Elementwise, Extract, Load, Pad, Reshape
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.staging import Engine, Staging
@@ -26,7 +26,7 @@ from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.dot_search import fits_in_registers, is_replicated
 from ckdsl.schedule.engines import choose_engine
 from ckdsl.schedule.gathers import as_boxes, find_boxes
-from ckdsl.targets import TARGETS, Target
+from ckdsl.targets import TARGETS
 from ckdsl.transforms.placements import dim_in_root, root_of
 
 MOST_AUTOMATIC_STAGES = 4
@@ -41,7 +41,7 @@ class _Stager(Rewriter):
         super().__init__(source)
         self.context, self.target = context, context.target
         self.graph = LayoutGraph(source)
-        dots = [op for op in source.body.walk() if op.code == "dot"]
+        dots = source.body.find(Dot)
         self.downstream = {dot: self.graph.reach(dot.result) for dot in dots}
         # The first dot that reads each tile from shared memory, and as which operand.
         self.readers: dict[Op, tuple[Op, int]] = {}
@@ -61,7 +61,7 @@ class _Stager(Rewriter):
 
     def _final_placements(self) -> dict[Op, Placement]:
         """The schedule's. A tile that is converted or padded on its way to a dot is staged in its final form."""
-        asked = {op: op.attrs["placement"] for op in self.source.body.walk() if "placement" in op.attrs}
+        asked = {op: op.placement for op in self.source.body.walk() if op.placement}
         for op, placement in asked.items():
             if placement.asynchronous and not _loads_behind(op):
                 message = f"'{placement.name}' does not come from a load, so it cannot be async"
@@ -76,31 +76,36 @@ class _Stager(Rewriter):
         return kept | {op: asked[origin] for op, origin in moved.items()}
 
     def visit(self, op: Op) -> None:
-        self.copy(op, **({"staging": self.stagings[op]} if op in self.stagings else {}))
-        if "placement" in op.attrs:
-            del self.get(op.result).op.attrs["placement"]
-        if op in self.stagings and self.stagings[op].engine == "tma" and not self.context.is_box(op):
+        self.copy(replace(op, staging=self.stagings[op]) if op in self.stagings else op)
+        if op.placement:
+            self.get(op.result).op.placement = None
+        if (
+            isinstance(op, Load)
+            and op in self.stagings
+            and self.stagings[op].engine == "tma"
+            and not self.context.is_box(op)
+        ):
             self._cut_into_boxes(op.result)
 
     def _cut_into_boxes(self, tile: Value) -> None:
-        b, gather = self.b, self.b.block.ops.pop()
+        b, gather = self.b, self.b.block.ops.pop().result.made_by(Load)
         boxes = find_boxes(gather, self.context)
         assert boxes is not None
-        axes = tuple((0, 1) if axis == boxes.rising else along for axis, along in enumerate(gather.attrs["axes"]))
+        axes = tuple((0, 1) if axis == boxes.rising else along for axis, along in enumerate(gather.axes))
         operands = as_boxes(b, gather, boxes, self.scalars.setdefault(b.block, {}))
-        self.define(tile, b.value("load", operands, tile.type, **{**gather.attrs, "axes": axes, "boxes": boxes.height}))
+        self.define(tile, b.value(replace(gather.with_operands(operands), axes=axes, boxes=boxes.height), tile.type))
 
-    def _wants_shared(self, dot: Op, index: int) -> bool:
-        plan, operand = dot.attrs["plan"], dot.operands[index]
+    def _wants_shared(self, dot: Dot, index: int) -> bool:
+        plan, operand = dot.planned, dot.operands[index]
         root, layout = root_of(operand), plan.operand(index, dot.operands[0].shape[1])
         if plan.instruction.reads_shared and index == 1:
             return True
-        if placement := _origin(root.op).attrs.get("placement"):
+        if placement := _origin(root.op).placement:
             return bool(placement.space == "shared")
         for other, downstream in self.downstream.items():
             if operand in downstream and operand not in self.graph.free:
-                return not other.attrs["plan"].c.projected(downstream[operand]).reaches(layout)
-        if plan.instruction.reads_shared and root.op.code == "load":
+                return not other.planned.c.projected(downstream[operand]).reaches(layout)
+        if plan.instruction.reads_shared and isinstance(root.op, Load):
             return True
         if self.graph.is_invariant(root, dot):
             return not fits_in_registers(layout, root)
@@ -110,7 +115,7 @@ class _Stager(Rewriter):
     def _source_dim(self, tile: Value) -> int | None:
         """The axis that is contiguous in the load that a tile comes from."""
         for value, dims in self.graph.reach(tile).items():
-            if value.op.code == "load" and value.type.elements == tile.type.elements:
+            if isinstance(value.op, Load) and value.type.elements == tile.type.elements:
                 return dims[self.context.inner_dim(value.op)]
         return None
 
@@ -119,11 +124,11 @@ class _Stager(Rewriter):
         if self.context.fallback or self.target.direct_bytes < VECTOR_BYTES:
             return 1
         sizes = {op: op.result.type.elements * op.result.dtype.size for op in self.readers}
-        streamed = sum(size for op, size in sizes.items() if op.code == "load" and self.graph.loops(op))
+        streamed = sum(size for op, size in sizes.items() if isinstance(op, Load) and self.graph.loops(op))
         room = self.context.shared_budget(self.source.waves) - (sum(sizes.values()) - streamed)
         most = MOST_AUTOMATIC_STAGES if self.target.has_tma else 2
-        dots = {self.readers[op][0] for op in self.readers if op.code == "load" and self.graph.loops(op)}
-        dots_alternate = self.target.vendor == "amd" and len(dots) > 1 and set(self.uses.values()) == {1}
+        dots = {self.readers[op][0] for op in self.readers if isinstance(op, Load) and self.graph.loops(op)}
+        dots_alternate = not self.target.async_dots and len(dots) > 1 and set(self.uses.values()) == {1}
         return max(1 if dots_alternate else 2, min(most, room // max(streamed, 1)))
 
     def _lead(self, op: Op) -> int:
@@ -133,15 +138,15 @@ class _Stager(Rewriter):
         return int(not any(self.graph.parents[other] == self.graph.parents[dot] for other in earlier))
 
     def _copied(self, op: Op, staging: Staging, engine: Engine) -> Staging:
-        """On AMD a single buffer is filled again as soon as it has been read."""
-        refills = self.target.vendor == "amd" and staging.stages == staging.slices == 1 and op in self.readers
+        """A single buffer is filled again as soon as it has been read, unless a dot reads it in place."""
+        refills = not self.target.async_dots and staging.stages == staging.slices == 1 and op in self.readers
         if refills and self.graph.loops(op) and self._lead(op):
             return replace(staging, engine=engine, prefetch=1, demanded=None)
         return replace(staging, engine=engine)
 
     def _staging(self, op: Op) -> Staging:
         tile, placement = op.result, self.placements.get(op)
-        name = placement.name if placement else tile.name or (op.attrs["tensor"].name if op.code == "load" else "tile")
+        name = placement.name if placement else tile.name or (op.tensor.name if isinstance(op, Load) else "tile")
         if placement is not None:
             self._check(op, placement)
             if placement.space == "registers":
@@ -151,7 +156,7 @@ class _Stager(Rewriter):
         if op in self.readers:
             dot, index = self.readers[op]
             along_k = _dim_in(dot.operands[index], tile, 1 - index)
-            is_transposable = tile.dtype.size == 2 and len(tile.shape) == 2 and _reads_transposed(self.target)
+            is_transposable = tile.dtype.size == 2 and len(tile.shape) == 2 and self.target.reads_transposed
             if along_k is not None and not is_transposable:
                 inner = along_k
         staging = Staging(name, True, inner, outer)
@@ -179,23 +184,18 @@ class _Stager(Rewriter):
         name, span = placement.name, placement.span
         if placement.slices > 1 and op not in self.readers:
             raise CompileError(f"'{name}' cannot be staged in slices, as no dot reads it from shared memory", span)
-        if placement.transposed and not (_reads_transposed(self.target) and op.result.dtype.size == 2):
-            able = " and ".join(target.name for target in TARGETS.values() if _reads_transposed(target))
+        if placement.transposed and not (self.target.reads_transposed and op.result.dtype.size == 2):
+            able = " and ".join(target.name for target in TARGETS.values() if target.reads_transposed)
             raise CompileError(f"'{name}' cannot be read transposed: only {able} do that, for 16-bit types", span)
         if placement.stages == 1 or placement.slices > 1:
             return
         loops = self.graph.loops(op)
         if not loops:
             raise CompileError(f"'{name}' is not made in a loop, so it cannot have stages", span)
-        if placement.over not in (None, loop := loops[-1].attrs["name"]):
+        if placement.over not in (None, loop := loops[-1].name):
             raise CompileError(
                 f"'{name}' is made on each iteration over '{loop}', so its stages run over that loop", span
             )
-
-
-def _reads_transposed(target: Target) -> bool:
-    """Whether a dot can take a 16-bit operand from shared memory whichever of its axes is contiguous."""
-    return target.transposing_reads or any(unit.reads_shared for unit in target.instructions)
 
 
 def _loads_behind(op: Op) -> list[Op]:
@@ -203,23 +203,23 @@ def _loads_behind(op: Op) -> list[Op]:
     found, work = {}, [op]
     while work:
         if (op := work.pop()) not in found:
-            found[op] = op.code == "load"
-            if is_elementwise(op) or is_transpose(op) or op.code in ("pad", "reshape", "concat", "extract"):
+            found[op] = isinstance(op, Load)
+            if isinstance(op, Elementwise) or is_transpose(op) or isinstance(op, Pad | Reshape | Concat | Extract):
                 work += [operand.op for operand in op.operands if operand.shape]
     return [op for op, is_load in found.items() if is_load]
 
 
 def _origin(op: Op) -> Op:
     op = op if op.blocks else root_of(op.result).op
-    while op.code in ("cast", "pad") and "placement" not in op.attrs:
+    while op.code in ("cast", "pad") and not op.placement:
         op = root_of(op.operands[0]).op
     return op
 
 
-def _readable_root(operand: Value, dot: Op) -> Value:
+def _readable_root(operand: Value, dot: Dot) -> Value:
     """The largest tile in whose buffer the dot can read this operand in place."""
     root, value = root_of(operand), operand
-    if not dot.attrs["plan"].instruction.reads_shared:
+    if not dot.planned.instruction.reads_shared:
         return root
     while value is not root and len(value.op.operands[0].shape) == 2:
         if any(start * value.dtype.size % NARROWEST_PANEL_BYTES for start in slice_origin(value.op) or ()):

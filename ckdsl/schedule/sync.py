@@ -9,7 +9,8 @@ from __future__ import annotations
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
 from ckdsl.builds.build import STATUS
-from ckdsl.ir.nodes import Block, Function, Op
+from ckdsl.ir.nodes import Block, Function, Op, View
+from ckdsl.ir.ops import Barrier, Copy, For, Load, PhaseShift, Release, TensorAccess, TmaStore, Wait, Write
 from ckdsl.ir.views import views_of
 
 MOST_PENDING = 63  # the counter's width
@@ -33,7 +34,7 @@ def _hoist(block: Block, guards: dict[Op, list[_Access]]) -> bool:
     for op in list(block.ops):
         for side in op.blocks:
             moved |= _hoist(side, guards)
-        for barrier in [inner for inner in op.blocks[0].ops if inner in guards] if op.code == "for" else ():
+        for barrier in [inner for inner in op.blocks[0].ops if inner in guards] if isinstance(op, For) else ():
             accesses = [access for inner in op.walk() for group in _accesses(inner) for access in group]
             if not any(_conflict(old, new) for new in guards[barrier] for old in accesses):
                 op.blocks[0].ops.remove(barrier)
@@ -62,14 +63,14 @@ class _Barriers(Dataflow):
             self.idle.pop(op, None)
             if not any(_conflict(old, new) for new in self.guards[op] for old in facts):
                 self.idle[op] = block
-        if op.code == "phase_shift":
-            self.enough = 2 if op.attrs["begins"] else 1
-        elif op.code == "barrier":
-            facts = {key: age + (op.attrs["tensors"] or isinstance(key[0], Stage)) for key, age in facts.items()}
+        if isinstance(op, PhaseShift):
+            self.enough = 2 if op.begins else 1
+        elif isinstance(op, Barrier):
+            facts = {key: age + (op.tensors or isinstance(key[0], Stage)) for key, age in facts.items()}
         facts = {key: age for key, age in facts.items() if age < self.enough}
         starts, leaves = _accesses(op)
         while conflicts := [new[0] for new in starts for old in facts if _conflict(old, new)]:
-            barrier = Op("barrier", [], {"tensors": any(isinstance(subject, str) for subject in conflicts)}, op.span)
+            barrier = Barrier([], tensors=any(isinstance(subject, str) for subject in conflicts), span=op.span)
             block.ops.insert(block.ops.index(op), barrier)
             self.guards[barrier] = starts
             facts = self.step(barrier, facts, block)
@@ -82,19 +83,19 @@ _Access = tuple[Stage | str, object]
 def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
     """The accesses that an operation starts, and those that later ones must be ordered after."""
     stages = [Stage.of(view) for view in views_of(op)]
-    if op.code == "write":
-        writes: list[_Access] = [(stages[0], op.operands[0].op.attrs["origin"])]
+    if isinstance(op, Write):
+        writes: list[_Access] = [(stages[0], op.operands[0].made_by(View).origin)]
         return writes, writes
-    if op.code == "copy":
+    if isinstance(op, Copy):
         return [(stages[0], "write")], []
-    if op.code == "tma_store":
+    if isinstance(op, TmaStore):
         return [(stages[0], "tma_store")], [(stages[0], "tma_store")]
-    if op.code == "wait":
+    if isinstance(op, Wait):
         # A wave waits only for its own direct loads. TMA tells every wave, but not again until all have heard.
-        return [], [(stages[0], "write" if op.attrs["engine"] == "direct" else "read")]
-    accesses: list[_Access] = [(stage, "read") for stage in stages if op.code != "release"]
-    if "tensor" in op.attrs and op.attrs["tensor"].writable and op.attrs["tensor"].name != STATUS:
-        accesses.append((op.attrs["tensor"].name, "read" if op.code == "load" else op.code))
+        return [], [(stages[0], "write" if op.engine == "direct" else "read")]
+    accesses: list[_Access] = [(stage, "read") for stage in stages if not isinstance(op, Release)]
+    if isinstance(op, TensorAccess) and op.tensor.writable and op.tensor.name != STATUS:
+        accesses.append((op.tensor.name, "read" if isinstance(op, Load) else op.code))
     return accesses, accesses
 
 
@@ -117,15 +118,15 @@ class _Counter(Dataflow):
     """
 
     def step(self, op: Op, facts: Facts, block: Block) -> Facts:
-        if op.attrs.get("engine") != "direct":
+        if not isinstance(op, Copy | Wait) or op.engine != "direct":
             return facts
         stage = Stage.of(op.operands[0])
-        if op.code == "copy":
-            return {**{key: since + op.attrs["instructions"] for key, since in facts.items()}, (stage, None): 0}
+        if isinstance(op, Copy):
+            return {**{key: since + op.instructions for key, since in facts.items()}, (stage, None): 0}
         own = [
             since
             for (other, _), since in facts.items()
             if isinstance(other, Stage) and other.buffer is stage.buffer and other.may_overlap(stage)
         ]
-        op.attrs["pending"] = min([*own, op.attrs.get("pending", MOST_PENDING)])
-        return {key: since for key, since in facts.items() if since < op.attrs["pending"]}
+        op.pending = min([*own, MOST_PENDING if op.pending is None else op.pending])
+        return {key: since for key, since in facts.items() if since < op.pending}

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir import affine, views
-from ckdsl.ir.access import indices_of
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
+from ckdsl.ir.ops import AtomicAdd, Store, TmaStore
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.shared import row_major
 from ckdsl.ir.types import BOOL, U8
@@ -32,7 +32,7 @@ def use_tma_stores(function: Function, context: Context) -> Function:
 
 
 class _TmaStores(Rewriter):
-    def __init__(self, source: Function, widths: dict[Op, int]) -> None:
+    def __init__(self, source: Function, widths: dict[Store, int]) -> None:
         super().__init__(source)
         self.widths = widths
         shape, first = (
@@ -44,18 +44,20 @@ class _TmaStores(Rewriter):
         )
 
     def visit(self, op: Op) -> None:
-        if op not in self.widths:
+        if not isinstance(op, Store) or op not in self.widths:
             return self.copy(op)
         b, (tile, *access) = self.b, map(self.get, op.operands)
         starts, stays = self._conditions(op)
         with b.inside(Block()) as whole:
             epilogue_buffer = views.whole(b, self.epilogue_buffer, ahead=None)
             b.emit(
-                "tma_store",
-                [tile, epilogue_buffer, *access],
-                adds=op.code == "atomic_add",
-                columns=self.widths[op],
-                **op.attrs,
+                TmaStore(
+                    [tile, epilogue_buffer, *access],
+                    op.tensor,
+                    isinstance(op, AtomicAdd),
+                    self.widths[op],
+                    axes=op.axes,
+                )
             )
         with b.inside(Block()) as clipped:
             if not stays.constant:
@@ -63,11 +65,11 @@ class _TmaStores(Rewriter):
         b.branch(b.apply("and", starts, stays), whole, clipped)
         return None
 
-    def _conditions(self, store: Op) -> tuple[Value, Value]:
+    def _conditions(self, store: Store) -> tuple[Value, Value]:
         """That the tile starts before its tensor's ends, and that nothing but those ends clips it."""
         b, shape = self.b, store.operands[0].shape
         starts, stays = [b.const(True, BOOL)], [b.const(True, BOOL)]
-        for old, index, size in zip(indices_of(store), self.indices(store), store.attrs["tensor"].shape, strict=True):
+        for old, index, size in zip(store.indices, self.indices(store), store.tensor.shape, strict=True):
             starts.append(b.apply("lt", index.offset, index.hi))
             stays.append(b.apply("le", index.lo, index.offset))
             if index.dim is not None and not affine.spans_axis(old, size):

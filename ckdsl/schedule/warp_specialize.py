@@ -19,7 +19,8 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.dependences import Dependences, line_of
 from ckdsl.errors import CompileError
 from ckdsl.ir import views
-from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, parents
+from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View, parents
+from ckdsl.ir.ops import Acquire, Copy, For, Load, NextStage, PersistentLoop, Release, Return, WarpSpecialize
 from ckdsl.ir.rewrite import Rewriter, needed, prune
 from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.schedule.allocate import planned_bytes
@@ -33,8 +34,8 @@ SPARE_REGISTERS = 16  # beside a lane's tiles: for addresses, counters and tempo
 def choose_producer(function: Function, context: Context) -> Function:
     """Marks the copies that the producer will make, and brackets each use of a stage by `acquire` and `release`."""
     setting, enclosing = context.schedule.producer, parents(function.body)
-    copies = [op for op in function.body.walk() if op.code == "copy" and op.attrs["engine"] == "tma"]
-    single = [op for op in copies if not any(outer.code == "for" for outer in enclosing[op])]
+    copies = [op for op in function.body.find(Copy) if op.engine == "tma"]
+    single = [op for op in copies if not any(isinstance(outer, For) for outer in enclosing[op])]
     streamed = [op for op in copies if op not in single and _stages(op) > 1]
     if setting is not None and not setting.value:
         return _without_persistence(function, context, "there is no producer wave")
@@ -67,7 +68,7 @@ def register_shares(waves: int, producer: int, workgroups: int = 1) -> tuple[int
 
 def produced_buffers(body: Block) -> dict[Buffer, Op]:
     """Those that the producer fills, each with the operation that takes its next stage."""
-    return {op.attrs["buffer"]: op for op in body.walk() if op.code == "next_stage"}
+    return {op.buffer: op for op in body.find(NextStage)}
 
 
 def _without_persistence(function: Function, context: Context, reason: str) -> Function:
@@ -82,21 +83,21 @@ def _stages(copy: Op) -> int:
 
 
 def _is_producers(op: Op) -> bool:
-    return op.code == "acquire" or bool(op.attrs.get("producer"))
+    return isinstance(op, Acquire) or (isinstance(op, Copy) and op.producer)
 
 
 def _exits(body: Block) -> list[Op]:
-    return [op for op in body.walk() if op.code == "return"]
+    return body.find(Return)
 
 
-def _obstacle(function: Function, copies: list[Op]) -> str | None:
+def _obstacle(function: Function, copies: list[Copy]) -> str | None:
     if not copies:
         return "no loop has a TMA copy with stages"
     if function.waves % WARPGROUP or function.waves > MOST_CONSUMERS:
         return f"it needs a multiple of {WARPGROUP} other waves, and at most {MOST_CONSUMERS}"
     for item in needed(function.body, [*copies, *_exits(function.body)]):
-        if isinstance(item, Value) and item.op.code != "view":
-            written = item.op.code == "load" and item.op.attrs["tensor"].writable
+        if isinstance(item, Value) and not isinstance(item.op, View):
+            written = isinstance(item.op, Load) and item.op.tensor.writable
             if item.shape or written or views.views_of(item.op):
                 return f"its copies depend on {line_of(item.op)}, which only the other waves can compute"
     return None
@@ -110,7 +111,7 @@ def _obstacle_to_persistence(function: Function, context: Context) -> str | None
     enclosing = parents(function.body)
     clear = set(itertools.takewhile(lambda op: not views.views_of(op), function.body.walk()))
     for op in _exits(function.body):
-        if op not in clear or any(outer.code == "for" for outer in enclosing[op]):
+        if op not in clear or any(isinstance(outer, For) for outer in enclosing[op]):
             return "a program may return from a loop, or after it has used shared memory"
     return None
 
@@ -118,7 +119,7 @@ def _obstacle_to_persistence(function: Function, context: Context) -> str | None
 class _ProducerCopies(Rewriter):
     """Buffers whose depth the schedule leaves open start as shallow as they can; `choose_stage_counts` adds to them."""
 
-    def __init__(self, source: Function, streamed: list[Op], single: list[Op]) -> None:
+    def __init__(self, source: Function, streamed: list[Copy], single: list[Copy]) -> None:
         super().__init__(source)
         self.copies = {*streamed, *single}
         self.buffers = {views.buffer_of(copy.operands[0]) for copy in self.copies}
@@ -136,18 +137,18 @@ class _ProducerCopies(Rewriter):
 
     def visit(self, op: Op) -> None:
         b = self.b
-        if op.code == "view" and (buffer := op.attrs["buffer"]) in self.buffers:
+        if isinstance(op, View) and (buffer := op.buffer) in self.buffers:
             if buffer not in self.slots:  # the first view is the copy's
-                self.slots[buffer] = b.value("next_stage", [], Type(I32), buffer=buffer)
+                self.slots[buffer] = b.value(NextStage([], buffer=buffer), Type(I32))
                 self.slots[buffer].name = f"{buffer.name}_stage"
-            self.define(op.result, b.value("view", [self.slots[buffer]], op.result.type, **{**op.attrs, "ahead": None}))
-        elif op in self.copies:
-            b.emit("acquire", [self.get(op.operands[0])])
-            self.copy(op, producer=True)
+            self.define(op.result, b.value(replace(op.with_operands([self.slots[buffer]]), ahead=None), op.result.type))
+        elif isinstance(op, Copy) and op in self.copies:
+            b.emit(Acquire([self.get(op.operands[0])]))
+            self.copy(replace(op, producer=True))
         else:
             self.copy(op)
         for copy in self.releases.get(op, []):
-            b.emit("release", [self.get(copy.operands[0]), b.const(True, BOOL)])
+            b.emit(Release([self.get(copy.operands[0]), b.const(True, BOOL)]))
 
 
 class _Splitter(Rewriter):
@@ -159,7 +160,7 @@ class _Splitter(Rewriter):
         self.producing = False
         consumers = self._partition()
         self.b.span = self.source.span
-        self.b.emit("warp_specialize").blocks = [producer, consumers]
+        self.b.emit(WarpSpecialize([])).blocks = [producer, consumers]
         return self.finish()
 
     def _partition(self) -> Block:
@@ -169,7 +170,7 @@ class _Splitter(Rewriter):
         with b.inside(Block()) as partition:
             b.span = self.source.span
             count = functools.reduce(functools.partial(b.apply, "mul"), map(b.host, self.source.signature.grid))
-            b.emit("persistent_loop", [count]).blocks = [self.fill(self.source.body, Block())]
+            b.emit(PersistentLoop([count])).blocks = [self.fill(self.source.body, Block())]
         return partition
 
     def visit(self, op: Op) -> None:

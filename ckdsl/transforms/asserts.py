@@ -11,6 +11,7 @@ from ckdsl.analysis.context import Context
 from ckdsl.builds.build import CHECKING, STATUS
 from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Block, Function, Op
+from ckdsl.ir.ops import Assert
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.signature import Assertion, Tensor
 from ckdsl.ir.types import I32
@@ -19,7 +20,7 @@ _STATUS = Tensor(STATUS, I32, (CHECKING,), "inout")
 
 
 def lower_asserts(function: Function, context: Context) -> Function:
-    assertions = tuple(Assertion(op.attrs["message"], op.span) for op in function.body.walk() if op.code == "assert")
+    assertions = tuple(Assertion(op.message, op.span) for op in function.body.find(Assert))
     if not assertions:
         return function
     signature = function.signature
@@ -31,7 +32,7 @@ class _AssertLowering(Rewriter):
     count = 0
 
     def visit(self, op: Op) -> None:
-        if op.code != "assert":
+        if not isinstance(op, Assert):
             return self.copy(op)
         b, holds = self.b, self.get(op.operands[0])
         self.count += 1

@@ -9,10 +9,11 @@ This is the one kind of branch that a workgroup's waves may take differently, so
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Block, Function, Op, Value, users
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.ops import AnyLane, Broadcast, Dot, Elementwise, For, If, JoinLanes, Reduce
 from ckdsl.ir.types import BOOL, Type
 from ckdsl.transforms.masks import sink_into_branches
 
@@ -22,13 +23,11 @@ Users = dict[Value, list[Op]]
 
 
 def skip_idle_updates(function: Function, context: Context) -> Function:
-    if context.target.vendor != "amd":
-        return function
     used_by = users(function.body)
-    for body in [op.blocks[0] for op in function.body.walk() if op.code == "for"]:
+    for body in [op.blocks[0] for op in function.body.find(For)]:
         by_condition: dict[Value, list[Op]] = defaultdict(list)
         for op in body.ops:
-            if (factor := _factor(op, body)) is not None:
+            if isinstance(op, Elementwise) and (factor := _factor(op, body)) is not None:
                 _mark_rescaling(op, factor, used_by)
             if (condition := _condition(op, body)) is not None:
                 by_condition[condition].append(op)
@@ -37,7 +36,7 @@ def skip_idle_updates(function: Function, context: Context) -> Function:
     function = sink_into_branches(function, context)
     used_by = users(function.body)
     for block in [block for op in function.body.walk() for block in op.blocks]:
-        for test in [op for op in block.ops if op.code == "any_lane"]:
+        for test in [op for op in block.ops if isinstance(op, AnyLane)]:
             _test_shares(block, test, used_by)
     return sink_into_branches(function, context)
 
@@ -48,19 +47,19 @@ def _factor(op: Op, body: Block) -> Value | None:
         return None
     op.operands.sort(key=lambda operand: operand not in body.args)
     factor = op.operands[1]
-    return factor.op.operands[0] if factor.op.code == "broadcast" else factor
+    return factor.op.operands[0] if isinstance(factor.op, Broadcast) else factor
 
 
 def _is_often_1(factor: Value) -> bool:
     return bool(factor.shape) and factor.op.code == "where" and factor.op.operands[2].constant == 1
 
 
-def _mark_rescaling(product: Op, factor: Value, used_by: Users) -> None:
+def _mark_rescaling(product: Elementwise, factor: Value, used_by: Users) -> None:
     """An accumulator times an exponential for each row. Other factors are seldom 1, and other sums fuse the product."""
 
     def starts_a_dot(tile: Value) -> bool:
         return all(
-            starts_a_dot(op.result) if op.code == "broadcast" else op.code == "dot" and op.operands[2] is tile
+            starts_a_dot(op.result) if isinstance(op, Broadcast) else isinstance(op, Dot) and op.operands[2] is tile
             for op in used_by[tile]
         )
 
@@ -70,7 +69,7 @@ def _mark_rescaling(product: Op, factor: Value, used_by: Users) -> None:
         and factor.shape
         and product.result.distribution.size >= FEWEST_FOR_EACH_TEST * factor.distribution.size
     ):
-        product.attrs["skips_ones"] = True
+        product.skips_ones = True
 
 
 def _condition(op: Op, body: Block) -> Value | None:
@@ -85,16 +84,16 @@ def _guard(body: Block, condition: Value, updates: list[Op], used_by: Users) -> 
     if sum(op.result.distribution.size for op in updates) < FEWEST_FOR_EACH_TEST * condition.distribution.size:
         return
     # The branch stands where the last input is ready, and the factors' broadcasts move into it.
-    broadcasts = [x.op for op in updates for x in op.operands if x.op.code == "broadcast" and used_by[x] == [op]]
+    broadcasts = [x.op for op in updates for x in op.operands if isinstance(x.op, Broadcast) and used_by[x] == [op]]
     moved = [op for op in body.ops if op in broadcasts or op in updates]
     rest = [op for op in body.ops if op not in moved]
     inputs, results = {x for op in moved for x in op.operands}, {op.result for op in updates}
     position = max((number + 1 for number, op in enumerate(rest) if inputs.intersection(op.results)), default=0)
     if results & inputs or any(results.intersection(op.inputs()) for op in rest[:position]):
         return
-    test = Op("any_lane", [condition], span=updates[0].span)
+    test = AnyLane([condition], span=updates[0].span)
     test.results = [Value(Type(BOOL), test)]
-    branch = Op("if", test.results[:], {}, test.span, [op.result for op in updates])
+    branch = If(test.results[:], span=test.span, results=[op.result for op in updates])
     for op in updates:
         old = op.result
         old.op, op.results = branch, [Value(old.type, op, old.name, old.layout)]
@@ -109,26 +108,26 @@ def _test_shares(block: Block, test: Op, used_by: Users) -> None:
     This is done where the branch is all that needs the maximum, and whatever is computed from it for the test.
     """
     inside = set(used_by[test.result][0].blocks[0].walk())
-    for reduction in [op for op in block.ops if op.code == "reduce" and op.attrs["combine"] in ("maximum", "minimum")]:
-        masks = reduction.operands[0].distribution.lane_masks(reduction.attrs["axis"])
+    for reduction in [op for op in block.ops if isinstance(op, Reduce) and op.combine in ("maximum", "minimum")]:
+        masks = reduction.operands[0].distribution.lane_masks(reduction.axis)
         chain, reached = [], {reduction.result}
         for op in block.ops[block.ops.index(reduction) : block.ops.index(test)]:
-            if is_elementwise(op) and reached.intersection(op.operands):
+            if isinstance(op, Elementwise) and reached.intersection(op.operands):
                 chain.append(op)
                 reached.add(op.result)
         is_private = {user for value in reached for user in used_by[value]} <= {*chain, test, *inside}
-        is_plain = reduction.result.shape and reduction.attrs.keys() == {"axis", "combine"}
+        is_plain = reduction.result.shape and not (reduction.per_wave or reduction.per_lane)
         if not (masks and is_plain and is_private and test.operands[0] in reached):
             continue
         whole = reduction.result
         shares = {value: Value(value.type, value.op, None, value.layout) for value in reached}
-        join = Op("join_lanes", [shares[whole]], {"combine": reduction.attrs["combine"], "masks": masks}, test.span)
+        join = JoinLanes([shares[whole]], combine=reduction.combine, masks=masks, span=test.span)
         whole.op, join.results, reduction.results = join, [whole], [shares[whole]]
-        reduction.attrs["per_lane"] = True
+        reduction.per_lane = True
         block.ops.insert(block.ops.index(reduction) + 1, join)
         for op in chain:
             own = shares[op.result]
-            own.op = Op(op.code, [shares.get(x, x) for x in op.operands], dict(op.attrs), op.span, [own])
+            own.op = replace(op, operands=[shares.get(x, x) for x in op.operands], results=[own])
             block.ops.insert(block.ops.index(op), own.op)
         test.operands = [shares[test.operands[0]]]
         return

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.ops import Broadcast, Dot
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.views import is_transpose
 from ckdsl.transforms.placements import dim_in_root, root_of
@@ -17,10 +18,7 @@ from ckdsl.transforms.reload import can_reload, reload
 
 
 def duplicate_loads(function: Function, context: Context) -> Function:
-    target = context.target
-    return (
-        function if target.vendor != "amd" or target.transposing_reads or context.fallback else _Loader(function).run()
-    )
+    return function if context.target.reads_transposed or context.fallback else _Loader(function).run()
 
 
 class _Loader(Rewriter):
@@ -29,16 +27,16 @@ class _Loader(Rewriter):
         self.tiles: dict[Value, dict[int | None, Value]] = {}  # for each load, its copy for each contraction
 
     def visit(self, op: Op) -> None:
-        if op.code != "dot":
+        if not isinstance(op, Dot):
             return self.copy(op)
         a, b, c = map(self.get, op.operands)
         operands = [self._own(a, 1), self._own(b, 0), c]
-        return self.define(op.result, self.b.value("dot", operands, op.result.type, **op.attrs))
+        return self.define(op.result, self.b.value(op.with_operands(operands), op.result.type))
 
     def _own(self, operand: Value, along_k: int) -> Value:
         root = root_of(operand)
         is_whole = operand is root or (is_transpose(operand.op) and operand.op.operands[0] is root)
-        if not (is_whole and can_reload(root.op) and root.dtype.size < 4) or "placement" in root.op.attrs:
+        if not (is_whole and can_reload(root.op) and root.dtype.size < 4) or root.op.placement:
             return operand
         dim = dim_in_root(operand, along_k)
         copies = self.tiles.setdefault(root, {dim: root})
@@ -46,5 +44,7 @@ class _Loader(Rewriter):
             with self.b.beside(root):
                 copies[dim] = reload(self.b, root.op, 0, 0, root.shape[0])
         return (
-            copies[dim] if operand is root else self.b.broadcast(copies[dim], operand.shape, operand.op.attrs["dims"])
+            copies[dim]
+            if operand is root
+            else self.b.broadcast(copies[dim], operand.shape, operand.made_by(Broadcast).dims)
         )

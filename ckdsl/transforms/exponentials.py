@@ -14,6 +14,7 @@ import math
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.ops import Broadcast, Reduce, ScaledExp
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import F32
 from ckdsl.ir.views import is_transpose
@@ -27,13 +28,13 @@ def fuse_exponentials(function: Function, context: Context) -> Function:
 
 
 def _shifted(op: Op, smallest: int) -> tuple[Value, Value] | None:
-    if op.code not in ("exp", "exp2") or op.attrs or op.result.type.elements < smallest:
+    if op.code not in ("exp", "exp2") or op.is_placed or op.result.type.elements < smallest:
         return None
     difference = op.operands[0].op
-    if difference.code != "sub" or difference.attrs:
+    if difference.code != "sub" or difference.is_placed:
         return None
     tile, shift = difference.operands
-    return (tile, shift) if tile.shape and shift.op.code == "broadcast" and not is_transpose(shift.op) else None
+    return (tile, shift) if tile.shape and isinstance(shift.op, Broadcast) and not is_transpose(shift.op) else None
 
 
 class _Fuser(Rewriter):
@@ -48,10 +49,10 @@ class _Fuser(Rewriter):
         if pair := _shifted(op, self.smallest):
             tile, factor = self.factored.get(pair[0]) or (self.get(pair[0]), b.const(1, F32))
             base = math.e if op.code == "exp" else 2.0
-            self.define(op.result, b.value("scaled_exp", [tile, factor, self.get(pair[1])], tile.type, base=base))
-        elif op.code == "reduce" and op.attrs["combine"] != "add" and first in self.factored and len(op.attrs) == 2:
+            self.define(op.result, b.value(ScaledExp([tile, factor, self.get(pair[1])], base=base), tile.type))
+        elif isinstance(op, Reduce) and op.combine != "add" and first in self.factored and not op.is_placed:
             tile, factor = self.factored[first]
-            self.define(op.result, b.apply("mul", b.reduce(op.attrs["combine"], tile, op.attrs["axis"]), factor))
+            self.define(op.result, b.apply("mul", b.reduce(op.combine, tile, op.axis), factor))
         else:
             self.copy(op)
         for result in self.exponents.intersection(op.results):
@@ -63,7 +64,7 @@ class _Fuser(Rewriter):
     def _factor(self, value: Value) -> tuple[Value, Value] | None:
         """A tile and a positive scalar whose product is exactly the value."""
         b, op = self.b, value.op
-        if op.attrs:
+        if op.is_placed:
             return None
         if op.code == "where" and op.operands[2].constant in (math.inf, -math.inf):
             inner = self._factor(op.operands[1])

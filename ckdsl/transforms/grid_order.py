@@ -17,6 +17,7 @@ from ckdsl.analysis.context import Context
 from ckdsl.ir import affine
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.ops import Dot, For, LinearId, ProgramId
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import I32, Type
 
@@ -41,17 +42,17 @@ def _automatic(function: Function) -> str:
     counts = []
     for op in function.body.walk():
         trends |= {result: _trend(op, [trends.get(operand) for operand in op.operands]) for result in op.results}
-        if op.code == "for":
+        if isinstance(op, For):
             trends[op.blocks[0].args[0]] = 0
-            counts += [op.operands[0]] if any(inner.code == "dot" for inner in op.walk()) else []
+            counts += [op.operands[0]] if any(isinstance(inner, Dot) for inner in op.walk()) else []
     overall = _together(*map(trends.get, counts))
     return "descending" if overall == 1 else "ascending" if overall == -1 else "plain"
 
 
 def _trend(op: Op, trends: list[Trend]) -> Trend:
     """Of an operation's result, given those of its operands."""
-    if op.code == "program_id":
-        return 1 if op.attrs["axis"] == 0 else 0
+    if isinstance(op, ProgramId):
+        return 1 if op.axis == 0 else 0
     if op.blocks:
         return None
     if all(trend == 0 for trend in trends):
@@ -114,10 +115,10 @@ class _Renumberer(Rewriter):
         b = self.b
         first, *others = map(b.host, source.signature.grid)
         rows = functools.reduce(functools.partial(b.apply, "mul"), others, b.const(1))
-        self.number = number_of(b, b.value("linear_id", [], Type(I32)), first, rows)
+        self.number = number_of(b, b.value(LinearId([]), Type(I32)), first, rows)
 
     def visit(self, op: Op) -> None:
-        if op.code != "program_id":
+        if not isinstance(op, ProgramId):
             return self.copy(op)
         operands = [*map(self.get, op.operands), self.number]
-        return self.define(op.result, self.b.value("program_id", operands, op.result.type, **op.attrs))
+        return self.define(op.result, self.b.value(op.with_operands(operands), op.result.type))

@@ -14,8 +14,8 @@ from functools import reduce
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Block, Function, Op, Value, users
-from ckdsl.ir.opcodes import OPCODES
+from ckdsl.ir.nodes import Block, Const, Function, Op, Value, users
+from ckdsl.ir.ops import Broadcast, Elementwise, If, Param
 from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.types import BOOL, I32, Type
 
@@ -36,11 +36,11 @@ class _Guard(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
         self.graph, self.smallest = LayoutGraph(source), smallest_tile(context)
-        self.joins_branches = context.target.vendor == "amd"
+        self.joins_branches = context.target.joins_branches
 
     def visit(self, op: Op) -> None:
         worthwhile = op.code == "where" and op.result.type.elements >= self.smallest and self.graph.loops(op)
-        if not worthwhile or op.attrs or not op.operands[1].shape or op.operands[1] in self.graph.free:
+        if not worthwhile or op.is_placed or not op.operands[1].shape or op.operands[1] in self.graph.free:
             return self.copy(op)
         b, (mask, kept, other) = self.b, map(self.get, op.operands)
         terms = list(self._terms(mask))
@@ -58,7 +58,7 @@ class _Guard(Rewriter):
             conditions = list(tests.values())
             with b.inside(Block()) as edge:
                 edge.yields = [b.apply("where", every(list(tests)), kept, other)]
-            if kept.op.code == "if" and len(kept.op.results) == 1 and not kept.op.blocks[0].ops:
+            if isinstance(kept.op, If) and len(kept.op.results) == 1 and not kept.op.blocks[0].ops:
                 conditions, kept = [*conditions, kept.op.operands[0]], kept.op.blocks[0].yields[0]
             interior = every(self._merged(conditions, self.get(self.graph.loops(op)[-1].blocks[0].args[0])))
             return self.define(op.result, b.branch(interior, Block(yields=[kept]), edge).result)
@@ -94,7 +94,7 @@ class _Guard(Rewriter):
             is_included = b.cast(b.apply("lt", limit, end), I32) if bound.code == "le" else 0  # then it cannot overflow
             end = b.apply("add", b.apply("minimum", end, limit), is_included)
         holds = reduce(lambda x, y: b.apply("and", x, y), steady, b.const(True, BOOL))
-        end = b.value("where", [holds, end, b.const(-(2**31))], Type(I32), hidden=True)
+        end = b.value(Elementwise([holds, end, b.const(-(2**31))], "where", hidden=True), Type(I32))
         return [b.apply("lt", position, end), *(test for test in tests if test in changing and test.op not in bounds)]
 
     def _terms(self, mask: Value) -> Iterator[Value]:
@@ -103,9 +103,9 @@ class _Guard(Rewriter):
         if op.code == "and" and mask.shape:
             for operand in op.operands:
                 yield from self._terms(operand)
-        elif op.code == "broadcast" and op.operands[0].shape:
+        elif isinstance(op, Broadcast) and op.operands[0].shape:
             for term in self._terms(op.operands[0]):
-                yield self.b.broadcast(term, mask.shape, op.attrs["dims"]) if term.shape else term
+                yield self.b.broadcast(term, mask.shape, op.dims) if term.shape else term
         else:
             yield mask
 
@@ -114,7 +114,7 @@ class _Guard(Rewriter):
         b, op = self.b, mask.op
         if not mask.shape:
             return mask
-        if op.code == "broadcast":
+        if isinstance(op, Broadcast):
             return self._all_true(op.operands[0])
         if op.code in ("and", "or"):
             left, right = map(self._all_true, op.operands)
@@ -132,19 +132,19 @@ class _Guard(Rewriter):
 
 def sink_into_branches(function: Function, context: Context) -> Function:
     """Moves pure work that only one side of an `if` needs into that side."""
-    used_by, is_amd = users(function.body), context.target.vendor == "amd"
+    used_by, nests = users(function.body), context.target.joins_branches
 
     def where_used(value: Value, user: Op, sides: dict[Op, Block]) -> list[Block | None]:
-        if user.code == "if" and user not in sides and value is not user.operands[0]:
+        if isinstance(user, If) and user not in sides and value is not user.operands[0]:
             return [side for side in user.blocks if value in side.yields]
         return [sides.get(user)]
 
     def sink(block: Block) -> None:
-        own = [side for op in block.ops if op.code == "if" for side in op.blocks]
+        own = [side for op in block.ops if isinstance(op, If) for side in op.blocks]
         sides = {inner: side for side in own for inner in side.walk()}
         for op in reversed(list(block.ops)):
-            is_pure = all(OPCODES[inner.code].effect == "none" and inner.code not in _STAYS for inner in op.walk())
-            if not is_pure or len(op.results) != 1 or op.code in ("const", "param") or (op.blocks and not is_amd):
+            is_pure = all(inner.effect == "none" and inner.code not in _STAYS for inner in op.walk())
+            if not is_pure or len(op.results) != 1 or isinstance(op, Const | Param) or (op.blocks and not nests):
                 continue
             needed_in = {side for user in used_by[op.result] for side in where_used(op.result, user, sides)}
             if len(needed_in) == 1 and (side := needed_in.pop()) is not None and side in own:

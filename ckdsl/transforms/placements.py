@@ -11,7 +11,7 @@ from ckdsl.analysis.context import Context
 from ckdsl.errors import CompileError
 from ckdsl.ir.directives import Placement
 from ckdsl.ir.nodes import Function, Op, Value, users
-from ckdsl.ir.opcodes import is_elementwise
+from ckdsl.ir.ops import Broadcast, Elementwise, For, Load, Reshape
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.views import is_transpose, slice_origin
 
@@ -29,7 +29,7 @@ def attach_placements(function: Function, context: Context) -> Function:
             ):
                 message = f"to be split, '{placement.name}' must be a computed tile with an axis {placement.split}"
                 raise CompileError(message, placement.span)
-            if root.op.blocks or any(user.code == "for" for user in used_by[value]):
+            if root.op.blocks or any(isinstance(user, For) for user in used_by[value]):
                 if placement.space == "shared" or placement.stages > 1:
                     message = f"'{placement.name}' is carried by a loop or a branch, so it stays in registers"
                     raise CompileError(message, placement.span)
@@ -40,9 +40,7 @@ def attach_placements(function: Function, context: Context) -> Function:
 
 def root_of(value: Value) -> Value:
     """The tile that this one is a transpose or a slice of."""
-    while not {"placement", "staging"} & value.op.attrs.keys() and (
-        is_transpose(value.op) or slice_origin(value.op) is not None
-    ):
+    while not value.op.is_placed and (is_transpose(value.op) or slice_origin(value.op) is not None):
         value = value.op.operands[0]
     return value
 
@@ -51,7 +49,7 @@ def dim_in_root(value: Value, dim: int) -> int | None:
     """The root's axis that this one runs along. None for an axis of extent 1 that the root does not have."""
     root = root_of(value)
     while value is not root:
-        dims = value.op.attrs.get("dims", range(len(value.shape)))
+        dims = value.op.dims if isinstance(value.op, Broadcast) else range(len(value.shape))
         if dim not in dims:
             return None
         value, dim = value.op.operands[0], dims.index(dim)
@@ -73,10 +71,12 @@ class _Attacher(Rewriter):
             and self._is_reworked(op)
         ):
             # No dot reads it in place, so it goes there only to come back in whatever layout its users want.
-            self.copy(op, placement=replace(placement, space="registers"))
-            self.define(op.result, self.b.value("reshape", [self.get(op.result)], op.result.type, through_shared=True))
+            self.copy(replace(op, placement=replace(placement, space="registers")))
+            self.define(op.result, self.b.value(Reshape([self.get(op.result)], through_shared=True), op.result.type))
         else:
-            self.copy(op, placement=placement)
+            self.copy(replace(op, placement=placement))
 
     def _is_reworked(self, op: Op) -> bool:
-        return op.code != "load" and any(is_elementwise(x) and x.code != "cast" for x in self.users[op.result])
+        return not isinstance(op, Load) and any(
+            isinstance(x, Elementwise) and x.code != "cast" for x in self.users[op.result]
+        )

@@ -9,13 +9,14 @@ import logging
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Function, Op
+from ckdsl.ir.ops import Print
 from ckdsl.ir.rewrite import Rewriter
 
 log = logging.getLogger(__name__)
 
 
 def drop_prints(function: Function, context: Context) -> Function:
-    first = next((op for op in function.body.walk() if op.code == "print"), None)
+    first = next((op for op in function.body.find(Print)), None)
     if first is None:
         return function
     log.warning("ckdsl: %s: print does nothing on %s; use the arch 'cpu'", first.span, context.target.name)
@@ -24,5 +25,5 @@ def drop_prints(function: Function, context: Context) -> Function:
 
 class _PrintDropper(Rewriter):
     def visit(self, op: Op) -> None:
-        if op.code != "print":
+        if not isinstance(op, Print):
             self.copy(op)

@@ -9,10 +9,11 @@ and no factor can be negative.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckdsl.analysis.context import Context
-from ckdsl.ir.nodes import Function, Op, Value, users
+from ckdsl.ir.nodes import Const, Function, Op, Value, users
+from ckdsl.ir.ops import Broadcast, Elementwise, For, If, JoinLanes, Read, Reduce, Write
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.transforms.simplify import is_zero
 
@@ -25,7 +26,7 @@ class _Sum:
 
     position: int  # of x among the carried values
     factor: Value | None
-    reduction: Op
+    reduction: Reduce
     joining: list[Op]  # if the waves divide the axis: the write, the read and the reduction that join their shares
 
 
@@ -34,7 +35,7 @@ def defer_reductions(function: Function, context: Context) -> Function:
     sums = {
         loop: found
         for loop in function.body.walk()
-        if loop.code == "for" and (found := [x for n in range(len(loop.results)) if (x := _find(loop, n, used_by))])
+        if isinstance(loop, For) and (found := [x for n in range(len(loop.results)) if (x := _find(loop, n, used_by))])
     }
     return _Deferrer(function, sums).run() if sums else function
 
@@ -47,11 +48,11 @@ def _find(loop: Op, position: int, used_by: dict[Value, list[Op]]) -> _Sum | Non
     for kept, added in (following.op.operands, following.op.operands[::-1]):
         scales = kept is carried or (kept.op.code == "mul" and carried in kept.op.operands)
         alone = all(len(used_by[value]) == 1 for value in (carried, kept, added, following))
-        if scales and alone and _adds_up(added.op) and added.op in body.ops:
+        if scales and alone and isinstance(added.op, Reduce) and added.op.combine == "add" and added.op in body.ops:
             factor = None if kept is carried else next(x for x in kept.op.operands if x is not carried)
             read = added.op.operands[0].op
-            writes = [op for op in used_by[read.operands[0]] if op.code == "write"] if read.code == "read" else []
-            if len(writes) == 1 and (share := writes[0].operands[1].op).attrs.get("per_wave"):
+            writes = [op for op in used_by[read.operands[0]] if isinstance(op, Write)] if isinstance(read, Read) else []
+            if len(writes) == 1 and isinstance(share := writes[0].operands[1].op, Reduce) and share.per_wave:
                 is_possible = share.result.distribution.projected(range(1, len(share.result.shape))) == added.layout
                 found = _Sum(position, factor, share, [writes[0], read, added.op])
             else:
@@ -64,13 +65,13 @@ def _find(loop: Op, position: int, used_by: dict[Value, list[Op]]) -> _Sum | Non
 def _is_never_negative(value: Value, depth: int = PROOF_DEPTH) -> bool:
     """Of a float. A NaN counts, as it spoils a share just as it does the sum."""
     op = value.op
-    if op.code == "const":
-        return not op.attrs["value"] < 0
+    if isinstance(op, Const):
+        return not op.value < 0
     if op.code in ("exp", "exp2", "scaled_exp", "abs") or (op.code == "mul" and op.operands[0] is op.operands[1]):
         return True
     if op.code == "cast" and not op.operands[0].dtype.is_float:
         return op.operands[0].dtype.kind != "signed"
-    if op.code == "if":
+    if isinstance(op, If):
         sources = [side.yields[op.results.index(value)] for side in op.blocks]
     elif op.code in ("add", "mul", "maximum", "minimum", "where", "cast", "sqrt", "broadcast", "permute"):
         sources = op.operands[op.code == "where" :]
@@ -79,26 +80,22 @@ def _is_never_negative(value: Value, depth: int = PROOF_DEPTH) -> bool:
     return depth > 0 and all(_is_never_negative(source, depth - 1) for source in sources)
 
 
-def _adds_up(op: Op) -> bool:
-    return op.code == "reduce" and op.attrs["combine"] == "add"
-
-
-def _lane_masks(reduction: Op) -> tuple[int, ...]:
-    return reduction.operands[0].distribution.lane_masks(reduction.attrs["axis"])
+def _lane_masks(reduction: Reduce) -> tuple[int, ...]:
+    return reduction.operands[0].distribution.lane_masks(reduction.axis)
 
 
 class _Deferrer(Rewriter):
-    def __init__(self, source: Function, sums: dict[Op, list[_Sum]]) -> None:
+    def __init__(self, source: Function, sums: dict[For, list[_Sum]]) -> None:
         super().__init__(source)
         self.sums = sums
 
     def visit(self, op: Op) -> None:
-        if op not in self.sums:
+        if not isinstance(op, For) or op not in self.sums:
             return self.copy(op)
         b, body, sums = self.b, op.blocks[0], self.sums[op]
         iterations, *initial = map(self.get, op.operands)
         shares = [self._broadcast(b.const(0, x.reduction.result.dtype), x.reduction.result) for x in sums]
-        loop = b.loop(iterations, [*initial, *shares], op.attrs["name"])
+        loop = b.loop(For([iterations, *initial, *shares], op.name))
         # The old sums are still made, but nothing uses them. Only their writes would outlive that.
         skipped = {inner for x in sums for inner in x.joining[:1]}
         with b.inside(loop.blocks[0]) as block:
@@ -122,20 +119,22 @@ class _Deferrer(Rewriter):
         if value.type == like.type:
             return value
         dims = tuple(range(len(like.shape) - len(value.shape), len(like.shape)))
-        return self.b.value("broadcast", [value], like.type, like.layout, dims=dims)
+        return self.b.value(Broadcast([value], dims=dims), like.type, like.layout)
 
     def _updated(self, x: _Sum, share: Value) -> Value:
         b, reduction = self.b, x.reduction
         added = b.value(
-            "reduce", [self.get(reduction.operands[0])], share.type, share.layout, **reduction.attrs, per_lane=True
+            replace(reduction.with_operands([self.get(reduction.operands[0])]), per_lane=True), share.type, share.layout
         )
         if x.factor is not None:
-            share = b.value("mul", [share, self._broadcast(self.get(x.factor), share)], share.type, share.layout)
-        return b.value("add", [share, added], share.type, share.layout)
+            share = b.value(
+                Elementwise([share, self._broadcast(self.get(x.factor), share)], "mul"), share.type, share.layout
+            )
+        return b.value(Elementwise([share, added], "add"), share.type, share.layout)
 
     def _joined(self, x: _Sum, share: Value) -> Value:
         masks = _lane_masks(x.reduction)
-        total = self.b.value("join_lanes", [share], share.type, share.layout, combine="add", masks=masks)
+        total = self.b.value(JoinLanes([share], combine="add", masks=masks), share.type, share.layout)
         if not x.joining:
             return total
         self.new[x.reduction.result] = total

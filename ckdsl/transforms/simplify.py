@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Function, Op, Value, users
+from ckdsl.ir.ops import Broadcast, Dot, If
 from ckdsl.ir.rewrite import Rewriter
 
 
@@ -16,7 +17,7 @@ def simplify(function: Function, context: Context) -> Function:
 
 
 def is_zero(value: Value) -> bool:
-    return bool((value.op.operands[0] if value.op.code == "broadcast" else value).constant == 0)
+    return bool((value.op.operands[0] if isinstance(value.op, Broadcast) else value).constant == 0)
 
 
 class _Simplifier(Rewriter):
@@ -25,7 +26,7 @@ class _Simplifier(Rewriter):
         self.users = users(source.body)
 
     def visit(self, op: Op) -> None:
-        if op.code == "if" and (condition := self.get(op.operands[0]).constant) is not None:
+        if isinstance(op, If) and (condition := self.get(op.operands[0]).constant) is not None:
             taken = op.blocks[0 if condition else 1]
             self.visit_all(taken.ops)
             self.new.update({result: self.get(value) for result, value in zip(op.results, taken.yields, strict=True)})
@@ -37,7 +38,7 @@ class _Simplifier(Rewriter):
         for product, other in (add.operands, add.operands[::-1]):
             dot = product.op
             alone = self.users[product] == [add] and self.get(product).op in self.b.block.ops
-            if dot.code == "dot" and alone and is_zero(dot.operands[2]) and not dot.attrs and not add.attrs:
+            if isinstance(dot, Dot) and alone and is_zero(dot.operands[2]) and not (dot.is_placed or add.is_placed):
                 self.b.span = dot.span
                 total = self.b.broadcast(self.get(other), product.shape)
                 self.define(add.result, self.b.dot(self.get(dot.operands[0]), self.get(dot.operands[1]), total))

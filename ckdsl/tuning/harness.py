@@ -12,6 +12,7 @@ import numpy as np
 from ckdsl.backends import emulator
 from ckdsl.backends.emulator.counts import cost
 from ckdsl.errors import KernelError
+from ckdsl.ir.ops import TensorAccess
 from ckdsl.ir.types import FROM_NUMPY, Data
 from ckdsl.runtime import devices, host_copies
 from ckdsl.runtime.aliasing import byte_range
@@ -53,10 +54,9 @@ class Harness:
         self._written, self._read, self._bound = workload.call.check().written, set[str](), 0.0
         for step, kernel in zip(plan.steps, self.kernels(plan), strict=True):
             self._bound = max(self._bound, bound_of(kernel.function))
-            for op in kernel.function.body.walk():
-                tensor = op.attrs.get("tensor")
-                if tensor and isinstance(view := step.arguments.get(tensor.name), View):
-                    self._read |= {view.name} if op.code != "store" and tensor.role != "out" else set()
+            for op in kernel.function.body.find(TensorAccess):
+                if isinstance(view := step.arguments.get(op.tensor.name), View):
+                    self._read |= {view.name} if op.code != "store" and op.tensor.role != "out" else set()
         self._inputs = {name: self._placed(x) for name, x in arrays.items() if name not in self._written}
 
     def kernels(self, plan: Plan) -> list[Kernel]:

@@ -11,6 +11,7 @@ from ckdsl import compiler
 from ckdsl.analysis.races import Race, check_races
 from ckdsl.backends import emulator
 from ckdsl.builds import cache
+from ckdsl.ir.ops import Acquire, Barrier, PhaseShift, Release, Wait
 from support import F16, ROOT, normal, on, slow
 
 # The result is reversed in the bytes that the loop's buffers had, so even the wait after the loop matters.
@@ -43,7 +44,7 @@ def run(schedule, arch):
 
 def synchronisation(function):
     blocks = [function.body, *(block for op in function.body.walk() for block in op.blocks)]
-    return [(block, op) for block in blocks for op in block.ops if op.code in ("wait", "barrier", "phase_shift")]
+    return [(block, op) for block in blocks for op in block.ops if isinstance(op, Wait | Barrier | PhaseShift)]
 
 
 class Mutator:
@@ -63,12 +64,12 @@ class Mutator:
             block.ops.remove(self.op)
             try:
                 check_races(function)
-                self.matters = self.op.code == "phase_shift"  # the groups then pass unequal numbers of barriers
+                self.matters = isinstance(self.op, PhaseShift)  # the groups then pass unequal numbers of barriers
             except Race as race:
                 self.matters = "when the kernel ends" not in str(race)  # a wave's end waits for its loads
             # The race check wants two barriers after anything before a staggered loop, but one is enough: the late
             # group's extra barrier meets the other's first, and both have done all that came before.
-            if self.op.code == "barrier" and following.code == "phase_shift" and following.attrs["begins"]:
+            if isinstance(self.op, Barrier) and isinstance(following, PhaseShift) and following.begins:
                 self.matters = False
         return function
 
@@ -106,9 +107,9 @@ def test_the_race_check_catches_each_deletion_on_hopper(lines):
     kernel = ckdsl.loads(f"{PRODUCT}schedule default for product:\n    {lines}")["product"].specialize(arch="sm_90")
     function = compiler.lower(kernel.function, kernel.schedule, "sm_90", kernel.variant)
     blocks = [function.body, *(block for op in function.body.walk() for block in op.blocks)]
-    places = [(b, op) for b in blocks for op in b.ops if op.code in ("wait", "barrier", "acquire", "release")]
+    places = [(b, op) for b in blocks for op in b.ops if isinstance(op, Wait | Barrier | Acquire | Release)]
     # A release after the last loop frees a stage that nothing will fill again.
-    places = [(b, op) for b, op in places if op.code != "release" or b.args]
+    places = [(b, op) for b, op in places if not isinstance(op, Release) or b.args]
     assert len(places) >= 5
     for block, op in places:
         position = block.ops.index(op)

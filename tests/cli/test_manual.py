@@ -15,6 +15,7 @@ from ckdsl import interpreter
 from ckdsl.analysis.context import Context
 from ckdsl.cli import main
 from ckdsl.frontend.builtins import BUILTINS
+from ckdsl.ir.ops import Dot
 from ckdsl.targets import TARGETS
 from ckdsl.transforms.placements import attach_placements
 from support import examples, run_examples
@@ -61,9 +62,9 @@ schedule default for k:
 """
     kernel = ckdsl.loads(source)["k"].specialize(arch="gfx942")
     placed = attach_placements(kernel.function, Context(TARGETS["gfx942"], kernel.schedule, kernel.variant, {}))
-    (dot,) = (op for op in run_examples("architecture.md")["halve"](placed, None).body.ops if op.code == "dot")
+    (dot,) = (op for op in run_examples("architecture.md")["halve"](placed, None).body.ops if isinstance(op, Dot))
     a, b = (value.op for value in dot.operands[:2])
-    assert a.code == "mul" and a.attrs["placement"].space == "registers" and "placement" not in b.attrs
+    assert a.code == "mul" and a.placement.space == "registers" and not b.placement
 
 
 def test_python():

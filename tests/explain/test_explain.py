@@ -14,6 +14,7 @@ from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.cli import main
 from ckdsl.explain import Explanation, graph, lanes, to_html, to_summary
 from ckdsl.explain.trace import trace
+from ckdsl.ir.ops import Copy, Read, Write
 from ckdsl.targets import TARGETS
 from support import AMD, F16, ROOT, needs_hopper, normal
 
@@ -36,21 +37,22 @@ def attention(arch, **options):
 
 
 @pytest.mark.parametrize("arch", ["gfx942", *(pytest.param(a, marks=pytest.mark.slow) for a in AMD if a != "gfx942")])
-def test_a_iterations_counts_are_the_emulators(arch):
+def test_an_iterations_counts_are_the_emulators(arch):
     explained = attention(arch, schedule="qr", D=64)
     kernel, reports = explained.kernel, []
     for keys in (128, 192):
         kernel(*normal(0, F16, (1, 1, 128, 64), (1, 1, keys, 64), (1, 1, keys, 64)), scale=0.125)
         reports.append(kernel.report)
     (region,), meter = explained.regions, explained.meter
-    moves = [meter.bank_cycles(op) for op in region.loops[0].walk() if op.code in ("read", "write")]
+    moves = [meter.bank_cycles(op) for op in region.loops[0].walk() if isinstance(op, Read | Write)]
     conflicts = reports[1].lds_bank_conflicts - reports[0].lds_bank_conflicts
     assert meter.waves * sum(taken - least for taken, least in moves) == conflicts
     assert region.work.traffic.total() == reports[1].global_bytes_read - reports[0].global_bytes_read
     instructions = reports[1].instructions["matrix"] - reports[0].instructions["matrix"]
-    unit = explained.dots[0].attrs["plan"].instruction
+    unit = explained.dots[0].planned.instruction
     assert (
-        region.work.cycles["matrix"] * explained.processor.multiply_adds[2] == instructions * unit.m * unit.n * unit.k
+        region.work.cycles["matrix"] * explained.target.rates.multiply_adds[2]
+        == instructions * unit.m * unit.n * unit.k
     )
 
 
@@ -59,7 +61,7 @@ def test_conflicts_are_the_emulators():
     text += "    y[:] = reshape(t.T, [2048]) + reshape(t, [2048])"
     explained = Explanation(ckdsl.loads(text)["k"].specialize(arch="gfx942", device="emulator"))
     explained.kernel(np.zeros((32, 64), np.float32))
-    moves = [explained.meter.bank_cycles(op) for op in explained.function.body.walk() if op.code in ("read", "write")]
+    moves = [explained.meter.bank_cycles(op) for op in explained.function.body.walk() if isinstance(op, Read | Write)]
     assert "times as long" in to_summary(explained)
     conflicts = explained.meter.waves * sum(taken - least for taken, least in moves)
     assert conflicts == explained.kernel.report.lds_bank_conflicts > 0
@@ -100,7 +102,7 @@ def test_occupancy_is_the_drivers(example):
 def test_the_pipeline_is_read_from_the_schedule(arch, ahead, reuse):
     explained = Explanation(ckdsl.loads(PRODUCT)["product"].specialize(arch=arch))
     events = trace(explained.function, explained.meter)
-    copies = [event for event in events if event.op.code == "copy"]
+    copies = [event for event in events if isinstance(event.op, Copy)]
     assert [event.serves for event in copies] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
     assert all(event.end >= needed.arrives for event in events for needed in event.needs)
     first_dot = next(event for event in events if event.unit == "matrix")

@@ -7,6 +7,7 @@ import pytest
 
 import ckdsl
 from ckdsl.frontend import load_text
+from ckdsl.ir.ops import For
 
 BODIES = {
     "steps of either sign": """
@@ -177,7 +178,7 @@ def test_the_host_computes_grids_with_wide_bounds_and_run_time_steps():
 def test_a_loop_carries_only_what_changes(shrinks):
     text = "kernel k[SHRINKS](n: i32):\n m = n\n for j in range(n):\n  if SHRINKS:\n   m -= 1\n assert m == n"
     function = load_text(text).specialize("k", {"SHRINKS": shrinks})
-    assert [len(op.results) for op in function.body.walk() if op.code == "for"] == [shrinks]
+    assert [len(op.results) for op in function.body.find(For)] == [shrinks]
 
 
 def test_bindings_and_names():
@@ -198,7 +199,7 @@ kernel k(x: f32[N]):
     assert function.bindings["k", "t"] == function.bindings["k", "u"] == function.bindings["helper", "p"] == [tile]
     assert (tile.name, ("k", "q") in function.bindings) == ("t", False)
     assert all(op.span for op in function.body.walk())
-    assert [op.attrs["name"] for op in function.body.walk() if op.code == "for"] == ["j"]
+    assert [op.name for op in function.body.find(For)] == ["j"]
 
 
 def test_a_call_that_gives_no_value_may_be_handed_on_and_dropped():

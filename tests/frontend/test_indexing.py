@@ -5,7 +5,7 @@ import pytest
 
 import ckdsl
 from ckdsl.frontend import load_text
-from ckdsl.ir.access import indices_of
+from ckdsl.ir.ops import Load
 
 OUTSIDE = -1
 
@@ -108,7 +108,7 @@ kernel k[I](x: i32[_N], at: I[2]) -> (y: i32[3, 2]):
 def test_plain_accesses_keep_the_tensors_own_bounds():
     text = "kernel k(x: f32[B + 1, N]):\n grid i in range(N)\n a = x[i, i:i + 8]\n b = x[i][i + arange(8)][:, None]"
     function = load_text(text).specialize("k")
-    loads = [indices_of(op) for op in function.body.walk() if op.code == "load"]
+    loads = [op.indices for op in function.body.find(Load)]
     assert len(loads) == 2
     for rows, columns in loads:
         assert (rows.lo.constant, rows.hi.op.code, columns.lo.constant, columns.hi.op.code) == (0, "add", 0, "param")

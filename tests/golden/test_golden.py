@@ -10,7 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from ckdsl.cli import main
-from ckdsl.lowering import PREPARE, SCHEDULE
+from ckdsl.lowering import passes
+from ckdsl.targets import TARGETS
 from support import ROOT, examples
 
 DUMPS = Path(__file__).parent / "dumps"
@@ -86,4 +87,5 @@ def test_an_unknown_pass_is_refused():
 
 def test_the_internals_page_names_every_pass():
     page = (ROOT / "docs/internals.md").read_text()
-    assert not [step.__name__ for step in (*PREPARE, *SCHEDULE) if not re.search(rf"\b{step.__name__}\b", page)]
+    names = {step.__name__ for target in TARGETS.values() for step in passes(target)}
+    assert not [name for name in names if not re.search(rf"\b{name}\b", page)]

@@ -6,6 +6,7 @@ import ckdsl
 from ckdsl.ir import affine, host
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.nodes import Function
+from ckdsl.ir.ops import Broadcast, Elementwise, For
 from ckdsl.ir.signature import Scalar, Signature
 from ckdsl.ir.types import F16, F32, I32, Type
 from ckdsl.ir.verifier import verify
@@ -52,12 +53,12 @@ def test_work_is_done_before_a_broadcast_where_it_can_be():
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda b: b.emit("add", [b.const(1), b.const(1.0, F32)], [Type(I32)]),
-        lambda b: b.emit("exp", [b.const(1.0, F16)], [Type(F16)]),
-        lambda b: b.emit("add", [b.arange(4), b.arange(8)], [Type(I32, (8,))]),
-        lambda b: b.emit("neg", [builder().const(1)], [Type(I32)]),
-        lambda b: b.loop(b.const(2), [b.const(0)], "i"),
-        lambda b: b.emit("broadcast", [b.arange(4)], [Type(I32, (4, 8))], dims=(1,)),
+        lambda b: b.emit(Elementwise([b.const(1), b.const(1.0, F32)], "add"), [Type(I32)]),
+        lambda b: b.emit(Elementwise([b.const(1.0, F16)], "exp"), [Type(F16)]),
+        lambda b: b.emit(Elementwise([b.arange(4), b.arange(8)], "add"), [Type(I32, (8,))]),
+        lambda b: b.emit(Elementwise([builder().const(1)], "neg"), [Type(I32)]),
+        lambda b: b.loop(For([b.const(2), b.const(0)], "i")),
+        lambda b: b.emit(Broadcast([b.arange(4)], dims=(1,)), [Type(I32, (4, 8))]),
     ],
     ids=["mixed types", "narrow arithmetic", "mixed shapes", "out of scope", "no yield", "wrong axis"],
 )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ckdsl
+from ckdsl.ir.ops import AtomicAdd
 from support import AMD, BF16, F16, F32, every, needs_hopper, normal, on, wide
 
 from . import reference
@@ -228,7 +229,7 @@ def plan_for(length, **options):
 def test_deterministic_kernels_have_no_atomics():
     def has_atomics(deterministic):
         call = plan_for(256, deterministic=deterministic, bias=np.zeros((256, 256), F16), dbias=True)
-        return any(op.code == "atomic_add" for kernel in call.kernels() for op in kernel.function.body.walk())
+        return any(isinstance(op, AtomicAdd) for kernel in call.kernels() for op in kernel.function.body.walk())
 
     assert has_atomics(False) and not has_atomics(True)
 

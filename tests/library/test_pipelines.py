@@ -9,6 +9,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.ir.ops import Copy, Dot, For, TensorAccess, Write
 from support import AMD, BF16, F16, F32, needs_hopper, normal
 
 from .features import combined
@@ -76,9 +77,9 @@ def lowered(arch, pipeline, **changes):
 
 def in_loop(function, tensor):
     """The operations of the main loop that read a tensor."""
-    loops = [op for op in function.body.walk() if op.code == "for" and op.attrs["name"] == "step"]
+    loops = [op for op in function.body.find(For) if op.name == "step"]
     inside = dict.fromkeys(op for loop in loops for op in loop.blocks[0].walk())
-    return [op for op in inside if "tensor" in op.attrs and op.attrs["tensor"].name == tensor]
+    return [op for op in inside if isinstance(op, TensorAccess) and op.tensor.name == tensor]
 
 
 def test_no_pipeline_is_another_in_disguise():
@@ -103,7 +104,7 @@ def test_no_pipeline_is_another_in_disguise():
 )
 def test_what_is_copied_without_registers(pipeline, copied):
     function = lowered("gfx950", pipeline)
-    assert {op.attrs["tensor"].name for op in function.body.walk() if op.code == "copy"} == set(copied)
+    assert {op.tensor.name for op in function.body.find(Copy)} == set(copied)
 
 
 def test_qr_async_trload_turns_v_as_it_reads_it():
@@ -112,8 +113,8 @@ def test_qr_async_trload_turns_v_as_it_reads_it():
 
 def test_v3_has_eight_waves_and_makes_its_first_scores_before_the_loop():
     function = lowered("gfx950", "v3")
-    inside = {op for loop in function.body.walk() if loop.code == "for" for op in loop.blocks[0].walk()}
-    assert function.waves == 8 and any(op.code == "dot" and op not in inside for op in function.body.walk())
+    inside = {op for loop in function.body.walk() if isinstance(loop, For) for op in loop.blocks[0].walk()}
+    assert function.waves == 8 and any(isinstance(op, Dot) and op not in inside for op in function.body.walk())
 
 
 def test_qr_nwarp_sshuffle_passes_scores_through_shared_memory():
@@ -124,7 +125,7 @@ def test_qr_nwarp_sshuffle_passes_scores_through_shared_memory():
     ("arch", "dtype"), [("gfx942", E4M3FNUZ), ("gfx950", E4M3), ("gfx1201", E5M2), ("sm_90", E4M3)]
 )
 def test_a_targets_own_fp8_is_multiplied_natively(arch, dtype):
-    dots = [op for op in lowered(arch, None, dtype=dtype, descales="block").body.walk() if op.code == "dot"]
+    dots = [op for op in lowered(arch, None, dtype=dtype, descales="block").body.walk() if isinstance(op, Dot)]
     assert {op.operands[0].dtype.numpy for op in dots} == {dtype}
 
 
@@ -143,7 +144,7 @@ def test_a_targets_own_fp8_is_multiplied_natively(arch, dtype):
 def test_the_tile_follows_the_dots_that_it_would_waste(arch, length, mask, rows):
     q = np.empty((4, 16, length, 64), F16)
     (kernel,) = ckdsl.attention.plan(q, q, q, mask=mask, arch=arch).kernels()
-    assert {op.result.shape[0] for op in kernel.function.body.walk() if op.code == "dot"} == {rows}
+    assert {op.result.shape[0] for op in kernel.function.body.find(Dot)} == {rows}
 
 
 # Each type, head size and pair of lengths, with the schedule that Hopper gives it.
@@ -199,8 +200,8 @@ def test_long_tiles_over_uneven_sequences(splits):
 @pytest.mark.parametrize("pipeline", [None, "qr_async", "batch_prefill_async"])
 def test_vectorized_keys_are_reshaped_in_registers(arch, pipeline):
     function = lowered(arch, pipeline, page=16, vectorized=True)
-    (loop,) = (op for op in function.body.walk() if op.code == "for" and any(x.code == "dot" for x in op.walk()))
-    filled = [op.operands[0].op.attrs["buffer"] for op in loop.walk() if op.code == "write"]
+    (loop,) = (op for op in function.body.find(For) if any(isinstance(x, Dot) for x in op.walk()))
+    filled = [op.operands[0].op.buffer for op in loop.walk() if isinstance(op, Write)]
     assert len(filled) == 2 and all(buffer.staging for buffer in filled)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.ir.ops import Dot, For, Read, Wait, WarpSpecialize, Write
 from support import ROOT
 
 ALGORITHM = (ROOT / "examples" / "attention.ckd").read_text().split("\nschedule ")[0]
@@ -31,7 +32,7 @@ def codes(block, *wanted):
 
 
 def main_loop(function):
-    return [op for op in function.body.walk() if op.code == "for"][-1].blocks[0]
+    return function.body.find(For)[-1].blocks[0]
 
 
 def shared_bytes(function):
@@ -46,7 +47,7 @@ def test_qr_moves_everything_through_registers():
 @pytest.mark.parametrize(("stages", "left_in_flight"), [(2, 0), (3, 8)])
 def test_a_wait_leaves_the_younger_copies_in_flight(stages, left_in_flight):
     loop = main_loop(lowered("gfx942", f"kt in shared, async, stages {stages}", D=64))
-    assert [op.attrs["pending"] for op in loop.ops if op.code == "wait"] == [left_in_flight]
+    assert [op.pending for op in loop.ops if isinstance(op, Wait)] == [left_in_flight]
     assert codes(loop, "wait", "copy", "dot")[:3] == ["wait", "copy", "dot"]
 
 
@@ -65,7 +66,7 @@ def test_a_kernel_that_overflows_is_sliced_unasked():
 
 
 def test_hopper_gives_tma_to_a_producer_unless_told_not_to():
-    (roles,) = (op for op in lowered("sm_90").body.ops if op.code == "warp_specialize")
+    (roles,) = (op for op in lowered("sm_90").body.ops if isinstance(op, WarpSpecialize))
     assert codes(roles.blocks[0], "copy", "dot") == ["copy"] * 3
     assert not codes(lowered("sm_90", "producer off").body, "warp_specialize", "acquire")
 
@@ -73,12 +74,12 @@ def test_hopper_gives_tma_to_a_producer_unless_told_not_to():
 def test_transposed_tiles_are_copied_directly_and_turned_by_the_read():
     loop = main_loop(lowered("gfx950", "qt in registers", "kt, vt in shared, async, stages 2, transposed"))
     assert not codes(loop, "write")
-    assert {op.operands[0].op.attrs["buffer"].name for op in loop.ops if op.attrs.get("transposing")} == {"vt"}
+    assert {op.operands[0].op.buffer.name for op in loop.ops if isinstance(op, Read) and op.transposing} == {"vt"}
 
 
 def test_split_puts_the_waves_along_an_axis():
     loop = main_loop(lowered("gfx942", "scores in shared, split 1", "waves 4", BM=16, BN=128))
-    (write,) = (op for op in loop.ops if op.code == "write" and op.operands[0].op.attrs["buffer"].name == "scores")
+    (write,) = (op for op in loop.ops if isinstance(op, Write) and op.operands[0].op.buffer.name == "scores")
     assert {digit.dim for digit in write.operands[1].layout.waves} == {1}
 
 
@@ -143,5 +144,5 @@ def test_a_tile_that_feeds_itself_cannot_run_ahead():
 def test_a_loop_that_only_accumulates_leaves_its_dot_in_flight():
     algorithm = CHASE.replace("inout ", "").replace("STEP", "at += 64")
     function = lowered("sm_90", algorithm=algorithm)
-    assert [op.attrs.get("accumulates_async") for op in function.body.walk() if op.code == "dot"] == [True]
+    assert [op.accumulates_async for op in function.body.find(Dot)] == [True]
     assert not codes(lowered("sm_90").body, "dot_drain")

@@ -8,6 +8,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.analysis.races import Race, check_races
+from ckdsl.ir.ops import Acquire, Copy, DotWait, For, PingPong, Release, Wait
 from support import BF16, ROOT
 
 ATTENTION = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"]
@@ -26,7 +27,7 @@ def codes(block, *wanted):
 
 
 def last_loop(function):
-    return [op for op in function.body.walk() if op.code == "for"][-1].blocks[0]
+    return function.body.find(For)[-1].blocks[0]
 
 
 def library_kernels(function, *shapes, dtype=BF16, **options):
@@ -57,7 +58,7 @@ def test_ptxas_leaves_vector_work_between_the_waits():
 
 def test_overlap_that_would_spill_is_left_out_unless_asked_for():
     def is_rotated(lines):
-        return any("start" in op.attrs for op in lowered(attention(f"BM = 192; {lines}")).body.walk())
+        return any(op.start for op in lowered(attention(f"BM = 192; {lines}")).body.find(For))
 
     assert not is_rotated("")
     assert is_rotated("overlap on")
@@ -66,7 +67,7 @@ def test_overlap_that_would_spill_is_left_out_unless_asked_for():
 def test_warpgroups_ping_pong_around_their_exponentials_alone():
     kernel = attention("groups 2; overlap off")
     loop = last_loop(lowered(kernel))
-    assert codes(loop, "dot", "pingpong", "scaled_exp") == ["dot", "pingpong", "scaled_exp", "pingpong", "dot"]
+    assert codes(loop, "dot", "ping_pong", "scaled_exp") == ["dot", "ping_pong", "scaled_exp", "ping_pong", "dot"]
     (held,) = re.findall(r"(?s)BAR.SYNC\S* R\d+, 0x100(.*?)BAR.ARV", compiler.disassemble(kernel.build))
     assert held.count("MUFU.EX2") >= 64 and "GMMA" not in held and "SHFL" not in held
 
@@ -74,7 +75,7 @@ def test_warpgroups_ping_pong_around_their_exponentials_alone():
 def test_the_race_check_catches_a_ping_pong_barrier_that_is_never_signalled():
     function = lowered(attention("groups 2"))
     loop = last_loop(function)
-    take, give = (op for op in loop.ops if op.code == "pingpong")
+    take, give = (op for op in loop.ops if isinstance(op, PingPong))
     ops = loop.ops
     for loop.ops in ([op for op in ops if op is not take], [*(op for op in ops if op is not give), give]):
         with pytest.raises(Race, match="ping-pong"):
@@ -110,8 +111,8 @@ def test_the_race_check_catches_each_deletion_from_an_overlapped_loop(lines):
     function = lowered(attention(lines))
     blocks = [block for op in function.body.walk() for block in op.blocks]
     # Without persistence, nothing fills a stage again after the loop.
-    victims = [(b, op) for b in blocks for op in b.ops if op.code in ("wait", "acquire", "dot_wait", "release")]
-    victims = [(b, op) for b, op in victims if op.code != "release" or b.args or function.persistent]
+    victims = [(b, op) for b in blocks for op in b.ops if isinstance(op, Wait | Acquire | DotWait | Release)]
+    victims = [(b, op) for b, op in victims if not isinstance(op, Release) or b.args or function.persistent]
     assert len(victims) >= 11
     for block, op in victims:
         position = block.ops.index(op)
@@ -125,15 +126,15 @@ def test_the_race_check_catches_each_deletion_from_an_overlapped_loop(lines):
 def test_pages_are_copied_as_boxes(page, boxes):
     lists = np.zeros((1, 8), np.int32), np.ones(1, np.int32)
     (kernel,) = library_kernels(ckdsl.attention_paged, (1, 2, 256, 64), *[(8, page, 2, 64)] * 2, *lists)
-    copies = [op for op in lowered(kernel).body.walk() if op.code == "copy" and op.attrs["tensor"].name != "q"]
-    assert {(op.attrs["engine"], op.attrs.get("boxes")) for op in copies} == {("tma" if boxes else "direct", boxes)}
+    copies = [op for op in lowered(kernel).body.walk() if isinstance(op, Copy) and op.tensor.name != "q"]
+    assert {(op.engine, op.boxes) for op in copies} == {("tma" if boxes else "direct", boxes)}
 
 
 def test_packed_sequences_come_by_tma_and_are_clipped():
     starts = np.array([0, 100, 300], np.int32)
     (kernel,) = library_kernels(ckdsl.attention_varlen, *[(300, 2, 64)] * 3, starts, starts)
     function = lowered(kernel)
-    assert {op.attrs["engine"] for op in function.body.walk() if op.code == "copy"} == {"tma"}
+    assert {op.engine for op in function.body.find(Copy)} == {"tma"}
     assert codes(last_loop(function), "clip") == ["clip"]
 
 

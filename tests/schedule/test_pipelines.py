@@ -7,6 +7,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.ir.ops import For
 from ckdsl.ir.views import buffer_of, views_of
 from support import F16, F32, ROOT, assert_close, normal, on, poisoned, reference_attention, slow, wide
 
@@ -102,6 +103,6 @@ def test_qr_async_keeps_loads_in_flight_across_both_products():
 def test_the_weights_stay_in_registers_and_nothing_spills(arch, schedule):
     kernel = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"].compile(arch=arch, schedule=schedule)
     lowered = compiler.lower(kernel.function, kernel.schedule, arch, kernel.variant)
-    loop = [op for op in lowered.body.walk() if op.code == "for"][-1]
+    loop = lowered.body.find(For)[-1]
     assert {"kt", "vt"} <= {buffer_of(view).name for op in loop.walk() for view in views_of(op)} <= {"qt", "kt", "vt"}
     assert kernel.resources.spilled_bytes == 0

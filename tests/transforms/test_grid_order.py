@@ -5,7 +5,9 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.ir.nodes import Const
 from ckdsl.ir.opcodes import compute
+from ckdsl.ir.ops import ProgramId
 from support import on
 
 COUNT = """
@@ -43,9 +45,9 @@ def test_neighbours_share_a_chiplet(rows, first):
         op = value.op
         if op.operands:
             return compute(op.code, [evaluate(operand) for operand in op.operands], value.dtype)
-        return value.constant if op.code == "const" else known[op.attrs.get("name", op.code)]
+        return value.constant if isinstance(op, Const) else known[getattr(op, "name", op.code)]
 
-    programs = evaluate(next(op for op in function.body.walk() if op.code == "program_id").operands[2])
+    programs = evaluate(next(op for op in function.body.find(ProgramId)).operands[2])
     assert sorted(programs) == list(known["linear_id"])
     run = first if rows >= 8 else rows * first // 8
     dealt = rows // 8 * 8 * first if rows >= 8 else 8 * run

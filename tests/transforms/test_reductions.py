@@ -5,6 +5,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.ir.ops import For, Reduce, Write
 from support import F32, assert_close, normal, on, poisoned, wide
 
 SOURCE = """
@@ -35,9 +36,9 @@ def lowered(**constants):
 
 
 def is_deferred(function):
-    (loop,) = (op for op in function.body.walk() if op.code == "for")
-    (reduction,) = (op for op in loop.walk() if op.code == "reduce")
-    return reduction.attrs.get("per_lane", False)
+    (loop,) = (op for op in function.body.find(For))
+    (reduction,) = (op for op in loop.walk() if isinstance(op, Reduce))
+    return reduction.per_lane
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -45,7 +46,7 @@ def test_the_loop_exchanges_nothing(form):
     rows, columns, peeks = FORMS[form]
     function = lowered(ROWS=rows, COLUMNS=columns, PEEKS=peeks)
     assert is_deferred(function) == (not peeks)
-    assert any(op.code == "write" for op in function.body.ops) == (form == "waves")
+    assert any(isinstance(op, Write) for op in function.body.ops) == (form == "waves")
 
 
 def test_only_shares_that_cannot_cancel_are_kept_apart():

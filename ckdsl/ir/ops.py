@@ -1,0 +1,332 @@
+"""The operations, each with its fields. `verifier.py` has a rule for each, and `opcodes.py` the elementwise table.
+
+A docstring starts with the operands. `access` stands for the trailing operands of an `Access`.
+"""
+
+from __future__ import annotations
+
+from ckdsl.ir.access import Axes, Index
+from ckdsl.ir.matrix import DotPlan
+from ckdsl.ir.nodes import Block, Buffer, Op, Value
+from ckdsl.ir.registers import Layout
+from ckdsl.ir.signature import Tensor
+from ckdsl.ir.staging import Engine
+from ckdsl.ir.types import Dims
+
+# Leaves. `Const` and `View` are in nodes.py.
+
+
+class Param(Op):
+    """A scalar argument, or a run-time dimension."""
+
+    name: str
+    is_size: bool
+
+
+class LinearId(Op):
+    """This program's place in the order in which programs start."""
+
+
+class ProgramId(Op):
+    """(count, inner, number = linear_id): number / inner % count, a position along the grid's axis."""
+
+    axis: int
+
+
+class Arange(Op):
+    """0, 1, 2, ... as an i32 tile of one axis."""
+
+
+# Arithmetic.
+
+
+class Elementwise(Op):
+    """A row of `OPCODES`. Its operands are scalars, or tiles of the result's shape."""
+
+    code: str
+    hidden: bool = False  # the C++ compiler is not to see into it
+    skips_ones: bool = False  # a product that a wave skips if all of its factors are 1
+
+
+class ScaledExp(Elementwise):
+    """(a, k, m): base ** (a * k - m), or with `shifts_first` base ** ((a - m) * k), for a scalar k > 0."""
+
+    code: str = "scaled_exp"
+    base: float = 2.0
+    shifts_first: bool = False
+    interleaved: bool = False  # with the matrix instructions of the next dot
+
+
+class Reduce(Op):
+    """(a): the axis folded away by the binary operation `combine`."""
+
+    axis: int
+    combine: str
+    per_wave: bool = False  # each wave folds its own share, and the result has a first axis of those
+    per_lane: bool = False  # a `JoinLanes` finishes it
+
+
+class Dot(Op):
+    """(a, b, acc): a @ b + acc. Once scheduled, a and b may be in shared memory."""
+
+    plan: DotPlan | None = None
+    in_flight: bool = False  # it runs on until a `DotWait`
+    accumulates_async: bool = False  # the next iteration's dot takes its sum while it is in flight
+
+    @property
+    def factors(self) -> list[Value]:
+        return self.operands[:2]
+
+    @property
+    def acc(self) -> Value:
+        return self.operands[2]
+
+    @property
+    def planned(self) -> DotPlan:
+        assert self.plan is not None, f"{self} has no plan"
+        return self.plan
+
+
+# Rearranging.
+
+
+class Broadcast(Op):
+    """(a): a's axis i becomes the result's axis dims[i]; None drops an axis of extent 1."""
+
+    dims: Dims
+
+
+class Reshape(Op):
+    """(a): the same elements in row-major order."""
+
+    through_shared: bool = False
+
+
+class Concat(Op):
+    """(a, b, ...)"""
+
+    axis: int
+
+
+class Pad(Op):
+    """(a): a, extended with zeros to the result's shape; once laid out, with its own padding."""
+
+
+class Permute(Op):
+    """(a, b, ...): register r is the register sources[r] = (operand, register)."""
+
+    sources: tuple[tuple[int, int], ...]
+
+
+class JoinLanes(Op):
+    """(a): finishes a `Reduce`, across those bits of the lane's number."""
+
+    combine: str
+    masks: tuple[int, ...]
+
+
+class JoinHalves(Op):
+    """(a): registers 2r and 2r + 1 are a's register r in the lower and the upper 16 lanes."""
+
+
+class AnyLane(Op):
+    """(a): whether any element that this wave holds is true."""
+
+
+# Memory.
+
+
+class Access(Op, kw_only=True):
+    """Its last operands are an offset and two bounds for each axis of the source: see `Index`."""
+
+    axes: Axes = ()
+
+    @property
+    def leading(self) -> list[Value]:
+        return self.operands[: len(self.operands) - 3 * len(self.axes)]
+
+    @property
+    def indices(self) -> list[Index]:
+        values = iter(self.operands[len(self.leading) :])
+        return [Index(next(values), next(values), next(values), dim, step) for dim, step in self.axes]
+
+    @property
+    def tile(self) -> Value:
+        """What it reads into or writes from."""
+        return self.result if self.results else self.operands[0]
+
+
+class Extract(Access):
+    """(a, access): elements of a tile or a shared tile; zero outside."""
+
+    effect = "reads"
+
+
+class TensorAccess(Access):
+    tensor: Tensor
+
+
+class Load(TensorAccess):
+    """(fill, access). With `boxes` it has a `Copy`'s further operands."""
+
+    effect = "reads"
+    boxes: int | None = None
+
+
+class Store(TensorAccess):
+    """(a, access)"""
+
+    effect = "writes"
+
+
+class AtomicAdd(Store):
+    """(a, access)"""
+
+
+class Copy(TensorAccess):
+    """(view, when, access): starts a copy from global to shared memory.
+
+    With `boxes`, the rows in each, it is (view, when, row, begin, end, an access for each): see schedule/gathers.py.
+    """
+
+    effect = "writes"
+    engine: Engine
+    boxes: int | None = None
+    layout: Layout | None = None  # of a direct copy: the elements that each lane moves
+    instructions: int = 0  # what a direct copy adds to the counter that its wait reads
+    producer: bool = False  # the producer's partition makes it
+
+    @property
+    def accesses(self) -> list[list[Index]]:
+        """One for each box."""
+        ends = range(len(self.operands), 0, -3 * len(self.axes))[
+            : self.tile.shape[0] // self.boxes if self.boxes else 1
+        ]
+        return [self.with_operands(self.operands[:end]).indices for end in reversed(ends)]
+
+
+class TmaStore(TensorAccess):
+    """(a, view, access): a store or an atomic add through TMA, `columns` at a time."""
+
+    effect = "writes"
+    adds: bool
+    columns: int
+
+
+class Read(Op):
+    """(view): shared memory to registers."""
+
+    effect = "reads"
+    transposing: bool = False
+
+
+class Effect(Op):
+    """An operation that must stay, whether or not anything uses its results."""
+
+    effect = "writes"
+
+
+class Write(Effect):
+    """(view, a): registers to shared memory."""
+
+
+class Clip(Effect):
+    """(view, offset, lo, hi): zeros the rows whose offset + row is not in [lo, hi)."""
+
+
+# Control. Conditions and trip counts are scalars, so a whole workgroup takes one path, except after `AnyLane`.
+
+
+class For(Op):
+    """(iterations, initial...): its block takes (iteration, carried...) and yields the next carried."""
+
+    name: str
+    start: int = 0  # the iterations before this one have been peeled
+    rotates: tuple[Buffer, ...] = ()  # the buffers whose stage advances with its counter
+
+    @property
+    def body(self) -> Block:
+        return self.blocks[0]
+
+
+class If(Op):
+    """(condition): two blocks, which yield its results."""
+
+    is_shortcut: bool = False  # the first block is the usual case of what the second computes
+
+
+class Return(Effect):
+    """Ends this program."""
+
+
+class Assert(Effect):
+    """(condition): every element is true."""
+
+    message: str
+
+
+class Print(Effect):
+    """(a, ...): shows the texts, with an operand in place of each None."""
+
+    texts: tuple[str | None, ...]
+
+
+class WarpSpecialize(Op):
+    """Two partitions that run side by side: the producer wave, and the consumers."""
+
+
+class PersistentLoop(Op):
+    """(count): its block runs for one program after another, until none is left."""
+
+
+# Synchronisation.
+
+
+class Wait(Effect):
+    """(view): the copy into the view has landed."""
+
+    engine: Engine
+    pending: int | None = None  # instructions of younger direct copies that may stay in flight
+
+
+class Barrier(Effect):
+    """Orders the waves' shared accesses, and with `tensors` their global ones."""
+
+    tensors: bool = False
+    phase: bool = False
+
+
+class NextStage(Effect):
+    """Advances this partition round the buffer's ring, and gives the stage."""
+
+    buffer: Buffer
+
+
+class Acquire(Effect):
+    """(view): the producer waits until the stage is free."""
+
+
+class Release(Effect):
+    """(view, when): this wave is done with the stage."""
+
+
+class DotWait(Effect):
+    """(sum, a, b): the result of a dot in flight, which reads a and b until then."""
+
+    pending: int | None = None  # younger dots that may stay in flight
+
+
+class DotDrain(Effect):
+    """(sum): waits for the last dot that `accumulates_async`."""
+
+
+class PhaseShift(Effect):
+    """Puts the second group of waves one phase behind the first, or lets it catch up."""
+
+    begins: bool
+
+
+class PingPong(Effect):
+    """(a): enters the phase that only one group is in at a time, once a is made, or leaves it."""
+
+    waits: bool
