@@ -48,7 +48,7 @@ def assert_differentiates(results, expression):
 
 
 def test_every_operation_on_floats_has_a_rule():
-    on_floats = {name for name, code in OPCODES.items() if code.elementwise and F32 in code.accepts}
+    on_floats = {name for name, code in OPCODES.items() if F32 in code.accepts}
     assert {name for name in on_floats if not OPCODES[name].compares} == {
         *RULES,
         "bitcast",
