@@ -1,49 +1,116 @@
-"""Random programs and schedules give the interpreter's results on every target."""
+"""Random programs and schedules give the interpreter's results on every target, and reach every pass."""
 
+import itertools
+import re
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
-from programs import Program
-from streams import Stream
+from programs import Program, Reference
 
+from ckdsl.ir.printer import to_text
+from ckdsl.lowering import run_passes
+from ckdsl.targets import TARGETS
 from support import AMD, needs_hopper
 
-QUICK, ALL = range(5), range(300)
+PASSES_THAT_ONLY_CHECK = {"check_races"}
+SPECIAL_FORMS = [
+    *("scaled_exp", "any_lane", "join_lanes", "dot_wait", "dot_drain", "pingpong", "phase_shift"),
+    *("tma_store", "copy .*boxes", "warp_specialize", "persistent_loop"),
+]
 
 
-def compare(seed, arch):
-    if not Program(seed).check(arch):
-        pytest.skip(f"{arch} refuses this random schedule")
+def on_amd(seed):
+    return Program(seed, AMD[seed % len(AMD)])
 
 
-@pytest.mark.parametrize("seed", QUICK)
-def test_a_few_across_the_amd_targets(seed):
-    compare(seed, AMD[seed % len(AMD)])
+def compare(program):
+    Reference(program).check(program.accepted(Program.run))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_few_on_amd(seed):
+    compare(on_amd(seed))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", AMD)
-@pytest.mark.parametrize("seed", ALL)
-def test_all_on_each_amd_target(seed, arch):
-    compare(seed, arch)
+@pytest.mark.parametrize("seed", range(2000))
+def test_many_on_amd(seed):
+    compare(on_amd(seed))
 
 
 @needs_hopper
-@pytest.mark.parametrize("seed", ALL)
-def test_all_on_hopper(seed):
-    compare(seed, "sm_90")
+@pytest.mark.parametrize("seed", range(20))
+def test_a_few_on_hopper(seed):
+    compare(Program(seed, "sm_90"))
 
 
 @needs_hopper
-@pytest.mark.parametrize("seed", range(80))
-def test_random_streams(seed):
-    Stream(seed).check("sm_90", count=450)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(500))
+def test_many_on_hopper(seed):
+    compare(Program(seed, "sm_90"))
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_streams_build_with_no_remark_from_ptxas(seed, caplog):
-    assert Stream(seed).kernel.compile(arch="sm_90").binary
-    assert not caplog.records
+def test_a_few_build_with_no_remark_from_ptxas(seed, caplog):
+    assert Program(seed, "sm_90").specialize().build.binary
+    assert not [record for record in caplog.records if record.name.startswith("ckdsl.backends")]
 
 
-@pytest.mark.parametrize(("seed", "arch"), [(0, "cpu"), (1, "cpu"), (2, "cpu"), (3, "gfx942")])
-def test_random_streams_elsewhere(seed, arch):
-    Stream(seed).check(arch, count=12)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_comparison_sees_single_wrong_elements(seed):
+    reference = Reference(on_amd(seed))
+    name, exact = list(reference.exact.items())[-1]
+    errors = [0.03 * (1 + np.abs(exact.astype(np.float32))), np.nan, np.inf]
+    places = np.random.default_rng(seed).choice(np.flatnonzero(np.isfinite(exact)), len(errors), replace=False)
+    spoiled = exact.copy()
+    for place, error in zip(places, errors, strict=True):
+        spoiled.flat[place] = (exact + error).flat[place]
+    assert set(np.flatnonzero(reference.wrong_elements({name: spoiled})[name])) == set(places)
+    with pytest.raises(AssertionError, match=f"3 of the {exact.size} elements of {name} are wrong"):
+        reference.check({name: spoiled})
+
+
+@dataclass
+class Lowering:
+    steps: list  # each pass's name, and whether it changed the IR
+    scheduled: str
+    was_refused: bool
+
+
+def lower(program):
+    def observed(program):
+        kernel = program.specialize()
+        texts = [(None, to_text(kernel.function))]
+
+        def observe(name, function):
+            texts.append((name, to_text(function)))
+
+        run_passes(kernel.function, kernel.schedule, TARGETS[kernel.arch], kernel.variant, observe)
+        return texts
+
+    schedule, texts = program.schedule, program.accepted(observed)
+    steps = [(name, before != after) for (_, before), (name, after) in itertools.pairwise(texts)]
+    return Lowering(steps, texts[-1][1], program.schedule != schedule)
+
+
+@pytest.fixture(scope="module")
+def lowerings():
+    return [lower(program) for seed in range(60) for program in (on_amd(seed), Program(seed, "sm_90"))]
+
+
+def test_every_pass_changes_some_program(lowerings):
+    # Where shared memory overflowed, passes ran again from an earlier IR, which would count as a change.
+    fewest = min(len(lowering.steps) for lowering in lowerings)
+    steps = {step for lowering in lowerings if len(lowering.steps) == fewest for step in lowering.steps}
+    assert {name for name, _ in steps if (name, True) not in steps} == PASSES_THAT_ONLY_CHECK
+
+
+def test_every_special_form_is_in_some_program(lowerings):
+    scheduled = "".join(lowering.scheduled for lowering in lowerings)
+    assert [form for form in SPECIAL_FORMS if not re.search(rf"\b{form}\b", scheduled)] == []
+
+
+def test_few_schedules_are_refused(lowerings):
+    assert np.mean([lowering.was_refused for lowering in lowerings]) < 0.05

@@ -182,7 +182,5 @@ def test_mistakes(options, cause):
 
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))])
 def test_any_program_has_a_page(seed):
-    explained = Explanation(
-        ckdsl.loads(Program(seed).source.split("\nschedule ")[0])["random"].specialize(arch="sm_90")
-    )
+    explained = Program(seed, "sm_90").accepted(lambda program: Explanation(program.specialize()))
     assert "Source and C++" in Page(to_html(explained)).text
