@@ -15,7 +15,7 @@ from support import AMD, needs_hopper
 
 PASSES_THAT_ONLY_CHECK = {"check_races"}
 SPECIAL_FORMS = [
-    *("scaled_exp", "any_lane", "join_lanes", "dot_wait", "dot_drain", "pingpong", "phase_shift"),
+    *("scaled_exp", "any_lane", "join_lanes", "dot_wait", "dot_drain", "ping_pong", "phase_shift"),
     *("tma_store", "copy .*boxes", "warp_specialize", "persistent_loop"),
 ]
 
@@ -74,6 +74,7 @@ def test_the_comparison_sees_single_wrong_elements(seed):
 
 @dataclass
 class Lowering:
+    arch: str
     steps: list  # each pass's name, and whether it changed the IR
     scheduled: str
     was_refused: bool
@@ -92,7 +93,7 @@ def lower(program):
 
     schedule, texts = program.schedule, program.accepted(observed)
     steps = [(name, before != after) for (_, before), (name, after) in itertools.pairwise(texts)]
-    return Lowering(steps, texts[-1][1], program.schedule != schedule)
+    return Lowering(program.arch, steps, texts[-1][1], program.schedule != schedule)
 
 
 @pytest.fixture(scope="module")
@@ -102,8 +103,8 @@ def lowerings():
 
 def test_every_pass_changes_some_program(lowerings):
     # Where shared memory overflowed, passes ran again from an earlier IR, which would count as a change.
-    fewest = min(len(lowering.steps) for lowering in lowerings)
-    steps = {step for lowering in lowerings if len(lowering.steps) == fewest for step in lowering.steps}
+    fewest = {arch: min(len(each.steps) for each in lowerings if each.arch == arch) for arch in [*AMD, "sm_90"]}
+    steps = {step for each in lowerings if len(each.steps) == fewest[each.arch] for step in each.steps}
     assert {name for name, _ in steps if (name, True) not in steps} == PASSES_THAT_ONLY_CHECK
 
 

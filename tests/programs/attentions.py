@@ -109,7 +109,10 @@ class Attention:
         width = self.depth if reuses_keys else width
         sums = [draft.bind("acc", f"zeros([{m}, {width}])") for _ in range(1 + self.takes_a_spare_dot(0.3))]
         with stream.loop(), stream.sometimes(0.15):
-            keys = [stream.operand("k", self.depth, is_left=self.axis == 0 and not reuses_keys) for _ in queries]
+            keys = [
+                stream.operand("k", self.depth, is_left=self.axis == 0 and not reuses_keys, contracts_tokens=False)
+                for _ in queries
+            ]
             values = [
                 keys[0] if reuses_keys else stream.operand("v", width),
                 *(stream.operand("v", width) for _ in sums[1:]),

@@ -32,6 +32,7 @@ class Draft:
         self.heads = []  # the loops and branches around the next line
         fp8 = self.pick("e4m3", "e4m3", "e5m2") + "fnuz" * self.chance(0.85 if arch == "gfx942" else 0.1)
         self.operand = self.pick("f16", "f16", "bf16", "bf16", fp8)  # the type that dots take
+        self.is_fp8 = self.operand == fp8
         self.other = self.pick("f32", "f16", "bf16")  # the type of biases and outputs
         # Most optimizations need several things to be usual at once, so some kernels seldom stray.
         self.oddness = self.pick(0.15, 0.5, 1)

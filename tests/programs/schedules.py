@@ -1,9 +1,5 @@
 """Random schedule lines, which the draft's target nearly always accepts."""
 
-import numpy as np
-
-from programs.draft import NUMPY
-
 
 def place_operand(draft, name, is_left, is_loaded=True):
     """A tile that a dot takes. If it is not loaded as it stands, it is computed from loads."""
@@ -17,7 +13,7 @@ def place_operand(draft, name, is_left, is_loaded=True):
             options += [f"slices {draft.pick(2, 2, 4)}", f"stages {draft.pick(1, 2)}"]
         else:
             options += _stages(draft, 1, 2, 2, 3, 3, 3, 4, 4)
-        if draft.arch in ("gfx950", "sm_90") and np.dtype(NUMPY[draft.operand]).itemsize == 2 and draft.chance(0.1):
+        if draft.arch in ("gfx950", "sm_90") and not draft.is_fp8 and draft.chance(0.1):
             options.append("transposed")
     _place(draft, name, options)
 

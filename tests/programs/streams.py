@@ -78,11 +78,11 @@ class Stream:
         values = values.reshape(KINDS, -1, self.page, values.shape[-1])
         return values[np.arange(KINDS)[:, None], np.argsort(self.pages)]
 
-    def load(self, stem, width, dtype):
-        """The name of a loaded tile, and the suffix that makes it [step, width]."""
+    def load(self, stem, width, dtype, is_transposed=False):
+        """The name of a loaded tile, and the suffix that makes it [step, width]. It may stray from the order asked."""
         draft = self.draft
         values = self._stored(draft.values((self.tokens, width), dtype), dtype)
-        is_transposed = self.addressing in ("plain", "narrowed") and draft.oddly(0.5)
+        is_transposed = self.addressing in ("plain", "narrowed") and is_transposed != draft.oddly(0.4)
         tensor = draft.tensor(stem, values.swapaxes(1, 2) if is_transposed else values, dtype, is_streamed=True)
         indices = [self.rows, f"0:{width}"]
         if self.addressing == "narrowed":
@@ -92,12 +92,14 @@ class Stream:
         view = f"{tensor}[{', '.join(indices[:: -1 if is_transposed else 1])}]"
         return draft.bind(f"{stem}t", view), ".T" * is_transposed
 
-    def operand(self, stem, width, is_left=False):
+    def operand(self, stem, width, is_left=False, contracts_tokens=True):
         """A [step, width] tile of the dots' type."""
         draft, dtype = self.draft, self.draft.operand
         form = draft.usually("direct", "direct", "cast", "unpacked", "scaled")
         if form == "direct":
-            tile, suffix = self.load(stem, width, dtype)
+            # Most fast copies need a tile that is dense along its contraction.
+            is_transposed = contracts_tokens and draft.chance(0.9 if draft.is_fp8 else 0.4)
+            tile, suffix = self.load(stem, width, dtype, is_transposed)
         elif form == "cast":
             tile, suffix = self.load(stem, width, draft.pick(*sorted({"f32", "f16", "bf16", "e4m3"} - {dtype})))
             tile = draft.bind(stem, f"{dtype}({tile})")
