@@ -18,9 +18,6 @@ from ckdsl.layout.buffers import lay_out_buffers
 from ckdsl.layout.dots import plan_dots, widen_dots
 from ckdsl.layout.materialize import assign_layouts
 from ckdsl.schedule.allocate import SharedMemoryOverflow, allocate_buffers
-from ckdsl.schedule.async_accumulation import accumulate_async
-from ckdsl.schedule.lookahead import compute_ahead
-from ckdsl.schedule.overlap import overlap_dots
 from ckdsl.schedule.pingpong import ping_pong
 from ckdsl.schedule.pipeline import pipeline_loops
 from ckdsl.schedule.slices import split_dots
@@ -52,7 +49,6 @@ PREPARE: tuple[Pass, ...] = (
     order_grid,  # long programs do not start last
     fuse_exponentials,  # a scale and a shift before an exponential cost one multiply-add
     guard_masks,  # interior tiles skip their masks
-    compute_ahead,  # a computed tile with stages is made iterations ahead
     widen_dots,  # the target has an instruction for each dot's type
     plan_dots,  # the waves are counted, and each dot has an instruction and a k that it divides
 )
@@ -71,10 +67,8 @@ SCHEDULE: tuple[Pass, ...] = (
     choose_producer,  # the copies that a producer wave will issue are marked
     use_tma_stores,  # stores that can go through TMA do
     choose_stage_counts,  # the producer's buffers have as many stages as fit
-    accumulate_async,  # a loop that only accumulates keeps its dot in flight
-    pipeline_loops,  # all other stages are filled iterations ahead
     warp_specialize,  # the producer and the consumers are separate partitions
-    overlap_dots,  # on Hopper, a loop's vector work runs under its dots
+    pipeline_loops,  # loads run iterations ahead, and vector work runs under asynchronous dots
     ping_pong,  # if asked, two groups of waves alternate on the matrix unit
     allocate_buffers,  # every buffer has its offset, and they fit
     insert_barriers,  # waves cannot race

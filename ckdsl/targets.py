@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ckdsl.ir.matrix import Instruction, fma, mfma, wgmma, wmma_gfx11, wmma_gfx12
+from ckdsl.ir.matrix import DotPlan, Instruction, fma, mfma, wgmma, wmma_gfx11, wmma_gfx12
 from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, cdiv, round_up
 
 KIB = 1024
@@ -39,6 +39,10 @@ class Rates:
     shared_rate: int  # bytes
     cache_rate: int  # bytes
     memory_rate: float  # bytes: the card's GB/s, over its multiprocessors and its GHz
+
+    def dot_cycles(self, plan: DotPlan, k: int) -> int:
+        rows, columns = plan.c.extents
+        return cdiv(rows * columns * k, self.multiply_adds[plan.instruction.dtype.size])
 
 
 @dataclass(frozen=True, eq=False)

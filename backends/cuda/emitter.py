@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 
-from ckdsl.analysis.liveness import registers_at_dots
 from ckdsl.backends.cuda import wgmma
-from ckdsl.backends.cuda.proxies import fenced_barriers
+from ckdsl.backends.cuda.ops import Mbarriers, StoreMatrices
+from ckdsl.backends.cuda.stmatrix import by_rows
 from ckdsl.backends.cuda.tma import Tma
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
@@ -23,7 +22,6 @@ from ckdsl.ir.ops import (
     Clip,
     Copy,
     Dot,
-    DotDrain,
     DotWait,
     Elementwise,
     Extract,
@@ -38,29 +36,15 @@ from ckdsl.ir.ops import (
     TmaStore,
     Wait,
     WarpSpecialize,
-    Write,
 )
-from ckdsl.ir.registers import Digit
 from ckdsl.ir.shared import Vectors
-from ckdsl.ir.types import BF16, E4M3, E5M2, F16, round_up
+from ckdsl.ir.types import BF16, E4M3, E5M2, F16
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
-from ckdsl.layout.buffers import coordinates_of, vectors_of
-from ckdsl.schedule.warp_specialize import (
-    LEAST_REGISTERS,
-    SPARE_REGISTERS,
-    WARPGROUP,
-    produced_buffers,
-    register_shares,
-)
+from ckdsl.schedule.warp_specialize import WARPGROUP
 from ckdsl.targets import Target
 
-# A multiprocessor's shared memory, and what the hardware keeps of it for each workgroup.
-PROCESSOR_BYTES, RESERVED_BYTES = 228 * 1024, 1024
-MBARRIER_BYTES = 8
 LONG_CHAIN = 16
-ROOMY_PRODUCER = 40  # registers; with fewer it spills what it needs only from program to program
-SCHEDULER_STAGES = 2  # as in prelude.cuh
 
 
 class CudaEmitter(Emitter):
@@ -71,45 +55,34 @@ class CudaEmitter(Emitter):
         self.codes = codes = {op.code for op in function.body.walk()}
         self.consumers = self.threads
         self.threads += WARPGROUP * target.lanes * ("warp_specialize" in codes)
-        self.fenced = fenced_barriers(function)
         self.tma = Tma(self)
         dots = [op for op in function.body.find(Dot) if op.planned.instruction.reads_shared]
         self.batches = {dot: wgmma.Batch(self, dot) for dot in dots}
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
-        self.workgroups = 1  # that share a multiprocessor, in a kernel with a producer
         self.producing = False
 
     def header(self) -> str:
         return ""
 
     def launch_bounds(self) -> str:
-        return f"{self.threads}, {self.workgroups}" if "warp_specialize" in self.codes else str(self.threads)
+        return ", ".join(map(str, [self.threads, *self.function.occupancy]))
 
     def begin(self) -> None:
         function, out, creations = self.function, self.out, []
         out.line("extern __shared__ __align__(1024) char shared[];")
-        self.dynamic_shared_bytes = round_up(function.shared_bytes, MBARRIER_BYTES)
-
-        def reserve(mbarriers: int) -> str:
-            self.dynamic_shared_bytes += MBARRIER_BYTES * mbarriers
-            return f"shared_address(shared) + {self.dynamic_shared_bytes - MBARRIER_BYTES * mbarriers}"
-
-        def declare(buffer: Buffer, role: str, phases: str, arrivals: int) -> str:
-            name = self.names.fresh(f"{buffer.name}_{role}")
-            out.line(f"Mbarriers<{buffer.stages}> {name}{{{reserve(buffer.stages)}, {phases}}};")
-            creations.append(f"{name}.create({arrivals});")
-            return name
-
-        copies = [op for op in function.body.find(Copy) if op.engine == "tma"]
-        for buffer in dict.fromkeys(buffer_of(op.operands[0]) for op in copies):
-            self.full[buffer] = declare(buffer, "full", "0", 1)
-        for buffer in produced_buffers(function.body):
-            # A wait for the phase before the first passes at once, so every stage starts free.
-            self.free[buffer] = declare(buffer, "free", "~0u", function.waves)
-        if function.persistent:
-            out.line(f"TileScheduler tile_scheduler({reserve(3 * SCHEDULER_STAGES)});")
-            creations.append(f"tile_scheduler.create({function.waves});")
+        self.dynamic_shared_bytes = function.shared_bytes
+        self.persistent_workgroups = function.occupancy[0] if function.persistent else 0
+        for op in function.body.find(Mbarriers):
+            name, address = str(op.role), f"shared_address(shared) + {op.offset}"
+            if op.buffer is None:
+                out.line(f"TileScheduler {name}({address});")
+            else:
+                name = self.names.fresh(f"{op.buffer.name}_{op.role}")
+                (self.full if op.role == "full" else self.free)[op.buffer] = name
+                # A wait for the phase before the first passes at once, so every stage starts free.
+                out.line(f"Mbarriers<{op.buffer.stages}> {name}{{{address}, {'0' if op.role == 'full' else '~0u'}}};")
+            creations.append(f"{name}.create({op.arrivals});")
         if "tma_store" in self.codes:
             out.line("const SubtileGuard subtile_guard;")
         if creations:
@@ -119,11 +92,9 @@ class CudaEmitter(Emitter):
         out.line("wait_for_prior_launch();")
         if "ping_pong" in self.codes:
             out.line(f"if (wave / {WARPGROUP} == 1) pingpong_arrive(1);")
-        if function.waves == WARPGROUP and 2 * (self.dynamic_shared_bytes + RESERVED_BYTES) <= PROCESSOR_BYTES:
-            self.workgroups += (
-                registers_at_dots(function) + SPARE_REGISTERS <= register_shares(WARPGROUP, LEAST_REGISTERS, 2)[1]
-            )
-        self.persistent_workgroups = self.workgroups * function.persistent
+
+    def op_mbarriers(self, op: Mbarriers) -> None:
+        """`begin` has created them all, under one barrier."""
 
     def op_cast(self, op: Elementwise) -> None:
         result = op.result
@@ -172,7 +143,7 @@ class CudaEmitter(Emitter):
     # Synchronisation.
 
     def op_barrier(self, op: Barrier) -> None:
-        self.out.line(f"{'fence_async_proxy(); ' * (op in self.fenced)}synchronize<{self.consumers}>();")
+        self.out.line(f"{'fence_async_proxy(); ' * op.fences}synchronize<{self.consumers}>();")
 
     def op_ping_pong(self, op: PingPong) -> None:
         after = [bare(self.element(tile, str(tile.distribution.size - 1))) for tile in op.operands]
@@ -204,10 +175,7 @@ class CudaEmitter(Emitter):
     # Roles.
 
     def op_warp_specialize(self, op: WarpSpecialize) -> None:
-        waves = self.function.waves
-        producer, consumer = register_shares(waves, ROOMY_PRODUCER, self.workgroups)
-        if registers_at_dots(self.function) + 3 * SPARE_REGISTERS > consumer:
-            producer, consumer = register_shares(waves, LEAST_REGISTERS, self.workgroups)
+        waves, (producer, consumer) = self.function.waves, op.registers or (0, 0)
         with self.out.braces(f"if (wave >= {waves})"):
             if producer < consumer:
                 self.out.line(f"give_up_registers<{producer}>();")
@@ -248,10 +216,8 @@ class CudaEmitter(Emitter):
         memory.each(tile, memory.vectors(op), f"if ({conjunction(takes_part)}) {call}" if takes_part else call)
         return self.out.line("end_copy();")
 
-    def op_write(self, op: Write) -> None:
-        if (by_rows := _as_matrices(op)) is None:
-            return super().op_write(op)
-        tile, address = op.operands[1], self.memory.address(by_rows)
+    def op_store_matrices(self, op: StoreMatrices) -> None:
+        tile, address = op.operands[1], self.memory.address(by_rows(op))
         store = f"store_matrices(shared_address({address}), &{self.values.array(tile)}[r]);"
         return self.memory.each(tile, Vectors(8), store)
 
@@ -271,26 +237,6 @@ class CudaEmitter(Emitter):
 
     def op_dot_wait(self, op: DotWait) -> None:
         # ptxas lifts this to the start of its basic block. Holding it back with a branch timed 2 to 6% slower.
-        sums = self.values.variables[op.result] = self.values.variables[op.operands[0]]
+        sums = self.values.array(op.operands[0])
+        self.values.variables |= dict.fromkeys(op.results, sums)
         self.out.line(f"wgmma_wait<{op.pending}>(); pin({sums});")
-
-    def op_dot_drain(self, op: DotDrain) -> None:
-        self.out.line(f"wgmma_wait<0>(); pin({self.values.array(op.operands[0])});")
-
-
-def _as_matrices(write: Op) -> Op | None:
-    """The write as stmatrix addresses it, if it can: each lane names a row of one of four 8 by 8 matrices."""
-    view, tile = write.operands
-    layout = tile.distribution
-    if tile.dtype.size != 2 or layout.extents != tile.shape or first_replica(layout) or len(layout.registers) < 3:
-        return None
-    pair, halves, top, *rest = layout.registers
-    if (pair.size, pair.stride, halves.size, top.size % 2) != (2, 1, 2, 0) or len(layout.lanes) != 2:
-        return None
-    if layout.lanes[0] != Digit(4, pair.dim, 2):
-        return None
-    lanes = (layout.lanes[1], halves, replace(top, size=2))
-    registers = (Digit(8, pair.dim, 1), Digit(top.size // 2, top.dim, 2 * top.stride), *rest)
-    by_rows = replace(write, operands=[view, replace(tile, layout=replace(layout, lanes=lanes, registers=registers))])
-    is_contiguous = vectors_of(by_rows, buffer_of(view).layout.offsets(coordinates_of(by_rows))) == Vectors(8)
-    return by_rows if is_contiguous else None

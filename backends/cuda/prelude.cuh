@@ -192,12 +192,15 @@ template <int Threads> DEV void synchronize() { asm volatile("bar.sync 1, %0;" :
 
 // Each of two warpgroups has one of the last two barriers, at which the other only arrives. A zero that ptxas cannot
 // foresee keeps it from reaching the ping-pong barrier before `ready` is made.
-DEV void pingpong_wait(int warpgroup, float ready) {
-  const u32 zero = reinterpret<u32>(ready) & (gridDim.y - 1);
-  asm volatile("bar.sync %0, 256;" ::"r"(14 + warpgroup + zero) : "memory");
+DEV u32 zero_after(float ready) { return reinterpret<u32>(ready) & (gridDim.y - 1); }
+
+DEV void pingpong_wait(int warpgroup, float ready = 0) {
+  asm volatile("bar.sync %0, 256;" ::"r"(14 + warpgroup + zero_after(ready)) : "memory");
 }
 
-DEV void pingpong_arrive(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(15 - warpgroup) : "memory"); }
+DEV void pingpong_arrive(int warpgroup, float ready = 0) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(15 - warpgroup + zero_after(ready)) : "memory");
+}
 
 // Waits until the launch before has ended, and lets the next one make ready.
 DEV void wait_for_prior_launch() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }

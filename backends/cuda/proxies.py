@@ -1,18 +1,21 @@
-"""Places the async-proxy fences, without which wgmma and TMA do not see a thread's writes to shared memory."""
+"""Places the async-proxy fences, without which wgmma and TMA do not see a thread's writes to shared memory.
+
+write @p; barrier; dot(@p, @vt)    ->    write @p; barrier fences=True; dot(@p, @vt)
+"""
 
 from __future__ import annotations
 
+from ckdsl.analysis.context import Context
 from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
 from ckdsl.ir.nodes import Block, Function, Op
 from ckdsl.ir.ops import Barrier, Copy, Dot, TmaStore, Wait, Write
 from ckdsl.ir.views import buffer_of, views_of
 
 
-def fenced_barriers(function: Function) -> set[Op]:
-    """Those that are the first after such a write."""
-    analysis = _UnfencedWrites(function)
-    analysis.run(function.body, {})
-    return analysis.barriers
+def fence_proxies(function: Function, context: Context) -> Function:
+    """The first barrier after such a write has the fence."""
+    _UnfencedWrites(function).run(function.body, {})
+    return function
 
 
 class _UnfencedWrites(Dataflow):
@@ -23,11 +26,10 @@ class _UnfencedWrites(Dataflow):
             if isinstance(op, Dot | TmaStore) or (isinstance(op, Copy) and op.engine == "tma")
         ]
         self.watched = {Stage(buffer_of(view), None) for op in engines for view in views_of(op)}
-        self.barriers: set[Op] = set()
 
     def step(self, op: Op, facts: Facts, block: Block) -> Facts:
         if isinstance(op, Barrier):
-            self.barriers |= {op} if facts else set()
+            op.fences |= bool(facts)
             return {}
         if isinstance(op, Write) or (isinstance(op, Wait) and op.engine == "direct"):
             stage = Stage(buffer_of(op.operands[0]), None)

@@ -35,7 +35,7 @@ class Batch:
         dot, sums_size = self.dot, unit.c.size
         if a.dtype.size == 1 and not is_zero(c):
             return self._add_afterwards(f"{call}({{}}, {', '.join(operands)}, {self.ik} > 0);")
-        if dot.accumulates_async:  # nothing may copy a sum that is in flight
+        if dot.chained:  # nothing may copy a sum that is in flight
             sums = self.values.variables[result] = self.values.array(c)
         else:
             sums = self.values.declare(result) if is_zero(c) else self.values.accumulator(result, c)
@@ -43,7 +43,7 @@ class Batch:
         adds = f"{self.ik} > 0" if is_zero(c) else "true"
         self.out.line("wgmma_fence();" if is_zero(c) else f"pin({sums}); wgmma_fence();")
         self.out.line(f"{self.loops}{call}(&{sums}[{piece}], {', '.join(operands)}, {adds});")
-        wait = "" if dot.in_flight else f" wgmma_wait<{int(dot.accumulates_async)}>(); pin({sums});"
+        wait = "" if dot.in_flight else f" wgmma_wait<0>(); pin({sums});"
         return self.out.line(f"wgmma_commit();{wait}")
 
     def _add_afterwards(self, instruction: str) -> None:

@@ -1,112 +1,96 @@
-"""The dependence graph of one block, with four kinds of edge.
+"""The dependence graph of one block. In a loop's body, each edge has a distance in iterations.
 
-value: from a definition to its use, also across iterations. buffer: from a fill of shared memory to its reader. reuse:
-from ckdsl.ir.ops import Read
-from ckdsl.ir.ops import Write
-from ckdsl.ir.ops import Extract
-from ckdsl.ir.ops import Copy
-from ckdsl.ir.ops import Store
-from ckdsl.ir.ops import Dot
-from ckdsl.ir.ops import Load
-from ckdsl.ir.ops import Return
-from that reader to the next fill, which must not overwrite it. tensor: from a store to a load of the same tensor.
+    for j:
+        copy @kt, k[j]              copy -> dot, distance 0: the dot reads what the copy wrote
+        acc = dot(q, @kt, acc)      dot -> dot, distance 1: it takes the last iteration's sum
+                                    dot -> copy, distance `stages`: the copy reuses a stage that the dot read
+
+An edge's latency is the iterations that should pass along it. It is 0 until `assign_stages` sets it.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from functools import cached_property
+from collections.abc import Iterator
 from pathlib import PurePath
 
 import networkx as nx
 
-from ckdsl.ir.nodes import Block, Buffer, Op, Value
-from ckdsl.ir.ops import Copy, Dot, Extract, Load, Read, Return, Store, Write
+from ckdsl.ir.nodes import Block, Buffer, Const, Op, Value, View
+from ckdsl.ir.ops import Broadcast, Dot, DotWait, Extract, Permute, Read, Release, Return, TensorAccess
 from ckdsl.ir.views import buffer_of, views_of
-
-Node = Op | Value
-FILLS = ("write", "copy")
-# What may stand between the start of a matrix phase and its first dot.
-_FRAGMENTS = ("view", "const", "read", "permute", "broadcast")
 
 
 class Dependences:
-    """Nodes are the block's operations and arguments. Each edge's key is its kind."""
+    """`flow` has the true dependences, through values and memory. `reuse` has the anti-dependences."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
         self.order = {op: position for position, op in enumerate(block.ops)}
-        self.graph: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
-        self.graph.add_nodes_from([*block.args, *block.ops])
-        source: dict[Value, Node] = {value: op for op in block.ops for value in op.results}
-        source.update({arg: arg for arg in block.args})
+        self.flow: nx.MultiDiGraph[Op] = nx.MultiDiGraph()
+        self.reuse: nx.MultiDiGraph[Op] = nx.MultiDiGraph()
+        self.flow.add_nodes_from(block.ops)
+        self.reuse.add_nodes_from(block.ops)
+        self.following = dict(zip(block.args[1:], block.yields, strict=False))  # each carried value's next
         for op in block.ops:
-            for value in dict.fromkeys(op.inputs()):
-                if value in source:
-                    self.graph.add_edge(source[value], op, "value")
-        for arg, value in zip(block.args[1:], block.yields, strict=False):
-            if value in source:
-                self.graph.add_edge(source[value], arg, "value")
+            for maker, distance in dict.fromkeys(map(self.source, op.inputs())):
+                if maker in self.order and (distance or maker is not op):
+                    self.flow.add_edge(maker, op, distance=distance, latency=0)
         self._add_memory_edges()
+        # The true dependences within one iteration.
+        self.within = nx.subgraph_view(self.flow, filter_edge=lambda *edge: not self.flow.edges[edge]["distance"])
+
+    def source(self, value: Value) -> tuple[Op, int]:
+        """The operation that makes a value, and how many iterations earlier it does."""
+        distance = 0
+        while value in self.following and distance <= len(self.following):
+            value, distance = self.following[value], distance + 1
+        return value.op, distance
 
     def _add_memory_edges(self) -> None:
-        readers: dict[Buffer, list[Op]] = defaultdict(list)
-        loads: dict[str, list[Op]] = defaultdict(list)
+        accesses: dict[Buffer | str, dict[Op, bool]] = defaultdict(dict)
         for op in self.block.ops:
-            for inner in op.walk():
-                for view in views_of(inner) if isinstance(inner, Read | Extract | Dot) else ():
-                    readers[buffer_of(view)].append(op)
-                if isinstance(inner, Load | Copy):
-                    loads[inner.tensor.name].append(op)
-        for op in self.block.ops:
-            if isinstance(op, Write | Copy):
-                buffer = buffer_of(op.operands[0])
-                for reader in readers[buffer]:
-                    self.graph.add_edge(op, reader, "buffer")
-                    self.graph.add_edge(reader, op, "reuse")
-            for store in (inner for inner in op.walk() if isinstance(inner, Store)):
-                for load in loads[store.tensor.name]:
-                    self.graph.add_edge(op, load, "tensor")
-
-    @cached_property
-    def _without_reuse(self) -> nx.MultiDiGraph[Node]:
-        graph = self.graph.copy()
-        graph.remove_edges_from([edge for edge in graph.edges(keys=True) if "reuse" in edge[2:]])
-        return graph
+            for place, writes in _accesses(op):
+                accesses[place][op] = writes or accesses[place].get(op, False)
+        for place, writes_it in accesses.items():
+            for first, second in itertools.combinations(writes_it, 2):
+                if writes_it[first] or writes_it[second]:
+                    is_true = writes_it[first] and not isinstance(second, Release)
+                    (self.flow if is_true else self.reuse).add_edge(first, second, distance=0, latency=0)
+                    # A buffer is filled anew on each iteration, but a tensor keeps what was stored.
+                    back = self.flow if isinstance(place, str) and writes_it[second] else self.reuse
+                    back.add_edge(second, first, distance=1 if isinstance(place, str) else place.stages, latency=0)
 
     def readers(self, fill: Op) -> list[Op]:
-        found = [op for op in self.graph.pred[fill] if isinstance(op, Op) and self.graph.has_edge(op, fill, "reuse")]
-        return sorted(found, key=self.order.__getitem__)
+        buffer = buffer_of(fill.operands[0])
+        return sorted(
+            (op for op in self.flow.succ[fill] if (buffer, False) in _accesses(op)), key=self.order.__getitem__
+        )
 
-    def needed_at(self, fill: Op) -> Op:
-        """The operation before which a fill must be complete: where the phase that first reads it begins, so that
-        one barrier serves all of that phase's buffers. Nothing may be in flight at a `return`."""
-        ops, after = self.block.ops, self.order[fill] + 1
+    def inputs(self, op: Op) -> list[Op]:
+        """What it needs from this and earlier iterations, the nearest first, and itself if it is on a recurrence."""
+        found = list(nx.single_source_shortest_path_length(self.flow.reverse(copy=False), op))
+        return found[1:] + [op] * any(self.flow.has_edge(op, other) for other in found)
+
+    def needed_at(self, fill: Op, ops: list[Op]) -> int:
+        """Where among `ops` a fill must be complete: at the start of the phase that first reads it, so that one barrier
+        serves all of that phase's buffers. Nothing may be in flight at a `return`."""
+        after = ops.index(fill) + 1
         exits = [op for op in ops[after:] if any(isinstance(inner, Return) for inner in op.walk())]
-        position = min(self.order[op] for op in [*self.readers(fill), *exits])
-        while position > after and ops[position - 1].code in _FRAGMENTS:
+        position = min(map(ops.index, [*self.readers(fill), *exits]))
+        while position > after and isinstance(ops[position - 1], View | Const | Read | Permute | Broadcast):
             position -= 1
-        return ops[position]
+        return position
 
-    def inputs(self, op: Node) -> set[Node]:
-        """Everything in this and earlier iterations that the operation depends on."""
-        return set(nx.ancestors(self._without_reuse, op))
 
-    def obstacle(self, op: Op) -> str | None:
-        """Why an operation cannot run iterations ahead of the rest, together with its inputs."""
-        everything = [inner for top in self.block.ops for inner in top.walk()]
-        if leaves := next((inner for inner in everything if isinstance(inner, Return)), None):
-            return f"the loop may be left early, on {line_of(leaves)}"
-        nearest_first = nx.single_source_shortest_path_length(self._without_reuse.reverse(copy=False), op)
-        for node in nearest_first:
-            for inner in node.walk() if isinstance(node, Op) and node is not op else ():
-                if isinstance(inner, Store):
-                    return f"it depends on the store to '{inner.tensor.name}' on {line_of(inner)}"
-                if isinstance(inner, Dot):
-                    return f"it depends on the dot on {line_of(inner)}"
-                if views_of(inner) or inner.effect == "writes":
-                    return f"it depends on {line_of(inner)}, which passes through shared memory"
-        return None
+def _accesses(op: Op) -> Iterator[tuple[Buffer | str, bool]]:
+    """The buffers and the writable tensors that it touches, and whether it changes each."""
+    for inner in op.walk():
+        for view in views_of(inner):
+            yield buffer_of(view), not isinstance(inner, Read | Extract | Dot | DotWait)
+        if isinstance(inner, TensorAccess) and inner.tensor.writable:
+            yield inner.tensor.name, inner.effect == "writes"
 
 
 def line_of(op: Op) -> str:

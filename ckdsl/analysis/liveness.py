@@ -5,6 +5,7 @@ from __future__ import annotations
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Function, Value
 from ckdsl.ir.ops import Broadcast, Dot, Elementwise, For, Pad, Permute, PersistentLoop
+from ckdsl.ir.types import cdiv
 
 
 def peak_registers(function: Function) -> int:
@@ -51,4 +52,8 @@ def _storage(values: list[Value]) -> set[Value]:
 
 
 def _registers(values: set[Value]) -> int:
-    return sum(-(-value.distribution.size * value.dtype.size // 4) for value in values)
+    return sum(map(registers_of, values))
+
+
+def registers_of(value: Value) -> int:
+    return cdiv(value.distribution.size * value.dtype.bits, 32) if value.shape else 1

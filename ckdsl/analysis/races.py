@@ -22,7 +22,6 @@ from ckdsl.ir.ops import (
     Barrier,
     Copy,
     Dot,
-    DotDrain,
     DotWait,
     For,
     NextStage,
@@ -74,11 +73,11 @@ class _Stage:
         )
 
 
-_Event = tuple[Op, list[tuple[_Stage, int]]]
+_Event = tuple[Op, list[tuple[_Stage, int | None]]]
 
 
 def _is_event(op: Op) -> bool:
-    return isinstance(op, Barrier | PhaseShift | PingPong | DotDrain | Return) or bool(views_of(op))
+    return isinstance(op, Barrier | PhaseShift | PingPong | Return) or bool(views_of(op))
 
 
 class _Path(Walker):
@@ -101,10 +100,11 @@ class _Path(Walker):
         guards_a_loop = any(isinstance(op, For) and op.start for op in branch.blocks[0].ops)
         return branch.blocks[0 if (self.numbers[branch.operands[0]] if guards_a_loop else self.taken) else 1]
 
-    def iteration_of(self, view: Value) -> int:
-        """The iteration whose tile the view is meant to hold."""
-        own = [number for loop, number in self.iterations.items() if buffer_of(view) in loop.rotates]
-        return (own[-1] if own else 0) + int(view.made_by(View).ahead or 0)
+    def iteration_of(self, view: Value) -> int | None:
+        """The iteration whose tile the view is meant to hold, if it says."""
+        own = [number - loop.start for loop, number in self.iterations.items() if buffer_of(view) in loop.rotates]
+        ahead = view.made_by(View).ahead
+        return None if ahead is None else ahead + sum(own)
 
 
 class _Machine:
@@ -158,10 +158,10 @@ class _Machine:
                 return
             self._do(op, stages)
 
-    def _do(self, op: Op, stages: list[tuple[_Stage, int]]) -> None:
+    def _do(self, op: Op, stages: list[tuple[_Stage, int | None]]) -> None:
         if not (isinstance(op, Acquire) or (isinstance(op, Copy) and op.producer)):
             self._check_pingpong(op)
-        if isinstance(op, Dot | DotWait | DotDrain):
+        if isinstance(op, Dot | DotWait):
             self._multiply(op, [stage for stage, _ in stages])
         if isinstance(op, PhaseShift):
             self.is_shifted = op.begins
@@ -182,12 +182,17 @@ class _Machine:
                 self._require(not self._is_multiplied(stage), op, stage, "is released while a dot reads it")
                 stage.taken, stage.holds = False, None
                 self._produce()
-            else:
+            elif not isinstance(op, DotWait):
                 self._require(not stage.in_flight, op, stage, "is read before its copy has landed")
                 self._require(
                     not (stage.written or stage.older[0]), op, stage, "is read with no barrier after it was written"
                 )
-                self._require(stage.holds == iteration, op, stage, "does not hold the tile that is read")
+                self._require(
+                    stage.holds is not None and iteration in (None, stage.holds),
+                    op,
+                    stage,
+                    "does not hold the tile that is read",
+                )
                 stage.read = True
 
     def _check_pingpong(self, op: Op) -> None:
@@ -201,9 +206,9 @@ class _Machine:
         if isinstance(op, Dot):
             self.multiplying.append((op, stages))
         if not (isinstance(op, Dot) and op.in_flight):
-            pending = op.pending or 0 if isinstance(op, DotWait) else int(isinstance(op, Dot) and op.accumulates_async)
+            pending = op.pending or 0 if isinstance(op, DotWait) else 0
             del self.multiplying[: max(len(self.multiplying) - pending, 0)]
-        if isinstance(op, DotWait) and any(dot is op.operands[0].op for dot, _ in self.multiplying):
+        if isinstance(op, DotWait) and op.results and any(dot is op.operands[0].op for dot, _ in self.multiplying):
             raise Race(f"the dot at {op.span} is still in flight when its result is used")
 
     def _is_multiplied(self, stage: _Stage) -> bool:
@@ -217,7 +222,7 @@ class _Machine:
                 other.holds = None
             own.stored_by_tma = True
 
-    def _fill(self, op: Write | Copy, stage: _Stage, iteration: int) -> None:
+    def _fill(self, op: Write | Copy, stage: _Stage, iteration: int | None) -> None:
         part = op.operands[0].made_by(View).origin
         if isinstance(op, Copy) and op.producer:
             self._require(stage.taken and stage.holds is None, op, stage, "is filled before it is free")
@@ -232,7 +237,7 @@ class _Machine:
             rewritten = written if other is not stage else part in written
             self._require(not rewritten, op, other, "is overwritten with no barrier after it was written")
             other.holds = None
-        stage.holds, stage.in_flight = iteration, isinstance(op, Copy)
+        stage.holds, stage.in_flight = iteration or 0, isinstance(op, Copy)
         if isinstance(op, Write):
             stage.written.add(part)
         elif op.engine == "direct":

@@ -6,11 +6,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ckdsl.analysis.dependences import FILLS
 from ckdsl.analysis.walker import Walker
 from ckdsl.explain.work import Meter, Unit, is_fetch, is_innermost, unit_of
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
-from ckdsl.ir.ops import Dot, For, WarpSpecialize
+from ckdsl.ir.ops import Copy, Dot, DotWait, For, WarpSpecialize, Write
 from ckdsl.ir.views import buffer_of
 from ckdsl.targets import LATENCY_CYCLES
 
@@ -91,7 +90,7 @@ class _Tracer:
         if unit == "sync" and any(path.numbers.get(value) is False for value in op.operands):
             return
         # A wait for a result names the operands too, but only to keep them alive.
-        taken = op.operands[:1] if unit == "sync" and op.results else op.operands
+        taken = op.operands[:1] if isinstance(op, DotWait) else op.operands
         sources = {event for value in taken for event in path.sources.get(value, ())}
         if unit is not None:
             loop, iteration = next(reversed(path.iterations.items()), (None, 0))
@@ -108,10 +107,10 @@ class _Tracer:
         elif code == "release":
             self.released[stage].append((event, self.readers.pop(stage, [])))
             event.needs.update(self.released[stage][-1][1])
-        elif code in FILLS and stage in self.acquiring:
+        elif isinstance(event.op, Write | Copy) and stage in self.acquiring:
             self.acquired[stage].append((self.acquiring.pop(stage), event))
             self.handed[stage].append(event)
-        elif code in FILLS:
+        elif isinstance(event.op, Write | Copy):
             if readers := self.readers.pop(stage, []):
                 event.reuses.update(readers)
                 self.fills[stage] = []
@@ -193,5 +192,5 @@ def _time(events: list[Event], meter: Meter) -> None:
             event.start = max(issued, free[event.unit])
             event.end = free[event.unit] = event.start + meter.op(event.op).cycles[event.unit]
         event.arrives = event.end + (LATENCY_CYCLES if event.unit == "global" and is_fetch(event.op) else 0)
-        in_flight = isinstance(event.op, Dot) and (event.op.in_flight or event.op.accumulates_async)
+        in_flight = isinstance(event.op, Dot) and event.op.in_flight
         clocks[event.partition] = issued if event.unit == "global" or in_flight else event.end

@@ -12,7 +12,7 @@ from typing import Literal, TypeGuard
 
 from ckdsl.ir.nodes import Block, Op
 from ckdsl.ir.opcodes import OPCODES
-from ckdsl.ir.ops import Copy, Dot, For, If, Read, Return, TensorAccess, Write
+from ckdsl.ir.ops import Copy, Dot, DotWait, For, If, NextStage, Read, Return, TensorAccess, Write
 from ckdsl.ir.registers import count
 from ckdsl.ir.shared import bank_cycles
 from ckdsl.ir.views import buffer_of, views_of
@@ -41,7 +41,7 @@ def unit_of(op: Op) -> Unit | None:
     if isinstance(op, TensorAccess):
         return "global" if tiles or views_of(op) else None
     stays = op.effect == "writes"
-    if stays and op.results:  # it hands over what was in flight
+    if isinstance(op, DotWait | NextStage):
         return "sync" if tiles else None
     if views_of(op) and tiles:
         return "shared"
@@ -118,8 +118,7 @@ class Meter:
             return work
         if isinstance(op, Dot):
             plan, (a, b) = op.planned, op.operands[:2]
-            rows, columns = plan.c.extents
-            work.cycles[unit] = math.ceil(rows * columns * a.shape[1] / rates.multiply_adds[a.dtype.size])
+            work.cycles[unit] = rates.dot_cycles(plan, a.shape[1])
             # Each warpgroup reads its own part of `a`, and for each of its repeats its part of `b`.
             reads = {a: plan.wave_grid[1] * plan.repeats[1], b: plan.wave_grid[0] * plan.repeats[0]}
             nbytes = sum(reads.get(view, 1) * view.type.elements * view.dtype.size for view in views_of(op))

@@ -71,7 +71,7 @@ class Dot(Op):
 
     plan: DotPlan | None = None
     in_flight: bool = False  # it runs on until a `DotWait`
-    accumulates_async: bool = False  # the next iteration's dot takes its sum while it is in flight
+    chained: bool = False  # the next dot takes its sum while it is in flight
 
     @property
     def factors(self) -> list[Value]:
@@ -274,6 +274,8 @@ class Print(Effect):
 class WarpSpecialize(Op):
     """Two partitions that run side by side: the producer wave, and the consumers."""
 
+    registers: tuple[int, int] | None = None  # for a lane of each
+
 
 class PersistentLoop(Op):
     """(count): its block runs for one program after another, until none is left."""
@@ -293,7 +295,8 @@ class Barrier(Effect):
     """Orders the waves' shared accesses, and with `tensors` their global ones."""
 
     tensors: bool = False
-    phase: bool = False
+    phase: bool = False  # it ends a phase of ping-pong
+    fences: bool = False  # it makes the writes before it visible to TMA and wgmma
 
 
 class NextStage(Effect):
@@ -311,13 +314,9 @@ class Release(Effect):
 
 
 class DotWait(Effect):
-    """(sum, a, b): the result of a dot in flight, which reads a and b until then."""
+    """(sum, a, b): waits for a dot, which reads a and b until then. It gives the sum, unless the dot is `chained`."""
 
     pending: int | None = None  # younger dots that may stay in flight
-
-
-class DotDrain(Effect):
-    """(sum): waits for the last dot that `accumulates_async`."""
 
 
 class PhaseShift(Effect):
@@ -327,6 +326,6 @@ class PhaseShift(Effect):
 
 
 class PingPong(Effect):
-    """(a): enters the phase that only one group is in at a time, once a is made, or leaves it."""
+    """(a): once a is made, enters the phase that only one group is in at a time, or leaves it."""
 
     waits: bool

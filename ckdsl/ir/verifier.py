@@ -21,7 +21,6 @@ from ckdsl.ir.ops import (
     Concat,
     Copy,
     Dot,
-    DotDrain,
     DotWait,
     Elementwise,
     Extract,
@@ -199,7 +198,6 @@ RULES: dict[type[Op], Callable[[Any], bool]] = {
     Acquire: lambda op: _on_view(op) and op.operands[0].op.buffer.staging.engine == "tma",
     Release: lambda op: _on_view(op, _TRUTH) and op.operands[0].op.buffer.staging.engine == "tma",
     DotWait: lambda op: not op.results or (_alike(op.operands[:1], op.results) and op.operands[0].op.in_flight),
-    DotDrain: lambda op: len(op.operands) == 1,
     PhaseShift: _takes,
     PingPong: lambda op: len(op.operands) <= 1,
 }

@@ -89,15 +89,17 @@ def choose_waves(function: Function, context: Context) -> int:
         most = target.max_waves if largest > 256 * 128 else 256 // target.lanes
         return min(most, _power_of_two_in(largest // (8 * target.lanes)))
     results = sorted(dot.result.type.elements for dot in dots)
+    groups = context.schedule.groups.value if context.schedule.groups else 1
     if warpgroup > 1:
-        wide = any(max(dot.result.shape) >= 128 and min(dot.result.shape) >= 64 for dot in dots)
-        if all(dot.result.shape[0] == 3 * 64 for dot in dots):
-            return warpgroup * 3
-        return warpgroup * (2 if wide or largest > 128 * 128 else 1)
+        is_large = largest > 128 * 128 or any(max(x.result.shape) >= 128 and min(x.result.shape) >= 64 for x in dots)
+        rows = [cdiv(dot.result.shape[0], _instructions(dot, context)[0].m) for dot in dots]
+        # Two warpgroups or three, whichever leaves fewer of them with only padding.
+        best = min((2, 3), key=lambda count: sum(-x % count for x in rows))
+        return warpgroup * (groups if groups > 1 else best if is_large else 1)
     waves = min(4, _power_of_two_in(max(results[-1] // 256, largest // (16 * target.lanes))))
     while max(sum(results[-3:]), largest) > 128 * waves * target.lanes and waves * target.lanes < 512:
         waves *= 2
-    return waves
+    return max(waves, groups)
 
 
 def _power_of_two_in(number: int) -> int:

@@ -71,7 +71,11 @@ class _Orienter(Rewriter):
             a, b, c = builder.transpose(b), builder.transpose(a), builder.transpose(c)
         depth = choice.plan.depth(choice.k)
         operands = [self._padded(a, 1, depth), self._padded(b, 0, depth), c]
-        result = builder.value(replace(op.with_operands(operands), plan=choice.plan), c.type)
+        # What stands for the old result inherits its placement, and only that one is to run ahead.
+        placement = op.placement and (
+            replace(op.placement, stages=1) if choice.transposed or stands_apart else op.placement
+        )
+        result = builder.value(Dot(operands, choice.plan, placement=placement), c.type)
         result.name = op.result.name
         result = builder.transpose(result) if choice.transposed else result
         return self.define(

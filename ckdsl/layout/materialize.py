@@ -84,6 +84,8 @@ class _Materializer(Rewriter):
         tile = op.result
         if tile not in self.free:
             self._keep(tile, self._compute(op, self._own_layout(op)))
+            if op.staging and op.staging.prefetch and not isinstance(op, Load) and not is_staged(op):
+                self.get(tile).op.staging = op.staging  # it is computed ahead
         vector = can_reload(op) and max(tile.shape, default=1) == tile.type.elements
         if vector or ((isinstance(op, (Elementwise, Broadcast | Arange))) and self._all_cheap(op.operands)):
             self.cheap.update([tile] if self._all_cheap(op.operands) and not op.staging else [])

@@ -4,30 +4,33 @@
     after, group 0:     dot | vector work | dot         | vector work
            group 1:         | dot         | vector work | dot
 
-The schedule line `groups 2` asks for it. Each vendor has its own mechanism.
-
-On Hopper a group is a warpgroup, and a pair of named barriers lets only one at a time compute the loop's exponentials.
-They guard no data. They cannot deadlock: between the two `pingpong` operations, a warpgroup waits only for copies and
-dots that are already on their way.
+The schedule line `groups 2` asks for it. The pass finds the phases that keep a wave off the matrix unit, and brackets
+each so that only one group is in it at a time. The other group then multiplies.
 
     s = dot(q, k)                       s = dot(q, k)
-    p = exp(s - m)              ->      pingpong waits=True       until the other warpgroup has left this section
+    p = exp(s - m)              ->      enter                     waits until the other group has left
     acc = dot(p, v, acc)                p = exp(s - m)
-                                        pingpong waits=False      lets the other warpgroup in
+                                        leave                     lets the other group in
                                         acc = dot(p, v, acc)
 
-AMD has only the workgroup's barrier. So barriers cut the loop into phases that read shared memory and phases that
-multiply, and `phase_shift` makes group 1 pass one extra barrier before the loop, and group 0 one after it. In between,
-the groups meet at different barriers, so it takes two of them to order one access after another.
+Where dots take their operands from registers, those phases are the reads of shared memory. Where they are asynchronous,
+it is the longest stretch of vector work: in the loop, or else in its epilogue.
+
+With split barriers, `leave` only arrives, and the pair guards no data. Otherwise both are the workgroup's barrier, and
+a `phase_shift` makes group 1 pass one extra before the loop, and group 0 one after it. In between, the groups meet at
+different barriers, so it takes two of them to order one access after another.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterator
+from typing import TypeGuard
 
 from ckdsl.analysis.context import Context
-from ckdsl.errors import CompileError, Span
+from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Block, Const, Function, Op, View
+from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.ops import (
     Arange,
     Barrier,
@@ -42,85 +45,111 @@ from ckdsl.ir.ops import (
     PhaseShift,
     PingPong,
     Read,
+    Return,
     ScaledExp,
     Wait,
 )
+from ckdsl.ir.types import F32
 from ckdsl.schedule.warp_specialize import WARPGROUP
-from ckdsl.transforms.masks import smallest_tile
+from ckdsl.targets import Rates, Target
 
-_EXPONENTIALS = ("scaled_exp", "exp", "exp2", "tanh")
+LEAST_SHARE = 1 / 8  # of its dots' cycles: with less vector work than that, a loop's epilogue is the phase
+
+Phase = tuple[Block, list[Op]]
 
 
 def ping_pong(function: Function, context: Context) -> Function:
-    setting = context.schedule.groups
-    if setting is not None and setting.value > 1:
-        (_shift_phases if shifts_phases(context) else _alternate_warpgroups)(function, context, setting.span)
+    target, setting = context.target, context.schedule.groups
+    if setting is None or setting.value == 1:
+        return function
+    if function.waves % 2 or (target.split_barriers and function.waves != 2 * WARPGROUP):
+        needed = 2 * WARPGROUP if target.split_barriers else "an even number of"
+        raise CompileError(
+            f"on {target.name} two groups need {needed} waves, and there are {function.waves}", setting.span
+        )
+    loops = [(block, op) for block in function.blocks() for op in block.ops if _is_main_loop(op)]
+    if not loops:
+        raise CompileError("two groups need a loop with a dot", setting.span)
+    for outer, loop in loops:
+        for block, phase in _vector_phase(outer, loop, target.rates) if target.async_dots else _read_phases(loop.body):
+            start, end = block.ops.index(phase[0]), block.ops.index(phase[-1]) + 1
+            enter, leave = _brackets(phase, target)
+            block.ops[start:end] = [enter, *phase, leave]
+        if not target.split_barriers:
+            _interleave(loop.body)
+            begin, end_shift = (PhaseShift([], begins, span=loop.span) for begins in (True, False))
+            position = outer.ops.index(loop)
+            outer.ops[position : position + 1] = [Barrier([], phase=True, span=loop.span), begin, loop, end_shift]
     return function
 
 
 def shifts_phases(context: Context) -> bool:
-    """Whether AMD's form of ping-pong is asked for. The passes before this one prepare for it."""
+    """Whether the groups will meet at different barriers. The passes before this one prepare for that."""
     setting = context.schedule.groups
     return setting is not None and setting.value > 1 and not context.target.split_barriers
 
 
-def _is_main_loop(loop: Op) -> bool:
+def _is_main_loop(op: Op) -> TypeGuard[For]:
     """Whether it is an innermost loop of dots that runs to its end."""
-    inside = {op.code for block in loop.blocks for op in block.walk()}
-    return isinstance(loop, For) and "dot" in inside and not inside & {"for", "return"}
+    return isinstance(op, For) and bool(op.body.find(Dot)) and not op.body.find(For) and not op.body.find(Return)
 
 
-def _alternate_warpgroups(function: Function, context: Context, span: Span | None) -> None:
-    needs = f"on {context.target.name} two groups need"
-    if function.waves != 2 * WARPGROUP:
-        raise CompileError(f"{needs} {2 * WARPGROUP} waves, and there are {function.waves}", span)
-    bodies = [op.blocks[0] for op in function.body.walk() if _is_main_loop(op)]
-    if not sum(_enclose_exponentials(body, smallest_tile(context)) for body in bodies):
-        raise CompileError(f"{needs} a loop with a dot and a tile of exponentials", span)
+def _brackets(phase: list[Op], target: Target) -> tuple[Op, Op]:
+    span = phase[0].span
+    if not target.split_barriers:
+        return Barrier([], phase=True, span=span), Barrier([], phase=True, span=span)
+    # Within a basic block, only an operand keeps the C++ compiler from moving them across the work.
+    taken, made = phase[0].operands, [value for op in phase for value in op.results]
+    first, last = ([x for x in tiles if x.layout and x.dtype is F32][-1:] for tiles in (taken, made))
+    ends_a_block = any(isinstance(op, Wait | DotWait) for op in phase)
+    return PingPong(first, True, span=span), PingPong([] if ends_a_block else last, False, span=span)
 
 
-def _enclose_exponentials(body: Block, smallest: int) -> bool:
-    """Makes a critical section of the first tile of exponentials, if there is one, and the arithmetic after it."""
-    first = next((op for op in body.ops if op.code in _EXPONENTIALS and op.result.type.elements >= smallest), None)
-    if first is None:
-        return False
-    start = body.ops.index(first)
-    end = start + len(list(itertools.takewhile(_may_be_enclosed, body.ops[start:])))
-    body.ops.insert(end, PingPong([], waits=False, span=first.span))
-    body.ops.insert(start, PingPong(first.operands[-1:], waits=True, span=first.span))
-    return True
+def _read_phases(body: Block) -> list[Phase]:
+    def prepares(op: Op) -> bool:
+        moves = isinstance(op, View | Const | Param | Arange | Read | Permute | Broadcast | Copy)
+        return moves or (isinstance(op, Elementwise) and not op.result.dtype.is_float)
+
+    stretches = _stretches(body.ops, prepares)
+    return [(body, ops) for ops, end in stretches if isinstance(end, Dot) and any(isinstance(x, Read) for x in ops)]
 
 
-def _may_be_enclosed(op: Op) -> bool:
-    """A wait is included because it ends a basic block. Within one, ptxas would move the arrival before the work."""
-    is_arithmetic = all(inner.effect == "none" and not isinstance(inner, Dot) for inner in op.walk())
-    return is_arithmetic or isinstance(op, Wait | DotWait)
+def _vector_phase(outer: Block, loop: For, rates: Rates) -> list[Phase]:
+    """It cannot deadlock: a group that is in it waits only for copies and dots that are already on their way."""
+
+    def may_be_inside(op: Op) -> bool:
+        return isinstance(op, Wait | DotWait) or all(x.effect == "none" and not isinstance(x, Dot) for x in op.walk())
+
+    def cycles(ops: list[Op]) -> float:
+        tiles = [op for op in ops if isinstance(op, Elementwise) and op.result.shape]
+        return sum(
+            op.result.type.elements / (rates.special_lanes if _is_special(op) else rates.vector_lanes) for op in tiles
+        )
+
+    least = LEAST_SHARE * sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in loop.body.find(Dot))
+    epilogue = list(itertools.takewhile(lambda op: not isinstance(op, For), outer.ops[outer.ops.index(loop) + 1 :]))
+    for block, ops, enough in ((loop.body, loop.body.ops, least), (outer, epilogue, 0)):
+        longest = max((ops for ops, _ in _stretches(ops, may_be_inside)), key=cycles, default=[])
+        if cycles(longest) > enough:
+            # The work before the special function unit's is light, and both groups may do it at once.
+            heaviest = max(longest, key=lambda op: (_is_special(op) and cycles([op])) or bool(cycles([op])))
+            return [(block, longest[longest.index(heaviest) :])]
+    return []
 
 
-def _shift_phases(function: Function, context: Context, span: Span | None) -> None:
-    if function.waves % 2 or not any(map(_is_main_loop, function.body.walk())):
-        raise CompileError("two groups need an even number of waves, and a loop with a dot", span)
-    for block in function.blocks():
-        for loop in [op for op in block.ops if _is_main_loop(op)]:
-            _separate_phases(loop.blocks[0])
-            _interleave(loop.blocks[0])
-            begin, end = (PhaseShift([], begins=begins, span=loop.span) for begins in (True, False))
-            position = block.ops.index(loop)
-            block.ops[position : position + 1] = [_barrier(loop), begin, loop, end]
+def _is_special(op: Op) -> bool:
+    return isinstance(op, Elementwise) and OPCODES[op.code].is_special
 
 
-def _barrier(before: Op) -> Op:
-    return Barrier([], tensors=False, phase=True, span=before.span)
-
-
-def _separate_phases(body: Block) -> None:
-    for dot in [op for op in body.ops if isinstance(op, Dot)]:
-        end = start = body.ops.index(dot)
-        while start and _prepares(body.ops[start - 1]):
-            start -= 1
-        if any(isinstance(op, Read) for op in body.ops[start:end]):
-            body.ops.insert(end, _barrier(dot))
-            body.ops.insert(start, _barrier(dot))
+def _stretches(ops: list[Op], belongs: Callable[[Op], bool]) -> Iterator[tuple[list[Op], Op | None]]:
+    """Each longest run of such operations, and the one that ends it."""
+    run: list[Op] = []
+    for op in [*ops, None]:
+        if op is not None and belongs(op):
+            run.append(op)
+        elif run:
+            yield run, op
+            run = []
 
 
 def _interleave(body: Block) -> None:
@@ -135,8 +164,3 @@ def _interleave(body: Block) -> None:
             after = others.index(partner) + 1
             body.ops[start : start + len(phase)] = [*others[:after], *own, *others[after:]]
             partner.interleaved = True
-
-
-def _prepares(op: Op) -> bool:
-    moves = isinstance(op, View | Const | Param | Arange | Read | Permute | Broadcast | Copy)
-    return moves or (isinstance(op, Elementwise) and not op.result.dtype.is_float)

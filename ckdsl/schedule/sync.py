@@ -10,7 +10,20 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
 from ckdsl.builds.build import STATUS
 from ckdsl.ir.nodes import Block, Function, Op, View
-from ckdsl.ir.ops import Barrier, Copy, For, Load, PhaseShift, Release, TensorAccess, TmaStore, Wait, Write
+from ckdsl.ir.ops import (
+    Barrier,
+    Copy,
+    Dot,
+    DotWait,
+    For,
+    Load,
+    PhaseShift,
+    Release,
+    TensorAccess,
+    TmaStore,
+    Wait,
+    Write,
+)
 from ckdsl.ir.views import views_of
 
 MOST_PENDING = 63  # the counter's width
@@ -45,6 +58,14 @@ def _hoist(block: Block, guards: dict[Op, list[_Access]]) -> bool:
 
 def count_waits(function: Function, context: Context) -> Function:
     _Counter().run(function.body, {})
+    for block in function.blocks():
+        flying: list[Op] = []  # dots, which complete in order
+        for op in block.ops:
+            if isinstance(op, Dot) and op.in_flight:
+                flying.append(op)
+            elif isinstance(op, DotWait):
+                del flying[: flying.index(op.operands[0].op) + 1 if op.results else 0]
+                op.pending = len(flying)
     return function
 
 

@@ -29,7 +29,7 @@ def sink_waits(function: Function, context: Context) -> Function:
 def _sink_in(block: Block, fills: list[Write | Copy], used_by: dict[Value, list[Op]]) -> None:
     dependences = Dependences(block)
     unread = [fill for fill in fills if not dependences.readers(fill)]
-    anchors = {fill: dependences.needed_at(fill) for fill in fills if fill not in unread}
+    anchors = {fill: block.ops[dependences.needed_at(fill, block.ops)] for fill in fills if fill not in unread}
     for fill, anchor in anchors.items():
         if isinstance(fill, Copy):
             arrival = [Wait(fill.operands[:1], engine=fill.engine, span=fill.span), *_clips(fill)]

@@ -24,10 +24,11 @@ from ckdsl.ir.ops import Acquire, Copy, For, Load, NextStage, PersistentLoop, Re
 from ckdsl.ir.rewrite import Rewriter, needed, prune
 from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.schedule.allocate import planned_bytes
+from ckdsl.targets import Target
 
 WARPGROUP = 4  # registers move from the producer to the consumers in warpgroups of this many waves
 MOST_CONSUMERS = 16
-REGISTER_FILE, MOST_REGISTERS, LEAST_REGISTERS = 2048, 248, 24  # for a lane of every wave together, and of one
+LEAST_REGISTERS = 24  # of a producer's lane
 SPARE_REGISTERS = 16  # beside a lane's tiles: for addresses, counters and temporaries
 
 
@@ -58,12 +59,19 @@ def warp_specialize(function: Function, context: Context) -> Function:
     return _Splitter(function).run() if any(map(_is_producers, function.body.walk())) else function
 
 
-def register_shares(waves: int, producer: int, workgroups: int = 1) -> tuple[int, int]:
-    """The registers of a producer's lane, which needs so many, and of a consumer's. With no producer it needs 0."""
-    everyone = waves + WARPGROUP * bool(producer)
-    pool = min(REGISTER_FILE // (workgroups * everyone) // 8 * 8, MOST_REGISTERS) * everyone
-    consumer = min((pool - WARPGROUP * producer) // waves // 8 * 8, MOST_REGISTERS)
-    return (pool - consumer * waves) // WARPGROUP // 8 * 8, consumer
+def register_shares(target: Target, waves: int, producer: int, workgroups: int = 1) -> tuple[int, int]:
+    """The registers of a producer's lane, which needs so many, and of a consumer's."""
+    granule, everyone = target.processor.granule, waves + WARPGROUP
+    pool = target.most_registers(workgroups * everyone) // granule * granule * everyone
+    consumer = min((pool - WARPGROUP * producer) // waves, target.processor.most_registers) // granule * granule
+    return (pool - consumer * waves) // WARPGROUP // granule * granule, consumer
+
+
+def register_limit(function: Function, target: Target) -> int:
+    """What a lane that computes may have."""
+    if function.body.find(WarpSpecialize):
+        return register_shares(target, function.waves, LEAST_REGISTERS)[1]
+    return target.most_registers(max(function.waves, target.resident_waves)) // 8 * 8
 
 
 def produced_buffers(body: Block) -> dict[Buffer, Op]:

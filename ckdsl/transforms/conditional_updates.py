@@ -29,7 +29,7 @@ def skip_idle_updates(function: Function, context: Context) -> Function:
         for op in body.ops:
             if isinstance(op, Elementwise) and (factor := _factor(op, body)) is not None:
                 _mark_rescaling(op, factor, used_by)
-            if (condition := _condition(op, body)) is not None:
+            if (condition := _condition(op, body)) is not None and not op.is_placed:
                 by_condition[condition].append(op)
         for condition, updates in by_condition.items():
             _guard(body, condition, updates, used_by)

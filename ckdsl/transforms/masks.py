@@ -144,7 +144,13 @@ def sink_into_branches(function: Function, context: Context) -> Function:
         sides = {inner: side for side in own for inner in side.walk()}
         for op in reversed(list(block.ops)):
             is_pure = all(inner.effect == "none" and inner.code not in _STAYS for inner in op.walk())
-            if not is_pure or len(op.results) != 1 or isinstance(op, Const | Param) or (op.blocks and not nests):
+            if (
+                not is_pure
+                or op.is_placed
+                or len(op.results) != 1
+                or isinstance(op, Const | Param)
+                or (op.blocks and not nests)
+            ):
                 continue
             needed_in = {side for user in used_by[op.result] for side in where_used(op.result, user, sides)}
             if len(needed_in) == 1 and (side := needed_in.pop()) is not None and side in own:

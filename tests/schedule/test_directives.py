@@ -4,7 +4,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
-from ckdsl.ir.ops import Dot, For, Read, Wait, WarpSpecialize, Write
+from ckdsl.ir.ops import Dot, DotWait, For, Read, Wait, WarpSpecialize, Write
 from support import ROOT
 
 ALGORITHM = (ROOT / "examples" / "attention.ckd").read_text().split("\nschedule ")[0]
@@ -123,7 +123,7 @@ def test_a_schedule_that_cannot_be_followed(arch, line, cause):
 @pytest.mark.parametrize(
     ("step", "cause"),
     [
-        ("at = i32(max(max(acc, 0), 0))", "it depends on line 7 of .+, which passes through shared memory"),
+        ("at = i32(max(max(acc, 0), 0))", "it depends on the dot on line 6"),
         ("x[j + 1] = f16(sum(acc, 0))", "it depends on the store to 'x' on line 7"),
         ("if j == 9:\n            return", "the loop may be left early, on line 8"),
     ],
@@ -144,5 +144,6 @@ def test_a_tile_that_feeds_itself_cannot_run_ahead():
 def test_a_loop_that_only_accumulates_leaves_its_dot_in_flight():
     algorithm = CHASE.replace("inout ", "").replace("STEP", "at += 64")
     function = lowered("sm_90", algorithm=algorithm)
-    assert [op.accumulates_async for op in function.body.find(Dot)] == [True]
-    assert not codes(lowered("sm_90").body, "dot_drain")
+    assert [op.chained for op in function.body.find(Dot)] == [True]
+    assert [op.pending for op in function.body.find(DotWait)] == [1, 0]
+    assert not any(op.chained for op in lowered("sm_90").body.find(Dot))

@@ -82,12 +82,9 @@ def test_the_race_check_catches_a_ping_pong_barrier_that_is_never_signalled():
             check_races(function)
 
 
-def test_groups_that_cannot_take_turns_are_refused():
+def test_ping_pong_needs_two_warpgroups():
     with pytest.raises(ckdsl.CompileError, match="need 8 waves, and there are 12"):
-        lowered(attention("groups 2; BM = 192"))
-    gemm = ckdsl.load(ROOT / "kernels" / "gemm.ckd")["gemm"]
-    with pytest.raises(ckdsl.CompileError, match="a tile of exponentials"):
-        lowered(gemm.specialize(arch="sm_90", schedule="default; groups 2"))
+        lowered(attention("groups 2; waves 12; BM = 192"))
 
 
 def test_workgroups_are_persistent_and_store_through_tma():

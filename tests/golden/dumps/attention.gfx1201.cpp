@@ -65,14 +65,14 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   FOR(r, 32) if (r % 8 == 0)
     load_window<1>(&kt[r], moved(k_window, r / 8 * 16, r % 8));
   // attention.ckd:20: for j in range(0, end, BN):
-  float acc[64];
-  FOR(r, 64) acc[r] = 0.0f;
+  f16 kt_1[32];
+  FOR(r, 32) kt_1[r] = kt[r];
   float peak[2];
   FOR(r, 2) peak[r] = float_bits(0xff800000);
   float total[2];
   FOR(r, 2) total[r] = 0.0f;
-  f16 kt_1[32];
-  FOR(r, 32) kt_1[r] = kt[r];
+  float acc[64];
+  FOR(r, 64) acc[r] = 0.0f;
   opaque_tile(acc);
   u32 kt_1_words[16];
   to_words(kt_1_words, kt_1);
@@ -208,10 +208,10 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     FOR(ik, 2) FOR(jn, 2) FOR(im, 4) warp_gemm<f16, 16, 16, 16>(&t_11[jn * 32 + im * 8], &vt_part_1[im * 16 + ik * 8], &converted_2[jn * 16 + ik * 8]);
     FOR(r, 8) keep_here(t_11[r * 8]);
     // attention.ckd:20: for j in range(0, end, BN):
-    FOR(r, 64) acc[r] = t_11[r];
+    FOR(r, 32) kt_1[r] = kt_2[r];
     FOR(r, 2) peak[r] = next_peak[r];
     FOR(r, 2) total[r] = t_10[r];
-    FOR(r, 32) kt_1[r] = kt_2[r];
+    FOR(r, 64) acc[r] = t_11[r];
     to_words(kt_1_words, kt_1);
   }
   from_words(kt_1, kt_1_words);

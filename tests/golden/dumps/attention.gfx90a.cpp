@@ -57,12 +57,12 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     load_window<1>(&qt[r], moved(q_window, 0, r % 8 + r / 8 * 16));
   // attention.ckd:20: for j in range(0, end, BN):
   const int t_3 = (Sk + 63) >> 6;
-  float acc[64];
-  FOR(r, 64) acc[r] = 0.0f;
   float peak[1];
   peak[0] = float_bits(0xff800000);
   float total[1];
   total[0] = 0.0f;
+  float acc[64];
+  FOR(r, 64) acc[r] = 0.0f;
   opaque_tile(acc);
   #pragma unroll 1
   for (int j_iteration = 0; j_iteration < t_3; ++j_iteration) {
@@ -189,9 +189,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     FOR(r, 16) converted_2[r] = converted[16 + r];
     FOR(ik, 4) FOR(im, 4) warp_gemm<f16, 32, 32, 8>(&t_10[im * 16], &vt_part_1[im * 16 + ik * 4], &converted_2[ik * 4]);
     // attention.ckd:20: for j in range(0, end, BN):
-    FOR(r, 64) acc[r] = t_10[r];
     peak[0] = next_peak[0];
     total[0] = t_9[0];
+    FOR(r, 64) acc[r] = t_10[r];
   }
   float total_1[1];
   total_1[0] = total[0];

@@ -69,17 +69,17 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   FOR(r, 32) if (r % 2 == 0)
     copy_window(kt_buffer + wave * 136 + r % 2 + r / 2 * 544, moved(k_window, r / 2 * 4, r % 2));
   // attention.ckd:20: for j in range(0, end, BN):
-  float acc[64];
-  FOR(r, 64) acc[r] = 0.0f;
   float peak[1];
   peak[0] = float_bits(0xff800000);
   float total[1];
   total[0] = 0.0f;
+  float acc[64];
+  FOR(r, 64) acc[r] = 0.0f;
   opaque_tile(acc);
   #pragma unroll 1
   for (int j_iteration = 0; j_iteration < t_3; ++j_iteration) {
-    const int t_5 = j_iteration & 1;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
+    const int t_5 = j_iteration & 1;
     ck_tile::s_waitcnt<0>();  // kt_buffer
     // attention.ckd:20: for j in range(0, end, BN):
     const int j = j_iteration * 64;
@@ -89,8 +89,8 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     f16 vt[32];
     FOR(r, 32) if (r % 8 == 0)
       load_window<1>(&vt[r], moved(v_window, r / 8, r % 8));
-    const int t_6 = j_iteration + 1;
     // attention.ckd:20: for j in range(0, end, BN):
+    const int t_6 = j_iteration + 1;
     const int j_1 = t_6 * 64;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     const int t_7 = t_6 & 1;
@@ -208,9 +208,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     FOR(r, 16) converted_2[r] = converted[16 + r];
     FOR(ik, 4) FOR(im, 4) warp_gemm<f16, 32, 32, 8>(&t_14[im * 16], &vt_part_1[im * 16 + ik * 4], &converted_2[ik * 4]);
     // attention.ckd:20: for j in range(0, end, BN):
-    FOR(r, 64) acc[r] = t_14[r];
     peak[0] = next_peak[0];
     total[0] = t_13[0];
+    FOR(r, 64) acc[r] = t_14[r];
   }
   // attention.ckd:21: kt = k[b, g, j:j + BN, :]
   ck_tile::s_waitcnt<0>();  // kt_buffer

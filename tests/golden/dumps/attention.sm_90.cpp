@@ -128,9 +128,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       if (t_18) {
         // attention.ckd:21: kt = k[b, g, j:j + BN, :]
         const int kt_stage_1 = kt_full.next_stage();
-        // attention.ckd:22: vt = v[b, g, j:j + BN, :]
-        const int vt_stage_1 = vt_full.next_stage();
-        // attention.ckd:21: kt = k[b, g, j:j + BN, :]
         kt_full.wait(kt_stage_1);
         // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
         const Panels<128, 16384> qt_matrix(qt_buffer + qt_stage_1 * 16384 + (wave / 4 % 2) * 4096);
@@ -138,43 +135,47 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         float product[32];
         wgmma_fence();
         FOR(ik, 8) wgmma_n64_f16_ss00(&product[0], qt_matrix.at(ik % 4 * 32 + ik / 4 * 16384), kt_matrix.at(ik % 4 * 32 + ik / 4 * 8192), ik > 0);
-        wgmma_commit(); wgmma_wait<0>(); pin(product);
-        kt_free.arrive_if(lane == 0, kt_stage_1);
+        wgmma_commit();
+        // attention.ckd:22: vt = v[b, g, j:j + BN, :]
+        const int vt_stage_1 = vt_full.next_stage();
+        // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
         const bool t_19 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-        float t_20[32];
-        if (t_19) {
-          FOR(r, 32) t_20[r] = product[r];
-        } else {
-          float t_21[32];
-          FOR(r, 32) t_21[r] = times(product[r], scale);
-          FOR(r, 32) t_20[r] = t_21[r];
-        }
         const float chosen_2 = t_19 ? scale : 1.0f;
-        const bool t_22 = 63 < Sk;
-        const bool t_23 = 63 <= i_1;
-        const bool t_24 = bool(t_22 & t_23);
+        const bool t_20 = 63 < Sk;
+        const bool t_21 = 63 <= i_1;
+        const bool t_22 = bool(t_20 & t_21);
+        wgmma_wait<0>(); pin(product);
+        kt_free.arrive_if(lane == 0, kt_stage_1);
+        float t_23[32];
+        if (t_19) {
+          FOR(r, 32) t_23[r] = product[r];
+        } else {
+          float t_24[32];
+          FOR(r, 32) t_24[r] = times(product[r], scale);
+          FOR(r, 32) t_23[r] = t_24[r];
+        }
         float unscaled_s[32];
-        if (t_24) {
-          FOR(r, 32) unscaled_s[r] = t_20[r];
+        if (t_22) {
+          FOR(r, 32) unscaled_s[r] = t_23[r];
         } else {
           // attention.ckd:23: cols = j + arange(BN)
           int cols[16];
           FOR(r, 16) cols[r] = 0 + (lane % 4 * 2 + r % 2 + r / 2 * 8);
           // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
           float t_25[32];
-          if (t_22) {
-            FOR(r, 32) t_25[r] = t_20[r];
+          if (t_20) {
+            FOR(r, 32) t_25[r] = t_23[r];
           } else {
             // attention.ckd:24: seen = cols[None, :] < Sk
             bool t_26[16];
             FOR(r, 16) t_26[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Sk) + (lane % 4 * 2) * -1 + -1));
             // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
             float chosen_3[32];
-            FOR(r, 32) chosen_3[r] = t_26[r % 2 + r / 4 * 2] ? t_20[r] : float_bits(0xff800000);
+            FOR(r, 32) chosen_3[r] = t_26[r % 2 + r / 4 * 2] ? t_23[r] : float_bits(0xff800000);
             FOR(r, 32) t_25[r] = chosen_3[r];
           }
           float t_27[32];
-          if (t_23) {
+          if (t_21) {
             FOR(r, 32) t_27[r] = t_25[r];
           } else {
             float chosen_4[32];
@@ -227,19 +228,19 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         FOR(r, 16) pair_to_f16(&converted[2 * r], p[2 * r], p[2 * r + 1]);
         // attention.ckd:20: for j in range(0, end, BN):
         int vt_stage_2 = vt_stage_1;
-        float next_peak_1[2];
-        FOR(r, 2) next_peak_1[r] = next_peak[r];
-        float t_30[2];
-        FOR(r, 2) t_30[r] = t_28[r];
+        f16 t_30[32];
+        FOR(r, 32) t_30[r] = converted[r];
         float t_31[64];
         FOR(r, 64) t_31[r] = t_29[r];
-        f16 t_32[32];
-        FOR(r, 32) t_32[r] = converted[r];
-        u32 t_32_carried[16];
-        pack(t_32_carried, t_32); pin(t_32_carried);
+        float peak[2];
+        FOR(r, 2) peak[r] = next_peak[r];
+        float total_1[2];
+        FOR(r, 2) total_1[r] = t_28[r];
+        u32 t_30_carried[16];
+        pack(t_30_carried, t_30); pin(t_30_carried);
         #pragma unroll 1
         for (int j_iteration_1 = 1; j_iteration_1 < t_17; ++j_iteration_1) {
-          unpack(t_32, t_32_carried);
+          unpack(t_30, t_30_carried);
           // attention.ckd:21: kt = k[b, g, j:j + BN, :]
           const int kt_stage_2 = kt_full.next_stage();
           kt_full.wait(kt_stage_2);
@@ -253,7 +254,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           // attention.ckd:22: vt = v[b, g, j:j + BN, :]
           vt_full.wait(vt_stage_2);
           // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
-          u32 t_words[16]; pack(t_words, t_32);
+          u32 t_words[16]; pack(t_words, t_30);
           pin(t_words);
           const Panels<128, 8192> vt_matrix(vt_buffer + vt_stage_2 * 8192);
           float acc_1[64];
@@ -266,49 +267,49 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           // attention.ckd:22: vt = v[b, g, j:j + BN, :]
           const int vt_stage_3 = vt_full.next_stage();
           // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-          const int t_33 = j_1 + 63;
-          const bool t_34 = t_33 < Sk;
-          const bool t_35 = t_33 <= i_1;
-          const bool t_36 = bool(t_34 & t_35);
+          const int t_32 = j_1 + 63;
+          const bool t_33 = t_32 < Sk;
+          const bool t_34 = t_32 <= i_1;
+          const bool t_35 = bool(t_33 & t_34);
           wgmma_wait<1>(); pin(product_1);
           kt_free.arrive_if(lane == 0, kt_stage_2);
-          float t_37[32];
+          float t_36[32];
           if (t_19) {
-            FOR(r, 32) t_37[r] = product_1[r];
+            FOR(r, 32) t_36[r] = product_1[r];
           } else {
-            float t_38[32];
-            FOR(r, 32) t_38[r] = times(product_1[r], scale);
-            FOR(r, 32) t_37[r] = t_38[r];
+            float t_37[32];
+            FOR(r, 32) t_37[r] = times(product_1[r], scale);
+            FOR(r, 32) t_36[r] = t_37[r];
           }
           float unscaled_s_1[32];
-          if (t_36) {
-            FOR(r, 32) unscaled_s_1[r] = t_37[r];
+          if (t_35) {
+            FOR(r, 32) unscaled_s_1[r] = t_36[r];
           } else {
             // attention.ckd:23: cols = j + arange(BN)
             int cols_1[16];
             FOR(r, 16) cols_1[r] = j_1 + (lane % 4 * 2 + r % 2 + r / 2 * 8);
             // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-            float t_39[32];
-            if (t_34) {
-              FOR(r, 32) t_39[r] = t_37[r];
+            float t_38[32];
+            if (t_33) {
+              FOR(r, 32) t_38[r] = t_36[r];
             } else {
               // attention.ckd:24: seen = cols[None, :] < Sk
-              bool t_40[16];
-              FOR(r, 16) t_40[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Sk) + i64(j_iteration_1) * -64 + (lane % 4 * 2) * -1 + -1));
+              bool t_39[16];
+              FOR(r, 16) t_39[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Sk) + i64(j_iteration_1) * -64 + (lane % 4 * 2) * -1 + -1));
               // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
               float chosen_6[32];
-              FOR(r, 32) chosen_6[r] = t_40[r % 2 + r / 4 * 2] ? t_37[r] : float_bits(0xff800000);
-              FOR(r, 32) t_39[r] = chosen_6[r];
+              FOR(r, 32) chosen_6[r] = t_39[r % 2 + r / 4 * 2] ? t_36[r] : float_bits(0xff800000);
+              FOR(r, 32) t_38[r] = chosen_6[r];
             }
-            float t_41[32];
-            if (t_35) {
-              FOR(r, 32) t_41[r] = t_39[r];
+            float t_40[32];
+            if (t_34) {
+              FOR(r, 32) t_40[r] = t_38[r];
             } else {
               float chosen_7[32];
-              FOR(r, 32) chosen_7[r] = at_most((r / 2 % 2 * 8) * -1 + r % 2 + r / 4 * 8, saturated(i64(program_id_1) * 128 + i64(j_iteration_1) * -64 + wave * 16 + lane / 4 + (lane % 4 * 2) * -1)) ? t_39[r] : float_bits(0xff800000);
-              FOR(r, 32) t_41[r] = chosen_7[r];
+              FOR(r, 32) chosen_7[r] = at_most((r / 2 % 2 * 8) * -1 + r % 2 + r / 4 * 8, saturated(i64(program_id_1) * 128 + i64(j_iteration_1) * -64 + wave * 16 + lane / 4 + (lane % 4 * 2) * -1)) ? t_38[r] : float_bits(0xff800000);
+              FOR(r, 32) t_40[r] = chosen_7[r];
             }
-            FOR(r, 32) unscaled_s_1[r] = t_41[r];
+            FOR(r, 32) unscaled_s_1[r] = t_40[r];
           }
           // attention.ckd:28: next_peak = maximum(peak, max(s, 1))
           float maximum_1[2];
@@ -319,11 +320,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           FOR(r, 2) maximum_1[r] = fmaxf(maximum_1[r], odd_maximum_1[r]);
           FOR(r, 2) maximum_1[r] = fmaxf(maximum_1[r], other_lane<1>(maximum_1[r]));
           FOR(r, 2) maximum_1[r] = fmaxf(maximum_1[r], other_lane<2>(maximum_1[r]));
-          float next_peak_2[2];
-          FOR(r, 2) next_peak_2[r] = fmaxf(next_peak_1[r], times(maximum_1[r], chosen_2));
+          float next_peak_1[2];
+          FOR(r, 2) next_peak_1[r] = fmaxf(peak[r], times(maximum_1[r], chosen_2));
           // attention.ckd:2: return where(x == -inf, 0.0, x)
           float chosen_8[2];
-          FOR(r, 2) chosen_8[r] = (next_peak_2[r] == float_bits(0xff800000)) ? 0.0f : next_peak_2[r];
+          FOR(r, 2) chosen_8[r] = (next_peak_1[r] == float_bits(0xff800000)) ? 0.0f : next_peak_1[r];
           // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
           bool large_1[2];
           FOR(r, 2) large_1[r] = is_large(chosen_8[r]);
@@ -340,62 +341,63 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           FOR(r, 32) p_1[r] = power_of_2(fmaf(p_1[r], slope_1[r / 2 % 2], start_1[r / 2 % 2]));
           // attention.ckd:30: decay = exp(peak - finite(next_peak))
           float decay_1[2];
-          FOR(r, 2) decay_1[r] = power_of_2((next_peak_1[r] - chosen_8[r]) * 1.442695f);
+          FOR(r, 2) decay_1[r] = power_of_2((peak[r] - chosen_8[r]) * 1.442695f);
           // attention.ckd:31: total = total * decay + sum(p, 1)
           float add_1[2];
           FOR(r, 2) add_1[r] = -0.0f;
           FOR(r, 32) add_1[r / 2 % 2] = add_1[r / 2 % 2] + p_1[r];
-          float t_42[2];
-          FOR(r, 2) t_42[r] = fmaf(t_30[r], decay_1[r], add_1[r]);
+          float t_41[2];
+          FOR(r, 2) t_41[r] = fmaf(total_1[r], decay_1[r], add_1[r]);
           // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
           wgmma_wait<0>(); pin(acc_1);
           vt_free.arrive_if(lane == 0, vt_stage_2);
-          float t_43[64];
-          FOR(r, 64) t_43[r] = times(acc_1[r], decay_1[r / 2 % 2]);
+          float t_42[64];
+          FOR(r, 64) t_42[r] = times(acc_1[r], decay_1[r / 2 % 2]);
           f16 converted_1[32];
           FOR(r, 16) pair_to_f16(&converted_1[2 * r], p_1[2 * r], p_1[2 * r + 1]);
           // attention.ckd:20: for j in range(0, end, BN):
           vt_stage_2 = vt_stage_3;
-          FOR(r, 2) next_peak_1[r] = next_peak_2[r];
-          FOR(r, 2) t_30[r] = t_42[r];
-          FOR(r, 64) t_31[r] = t_43[r];
-          FOR(r, 32) t_32[r] = converted_1[r];
-          pack(t_32_carried, t_32); pin(t_32_carried);
+          FOR(r, 32) t_30[r] = converted_1[r];
+          FOR(r, 64) t_31[r] = t_42[r];
+          FOR(r, 2) peak[r] = next_peak_1[r];
+          FOR(r, 2) total_1[r] = t_41[r];
+          pack(t_30_carried, t_30); pin(t_30_carried);
         }
-        unpack(t_32, t_32_carried);
+        unpack(t_30, t_30_carried);
         // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
         qt_free.arrive_if(lane == 0, qt_stage_1);
         // attention.ckd:22: vt = v[b, g, j:j + BN, :]
         vt_full.wait(vt_stage_2);
         // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
-        u32 t_words_1[16]; pack(t_words_1, t_32);
+        u32 t_words_1[16]; pack(t_words_1, t_30);
         pin(t_words_1);
         const Panels<128, 8192> vt_matrix_1(vt_buffer + vt_stage_2 * 8192);
         float acc_2[64];
         FOR(r, 64) acc_2[r] = t_31[r];
         pin(acc_2); wgmma_fence();
         FOR(ik, 4) wgmma_n128_f16_rs1(&acc_2[0], &t_words_1[ik * 4], vt_matrix_1.at(ik * 2048), true);
-        wgmma_commit(); wgmma_wait<0>(); pin(acc_2);
+        wgmma_commit();
+        wgmma_wait<0>(); pin(acc_2);
         vt_free.arrive_if(lane == 0, vt_stage_2);
         FOR(r, 64) acc[r] = acc_2[r];
-        FOR(r, 2) total[r] = t_30[r];
+        FOR(r, 2) total[r] = total_1[r];
       } else {
         qt_free.arrive_if(lane == 0, qt_stage_1);
         FOR(r, 64) acc[r] = 0.0f;
         FOR(r, 2) total[r] = 0.0f;
       }
       // attention.ckd:20: for j in range(0, end, BN):
-      float total_1[2];
-      FOR(r, 2) total_1[r] = total[r];
-      FOR(r, 2) total_1[r] = total_1[r] + other_lane<1>(total_1[r]);
-      FOR(r, 2) total_1[r] = total_1[r] + other_lane<2>(total_1[r]);
+      float total_2[2];
+      FOR(r, 2) total_2[r] = total[r];
+      FOR(r, 2) total_2[r] = total_2[r] + other_lane<1>(total_2[r]);
+      FOR(r, 2) total_2[r] = total_2[r] + other_lane<2>(total_2[r]);
       // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
       float chosen_9[2];
-      FOR(r, 2) chosen_9[r] = (total_1[r] == 0.0f) ? 1.0f : total_1[r];
+      FOR(r, 2) chosen_9[r] = (total_2[r] == 0.0f) ? 1.0f : total_2[r];
       f16 converted_2[64];
       FOR(r, 32) pair_to_f16(&converted_2[2 * r], acc[2 * r] / chosen_9[(2 * r) / 2 % 2], acc[2 * r + 1] / chosen_9[(2 * r + 1) / 2 % 2]);
-      const bool t_44 = i_1 < Sq;
-      if (t_44) {
+      const bool t_43 = i_1 < Sq;
+      if (t_43) {
         FOR(im, 1) {
           if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<1>();
           FOR(jn, 2) if (jn / 2 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048 + jn % 2 * 16384, &converted_2[jn * 32], lane);

@@ -25,9 +25,8 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 7;
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 51072 bytes
-  auto* const kt_buffer = reinterpret_cast<f16*>(shared + 0);
+  auto* const kt_buffer = reinterpret_cast<f16*>(shared + 26112);
   auto* const vt_buffer = reinterpret_cast<f16*>(shared + 0);
-  auto* const kt_buffer_1 = reinterpret_cast<f16*>(shared + 26112);
   // forward.ckd:24: kernel attention[
   __builtin_assume(Bq >= 0);
   __builtin_assume(H >= 0);
@@ -71,6 +70,29 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   FOR(r, 8) if (r % 8 == 0)
     copy_window_unseen(kt_buffer + wave * 520 + r, moved(k_window, 0, r));
   ck_tile::s_waitcnt<0>();  // kt_buffer
+  const auto k_window_1 = window<Layout1, 8>(
+      k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(32) * k_stride2) * 2, e < Bk && g < Hk, Interval(32, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
+  FOR(r, 8) if (r % 8 == 0)
+    copy_window_unseen(kt_buffer + 1 * 4160 + wave * 520 + r, moved(k_window_1, 0, r));
+  // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+  const auto v_window = window<Layout1, 8>(
+      v, u64(u32(e) * v_stride0 + u32(g) * v_stride1) * 2, e < Bk && g < Hk, Interval(0, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
+  FOR(r, 8) if (r % 8 == 0)
+    copy_window_unseen(vt_buffer + wave * 544 + r, moved(v_window, 0, r));
+  // forward.ckd:145: return k[source, g, slots], read(v)
+  ck_tile::s_waitcnt<1>();  // kt_buffer
+  // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+  ck_tile::s_waitcnt<0>();  // vt_buffer
+  // forward.ckd:145: return k[source, g, slots], read(v)
+  const auto k_window_2 = window<Layout1, 8>(
+      k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(64) * k_stride2) * 2, e < Bk && g < Hk, Interval(64, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
+  FOR(r, 8) if (r % 8 == 0)
+    copy_window_unseen(kt_buffer + 2 * 4160 + wave * 520 + r, moved(k_window_2, 0, r));
+  // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+  const auto v_window_1 = window<Layout1, 8>(
+      v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + u32(32) * v_stride2) * 2, e < Bk && g < Hk, Interval(32, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
+  FOR(r, 8) if (r % 8 == 0)
+    copy_window_unseen(vt_buffer + 1 * 4352 + wave * 544 + r, moved(v_window_1, 0, r));
   // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
   sync_shared();
   f16 kt_part[64];
@@ -79,127 +101,104 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   float scores[16];
   FOR(r, 16) scores[r] = zero_in_lanes();
   FOR(ik, 8) warp_gemm<f16, 32, 32, 16>(&scores[0], &kt_part[ik * 8], &qt[ik * 8]);
-  // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  sync_shared();
-  const auto v_window = window<Layout1, 8>(
-      v, u64(u32(e) * v_stride0 + u32(g) * v_stride1) * 2, e < Bk && g < Hk, Interval(0, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(vt_buffer + wave * 544 + r, moved(v_window, 0, r));
-  // forward.ckd:145: return k[source, g, slots], read(v)
-  const auto k_window_1 = window<Layout1, 8>(
-      k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(32) * k_stride2) * 2, e < Bk && g < Hk, Interval(32, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(kt_buffer_1 + wave * 520 + r, moved(k_window_1, 0, r));
-  // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  const auto v_window_1 = window<Layout1, 8>(
-      v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + u32(32) * v_stride2) * 2, e < Bk && g < Hk, Interval(32, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(vt_buffer + 1 * 4352 + wave * 544 + r, moved(v_window_1, 0, r));
-  // forward.ckd:145: return k[source, g, slots], read(v)
-  const auto k_window_2 = window<Layout1, 8>(
-      k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(64) * k_stride2) * 2, e < Bk && g < Hk, Interval(64, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(kt_buffer_1 + 1 * 4160 + wave * 520 + r, moved(k_window_2, 0, r));
-  // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  ck_tile::s_waitcnt<3>();  // vt_buffer
-  // forward.ckd:145: return k[source, g, slots], read(v)
-  ck_tile::s_waitcnt<2>();  // kt_buffer_1
   // softmax.ckd:36: for step in range(lo, hi, BN):
   end_phase();
   if (wave >= 4) end_phase();
-  float shift[1];
-  shift[0] = 0.0f;
-  float acc[64];
-  FOR(r, 64) acc[r] = 0.0f;
-  float peak[1];
-  peak[0] = float_bits(0xff800000);
   float scores_1[16];
   FOR(r, 16) scores_1[r] = scores[r];
+  float peak[1];
+  peak[0] = float_bits(0xff800000);
+  float shift[1];
+  shift[0] = 0.0f;
   float total[1];
   total[0] = 0.0f;
+  float acc[64];
+  FOR(r, 64) acc[r] = 0.0f;
   opaque_tile(acc);
   #pragma unroll 1
   for (int step_iteration = 0; step_iteration < t_2; ++step_iteration) {
-    const int t_4 = int(leftover<u32>(step_iteration, 3));
-    // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-    const int t_5 = int(leftover<u32>(step_iteration + 1, 3));
-    ck_tile::s_waitcnt<1>();  // vt_buffer
     // forward.ckd:145: return k[source, g, slots], read(v)
-    ck_tile::s_waitcnt<0>();  // kt_buffer_1
+    const int t_4 = step_iteration + 2;
+    const int t_5 = int(leftover<u32>(t_4, 3));
+    ck_tile::s_waitcnt<1>();  // kt_buffer
+    // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+    const int t_6 = int(leftover<u32>(step_iteration + 1, 3));
+    ck_tile::s_waitcnt<0>();  // vt_buffer
     // softmax.ckd:36: for step in range(lo, hi, BN):
     const int step = step_iteration * 32;
+    // forward.ckd:145: return k[source, g, slots], read(v)
+    const int t_7 = int(leftover<u32>(step_iteration, 3));
     // forward.ckd:176: return where(seen, s, -inf)
-    const bool t_6 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen = t_6 ? scale : 1.0f;
-    const int chosen_1 = uniform(t_6 ? Nk : (-2147483647 - 1));
-    const bool t_7 = (step + 31) < chosen_1;
+    const bool t_8 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+    const float chosen = t_8 ? scale : 1.0f;
+    const int chosen_1 = uniform(t_8 ? Nk : (-2147483647 - 1));
+    const bool t_9 = (step + 31) < chosen_1;
     float unscaled_s[16];
-    if (t_7) {
+    if (t_9) {
       FOR(r, 16) unscaled_s[r] = scores_1[r];
     } else {
-      float t_8[16];
-      if (t_6) {
-        FOR(r, 16) t_8[r] = scores_1[r];
+      float t_10[16];
+      if (t_8) {
+        FOR(r, 16) t_10[r] = scores_1[r];
       } else {
         // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
         float s[16];
         FOR(r, 16) s[r] = times(scores_1[r], scale);
-        FOR(r, 16) t_8[r] = s[r];
+        FOR(r, 16) t_10[r] = s[r];
       }
       // forward.ckd:123: return entry, k0 + j + arange(BN), k0 + begin, k0 + end
       int slots[16];
       FOR(r, 16) slots[r] = step + (lane / 32 * 4 + r % 4 + r / 4 * 8);
       // forward.ckd:170: seen = key < Sk if sink_tokens is None else between(key, begin, end)
-      bool t_9[16];
-      FOR(r, 16) t_9[r] = at_most(r % 4 + r / 4 * 8, room(u32(Nk), u32(step_iteration) * 32 + lane / 32 * 4, 1));
+      bool t_11[16];
+      FOR(r, 16) t_11[r] = at_most(r % 4 + r / 4 * 8, room(u32(Nk), u32(step_iteration) * 32 + lane / 32 * 4, 1));
       // forward.ckd:176: return where(seen, s, -inf)
       float chosen_2[16];
-      FOR(r, 16) chosen_2[r] = t_9[r] ? t_8[r] : float_bits(0xff800000);
+      FOR(r, 16) chosen_2[r] = t_11[r] ? t_10[r] : float_bits(0xff800000);
       FOR(r, 16) unscaled_s[r] = chosen_2[r];
     }
-    // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
+    // softmax.ckd:36: for step in range(lo, hi, BN):
     end_phase();
+    const int t_12 = step_iteration + 3;
+    const int step_1 = t_12 * 32;
     // forward.ckd:145: return k[source, g, slots], read(v)
-    const int t_10 = step_iteration + 2;
-    // softmax.ckd:36: for step in range(lo, hi, BN):
-    const int step_1 = t_10 * 32;
-    // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-    const int t_11 = int(leftover<u32>(t_10, 3));
-    const auto v_window_2 = window<Layout1, 8>(
-        v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + (i64(step_iteration) * 32 + 64) * v_stride2) * 2, e < Bk && g < Hk, Interval(step_1, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
-    FOR(r, 8) if (r % 8 == 0)
-      copy_window_unseen(vt_buffer + uniform(t_11) * 4352 + wave * 544 + r, moved(v_window_2, 0, r));
-    // softmax.ckd:36: for step in range(lo, hi, BN):
-    const int step_2 = (t_10 + 1) * 32;
-    // forward.ckd:145: return k[source, g, slots], read(v)
+    const int t_13 = int(leftover<u32>(t_12, 3));
     const auto k_window_3 = window<Layout1, 8>(
-        k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + (i64(step_iteration) * 32 + 96) * k_stride2) * 2, e < Bk && g < Hk, Interval(step_2, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
+        k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + (i64(step_iteration) * 32 + 96) * k_stride2) * 2, e < Bk && g < Hk, Interval(step_1, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
     FOR(r, 8) if (r % 8 == 0)
-      copy_window_unseen(kt_buffer_1 + uniform(t_11) * 4160 + wave * 520 + r, moved(k_window_3, 0, r));
+      copy_window_unseen(kt_buffer + uniform(t_13) * 4160 + wave * 520 + r, moved(k_window_3, 0, r));
+    // softmax.ckd:36: for step in range(lo, hi, BN):
+    const int step_2 = t_4 * 32;
+    // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+    const auto v_window_2 = window<Layout1, 8>(
+        v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + (i64(step_iteration) * 32 + 64) * v_stride2) * 2, e < Bk && g < Hk, Interval(step_2, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
+    FOR(r, 8) if (r % 8 == 0)
+      copy_window_unseen(vt_buffer + uniform(t_5) * 4352 + wave * 544 + r, moved(v_window_2, 0, r));
     // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
     f16 kt_part_1[64];
     FOR(r, 64) if (r % 8 == 0)
-      load_vector<8, 1>(&kt_part_1[r], kt_buffer_1 + uniform(t_4) * 4160 + lane % 8 * 520 + lane / 8 % 4 * 128 + lane / 32 * 8 + r % 8 + r / 8 * 16);
+      load_vector<8, 1>(&kt_part_1[r], kt_buffer + uniform(t_6) * 4160 + lane % 8 * 520 + lane / 8 % 4 * 128 + lane / 32 * 8 + r % 8 + r / 8 * 16);
+    // softmax.ckd:36: for step in range(lo, hi, BN):
     end_phase();
     // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
     float maximum[1];
     maximum[0] = neutral();
     FOR(r, 16) maximum[0] = fmaxf(maximum[0], unscaled_s[r]);
-    float t_12[1];
-    t_12[0] = times(maximum[0], chosen);
+    float t_14[1];
+    t_14[0] = times(maximum[0], chosen);
     // softmax.ckd:17: low = top - gap
-    float t_13[1];
-    t_13[0] = t_12[0] - 5.5451775f;
+    float t_15[1];
+    t_15[0] = t_14[0] - 5.5451775f;
     // softmax.ckd:43: rises = top > peak
-    bool t_14[1];
-    t_14[0] = peak[0] < (((t_12[0] - t_13[0]) < 5.7951775f) ? t_13[0] : t_12[0]);
+    bool t_16[1];
+    t_16[0] = peak[0] < (((t_14[0] - t_15[0]) < 5.7951775f) ? t_15[0] : t_14[0]);
     // softmax.ckd:45: next_peak, shift = where(rises, top + SLACK, peak), where(rises, top, shift)
-    const bool t_15 = any_lane(any_of(t_14));
+    const bool t_17 = any_lane(any_of(t_16));
     float next_peak[1];
     float shift_1[1];
-    float t_16[1];
-    float t_17[64];
-    if (t_15) {
+    float t_18[1];
+    float t_19[64];
+    if (t_17) {
       float maximum_1[1];
       maximum_1[0] = maximum[0];
       maximum_1[0] = maximum_of(with_other_lane<32>(maximum_1[0]));
@@ -224,25 +223,25 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
       float shift_2[1];
       shift_2[0] = rises[0] ? top_1[0] : shift[0];
       // softmax.ckd:55: total = total * decay + sum(p, 1)
-      float t_18[1];
-      t_18[0] = times(total[0], decay[0]);
+      float t_20[1];
+      t_20[0] = times(total[0], decay[0]);
       // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
       bool changes[1];
       changes[0] = decay[0] != 1.0f;
-      float t_19[64];
-      FOR(r, 64) t_19[r] = acc[r];
+      float t_21[64];
+      FOR(r, 64) t_21[r] = acc[r];
       if (any_lane(any_of(changes))) {
-        FOR(r, 64) t_19[r] = times(t_19[r], decay[0]);
+        FOR(r, 64) t_21[r] = times(t_21[r], decay[0]);
       }
       next_peak[0] = next_peak_1[0];
       shift_1[0] = shift_2[0];
-      t_16[0] = t_18[0];
-      FOR(r, 64) t_17[r] = t_19[r];
+      t_18[0] = t_20[0];
+      FOR(r, 64) t_19[r] = t_21[r];
     } else {
       next_peak[0] = peak[0];
       shift_1[0] = shift[0];
-      t_16[0] = total[0];
-      FOR(r, 64) t_17[r] = acc[r];
+      t_18[0] = total[0];
+      FOR(r, 64) t_19[r] = acc[r];
     }
     // softmax.ckd:46: p = exp(s - shift[:, None])
     bool large[1];
@@ -266,8 +265,8 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     float add[1];
     add[0] = -0.0f;
     FOR(r, 16) add[0] = add[0] + p[r];
-    float t_20[1];
-    t_20[0] = t_16[0] + add[0];
+    float t_22[1];
+    t_22[0] = t_18[0] + add[0];
     // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
     f16 converted[16];
     FOR(r, 16) if (r % 2 == 0) pair_to_f16<false>(&converted[r], Pair{p[r], p[r + 1]});
@@ -275,32 +274,32 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     end_phase();
     f16 vt_part[64];
     FOR(r, 64) if (r % 4 == 0)
-      load_transposed<4, 1>(&vt_part[r], vt_buffer + uniform(t_4) * 4352 + lane % 4 * 4 + lane / 4 % 4 * 544 + lane / 16 % 2 * 16 + lane / 32 * 2176 + r % 4 + r / 4 % 4 * 128 + r / 16 * 32);
+      load_transposed<4, 1>(&vt_part[r], vt_buffer + uniform(t_7) * 4352 + lane % 4 * 4 + lane / 4 % 4 * 544 + lane / 16 % 2 * 16 + lane / 32 * 2176 + r % 4 + r / 4 % 4 * 128 + r / 16 * 32);
     end_phase();
     float acc_1[64];
-    FOR(r, 64) acc_1[r] = t_17[r];
+    FOR(r, 64) acc_1[r] = t_19[r];
     FOR(ik, 2) FOR(im, 4) warp_gemm<f16, 32, 32, 16>(&acc_1[im * 16], &vt_part[im * 16 + ik * 8], &converted[ik * 8]);
     // softmax.ckd:36: for step in range(lo, hi, BN):
-    shift[0] = shift_1[0];
-    FOR(r, 64) acc[r] = acc_1[r];
-    peak[0] = next_peak[0];
     FOR(r, 16) scores_1[r] = scores_2[r];
-    total[0] = t_20[0];
+    peak[0] = next_peak[0];
+    shift[0] = shift_1[0];
+    total[0] = t_22[0];
+    FOR(r, 64) acc[r] = acc_1[r];
   }
   if (wave < 4) end_phase();
-  // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  ck_tile::s_waitcnt<1>();  // vt_buffer
   // forward.ckd:145: return k[source, g, slots], read(v)
-  ck_tile::s_waitcnt<0>();  // kt_buffer_1
+  ck_tile::s_waitcnt<1>();  // kt_buffer
+  // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+  ck_tile::s_waitcnt<0>();  // vt_buffer
   // softmax.ckd:36: for step in range(lo, hi, BN):
   float total_1[1];
   total_1[0] = total[0];
   total_1[0] = add_of(with_other_lane<32>(total_1[0]));
   // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
-  float t_21[1];
-  t_21[0] = 1.0f / ((total_1[0] == 0.0f) ? 1.0f : total_1[0]);
+  float t_23[1];
+  t_23[0] = 1.0f / ((total_1[0] == 0.0f) ? 1.0f : total_1[0]);
   float out[64];
-  FOR(r, 64) out[r] = times(acc[r], t_21[0]);
+  FOR(r, 64) out[r] = times(acc[r], t_23[0]);
   // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
   f16 converted_1[64];
   FOR(r, 64) if (r % 2 == 0) pair_to_f16(&converted_1[r], Pair{out[r], out[r + 1]});

@@ -107,12 +107,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       // forward.ckd:206: qt = q[e, :, q0:q0 + Sq][h, i]
       qt_full.wait(qt_stage_1);
       // softmax.ckd:36: for step in range(lo, hi, BN):
-      float acc[32];
-      FOR(r, 32) acc[r] = 0.0f;
       float peak[2];
       FOR(r, 2) peak[r] = float_bits(0xff800000);
       float total[2];
       FOR(r, 2) total[r] = 0.0f;
+      float acc[32];
+      FOR(r, 32) acc[r] = 0.0f;
       #pragma unroll 1
       for (int step_iteration_1 = 0; step_iteration_1 < t_7; ++step_iteration_1) {
         // forward.ckd:145: return k[source, g, slots], read(v)
@@ -229,9 +229,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         wgmma_wait<0>(); pin(t_13);
         vt_free.arrive_if(lane == 0, vt_stage_1);
         // softmax.ckd:36: for step in range(lo, hi, BN):
-        FOR(r, 32) acc[r] = t_13[r];
         FOR(r, 2) peak[r] = next_peak[r];
         FOR(r, 2) total[r] = t_12[r];
+        FOR(r, 32) acc[r] = t_13[r];
       }
       // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
       qt_free.arrive_if(lane == 0, qt_stage_1);

@@ -83,13 +83,13 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   opaque_tile(acc);
   #pragma unroll 1
   for (int k_iteration = 0; k_iteration < t_5; ++k_iteration) {
-    const int t_7 = k_iteration & 1;
     // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
+    const int t_7 = k_iteration & 1;
     ck_tile::s_waitcnt<4>();  // at_buffer
     // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
     ck_tile::s_waitcnt<0>();  // bt_buffer
-    const int t_8 = k_iteration + 1;
     // gemm.ckd:41: for k in range(part * depth, minimum((part + 1) * depth, K), BK):
+    const int t_8 = k_iteration + 1;
     const int k_1 = k + (t_8 * 64);
     // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
     const int t_9 = t_8 & 1;

@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_gemm(
   auto* const epilogue_buffer_buffer = reinterpret_cast<u8*>(shared + 196608);
   // gemm.ckd:11: kernel gemm[
   if (wave >= 8) {
-    give_up_registers<40>();
+    give_up_registers<24>();
     if (wave == 8 && elected()) {
       const int rows = (M + 127) >> 7;
       const int columns = (N + 255) >> 8;
@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_gemm(
     }
   } else {
     // gemm.ckd:41: for k in range(part * depth, minimum((part + 1) * depth, K), BK):
-    take_registers<232>();
+    take_registers<240>();
     // gemm.ckd:11: kernel gemm[
     const int rows_1 = (M + 127) >> 7;
     const int columns_1 = (N + 255) >> 8;
@@ -118,46 +118,47 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_gemm(
       const int depth_1 = ((K + 63) >> 6) * 64;
       // gemm.ckd:41: for k in range(part * depth, minimum((part + 1) * depth, K), BK):
       const int t_10 = larger<int>(((smaller<int>((part_1 + 1) * depth_1, K) - (part_1 * depth_1)) + 63) >> 6, 0);
+      int at_stage_1 = 0;
+      int bt_stage_1 = 0;
       float acc[128];
       FOR(r, 128) acc[r] = 0.0f;
-      int t_11 = 0;
-      int t_12 = 0;
       #pragma unroll 1
       for (int k_iteration_1 = 0; k_iteration_1 < t_10; ++k_iteration_1) {
         // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
-        const int at_stage_1 = at_full.next_stage();
+        const int at_stage_2 = at_full.next_stage();
         // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
-        const int bt_stage_1 = bt_full.next_stage();
+        const int bt_stage_2 = bt_full.next_stage();
         // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
-        at_full.wait(at_stage_1);
+        at_full.wait(at_stage_2);
         // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
-        bt_full.wait(bt_stage_1);
+        bt_full.wait(bt_stage_2);
         // gemm.ckd:44: acc += scaled(dot(at, bt), k // SCALE_BLOCK) if BLOCKS else dot(at, bt)
-        const Panels<128, 16384> at_matrix(at_buffer + at_stage_1 * 8192 + (wave / 4 % 2) * 4096);
-        const Panels<128, 8192> bt_matrix(bt_buffer + bt_stage_1 * 16384);
+        const Panels<128, 16384> at_matrix(at_buffer + at_stage_2 * 8192 + (wave / 4 % 2) * 4096);
+        const Panels<128, 8192> bt_matrix(bt_buffer + bt_stage_2 * 16384);
         pin(acc); wgmma_fence();
         FOR(ik, 4) wgmma_n256_f16_ss01(&acc[0], at_matrix.at(ik * 32), bt_matrix.at(ik * 2048), true);
-        wgmma_commit(); wgmma_wait<1>(); pin(acc);
-        const bool t_13 = 0 < k_iteration_1;
-        at_free.arrive_if(lane == 0 && t_13, t_11);
-        bt_free.arrive_if(lane == 0 && t_13, t_12);
+        wgmma_commit();
+        wgmma_wait<1>(); pin(acc);
+        const bool t_11 = 0 < k_iteration_1;
+        at_free.arrive_if(lane == 0 && t_11, at_stage_1);
+        bt_free.arrive_if(lane == 0 && t_11, bt_stage_1);
         // gemm.ckd:41: for k in range(part * depth, minimum((part + 1) * depth, K), BK):
-        t_11 = at_stage_1;
-        t_12 = bt_stage_1;
+        at_stage_1 = at_stage_2;
+        bt_stage_1 = bt_stage_2;
       }
       // gemm.ckd:44: acc += scaled(dot(at, bt), k // SCALE_BLOCK) if BLOCKS else dot(at, bt)
       wgmma_wait<0>(); pin(acc);
-      const bool t_14 = 0 < t_10;
-      at_free.arrive_if(lane == 0 && t_14, t_11);
-      bt_free.arrive_if(lane == 0 && t_14, t_12);
+      const bool t_12 = 0 < t_10;
+      at_free.arrive_if(lane == 0 && t_12, at_stage_1);
+      bt_free.arrive_if(lane == 0 && t_12, bt_stage_1);
       // gemm.ckd:45: result = (acc if BLOCKS else scaled(acc, 0)) * scale
       float result[128];
       FOR(r, 128) result[r] = times(acc[r], scale);
       // gemm.ckd:49: c[e, f, i:i + BM, j:j + BN] = OUT(result)
       f16 converted[128];
       FOR(r, 64) pair_to_f16(&converted[2 * r], result[2 * r], result[2 * r + 1]);
-      const bool t_15 = bool(bool((i_1 < M) & (j_1 < N)) & bool((0 <= i_1) & (0 <= j_1)));
-      if (t_15) {
+      const bool t_13 = bool(bool((i_1 < M) & (j_1 < N)) & bool((0 <= i_1) & (0 <= j_1)));
+      if (t_13) {
         FOR(im, 4) {
           if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<1>();
           FOR(jn, 4) if (jn / 1 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048 + jn % 2 * 16384, &converted[jn * 32], lane);

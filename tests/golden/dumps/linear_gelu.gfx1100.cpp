@@ -44,12 +44,12 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   FOR(r, 48) if (r % 8 == 0)
     load_window<1>(&weight_tile[r], moved(weight_window, r / 8 * 16, r % 8, Interval(0, 48).below(t_3).holds(lane % 8 * 8 + r % 8)));
   // linear_gelu.ckd:10: for k in range(0, K, BK):
-  float acc[48];
-  FOR(r, 48) acc[r] = 0.0f;
   bf16 t_4[24];
   FOR(r, 24) t_4[r] = x_tile[r];
   bf16 t_5[48];
   FOR(r, 48) t_5[r] = weight_tile[r];
+  float acc[48];
+  FOR(r, 48) acc[r] = 0.0f;
   opaque_tile(acc);
   u32 t_4_words[12];
   u32 t_5_words[24];
@@ -106,9 +106,9 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     FOR(jn, 3) FOR(im, 2) warp_gemm<bf16, 16, 16, 16>(&acc_1[jn * 16 + im * 8], &x_part_2[im * 16], &weight_part_2[jn * 16]);
     FOR(r, 6) keep_here(acc_1[r * 8]);
     // linear_gelu.ckd:10: for k in range(0, K, BK):
-    FOR(r, 48) acc[r] = acc_1[r];
     FOR(r, 24) t_4[r] = x_tile_1[r];
     FOR(r, 48) t_5[r] = weight_tile_1[r];
+    FOR(r, 48) acc[r] = acc_1[r];
     to_words(t_4_words, t_4);
     to_words(t_5_words, t_5);
   }

@@ -1,0 +1,53 @@
+"""Shares out a multiprocessor: shared memory to the mbarriers, and registers between the producer and the consumers.
+
+warp_specialize: ...    ->    mbarriers role=full, buffer=@kt, offset=65536, arrivals=1
+                              warp_specialize registers=(40, 232): ...
+"""
+
+from __future__ import annotations
+
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.liveness import registers_at_dots
+from ckdsl.backends.cuda.ops import MBARRIER_BYTES, Mbarriers
+from ckdsl.ir.nodes import Function
+from ckdsl.ir.ops import Copy, WarpSpecialize
+from ckdsl.ir.types import round_up
+from ckdsl.ir.views import buffer_of
+from ckdsl.schedule.warp_specialize import (
+    LEAST_REGISTERS,
+    SPARE_REGISTERS,
+    WARPGROUP,
+    produced_buffers,
+    register_shares,
+)
+
+ROOMY_PRODUCER = 40  # registers; with fewer it spills what it needs only from program to program
+SCHEDULER_MBARRIERS = 6  # as in prelude.cuh
+
+
+def allocate_mbarriers(function: Function, context: Context) -> Function:
+    copied = dict.fromkeys(buffer_of(op.tile) for op in function.body.find(Copy) if op.engine == "tma")
+    created = [Mbarriers([], "full", buffer, 0, 1) for buffer in copied]
+    created += [Mbarriers([], "free", buffer, 0, function.waves) for buffer in produced_buffers(function.body)]
+    created += [Mbarriers([], "tile_scheduler", None, 0, function.waves)] if function.persistent else []
+    function.shared_bytes = round_up(function.shared_bytes, MBARRIER_BYTES)
+    for op in created:
+        op.offset = function.shared_bytes
+        function.shared_bytes += MBARRIER_BYTES * (op.buffer.stages if op.buffer else SCHEDULER_MBARRIERS)
+    function.body.ops[:0] = created
+    return function
+
+
+def share_registers(function: Function, context: Context) -> Function:
+    """One consumer warpgroup leaves the matrix units idle at times, so two such workgroups are resident if they fit."""
+    target, waves, needed = context.target, function.waves, registers_at_dots(function)
+    for partitions in function.body.find(WarpSpecialize):
+        is_small = waves == WARPGROUP and target.room(1, function.shared_bytes, waves)["shared memory"] >= 2
+        workgroups = 1 + (
+            is_small and needed + SPARE_REGISTERS <= register_shares(target, waves, LEAST_REGISTERS, 2)[1]
+        )
+        roomy = register_shares(target, waves, ROOMY_PRODUCER, workgroups)
+        fits = needed + 3 * SPARE_REGISTERS <= roomy[1]
+        partitions.registers = roomy if fits else register_shares(target, waves, LEAST_REGISTERS, workgroups)
+        function.occupancy = (workgroups,)
+    return function

@@ -1,0 +1,245 @@
+"""Gives each operation of a loop a stage, from the latencies that the schedule and the target ask for.
+
+Each edge u -> v of the dependence graph is a difference constraint, which longest paths solve:
+
+    stage(v) - stage(u) >= latency - distance
+
+    page = table[j] --1--> copy @kt, k[page] --2--> dot(q, @kt)        stages -3, -2 and 0
+
+An operation with a latency on its outgoing edges is a *stream*: it runs ahead, and so does all that it needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+import networkx as nx
+
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.dependences import Dependences, line_of
+from ckdsl.analysis.liveness import registers_of
+from ckdsl.errors import CompileError
+from ckdsl.ir.nodes import Const, Function, Op, View, parents
+from ckdsl.ir.opcodes import must_stay
+from ckdsl.ir.ops import (
+    Broadcast,
+    Clip,
+    Copy,
+    Dot,
+    DotWait,
+    Elementwise,
+    For,
+    Load,
+    Param,
+    Release,
+    Return,
+    Store,
+    TmaStore,
+    Wait,
+    Write,
+)
+from ckdsl.ir.rewrite import varying
+from ckdsl.ir.staging import Staging
+from ckdsl.ir.views import buffer_of, views_of
+from ckdsl.schedule.async_dots import is_independent
+from ckdsl.schedule.pingpong import shifts_phases
+from ckdsl.targets import LATENCY_CYCLES
+from ckdsl.transforms.reload import can_reload
+
+
+class Overlap(IntEnum):
+    """How far a loop's other work runs under its asynchronous dots. Each level takes more registers."""
+
+    NONE = 0
+    IN_ORDER = 1  # each dot is waited for as late as can be
+    HOISTED = 2  # those that need only their buffers are issued first
+    DELAYED = 3  # the last dot is a stage behind, and runs beside the next iteration's first
+
+
+class Step(NamedTuple):
+    """On iteration j of the pipelined loop, `op` runs for iteration j - `stage`."""
+
+    op: Op
+    stage: int
+
+
+def check_stages(function: Function) -> None:
+    for op, outer in parents(function.body).items():
+        if _asked_latency(op) and not isinstance(op, Copy) and not (outer and isinstance(outer[-1], For)):
+            _refuse(op, "it is not made on every iteration of a loop")
+
+
+def unplaced_loads(loop: For) -> list[Load]:
+    """Those in a loop of dots that no staging runs ahead, such as scales, a bias, or index lists."""
+    if not any(isinstance(op, Dot) for op in loop.body.ops):
+        return []
+    changing = varying(loop)
+    loads = [op for op in loop.body.ops if can_reload(op) and not changing.isdisjoint(op.operands)]
+    return [op for op in loads if not (x := op.staging) or (x.stages == x.slices == 1 and not x.prefetch)]
+
+
+def staging_of(op: Op) -> Staging | None:
+    return buffer_of(op.operands[0]).staging if isinstance(op, Write | Copy) else op.staging
+
+
+class Stages:
+    def __init__(self, loop: For, context: Context, overlap: Overlap, spare_registers: int) -> None:
+        self.loop, self.body, self.context = loop, loop.body, context
+        self.dependences = Dependences(loop.body)
+        self.notes: list[str] = []
+        self.streams = {op: n for op in self.body.ops if (n := _asked_latency(op)) and self._can_run_ahead(op)}
+        self._limit_waits()
+        self._add_unplaced_loads(spare_registers)
+        # These run once, at their own stage. Any other operation is made again for each stage that needs it.
+        self.pinned = {op for op in self.body.ops if op in self.streams or must_stay(op) or _touches_matrices(op)}
+        self.stage = self._solve(self._delayed(overlap))
+        # Nothing may wait for a tile past the last iteration, so the rest of the loop goes a stage behind instead.
+        self.shift = -min((self.stage[op] for op in self.body.ops if _blocks(op) and self.stage[op] < 0), default=0)
+        self.is_pipelined = bool(self.streams or self.body.find(DotWait))
+        if self.is_pipelined:
+            self._size_buffers()
+            self.dependences = Dependences(self.body)  # the distance at which a buffer is reused is its stages
+
+    def steps(self, op: Op) -> list[Step]:
+        """The operation, after those that are rematerialized for it."""
+        stage, order = self.stage[op], self.dependences.order
+        is_ahead = stage < 0 or op in self.streams
+
+        def is_remade(other: Op) -> bool:
+            is_free = isinstance(other, Const | Param | View | Broadcast) and other.result not in self.body.yields
+            return other is op or (other not in self.pinned and (is_ahead or is_free))
+
+        inputs = nx.subgraph_view(self.dependences.flow.reverse(copy=False), filter_node=is_remade)
+        distances = nx.single_source_dijkstra_path_length(inputs, op, cutoff=max(-stage, 0), weight="distance")
+        found = [Step(other, stage + int(distance)) for other, distance in distances.items()]
+        return sorted(found, key=lambda step: (-step.stage, order[step.op]))
+
+    # Latencies.
+
+    def _can_run_ahead(self, op: Op) -> bool:
+        if reason := self._obstacle(op):
+            _refuse(op, reason)
+        return reason is None
+
+    def _obstacle(self, op: Op) -> str | None:
+        if exits := self.body.find(Return):
+            return f"the loop may be left early, on {line_of(exits[0])}"
+        is_refill = isinstance(op, Copy) and (staging := staging_of(op)) and staging.stages == 1
+        if is_refill and self.body.ops[-1] in self.dependences.readers(op):
+            return "nothing follows its last reader"
+        inputs, is_fetch = self.dependences.inputs(op), isinstance(op, Load | Write | Copy)
+        for other in inputs:
+            for inner in other.walk():
+                if isinstance(inner, Store | TmaStore):
+                    return f"it depends on the store to '{inner.tensor.name}' on {line_of(inner)}"
+                if is_fetch and isinstance(inner, Dot):
+                    return f"it depends on the dot on {line_of(inner)}"
+                if (is_fetch and _blocks(inner)) or (inner is not other and views_of(inner)):
+                    return f"it depends on {line_of(inner)}, which passes through shared memory"
+        return "each iteration's tile depends on the last one" if op in inputs else None
+
+    def _limit_waits(self) -> None:
+        """The expander peels one iteration at most, so only one tile that waits for TMA runs ahead, by one."""
+        waiting = [op for op in self.streams if any(map(_blocks, self.dependences.inputs(op)))]
+        for number, op in enumerate(waiting):
+            if self.streams[op] > (most := int(number == 0)) and op.staging:
+                self.notes.append(f"'{op.staging.name}' is computed {most} iterations ahead: it waits for TMA")
+            self.streams[op] = most
+        # Groups out of phase need two barriers between a wait and a read, so they wait an iteration before.
+        for wait in self.body.find(Wait) if shifts_phases(self.context) else ():
+            for copy in [op for op in self.dependences.flow.pred.get(wait, ()) if self.streams.get(op, 0) > 1]:
+                self.streams[wait], self.streams[copy] = 1, self.streams[copy] - 1
+
+    def _add_unplaced_loads(self, spare_registers: int) -> None:
+        """The smallest first. An exposed one starts its iteration, or the one before if that would not hide it."""
+        rates, order, flow = self.context.target.rates, self.dependences.order, self.dependences.flow
+        for load in sorted(unplaced_loads(self.loop), key=lambda load: registers_of(load.result)):
+            first_use = min((order[op] for op in flow.succ[load]), default=0)
+            dots = [op for op in self.body.ops[:first_use] if isinstance(op, Dot)]
+            feeds_a_stream = not nx.descendants(flow, load).isdisjoint(self.streams)
+            is_exposed = feeds_a_stream or all(order[dot] < order[load] for dot in dots)
+            if is_exposed and registers_of(load.result) <= spare_registers and not self._obstacle(load):
+                spare_registers -= registers_of(load.result)
+                cycles = sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in dots)
+                self.streams[load] = int(not load.staging and (feeds_a_stream or cycles < LATENCY_CYCLES))
+
+    def _delayed(self, overlap: Overlap) -> list[Op]:
+        """The operations whose operands have a latency: the waits of a chain, or a last dot that only feeds sums."""
+        body, dots = self.body, [op for op in self.body.ops if isinstance(op, Dot) and op.in_flight]
+        if chained := [op for op in body.ops if isinstance(op, DotWait) and not op.results]:
+            return [*chained]
+        if overlap < Overlap.DELAYED or not dots or is_independent(dots[-1], body) or not is_independent(dots[0], body):
+            return []
+        filled = {buffer_of(op.operands[0]): op for op in body.walk() if isinstance(op, Write | Copy)}
+        if any(op in self.streams for op in filled.values()) or filled.keys() & map(buffer_of, views_of(dots[-1])):
+            return []
+        users = nx.descendants(self.dependences.within, dots[-1])
+        later = [inner for op in users if not isinstance(op, DotWait) for inner in op.walk()]
+        return [] if any(op.effect != "none" or views_of(op) for op in later) else [dots[-1]]
+
+    # Stages.
+
+    def _solve(self, delayed: list[Op]) -> dict[Op, int]:
+        """Delays push their successors later, as soon as possible. Then streams pull their inputs earlier."""
+        flow, ops = self.dependences.flow, self.body.ops
+        for op in delayed:
+            for maker, _, edge in flow.in_edges(op, data=True):
+                edge["latency"] = int(not isinstance(maker, Wait | Clip))
+        stage = _longest_paths(flow, dict.fromkeys(ops, 0))
+        for op in reversed(ops):
+            # A wait sinks to its reader. So does the scaling of a sum, which then fuses with the addition.
+            sinks = isinstance(op, Wait | Clip) or (
+                isinstance(op, Elementwise) and set(op.operands) & set(self.body.args[1:])
+            )
+            if sinks and (users := [stage[user] for user in self.dependences.within.succ[op]]):
+                stage[op] = max(stage[op], min(users))
+        for op, latency in self.streams.items():
+            for _, _, edge in flow.out_edges(op, data=True):
+                edge["latency"] = max(edge["latency"], latency)
+        leads = _longest_paths(flow.reverse(copy=False), {op: -stage[op] for op in ops})
+        stage = {op: -lead if op in self.pinned else max(-lead, 0) for op, lead in leads.items()}
+        for release in (op for op in ops if isinstance(op, Release)):
+            stage[release] = max(stage[reader] for reader in self.dependences.reuse.pred[release])
+        return stage
+
+    def _size_buffers(self) -> None:
+        """A buffer whose readers are in different stages holds each tile for that much longer."""
+        for fill in (op for op in self.body.ops if isinstance(op, Write | Copy | Wait)):
+            buffer, stages = buffer_of(fill.operands[0]), [self.stage[op] for op in self.dependences.readers(fill)]
+            asked = buffer.staging.stages if buffer.staging and fill in self.streams else 1
+            buffer.stages = max(buffer.stages, asked + max(stages, default=0) - min(stages, default=0))
+
+
+def _longest_paths(graph: nx.MultiDiGraph[Op], least: Mapping[Op, int]) -> dict[Op, int]:
+    """The smallest numbers from `least` up that rise along each edge by at least its latency less its distance."""
+    shortest: nx.MultiDiGraph[Op | str] = nx.MultiDiGraph()
+    shortest.add_weighted_edges_from(("start", op, -number) for op, number in least.items())
+    shortest.add_weighted_edges_from((u, v, x["distance"] - x["latency"]) for u, v, x in graph.edges(data=True))
+    lengths = nx.single_source_bellman_ford_path_length(shortest, "start")
+    return {op: -int(lengths[op]) for op in least}
+
+
+def _asked_latency(op: Op) -> int:
+    if (staging := staging_of(op)) is None or (isinstance(op, Copy) and op.producer):
+        return 0
+    if isinstance(op, Write | Copy):
+        return max(staging.stages - 1, staging.prefetch if isinstance(op, Copy) else 0)
+    return staging.prefetch
+
+
+def _refuse(op: Op, reason: str) -> None:
+    """Only what the schedule asked for is an error to give up."""
+    if (staging := staging_of(op)) and staging.demanded:
+        verb = "fetched" if isinstance(op, Load | Write | Copy) else "computed"
+        raise CompileError(f"'{staging.name}' cannot be {verb} iterations ahead: {reason}", staging.demanded)
+
+
+def _touches_matrices(op: Op) -> bool:
+    return any(isinstance(inner, Dot) or views_of(inner) for inner in op.walk())
+
+
+def _blocks(op: Op) -> bool:
+    """Whether it would wait for ever on an iteration that does not exist."""
+    return isinstance(op, Wait) and op.engine == "tma"
