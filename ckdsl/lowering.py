@@ -29,6 +29,7 @@ from ckdsl.schedule.waits import sink_waits
 from ckdsl.schedule.warp_specialize import choose_producer, warp_specialize
 from ckdsl.targets import Target
 from ckdsl.transforms.asserts import lower_asserts
+from ckdsl.transforms.canonicalize import canonicalize
 from ckdsl.transforms.duplicate_loads import duplicate_loads
 from ckdsl.transforms.exponentials import fuse_exponentials
 from ckdsl.transforms.grid_order import order_grid
@@ -36,7 +37,6 @@ from ckdsl.transforms.masks import guard_masks, sink_into_branches
 from ckdsl.transforms.placements import attach_placements
 from ckdsl.transforms.prints import drop_prints
 from ckdsl.transforms.reductions import defer_reductions
-from ckdsl.transforms.simplify import simplify
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ PREPARE: tuple[Pass, ...] = (
     attach_placements,  # the schedule's lines sit on the operations that they name
     drop_prints,  # no `print` is left
     lower_asserts,  # no `assert` is left
-    simplify,  # dots accumulate in place; no dead code
+    canonicalize,  # equal spellings have one form; dots accumulate in place; no dead code
     order_grid,  # long programs do not start last
     fuse_exponentials,  # a scale and a shift before an exponential cost one multiply-add
     guard_masks,  # interior tiles skip their masks

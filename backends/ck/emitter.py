@@ -18,7 +18,7 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import name_hint
 from ckdsl.backends.rocm.hipcc import PRELUDE
 from ckdsl.backends.rocm.install import LLVM
-from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.nodes import Function, Op, Value, is_zero
 from ckdsl.ir.ops import (
     AnyLane,
     AtomicAdd,
@@ -43,7 +43,6 @@ from ckdsl.ir.types import BF16, BOOL, F16, F32, I32, Type, cdiv
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
 from ckdsl.targets import SIMDS, Target
-from ckdsl.transforms.simplify import is_zero
 
 # With two waves on a SIMD, each has 256 registers, of which addresses and temporaries take some.
 SHARED_SIMD_REGISTERS = 228

@@ -11,10 +11,10 @@ from ckdsl.backends.cxx.memory import Memory, conjunction, proven_inside, tile_o
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index
+from ckdsl.ir.nodes import is_zero
 from ckdsl.ir.ops import For, Load, TensorAccess
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import BF16, DTYPES, F16, F32, I32, Shape
-from ckdsl.transforms.simplify import is_zero
 
 _TYPES = {F32, F16, BF16, I32, *(t for t in DTYPES.values() if t.size == 1 and t.kind != "bool")}
 

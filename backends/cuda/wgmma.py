@@ -10,11 +10,10 @@ from ckdsl.backends.cxx.expressions import digit, fitted, linear, nest, total
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import name_hint
 from ckdsl.ir.matrix import DotPlan
-from ckdsl.ir.nodes import Value
+from ckdsl.ir.nodes import Value, is_zero
 from ckdsl.ir.ops import Dot, For, PersistentLoop
 from ckdsl.ir.rewrite import needed
 from ckdsl.ir.views import buffer_of, dims_of, in_buffer
-from ckdsl.transforms.simplify import is_zero
 
 WORDS = 4  # of a register operand, for each instruction
 

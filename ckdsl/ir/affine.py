@@ -148,9 +148,15 @@ def divisor(value: Value, sizes: Mapping[str, int], depth: int = PROOF_DEPTH) ->
         op = term.op
         if isinstance(op, Param):
             return sizes.get(op.name, 1)
-        if depth == 0 or op.code not in ("mul", "minimum", "maximum", "where"):
+        if depth == 0 or op.code not in ("mul", "minimum", "maximum", "where", "mod", "floordiv", "shl", "shr"):
             return 1
-        parts = [divisor(operand, sizes, depth - 1) for operand in op.operands[-2:]]
+        parts, by = [divisor(operand, sizes, depth - 1) for operand in op.operands[-2:]], op.operands[-1].constant
+        if op.code in ("shl", "shr") and by is not None:
+            by = 2 ** (by % 32)
+        if op.code in ("floordiv", "shr"):
+            return parts[0] // abs(by) if by and parts[0] % by == 0 else 1
+        if op.code == "shl":  # it may wrap round, which keeps only the factors of two
+            return math.gcd(parts[0] * (by or 1), 2**31)
         return math.prod(parts) if op.code == "mul" else math.gcd(*parts)
 
     form = scalar(value)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -56,7 +57,7 @@ class Builder:
         self.function = function
         self.block = function.body
         self.span: Span | None = function.span
-        self._shared: ChainMap[Hashable, Value] = ChainMap()
+        self.shared: ChainMap[Hashable, Value] = ChainMap()  # what is in scope, by how it was made
         self._open: list[Position] = []
 
     # Operations as given.
@@ -72,27 +73,27 @@ class Builder:
         # repr keeps 0.0 apart from -0.0, and equal to itself when NaN.
         parameters = repr(op.value) if isinstance(op, Const) else tuple(op.parameters().items())
         key = (op.code, *op.operands, type_, layout, parameters)
-        if reusable and key in self._shared:
-            return self._shared[key]
+        if reusable and key in self.shared:
+            return self.shared[key]
         result = self.emit(op, [type_]).result
         result.layout = layout
         if reusable:
-            self._shared[key] = result
+            self.shared[key] = result
         return result
 
     @property
     def position(self) -> Position:
-        return Position(self.block, self._shared)
+        return Position(self.block, self.shared)
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
         self._open.append(self.position)
-        self.block, self._shared = block, self._shared.new_child()
+        self.block, self.shared = block, self.shared.new_child()
         try:
             yield block
         finally:
             outer = self._open.pop()
-            self.block, self._shared = outer.block, outer.shared
+            self.block, self.shared = outer.block, outer.shared
 
     @contextmanager
     def at(self, position: Position) -> Iterator[None]:
@@ -101,13 +102,13 @@ class Builder:
         filling = [self.block, *(outer.block for outer in self._open)]
         loop = [ops.pop()] if ops and any(block in filling for block in ops[-1].blocks) else []
         self._open.append(here)
-        self.block, self._shared = position.block, position.shared
+        self.block, self.shared = position.block, position.shared
         try:
             yield
         finally:
             ops += loop
             self._open.pop()
-            self.block, self._shared = here.block, here.shared
+            self.block, self.shared = here.block, here.shared
 
     def beside(self, value: Value) -> AbstractContextManager[None]:
         """Builds in the block that defines a value."""
@@ -188,6 +189,9 @@ class Builder:
         if (simpler := self._fold(code, operands, result) or self._before_broadcast(code, operands, result)) is None:
             return self.value(Elementwise(operands, code), result)
         return simpler if simpler.shape == result.shape else self.broadcast(simpler, result.shape)
+
+    def every(self, conditions: Iterable[Value]) -> Value:
+        return functools.reduce(functools.partial(self.apply, "and"), conditions, self.const(True, BOOL))
 
     def cast(self, value: Value, to: DType) -> Value:
         if value.dtype is to:

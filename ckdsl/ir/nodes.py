@@ -207,6 +207,10 @@ def look_through(value: Value, *codes: str) -> Value:
     return value
 
 
+def is_zero(value: Value) -> bool:
+    return bool(look_through(value, "broadcast").constant == 0)
+
+
 def users(block: Block) -> dict[Value, list[Op]]:
     """The operations that read each value. A block's yields count as read by the operation that owns the block."""
     found: dict[Value, list[Op]] = defaultdict(list)

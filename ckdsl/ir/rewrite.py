@@ -71,7 +71,7 @@ class Rewriter:
             return b.access(new.with_operands(new.leading), new.indices, [x.type for x in op.results]).results
         if not op.results:
             return b.emit(new).results
-        if isinstance(new, Elementwise) and not laid_out and not new.parameters():
+        if type(new) is Elementwise and not laid_out and not new.parameters():
             return [b.broadcast(b.apply(op.code, *new.operands, to=op.result.dtype), op.result.shape)]
         if isinstance(new, Broadcast) and not laid_out and not new.is_placed:
             return [b.broadcast(new.operands[0], op.result.shape, new.dims)]

@@ -29,6 +29,7 @@ from ckdsl.ir.ops import (
     Elementwise,
     Extract,
     For,
+    If,
     JoinHalves,
     Load,
     Pad,
@@ -171,7 +172,7 @@ class _Materializer(Rewriter):
         else:
             blocks = [fill(block, Block()) for block in op.blocks]
             self.b.span = op.span
-            new = self.b.branch(self.get(op.operands[0]), *blocks)
+            new = self.b.branch(self.get(op.operands[0]), *blocks, is_shortcut=isinstance(op, If) and op.is_shortcut)
         for old_result, new_result in zip(op.results, new.results, strict=True):
             self._keep(old_result, new_result)
 

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckdsl.ir.nodes import Block, Function, Op, Value, look_through, users
+from ckdsl.ir.nodes import Block, Function, Op, Value, is_zero, look_through, users
 from ckdsl.ir.ops import Broadcast, Clip, Dot, DotWait, Elementwise, For, Load, Release, Return, Wait
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.views import buffer_of, is_transpose, views_of
 from ckdsl.schedule.warp_specialize import produced_buffers
-from ckdsl.transforms.simplify import is_zero
 
 FEWEST_STAGES = 3  # for a chain: one more stage is in use, and with fewer the producer would have none to fill
 

@@ -6,13 +6,12 @@ import math
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Op
+from ckdsl.ir.nodes import Op, is_zero
 from ckdsl.ir.ops import Load
 from ckdsl.ir.staging import Engine
 from ckdsl.layout.direct import Runs
 from ckdsl.schedule.gathers import find_boxes
 from ckdsl.transforms.reload import can_reload
-from ckdsl.transforms.simplify import is_zero
 
 
 def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bool = True) -> tuple[Engine | None, str]:

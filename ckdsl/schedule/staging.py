@@ -3,7 +3,8 @@
     kt = load k[...]    ->    kt = load k[...], staging=(shared, engine=tma, stages 2)
 
 A schedule line decides if there is one. Otherwise a dot's operand is staged if its instruction reads shared memory, if
-several waves need the same data, or if it must be transposed.
+several waves need the same data, or if it must be transposed. Any other large tile that a loop of dots loads, such as a
+bias or packed weights, is staged if TMA can bring it and two stages fit.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.directives import Placement
 from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.ops import Concat, Dot, Elementwise, Extract, Load, Pad, Reshape
-from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.ops import Concat, Dot, Elementwise, Extract, Load, Pad, Reshape, Return
+from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.staging import Engine, Staging
+from ckdsl.ir.types import BOOL
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.dot_search import fits_in_registers, is_replicated
@@ -30,6 +32,7 @@ from ckdsl.targets import TARGETS
 from ckdsl.transforms.placements import dim_in_root, root_of
 
 MOST_AUTOMATIC_STAGES = 4
+SMALLEST_STREAM = 4096  # bytes: a smaller tile is as well prefetched into registers
 
 
 def choose_staging(function: Function, context: Context) -> Function:
@@ -52,9 +55,13 @@ class _Stager(Rewriter):
                     self.readers.setdefault(_readable_root(operand, dot).op, (dot, index))
                     self.uses[_readable_root(operand, dot).op] += 1
         self.scalars: dict[Block, dict[tuple[Value, int], Value]] = {}
-        self.stages = self._automatic_stages()
         self.placements = self._final_placements()
-        self.stagings = {op: self._staging(op) for op in {**self.placements, **self.readers}}
+        self.streamed: list[Op] = [op for op in self.readers if isinstance(op, Load) and self.graph.loops(op)]
+        self.room = context.shared_budget(source.waves) - sum(
+            _bytes(op) for op in self.readers if op not in self.streamed
+        )
+        self.stages = self._automatic_stages(others := self._other_streams())
+        self.stagings = {op: self._staging(op) for op in dict.fromkeys([*self.placements, *self.readers, *others])}
         for op, staging in list(self.stagings.items()):
             for load in _loads_behind(op) if staging.shared else ():
                 self.stagings.setdefault(load, replace(staging, shared=False, slices=1))
@@ -119,17 +126,32 @@ class _Stager(Rewriter):
                 return dims[self.context.inner_dim(value.op)]
         return None
 
-    def _automatic_stages(self) -> int:
+    def _other_streams(self) -> list[Op]:
+        loops = {loop for dot in self.downstream for loop in self.graph.loops(dot)[-1:] if not loop.body.find(Return)}
+        settled = {*self.readers, *(load for op in self.placements for load in _loads_behind(op))}
+        chosen: list[Op] = []
+        for load in self.source.body.find(Load) if self.target.has_tma and not self.context.fallback else ():
+            loop = next(iter(self.graph.parents[load][-1:]), None)
+            if loop in loops and load not in settled and not varying(loop).isdisjoint(load.operands):
+                is_box = self.context.is_box(load) and load.result.dtype is not BOOL and _bytes(load) >= SMALLEST_STREAM
+                fits = 2 * sum(map(_bytes, [*self.streamed, *chosen, load])) <= self.room
+                if (
+                    is_box
+                    and fits
+                    and choose_engine(load, self.context.inner_dim(load), self.source.waves, self.context)[0] == "tma"
+                ):
+                    chosen.append(load)
+        return chosen
+
+    def _automatic_stages(self, others: list[Op]) -> int:
         """As many as fit, for a copy engine that is worth using unasked."""
         if self.context.fallback or self.target.direct_bytes < VECTOR_BYTES:
             return 1
-        sizes = {op: op.result.type.elements * op.result.dtype.size for op in self.readers}
-        streamed = sum(size for op, size in sizes.items() if isinstance(op, Load) and self.graph.loops(op))
-        room = self.context.shared_budget(self.source.waves) - (sum(sizes.values()) - streamed)
         most = MOST_AUTOMATIC_STAGES if self.target.has_tma else 2
-        dots = {self.readers[op][0] for op in self.readers if isinstance(op, Load) and self.graph.loops(op)}
+        dots = {self.readers[op][0] for op in self.streamed}
         dots_alternate = not self.target.async_dots and len(dots) > 1 and set(self.uses.values()) == {1}
-        return max(1 if dots_alternate else 2, min(most, room // max(streamed, 1)))
+        fitting = self.room // max(sum(map(_bytes, [*self.streamed, *others])), 1)
+        return max(1 if dots_alternate else 2, min(most, fitting))
 
     def _lead(self, op: Op) -> int:
         """A load that no earlier dot can hide is started an iteration ahead."""
@@ -196,6 +218,10 @@ class _Stager(Rewriter):
             raise CompileError(
                 f"'{name}' is made on each iteration over '{loop}', so its stages run over that loop", span
             )
+
+
+def _bytes(op: Op) -> int:
+    return op.result.type.elements * op.result.dtype.size
 
 
 def _loads_behind(op: Op) -> list[Op]:

@@ -6,7 +6,6 @@ store acc, o[...]    ->    if the tile is whole: tma_store acc, @epilogue_buffer
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 
 from ckdsl.analysis.context import Context
@@ -15,7 +14,7 @@ from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
 from ckdsl.ir.ops import AtomicAdd, Store, TmaStore
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.shared import row_major
-from ckdsl.ir.types import BOOL, U8
+from ckdsl.ir.types import U8
 from ckdsl.layout.subtiles import SUBTILE_ROWS, WIDEST_SUBTILE_BYTES, boxed_stores, subtile_columns
 from ckdsl.schedule.allocate import planned_bytes
 
@@ -68,7 +67,7 @@ class _TmaStores(Rewriter):
     def _conditions(self, store: Store) -> tuple[Value, Value]:
         """That the tile starts before its tensor's ends, and that nothing but those ends clips it."""
         b, shape = self.b, store.operands[0].shape
-        starts, stays = [b.const(True, BOOL)], [b.const(True, BOOL)]
+        starts, stays = [], []
         for old, index, size in zip(store.indices, self.indices(store), store.tensor.shape, strict=True):
             starts.append(b.apply("lt", index.offset, index.hi))
             stays.append(b.apply("le", index.lo, index.offset))
@@ -76,5 +75,4 @@ class _TmaStores(Rewriter):
                 stays.append(
                     b.apply("le", index.offset, b.apply("sub", b.apply("maximum", index.hi, 0), shape[index.dim]))
                 )
-        every = functools.partial(functools.reduce, functools.partial(b.apply, "and"))
-        return every(starts), every(stays)
+        return b.every(starts), b.every(stays)

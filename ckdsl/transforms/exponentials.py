@@ -4,77 +4,167 @@
     m = max(s, 1)                    ->     m = max(u, 1) * k
     p = exp(s - m)                          p = scaled_exp(u, k, m)
 
-A positive k commutes exactly with a maximum and with a mask that fills with infinity. The multiply-add rounds
-differently, by an amount that grows with m, so the emitters use it only for rows whose m is small.
+A positive k commutes exactly with a maximum, a transpose, and a mask that fills with infinity. Where that fails, as for
+a negative k or on a tile that any other mask cuts, a scalar branch takes u = s and k = 1. A division by a scalar
+becomes a product with its reciprocal. The multiply-add rounds differently, by an amount that grows with m, so it is
+used only for rows whose m is small.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.ops import Broadcast, Reduce, ScaledExp
+from ckdsl.ir.ops import Broadcast, Elementwise, Reduce, ScaledExp
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import F32
 from ckdsl.ir.views import is_transpose
-from ckdsl.transforms.masks import smallest_tile
+from ckdsl.transforms.masks import all_true, as_mask, sink_into_branches, smallest_tile
 
 ORDINARY = (2.0**-60, 2.0**60)  # factors whose product with log2(e) is sure to be a normal number
 
 
+class _Product(NamedTuple):
+    """A value is `tile * factor`, for a positive factor, if the conditions hold."""
+
+    tile: Value
+    factor: Value
+    conditions: tuple[Value, ...] = ()
+
+
+class _Exponent(NamedTuple):
+    """`tile - shift`, or with a `scaling` that difference times or over a scalar."""
+
+    tile: Value
+    shift: Value
+    scaling: Op | None
+
+
 def fuse_exponentials(function: Function, context: Context) -> Function:
-    return _Fuser(function, smallest_tile(context)).run()
+    return sink_into_branches(_Fuser(function, smallest_tile(context)).run(), context)
 
 
-def _shifted(op: Op, smallest: int) -> tuple[Value, Value] | None:
-    if op.code not in ("exp", "exp2") or op.is_placed or op.result.type.elements < smallest:
+def _scaled_tile(op: Op) -> Value | None:
+    """The tile in `tile * scalar` or `tile / scalar`."""
+    tiles = [operand for operand in op.operands if operand.shape]
+    is_scaled = len(tiles) == 1 and (op.code == "mul" or (op.code == "div" and tiles[0] is op.operands[0]))
+    return tiles[0] if is_scaled and op.result.dtype is F32 and not op.is_placed else None
+
+
+def _exponent(op: Op) -> _Exponent | None:
+    if op.code not in ("exp", "exp2") or op.is_placed:
         return None
-    difference = op.operands[0].op
+    scaled = _scaled_tile(op.operands[0].op)
+    difference = (scaled or op.operands[0]).op
     if difference.code != "sub" or difference.is_placed:
         return None
     tile, shift = difference.operands
-    return (tile, shift) if tile.shape and isinstance(shift.op, Broadcast) and not is_transpose(shift.op) else None
+    is_by_rows = tile.shape and isinstance(shift.op, Broadcast) and not is_transpose(shift.op)
+    return _Exponent(tile, shift, op.operands[0].op if scaled else None) if is_by_rows else None
+
+
+def _commuting(op: Op) -> Value | None:
+    """The operand whose factor may be taken out past this operation."""
+    if is_transpose(op) and not op.is_placed:
+        return op.operands[0]
+    return mask.kept if (mask := as_mask(op)) else _scaled_tile(op)
+
+
+def _converts_base(factor: Value) -> bool:
+    """Whether it is a constant such as log2(e), which joins another factor with no new way to overflow."""
+    return bool(1 <= (factor.constant or 0) <= 2)
 
 
 class _Fuser(Rewriter):
     def __init__(self, source: Function, smallest: int) -> None:
         super().__init__(source)
-        self.smallest = smallest
-        self.exponents = {pair[0] for op in source.body.walk() if (pair := _shifted(op, smallest))}
-        self.factored: dict[Value, tuple[Value, Value]] = {}
+        large = [op for op in source.body.find(Elementwise) if op.result.type.elements >= smallest]
+        self.exponents = {op: exponent for op in large if (exponent := _exponent(op))}
+        self.wanted: set[Op] = set()  # those whose results are better as products
+        for exponent in self.exponents.values():
+            value: Value | None = exponent.tile
+            while value is not None:
+                self.wanted.add(value.op)
+                value = _commuting(value.op)
+        feeding = {op.operands[0].op for op in large if op.code in ("exp", "exp2", "tanh")}
+        for op in reversed(list(source.body.walk())):
+            if op in feeding and op.code in ("add", "sub", "mul", "div", "where", "broadcast"):
+                feeding.update(operand.op for operand in op.operands)
+                self.wanted.update([op] if op.code == "div" else [])
+        self.products: dict[Value, _Product] = {}
+        self.settled: dict[Value, _Product] = {}  # the same, with no conditions
 
     def visit(self, op: Op) -> None:
-        b, first = self.b, op.operands[0] if op.operands else None
-        if pair := _shifted(op, self.smallest):
-            tile, factor = self.factored.get(pair[0]) or (self.get(pair[0]), b.const(1, F32))
-            base = math.e if op.code == "exp" else 2.0
-            self.define(op.result, b.value(ScaledExp([tile, factor, self.get(pair[1])], base=base), tile.type))
-        elif isinstance(op, Reduce) and op.combine != "add" and first in self.factored and not op.is_placed:
-            tile, factor = self.factored[first]
-            self.define(op.result, b.apply("mul", b.reduce(op.combine, tile, op.axis), factor))
-        else:
-            self.copy(op)
-        for result in self.exponents.intersection(op.results):
-            if found := self._factor(self.get(result)):
-                self.factored[result] = found
-                found[0].name = found[0].name or (result.name and f"unscaled_{result.name}")
-                self.new[result] = b.apply("mul", *found)
+        b = self.b
+        if isinstance(op, Elementwise) and op in self.exponents:
+            return self._fuse(op, self.exponents[op])
+        if isinstance(op, Reduce) and op.combine != "add" and op.operands[0] in self.settled and not op.is_placed:
+            tile, factor, _ = self.settled[op.operands[0]]
+            return self.define(op.result, b.apply("mul", b.reduce(op.combine, tile, op.axis), factor))
+        self.copy(op)
+        if op in self.wanted and (product := self._product(op)):
+            settled = self.settled[op.result] = self._settled(product, self.get(op.result))
+            settled.tile.name = settled.tile.name or (op.result.name and f"unscaled_{op.result.name}")
+            # Whatever else reads it then agrees with the maximum, and needs no second mask or division.
+            if not product.conditions or op.code == "div":
+                product, self.new[op.result] = settled, b.apply("mul", settled.tile, settled.factor)
+            self.products[op.result] = product
+        return None
 
-    def _factor(self, value: Value) -> tuple[Value, Value] | None:
-        """A tile and a positive scalar whose product is exactly the value."""
-        b, op = self.b, value.op
-        if op.is_placed:
+    def _product(self, op: Op) -> _Product | None:
+        b, operand = self.b, _commuting(op)
+        if operand is None:
             return None
-        if op.code == "where" and op.operands[2].constant in (math.inf, -math.inf):
-            inner = self._factor(op.operands[1])
-            return inner and (b.apply("where", op.operands[0], inner[0], op.operands[2]), inner[1])
-        if op.code != "mul" or sorted(bool(operand.shape) for operand in op.operands) != [False, True]:
+        inner = self.products.get(operand)
+        if _scaled_tile(op):
+            factor = self._factor(op)
+            if inner and _converts_base(factor):
+                return inner._replace(factor=b.apply("mul", inner.factor, factor))
+            return self._scaled(self.get(operand), factor)
+        if inner is None:
             return None
-        factor, tile = sorted(op.operands, key=lambda operand: bool(operand.shape))
+        if isinstance(op, Broadcast):
+            tile, factor, _ = self.settled[operand]
+            return _Product(b.broadcast(tile, op.result.shape, op.dims), factor)
+        mask = as_mask(op)
+        assert mask is not None
+        if op.code != "mul" and mask.fill.constant in (math.inf, -math.inf):
+            tile, factor, _ = self.settled[operand]
+            return _Product(b.apply(op.code, *(tile if x is operand else self.get(x) for x in op.operands)), factor)
+        test = all_true(b, self.get(mask.condition))
+        return inner._replace(conditions=(*inner.conditions, test)) if test else None
+
+    def _factor(self, scaling: Op) -> Value:
+        scalar = next(self.get(operand) for operand in scaling.operands if not operand.shape)
+        return scalar if scaling.code == "mul" else self.b.apply("div", 1.0, scalar)
+
+    def _scaled(self, tile: Value, factor: Value) -> _Product | None:
+        b = self.b
         ordinary = b.apply("and", b.apply("le", ORDINARY[0], factor), b.apply("le", factor, ORDINARY[1]))
-        if ordinary.constant is not None:
-            return (tile, factor) if ordinary.constant else None
-        return b.branch(ordinary, Block(yields=[tile]), Block(yields=[value])).result, b.apply(
-            "where", ordinary, factor, 1.0
+        if ordinary.constant is None:
+            return _Product(tile, factor, (ordinary,))
+        return _Product(tile, factor) if ordinary.constant else None
+
+    def _settled(self, product: _Product, value: Value) -> _Product:
+        if not product.conditions:
+            return product
+        b, holds = self.b, self.b.every(product.conditions)
+        tile = b.branch(holds, Block(yields=[product.tile]), Block(yields=[value]), is_shortcut=True).result
+        return _Product(tile, b.apply("where", holds, product.factor, 1.0))
+
+    def _fuse(self, op: Op, exponent: _Exponent) -> None:
+        b, base, shifts_first = self.b, math.e if op.code == "exp" else 2.0, False
+        tile, factor, _ = self.settled.get(exponent.tile) or (self.get(exponent.tile), b.const(1, F32), ())
+        shift = self.get(exponent.shift)
+        if exponent.scaling and _converts_base(outer := self._factor(exponent.scaling)):
+            base **= outer.constant
+        elif exponent.scaling:
+            if (product := self._scaled(self.get(exponent.tile), outer)) is None:
+                return self.copy(op)
+            tile, factor, _ = self._settled(product, self.get(op.operands[0]))
+            shift, shifts_first = b.apply("where", b.every(product.conditions), shift, 0.0), True
+        return self.define(
+            op.result, b.value(ScaledExp([tile, factor, shift], base=base, shifts_first=shifts_first), tile.type)
         )

@@ -8,18 +8,21 @@ FlashAttention splits its loop for this. A branch keeps one copy of the loop, an
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import reduce
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Block, Const, Function, Op, Value, users
-from ckdsl.ir.ops import Broadcast, Elementwise, If, Param
+from ckdsl.ir.builder import Builder
+from ckdsl.ir.nodes import Block, Const, Function, Op, Value, look_through, users
+from ckdsl.ir.ops import Broadcast, Elementwise, For, If, Param
 from ckdsl.ir.rewrite import Rewriter, varying
-from ckdsl.ir.types import BOOL, I32, Type
+from ckdsl.ir.types import I32, Dims, Type
 
 SMALLEST_SHARE = 256  # of a tile, for each wave: below this, the test costs as much as the mask
+_IDENTITIES = {"add": -0.0, "mul": 1.0}
 _STAYS = ("dot", "view", "for")
 
 
@@ -32,6 +35,46 @@ def guard_masks(function: Function, context: Context) -> Function:
     return _Guard(function, context).run()
 
 
+class Mask(NamedTuple):
+    """A canonical mask: `where(condition, kept, fill)`, or `kept` plus or times `where(condition, identity, fill)`."""
+
+    op: Op
+    kept: Value
+    condition: Value
+    fill: Value
+    dims: Dims | None = None  # along which the condition is broadcast
+
+
+def as_mask(op: Op) -> Mask | None:
+    if op.code == "where" and op.operands[1].shape and not op.is_placed:
+        return Mask(op, op.operands[1], op.operands[0], op.operands[2])
+    for kept, other in (op.operands, op.operands[::-1]) if op.code in _IDENTITIES and not op.is_placed else ():
+        choice = look_through(other, "broadcast").op
+        if choice.code == "where" and repr(choice.operands[1].constant) == repr(_IDENTITIES[op.code]) and kept.shape:
+            dims = other.op.dims if isinstance(other.op, Broadcast) else None
+            return None if choice.operands[2].shape else Mask(op, kept, choice.operands[0], choice.operands[2], dims)
+    return None
+
+
+def all_true(b: Builder, mask: Value) -> Value | None:
+    """A scalar that is true only if every element is."""
+    op = mask.op
+    if not mask.shape:
+        return mask
+    if isinstance(op, Broadcast):
+        return all_true(b, op.operands[0])
+    if op.code in ("and", "or"):
+        left, right = (all_true(b, operand) for operand in op.operands)
+        if left is not None and right is not None:
+            return b.apply(op.code, left, right)
+        return left or right if op.code == "or" else None
+    if op.code in ("lt", "le"):
+        small, large = map(affine.linear, op.operands)
+        if small is not None and large is not None:
+            return b.apply(op.code, b.linear((small * -1).least(mask.shape) * -1), b.linear(large.least(mask.shape)))
+    return None
+
+
 class _Guard(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
@@ -39,41 +82,45 @@ class _Guard(Rewriter):
         self.joins_branches = context.target.joins_branches
 
     def visit(self, op: Op) -> None:
-        worthwhile = op.code == "where" and op.result.type.elements >= self.smallest and self.graph.loops(op)
-        if not worthwhile or op.is_placed or not op.operands[1].shape or op.operands[1] in self.graph.free:
+        b, mask = self.b, as_mask(op)
+        if mask is None or not self._is_worthwhile(mask):
             return self.copy(op)
-        b, (mask, kept, other) = self.b, map(self.get, op.operands)
-        terms = list(self._terms(mask))
-        tests = {term: test for term in terms if (test := self._all_true(term)) is not None}
-        if not any(term.shape for term in tests):
+        condition = self.get(mask.condition)
+        whole = b.broadcast(condition, op.result.shape, mask.dims) if condition.shape else condition
+        kept, terms = self.get(mask.kept), list(self._terms(whole))
+        tests = {term: test for term in terms if (test := all_true(b, term)) is not None}
+        rest = [term for term in terms if term not in tests]
+        # Taken term by term, a finite fill would be added several times.
+        is_idempotent = op.code == "where" or mask.fill.constant in (0, math.inf, -math.inf)
+        if not any(term.shape for term in tests) or (rest and not is_idempotent):
             return self.copy(op)
-
-        def every(conditions: list[Value]) -> Value:
-            return reduce(lambda x, y: b.apply("and", x, y), conditions)
-
-        if rest := [term for term in terms if term not in tests]:
-            kept = b.apply("where", every(rest), kept, other)
+        kept, conditions = self._masked(mask, rest, kept) if rest else kept, list(tests.values())
+        with b.inside(Block(yields=[kept])) as edge:
+            if self.joins_branches or len(tests) == 1 or not is_idempotent:
+                edge.yields = [self._masked(mask, tests, kept)]
+            else:
+                for term, test in tests.items():  # a tile seldom crosses more than one of the mask's edges
+                    with b.inside(Block()) as crossed:
+                        crossed.yields = [self._masked(mask, [term], edge.yields[0])]
+                    edge.yields = [b.branch(test, Block(yields=edge.yields), crossed).result]
         if self.joins_branches:
             # Another branch that usually does nothing goes inside this one.
-            conditions = list(tests.values())
-            with b.inside(Block()) as edge:
-                edge.yields = [b.apply("where", every(list(tests)), kept, other)]
             if isinstance(kept.op, If) and len(kept.op.results) == 1 and not kept.op.blocks[0].ops:
                 conditions, kept = [*conditions, kept.op.operands[0]], kept.op.blocks[0].yields[0]
-            interior = every(self._merged(conditions, self.get(self.graph.loops(op)[-1].blocks[0].args[0])))
-            return self.define(op.result, b.branch(interior, Block(yields=[kept]), edge).result)
-        with b.inside(Block()) as edge:
-            # A tile seldom crosses more than one of the mask's edges.
-            masked = kept
-            for term, test in tests.items():
-                with b.inside(Block()) as crossed:
-                    crossed.yields = [b.apply("where", term, masked, other)]
-                masked = b.branch(test, Block(yields=[masked]), crossed).result
-            edge.yields = [masked]
-        if len(tests) == 1:
-            b.block.ops += edge.ops
-            return self.define(op.result, masked)
-        return self.define(op.result, b.branch(every(list(tests.values())), Block(yields=[kept]), edge).result)
+            conditions = self._merged(conditions, self.get(self.graph.loops(op)[-1].body.args[0]))
+        return self.define(op.result, b.branch(b.every(conditions), Block(yields=[kept]), edge).result)
+
+    def _is_worthwhile(self, mask: Mask) -> bool:
+        outer = self.graph.parents[mask.op]
+        is_rare = any(isinstance(op, If) and op.is_shortcut for op in outer)
+        is_large = mask.op.result.type.elements >= self.smallest and mask.kept not in self.graph.free
+        return is_large and not is_rare and any(isinstance(op, For) for op in outer)
+
+    def _masked(self, mask: Mask, terms: Iterable[Value], tile: Value) -> Value:
+        b, code, fill = self.b, mask.op.code, self.get(mask.fill)
+        if code == "where":
+            return b.apply("where", b.every(terms), tile, fill)
+        return b.apply(code, tile, b.apply("where", b.every(terms), _IDENTITIES[code], fill))
 
     def _merged(self, tests: list[Value], iteration: Value) -> list[Value]:
         """Tests that the loop does not change, and upper bounds on one position, become a single bound on that."""
@@ -93,7 +140,7 @@ class _Guard(Rewriter):
             limit = bound.operands[1]
             is_included = b.cast(b.apply("lt", limit, end), I32) if bound.code == "le" else 0  # then it cannot overflow
             end = b.apply("add", b.apply("minimum", end, limit), is_included)
-        holds = reduce(lambda x, y: b.apply("and", x, y), steady, b.const(True, BOOL))
+        holds = b.every(steady)
         end = b.value(Elementwise([holds, end, b.const(-(2**31))], "where", hidden=True), Type(I32))
         return [b.apply("lt", position, end), *(test for test in tests if test in changing and test.op not in bounds)]
 
@@ -108,26 +155,6 @@ class _Guard(Rewriter):
                 yield self.b.broadcast(term, mask.shape, op.dims) if term.shape else term
         else:
             yield mask
-
-    def _all_true(self, mask: Value) -> Value | None:
-        """A scalar that is true only if every element is."""
-        b, op = self.b, mask.op
-        if not mask.shape:
-            return mask
-        if isinstance(op, Broadcast):
-            return self._all_true(op.operands[0])
-        if op.code in ("and", "or"):
-            left, right = map(self._all_true, op.operands)
-            if left is not None and right is not None:
-                return b.apply(op.code, left, right)
-            return left or right if op.code == "or" else None
-        if op.code in ("lt", "le"):
-            small, large = map(affine.linear, op.operands)
-            if small is not None and large is not None:
-                return b.apply(
-                    op.code, b.linear((small * -1).least(mask.shape) * -1), b.linear(large.least(mask.shape))
-                )
-        return None
 
 
 def sink_into_branches(function: Function, context: Context) -> Function:

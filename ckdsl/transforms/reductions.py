@@ -12,10 +12,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ckdsl.analysis.context import Context
-from ckdsl.ir.nodes import Const, Function, Op, Value, users
+from ckdsl.ir.nodes import Const, Function, Op, Value, is_zero, users
 from ckdsl.ir.ops import Broadcast, Elementwise, For, If, JoinLanes, Read, Reduce, Write
 from ckdsl.ir.rewrite import Rewriter
-from ckdsl.transforms.simplify import is_zero
 
 PROOF_DEPTH = 8
 

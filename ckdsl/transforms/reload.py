@@ -7,12 +7,11 @@ from typing import TypeGuard
 
 from ckdsl.analysis.context import varying_dims
 from ckdsl.ir.builder import Builder
-from ckdsl.ir.nodes import Op, Value
+from ckdsl.ir.nodes import Op, Value, is_zero
 from ckdsl.ir.ops import Broadcast, Load
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import Type
 from ckdsl.ir.views import cut
-from ckdsl.transforms.simplify import is_zero
 
 
 def can_reload(op: Op) -> TypeGuard[Load]:
