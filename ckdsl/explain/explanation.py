@@ -9,7 +9,7 @@ from functools import cached_property
 from ckdsl import compiler
 from ckdsl.errors import ArgumentError, Span
 from ckdsl.explain.work import UNITS, Meter, Work, is_innermost, unit_of
-from ckdsl.ir.nodes import Buffer, Function, Op, Value, parents
+from ckdsl.ir.nodes import Buffer, Op, Value, parents
 from ckdsl.ir.ops import Access, Dot, If, Permute, ProgramId, TensorAccess, WarpSpecialize
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.types import cdiv
@@ -74,12 +74,11 @@ class Explanation:
             # A helper that is called twice gives two loops in one partition, and they are not one iteration.
             own = tuple({self._role(loop): loop for loop in copies}.values())
             work = sum((self.meter.block(loop.blocks[0]) for loop in own), Work())
-            regions += (
-                [Region(f"an iteration over {name} ({self.where(span)})", own, work)] if work.cycles.total() else []
-            )
+            if work.cycles.total():
+                regions.append(Region(f"an iteration over {name} ({self.where(span)})", own, work))
         regions.sort(key=lambda region: -max(region.work.cycles.values()))
-        whole = sum((self.meter.op(op) for op in self._unbranched()), Work())
-        return regions or [Region("a program", (), whole)]
+        unbranched = [op for op, outer in self._enclosing.items() if not any(isinstance(each, If) for each in outer)]
+        return regions or [Region("a program", (), sum(map(self.meter.op, unbranched), Work()))]
 
     def verdict(self, region: Region) -> str:
         """What limits a region, if every unit could work at once."""
@@ -143,24 +142,17 @@ class Explanation:
         sides = [block for outer in self._enclosing[op] if isinstance(outer, WarpSpecialize) for block in outer.blocks]
         return next((number for number, block in enumerate(sides) if op in set(block.walk())), 0)
 
-    def _unbranched(self) -> list[Op]:
-        return [op for op, outer in self._enclosing.items() if all(not isinstance(each, If) for each in outer)]
-
     @cached_property
     def _common_tensors(self) -> set[str]:
-        return _read_by_several_programs(self.kernel.function)
-
-
-def _read_by_several_programs(function: Function) -> set[str]:
-    """The tensors with a load whose place does not follow every axis of the grid. A quotient follows none."""
-    found = set()
-    for op in function.body.walk():
-        if isinstance(op, TensorAccess) and op.effect == "reads":
-            pending, seen = list(op.operands), set[Value]()
-            while pending:
-                if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod"):
-                    seen.add(value)
-                    pending += ties(value) if value.op.blocks else value.op.operands
-            if sum(isinstance(value.op, ProgramId) for value in seen) < len(function.signature.grid):
-                found.add(op.tensor.name)
-    return found
+        """The tensors with a load whose place does not follow every axis of the grid. A quotient follows none."""
+        function, found = self.kernel.function, set()
+        for op in function.body.walk():
+            if isinstance(op, TensorAccess) and op.effect == "reads":
+                pending, seen = list(op.operands), set[Value]()
+                while pending:
+                    if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod"):
+                        seen.add(value)
+                        pending += ties(value) if value.op.blocks else value.op.operands
+                if sum(isinstance(value.op, ProgramId) for value in seen) < len(function.signature.grid):
+                    found.add(op.tensor.name)
+        return found

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, TypeGuard
 
 from ckdsl.ir.nodes import Block, Op
@@ -73,20 +74,10 @@ class Meter:
 
     def __init__(self, target: Target, waves: int) -> None:
         self.target, self.waves = target, waves
-        self._works: dict[Op, Work] = {}
-        self._banks: dict[Op, tuple[int, int]] = {}
+        self.op, self.bank_cycles = cache(self._op), cache(self._bank_cycles)
 
     def block(self, block: Block) -> Work:
         return sum(map(self.op, block.ops), Work())
-
-    def op(self, op: Op) -> Work:
-        """A loop's is left out."""
-        if op not in self._works:
-            if isinstance(op, If):
-                self._works[op] = self.block(self.usual_side(op))
-            else:
-                self._works[op] = Work() if op.blocks else self._plain(op)
-        return self._works[op]
 
     def usual_side(self, branch: Op) -> Block:
         """A branch that only chooses between values is a short cut, as round a mask. Any other guards real work."""
@@ -99,19 +90,20 @@ class Meter:
 
         return (max if guards else min)(staying or branch.blocks, key=weight)
 
-    def bank_cycles(self, op: Op) -> tuple[int, int]:
+    def _bank_cycles(self, op: Op) -> tuple[int, int]:
         """What one wave's `read` or `write` takes, and what it would take with no conflicts."""
-        if op not in self._banks:
-            view = op.operands[0]
-            offsets = buffer_of(view).layout.offsets(coordinates_of(op, self.target.lanes))
-            vectors, size = vectors_of(op, offsets), view.dtype.size
-            nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
-            offsets, banks = as_served(op, offsets, nbytes, self.target)
-            least = math.ceil(self.target.lanes * max(nbytes // 4, 1) / banks)
-            self._banks[op] = sum(bank_cycles(offsets[:, r] * size, nbytes, banks) for r in starts), least * len(starts)
-        return self._banks[op]
+        view = op.operands[0]
+        offsets = buffer_of(view).layout.offsets(coordinates_of(op, self.target.lanes))
+        vectors, size = vectors_of(op, offsets), view.dtype.size
+        nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
+        offsets, banks = as_served(op, offsets, nbytes, self.target)
+        least = math.ceil(self.target.lanes * max(nbytes // 4, 1) / banks)
+        return sum(bank_cycles(offsets[:, r] * size, nbytes, banks) for r in starts), least * len(starts)
 
-    def _plain(self, op: Op) -> Work:
+    def _op(self, op: Op) -> Work:
+        """A loop's is left out."""
+        if isinstance(op, If):
+            return self.block(self.usual_side(op))
         work, unit, rates = Work(), unit_of(op), self.target.rates
         tiles = [value for value in [*op.results, *op.operands] if value.shape]
         if unit is None or unit == "sync":
