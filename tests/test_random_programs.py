@@ -15,7 +15,7 @@ from support import AMD, needs_hopper
 
 PASSES_THAT_ONLY_CHECK = {"check_races"}
 SPECIAL_FORMS = [
-    *("scaled_exp", "any_lane", "join_lanes", "dot_wait", "dot_drain", "ping_pong", "phase_shift"),
+    *("scaled_exp", "any_lane", "join_lanes", "dot_wait", "dot .*chained", "ping_pong", "phase_shift"),
     *("tma_store", "copy .*boxes", "warp_specialize", "persistent_loop"),
 ]
 

@@ -21,7 +21,11 @@ FEWEST_STAGES = 3  # for a chain: one more stage is in use, and with fewer the p
 
 def issue_dots(function: Function, overlaps: bool) -> Function:
     used_by = users(function.body)
-    chains = {dot: end for loop in function.body.find(For) for dot, end in _chains(loop.body, used_by).items()}
+    chains: dict[Op, Value] = {}
+    for loop in function.body.find(For):
+        if found := _chains(loop.body, used_by):
+            chains |= found
+            loop.body.ops.sort(key=lambda op: isinstance(op, Release))  # after the waits, which follow each last dot
     dots = {dot for loop in overlapping_loops(function) for dot in loop.body.find(Dot)} if overlaps else set()
     return _Issuer(function, chains, dots).run() if chains or dots else function
 
