@@ -14,29 +14,8 @@ from ckdsl.backends.cxx.emitter import Emitter
 from ckdsl.backends.cxx.expressions import binary, first_replica
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
+from ckdsl.ir import ops
 from ckdsl.ir.nodes import Buffer, Function, Op, Value
-from ckdsl.ir.ops import (
-    Acquire,
-    Barrier,
-    Broadcast,
-    Clip,
-    Copy,
-    Dot,
-    DotWait,
-    Elementwise,
-    Extract,
-    NextStage,
-    Permute,
-    PersistentLoop,
-    PingPong,
-    Read,
-    Reduce,
-    Release,
-    Return,
-    TmaStore,
-    Wait,
-    WarpSpecialize,
-)
 from ckdsl.ir.shared import Vectors
 from ckdsl.ir.types import BF16, E4M3, E5M2, F16
 from ckdsl.ir.variants import Variant
@@ -56,7 +35,7 @@ class CudaEmitter(Emitter):
         self.consumers = self.threads
         self.threads += WARPGROUP * target.lanes * ("warp_specialize" in codes)
         self.tma = Tma(self)
-        dots = [op for op in function.body.find(Dot) if op.planned.instruction.reads_shared]
+        dots = [op for op in function.body.find(ops.Dot) if op.planned.instruction.reads_shared]
         self.batches = {dot: wgmma.Batch(self, dot) for dot in dots}
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
@@ -96,7 +75,7 @@ class CudaEmitter(Emitter):
     def op_mbarriers(self, op: Mbarriers) -> None:
         """`begin` has created them all, under one barrier."""
 
-    def op_cast(self, op: Elementwise) -> None:
+    def op_cast(self, op: ops.Elementwise) -> None:
         result = op.result
         if not (result.shape and result.dtype in (F16, BF16, E4M3, E5M2) and result.distribution.size % 2 == 0):
             return self.op_elementwise(op)
@@ -108,17 +87,17 @@ class CudaEmitter(Emitter):
             self.batches[dot].words()
         return None
 
-    def _only_dot_of(self, tile: Value) -> Dot | None:
+    def _only_dot_of(self, tile: Value) -> ops.Dot | None:
         """The wgmma in the tile's block that takes it from registers, if nothing else uses it."""
         values = self.values
-        users = [op for op in values.users[tile] if not isinstance(op, DotWait)]
+        users = [op for op in values.users[tile] if not isinstance(op, ops.DotWait)]
         if len(users) != 1 or values.enclosing[user := users[0]] != values.enclosing[tile.op]:
             return None
-        if isinstance(user, Permute | Broadcast) and user.result in values.inline:
+        if isinstance(user, ops.Permute | ops.Broadcast) and user.result in values.inline:
             return self._only_dot_of(user.result)
-        return user if isinstance(user, Dot) and user in self.batches and user.operands[0] is tile else None
+        return user if isinstance(user, ops.Dot) and user in self.batches and user.operands[0] is tile else None
 
-    def fold(self, op: Reduce, own: str) -> None:
+    def fold(self, op: ops.Reduce, own: str) -> None:
         """A wave has few others to hide behind, so a long maximum is taken in two chains."""
         source, result = op.operands[0], op.result
         is_long = result.shape and source.distribution.size >= LONG_CHAIN * result.distribution.size
@@ -142,10 +121,10 @@ class CudaEmitter(Emitter):
 
     # Synchronisation.
 
-    def op_barrier(self, op: Barrier) -> None:
+    def op_barrier(self, op: ops.Barrier) -> None:
         self.out.line(f"{'fence_async_proxy(); ' * op.fences}synchronize<{self.consumers}>();")
 
-    def op_ping_pong(self, op: PingPong) -> None:
+    def op_ping_pong(self, op: ops.PingPong) -> None:
         after = [bare(self.element(tile, str(tile.distribution.size - 1))) for tile in op.operands]
         function = "pingpong_wait" if op.waits else "pingpong_arrive"
         self.out.line(f"{function}({', '.join([f'wave / {WARPGROUP}', *after])});")
@@ -153,28 +132,31 @@ class CudaEmitter(Emitter):
     def _slot(self, op: Op) -> str:
         return bare(self.element(op.operands[0].op.operands[0]))
 
-    def op_next_stage(self, op: NextStage) -> None:
+    def op_next_stage(self, op: ops.NextStage) -> None:
         self.values.declare(op.result, lambda _: f"{self.full[op.buffer]}.next_stage()")
 
-    def op_wait(self, op: Wait) -> None:
+    def op_wait(self, op: ops.Wait) -> None:
         if op.engine == "direct":
             self.out.line(f"wait_for_copies<{op.pending}>();")
         else:
             self.out.line(f"{self.full[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
 
-    def op_acquire(self, op: Acquire) -> None:
+    def op_acquire(self, op: ops.Acquire) -> None:
         self.out.line(f"{self.free[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
 
-    def op_release(self, op: Release) -> None:
+    def op_release(self, op: ops.Release) -> None:
         buffer = buffer_of(op.operands[0])
-        if any(isinstance(x, Read | Extract) and buffer_of(x.operands[0]) is buffer for x in self.function.body.walk()):
+        if any(
+            isinstance(x, ops.Read | ops.Extract) and buffer_of(x.operands[0]) is buffer
+            for x in self.function.body.walk()
+        ):
             self.out.line("__syncwarp();")
         chosen = conjunction(["lane == 0", *[self.element(op.operands[1])] * (not op.operands[1].constant)])
         self.out.line(f"{self.free[buffer]}.arrive_if({chosen}, {self._slot(op)});")
 
     # Roles.
 
-    def op_warp_specialize(self, op: WarpSpecialize) -> None:
+    def op_warp_specialize(self, op: ops.WarpSpecialize) -> None:
         waves, (producer, consumer) = self.function.waves, op.registers or (0, 0)
         with self.out.braces(f"if (wave >= {waves})"):
             if producer < consumer:
@@ -188,7 +170,7 @@ class CudaEmitter(Emitter):
                 self.out.line(f"take_registers<{consumer}>();")
             self.block(op.blocks[1])
 
-    def op_persistent_loop(self, op: PersistentLoop) -> None:
+    def op_persistent_loop(self, op: ops.PersistentLoop) -> None:
         self.linear_id, count = self.names.fresh("linear_id"), self.element(op.operands[0])
         following = f"tile_scheduler.draw(counter, {bare(count)})" if self.producing else "tile_scheduler.receive(lane)"
         name = self.linear_id
@@ -197,12 +179,12 @@ class CudaEmitter(Emitter):
         with self.out.braces(head):
             self.block(op.blocks[0])
 
-    def op_return(self, op: Return) -> None:
+    def op_return(self, op: ops.Return) -> None:
         self.out.line("continue;" if self.function.persistent else "return;")
 
     # Copies.
 
-    def op_copy(self, op: Copy) -> None:
+    def op_copy(self, op: ops.Copy) -> None:
         when, memory = op.operands[1], self.memory
         conditions = [self.element(when)] * (not when.constant)
         if op.engine == "tma":
@@ -221,21 +203,21 @@ class CudaEmitter(Emitter):
         store = f"store_matrices(shared_address({address}), &{self.values.array(tile)}[r]);"
         return self.memory.each(tile, Vectors(8), store)
 
-    def op_clip(self, op: Clip) -> None:
+    def op_clip(self, op: ops.Clip) -> None:
         self.tma.clip(op)
 
-    def op_tma_store(self, op: TmaStore) -> None:
+    def op_tma_store(self, op: ops.TmaStore) -> None:
         self.tma.store(op)
 
     # Dots.
 
-    def op_dot(self, op: Dot) -> None:
+    def op_dot(self, op: ops.Dot) -> None:
         if op in self.batches:
             self.batches[op].emit()
         else:
             super().op_dot(op)
 
-    def op_dot_wait(self, op: DotWait) -> None:
+    def op_dot_wait(self, op: ops.DotWait) -> None:
         # ptxas lifts this to the start of its basic block. Holding it back with a branch timed 2 to 6% slower.
         sums = self.values.array(op.operands[0])
         self.values.variables |= dict.fromkeys(op.results, sums)

@@ -15,25 +15,8 @@ from dataclasses import dataclass, field
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.walker import Walker
 from ckdsl.errors import CompilerBug
-from ckdsl.ir import affine
+from ckdsl.ir import affine, ops
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View
-from ckdsl.ir.ops import (
-    Acquire,
-    Barrier,
-    Copy,
-    Dot,
-    DotWait,
-    For,
-    NextStage,
-    PhaseShift,
-    PingPong,
-    Release,
-    Return,
-    TmaStore,
-    Wait,
-    WarpSpecialize,
-    Write,
-)
 from ckdsl.ir.views import buffer_of, views_of
 
 MOST_STEPS = 2_000  # of each run; loops of constant length may be far longer, and only repeat themselves
@@ -77,7 +60,7 @@ _Event = tuple[Op, list[tuple[_Stage, int | None]]]
 
 
 def _is_event(op: Op) -> bool:
-    return isinstance(op, Barrier | PhaseShift | PingPong | Return) or bool(views_of(op))
+    return isinstance(op, ops.Barrier | ops.PhaseShift | ops.PingPong | ops.Return) or bool(views_of(op))
 
 
 class _Path(Walker):
@@ -87,17 +70,17 @@ class _Path(Walker):
 
     def __init__(self, body: Block, trip_count: int, taken: bool) -> None:
         counts = {}
-        for count in (op.operands[0] for op in body.find(For) if op.operands[0].constant is None):
+        for count in (op.operands[0] for op in body.find(ops.For) if op.operands[0].constant is None):
             least = next((n for n in range(9, 0, -1) if affine.is_nonnegative(affine.scalar(count) - n)), 0)
             counts[count] = max(trip_count, least)
         super().__init__(counts)
         self.taken = taken
 
     def enters(self, op: Op) -> bool:
-        return any(_is_event(inner) or isinstance(inner, NextStage) for inner in op.walk())
+        return any(_is_event(inner) or isinstance(inner, ops.NextStage) for inner in op.walk())
 
     def side(self, branch: Op) -> Block:
-        guards_a_loop = any(isinstance(op, For) and op.start for op in branch.blocks[0].ops)
+        guards_a_loop = any(isinstance(op, ops.For) and op.start for op in branch.blocks[0].ops)
         return branch.blocks[0 if (self.numbers[branch.operands[0]] if guards_a_loop else self.taken) else 1]
 
     def iteration_of(self, view: Value) -> int | None:
@@ -123,7 +106,7 @@ class _Machine:
 
     def run(self) -> None:
         body = self.function.body
-        if partitions := next((op for op in body.ops if isinstance(op, WarpSpecialize)), None):
+        if partitions := next((op for op in body.ops if isinstance(op, ops.WarpSpecialize)), None):
             self.producer, body = self._events(partitions.blocks[0]), partitions.blocks[1]
         self._produce()
         for step, (op, stages) in enumerate(self._events(body)):
@@ -137,8 +120,8 @@ class _Machine:
 
     def _events(self, body: Block) -> Iterator[_Event]:
         path = _Path(body, self.iterations, self.taken)
-        for op in itertools.takewhile(lambda op: not isinstance(op, Return), filter(_is_event, path.walk(body))):
-            is_guarded = isinstance(op, Release) or (isinstance(op, Copy) and op.engine == "tma")
+        for op in itertools.takewhile(lambda op: not isinstance(op, ops.Return), filter(_is_event, path.walk(body))):
+            is_guarded = isinstance(op, ops.Release) or (isinstance(op, ops.Copy) and op.engine == "tma")
             if is_guarded and path.numbers.get(op.operands[1]) is None:
                 raise Race(f"{op.code} at {op.span} has a condition that the race check cannot follow")
             if not is_guarded or path.numbers[op.operands[1]]:
@@ -153,36 +136,38 @@ class _Machine:
     def _produce(self) -> None:
         while event := self.blocked or next(self.producer, None):
             op, stages = event
-            self.blocked = event if isinstance(op, Acquire) and stages[0][0].taken else None
+            self.blocked = event if isinstance(op, ops.Acquire) and stages[0][0].taken else None
             if self.blocked:
                 return
             self._do(op, stages)
 
     def _do(self, op: Op, stages: list[tuple[_Stage, int | None]]) -> None:
-        if not (isinstance(op, Acquire) or (isinstance(op, Copy) and op.producer)):
+        if not (isinstance(op, ops.Acquire) or (isinstance(op, ops.Copy) and op.producer)):
             self._check_pingpong(op)
-        if isinstance(op, Dot | DotWait):
+        if isinstance(op, ops.Dot | ops.DotWait):
             self._multiply(op, [stage for stage, _ in stages])
-        if isinstance(op, PhaseShift):
+        if isinstance(op, ops.PhaseShift):
             self.is_shifted = op.begins
-        for stage in self.stages.values() if isinstance(op, Barrier | PhaseShift) else ():
-            stage.older = (stage.written, stage.read) if self.is_shifted and isinstance(op, Barrier) else (set(), False)
-            if isinstance(op, Barrier):
+        for stage in self.stages.values() if isinstance(op, ops.Barrier | ops.PhaseShift) else ():
+            stage.older = (
+                (stage.written, stage.read) if self.is_shifted and isinstance(op, ops.Barrier) else (set(), False)
+            )
+            if isinstance(op, ops.Barrier):
                 stage.written, stage.read = set(), self._is_multiplied(stage)
         for stage, iteration in stages:
-            if isinstance(op, Write | Copy):
+            if isinstance(op, ops.Write | ops.Copy):
                 self._fill(op, stage, iteration)
-            elif isinstance(op, Wait):
+            elif isinstance(op, ops.Wait):
                 self._wait(op, stage)
-            elif isinstance(op, TmaStore):
+            elif isinstance(op, ops.TmaStore):
                 self._tma_store(op, stage)
-            elif isinstance(op, Acquire):
+            elif isinstance(op, ops.Acquire):
                 stage.taken = True
-            elif isinstance(op, Release):
+            elif isinstance(op, ops.Release):
                 self._require(not self._is_multiplied(stage), op, stage, "is released while a dot reads it")
                 stage.taken, stage.holds = False, None
                 self._produce()
-            elif not isinstance(op, DotWait):
+            elif not isinstance(op, ops.DotWait):
                 self._require(not stage.in_flight, op, stage, "is read before its copy has landed")
                 self._require(
                     not (stage.written or stage.older[0]), op, stage, "is read with no barrier after it was written"
@@ -197,18 +182,18 @@ class _Machine:
 
     def _check_pingpong(self, op: Op) -> None:
         """Inside the critical section, a warpgroup may wait only for what arrives whatever the other one does."""
-        if isinstance(op, PingPong) and op.waits != self.is_in_section:
+        if isinstance(op, ops.PingPong) and op.waits != self.is_in_section:
             self.is_in_section = op.waits
-        elif isinstance(op, PingPong) or (self.is_in_section and not isinstance(op, Wait | DotWait)):
+        elif isinstance(op, ops.PingPong) or (self.is_in_section and not isinstance(op, ops.Wait | ops.DotWait)):
             raise Race(f"{op.code} at {op.span}: the ping-pong barriers may deadlock")
 
     def _multiply(self, op: Op, stages: list[_Stage]) -> None:
-        if isinstance(op, Dot):
+        if isinstance(op, ops.Dot):
             self.multiplying.append((op, stages))
-        if not (isinstance(op, Dot) and op.in_flight):
-            pending = op.pending or 0 if isinstance(op, DotWait) else 0
+        if not (isinstance(op, ops.Dot) and op.in_flight):
+            pending = op.pending or 0 if isinstance(op, ops.DotWait) else 0
             del self.multiplying[: max(len(self.multiplying) - pending, 0)]
-        if isinstance(op, DotWait) and op.results and any(dot is op.operands[0].op for dot, _ in self.multiplying):
+        if isinstance(op, ops.DotWait) and op.results and any(dot is op.operands[0].op for dot, _ in self.multiplying):
             raise Race(f"the dot at {op.span} is still in flight when its result is used")
 
     def _is_multiplied(self, stage: _Stage) -> bool:
@@ -222,9 +207,9 @@ class _Machine:
                 other.holds = None
             own.stored_by_tma = True
 
-    def _fill(self, op: Write | Copy, stage: _Stage, iteration: int | None) -> None:
+    def _fill(self, op: ops.Write | ops.Copy, stage: _Stage, iteration: int | None) -> None:
         part = op.operands[0].made_by(View).origin
-        if isinstance(op, Copy) and op.producer:
+        if isinstance(op, ops.Copy) and op.producer:
             self._require(stage.taken and stage.holds is None, op, stage, "is filled before it is free")
             stage.read = False
         for other in filter(stage.overlaps, self.stages.values()):
@@ -237,13 +222,13 @@ class _Machine:
             rewritten = written if other is not stage else part in written
             self._require(not rewritten, op, other, "is overwritten with no barrier after it was written")
             other.holds = None
-        stage.holds, stage.in_flight = iteration or 0, isinstance(op, Copy)
-        if isinstance(op, Write):
+        stage.holds, stage.in_flight = iteration or 0, isinstance(op, ops.Copy)
+        if isinstance(op, ops.Write):
             stage.written.add(part)
         elif op.engine == "direct":
             self.queue.append((stage, op.instructions))
 
-    def _wait(self, op: Wait, stage: _Stage) -> None:
+    def _wait(self, op: ops.Wait, stage: _Stage) -> None:
         if op.engine == "tma":
             self._require(stage.in_flight, op, stage, "is waited for, but no copy is on its way")
             stage.in_flight, stage.read = False, True

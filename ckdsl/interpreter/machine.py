@@ -13,27 +13,8 @@ from ckdsl.errors import CompilerBug, KernelError
 from ckdsl.interpreter import arithmetic
 from ckdsl.interpreter.memory import Memory
 from ckdsl.interpreter.selection import select
-from ckdsl.ir import host
+from ckdsl.ir import host, ops
 from ckdsl.ir.nodes import Block, Const, Function, Op, Value
-from ckdsl.ir.ops import (
-    Arange,
-    Assert,
-    Broadcast,
-    Concat,
-    Dot,
-    Elementwise,
-    Extract,
-    If,
-    Load,
-    Pad,
-    Param,
-    Print,
-    ProgramId,
-    Reduce,
-    Reshape,
-    Return,
-    Store,
-)
 from ckdsl.ir.types import Data
 
 
@@ -99,7 +80,7 @@ class _Machine:
         return [values[value] for value in block.yields]
 
     def _control(self, op: Op, operands: list[Any]) -> list[Any]:
-        if isinstance(op, If):
+        if isinstance(op, ops.If):
             return self._block(op.blocks[0 if operands[0] else 1])
         (body,), (iterations, *carried) = op.blocks, operands
         for iteration in range(iterations):
@@ -109,49 +90,49 @@ class _Machine:
 
     def _value(self, op: Op, operands: list[Any]) -> Any:
         dtype, shape = op.results[0].dtype, op.results[0].shape
-        if isinstance(op, Elementwise):
+        if isinstance(op, ops.Elementwise):
             result = arithmetic.elementwise(op.code, operands, dtype)
             return result if result.shape == shape else np.broadcast_to(result, shape)
         match op:
             case Const():
                 return dtype.numpy.type(op.value)
-            case Param():
+            case ops.Param():
                 return dtype.numpy.type(self.numbers[op.name])
-            case ProgramId():
+            case ops.ProgramId():
                 return np.int32(self._position(self.program, op.axis))
-            case Arange():
+            case ops.Arange():
                 return np.arange(shape[0], dtype=np.int32)
-            case Broadcast():
+            case ops.Broadcast():
                 return _broadcast(np.asarray(operands[0]), op.dims, shape)
-            case Reshape():
+            case ops.Reshape():
                 return np.reshape(operands[0], shape)
-            case Concat():
+            case ops.Concat():
                 return np.concatenate(operands, op.axis)
-            case Pad():
+            case ops.Pad():
                 return np.pad(operands[0], [(0, n - m) for n, m in zip(shape, operands[0].shape, strict=True)])
-            case Reduce():
+            case ops.Reduce():
                 return arithmetic.reduce(op.combine, operands[0], op.axis, dtype)
-            case Dot():
+            case ops.Dot():
                 return operands[0].astype(np.float32) @ operands[1].astype(np.float32) + operands[2]
-            case Load() | Extract():
+            case ops.Load() | ops.Extract():
                 selection = select(op.axes, operands[1:], shape)
                 if selection is None:
-                    return np.full(shape, operands[0] if isinstance(op, Load) else 0, dtype.numpy)
-                if isinstance(op, Extract):
+                    return np.full(shape, operands[0] if isinstance(op, ops.Load) else 0, dtype.numpy)
+                if isinstance(op, ops.Extract):
                     return selection.gather(np.asarray(operands[0]), shape, 0)
                 return self.memories[op.tensor.name].load(self.program, selection, shape, operands[0])
         raise CompilerBug(f"the interpreter cannot run {op}")
 
     def _effect(self, op: Op, operands: list[Any]) -> None:
         match op:
-            case Return():
+            case ops.Return():
                 raise _ProgramEnded
-            case Assert():
+            case ops.Assert():
                 if not operands[0].all():
                     raise KernelError(f"assertion failed: {op.message}")
-            case Print():
+            case ops.Print():
                 print(self._printed(op, operands))
-            case Store():
+            case ops.Store():
                 if (selection := select(op.axes, operands[1:], op.operands[0].shape)) is not None:
                     memory = self.memories[op.tensor.name]
                     write = memory.store if op.code == "store" else memory.atomic_add
@@ -159,7 +140,7 @@ class _Machine:
             case _:
                 raise CompilerBug(f"the interpreter cannot run {op}")
 
-    def _printed(self, op: Print, operands: list[Any]) -> str:
+    def _printed(self, op: ops.Print, operands: list[Any]) -> str:
         shown = (_show(value, np.asarray(data)) for value, data in zip(op.operands, operands, strict=True))
         place = [f"{os.path.basename(op.span.path)}:{op.span.line}"] if op.span else []
         place += [self._name_program(self.program)] if self.grid else []

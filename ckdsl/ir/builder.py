@@ -12,29 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ckdsl.errors import Span
-from ckdsl.ir import affine, numerics
+from ckdsl.ir import affine, numerics, ops
 from ckdsl.ir.access import Index, flatten
 from ckdsl.ir.host import Expr, Number
 from ckdsl.ir.nodes import Block, Const, Function, Kind, Op, Value
 from ckdsl.ir.opcodes import OPCODES, compute
-from ckdsl.ir.ops import (
-    Access,
-    Arange,
-    AtomicAdd,
-    Broadcast,
-    Concat,
-    Dot,
-    Elementwise,
-    Extract,
-    For,
-    If,
-    Load,
-    Param,
-    ProgramId,
-    Reduce,
-    Reshape,
-    Store,
-)
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BOOL, F32, I32, Dims, DType, Shape, Type
 
@@ -98,15 +80,15 @@ class Builder:
     @contextmanager
     def at(self, position: Position) -> Iterator[None]:
         """Builds in an enclosing block, ahead of the loop that is being filled there."""
-        here, ops = self.position, position.block.ops
+        here, listed = self.position, position.block.ops
         filling = [self.block, *(outer.block for outer in self._open)]
-        loop = [ops.pop()] if ops and any(block in filling for block in ops[-1].blocks) else []
+        loop = [listed.pop()] if listed and any(block in filling for block in listed[-1].blocks) else []
         self._open.append(here)
         self.block, self.shared = position.block, position.shared
         try:
             yield
         finally:
-            ops += loop
+            listed += loop
             self._open.pop()
             self.block, self.shared = here.block, here.shared
 
@@ -125,7 +107,7 @@ class Builder:
         finally:
             self.span = outer
 
-    def loop(self, loop: For) -> For:
+    def loop(self, loop: ops.For) -> ops.For:
         """Gives it an empty block, to be filled `inside` and given its yields."""
         initial = loop.operands[1:]
         self.emit(loop, [value.type for value in initial])
@@ -135,9 +117,11 @@ class Builder:
             result.name, result.layout = value.name, value.layout
         return loop
 
-    def branch(self, condition: Value, then: Block, otherwise: Block, *, is_shortcut: bool = False) -> If:
+    def branch(self, condition: Value, then: Block, otherwise: Block, *, is_shortcut: bool = False) -> ops.If:
         """An `if` over two blocks that were filled `inside`, and that yield values of the same types."""
-        op = self.emit(If([condition], is_shortcut, blocks=[then, otherwise]), [value.type for value in then.yields])
+        op = self.emit(
+            ops.If([condition], is_shortcut, blocks=[then, otherwise]), [value.type for value in then.yields]
+        )
         for result, value in zip(op.results, then.yields, strict=True):
             result.layout = value.layout
         return op
@@ -153,16 +137,16 @@ class Builder:
     def param(self, name: str) -> Value:
         scalars = self.function.signature.scalars
         dtype = scalars[name].dtype if name in scalars else I32
-        return self.value(Param([], name=name, is_size=name not in scalars), Type(dtype))
+        return self.value(ops.Param([], name=name, is_size=name not in scalars), Type(dtype))
 
     def program(self, axis: int, count: Value) -> Value:
         """The grid's axes are asked for in order."""
-        before = [op for op in self.function.body.find(ProgramId) if op.axis == axis - 1]
+        before = [op for op in self.function.body.find(ops.ProgramId) if op.axis == axis - 1]
         inner = self.apply("mul", *before[0].operands) if before else self.const(1)
-        return self.value(ProgramId([count, inner], axis=axis), Type(I32))
+        return self.value(ops.ProgramId([count, inner], axis=axis), Type(I32))
 
     def arange(self, extent: int) -> Value:
-        return self.value(Arange([]), Type(I32, (extent,)))
+        return self.value(ops.Arange([]), Type(I32, (extent,)))
 
     def host(self, expr: Expr) -> Value:
         """An i32 host expression, such as the extent of a tensor's axis."""
@@ -187,7 +171,7 @@ class Builder:
         result = Type(to or (BOOL if OPCODES[code].compares else dtype), max(x.shape for x in operands))
         operands = [x.op.operands[0] if _is_splat(x) else x for x in operands]
         if (simpler := self._fold(code, operands, result) or self._before_broadcast(code, operands, result)) is None:
-            return self.value(Elementwise(operands, code), result)
+            return self.value(ops.Elementwise(operands, code), result)
         return simpler if simpler.shape == result.shape else self.broadcast(simpler, result.shape)
 
     def every(self, conditions: Iterable[Value]) -> Value:
@@ -259,15 +243,15 @@ class Builder:
     def _before_broadcast(self, code: str, operands: list[Value], result: Type) -> Value | None:
         """Where no operand varies along some axis, computes without that axis and broadcasts afterwards."""
         tiles = [operand for operand in operands if operand.shape]
-        if any(not isinstance(tile.op, Broadcast) for tile in tiles):
+        if any(not isinstance(tile.op, ops.Broadcast) for tile in tiles):
             return None
-        kept = sorted({dim for tile in tiles for dim in tile.made_by(Broadcast).dims if dim is not None})
+        kept = sorted({dim for tile in tiles for dim in tile.made_by(ops.Broadcast).dims if dim is not None})
         if len(kept) == len(result.shape):
             return None
         shape = tuple(result.shape[dim] for dim in kept)
 
         def narrow(tile: Value) -> Value:
-            dims = tuple(None if dim is None else kept.index(dim) for dim in tile.made_by(Broadcast).dims)
+            dims = tuple(None if dim is None else kept.index(dim) for dim in tile.made_by(ops.Broadcast).dims)
             return self.broadcast(tile.op.operands[0], shape, dims)
 
         small = self.apply(code, *(narrow(x) if x.shape else x for x in operands), to=result.dtype)
@@ -279,13 +263,13 @@ class Builder:
         """Sends the value's axis i to axis dims[i]: by default, as numpy broadcasts. Also transposes and squeezes."""
         if dims is None:
             dims = tuple(range(len(shape) - len(value.shape), len(shape)))
-        if isinstance(value.op, Broadcast) and not value.op.is_placed:
+        if isinstance(value.op, ops.Broadcast) and not value.op.is_placed:
             dims = tuple(None if dim is None else dims[dim] for dim in value.op.dims)
             value = value.op.operands[0]
         dims = tuple(None if extent == 1 else dim for dim, extent in zip(dims, value.shape, strict=True))
         if shape == value.shape and all(dim in (axis, None) for axis, dim in enumerate(dims)):
             return value
-        return self.value(Broadcast([value], dims=dims), Type(value.dtype, shape))
+        return self.value(ops.Broadcast([value], dims=dims), Type(value.dtype, shape))
 
     def transpose(self, value: Value) -> Value:
         return self.broadcast(value, value.shape[::-1], tuple(reversed(range(len(value.shape)))))
@@ -293,7 +277,7 @@ class Builder:
     def reshape(self, value: Value, shape: Shape) -> Value:
         long_axes = [axis for axis, extent in enumerate(shape) if extent != 1]
         if [shape[axis] for axis in long_axes] != [extent for extent in value.shape if extent != 1]:
-            return self.value(Reshape([value]), Type(value.dtype, shape))
+            return self.value(ops.Reshape([value]), Type(value.dtype, shape))
         return self.broadcast(value, shape, tuple(None if n == 1 else long_axes.pop(0) for n in value.shape))
 
     def concat(self, values: Sequence[Value], axis: int) -> Value:
@@ -303,32 +287,32 @@ class Builder:
             return values[0]
         first = values[0].shape
         shape = (*first[:axis], sum(value.shape[axis] for value in values), *first[axis + 1 :])
-        return self.value(Concat(values, axis=axis), Type(values[0].dtype, shape))
+        return self.value(ops.Concat(values, axis=axis), Type(values[0].dtype, shape))
 
     def reduce(self, combine: str, value: Value, axis: int) -> Value:
         shape = value.shape[:axis] + value.shape[axis + 1 :]
         if value.shape[axis] == 1:
             return self.reshape(value, shape)
-        return self.value(Reduce([value], axis=axis, combine=combine), Type(value.dtype, shape))
+        return self.value(ops.Reduce([value], axis=axis, combine=combine), Type(value.dtype, shape))
 
     def dot(self, a: Value, b: Value, c: Value | None = None) -> Value:
         shape = (a.shape[0], b.shape[1])
-        return self.value(Dot([a, b, c or self.broadcast(self.const(0, F32), shape)]), Type(F32, shape))
+        return self.value(ops.Dot([a, b, c or self.broadcast(self.const(0, F32), shape)]), Type(F32, shape))
 
     # Accesses.
 
     def load(self, tensor: Tensor, indices: Sequence[Index], shape: Shape, fill: Value | None = None) -> Value:
-        load = Load([fill or self.const(0, tensor.dtype)], tensor)
+        load = ops.Load([fill or self.const(0, tensor.dtype)], tensor)
         return self.access(load, indices, [Type(tensor.dtype, shape)]).result
 
     def store(self, code: str, tensor: Tensor, indices: Sequence[Index], value: Value) -> None:
         """A `store` or an `atomic_add`."""
-        self.access((Store if code == "store" else AtomicAdd)([value], tensor), indices)
+        self.access((ops.Store if code == "store" else ops.AtomicAdd)([value], tensor), indices)
 
     def extract(self, value: Value, indices: Sequence[Index], shape: Shape) -> Value:
-        return self.access(Extract([value]), indices, [Type(value.dtype, shape)]).result
+        return self.access(ops.Extract([value]), indices, [Type(value.dtype, shape)]).result
 
-    def access(self, op: Access, indices: Sequence[Index], types: Sequence[Type] = ()) -> Op:
+    def access(self, op: ops.Access, indices: Sequence[Index], types: Sequence[Type] = ()) -> Op:
         """Completes an access that has only its leading operands."""
         operands, op.axes = flatten([self._as_slice(index) for index in indices])
         op.operands += operands
@@ -347,4 +331,4 @@ _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floordiv": 1, "or": 0, "xo
 
 
 def _is_splat(value: Value) -> bool:
-    return isinstance(value.op, Broadcast) and not value.op.operands[0].shape
+    return isinstance(value.op, ops.Broadcast) and not value.op.operands[0].shape

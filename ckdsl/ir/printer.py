@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _HEADINGS = {"if": ["", "else"], "warp_specialize": ["producer", "consumers"]}
 _INLINE = ("const", "param", "view")
-_HIDDEN_FIELDS = ("axes", "tensor", "name", "sources", "staging", "layout")
+_HIDDEN_FIELDS = ("axes", "tensor", "name", "sources", "layout")
 
 
 def to_text(function: Function) -> str:

@@ -25,3 +25,8 @@ class Staging:
     slices: int = 1
     # The schedule's line, when it asked for the stages; they are then an error to give up.
     demanded: Span | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        counts = {"stages": self.stages > 1, "prefetch": self.prefetch > 0, "slices": self.slices > 1}
+        options = [f"{name} {getattr(self, name)}" for name, is_set in counts.items() if is_set]
+        return f"({', '.join(filter(None, ['shared' if self.shared else 'registers', self.engine, *options]))})"

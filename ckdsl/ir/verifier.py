@@ -6,52 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ckdsl.errors import CompilerBug
+from ckdsl.ir import ops
 from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View
 from ckdsl.ir.opcodes import OPCODES
-from ckdsl.ir.ops import (
-    Access,
-    Acquire,
-    AnyLane,
-    Arange,
-    Assert,
-    AtomicAdd,
-    Barrier,
-    Broadcast,
-    Clip,
-    Concat,
-    Copy,
-    Dot,
-    DotWait,
-    Elementwise,
-    Extract,
-    For,
-    If,
-    JoinHalves,
-    JoinLanes,
-    LinearId,
-    Load,
-    NextStage,
-    Pad,
-    Param,
-    Permute,
-    PersistentLoop,
-    PhaseShift,
-    PingPong,
-    Print,
-    ProgramId,
-    Read,
-    Reduce,
-    Release,
-    Reshape,
-    Return,
-    ScaledExp,
-    Store,
-    TensorAccess,
-    TmaStore,
-    Wait,
-    WarpSpecialize,
-    Write,
-)
 from ckdsl.ir.types import BOOL, F32, I32, Type
 
 _INDEX, _TRUTH = Type(I32), Type(BOOL)
@@ -76,7 +33,7 @@ def verify(function: Function, after: str = "the front end") -> None:
 
 
 def _is_well_typed(op: Op) -> bool:
-    return (not isinstance(op, Access) or _access(op)) and RULES[type(op)](op)
+    return (not isinstance(op, ops.Access) or _access(op)) and RULES[type(op)](op)
 
 
 def _elementwise(op: Op) -> bool:
@@ -96,8 +53,8 @@ def _elementwise(op: Op) -> bool:
     )
 
 
-def _access(op: Access) -> bool:
-    source, shape = op.tensor if isinstance(op, TensorAccess) else op.operands[0], op.tile.shape
+def _access(op: ops.Access) -> bool:
+    source, shape = op.tensor if isinstance(op, ops.TensorAccess) else op.operands[0], op.tile.shape
     return (
         len(op.axes) == len(source.shape)
         and source.dtype is op.tile.dtype
@@ -107,19 +64,19 @@ def _access(op: Access) -> bool:
     )
 
 
-def _concat(op: Concat) -> bool:
+def _concat(op: ops.Concat) -> bool:
     others = {(x.dtype, x.shape[: op.axis], x.shape[op.axis + 1 :]) for x in [*op.operands, op.result]}
     return len(others) == 1 and sum(x.shape[op.axis] for x in op.operands) == op.result.shape[op.axis]
 
 
-def _reduce(op: Reduce) -> bool:
+def _reduce(op: ops.Reduce) -> bool:
     (source,), shape = op.operands, op.result.shape[op.per_wave :]
     return (
         source.dtype in OPCODES[op.combine].accepts and shape == source.shape[: op.axis] + source.shape[op.axis + 1 :]
     )
 
 
-def _dot(op: Dot) -> bool:
+def _dot(op: ops.Dot) -> bool:
     a, b = op.factors
     return (
         len(a.shape) == len(b.shape) == 2
@@ -130,7 +87,7 @@ def _dot(op: Dot) -> bool:
     )
 
 
-def _permute(op: Permute) -> bool:
+def _permute(op: ops.Permute) -> bool:
     are_there = all(register < op.operands[operand].distribution.size for operand, register in op.sources)
     return are_there and len(op.sources) == op.result.distribution.size
 
@@ -155,51 +112,53 @@ def _is_view_of(view: Value, tile: Value) -> bool:
 # A backend adds the rules of its own operations.
 RULES: dict[type[Op], Callable[[Any], bool]] = {
     Const: lambda op: _takes(op) and not op.result.shape,
-    Param: lambda op: _takes(op) and not op.result.shape and (op.result.dtype is I32 or not op.is_size),
-    LinearId: lambda op: _takes(op) and op.result.type == _INDEX,
-    ProgramId: lambda op: _takes(op, _INDEX, _INDEX) or _takes(op, _INDEX, _INDEX, _INDEX),
-    Arange: lambda op: op.result.dtype is I32 and len(op.result.shape) == 1,
+    ops.Param: lambda op: _takes(op) and not op.result.shape and (op.result.dtype is I32 or not op.is_size),
+    ops.LinearId: lambda op: _takes(op) and op.result.type == _INDEX,
+    ops.ProgramId: lambda op: _takes(op, _INDEX, _INDEX) or _takes(op, _INDEX, _INDEX, _INDEX),
+    ops.Arange: lambda op: op.result.dtype is I32 and len(op.result.shape) == 1,
     View: lambda op: _takes(op, _INDEX) and op.result.type.shared and len(op.origin) == len(op.buffer.shape),
-    Elementwise: _elementwise,
-    ScaledExp: lambda op: _elementwise(op) and not op.operands[1].shape,
-    Reduce: _reduce,
-    Dot: _dot,
-    Broadcast: lambda op: op.operands[0].shape == tuple(1 if dim is None else op.result.shape[dim] for dim in op.dims),
-    Reshape: lambda op: op.operands[0].type.elements == op.result.type.elements,
-    Concat: _concat,
-    Pad: lambda op: all(a <= b for a, b in zip(op.operands[0].shape, op.result.shape, strict=True)),
-    Permute: _permute,
-    JoinLanes: lambda op: _alike(op.operands, op.results) and op.result.dtype in OPCODES[op.combine].accepts,
-    JoinHalves: lambda op: op.operands[0].distribution.joined_halves() == op.result.layout,
-    AnyLane: lambda op: op.operands[0].dtype is BOOL and op.result.type == _TRUTH,
-    Extract: lambda op: len(op.leading) == 1,
-    Load: lambda op: op.operands[0].type == Type(op.result.dtype),
-    Store: lambda op: op.tensor.writable,
-    AtomicAdd: lambda op: op.tensor.writable,
-    Copy: lambda op: op.tile.type.shared and op.operands[1].type == _TRUTH and not op.tensor.writable,
-    TmaStore: lambda op: op.tensor.writable and op.operands[1].type.shared,
-    Read: lambda op: _is_view_of(op.operands[0], op.result),
-    Write: lambda op: _is_view_of(*op.operands),
-    Clip: lambda op: _on_view(op, _INDEX, _INDEX, _INDEX),
-    For: lambda op: (
+    ops.Elementwise: _elementwise,
+    ops.ScaledExp: lambda op: _elementwise(op) and not op.operands[1].shape,
+    ops.Reduce: _reduce,
+    ops.Dot: _dot,
+    ops.Broadcast: lambda op: (
+        op.operands[0].shape == tuple(1 if dim is None else op.result.shape[dim] for dim in op.dims)
+    ),
+    ops.Reshape: lambda op: op.operands[0].type.elements == op.result.type.elements,
+    ops.Concat: _concat,
+    ops.Pad: lambda op: all(a <= b for a, b in zip(op.operands[0].shape, op.result.shape, strict=True)),
+    ops.Permute: _permute,
+    ops.JoinLanes: lambda op: _alike(op.operands, op.results) and op.result.dtype in OPCODES[op.combine].accepts,
+    ops.JoinHalves: lambda op: op.operands[0].distribution.joined_halves() == op.result.layout,
+    ops.AnyLane: lambda op: op.operands[0].dtype is BOOL and op.result.type == _TRUTH,
+    ops.Extract: lambda op: len(op.leading) == 1,
+    ops.Load: lambda op: op.operands[0].type == Type(op.result.dtype),
+    ops.Store: lambda op: op.tensor.writable,
+    ops.AtomicAdd: lambda op: op.tensor.writable,
+    ops.Copy: lambda op: op.tile.type.shared and op.operands[1].type == _TRUTH and not op.tensor.writable,
+    ops.TmaStore: lambda op: op.tensor.writable and op.operands[1].type.shared,
+    ops.Read: lambda op: _is_view_of(op.operands[0], op.result),
+    ops.Write: lambda op: _is_view_of(*op.operands),
+    ops.Clip: lambda op: _on_view(op, _INDEX, _INDEX, _INDEX),
+    ops.For: lambda op: (
         op.operands[0].type == _INDEX and _alike(op.operands[1:], op.body.args[1:], op.body.yields, op.results)
     ),
-    If: lambda op: _takes(op, _TRUTH) and _alike(op.results, *(block.yields for block in op.blocks)),
-    Return: _takes,
-    Assert: lambda op: op.operands[0].dtype is BOOL,
-    Print: lambda op: op.texts.count(None) == len(op.operands),
-    WarpSpecialize: lambda op: (
-        len(op.blocks) == 2 and not op.blocks[0].find(Barrier) and not op.blocks[1].find(Acquire)
+    ops.If: lambda op: _takes(op, _TRUTH) and _alike(op.results, *(block.yields for block in op.blocks)),
+    ops.Return: _takes,
+    ops.Assert: lambda op: op.operands[0].dtype is BOOL,
+    ops.Print: lambda op: op.texts.count(None) == len(op.operands),
+    ops.WarpSpecialize: lambda op: (
+        len(op.blocks) == 2 and not op.blocks[0].find(ops.Barrier) and not op.blocks[1].find(ops.Acquire)
     ),
-    PersistentLoop: lambda op: _takes(op, _INDEX) and len(op.blocks) == 1,
-    Wait: lambda op: _on_view(op) and op.engine == op.operands[0].op.buffer.staging.engine,
-    Barrier: _takes,
-    NextStage: lambda op: op.result.type == _INDEX and op.buffer.staging.engine == "tma",
-    Acquire: lambda op: _on_view(op) and op.operands[0].op.buffer.staging.engine == "tma",
-    Release: lambda op: _on_view(op, _TRUTH) and op.operands[0].op.buffer.staging.engine == "tma",
-    DotWait: lambda op: not op.results or (_alike(op.operands[:1], op.results) and op.operands[0].op.in_flight),
-    PhaseShift: _takes,
-    PingPong: lambda op: len(op.operands) <= 1,
+    ops.PersistentLoop: lambda op: _takes(op, _INDEX) and len(op.blocks) == 1,
+    ops.Wait: lambda op: _on_view(op) and op.engine == op.operands[0].op.buffer.staging.engine,
+    ops.Barrier: _takes,
+    ops.NextStage: lambda op: op.result.type == _INDEX and op.buffer.staging.engine == "tma",
+    ops.Acquire: lambda op: _on_view(op) and op.operands[0].op.buffer.staging.engine == "tma",
+    ops.Release: lambda op: _on_view(op, _TRUTH) and op.operands[0].op.buffer.staging.engine == "tma",
+    ops.DotWait: lambda op: not op.results or (_alike(op.operands[:1], op.results) and op.operands[0].op.in_flight),
+    ops.PhaseShift: _takes,
+    ops.PingPong: lambda op: len(op.operands) <= 1,
 }
 
 
@@ -209,8 +168,8 @@ def _layouts_agree(op: Op) -> bool:
         return True
     if not all(tile.layout is not None and tile.layout.covers(tile.shape) for tile in tiles):
         return False
-    if isinstance(op, Broadcast) and len(tiles) == 2:
+    if isinstance(op, ops.Broadcast) and len(tiles) == 2:
         return tiles[0].layout == tiles[1].distribution.projected(op.dims)
-    if isinstance(op, Elementwise | Pad | Access):
+    if isinstance(op, ops.Elementwise | ops.Pad | ops.Access):
         return len({tile.layout for tile in tiles}) == 1
     return True

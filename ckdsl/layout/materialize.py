@@ -15,31 +15,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ckdsl.analysis.context import Context
-from ckdsl.ir import views
+from ckdsl.ir import ops, views
 from ckdsl.ir.builder import Position
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View
 from ckdsl.ir.opcodes import identity
-from ckdsl.ir.ops import (
-    Arange,
-    Broadcast,
-    Concat,
-    Copy,
-    Dot,
-    Elementwise,
-    Extract,
-    For,
-    If,
-    JoinHalves,
-    Load,
-    Pad,
-    Permute,
-    Read,
-    Reduce,
-    Reshape,
-    Store,
-    Write,
-)
 from ckdsl.ir.registers import Digit, Layout, count, with_places
 from ckdsl.ir.rewrite import Rewriter, ties
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES, row_major
@@ -80,15 +60,15 @@ class _Materializer(Rewriter):
             return self._control(op)
         if not any(value.shape for value in [*op.operands, *op.results]):
             return self.copy(op)
-        if isinstance(op, Store):
+        if isinstance(op, ops.Store):
             return self._store(op)
         tile = op.result
         if tile not in self.free:
             self._keep(tile, self._compute(op, self._own_layout(op)))
-            if op.staging and op.staging.prefetch and not isinstance(op, Load) and not is_staged(op):
+            if op.staging and op.staging.prefetch and not isinstance(op, ops.Load) and not is_staged(op):
                 self.get(tile).op.staging = op.staging  # it is computed ahead
         vector = can_reload(op) and max(tile.shape, default=1) == tile.type.elements
-        if vector or ((isinstance(op, (Elementwise, Broadcast | Arange))) and self._all_cheap(op.operands)):
+        if vector or ((isinstance(op, (ops.Elementwise, ops.Broadcast | ops.Arange))) and self._all_cheap(op.operands)):
             self.cheap.update([tile] if self._all_cheap(op.operands) and not op.staging else [])
         if tile in self.inference.in_shared:
             self.parts[tile] = self._stage(op) if is_staged(op) else self._part_of(op)
@@ -104,7 +84,7 @@ class _Materializer(Rewriter):
     def _own_layout(self, op: Op) -> Layout | None:
         if not op.result.shape:
             return None
-        return self.inference.for_access(op) if isinstance(op, Load) else self.anchor[op.result]
+        return self.inference.for_access(op) if isinstance(op, ops.Load) else self.anchor[op.result]
 
     # Values in a wanted layout.
 
@@ -132,28 +112,28 @@ class _Materializer(Rewriter):
     def _compute(self, op: Op, layout: Layout | None) -> Value:
         """The operation's result: in this layout, unless the operation has one of its own."""
         result, first = op.result, op.operands[0] if op.operands else None
-        if isinstance(op, Dot):
+        if isinstance(op, ops.Dot):
             return self._dot(op)
-        if isinstance(op, Reduce):
+        if isinstance(op, ops.Reduce):
             return self._reduce(self._as_is(op.operands[0]), op.axis, op.combine)
-        if isinstance(op, Reshape | Concat | Extract):
+        if isinstance(op, ops.Reshape | ops.Concat | ops.Extract):
             return self._rearrange(op, layout)
-        if isinstance(op, Pad) and first is not None:
+        if isinstance(op, ops.Pad) and first is not None:
             return self._masked(self.want(first, layout), result.shape, 0)
         operand_layout = layout
-        if isinstance(op, Broadcast):
+        if isinstance(op, ops.Broadcast):
             threads = layout or Layout(0, (Digit(self.source.waves),), (Digit(self.inference.context.target.lanes),))
             operand_layout = threads.projected(op.dims)
         operands = [self.want(operand, operand_layout) for operand in op.operands]
-        new = replace(op.with_operands(operands), staging=op.staging if isinstance(op, Load) else None)
+        new = replace(op.with_operands(operands), staging=op.staging if isinstance(op, ops.Load) else None)
         return self.b.value(new, result.type, layout)
 
-    def _store(self, op: Store) -> None:
+    def _store(self, op: ops.Store) -> None:
         layout = self.inference.for_access(op) if op.tile.shape else None
         self.b.emit(op.with_operands([self.want(operand, layout) for operand in op.operands]))
 
     def _control(self, op: Op) -> None:
-        layouts = [self.anchor.get(ties(result)[1] if isinstance(op, For) else result) for result in op.results]
+        layouts = [self.anchor.get(ties(result)[1] if isinstance(op, ops.For) else result) for result in op.results]
 
         def fill(old: Block, new: Block) -> Block:
             with self.b.inside(new):
@@ -165,14 +145,16 @@ class _Materializer(Rewriter):
             return new
 
         new: Op
-        if isinstance(op, For):
+        if isinstance(op, ops.For):
             initial = [self.want(value, layout) for value, layout in zip(op.operands[1:], layouts, strict=True)]
-            new = self.b.loop(For([self.get(op.operands[0]), *initial], op.name))
+            new = self.b.loop(ops.For([self.get(op.operands[0]), *initial], op.name))
             fill(op.blocks[0], new.blocks[0])
         else:
             blocks = [fill(block, Block()) for block in op.blocks]
             self.b.span = op.span
-            new = self.b.branch(self.get(op.operands[0]), *blocks, is_shortcut=isinstance(op, If) and op.is_shortcut)
+            new = self.b.branch(
+                self.get(op.operands[0]), *blocks, is_shortcut=isinstance(op, ops.If) and op.is_shortcut
+            )
         for old_result, new_result in zip(op.results, new.results, strict=True):
             self._keep(old_result, new_result)
 
@@ -186,11 +168,11 @@ class _Materializer(Rewriter):
         return views.part(self.b, part.buffer, old.shape, part.dims, part.origin)
 
     def _read(self, view: Value, layout: Layout) -> Value:
-        return self.b.value(Read([view]), Type(view.dtype, view.shape), layout)
+        return self.b.value(ops.Read([view]), Type(view.dtype, view.shape), layout)
 
     def _spill(self, tile: Value) -> Value:
         view = views.whole(self.b, self._buffer(tile.name, tile.dtype, tile.shape))
-        self.b.emit(Write([view, tile]))
+        self.b.emit(ops.Write([view, tile]))
         return view
 
     def _stage(self, op: Op) -> _Part:
@@ -199,8 +181,8 @@ class _Materializer(Rewriter):
         buffer = self._buffer(staging.name, tile.dtype, tile.shape)
         buffer.staging = staging
         view = views.whole(b, buffer)
-        if isinstance(op, Load) and staging.engine is not None:
-            copy = Copy([view, b.const(True, BOOL)], op.tensor, staging.engine, op.boxes, axes=op.axes)
+        if isinstance(op, ops.Load) and staging.engine is not None:
+            copy = ops.Copy([view, b.const(True, BOOL)], op.tensor, staging.engine, op.boxes, axes=op.axes)
             if staging.engine == "direct":
                 copy.layout, target = self.inference.for_staging(op), self.inference.context.target
                 # What its wait counts: each load, or on Hopper the group of them all.
@@ -208,15 +190,17 @@ class _Materializer(Rewriter):
             copy.operands += [self.want(operand, copy.layout) for operand in op.operands[1:]]
             b.emit(copy)
         else:
-            source = self._compute(op, self.inference.for_staging(op)) if isinstance(op, Load) else self._as_is(tile)
+            source = (
+                self._compute(op, self.inference.for_staging(op)) if isinstance(op, ops.Load) else self._as_is(tile)
+            )
             source.name = source.name or tile.name
-            b.emit(Write([view, source]))
+            b.emit(ops.Write([view, source]))
         return _Part(buffer, views.dims_of(view), view.made_by(View).origin)
 
     def _part_of(self, op: Op) -> _Part:
         whole = self.parts[op.operands[0]]
         if (starts := views.slice_origin(op)) is None:
-            dims = views.inverse(op.result.made_by(Broadcast).dims, len(op.result.shape))
+            dims = views.inverse(op.result.made_by(ops.Broadcast).dims, len(op.result.shape))
             return replace(whole, dims=tuple(None if dim is None else whole.dims[dim] for dim in dims))
         moved = dict(zip(whole.dims, starts, strict=True))
         return replace(whole, origin=tuple(start + moved.get(dim, 0) for dim, start in enumerate(whole.origin)))
@@ -227,39 +211,39 @@ class _Materializer(Rewriter):
         self, operands: Sequence[Value], rearrange: Callable[[list[Data]], Data], type_: Type, layout: Layout
     ) -> Value | None:
         sources = register_sources(operands, rearrange, layout)
-        return None if sources is None else self.b.value(Permute(list(operands), sources), type_, layout)
+        return None if sources is None else self.b.value(ops.Permute(list(operands), sources), type_, layout)
 
     def _convert(self, tile: Value, layout: Layout) -> Value:
         joined, units = tile.distribution.joined_halves(), self.inference.context.target.instructions
         in_pairs = tile.dtype.size == 2 and tile.distribution.size % 2 == 0
         if joined and in_pairs and joined.same_threads(layout) and any(unit.kind == "wmma" for unit in units):
-            tile = self.b.value(JoinHalves([tile]), tile.type, joined)
+            tile = self.b.value(ops.JoinHalves([tile]), tile.type, joined)
         permuted = self._permuted([tile], lambda arrays: arrays[0], tile.type, layout)
         return permuted or self._read(self._spill(tile), layout)
 
     def _rearrange(self, op: Op, layout: Layout | None) -> Value:
         b, result, first, origin = self.b, op.result, op.operands[0], views.slice_origin(op)
-        if isinstance(op, Extract) and (origin is None or layout is None):
+        if isinstance(op, ops.Extract) and (origin is None or layout is None):
             view = self._view(first) if first in self.parts else self._spill(self._as_is(first))
             indices = [self.want(value, layout) for value in op.operands[1:]]
-            return b.value(Extract([view, *indices], axes=op.axes), result.type, layout)
+            return b.value(ops.Extract([view, *indices], axes=op.axes), result.type, layout)
         assert layout is not None
         tiles = [self._as_is(operand) for operand in op.operands if operand.shape]
-        if isinstance(op, Reshape) and op.through_shared:
+        if isinstance(op, ops.Reshape) and op.through_shared:
             return self._read(self._spill(tiles[0]), layout)
         if permuted := self._permuted(tiles, lambda arrays: _with_numpy(op, arrays), result.type, layout):
             return permuted
         if origin is not None:
             buffer = views.buffer_of(self._spill(tiles[0]))
             return self._read(views.part(b, buffer, result.shape, tuple(range(len(origin))), origin), layout)
-        if not isinstance(op, Concat):
+        if not isinstance(op, ops.Concat):
             buffer = self._buffer(first.name, result.dtype, (result.type.elements,))
-            b.emit(Write([views.part(b, buffer, first.shape, None, (0,)), tiles[0]]))
+            b.emit(ops.Write([views.part(b, buffer, first.shape, None, (0,)), tiles[0]]))
             return self._read(views.part(b, buffer, result.shape, None, (0,)), layout)
         buffer, dims = self._buffer(result.name, result.dtype, result.shape), tuple(range(len(result.shape)))
         start = [0] * len(dims)
         for tile in tiles:
-            b.emit(Write([views.part(b, buffer, tile.shape, dims, tuple(start)), tile]))
+            b.emit(ops.Write([views.part(b, buffer, tile.shape, dims, tuple(start)), tile]))
             start[op.axis] += tile.shape[op.axis]
         return self._read(views.whole(b, buffer), layout)
 
@@ -268,11 +252,13 @@ class _Materializer(Rewriter):
         b, layout, extents = self.b, tile.distribution, tile.shape
         for dim in [d for d, n in enumerate(shape) if n > extents[d]] if dims is None else dims:
             line = layout.projected((dim,))
-            positions = b.value(Arange([]), Type(I32, shape[dim : dim + 1]), line)
-            inside = b.value(Elementwise([positions, b.const(extents[dim])], "lt"), Type(BOOL, positions.shape), line)
-            mask = b.value(Broadcast([inside], dims=(dim,)), Type(BOOL, shape), layout)
-            whole = b.value(Pad([tile]), Type(tile.dtype, shape), layout)
-            tile = b.value(Elementwise([mask, whole, b.const(filler, tile.dtype)], "where"), whole.type, layout)
+            positions = b.value(ops.Arange([]), Type(I32, shape[dim : dim + 1]), line)
+            inside = b.value(
+                ops.Elementwise([positions, b.const(extents[dim])], "lt"), Type(BOOL, positions.shape), line
+            )
+            mask = b.value(ops.Broadcast([inside], dims=(dim,)), Type(BOOL, shape), layout)
+            whole = b.value(ops.Pad([tile]), Type(tile.dtype, shape), layout)
+            tile = b.value(ops.Elementwise([mask, whole, b.const(filler, tile.dtype)], "where"), whole.type, layout)
         return tile
 
     def _reduce(self, tile: Value, axis: int, combine: str) -> Value:
@@ -285,7 +271,7 @@ class _Materializer(Rewriter):
         across = [digit for digit in layout.waves if digit.dim == axis]
         if not across:
             final = layout.projected(kept) if kept else None
-            return b.value(Reduce([tile], axis=axis, combine=combine), Type(tile.dtype, shape), final)
+            return b.value(ops.Reduce([tile], axis=axis, combine=combine), Type(tile.dtype, shape), final)
         # Each wave reduces its own share, and then every wave reduces all the shares.
         everywhere, shares = layout.projected((None, *kept)), count(across)
         places = {digit: place for place, digit in with_places(across)}
@@ -294,11 +280,11 @@ class _Materializer(Rewriter):
             Digit(d.size, 0, places[d]) if d in places else replace(d, dim=others[d] or None) for d in layout.waves
         )
         type_, own = Type(tile.dtype, (shares, *shape)), replace(everywhere, waves=waves)
-        partial = b.value(Reduce([tile], axis=axis, combine=combine, per_wave=True), type_, own)
+        partial = b.value(ops.Reduce([tile], axis=axis, combine=combine, per_wave=True), type_, own)
         gathered = replace(everywhere, registers=(Digit(shares, 0, 1), *everywhere.registers))
         return self._reduce(self._read(self._spill(partial), gathered), 0, combine)
 
-    def _dot(self, op: Dot) -> Value:
+    def _dot(self, op: ops.Dot) -> Value:
         plan, depth = op.planned, op.operands[0].shape[1]
         operands = []
         for index, old in enumerate(op.operands[:2]):
@@ -312,7 +298,7 @@ class _Materializer(Rewriter):
             else:
                 operands.append(self.want(old, layout))
         total = self.want(op.operands[2], plan.c)
-        return self.b.value(Dot([*operands, total], plan=plan), op.result.type, plan.c)
+        return self.b.value(ops.Dot([*operands, total], plan=plan), op.result.type, plan.c)
 
     def _still_in_registers(self, old: Value, layout: Layout) -> Value | None:
         """A computed tile that was staged for another dot, if its registers suit this one."""
@@ -321,9 +307,9 @@ class _Materializer(Rewriter):
             return None
         tile = self.get(root)
         if root is not old:
-            dims = old.made_by(Broadcast).dims
+            dims = old.made_by(ops.Broadcast).dims
             transposed = tile.distribution.projected(views.inverse(dims, len(old.shape)))
-            tile = self.b.value(Broadcast([tile], dims=dims), old.type, transposed)
+            tile = self.b.value(ops.Broadcast([tile], dims=dims), old.type, transposed)
         return tile if tile.layout == layout else self._permuted([tile], lambda arrays: arrays[0], old.type, layout)
 
 
@@ -336,9 +322,9 @@ def _is_panel(part: _Part, along_k: int) -> bool:
 
 
 def _with_numpy(op: Op, arrays: list[Data]) -> Data:
-    if isinstance(op, Concat):
+    if isinstance(op, ops.Concat):
         return np.concatenate(arrays, op.axis)
-    if isinstance(op, Reshape):
+    if isinstance(op, ops.Reshape):
         return arrays[0].reshape(op.result.shape)
     box = zip(views.slice_origin(op) or (), op.result.shape, strict=True)
     return arrays[0][tuple(slice(start, start + extent) for start, extent in box)]

@@ -21,25 +21,9 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.dependences import Dependences, line_of
 from ckdsl.analysis.liveness import registers_of
 from ckdsl.errors import CompileError
+from ckdsl.ir import ops
 from ckdsl.ir.nodes import Const, Function, Op, View, parents
 from ckdsl.ir.opcodes import must_stay
-from ckdsl.ir.ops import (
-    Broadcast,
-    Clip,
-    Copy,
-    Dot,
-    DotWait,
-    Elementwise,
-    For,
-    Load,
-    Param,
-    Release,
-    Return,
-    Store,
-    TmaStore,
-    Wait,
-    Write,
-)
 from ckdsl.ir.rewrite import varying
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.views import buffer_of, views_of
@@ -67,13 +51,13 @@ class Step(NamedTuple):
 
 def check_stages(function: Function) -> None:
     for op, outer in parents(function.body).items():
-        if _asked_latency(op) and not isinstance(op, Copy) and not (outer and isinstance(outer[-1], For)):
+        if _asked_latency(op) and not isinstance(op, ops.Copy) and not (outer and isinstance(outer[-1], ops.For)):
             _refuse(op, "it is not made on every iteration of a loop")
 
 
-def unplaced_loads(loop: For) -> list[Load]:
+def unplaced_loads(loop: ops.For) -> list[ops.Load]:
     """Those in a loop of dots that no staging runs ahead, such as scales, a bias, or index lists."""
-    if not any(isinstance(op, Dot) for op in loop.body.ops):
+    if not any(isinstance(op, ops.Dot) for op in loop.body.ops):
         return []
     changing = varying(loop)
     loads = [op for op in loop.body.ops if can_reload(op) and not changing.isdisjoint(op.operands)]
@@ -81,11 +65,11 @@ def unplaced_loads(loop: For) -> list[Load]:
 
 
 def staging_of(op: Op) -> Staging | None:
-    return buffer_of(op.operands[0]).staging if isinstance(op, Write | Copy) else op.staging
+    return buffer_of(op.operands[0]).staging if isinstance(op, ops.Write | ops.Copy) else op.staging
 
 
 class Stages:
-    def __init__(self, loop: For, context: Context, overlap: Overlap, spare_registers: int) -> None:
+    def __init__(self, loop: ops.For, context: Context, overlap: Overlap, spare_registers: int) -> None:
         self.loop, self.body, self.context = loop, loop.body, context
         self.dependences = Dependences(loop.body)
         self.notes: list[str] = []
@@ -97,7 +81,7 @@ class Stages:
         self.stage = self._solve(self._delayed(overlap))
         # Nothing may wait for a tile past the last iteration, so the rest of the loop goes a stage behind instead.
         self.shift = -min((self.stage[op] for op in self.body.ops if _blocks(op) and self.stage[op] < 0), default=0)
-        self.is_pipelined = bool(self.streams or self.body.find(DotWait))
+        self.is_pipelined = bool(self.streams or self.body.find(ops.DotWait))
         if self.is_pipelined:
             self._size_buffers()
             self.dependences = Dependences(self.body)  # the distance at which a buffer is reused is its stages
@@ -108,7 +92,9 @@ class Stages:
         is_ahead = stage < 0 or op in self.streams
 
         def is_remade(other: Op) -> bool:
-            is_free = isinstance(other, Const | Param | View | Broadcast) and other.result not in self.body.yields
+            is_free = (
+                isinstance(other, Const | ops.Param | View | ops.Broadcast) and other.result not in self.body.yields
+            )
             return other is op or (other not in self.pinned and (is_ahead or is_free))
 
         inputs = nx.subgraph_view(self.dependences.flow.reverse(copy=False), filter_node=is_remade)
@@ -124,17 +110,17 @@ class Stages:
         return reason is None
 
     def _obstacle(self, op: Op) -> str | None:
-        if exits := self.body.find(Return):
+        if exits := self.body.find(ops.Return):
             return f"the loop may be left early, on {line_of(exits[0])}"
-        is_refill = isinstance(op, Copy) and (staging := staging_of(op)) and staging.stages == 1
+        is_refill = isinstance(op, ops.Copy) and (staging := staging_of(op)) and staging.stages == 1
         if is_refill and self.body.ops[-1] in self.dependences.readers(op):
             return "nothing follows its last reader"
-        inputs, is_fetch = self.dependences.inputs(op), isinstance(op, Load | Write | Copy)
+        inputs, is_fetch = self.dependences.inputs(op), isinstance(op, ops.Load | ops.Write | ops.Copy)
         for other in inputs:
             for inner in other.walk():
-                if isinstance(inner, Store | TmaStore):
+                if isinstance(inner, ops.Store | ops.TmaStore):
                     return f"it depends on the store to '{inner.tensor.name}' on {line_of(inner)}"
-                if is_fetch and isinstance(inner, Dot):
+                if is_fetch and isinstance(inner, ops.Dot):
                     return f"it depends on the dot on {line_of(inner)}"
                 if (is_fetch and _blocks(inner)) or (inner is not other and views_of(inner)):
                     return f"it depends on {line_of(inner)}, which passes through shared memory"
@@ -148,7 +134,7 @@ class Stages:
                 self.notes.append(f"'{op.staging.name}' is computed {most} iterations ahead: it waits for TMA")
             self.streams[op] = most
         # Groups out of phase need two barriers between a wait and a read, so they wait an iteration before.
-        for wait in self.body.find(Wait) if shifts_phases(self.context) else ():
+        for wait in self.body.find(ops.Wait) if shifts_phases(self.context) else ():
             for copy in [op for op in self.dependences.flow.pred.get(wait, ()) if self.streams.get(op, 0) > 1]:
                 self.streams[wait], self.streams[copy] = 1, self.streams[copy] - 1
 
@@ -157,7 +143,7 @@ class Stages:
         rates, order, flow = self.context.target.rates, self.dependences.order, self.dependences.flow
         for load in sorted(unplaced_loads(self.loop), key=lambda load: registers_of(load.result)):
             first_use = min((order[op] for op in flow.succ[load]), default=0)
-            dots = [op for op in self.body.ops[:first_use] if isinstance(op, Dot)]
+            dots = [op for op in self.body.ops[:first_use] if isinstance(op, ops.Dot)]
             feeds_a_stream = not nx.descendants(flow, load).isdisjoint(self.streams)
             is_exposed = feeds_a_stream or all(order[dot] < order[load] for dot in dots)
             if is_exposed and registers_of(load.result) <= spare_registers and not self._obstacle(load):
@@ -167,46 +153,46 @@ class Stages:
 
     def _delayed(self, overlap: Overlap) -> list[Op]:
         """The operations whose operands have a latency: the waits of a chain, or a last dot that only feeds sums."""
-        body, dots = self.body, [op for op in self.body.ops if isinstance(op, Dot) and op.in_flight]
-        if chained := [op for op in body.ops if isinstance(op, DotWait) and not op.results]:
+        body, dots = self.body, [op for op in self.body.ops if isinstance(op, ops.Dot) and op.in_flight]
+        if chained := [op for op in body.ops if isinstance(op, ops.DotWait) and not op.results]:
             return [*chained]
         if overlap < Overlap.DELAYED or not dots or is_independent(dots[-1], body) or not is_independent(dots[0], body):
             return []
-        filled = {buffer_of(op.operands[0]): op for op in body.walk() if isinstance(op, Write | Copy)}
+        filled = {buffer_of(op.operands[0]): op for op in body.walk() if isinstance(op, ops.Write | ops.Copy)}
         if any(op in self.streams for op in filled.values()) or filled.keys() & map(buffer_of, views_of(dots[-1])):
             return []
         users = nx.descendants(self.dependences.within, dots[-1])
-        later = [inner for op in users if not isinstance(op, DotWait) for inner in op.walk()]
+        later = [inner for op in users if not isinstance(op, ops.DotWait) for inner in op.walk()]
         return [] if any(op.effect != "none" or views_of(op) for op in later) else [dots[-1]]
 
     # Stages.
 
     def _solve(self, delayed: list[Op]) -> dict[Op, int]:
         """Delays push their successors later, as soon as possible. Then streams pull their inputs earlier."""
-        flow, ops = self.dependences.flow, self.body.ops
+        flow, listed = self.dependences.flow, self.body.ops
         for op in delayed:
             for maker, _, edge in flow.in_edges(op, data=True):
-                edge["latency"] = int(not isinstance(maker, Wait | Clip))
-        stage = _longest_paths(flow, dict.fromkeys(ops, 0))
-        for op in reversed(ops):
+                edge["latency"] = int(not isinstance(maker, ops.Wait | ops.Clip))
+        stage = _longest_paths(flow, dict.fromkeys(listed, 0))
+        for op in reversed(listed):
             # A wait sinks to its reader. So does the scaling of a sum, which then fuses with the addition.
-            sinks = isinstance(op, Wait | Clip) or (
-                isinstance(op, Elementwise) and set(op.operands) & set(self.body.args[1:])
+            sinks = isinstance(op, ops.Wait | ops.Clip) or (
+                isinstance(op, ops.Elementwise) and set(op.operands) & set(self.body.args[1:])
             )
             if sinks and (users := [stage[user] for user in self.dependences.within.succ[op]]):
                 stage[op] = max(stage[op], min(users))
         for op, latency in self.streams.items():
             for _, _, edge in flow.out_edges(op, data=True):
                 edge["latency"] = max(edge["latency"], latency)
-        leads = _longest_paths(flow.reverse(copy=False), {op: -stage[op] for op in ops})
+        leads = _longest_paths(flow.reverse(copy=False), {op: -stage[op] for op in listed})
         stage = {op: -lead if op in self.pinned else max(-lead, 0) for op, lead in leads.items()}
-        for release in (op for op in ops if isinstance(op, Release)):
+        for release in (op for op in listed if isinstance(op, ops.Release)):
             stage[release] = max(stage[reader] for reader in self.dependences.reuse.pred[release])
         return stage
 
     def _size_buffers(self) -> None:
         """A buffer whose readers are in different stages holds each tile for that much longer."""
-        for fill in (op for op in self.body.ops if isinstance(op, Write | Copy | Wait)):
+        for fill in (op for op in self.body.ops if isinstance(op, ops.Write | ops.Copy | ops.Wait)):
             buffer, stages = buffer_of(fill.operands[0]), [self.stage[op] for op in self.dependences.readers(fill)]
             asked = buffer.staging.stages if buffer.staging and fill in self.streams else 1
             buffer.stages = max(buffer.stages, asked + max(stages, default=0) - min(stages, default=0))
@@ -222,24 +208,24 @@ def _longest_paths(graph: nx.MultiDiGraph[Op], least: Mapping[Op, int]) -> dict[
 
 
 def _asked_latency(op: Op) -> int:
-    if (staging := staging_of(op)) is None or (isinstance(op, Copy) and op.producer):
+    if (staging := staging_of(op)) is None or (isinstance(op, ops.Copy) and op.producer):
         return 0
-    if isinstance(op, Write | Copy):
-        return max(staging.stages - 1, staging.prefetch if isinstance(op, Copy) else 0)
+    if isinstance(op, ops.Write | ops.Copy):
+        return max(staging.stages - 1, staging.prefetch if isinstance(op, ops.Copy) else 0)
     return staging.prefetch
 
 
 def _refuse(op: Op, reason: str) -> None:
     """Only what the schedule asked for is an error to give up."""
     if (staging := staging_of(op)) and staging.demanded:
-        verb = "fetched" if isinstance(op, Load | Write | Copy) else "computed"
+        verb = "fetched" if isinstance(op, ops.Load | ops.Write | ops.Copy) else "computed"
         raise CompileError(f"'{staging.name}' cannot be {verb} iterations ahead: {reason}", staging.demanded)
 
 
 def _touches_matrices(op: Op) -> bool:
-    return any(isinstance(inner, Dot) or views_of(inner) for inner in op.walk())
+    return any(isinstance(inner, ops.Dot) or views_of(inner) for inner in op.walk())
 
 
 def _blocks(op: Op) -> bool:
     """Whether it would wait for ever on an iteration that does not exist."""
-    return isinstance(op, Wait) and op.engine == "tma"
+    return isinstance(op, ops.Wait) and op.engine == "tma"

@@ -29,26 +29,9 @@ from typing import TypeGuard
 
 from ckdsl.analysis.context import Context
 from ckdsl.errors import CompileError
+from ckdsl.ir import ops
 from ckdsl.ir.nodes import Block, Const, Function, Op, View
 from ckdsl.ir.opcodes import OPCODES
-from ckdsl.ir.ops import (
-    Arange,
-    Barrier,
-    Broadcast,
-    Copy,
-    Dot,
-    DotWait,
-    Elementwise,
-    For,
-    Param,
-    Permute,
-    PhaseShift,
-    PingPong,
-    Read,
-    Return,
-    ScaledExp,
-    Wait,
-)
 from ckdsl.ir.types import F32
 from ckdsl.schedule.warp_specialize import WARPGROUP
 from ckdsl.targets import Rates, Target
@@ -77,9 +60,9 @@ def ping_pong(function: Function, context: Context) -> Function:
             block.ops[start:end] = [enter, *phase, leave]
         if not target.split_barriers:
             _interleave(loop.body)
-            begin, end_shift = (PhaseShift([], begins, span=loop.span) for begins in (True, False))
+            begin, end_shift = (ops.PhaseShift([], begins, span=loop.span) for begins in (True, False))
             position = outer.ops.index(loop)
-            outer.ops[position : position + 1] = [Barrier([], phase=True, span=loop.span), begin, loop, end_shift]
+            outer.ops[position : position + 1] = [ops.Barrier([], phase=True, span=loop.span), begin, loop, end_shift]
     return function
 
 
@@ -89,47 +72,60 @@ def shifts_phases(context: Context) -> bool:
     return setting is not None and setting.value > 1 and not context.target.split_barriers
 
 
-def _is_main_loop(op: Op) -> TypeGuard[For]:
+def _is_main_loop(op: Op) -> TypeGuard[ops.For]:
     """Whether it is an innermost loop of dots that runs to its end."""
-    return isinstance(op, For) and bool(op.body.find(Dot)) and not op.body.find(For) and not op.body.find(Return)
+    return (
+        isinstance(op, ops.For)
+        and bool(op.body.find(ops.Dot))
+        and not op.body.find(ops.For)
+        and not op.body.find(ops.Return)
+    )
 
 
 def _brackets(phase: list[Op], target: Target) -> tuple[Op, Op]:
     span = phase[0].span
     if not target.split_barriers:
-        return Barrier([], phase=True, span=span), Barrier([], phase=True, span=span)
+        return ops.Barrier([], phase=True, span=span), ops.Barrier([], phase=True, span=span)
     # Within a basic block, only an operand keeps the C++ compiler from moving them across the work.
     taken, made = phase[0].operands, [value for op in phase for value in op.results]
     first, last = ([x for x in tiles if x.layout and x.dtype is F32][-1:] for tiles in (taken, made))
-    ends_a_block = any(isinstance(op, Wait | DotWait) for op in phase)
-    return PingPong(first, True, span=span), PingPong([] if ends_a_block else last, False, span=span)
+    ends_a_block = any(isinstance(op, ops.Wait | ops.DotWait) for op in phase)
+    return ops.PingPong(first, True, span=span), ops.PingPong([] if ends_a_block else last, False, span=span)
 
 
 def _read_phases(body: Block) -> list[Phase]:
     def prepares(op: Op) -> bool:
-        moves = isinstance(op, View | Const | Param | Arange | Read | Permute | Broadcast | Copy)
-        return moves or (isinstance(op, Elementwise) and not op.result.dtype.is_float)
+        moves = isinstance(
+            op, View | Const | ops.Param | ops.Arange | ops.Read | ops.Permute | ops.Broadcast | ops.Copy
+        )
+        return moves or (isinstance(op, ops.Elementwise) and not op.result.dtype.is_float)
 
     stretches = _stretches(body.ops, prepares)
-    return [(body, ops) for ops, end in stretches if isinstance(end, Dot) and any(isinstance(x, Read) for x in ops)]
+    return [
+        (body, listed)
+        for listed, end in stretches
+        if isinstance(end, ops.Dot) and any(isinstance(x, ops.Read) for x in listed)
+    ]
 
 
-def _vector_phase(outer: Block, loop: For, rates: Rates) -> list[Phase]:
+def _vector_phase(outer: Block, loop: ops.For, rates: Rates) -> list[Phase]:
     """It cannot deadlock: a group that is in it waits only for copies and dots that are already on their way."""
 
     def may_be_inside(op: Op) -> bool:
-        return isinstance(op, Wait | DotWait) or all(x.effect == "none" and not isinstance(x, Dot) for x in op.walk())
+        return isinstance(op, ops.Wait | ops.DotWait) or all(
+            x.effect == "none" and not isinstance(x, ops.Dot) for x in op.walk()
+        )
 
-    def cycles(ops: list[Op]) -> float:
-        tiles = [op for op in ops if isinstance(op, Elementwise) and op.result.shape]
+    def cycles(listed: list[Op]) -> float:
+        tiles = [op for op in listed if isinstance(op, ops.Elementwise) and op.result.shape]
         return sum(
             op.result.type.elements / (rates.special_lanes if _is_special(op) else rates.vector_lanes) for op in tiles
         )
 
-    least = LEAST_SHARE * sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in loop.body.find(Dot))
-    epilogue = list(itertools.takewhile(lambda op: not isinstance(op, For), outer.ops[outer.ops.index(loop) + 1 :]))
-    for block, ops, enough in ((loop.body, loop.body.ops, least), (outer, epilogue, 0)):
-        longest = max((ops for ops, _ in _stretches(ops, may_be_inside)), key=cycles, default=[])
+    least = LEAST_SHARE * sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in loop.body.find(ops.Dot))
+    epilogue = list(itertools.takewhile(lambda op: not isinstance(op, ops.For), outer.ops[outer.ops.index(loop) + 1 :]))
+    for block, listed, enough in ((loop.body, loop.body.ops, least), (outer, epilogue, 0)):
+        longest = max((listed for listed, _ in _stretches(listed, may_be_inside)), key=cycles, default=[])
         if cycles(longest) > enough:
             # The work before the special function unit's is light, and both groups may do it at once.
             heaviest = max(longest, key=lambda op: (_is_special(op) and cycles([op])) or bool(cycles([op])))
@@ -138,13 +134,13 @@ def _vector_phase(outer: Block, loop: For, rates: Rates) -> list[Phase]:
 
 
 def _is_special(op: Op) -> bool:
-    return isinstance(op, Elementwise) and OPCODES[op.code].is_special
+    return isinstance(op, ops.Elementwise) and OPCODES[op.code].is_special
 
 
-def _stretches(ops: list[Op], belongs: Callable[[Op], bool]) -> Iterator[tuple[list[Op], Op | None]]:
+def _stretches(listed: list[Op], belongs: Callable[[Op], bool]) -> Iterator[tuple[list[Op], Op | None]]:
     """Each longest run of such operations, and the one that ends it."""
     run: list[Op] = []
-    for op in [*ops, None]:
+    for op in [*listed, None]:
         if op is not None and belongs(op):
             run.append(op)
         elif run:
@@ -154,13 +150,13 @@ def _stretches(ops: list[Op], belongs: Callable[[Op], bool]) -> Iterator[tuple[l
 
 def _interleave(body: Block) -> None:
     """If a phase does not need its dot's result, the dot moves to be interleaved with the phase's exponentials."""
-    for dot in [op for op in body.ops if isinstance(op, Dot)]:
+    for dot in [op for op in body.ops if isinstance(op, ops.Dot)]:
         start = body.ops.index(dot)
-        phase = list(itertools.takewhile(lambda op: not isinstance(op, Barrier), body.ops[start:]))
-        own = [dot, *(op for op in phase if isinstance(op, Broadcast) and op.operands == dot.results)]
+        phase = list(itertools.takewhile(lambda op: not isinstance(op, ops.Barrier), body.ops[start:]))
+        own = [dot, *(op for op in phase if isinstance(op, ops.Broadcast) and op.operands == dot.results)]
         others = [op for op in phase if op not in own]
-        is_needed = any(isinstance(op, Dot) or any(value.op in own for value in op.inputs()) for op in others)
-        if not is_needed and (partner := next((op for op in others if isinstance(op, ScaledExp)), None)):
+        is_needed = any(isinstance(op, ops.Dot) or any(value.op in own for value in op.inputs()) for op in others)
+        if not is_needed and (partner := next((op for op in others if isinstance(op, ops.ScaledExp)), None)):
             after = others.index(partner) + 1
             body.ops[start : start + len(phase)] = [*others[:after], *own, *others[after:]]
             partner.interleaved = True

@@ -9,21 +9,8 @@ from __future__ import annotations
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
 from ckdsl.builds.build import STATUS
+from ckdsl.ir import ops
 from ckdsl.ir.nodes import Block, Function, Op, View
-from ckdsl.ir.ops import (
-    Barrier,
-    Copy,
-    Dot,
-    DotWait,
-    For,
-    Load,
-    PhaseShift,
-    Release,
-    TensorAccess,
-    TmaStore,
-    Wait,
-    Write,
-)
 from ckdsl.ir.views import views_of
 
 MOST_PENDING = 63  # the counter's width
@@ -47,7 +34,7 @@ def _hoist(block: Block, guards: dict[Op, list[_Access]]) -> bool:
     for op in list(block.ops):
         for side in op.blocks:
             moved |= _hoist(side, guards)
-        for barrier in [inner for inner in op.blocks[0].ops if inner in guards] if isinstance(op, For) else ():
+        for barrier in [inner for inner in op.blocks[0].ops if inner in guards] if isinstance(op, ops.For) else ():
             accesses = [access for inner in op.walk() for group in _accesses(inner) for access in group]
             if not any(_conflict(old, new) for new in guards[barrier] for old in accesses):
                 op.blocks[0].ops.remove(barrier)
@@ -61,9 +48,9 @@ def count_waits(function: Function, context: Context) -> Function:
     for block in function.blocks():
         flying: list[Op] = []  # dots, which complete in order
         for op in block.ops:
-            if isinstance(op, Dot) and op.in_flight:
+            if isinstance(op, ops.Dot) and op.in_flight:
                 flying.append(op)
-            elif isinstance(op, DotWait):
+            elif isinstance(op, ops.DotWait):
                 del flying[: flying.index(op.operands[0].op) + 1 if op.results else 0]
                 op.pending = len(flying)
     return function
@@ -84,14 +71,14 @@ class _Barriers(Dataflow):
             self.idle.pop(op, None)
             if not any(_conflict(old, new) for new in self.guards[op] for old in facts):
                 self.idle[op] = block
-        if isinstance(op, PhaseShift):
+        if isinstance(op, ops.PhaseShift):
             self.enough = 2 if op.begins else 1
-        elif isinstance(op, Barrier):
+        elif isinstance(op, ops.Barrier):
             facts = {key: age + (op.tensors or isinstance(key[0], Stage)) for key, age in facts.items()}
         facts = {key: age for key, age in facts.items() if age < self.enough}
         starts, leaves = _accesses(op)
         while conflicts := [new[0] for new in starts for old in facts if _conflict(old, new)]:
-            barrier = Barrier([], tensors=any(isinstance(subject, str) for subject in conflicts), span=op.span)
+            barrier = ops.Barrier([], tensors=any(isinstance(subject, str) for subject in conflicts), span=op.span)
             block.ops.insert(block.ops.index(op), barrier)
             self.guards[barrier] = starts
             facts = self.step(barrier, facts, block)
@@ -104,19 +91,19 @@ _Access = tuple[Stage | str, object]
 def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
     """The accesses that an operation starts, and those that later ones must be ordered after."""
     stages = [Stage.of(view) for view in views_of(op)]
-    if isinstance(op, Write):
+    if isinstance(op, ops.Write):
         writes: list[_Access] = [(stages[0], op.operands[0].made_by(View).origin)]
         return writes, writes
-    if isinstance(op, Copy):
+    if isinstance(op, ops.Copy):
         return [(stages[0], "write")], []
-    if isinstance(op, TmaStore):
+    if isinstance(op, ops.TmaStore):
         return [(stages[0], "tma_store")], [(stages[0], "tma_store")]
-    if isinstance(op, Wait):
+    if isinstance(op, ops.Wait):
         # A wave waits only for its own direct loads. TMA tells every wave, but not again until all have heard.
         return [], [(stages[0], "write" if op.engine == "direct" else "read")]
-    accesses: list[_Access] = [(stage, "read") for stage in stages if not isinstance(op, Release)]
-    if isinstance(op, TensorAccess) and op.tensor.writable and op.tensor.name != STATUS:
-        accesses.append((op.tensor.name, "read" if isinstance(op, Load) else op.code))
+    accesses: list[_Access] = [(stage, "read") for stage in stages if not isinstance(op, ops.Release)]
+    if isinstance(op, ops.TensorAccess) and op.tensor.writable and op.tensor.name != STATUS:
+        accesses.append((op.tensor.name, "read" if isinstance(op, ops.Load) else op.code))
     return accesses, accesses
 
 
@@ -139,10 +126,10 @@ class _Counter(Dataflow):
     """
 
     def step(self, op: Op, facts: Facts, block: Block) -> Facts:
-        if not isinstance(op, Copy | Wait) or op.engine != "direct":
+        if not isinstance(op, ops.Copy | ops.Wait) or op.engine != "direct":
             return facts
         stage = Stage.of(op.operands[0])
-        if isinstance(op, Copy):
+        if isinstance(op, ops.Copy):
             return {**{key: since + op.instructions for key, since in facts.items()}, (stage, None): 0}
         own = [
             since

@@ -84,11 +84,11 @@ RULES = (
     Rule("where(c, 1, 0)", "c", _on_truths),
     Rule("where(c, 0, 1)", "~c", _on_truths),
     # A mask that is added or multiplied has the identity first, which for floats is -0.0.
+    Rule("where(c, 0.0, K) + where(d, 0.0, K)", "where(c & d, 0.0, K)", lambda m: math.isinf(m["K"].constant)),
     Rule("x - where(c, K1, K2)", "x + where(c, -K1, -K2)", lambda m: m.root.dtype is F32),
     Rule("x + where(c, K, 0)", "x + where(~c, 0, K)", lambda m: m["K"].constant, loses_zero_sign=True),
     Rule("x + where(c, 0.0, K)", "x + where(c, -0.0, K)", loses_zero_sign=True),
     Rule("x * where(c, K, 1)", "x * where(~c, 1, K)", lambda m: m["K"].constant != 1),
-    Rule("where(c, 0.0, K) + where(d, 0.0, K)", "where(c & d, 0.0, K)", lambda m: math.isinf(m["K"].constant)),
     Rule(
         "x + where(c, -0.0, K) + where(d, -0.0, K)", "x + where(c & d, -0.0, K)", lambda m: math.isinf(m["K"].constant)
     ),

@@ -143,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     FOR(r, 2) next_peak[r] = fmaxf(peak[r], times(maximum[r], chosen));
     // attention.ckd:2: return where(x == -inf, 0.0, x)
     float chosen_3[2];
-    FOR(r, 2) chosen_3[r] = (next_peak[r] == float_bits(0xff800000)) ? 0.0f : next_peak[r];
+    FOR(r, 2) chosen_3[r] = (next_peak[r] != float_bits(0xff800000)) ? next_peak[r] : 0.0f;
     // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
     bool large[2];
     FOR(r, 2) large[r] = is_large(chosen_3[r]);
@@ -220,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   FOR(r, 2) total_1[r] = add_of(with_other_lane<16>(total_1[r]));
   // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
   float chosen_4[2];
-  FOR(r, 2) chosen_4[r] = (total_1[r] == 0.0f) ? 1.0f : total_1[r];
+  FOR(r, 2) chosen_4[r] = (total_1[r] != 0.0f) ? total_1[r] : 1.0f;
   f16 converted_3[64];
   FOR(r, 64) if (r % 2 == 0) pair_to_f16(&converted_3[r], Pair{acc[r] / chosen_4[r / 32], acc[r + 1] / chosen_4[(r + 1) / 32]});
   const auto o_window = window<Layout0, 8>(

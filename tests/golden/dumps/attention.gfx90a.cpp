@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     next_peak[0] = fmaxf(peak[0], times(maximum[0], chosen));
     // attention.ckd:2: return where(x == -inf, 0.0, x)
     float chosen_3[1];
-    chosen_3[0] = (next_peak[0] == float_bits(0xff800000)) ? 0.0f : next_peak[0];
+    chosen_3[0] = (next_peak[0] != float_bits(0xff800000)) ? next_peak[0] : 0.0f;
     // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
     bool large[1];
     large[0] = is_large(chosen_3[0]);
@@ -198,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   total_1[0] = add_of(with_other_lane<32>(total_1[0]));
   // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
   float chosen_4[1];
-  chosen_4[0] = (total_1[0] == 0.0f) ? 1.0f : total_1[0];
+  chosen_4[0] = (total_1[0] != 0.0f) ? total_1[0] : 1.0f;
   f16 converted_3[64];
   FOR(r, 64) if (r % 2 == 0) pair_to_f16(&converted_3[r], Pair{acc[r] / chosen_4[0], acc[r + 1] / chosen_4[0]});
   const auto o_window = window<Layout3, 4>(

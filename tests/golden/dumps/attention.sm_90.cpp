@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         FOR(r, 2) next_peak[r] = fmaxf(float_bits(0xff800000), times(maximum[r], chosen_2));
         // attention.ckd:2: return where(x == -inf, 0.0, x)
         float chosen_5[2];
-        FOR(r, 2) chosen_5[r] = (next_peak[r] == float_bits(0xff800000)) ? 0.0f : next_peak[r];
+        FOR(r, 2) chosen_5[r] = (next_peak[r] != float_bits(0xff800000)) ? next_peak[r] : 0.0f;
         // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
         bool large[2];
         FOR(r, 2) large[r] = is_large(chosen_5[r]);
@@ -324,7 +324,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           FOR(r, 2) next_peak_1[r] = fmaxf(peak[r], times(maximum_1[r], chosen_2));
           // attention.ckd:2: return where(x == -inf, 0.0, x)
           float chosen_8[2];
-          FOR(r, 2) chosen_8[r] = (next_peak_1[r] == float_bits(0xff800000)) ? 0.0f : next_peak_1[r];
+          FOR(r, 2) chosen_8[r] = (next_peak_1[r] != float_bits(0xff800000)) ? next_peak_1[r] : 0.0f;
           // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
           bool large_1[2];
           FOR(r, 2) large_1[r] = is_large(chosen_8[r]);
@@ -393,7 +393,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       FOR(r, 2) total_2[r] = total_2[r] + other_lane<2>(total_2[r]);
       // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
       float chosen_9[2];
-      FOR(r, 2) chosen_9[r] = (total_2[r] == 0.0f) ? 1.0f : total_2[r];
+      FOR(r, 2) chosen_9[r] = (total_2[r] != 0.0f) ? total_2[r] : 1.0f;
       f16 converted_2[64];
       FOR(r, 32) pair_to_f16(&converted_2[2 * r], acc[2 * r] / chosen_9[(2 * r) / 2 % 2], acc[2 * r + 1] / chosen_9[(2 * r + 1) / 2 % 2]);
       const bool t_43 = i_1 < Sq;

@@ -128,45 +128,46 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     const int step = step_iteration * 32;
     // forward.ckd:145: return k[source, g, slots], read(v)
     const int t_7 = int(leftover<u32>(step_iteration, 3));
-    // forward.ckd:176: return where(seen, s, -inf)
+    // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
     const bool t_8 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
     const float chosen = t_8 ? scale : 1.0f;
+    // forward.ckd:176: return where(seen, s, -inf)
     const int chosen_1 = uniform(t_8 ? Nk : (-2147483647 - 1));
     const bool t_9 = (step + 31) < chosen_1;
     float unscaled_s[16];
     if (t_9) {
       FOR(r, 16) unscaled_s[r] = scores_1[r];
     } else {
-      float t_10[16];
+      // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
+      float unscaled_s_1[16];
       if (t_8) {
-        FOR(r, 16) t_10[r] = scores_1[r];
+        FOR(r, 16) unscaled_s_1[r] = scores_1[r];
       } else {
-        // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
         float s[16];
         FOR(r, 16) s[r] = times(scores_1[r], scale);
-        FOR(r, 16) t_10[r] = s[r];
+        FOR(r, 16) unscaled_s_1[r] = s[r];
       }
       // forward.ckd:123: return entry, k0 + j + arange(BN), k0 + begin, k0 + end
       int slots[16];
       FOR(r, 16) slots[r] = step + (lane / 32 * 4 + r % 4 + r / 4 * 8);
       // forward.ckd:170: seen = key < Sk if sink_tokens is None else between(key, begin, end)
-      bool t_11[16];
-      FOR(r, 16) t_11[r] = at_most(r % 4 + r / 4 * 8, room(u32(Nk), u32(step_iteration) * 32 + lane / 32 * 4, 1));
+      bool t_10[16];
+      FOR(r, 16) t_10[r] = at_most(r % 4 + r / 4 * 8, room(u32(Nk), u32(step_iteration) * 32 + lane / 32 * 4, 1));
       // forward.ckd:176: return where(seen, s, -inf)
       float chosen_2[16];
-      FOR(r, 16) chosen_2[r] = t_11[r] ? t_10[r] : float_bits(0xff800000);
+      FOR(r, 16) chosen_2[r] = t_10[r] ? unscaled_s_1[r] : float_bits(0xff800000);
       FOR(r, 16) unscaled_s[r] = chosen_2[r];
     }
     // softmax.ckd:36: for step in range(lo, hi, BN):
     end_phase();
-    const int t_12 = step_iteration + 3;
-    const int step_1 = t_12 * 32;
+    const int t_11 = step_iteration + 3;
+    const int step_1 = t_11 * 32;
     // forward.ckd:145: return k[source, g, slots], read(v)
-    const int t_13 = int(leftover<u32>(t_12, 3));
+    const int t_12 = int(leftover<u32>(t_11, 3));
     const auto k_window_3 = window<Layout1, 8>(
         k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + (i64(step_iteration) * 32 + 96) * k_stride2) * 2, e < Bk && g < Hk, Interval(step_1, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
     FOR(r, 8) if (r % 8 == 0)
-      copy_window_unseen(kt_buffer + uniform(t_13) * 4160 + wave * 520 + r, moved(k_window_3, 0, r));
+      copy_window_unseen(kt_buffer + uniform(t_12) * 4160 + wave * 520 + r, moved(k_window_3, 0, r));
     // softmax.ckd:36: for step in range(lo, hi, BN):
     const int step_2 = t_4 * 32;
     // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
@@ -184,21 +185,21 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     float maximum[1];
     maximum[0] = neutral();
     FOR(r, 16) maximum[0] = fmaxf(maximum[0], unscaled_s[r]);
-    float t_14[1];
-    t_14[0] = times(maximum[0], chosen);
+    float t_13[1];
+    t_13[0] = times(maximum[0], chosen);
     // softmax.ckd:17: low = top - gap
-    float t_15[1];
-    t_15[0] = t_14[0] - 5.5451775f;
+    float t_14[1];
+    t_14[0] = t_13[0] - 5.5451775f;
     // softmax.ckd:43: rises = top > peak
-    bool t_16[1];
-    t_16[0] = peak[0] < (((t_14[0] - t_15[0]) < 5.7951775f) ? t_15[0] : t_14[0]);
+    bool t_15[1];
+    t_15[0] = peak[0] < (((t_13[0] - t_14[0]) < 5.7951775f) ? t_14[0] : t_13[0]);
     // softmax.ckd:45: next_peak, shift = where(rises, top + SLACK, peak), where(rises, top, shift)
-    const bool t_17 = any_lane(any_of(t_16));
+    const bool t_16 = any_lane(any_of(t_15));
     float next_peak[1];
     float shift_1[1];
-    float t_18[1];
-    float t_19[64];
-    if (t_17) {
+    float t_17[1];
+    float t_18[64];
+    if (t_16) {
       float maximum_1[1];
       maximum_1[0] = maximum[0];
       maximum_1[0] = maximum_of(with_other_lane<32>(maximum_1[0]));
@@ -216,32 +217,32 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
       rises[0] = peak[0] < top_1[0];
       // softmax.ckd:44: decay = where(rises, exp(where(peak == -inf, 0.0, shift - top)), 1.0)
       float decay[1];
-      decay[0] = rises[0] ? power_of_2(((peak[0] == float_bits(0xff800000)) ? 0.0f : (shift[0] - top_1[0])) * 1.442695f) : 1.0f;
+      decay[0] = rises[0] ? power_of_2(((peak[0] != float_bits(0xff800000)) ? (shift[0] - top_1[0]) : 0.0f) * 1.442695f) : 1.0f;
       // softmax.ckd:45: next_peak, shift = where(rises, top + SLACK, peak), where(rises, top, shift)
       float next_peak_1[1];
       next_peak_1[0] = rises[0] ? (top_1[0] + 5.0f) : peak[0];
       float shift_2[1];
       shift_2[0] = rises[0] ? top_1[0] : shift[0];
       // softmax.ckd:55: total = total * decay + sum(p, 1)
-      float t_20[1];
-      t_20[0] = times(total[0], decay[0]);
+      float t_19[1];
+      t_19[0] = times(total[0], decay[0]);
       // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
       bool changes[1];
       changes[0] = decay[0] != 1.0f;
-      float t_21[64];
-      FOR(r, 64) t_21[r] = acc[r];
+      float t_20[64];
+      FOR(r, 64) t_20[r] = acc[r];
       if (any_lane(any_of(changes))) {
-        FOR(r, 64) t_21[r] = times(t_21[r], decay[0]);
+        FOR(r, 64) t_20[r] = times(t_20[r], decay[0]);
       }
       next_peak[0] = next_peak_1[0];
       shift_1[0] = shift_2[0];
-      t_18[0] = t_20[0];
-      FOR(r, 64) t_19[r] = t_21[r];
+      t_17[0] = t_19[0];
+      FOR(r, 64) t_18[r] = t_20[r];
     } else {
       next_peak[0] = peak[0];
       shift_1[0] = shift[0];
-      t_18[0] = total[0];
-      FOR(r, 64) t_19[r] = acc[r];
+      t_17[0] = total[0];
+      FOR(r, 64) t_18[r] = acc[r];
     }
     // softmax.ckd:46: p = exp(s - shift[:, None])
     bool large[1];
@@ -265,8 +266,8 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     float add[1];
     add[0] = -0.0f;
     FOR(r, 16) add[0] = add[0] + p[r];
-    float t_22[1];
-    t_22[0] = t_18[0] + add[0];
+    float t_21[1];
+    t_21[0] = t_17[0] + add[0];
     // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
     f16 converted[16];
     FOR(r, 16) if (r % 2 == 0) pair_to_f16<false>(&converted[r], Pair{p[r], p[r + 1]});
@@ -277,13 +278,13 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
       load_transposed<4, 1>(&vt_part[r], vt_buffer + uniform(t_7) * 4352 + lane % 4 * 4 + lane / 4 % 4 * 544 + lane / 16 % 2 * 16 + lane / 32 * 2176 + r % 4 + r / 4 % 4 * 128 + r / 16 * 32);
     end_phase();
     float acc_1[64];
-    FOR(r, 64) acc_1[r] = t_19[r];
+    FOR(r, 64) acc_1[r] = t_18[r];
     FOR(ik, 2) FOR(im, 4) warp_gemm<f16, 32, 32, 16>(&acc_1[im * 16], &vt_part[im * 16 + ik * 8], &converted[ik * 8]);
     // softmax.ckd:36: for step in range(lo, hi, BN):
     FOR(r, 16) scores_1[r] = scores_2[r];
     peak[0] = next_peak[0];
     shift[0] = shift_1[0];
-    total[0] = t_22[0];
+    total[0] = t_21[0];
     FOR(r, 64) acc[r] = acc_1[r];
   }
   if (wave < 4) end_phase();
@@ -296,10 +297,10 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   total_1[0] = total[0];
   total_1[0] = add_of(with_other_lane<32>(total_1[0]));
   // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
-  float t_23[1];
-  t_23[0] = 1.0f / ((total_1[0] == 0.0f) ? 1.0f : total_1[0]);
+  float t_22[1];
+  t_22[0] = 1.0f / ((total_1[0] != 0.0f) ? total_1[0] : 1.0f);
   float out[64];
-  FOR(r, 64) out[r] = times(acc[r], t_23[0]);
+  FOR(r, 64) out[r] = times(acc[r], t_22[0]);
   // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
   f16 converted_1[64];
   FOR(r, 64) if (r % 2 == 0) pair_to_f16(&converted_1[r], Pair{out[r], out[r + 1]});

@@ -129,45 +129,45 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         const int step_1 = step_iteration_1 * 256;
         // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
         const int vt_stage_1 = vt_full.next_stage();
-        // forward.ckd:176: return where(seen, s, -inf)
+        // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
         const bool t_8 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
         const float chosen = t_8 ? scale : 1.0f;
+        // forward.ckd:176: return where(seen, s, -inf)
         const bool t_9 = (step_1 + 255) < Nk;
         // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
         wgmma_wait<0>(); pin(scores);
         kt_free.arrive_if(lane == 0, kt_stage_1);
-        // forward.ckd:176: return where(seen, s, -inf)
-        float t_10[128];
+        // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
+        float unscaled_s[128];
         if (t_8) {
-          FOR(r, 128) t_10[r] = scores[r];
+          FOR(r, 128) unscaled_s[r] = scores[r];
         } else {
-          // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
           float s[128];
           FOR(r, 128) s[r] = times(scores[r], scale);
-          FOR(r, 128) t_10[r] = s[r];
+          FOR(r, 128) unscaled_s[r] = s[r];
         }
         // forward.ckd:176: return where(seen, s, -inf)
-        float unscaled_s[128];
+        float unscaled_s_1[128];
         if (t_9) {
-          FOR(r, 128) unscaled_s[r] = t_10[r];
+          FOR(r, 128) unscaled_s_1[r] = unscaled_s[r];
         } else {
           // forward.ckd:123: return entry, k0 + j + arange(BN), k0 + begin, k0 + end
           int slots[64];
           FOR(r, 64) slots[r] = step_1 + (lane % 4 * 2 + r % 2 + r / 2 * 8);
           // forward.ckd:170: seen = key < Sk if sink_tokens is None else between(key, begin, end)
-          bool t_11[64];
-          FOR(r, 64) t_11[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Nk) + i64(step_iteration_1) * -256 + (lane % 4 * 2) * -1 + -1));
+          bool t_10[64];
+          FOR(r, 64) t_10[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Nk) + i64(step_iteration_1) * -256 + (lane % 4 * 2) * -1 + -1));
           // forward.ckd:176: return where(seen, s, -inf)
           float chosen_1[128];
-          FOR(r, 128) chosen_1[r] = t_11[r % 2 + r / 4 * 2] ? t_10[r] : float_bits(0xff800000);
-          FOR(r, 128) unscaled_s[r] = chosen_1[r];
+          FOR(r, 128) chosen_1[r] = t_10[r % 2 + r / 4 * 2] ? unscaled_s[r] : float_bits(0xff800000);
+          FOR(r, 128) unscaled_s_1[r] = chosen_1[r];
         }
         // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
         float maximum[2];
         FOR(r, 2) maximum[r] = float_bits(0x7fc00000);
         float odd_maximum[2];
         FOR(r, 2) odd_maximum[r] = maximum[r];
-        FOR(r, 128) (r % 2 ? odd_maximum : maximum)[r / 2 % 2] = fmaxf((r % 2 ? odd_maximum : maximum)[r / 2 % 2], unscaled_s[r]);
+        FOR(r, 128) (r % 2 ? odd_maximum : maximum)[r / 2 % 2] = fmaxf((r % 2 ? odd_maximum : maximum)[r / 2 % 2], unscaled_s_1[r]);
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], odd_maximum[r]);
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], other_lane<1>(maximum[r]));
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], other_lane<2>(maximum[r]));
@@ -184,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         FOR(r, 2) next_peak[r] = fmaxf(peak[r], top_1[r]);
         // softmax.ckd:7: return where(x == -inf, 0.0, x)
         float chosen_2[2];
-        FOR(r, 2) chosen_2[r] = (next_peak[r] == float_bits(0xff800000)) ? 0.0f : next_peak[r];
+        FOR(r, 2) chosen_2[r] = (next_peak[r] != float_bits(0xff800000)) ? next_peak[r] : 0.0f;
         // softmax.ckd:53: p = exp(s - finite(next_peak)[:, None])
         pingpong_wait(wave / 4, chosen_2[127 / 2 % 2]);
         bool large[2];
@@ -194,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         float start[2];
         FOR(r, 2) start[r] = -chosen_2[r] * 1.442695f;
         float p[128];
-        FOR(r, 128) p[r] = unscaled_s[r];
+        FOR(r, 128) p[r] = unscaled_s_1[r];
         if (any_lane(any_of(large))) {
           FOR(r, 128) p[r] = large[r / 2 % 2] ? times(p[r], chosen) - chosen_2[r / 2 % 2] : p[r];
           FOR(r, 2) if (large[r]) slope[r] = 1.442695f, start[r] = 0.0f;
@@ -207,11 +207,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         float add[2];
         FOR(r, 2) add[r] = -0.0f;
         FOR(r, 128) add[r / 2 % 2] = add[r / 2 % 2] + p[r];
-        float t_12[2];
-        FOR(r, 2) t_12[r] = fmaf(total[r], decay[r], add[r]);
+        float t_11[2];
+        FOR(r, 2) t_11[r] = fmaf(total[r], decay[r], add[r]);
         // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
-        float t_13[32];
-        FOR(r, 32) t_13[r] = times(acc[r], decay[r / 2 % 2]);
+        float t_12[32];
+        FOR(r, 32) t_12[r] = times(acc[r], decay[r / 2 % 2]);
         // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
         f16 converted[128];
         FOR(r, 64) pair_to_f16(&converted[2 * r], p[2 * r], p[2 * r + 1]);
@@ -223,15 +223,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         u32 converted_words[64]; pack(converted_words, converted);
         pin(converted_words);
         const Panels<128, 32768> vt_matrix(vt_buffer + vt_stage_1 * 16384);
-        pin(t_13); wgmma_fence();
-        FOR(ik, 16) wgmma_n64_f16_rs1(&t_13[0], &converted_words[ik * 4], vt_matrix.at(ik * 2048), true);
+        pin(t_12); wgmma_fence();
+        FOR(ik, 16) wgmma_n64_f16_rs1(&t_12[0], &converted_words[ik * 4], vt_matrix.at(ik * 2048), true);
         wgmma_commit();
-        wgmma_wait<0>(); pin(t_13);
+        wgmma_wait<0>(); pin(t_12);
         vt_free.arrive_if(lane == 0, vt_stage_1);
         // softmax.ckd:36: for step in range(lo, hi, BN):
         FOR(r, 2) peak[r] = next_peak[r];
-        FOR(r, 2) total[r] = t_12[r];
-        FOR(r, 32) acc[r] = t_13[r];
+        FOR(r, 2) total[r] = t_11[r];
+        FOR(r, 32) acc[r] = t_12[r];
       }
       // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
       qt_free.arrive_if(lane == 0, qt_stage_1);
@@ -241,15 +241,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       FOR(r, 2) total_1[r] = total_1[r] + other_lane<1>(total_1[r]);
       FOR(r, 2) total_1[r] = total_1[r] + other_lane<2>(total_1[r]);
       // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
-      float t_14[2];
-      FOR(r, 2) t_14[r] = 1.0f / ((total_1[r] == 0.0f) ? 1.0f : total_1[r]);
+      float t_13[2];
+      FOR(r, 2) t_13[r] = 1.0f / ((total_1[r] != 0.0f) ? total_1[r] : 1.0f);
       float out[32];
-      FOR(r, 32) out[r] = times(acc[r], t_14[r / 2 % 2]);
+      FOR(r, 32) out[r] = times(acc[r], t_13[r / 2 % 2]);
       // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       f16 converted_1[32];
       FOR(r, 16) pair_to_f16(&converted_1[2 * r], out[2 * r], out[2 * r + 1]);
-      const bool t_15 = first_1 < Nq;
-      if (t_15) {
+      const bool t_14 = first_1 < Nq;
+      if (t_14) {
         FOR(im, 1) {
           if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<1>();
           FOR(jn, 1) if (jn / 1 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048 + jn % 2 * 16384, &converted_1[jn * 32], lane);

@@ -67,5 +67,5 @@ SPELLINGS = {
 }
 
 
-def kernel(name):
+def attention(name):
     return ckdsl.loads(KERNEL.replace("SOFTMAX", SPELLINGS[name]))["attention"]
