@@ -23,7 +23,6 @@ from ckdsl.analysis.liveness import registers_of
 from ckdsl.errors import CompileError
 from ckdsl.ir import ops
 from ckdsl.ir.nodes import Const, Function, Op, View, parents
-from ckdsl.ir.opcodes import must_stay
 from ckdsl.ir.rewrite import varying
 from ckdsl.ir.staging import Staging
 from ckdsl.ir.views import buffer_of, views_of
@@ -52,7 +51,7 @@ class Step(NamedTuple):
 def check_stages(function: Function) -> None:
     for op, outer in parents(function.body).items():
         if _asked_latency(op) and not isinstance(op, ops.Copy) and not (outer and isinstance(outer[-1], ops.For)):
-            _refuse(op, "it is not made on every iteration of a loop")
+            _allows(op, "it is not made on every iteration of a loop")
 
 
 def unplaced_loads(loop: ops.For) -> list[ops.Load]:
@@ -73,11 +72,11 @@ class Stages:
         self.loop, self.body, self.context = loop, loop.body, context
         self.dependences = Dependences(loop.body)
         self.notes: list[str] = []
-        self.streams = {op: n for op in self.body.ops if (n := _asked_latency(op)) and self._can_run_ahead(op)}
+        self.streams = {op: n for op in self.body.ops if (n := _asked_latency(op)) and _allows(op, self._obstacle(op))}
         self._limit_waits()
         self._add_unplaced_loads(spare_registers)
         # These run once, at their own stage. Any other operation is made again for each stage that needs it.
-        self.pinned = {op for op in self.body.ops if op in self.streams or must_stay(op) or _touches_matrices(op)}
+        self.pinned = {op for op in self.body.ops if op in self.streams or not all(map(_is_cheap, op.walk()))}
         self.stage = self._solve(self._delayed(overlap))
         # Nothing may wait for a tile past the last iteration, so the rest of the loop goes a stage behind instead.
         self.shift = -min((self.stage[op] for op in self.body.ops if _blocks(op) and self.stage[op] < 0), default=0)
@@ -102,12 +101,12 @@ class Stages:
         found = [Step(other, stage + int(distance)) for other, distance in distances.items()]
         return sorted(found, key=lambda step: (-step.stage, order[step.op]))
 
-    # Latencies.
+    def with_inputs(self, stream: Op) -> list[Step]:
+        """A stream's steps, after those of whatever must run ahead with it."""
+        moved = self.pinned.intersection(self.dependences.inputs(stream)) - self.streams.keys()
+        return [step for op in self.body.ops if op in moved or op is stream for step in self.steps(op)]
 
-    def _can_run_ahead(self, op: Op) -> bool:
-        if reason := self._obstacle(op):
-            _refuse(op, reason)
-        return reason is None
+    # Latencies.
 
     def _obstacle(self, op: Op) -> str | None:
         if exits := self.body.find(ops.Return):
@@ -133,10 +132,11 @@ class Stages:
             if self.streams[op] > (most := int(number == 0)) and op.staging:
                 self.notes.append(f"'{op.staging.name}' is computed {most} iterations ahead: it waits for TMA")
             self.streams[op] = most
-        # Groups out of phase need two barriers between a wait and a read, so they wait an iteration before.
-        for wait in self.body.find(ops.Wait) if shifts_phases(self.context) else ():
-            for copy in [op for op in self.dependences.flow.pred.get(wait, ()) if self.streams.get(op, 0) > 1]:
-                self.streams[wait], self.streams[copy] = 1, self.streams[copy] - 1
+        for copy in [op for op in self.streams if isinstance(op, ops.Copy) and op.engine == "direct"]:
+            # Groups out of phase need two barriers between a wait and a read, so they wait an iteration before.
+            early = int(shifts_phases(self.context) and self.streams[copy] > 1)
+            self.streams[copy] -= early
+            self.streams |= {op: early for op in self.dependences.flow.succ[copy] if isinstance(op, ops.Wait)}
 
     def _add_unplaced_loads(self, spare_registers: int) -> None:
         """The smallest first. An exposed one starts its iteration, or the one before if that would not hide it."""
@@ -169,24 +169,22 @@ class Stages:
 
     def _solve(self, delayed: list[Op]) -> dict[Op, int]:
         """Delays push their successors later, as soon as possible. Then streams pull their inputs earlier."""
-        flow, listed = self.dependences.flow, self.body.ops
+        flow, body = self.dependences.flow, self.body
         for op in delayed:
             for maker, _, edge in flow.in_edges(op, data=True):
                 edge["latency"] = int(not isinstance(maker, ops.Wait | ops.Clip))
-        stage = _longest_paths(flow, dict.fromkeys(listed, 0))
-        for op in reversed(listed):
+        stage = _longest_paths(flow, dict.fromkeys(body.ops, 0))
+        for op in reversed(body.ops):
             # A wait sinks to its reader. So does the scaling of a sum, which then fuses with the addition.
-            sinks = isinstance(op, ops.Wait | ops.Clip) or (
-                isinstance(op, ops.Elementwise) and set(op.operands) & set(self.body.args[1:])
-            )
-            if sinks and (users := [stage[user] for user in self.dependences.within.succ[op]]):
-                stage[op] = max(stage[op], min(users))
+            scales = isinstance(op, ops.Elementwise) and not set(op.operands).isdisjoint(body.args[1:])
+            if scales or isinstance(op, ops.Wait | ops.Clip):
+                stage[op] = min((stage[user] for user in self.dependences.within.succ[op]), default=stage[op])
         for op, latency in self.streams.items():
             for _, _, edge in flow.out_edges(op, data=True):
                 edge["latency"] = max(edge["latency"], latency)
-        leads = _longest_paths(flow.reverse(copy=False), {op: -stage[op] for op in listed})
+        leads = _longest_paths(flow.reverse(copy=False), {op: -stage[op] for op in body.ops})
         stage = {op: -lead if op in self.pinned else max(-lead, 0) for op, lead in leads.items()}
-        for release in (op for op in listed if isinstance(op, ops.Release)):
+        for release in (op for op in body.ops if isinstance(op, ops.Release)):
             stage[release] = max(stage[reader] for reader in self.dependences.reuse.pred[release])
         return stage
 
@@ -215,15 +213,16 @@ def _asked_latency(op: Op) -> int:
     return staging.prefetch
 
 
-def _refuse(op: Op, reason: str) -> None:
+def _allows(op: Op, obstacle: str | None) -> bool:
     """Only what the schedule asked for is an error to give up."""
-    if (staging := staging_of(op)) and staging.demanded:
+    if obstacle and (staging := staging_of(op)) and staging.demanded:
         verb = "fetched" if isinstance(op, ops.Load | ops.Write | ops.Copy) else "computed"
-        raise CompileError(f"'{staging.name}' cannot be {verb} iterations ahead: {reason}", staging.demanded)
+        raise CompileError(f"'{staging.name}' cannot be {verb} iterations ahead: {obstacle}", staging.demanded)
+    return not obstacle
 
 
-def _touches_matrices(op: Op) -> bool:
-    return any(isinstance(inner, ops.Dot) or views_of(inner) for inner in op.walk())
+def _is_cheap(op: Op) -> bool:
+    return op.effect != "writes" and not (isinstance(op, ops.Dot) or views_of(op))
 
 
 def _blocks(op: Op) -> bool:

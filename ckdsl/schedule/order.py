@@ -23,40 +23,31 @@ from ckdsl.targets import Target
 
 def order(stages: Stages, target: Target, overlap: Overlap) -> list[Step]:
     steps = _preferred_order(stages, target)
-    needs = _needs(stages, steps)
-    steps = _list_schedule(_hoisted(stages.body, steps, needs) if overlap >= Overlap.HOISTED else steps, needs)
+    graph = _constraints(stages, steps)
+    steps = _list_schedule(_hoisted(stages.body, steps, graph) if overlap >= Overlap.HOISTED else steps, graph)
     return [Step(op, stage + stages.shift) for op, stage in steps]
 
 
 def _preferred_order(stages: Stages, target: Target) -> list[Step]:
-    ops, dependences = stages.body.ops, stages.dependences
-
-    def with_inputs(stream: Op) -> list[Step]:
-        moved = [op for op in dependences.inputs(stream) if op in stages.pinned and op not in stages.streams]
-        moved = [op for op in moved if op not in waits and (stages.stage[op] < 0 or not stages.streams[stream])]
-        return [step for op in [*sorted(moved, key=ops.index), stream] for step in stages.steps(op)]
-
-    # One counter covers all of a wave's direct copies, so it waits for them before any younger load has started.
-    copies = [op for op in stages.streams if isinstance(op, Copy) and op.engine == "direct"]
-    waits = [op for copy in copies for op in dependences.flow.succ[copy] if isinstance(op, Wait)]
-    fetches = [op for op in stages.streams if isinstance(op, Load | Write | Copy)]
-    body = [Step(op, stages.stage[op]) for op in ops if stages.stage[op] <= 0]
-    for tile in (op for op in stages.streams if op not in fetches and op not in waits):
-        moved, start = with_inputs(tile), _start_of_computing(tile, [step.op for step in body])
+    """The delayed steps, and then the source's order, with each stream moved to its start."""
+    body = [Step(op, stage) for op, stage in stages.stage.items() if stage <= 0]
+    for tile in (op for op in stages.streams if not isinstance(op, Load | Write | Copy | Wait)):
+        moved, start = stages.with_inputs(tile), _start_of_computing(tile, [step.op for step in body])
         body = [*(x for x in body[:start] if x not in moved), *moved, *(x for x in body[start:] if x not in moved)]
 
+    # One counter covers all of a wave's direct copies, so it waits for them before any younger load has started.
+    first = [op for op in stages.stage if stages.stage[op] > 0] + [op for op in stages.streams if isinstance(op, Wait)]
+    found = [step for op in first for step in stages.steps(op)]
     starts: dict[int, list[Step]] = defaultdict(list)
-    for fetch in fetches:
-        steps = with_inputs(fetch)
+    for fetch in (op for op in stages.streams if isinstance(op, Load | Write | Copy)):
+        steps = stages.with_inputs(fetch)
         # A tile that passes through registers is loaded early, and written to its buffer last.
-        loads = [x for x in steps if isinstance(x.op, Load)] if isinstance(fetch, Write) else steps[-1:]
-        early = steps.index(loads[-1]) + 1 if loads else 0
+        early = max((n + 1 for n, step in enumerate(steps) if isinstance(step.op, Load | Copy)), default=0)
         starts[_start_of_fetching(fetch, [step.op for step in body], stages, target)] += steps[:early]
         starts[len(body)] += steps[early:]
     moved = [step for steps in starts.values() for step in steps if step.op in stages.pinned]
-    found = [step for op in [*(op for op in ops if stages.stage[op] > 0), *waits] for step in stages.steps(op)]
     for position, step in enumerate(body):
-        found += [*starts[position], *[step] * (step not in moved)]
+        found += starts[position] if step in moved else [*starts[position], step]
     return list(dict.fromkeys(found + starts[len(body)]))
 
 
@@ -84,39 +75,28 @@ def _start_of_fetching(fetch: Op, ops: list[Op], stages: Stages, target: Target)
     if not isinstance(fetch, Load) or not stages.streams[fetch]:
         return 0
     # A tile that waits in registers makes room for the next by moving to its buffer.
-    fills = list(phases)
-    written = [
-        op for op in fills if staging and isinstance(op, Write) and buffer_of(op.operands[0]).name == staging.name
-    ]
-    if written:
-        # Where registers are scarce, it takes over those of the last tile to do so.
-        return phases[fills[-1] if isinstance(fills[-1], Write) and not target.async_dots else written[0]]
+    *_, last = None, *phases
+    for write in phases:
+        if staging and isinstance(write, Write) and buffer_of(write.operands[0]).name == staging.name:
+            # Where registers are scarce, it takes over those of the last tile to do so.
+            return phases[last if isinstance(last, Write) and not target.async_dots else write]
     # After its last use, if a dot follows to hide it. Any sooner, it would need a second set of registers.
-    uses = [
-        position
-        for position, op in enumerate(ops)
-        if any(look_through(value, "broadcast", "permute", "cast") is fetch.result for value in op.inputs())
-    ]
-    after = max(uses, default=len(ops)) + 1
-    is_hidden = any(isinstance(op, Dot) for op in ops[after:])
-    return after if is_hidden and stages.streams[fetch] == 1 else 0
+    is_used = [fetch.result in (look_through(x, "broadcast", "permute", "cast") for x in op.inputs()) for op in ops]
+    after = max(itertools.compress(itertools.count(1), is_used), default=len(ops))
+    return after if stages.streams[fetch] == 1 and any(isinstance(op, Dot) for op in ops[after:]) else 0
 
 
-def _needs(stages: Stages, steps: list[Step]) -> dict[Step, set[Step]]:
-    """An edge orders two steps if the difference of their stages cancels its distance."""
-    dependences, present = stages.dependences, set(steps)
-    needs: dict[Step, set[Step]] = {}
-    for step in steps:
-        edges = [
-            *dependences.flow.in_edges(step.op, data="distance"),
-            *dependences.reuse.in_edges(step.op, data="distance"),
-        ]
-        needs[step] = {Step(op, step.stage + distance) for op, _, distance in edges} & present
-    for position, wait in enumerate(steps):
-        if isinstance(wait.op, DotWait) and wait.op.results:
-            for step in steps[position + 1 :]:
-                needs[step] |= {wait} if _crowds(step, wait, stages) else set()
-    return needs
+def _constraints(stages: Stages, steps: list[Step]) -> nx.DiGraph[Step]:
+    """A dependence orders two steps if the difference of their stages cancels its distance."""
+    graph: nx.DiGraph[Step] = nx.DiGraph()
+    graph.add_nodes_from(steps)
+    for position, step in enumerate(steps):
+        for edges in (stages.dependences.flow, stages.dependences.reuse):
+            needed = (Step(op, step.stage + x["distance"]) for op, _, x in edges.in_edges(step.op, data=True))
+            graph.add_edges_from((other, step) for other in needed if other in graph)
+        if isinstance(step.op, DotWait) and step.op.results:
+            graph.add_edges_from((step, later) for later in steps[position + 1 :] if _crowds(later, step, stages))
+    return graph
 
 
 def _crowds(step: Step, wait: Step, stages: Stages) -> bool:
@@ -135,31 +115,29 @@ def _crowds(step: Step, wait: Step, stages: Stages) -> bool:
     return is_spread or any(isinstance(storage(following[x]).op, DotWait) for x in sources if x in following)
 
 
-def _hoisted(body: Block, steps: list[Step], needs: dict[Step, set[Step]]) -> list[Step]:
+def _hoisted(body: Block, steps: list[Step], graph: nx.DiGraph[Step]) -> list[Step]:
     """With the dots that need only their buffers ahead of all others."""
-    graph: nx.DiGraph[Step] = nx.DiGraph()
-    graph.add_nodes_from(steps)
-    graph.add_edges_from((step, other) for step in steps for other in needs[step])
+
+    def is_light(op: Op) -> bool:
+        is_scalar = len(op.results) == 1 and not (op.blocks or op.result.shape or views_of(op))
+        return is_scalar or isinstance(op, Wait | Clip | View | Broadcast)
+
     first = []
-    for step in steps:
-        if isinstance(step.op, Dot) and step.op.in_flight and is_independent(step.op, body):
-            inputs = nx.descendants(graph, step)
-            if all(isinstance(op, Wait | Clip | View | Broadcast) or _is_scalar(op) for op, _ in inputs):
-                first += [other for other in steps if other in inputs or other == step]
+    for step in (x for x in steps if isinstance(x.op, Dot) and x.op.in_flight and is_independent(x.op, body)):
+        inputs = nx.ancestors(graph, step)
+        if all(is_light(op) for op, _ in inputs):
+            first += [*filter(inputs.__contains__, steps), step]
     return list(dict.fromkeys(first + steps))
 
 
-def _is_scalar(op: Op) -> bool:
-    return bool(op.results) and not op.blocks and not op.result.shape and not views_of(op)
-
-
-def _list_schedule(steps: list[Step], needs: dict[Step, set[Step]]) -> list[Step]:
+def _list_schedule(steps: list[Step], graph: nx.DiGraph[Step]) -> list[Step]:
     placed: dict[Step, int] = {}
     waits = [step for step in steps if isinstance(step.op, DotWait)]
     others = [step for step in steps if step not in waits]
     while waits or others:
         oldest_first = sorted(waits, key=lambda wait: placed.get(Step(wait.op.operands[0].op, wait.stage), -1))
-        step = next(x for x in itertools.chain(_next_phase(others), oldest_first, others) if placed.keys() >= needs[x])
+        candidates = itertools.chain(_next_phase(others), oldest_first, others)
+        step = next(x for x in candidates if placed.keys() >= graph.pred[x].keys())
         (waits if step in waits else others).remove(step)
         placed[step] = len(placed)
     return list(placed)

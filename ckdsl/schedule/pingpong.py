@@ -24,7 +24,6 @@ different barriers, so it takes two of them to order one access after another.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
 from typing import TypeGuard
 
 from ckdsl.analysis.context import Context
@@ -38,31 +37,25 @@ from ckdsl.targets import Rates, Target
 
 LEAST_SHARE = 1 / 8  # of its dots' cycles: with less vector work than that, a loop's epilogue is the phase
 
-Phase = tuple[Block, list[Op]]
-
 
 def ping_pong(function: Function, context: Context) -> Function:
     target, setting = context.target, context.schedule.groups
     if setting is None or setting.value == 1:
         return function
     if function.waves % 2 or (target.split_barriers and function.waves != 2 * WARPGROUP):
-        needed = 2 * WARPGROUP if target.split_barriers else "an even number of"
-        raise CompileError(
-            f"on {target.name} two groups need {needed} waves, and there are {function.waves}", setting.span
-        )
+        needed = f"{2 * WARPGROUP if target.split_barriers else 'an even number of'} waves"
+        raise CompileError(f"on {target.name} two groups need {needed}, and there are {function.waves}", setting.span)
     loops = [(block, op) for block in function.blocks() for op in block.ops if _is_main_loop(op)]
     if not loops:
         raise CompileError("two groups need a loop with a dot", setting.span)
     for outer, loop in loops:
-        for block, phase in _vector_phase(outer, loop, target.rates) if target.async_dots else _read_phases(loop.body):
-            start, end = block.ops.index(phase[0]), block.ops.index(phase[-1]) + 1
-            enter, leave = _brackets(phase, target)
-            block.ops[start:end] = [enter, *phase, leave]
+        for phase in _vector_phases(outer, loop, target.rates) if target.async_dots else _read_phases(loop.body):
+            _bracket(outer if phase[0] in outer.ops else loop.body, phase, target)
         if not target.split_barriers:
             _interleave(loop.body)
-            begin, end_shift = (ops.PhaseShift([], begins, span=loop.span) for begins in (True, False))
+            begin, end = (ops.PhaseShift([], begins, span=loop.span) for begins in (True, False))
             position = outer.ops.index(loop)
-            outer.ops[position : position + 1] = [ops.Barrier([], phase=True, span=loop.span), begin, loop, end_shift]
+            outer.ops[position : position + 1] = [ops.Barrier([], phase=True, span=loop.span), begin, loop, end]
     return function
 
 
@@ -74,78 +67,55 @@ def shifts_phases(context: Context) -> bool:
 
 def _is_main_loop(op: Op) -> TypeGuard[ops.For]:
     """Whether it is an innermost loop of dots that runs to its end."""
-    return (
-        isinstance(op, ops.For)
-        and bool(op.body.find(ops.Dot))
-        and not op.body.find(ops.For)
-        and not op.body.find(ops.Return)
-    )
+    inside = {type(inner) for block in op.blocks for inner in block.walk()}
+    return isinstance(op, ops.For) and ops.Dot in inside and not inside & {ops.For, ops.Return}
 
 
-def _brackets(phase: list[Op], target: Target) -> tuple[Op, Op]:
-    span = phase[0].span
-    if not target.split_barriers:
-        return ops.Barrier([], phase=True, span=span), ops.Barrier([], phase=True, span=span)
-    # Within a basic block, only an operand keeps the C++ compiler from moving them across the work.
-    taken, made = phase[0].operands, [value for op in phase for value in op.results]
-    first, last = ([x for x in tiles if x.layout and x.dtype is F32][-1:] for tiles in (taken, made))
-    ends_a_block = any(isinstance(op, ops.Wait | ops.DotWait) for op in phase)
-    return ops.PingPong(first, True, span=span), ops.PingPong([] if ends_a_block else last, False, span=span)
+def _bracket(block: Block, phase: list[Op], target: Target) -> None:
+    start, span = block.ops.index(phase[0]), phase[0].span
+    enter: Op = ops.Barrier([], phase=True, span=span)
+    leave: Op = ops.Barrier([], phase=True, span=span)
+    if target.split_barriers:
+        # Within a basic block, only an operand keeps the C++ compiler from moving them across the work.
+        made = [] if any(op.effect != "none" for op in phase) else [value for op in phase for value in op.results]
+        first, last = ([x for x in tiles if x.layout and x.dtype is F32][-1:] for tiles in (phase[0].operands, made))
+        enter, leave = ops.PingPong(first, True, span=span), ops.PingPong(last, False, span=span)
+    block.ops[start : start + len(phase)] = [enter, *phase, leave]
 
 
-def _read_phases(body: Block) -> list[Phase]:
+def _read_phases(body: Block) -> list[list[Op]]:
     def prepares(op: Op) -> bool:
         moves = isinstance(
             op, View | Const | ops.Param | ops.Arange | ops.Read | ops.Permute | ops.Broadcast | ops.Copy
         )
         return moves or (isinstance(op, ops.Elementwise) and not op.result.dtype.is_float)
 
-    stretches = _stretches(body.ops, prepares)
-    return [
-        (body, listed)
-        for listed, end in stretches
-        if isinstance(end, ops.Dot) and any(isinstance(x, ops.Read) for x in listed)
-    ]
+    runs = [list(run) for _, run in itertools.groupby(body.ops, prepares)]
+    before_dots = (run for run, following in itertools.pairwise(runs) if isinstance(following[0], ops.Dot))
+    return [run for run in before_dots if any(isinstance(op, ops.Read) for op in run)]
 
 
-def _vector_phase(outer: Block, loop: ops.For, rates: Rates) -> list[Phase]:
-    """It cannot deadlock: a group that is in it waits only for copies and dots that are already on their way."""
+def _vector_phases(outer: Block, loop: ops.For, rates: Rates) -> list[list[Op]]:
+    """At most one. It cannot deadlock: a group in it waits only for copies and dots that are already on their way."""
 
     def may_be_inside(op: Op) -> bool:
-        return isinstance(op, ops.Wait | ops.DotWait) or all(
-            x.effect == "none" and not isinstance(x, ops.Dot) for x in op.walk()
-        )
+        is_arithmetic = all(inner.effect == "none" and not isinstance(inner, ops.Dot) for inner in op.walk())
+        return is_arithmetic or isinstance(op, ops.Wait | ops.DotWait)
 
-    def cycles(listed: list[Op]) -> float:
-        tiles = [op for op in listed if isinstance(op, ops.Elementwise) and op.result.shape]
-        return sum(
-            op.result.type.elements / (rates.special_lanes if _is_special(op) else rates.vector_lanes) for op in tiles
-        )
+    def cycles(op: Op) -> float:
+        if not (isinstance(op, ops.Elementwise) and op.result.shape):
+            return 0
+        return op.result.type.elements / (rates.special_lanes if OPCODES[op.code].is_special else rates.vector_lanes)
 
-    least = LEAST_SHARE * sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in loop.body.find(ops.Dot))
-    epilogue = list(itertools.takewhile(lambda op: not isinstance(op, ops.For), outer.ops[outer.ops.index(loop) + 1 :]))
-    for block, listed, enough in ((loop.body, loop.body.ops, least), (outer, epilogue, 0)):
-        longest = max((listed for listed, _ in _stretches(listed, may_be_inside)), key=cycles, default=[])
-        if cycles(longest) > enough:
-            # The work before the special function unit's is light, and both groups may do it at once.
-            heaviest = max(longest, key=lambda op: (_is_special(op) and cycles([op])) or bool(cycles([op])))
-            return [(block, longest[longest.index(heaviest) :])]
+    matrix_cycles = sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in loop.body.find(ops.Dot))
+    epilogue = itertools.takewhile(lambda op: not isinstance(op, ops.For), outer.ops[outer.ops.index(loop) + 1 :])
+    for work, least in ((loop.body.ops, LEAST_SHARE * matrix_cycles), (epilogue, 0)):
+        runs = [list(run) for is_inside, run in itertools.groupby(work, may_be_inside) if is_inside]
+        longest = max(runs, key=lambda run: sum(map(cycles, run)), default=[])
+        if sum(map(cycles, longest)) > least:
+            # What comes before its heaviest operation, such as a mask, both groups may do at once.
+            return [longest[longest.index(max(longest, key=cycles)) :]]
     return []
-
-
-def _is_special(op: Op) -> bool:
-    return isinstance(op, ops.Elementwise) and OPCODES[op.code].is_special
-
-
-def _stretches(listed: list[Op], belongs: Callable[[Op], bool]) -> Iterator[tuple[list[Op], Op | None]]:
-    """Each longest run of such operations, and the one that ends it."""
-    run: list[Op] = []
-    for op in [*listed, None]:
-        if op is not None and belongs(op):
-            run.append(op)
-        elif run:
-            yield run, op
-            run = []
 
 
 def _interleave(body: Block) -> None:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import defaultdict
 from dataclasses import replace
 
 from ckdsl.analysis.context import Context
@@ -22,6 +23,7 @@ from ckdsl.ir import views
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View, parents
 from ckdsl.ir.ops import Acquire, Copy, For, Load, NextStage, PersistentLoop, Release, Return, WarpSpecialize
 from ckdsl.ir.rewrite import Rewriter, needed, prune
+from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.schedule.allocate import planned_bytes
 from ckdsl.targets import Target
@@ -37,7 +39,7 @@ def choose_producer(function: Function, context: Context) -> Function:
     setting, enclosing = context.schedule.producer, parents(function.body)
     copies = [op for op in function.body.find(Copy) if op.engine == "tma"]
     single = [op for op in copies if not any(isinstance(outer, For) for outer in enclosing[op])]
-    streamed = [op for op in copies if op not in single and _stages(op) > 1]
+    streamed = [op for op in copies if op not in single and _staging(op).stages > 1]
     if setting is not None and not setting.value:
         return _without_persistence(function, context, "there is no producer wave")
     if obstacle := _obstacle(function, streamed):
@@ -85,17 +87,14 @@ def _without_persistence(function: Function, context: Context, reason: str) -> F
     return function
 
 
-def _stages(copy: Op) -> int:
-    staging = views.buffer_of(copy.operands[0]).staging
-    return staging.stages if staging else 1
+def _staging(copy: Copy) -> Staging:
+    staging = views.buffer_of(copy.tile).staging
+    assert staging is not None
+    return staging
 
 
 def _is_producers(op: Op) -> bool:
     return isinstance(op, Acquire) or (isinstance(op, Copy) and op.producer)
-
-
-def _exits(body: Block) -> list[Op]:
-    return body.find(Return)
 
 
 def _obstacle(function: Function, copies: list[Copy]) -> str | None:
@@ -103,7 +102,7 @@ def _obstacle(function: Function, copies: list[Copy]) -> str | None:
         return "no loop has a TMA copy with stages"
     if function.waves % WARPGROUP or function.waves > MOST_CONSUMERS:
         return f"it needs a multiple of {WARPGROUP} other waves, and at most {MOST_CONSUMERS}"
-    for item in needed(function.body, [*copies, *_exits(function.body)]):
+    for item in needed(function.body, [*copies, *function.body.find(Return)]):
         if isinstance(item, Value) and not isinstance(item.op, View):
             written = isinstance(item.op, Load) and item.op.tensor.writable
             if item.shape or written or views.views_of(item.op):
@@ -118,7 +117,7 @@ def _obstacle_to_persistence(function: Function, context: Context) -> str | None
         return "the grid has one program"
     enclosing = parents(function.body)
     clear = set(itertools.takewhile(lambda op: not views.views_of(op), function.body.walk()))
-    for op in _exits(function.body):
+    for op in function.body.find(Return):
         if op not in clear or any(isinstance(outer, For) for outer in enclosing[op]):
             return "a program may return from a loop, or after it has used shared memory"
     return None
@@ -130,18 +129,16 @@ class _ProducerCopies(Rewriter):
     def __init__(self, source: Function, streamed: list[Copy], single: list[Copy]) -> None:
         super().__init__(source)
         self.copies = {*streamed, *single}
-        self.buffers = {views.buffer_of(copy.operands[0]) for copy in self.copies}
+        self.buffers = {views.buffer_of(copy.tile) for copy in self.copies}
         self.slots: dict[Buffer, Value] = {}
-        self.releases: dict[Op, list[Op]] = {}
-        for block in source.blocks():
-            if own := [op for op in block.ops if op in self.copies]:
-                dependences = Dependences(block)
-                for copy in own:
-                    self.releases.setdefault(dependences.readers(copy)[-1], []).append(copy)
-                    buffer = views.buffer_of(copy.operands[0])
-                    buffer.stages = (
-                        _stages(copy) if buffer.staging and buffer.staging.demanded else 1 + (copy in streamed)
-                    )
+        self.releases: dict[Op, list[Op]] = defaultdict(list)
+        for block in (block for block in source.blocks() if not self.copies.isdisjoint(block.ops)):
+            dependences = Dependences(block)
+            for copy in (op for op in block.ops if op in self.copies):
+                self.releases[dependences.readers(copy)[-1]].append(copy)
+        for copy in self.copies:
+            asked = _staging(copy)
+            views.buffer_of(copy.tile).stages = asked.stages if asked.demanded else 1 + (copy in streamed)
 
     def visit(self, op: Op) -> None:
         b = self.b
@@ -164,7 +161,7 @@ class _Splitter(Rewriter):
 
     def run(self) -> Function:
         producer = self._partition()
-        prune(producer, needed(producer, [*filter(_is_producers, producer.walk()), *_exits(producer)]))
+        prune(producer, needed(producer, [*filter(_is_producers, producer.walk()), *producer.find(Return)]))
         self.producing = False
         consumers = self._partition()
         self.b.span = self.source.span

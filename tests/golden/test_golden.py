@@ -74,15 +74,15 @@ def test_the_dumps_in_the_internals_page(assert_stored, tmp_path, monkeypatch):
 
 def test_a_dump_after_a_pass_shows_that_pass_and_no_later_one():
     command = f"compile '{ROOT}/examples/attention.ckd' --arch gfx942 --emit"
-    assert "scaled_exp" not in ckdsl(f"{command} after=simplify")
+    assert "scaled_exp" not in ckdsl(f"{command} after=canonicalize")
     assert "scaled_exp" in ckdsl(f"{command} after=fuse_exponentials")
     assert "barrier" not in ckdsl(f"{command} after=allocate_buffers")  # the next pass edits this very function
     assert ckdsl(f"{command} after=check_races") == ckdsl(f"{command} schedule")
 
 
 def test_an_unknown_pass_is_refused():
-    result = CliRunner().invoke(main, ["compile", f"{ROOT}/examples/softmax.ckd", "--emit", "after=simplfy"])
-    assert result.exit_code == 2 and "simplify" in result.output
+    result = CliRunner().invoke(main, ["compile", f"{ROOT}/examples/softmax.ckd", "--emit", "after=canonicalise"])
+    assert result.exit_code == 2 and "canonicalize" in result.output
 
 
 def test_the_internals_page_names_every_pass():
