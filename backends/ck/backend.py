@@ -10,7 +10,8 @@ from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
 from ckdsl.targets import TARGETS, Target
 
-_FLAGS = ("-fno-slp-vectorize",)  # the emitter makes its own pairs; LLVM's reach across branches, and copy whole tiles
+# We make our own pairs; LLVM's reach across branches, and copy whole tiles. A lambda that is not inlined needs scratch.
+_FLAGS = ("-fno-slp-vectorize", "-mllvm", "-inline-threshold=1000000")
 # Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other. LLVM
 # leaves it off for the miscompiles that it has had, so it is given only to the release that we fuzz under it.
 PINNED_FLAGS = ("-mllvm", "-structurizecfg-skip-uniform-regions")

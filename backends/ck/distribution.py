@@ -20,29 +20,27 @@ def one_vector(layout: Layout, width: int) -> Layout:
     return Layout(2, (), (*layout.lanes, *gaps), (Digit(width, 1, 1),))
 
 
-def distribution(layout: Layout) -> str:
+def encoding(layout: Layout) -> str:
     """CK lists each axis's digits from the most significant down, and numbers the axes from 1: 0 is for replicas."""
-    parts = (layout.lanes, layout.registers)
+    # No list may be empty, so a digit of size 1 stands in.
+    parts = [layout.waves, layout.lanes or (Digit(1),), layout.registers or (Digit(1, 0, 0),)]
     sizes: list[list[int]] = [[] for _ in range(layout.rank + 1)]
     places: dict[tuple[int, int], tuple[int, int]] = {}
-
-    def add(axis: int, size: int) -> tuple[int, int]:
-        sizes[axis].append(size)
-        return axis, len(sizes[axis]) - 1
-
     numbered = [((part, position), digit) for part, digits in enumerate(parts) for position, digit in enumerate(digits)]
     for key, digit in sorted(numbered, key=lambda item: -item[1].stride):
-        places[key] = add(0 if digit.dim is None else digit.dim + 1, digit.size)
-    mappings = []
-    for part, digits in enumerate(parts):
-        # No list may be empty, so a digit of size 1 stands in.
-        own = [places[part, position] for position in reversed(range(len(digits)))] or [
-            add(layout.rank * (part == 1), 1)
-        ]
-        mappings += [_sequence(axis for axis, _ in own), _sequence(position for _, position in own)]
-    axes = ", ".join(_sequence(axis or [1]) for axis in sizes[1:])
-    return f"Distribution<{_sequence(sizes[0])}, ck_tile::tuple<{axes}>,\n    {', '.join(mappings)}>"
+        axis = 0 if digit.dim is None else digit.dim + 1
+        places[key] = axis, len(sizes[axis])
+        sizes[axis].append(digit.size)
+
+    def listed(side: int, *chosen: int) -> str:
+        lists = ([places[part, position][side] for position in reversed(range(len(parts[part])))] for part in chosen)
+        return ", ".join(map(_sequence, filter(None, lists)))
+
+    return f"""tile_distribution_encoding<
+    {_sequence(sizes[0])}, tuple<{", ".join(_sequence(axis or [1]) for axis in sizes[1:])}>,
+    tuple<{listed(0, 0, 1)}>, tuple<{listed(1, 0, 1)}>,
+    {listed(0, 2)}, {listed(1, 2)}>"""
 
 
 def _sequence(numbers: Iterable[int]) -> str:
-    return f"Seq<{', '.join(map(str, numbers))}>"
+    return f"sequence<{', '.join(map(str, numbers))}>"

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ckdsl.analysis.induction import indirect_axes
-from ckdsl.backends.ck.distribution import distribution, one_vector
-from ckdsl.backends.cxx.expressions import coordinate, linear, register_coordinate, thread_coordinate, total
-from ckdsl.backends.cxx.memory import Memory, conjunction, proven_inside, tile_of
+from ckdsl.backends.ck.distribution import one_vector
+from ckdsl.backends.ck.tiles import Tiles
+from ckdsl.backends.cxx.expressions import c_type, linear, thread_coordinate, total
+from ckdsl.backends.cxx.memory import Memory, at_vectors, conjunction, proven_inside, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import is_zero
 from ckdsl.ir.ops import For, Load, TensorAccess
-from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import BF16, DTYPES, F16, F32, I32, Shape
 
 _TYPES = {F32, F16, BF16, I32, *(t for t in DTYPES.values() if t.size == 1 and t.kind != "bool")}
@@ -32,9 +32,8 @@ class Rows:
 
 
 class Windows:
-    def __init__(self, memory: Memory, declarations: list[str]) -> None:
-        self.memory, self.declarations, self.element = memory, declarations, memory.values.element
-        self.layouts: dict[Layout, str] = {}
+    def __init__(self, memory: Memory, tiles: Tiles) -> None:
+        self.memory, self.tiles, self.element = memory, tiles, tiles.element
 
     def rows_of(self, op: TensorAccess) -> Rows | None:
         if (columns := self.memory.context.dense_index(op)) is None:
@@ -48,22 +47,39 @@ class Windows:
         covered = all(extent == 1 or dim in found.dims for dim, extent in enumerate(tile.distribution.extents))
         return found if covered and (not isinstance(op, Load) or is_zero(op.operands[0])) else None
 
-    def declare(self, op: TensorAccess, access: Rows, when: str | None = None) -> str:
-        """Declares a window on the tile's first vectors. Gives that window, moved to the vectors at register r."""
-        memory, tile, tensor = self.memory, tile_of(op), op.tensor.name
-        layout, width = tile.distribution.projected(access.dims), memory.vectors(op).width
+    def each(self, op: TensorAccess, access: Rows, statement: str, when: str | None = None) -> None:
+        """Declares a window on the tile's first vectors. `statement` has it as `window`, moved to those at register r.
+
+        In it, `{Vector}` stands for the type of those vectors.
+        """
+        memory, tile, tensor, vectors = self.memory, tile_of(op), op.tensor.name, self.memory.vectors(op)
+        layout, out, names = tile.distribution.projected(access.dims), memory.out, self.tiles.names
         rows, columns = (self._interval(index, tile.shape) for index in (access.rows, access.columns))
         rows += f".when({when})" if when else ""
-        stride = memory.stride(tensor, op.indices.index(access.rows)) if access.rows else f"{columns}.count"
-        place = ", ".join(bare(thread_coordinate(replace(layout, lanes=()), dim)) for dim in (0, 1))
-        name = memory.values.names.fresh(f"{tensor}_window")
-        memory.out.line(f"const auto {name} = window<{self._layout(one_vector(layout, width))}, {width}>(")
-        memory.out.line(f"    {self.start(op, access.rows)}, {rows}, {stride}, {columns}, {place});")
-        moves = [bare(register_coordinate(layout, dim, "r")) for dim in (0, 1)]
         padded = layout.extents[1] > tile.shape[access.columns.dim or 0]
-        if access.rows and (padded or not all(proven_inside(access.columns, tile.shape))):
-            moves.append(f"{columns}.holds({bare(coordinate(layout, 1, 'r'))})")
-        return f"moved({name}, {', '.join(moves)})"
+        checks = access.rows and (padded or not all(proven_inside(access.columns, tile.shape)))
+        intervals, place = [rows, columns], [thread_coordinate(replace(layout, lanes=()), dim) for dim in (0, 1)]
+        for dim, text in enumerate(intervals):
+            if ".from(" in text or (dim and (checks or not access.rows)):
+                intervals[dim] = names.fresh(f"{tensor}_{('rows', 'columns')[dim]}")
+                out.line(f"const auto {intervals[dim]} = {text};")
+                place[dim] = bare(place[dim]) + f" - {intervals[dim]}.skipped" * (".from(" in text)
+        rows, columns = intervals
+        stride = memory.stride(tensor, op.indices.index(access.rows)) if access.rows else f"{columns}.count"
+        view, name = names.fresh(f"{tensor}_view"), names.fresh(f"{tensor}_window")
+        vector = self.tiles.distribution(one_vector(layout, vectors.width), f"{tensor}_vector", of_window=True)
+        start, origin = self.start(op, access.rows), ", ".join(map(bare, place))
+        out.line(f"const auto {view} = dense_rows<{vectors.width}>({start}, {rows}, {stride}, {columns});")
+        out.line(f"const auto {name} = make_tile_window({view}, {vector}::get_lengths(), {{{origin}}}, {vector}{{}});")
+        down, along = (bare(at_vectors(table, vectors) or "") for table in layout.register_coordinates().T)
+        if checks:
+            column = bare(total([thread_coordinate(layout, 1), along]))
+            along = f"step_or_leave<{tile.dtype.size}>({along}, {columns}.holds({column}))"
+        element = "int8_t" if tile.dtype.size == 1 else c_type(tile.dtype)
+        statement = statement.replace("{Vector}", f"static_distributed_tensor<{element}, {vector}>")
+        memory.each(
+            tile, vectors, f"auto window = {name};\nmove_tile_window(window, {{{down}, {along}}});\n{statement}"
+        )
 
     def start(self, op: TensorAccess, rows: Index | None = None) -> str:
         """Three arguments: the tensor, the byte where the first row starts, and whether the scalars are inside."""
@@ -112,9 +128,3 @@ class Windows:
         above, below = proven_inside(index, shape)
         clips = [f".from({self.element(index.lo)})" * (not above), f".below({self.element(index.hi)})" * (not below)]
         return f"Interval({bare(self.element(index.offset))}, {shape[index.dim]}){''.join(clips)}"
-
-    def _layout(self, layout: Layout) -> str:
-        if layout not in self.layouts:
-            self.layouts[layout] = name = f"Layout{len(self.layouts)}"
-            self.declarations.append(f"// {layout}\nusing {name} = {distribution(layout)};")
-        return self.layouts[layout]

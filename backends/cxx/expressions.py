@@ -12,6 +12,7 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.ir import affine
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Op
+from ckdsl.ir.ops import Dot
 from ckdsl.ir.registers import Digits, Layout, count, with_places
 from ckdsl.ir.types import BOOL, F32, I32, DType
 
@@ -40,11 +41,11 @@ def literal(number: Number, dtype: DType) -> str:
         return str(number) if number >= 0 else "(-2147483647 - 1)" if number == -(2**31) else f"({number})"
     if dtype.is_integer:
         return f"{dtype}({int(number) % 2**64}ull)" if abs(number) >= 2**31 else f"{dtype}({number})"
-    if dtype is F32 and math.isfinite(number):
-        text = f"{np.float32(number)!s}f"
+    if dtype is F32 and not (math.isnan(number) and math.copysign(1, number) < 0):
+        text = f"{np.float32(number)!s}f".replace("inff", "infinity()").replace("nanf", "not_a_number()")
         return f"({text})" if text.startswith("-") else text
     bits = int(np.array(number, dtype.numpy).view(f"u{dtype.size}"))
-    return f"float_bits({bits:#x})" if dtype is F32 else f"reinterpret<{c_type(dtype)}>(u{8 * dtype.size}({bits:#x}))"
+    return f"reinterpret<{c_type(dtype)}>(u{8 * dtype.size}({bits:#x}))"
 
 
 def binary(code: str, dtype: DType, a: str, b: str) -> str:
@@ -134,6 +135,15 @@ def nest(**counts: int) -> tuple[str, ...]:
     """The head of unrolled loops, then each loop's variable. A loop of one iteration is left out."""
     head = "".join(f"FOR({name}, {count}) " for name, count in counts.items() if count > 1)
     return head, *(name if count > 1 else "0" for name, count in counts.items())
+
+
+def fragments(dot: Dot) -> tuple[dict[str, int], list[str]]:
+    """The loops over a dot's instructions, and the first registers of one's a, b and sum."""
+    unit, (rows, columns) = dot.planned.instruction, dot.planned.repeats
+    steps = dot.operands[0].shape[1] // unit.k
+    _, ik, jn, im = nest(**(counts := {"ik": steps, "jn": columns, "im": rows}))
+    a, b = (linear((across, steps * x.size), (ik, x.size)) for across, x in ((im, unit.a), (jn, unit.b)))
+    return counts, [a, b, linear((jn, rows * unit.c.size), (im, unit.c.size))]
 
 
 def _along(number: str, digits: Digits, dim: int) -> list[str]:

@@ -25,10 +25,10 @@ from ckdsl.backends.cxx.text import Writer, bare
 from ckdsl.backends.cxx.values import MANY_REGISTERS, Values
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index
-from ckdsl.ir.nodes import Op, Value, View
+from ckdsl.ir.nodes import Buffer, Function, Op, Value, View
 from ckdsl.ir.ops import Access, AtomicAdd, Copy, Extract, Load, Read, TensorAccess
-from ckdsl.ir.registers import count, with_places
-from ckdsl.ir.shared import SharedLayout, Vectors
+from ckdsl.ir.registers import Layout, count, with_places
+from ckdsl.ir.shared import Vectors
 from ckdsl.ir.types import Data, Shape
 from ckdsl.ir.views import buffer_of, steps_in_buffer
 from ckdsl.layout.buffers import coordinates_of, moved_layout, vectors_of
@@ -92,13 +92,6 @@ class Memory:
                 return [f"{position} >= {lo}"]
         return [f"within({bare(position)}, {lo}, {hi})"]
 
-    def position(self, index: Index, tile: Value) -> tuple[str, str]:
-        """An index at register r, as its offset and the step from it."""
-        if index.dim is None:
-            return self.values.element(index.offset, "r"), "0"
-        along = coordinate(tile.distribution, index.dim, "r")
-        return self.values.element(index.offset, "r"), along if index.step == 1 else f"{along} * {index.step}"
-
     def addressing(self, op: TensorAccess) -> tuple[str, list[str]]:
         """For register r of an access: its offset in the tensor, and the conditions for being inside."""
         tile, tensor, conditions = tile_of(op), op.tensor.name, []
@@ -112,8 +105,6 @@ class Memory:
                 step = linear((register_coordinate(tile.distribution, index.dim, "r"), index.step))
                 first = self._per_lane(f"{tensor}_at{axis}", first) if many and not index.gathers else first
             conditions += self.bounds(index, total([first, step]), tile.shape)
-            if not tile.shape and first != "0" and self.context.target.vendor == "amd":
-                first = f"u32({bare(first)})"  # a negative one is outside anyway, and this product is shorter
             (steps if index.gathers else own).append(self.scaled(first, tensor, axis))
             steps.append(self.scaled(step, tensor, axis))
         base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)
@@ -175,70 +166,81 @@ class Memory:
 
     # Shared memory.
 
+    def declare_buffers(self, function: Function) -> None:
+        for buffer in function.buffers():
+            name = self.buffers[buffer] = self.values.names.fresh(f"{buffer.name}_buffer")
+            self.out.line(f"auto* const {name} = reinterpret_cast<{c_type(buffer.dtype)}*>(shared + {buffer.offset});")
+
+    def slot(self, view: Value) -> str:
+        return self.values.element(view.op.operands[0])
+
     def stage(self, view: Value) -> str:
         """A pointer to the stage that a view lies in."""
-        buffer, slot = buffer_of(view), self.values.element(view.op.operands[0])
-        if self.context.target.vendor == "amd" and buffer.stages.bit_count() > 1 and not slot.isdigit():
-            slot = f"uniform({bare(slot)})"  # or LLVM takes the remainder apart, and adds its parts to every address
+        buffer, slot = buffer_of(view), self.slot(view)
         return self.buffers[buffer] if slot == "0" else f"({self.buffers[buffer]} + {slot} * {buffer.layout.elements})"
 
     def move(self, op: Op) -> None:
         """A `read` or a `write`."""
         view, tile = op.operands[0], op.result if isinstance(op, Read) else op.operands[1]
-        shared = buffer_of(view).layout
-        vectors = vectors_of(op, offsets := shared.offsets(coordinates_of(op)))
+        vectors = vectors_of(op, buffer_of(view).layout.offsets(coordinates_of(op)))
         address, form = self.address(op), f"<{vectors.width}, {vectors.step}>"
         if isinstance(op, Read):
             call = "load_transposed" if op.transposing else "load_vector"
-            self.each(tile, vectors, f"{call}{form}(&{self.values.declare(tile)}[r], {address});")
-        else:
-            source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.distribution)]
-            guard = f"if ({conjunction(conditions)}) " if conditions else ""
-            statement = f"{guard}store_vector{form}({address}, &{source}[r]);"
-            if self.context.target.vendor == "amd" and shared.swizzles and vectors.width * tile.dtype.size in (4, 8):
-                # Two short stores become one instruction if they follow each other, and share their address register.
-                order = sorted(vectors.starts(tile.distribution.size), key=lambda r: offsets[0, r] & shared.flipped)
-                name = self.values.names.fresh("order")
-                self.out.line(f"constexpr int {name}[] = {{{', '.join(map(str, order))}}};")
-                self.out.line(f"FOR(im, {len(order)}) {{ const int r = {name}[im]; {statement} }}")
-            else:
-                self.each(tile, vectors, statement)
+            return self.each(tile, vectors, f"{call}{form}(&{self.values.declare(tile)}[r], {address});")
+        source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.distribution)]
+        guard = f"if ({conjunction(conditions)}) " if conditions else ""
+        return self.each_store(op, vectors, f"{guard}store_vector{form}({address}, &{source}[r]);")
 
-    def address(self, op: Op, first_lane: bool = False) -> str:
-        """Where it can be, a sum of parts for the wave, the lane and the register; the last becomes an immediate."""
-        view, layout = op.operands[0], moved_layout(op)
-        shared = buffer_of(view).layout
-        offsets = shared.unswizzled(coordinates_of(op)).reshape(count(layout.waves), count(layout.lanes), layout.size)
-        if first_lane:
-            offsets, layout = offsets[:, :1], replace(layout, lanes=())
-        tables = [offsets[:, 0, 0] - offsets[0, 0, 0], offsets[0, :, 0] - offsets[0, 0, 0], offsets[0, 0]]
-        parts = [fitted(table.tolist(), name) for table, name in zip(tables, ("wave", "lane", "r"), strict=True)]
-        if None not in parts and np.array_equal(offsets, sum(np.ix_(*tables))):
-            offset = total(filter(None, parts))
-            if shared.swizzles and _have_no_bit_in_common(offsets[..., 0] - offsets[0, 0, 0], tables[2]):
-                own, step = bare(total(filter(None, parts[:2]))), bare(parts[2] or "0")
-                if self.context.target.vendor == "amd":
-                    both = f"{_swizzled(shared, own)}, {_swizzled(shared, step)}"
-                    return f"swizzled_sum<{shared.flipped:#x}>({bare(self.stage(view))}, {both})"
-                offset = f"{own}, {step}"
-        else:
-            offset = _offset(view, [coordinate(layout, dim, "r") for dim in range(layout.rank)])
-        return bare(total([self.stage(view), _swizzled(shared, offset)]))
+    def each_store(self, write: Op, vectors: Vectors, statement: str) -> None:
+        self.each(write.operands[1], vectors, statement)
+
+    def address(self, op: Op) -> str:
+        view = op.operands[0]
+        offset = ", ".join(offset_parts(op, moved_layout(op), Vectors()))
+        return bare(total([self.stage(view), self.swizzled(buffer_of(view), offset)]))
+
+    def swizzled(self, buffer: Buffer, offset: str) -> str:
+        for swizzle in buffer.layout.swizzles:
+            offset = f"swizzled<{swizzle.mask:#x}, {swizzle.shift}>({bare(offset)})"
+        return offset
 
     def extract(self, op: Extract) -> None:
-        view, tile, conditions, positions = op.operands[0], op.result, self.unpadded(op.result), []
-        for index in op.indices:
-            positions.append(total(self.position(index, tile)))
-            conditions += self.bounds(index, positions[-1], tile.shape)
-        inside, address = conjunction(conditions), _swizzled(buffer_of(view).layout, _offset(view, positions))
-        element = f"({inside} ? {self.stage(view)}[{bare(address)}] : {literal(0, tile.dtype)})"
-        self.values.declare(
-            tile, lambda _: element if tile.shape else f"uniform<{c_type(tile.dtype)}>({bare(element)})"
-        )
+        view, tile = op.operands[0], op.result
+
+        def element(r: str) -> str:
+            conditions, positions = self.unpadded(tile), []
+            for index in op.indices:
+                along = "0" if index.dim is None else coordinate(tile.distribution, index.dim, r)
+                positions.append(total([self.values.element(index.offset, r), linear((along, index.step))]))
+                conditions += self.bounds(index, positions[-1], tile.shape)
+            offset = bare(self.swizzled(buffer_of(view), _offset(view, positions)))
+            chosen = f"{conjunction(conditions)} ? {self.stage(view)}[{offset}] : {literal(0, tile.dtype)}"
+            return f"({chosen})" if tile.shape else f"uniform<{c_type(tile.dtype)}>({chosen})"
+
+        self.values.declare(tile, element)
 
 
-def _have_no_bit_in_common(first: Data, second: Data) -> bool:
-    return not np.bitwise_or.reduce(first, None) & np.bitwise_or.reduce(second, None)
+def at_vectors(table: Data, vectors: Vectors) -> str | None:
+    """table[r] in closed form, for the r at which vectors start."""
+    r = np.arange(len(table))
+    return fitted(table[r - r // vectors.step % vectors.width * vectors.step].tolist(), "r")
+
+
+def offset_parts(op: Op, layout: Layout, vectors: Vectors, start: str = "") -> list[str]:
+    """A shared access's offset before its swizzle: where it can be, a sum of parts for the wave, the lane and the
+    register, of which the last becomes an immediate. That one is given apart if it can be swizzled apart.
+    `start` stands for the first thread's first offset."""
+    shared = buffer_of(op.operands[0]).layout
+    offsets = shared.unswizzled(coordinates_of(op)).reshape(count(layout.waves), -1, layout.size)
+    offsets = offsets[:, : count(layout.lanes)]
+    tables = [offsets[:, 0, 0] - offsets[0, 0, 0], offsets[0, :, 0] - offsets[0, 0, 0], offsets[0, 0]]
+    parts = [fitted(tables[0].tolist(), "wave"), fitted(tables[1].tolist(), "lane"), start or str(tables[2][0])]
+    parts.append(at_vectors(tables[2] - tables[2][0], vectors))
+    if None in parts or not np.array_equal(offsets, sum(np.ix_(*tables))):
+        return [_offset(op.operands[0], [coordinate(layout, dim, "r") for dim in range(layout.rank)])]
+    own, step = (np.bitwise_or.reduce(x, None) for x in (offsets[..., 0] - offsets[0, 0, 0], tables[2]))
+    groups = (parts[:2], parts[2:]) if shared.swizzles and not own & step else (parts,)
+    return [bare(total(filter(None, group))) for group in groups]
 
 
 def _offset(view: Value, coordinates: list[str]) -> str:
@@ -249,9 +251,3 @@ def _offset(view: Value, coordinates: list[str]) -> str:
         if position != "0" and term.size > 1:
             terms.append(digit(position, term.divisor, term.size, None, term.pitch))
     return total(terms)
-
-
-def _swizzled(layout: SharedLayout, offset: str) -> str:
-    for swizzle in layout.swizzles:
-        offset = f"swizzled<{swizzle.mask:#x}, {swizzle.shift}>({bare(offset)})"
-    return offset

@@ -23,6 +23,10 @@ template <class To, class From> DEV To reinterpret(From from) {
 
 DEV float float_bits(u32 bits) { return reinterpret<float>(bits); }
 
+DEV float infinity() { return float_bits(0x7f800000); }
+
+DEV float not_a_number() { return float_bits(0x7fc00000); }
+
 DEV bool within(int x, int lo, int hi) { return lo <= x && x < hi; }
 
 template <class T> DEV T larger(T a, T b) { return a > b ? a : b; }
@@ -114,16 +118,16 @@ DEV int saturated(i64 x) { return int(smaller<i64>(larger<i64>(x, -2147483647), 
 // Up to here, folding a shift into a multiply-add costs about as much accuracy as rounding the exponent does.
 DEV bool is_large(float shift) { return !(fabsf(shift) <= 64.0f); }
 
-template <int N> DEV bool any_of(const bool (&flags)[N]) {
+template <class Registers> DEV bool any_of(const Registers& flags) {
   bool found = false;
-  FOR(i, N) found |= flags[i];
+  _Pragma("unroll") for (int i = 0; i < int(sizeof flags); ++i) found |= flags[i];
   return found;
 }
 
 // The largest magnitude, by two chains that do not wait for each other.
-template <int N> DEV float farthest(const float (&x)[N]) {
+template <class Registers> DEV float farthest(const Registers& x) {
   float largest[2] = {};
-  FOR(i, N) largest[i % 2] = fmaxf(largest[i % 2], fabsf(x[i]));
+  _Pragma("unroll") for (int i = 0; i < int(sizeof x / 4); ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(x[i]));
   return fmaxf(largest[0], largest[1]);
 }
 
@@ -140,7 +144,8 @@ DEV float hyperbolic_tangent(float x) {
 }
 
 // A wave whose arguments are all small needs only the polynomial.
-template <int N> DEV void hyperbolic_tangents(float (&x)[N]) {
-  if (any_lane(farthest(x) > 0.5f)) FOR(i, N) x[i] = hyperbolic_tangent(x[i]);
-  else FOR(i, N) x[i] = small_tangent(x[i]);
+template <class Registers> DEV void hyperbolic_tangents(Registers& x) {
+  constexpr int count = sizeof x / 4;
+  if (any_lane(farthest(x) > 0.5f)) _Pragma("unroll") for (int i = 0; i < count; ++i) x[i] = hyperbolic_tangent(x[i]);
+  else _Pragma("unroll") for (int i = 0; i < count; ++i) x[i] = small_tangent(x[i]);
 }

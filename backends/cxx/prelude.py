@@ -19,7 +19,9 @@ class Prelude:
         self.definitions: dict[str, str] = {}
         for header in headers:
             for paragraph in header.strip().split("\n\n"):
-                if found := _DEFINED.search(_COMMENT.sub("", paragraph)):
+                if re.match(r"using \w+::", paragraph):
+                    self.definitions |= dict.fromkeys(re.findall(r"::(\w+)", paragraph), paragraph)
+                elif found := _DEFINED.search(_COMMENT.sub("", paragraph)):
                     self.definitions[found[1] or found[2]] = paragraph
 
     def needed_by(self, code: str) -> list[str]:
@@ -33,7 +35,7 @@ class Prelude:
                     yield from visit(self.definitions[word])
                     yield self.definitions[word]
 
-        return list(visit(code))
+        return list(dict.fromkeys(visit(code)))
 
 
 @functools.cache

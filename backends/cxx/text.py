@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import PurePath
 
 from ckdsl.errors import Span
@@ -20,11 +21,14 @@ stdin stdout stderr math_errhandling sched_priority threadIdx blockIdx blockDim 
 """
 # Names that the emitters write themselves, besides those of the prelude.
 _OWN = """
-r im jn ik lane wave shared counter tile_scheduler subtile_guard
-ck_tile fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf
+r im jn ik lane wave window sums shared counter tile_scheduler subtile_guard
+ck_tile int8_t fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf
 """
 # Macros and CK's types could have any such name.
-_RISKY = re.compile(r"[A-Z][A-Z0-9]{2,}|[A-Z]\w*_\w*|(hip|cuda|Layout)\w+|s[aiet]_\w+")
+_RISKY = re.compile(r"[A-Z][A-Z0-9]{2,}|[A-Z]\w*_\w*|(hip|cuda)\w+|s[aiet]_\w+")
+COLUMNS = 120
+# Where a line may break, each with what that costs in columns.
+_BREAKS = ((r"(?<=[;)]) (?=\w)", 0), (r"(?<=,) ", 10), (r" (?=[?:&|]+ )", 20), (r" (?=[+-] )", 30), (" ", 80))
 
 
 class Names:
@@ -51,6 +55,22 @@ def comment(text: str) -> str:
     return "// " + "".join(char if char.isprintable() else " " for char in text).strip().rstrip("\\ ")
 
 
+def wrapped(text: str, indent: str, more: str = "    ") -> list[str]:
+    """Lines that fit. Each ends late, at a comma rather than an operator, and inside few brackets."""
+    room = COLUMNS - len(indent)
+    depths = list(accumulate((char in "([{") - (char in ")]}") for char in text))
+    choices = [
+        (cost + 40 * depths[found.start() - 1] - found.start(), *found.span())
+        for pattern, cost in (_BREAKS if len(text) > room else ())
+        for found in re.finditer(pattern, text[: room + 4])
+        if 0 < found.start() <= room
+    ]
+    if not choices:
+        return [indent + text]
+    _, end, start = min(choices)
+    return [indent + text[:end], *wrapped(text[start:], indent + more, "")]
+
+
 def bare(expression: str) -> str:
     """Without the parentheses around the whole."""
     depth = 0
@@ -69,24 +89,30 @@ class Writer:
         self._depth = 1
 
     def line(self, text: str) -> None:
-        span, last = self.span, self.origins[-1][1] if self.origins else None
+        span, last, indent = self.span, self.origins[-1][1] if self.origins else None, "  " * self._depth
         if (
             span is not None
             and not text.startswith("}")
             and (last is None or (last.path, last.line) != (span.path, span.line))
         ):
             self.origins.append((len(self.lines), span))
-            self.lines.append(
-                "  " * self._depth + comment(f"{PurePath(span.path).name}:{span.line}: {span.text.strip()}")
-            )
-        self.lines.append("  " * self._depth + text)
+            quote = indent + comment(f"{PurePath(span.path).name}:{span.line}: {span.text.strip()}")
+            self.lines.append(quote if len(quote) <= COLUMNS else f"{quote[: COLUMNS - 3]}...")
+        self.lines += wrapped(text, indent)
+
+    def enclosed(self, head: str, statement: str, tail: str) -> None:
+        """The statement in braces: on the same line, if that fits."""
+        if "\n" not in statement and 2 * self._depth + len(line := f"{head} {{ {statement} }}{tail}") <= COLUMNS:
+            return self.line(line)
+        with self.braces(head, tail):
+            return self.each(statement.split("\n"))
 
     def each(self, texts: Iterable[str]) -> None:
         for text in texts:
             self.line(text)
 
     @contextmanager
-    def braces(self, head: str = "") -> Iterator[None]:
+    def braces(self, head: str = "", tail: str = "") -> Iterator[None]:
         if head.startswith("else"):
             self.lines[-1] += f" {head} {{"
         else:
@@ -94,4 +120,4 @@ class Writer:
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}")
+        self.line("}" + tail)

@@ -32,8 +32,9 @@ _NAME_HINTS = {
     "dot": "product",
     "program_id": "program_id",
     "linear_id": "linear_id",
-    "cast": "converted",
     "where": "chosen",
+    "floordiv": "ratio",
+    "any_lane": "in_any_lane",
 }
 
 
@@ -45,7 +46,7 @@ def _is_expression(op: Op) -> bool:
 class Values:
     def __init__(self, function: Function, out: Writer, names: Names) -> None:
         self.out, self.names = out, names
-        self.subtracts_in_32_bits = False  # with an instruction that saturates
+        self.declarations: list[str] = []  # what stands between the prelude and the kernel
         self.variables: dict[Value, str] = {}
         self.users = users(function.body)
         self.inline: dict[Value, int] = {}  # with the depth of its expression
@@ -103,25 +104,21 @@ class Values:
         (small, large), layout = map(affine.linear, op.operands), op.result.distribution
         if small is None or large is None or layout.size < MANY_REGISTERS:
             return None
-        room = large - small - (op.code == "lt")
-        by_register = linear(*((register_coordinate(layout, dim, r), -step) for dim, step in room.steps.items()))
-        if self.subtracts_in_32_bits:
-            ends = ", ".join(self._at_first_register(form, layout) for form in (large, small))
-            return f"at_most({bare(by_register)}, room({ends}, {int(op.code == 'lt')}))"
+        steps = (small - large).steps.items()
+        by_register = linear(*((register_coordinate(layout, dim, r), step) for dim, step in steps))
+        return f"at_most({bare(by_register)}, {self.room(large, small, int(op.code == 'lt'), layout)})"
+
+    def room(self, large: affine.Linear, small: affine.Linear, gap: int, layout: Layout) -> str:
+        """large - small - gap in this lane's first register, saturated."""
+        room = large - small - gap
         terms = [(f"i64({bare(self.element(x))})", factor) for x, factor in room.scalars.items()]
         terms += [(thread_coordinate(layout, dim), step) for dim, step in room.steps.items()]
-        return f"at_most({bare(by_register)}, saturated({bare(total([linear(*terms), str(room.constant)]))}))"
+        return f"saturated({bare(total([linear(*terms), str(room.constant)]))})"
 
-    def _at_first_register(self, form: affine.Linear, layout: Layout) -> str:
-        terms = [(f"u32({bare(self.element(x))})", factor) for x, factor in form.scalars.items()]
-        terms += [(thread_coordinate(layout, dim), step) for dim, step in form.steps.items()]
-        return bare(total([linear(*terms), str(form.constant)]))
-
-    def declare(self, value: Value, initial: Callable[[str], str] | None = None) -> str:
+    def declare(self, value: Value, initial: Callable[[str], str] | None = None, *, changes: bool = False) -> str:
         """Makes the value a variable."""
-        name = self.scratch(value, name_hint(value), initial, const=not value.op.blocks)
-        self.variables[value] = name
-        return name
+        self.variables[value] = self.scratch(value, name_hint(value), initial, const=not (changes or value.op.blocks))
+        return self.variables[value]
 
     def scratch(self, like: Value, hint: str, initial: Callable[[str], str] | None, *, const: bool = False) -> str:
         name = self.names.fresh(hint)
@@ -136,8 +133,17 @@ class Values:
         return name
 
     def assign(self, name: str, like: Value, element: Callable[[str], str]) -> None:
-        head, r = nest(r=like.distribution.size if like.shape else 1)
-        self.out.line(f"{head}{self.at(name, like, r)} = {bare(element(r))};")
+        size = like.distribution.size if like.shape else 1
+        self.repeat(lambda r: f"{self.at(name, like, r)} = {bare(element(r))};", r=size)
+
+    def repeat(self, statement: Callable[..., str], **counts: int) -> None:
+        """Unrolled loops. `statement` takes their variables."""
+        head, *variables = nest(**counts)
+        self.out.line(head + statement(*variables))
+
+    def each(self, count: int, statement: str) -> None:
+        """For each r below the count."""
+        self.out.line(f"FOR(r, {count}) {statement}")
 
     @staticmethod
     def at(name: str, like: Value, r: str) -> str:
@@ -148,7 +154,7 @@ class Values:
         while value not in self.variables:
             op = value.op
             if (
-                not isinstance(op, Broadcast)
+                not isinstance(op, Broadcast | Pad)
                 or not op.operands[0].shape
                 or op.operands[0].distribution.size != value.distribution.size
             ):
@@ -186,6 +192,8 @@ def name_hint(value: Value) -> str:
         return f"{buffer_of(op.operands[0]).name}_part"
     if isinstance(op, Permute | Broadcast | Pad):
         return name_hint(op.operands[0])
+    if op.code == "cast":
+        return f"{name_hint(op.operands[0])}_{value.dtype}"
     return (
         f"{op.tensor.name}_tile"
         if isinstance(op, Load)

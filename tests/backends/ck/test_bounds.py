@@ -46,7 +46,7 @@ LEAST, MOST = -(2**31), 2**31 - 1
 @on("gfx942")
 def test_a_window_may_start_outside_on_any_side(arch):
     kernel, x = ckdsl.loads(SHIFTED)["shifted"].compile(arch=arch), normal(0, F32, (40, 24))
-    assert all(f"{name}_window" in kernel.source for name in ("load", "store", "atomic_add"))
+    assert all(f"{call}(window" in kernel.source for call in ("load_tile", "store_tile", "atomic_add_window"))
     for top in (-40, -5, 0, 17, 40):
         for left in (-17, -16, -12, -1, 0, 3, 6):
             y, z = np.zeros((2, 3, 40, 24), F32)

@@ -24,8 +24,24 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 3;
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 51200 bytes
-  auto* const kt_buffer = reinterpret_cast<f16*>(shared + 0);
-  auto* const vt_buffer = reinterpret_cast<f16*>(shared + 34816);
+  const auto kt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
+  const auto vt_buffer = [] { return reinterpret_cast<f16*>(shared + 34816); };
+  const auto kt_copy = [&](int stage, int start, int r) {
+    return kt_buffer() + stage * 8704 + wave * 136 + start + r / 2 * 544;
+  };
+  const auto kt_read = [&](int stage, int start, int r) {
+    return kt_buffer() + stage * 8704 + lane % 32 * 136 + lane / 32 * 8 + start + r / 8 % 4 * 16 + r / 32 * 4352;
+  };
+  const auto vt_swizzled = [&](int x) { return swizzled<0x30, 5>(swizzled<0x18, 3>(x)); };
+  const auto vt_write = [&](int start, int r) {
+    return swizzled_sum<0x38>(vt_buffer(), vt_swizzled(wave % 2 * 32 + wave / 2 * 4096 + lane % 4 * 512
+        + lane / 4 % 2 * 8 + lane / 8 % 2 * 4 + lane / 16 % 2 * 2048 + lane / 32 * 16),
+        vt_swizzled(start + r % 8 * 64));
+  };
+  const auto vt_read = [&](int start, int r) {
+    return swizzled_sum<0x38>(vt_buffer(), vt_swizzled(lane % 32 * 64 + lane / 32 * 8),
+        vt_swizzled(start + r / 8 % 2 * 16 + r / 16 * 2048));
+  };
   // attention.ckd:4: kernel attention[T = f16, D = 128, CAUSAL = false, tune BM = 128, tune BN = 64](
   __builtin_assume(B >= 0);
   __builtin_assume(H >= 0);
@@ -33,199 +49,237 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   __builtin_assume(Hk >= 0);
   __builtin_assume(Sk >= 0);
   // attention.ckd:11: grid i in range(0, Sq, BM), h in range(H), b in range(B)
-  const int t = (Sq + 127) >> 7;
-  const int quotient_1 = uniform<int>(are_small(blockIdx.x, t) ? small_quotient(blockIdx.x, t) : u32(blockIdx.x) / u32(t));
-  const int program_id = blockIdx.x - quotient_1 * t;
-  __builtin_assume(program_id >= 0);
-  const int i = program_id * 128;
-  const int quotient_2 = uniform<int>(are_small(quotient_1, H) ? small_quotient(quotient_1, H) : u32(quotient_1) / u32(H));
-  const int h = quotient_1 - quotient_2 * H;
+  const int ratio = (Sq + 127) >> 7;
+  const int linear_id = blockIdx.x;
+  const int ratio_1 = uniform<int>(are_small(linear_id, ratio) ? small_quotient(linear_id, ratio)
+      : u32(linear_id) / u32(ratio));
+  const int t = remainder_of(linear_id, ratio, ratio_1);
+  __builtin_assume(t >= 0);
+  const int i = t * 128;
+  const int b = uniform<int>(are_small(ratio_1, H) ? small_quotient(ratio_1, H) : u32(ratio_1) / u32(H));
+  const int h = remainder_of(ratio_1, H, b);
   __builtin_assume(h >= 0);
-  const int t_1 = H * t;
-  const int b = quotient_2;
   __builtin_assume(b >= 0);
   // attention.ckd:13: g = h // (H // Hk)
-  const int ratio = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
-  const int t_2 = ratio;
-  const int ratio_1 = uniform<int>(are_small(h, t_2) ? small_quotient(h, t_2) : int(quotient<u32>(h, t_2)));
-  const int g = ratio_1;
+  const int ratio_2 = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
+  const int g = uniform<int>(are_small(h, ratio_2) ? small_quotient(h, ratio_2) : int(quotient<u32>(h, ratio_2)));
   // attention.ckd:15: qt = q[b, h, i:i + BM, :]
-  const auto q_window = window<Layout0, 8>(
-      q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, true, Interval(i, 128).below(Sq), q_stride2, Interval(0, 128), wave * 32, 0);
-  f16 qt[64];
-  FOR(r, 64) if (r % 8 == 0)
-    load_window<1>(&qt[r], moved(q_window, 0, r % 8 + r / 8 * 16));
+  static_distributed_tensor<f16, QtDistribution> qt;
+  const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, true,
+      Interval(i, 128).below(Sq), q_stride2, Interval(0, 128));
+  const auto q_window = make_tile_window(q_view, QVector::get_lengths(), {wave * 32, 0}, QVector{});
+  static_for<0, 64, 8>{}([&](int r) {
+    auto window = q_window;
+    move_tile_window(window, {0, r / 8 * 16});
+    set_part(qt, load_tile(window), r);
+  });
   // attention.ckd:19: end = minimum(Sk, i + BM) if CAUSAL else Sk
   const int end = smaller<int>(Sk, i + 128);
   // attention.ckd:20: for j in range(0, end, BN):
-  const int t_3 = (end + 63) >> 6;
-  // attention.ckd:14: rows = i + arange(BM)
-  int rows[1];
-  rows[0] = i + (wave * 32 + lane % 32);
+  const int iterations = (end + 63) >> 6;
   // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-  const int t_4 = smaller<int>(Sk, t_3 * 64);
-  const auto k_window = window<Layout1, 2>(
-      k, u64(u32(b) * k_stride0 + u32(g) * k_stride1) * 2, g < Hk, Interval(0, 64).below(t_4), k_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 32) if (r % 2 == 0)
-    copy_window(kt_buffer + wave * 136 + r % 2 + r / 2 * 544, moved(k_window, r / 2 * 4, r % 2));
+  const int t_1 = smaller<int>(Sk, iterations * 64);
+  const auto k_view = dense_rows<2>(k, u64(u32(b) * k_stride0 + u32(g) * k_stride1) * 2, g < Hk,
+      Interval(0, 64).below(t_1), k_stride2, Interval(0, 128));
+  const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave, 0}, KVector{});
+  static_for<0, 32, 2>{}([&](int r) {
+    auto window = k_window;
+    move_tile_window(window, {r / 2 * 4, 0});
+    async_load_tile(lds_window(kt_copy(0, 0, r)), window);
+  });
   // attention.ckd:20: for j in range(0, end, BN):
-  float peak[1];
-  peak[0] = float_bits(0xff800000);
-  float total[1];
-  total[0] = 0.0f;
-  float acc[64];
-  FOR(r, 64) acc[r] = 0.0f;
+  static_distributed_tensor<float, PeakDistribution> peak;
+  set_tile(peak, -infinity());
+  static_distributed_tensor<float, PeakDistribution> total;
+  clear_tile(total);
+  static_distributed_tensor<float, AccDistribution> acc;
+  clear_tile(acc);
   opaque_tile(acc);
   #pragma unroll 1
-  for (int j_iteration = 0; j_iteration < t_3; ++j_iteration) {
+  for (int j_iteration = 0; j_iteration < iterations; ++j_iteration) {
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-    const int t_5 = j_iteration & 1;
-    ck_tile::s_waitcnt<0>();  // kt_buffer
+    const int kt_stage = j_iteration & 1;
+    s_waitcnt<0>();  // kt_buffer
     // attention.ckd:20: for j in range(0, end, BN):
     const int j = j_iteration * 64;
     // attention.ckd:22: vt = v[b, g, j:j + BN, :]
-    const auto v_window = window<Layout2, 8>(
-        v, u64(u32(b) * v_stride0 + u32(g) * v_stride1 + (i64(j_iteration) * 64) * v_stride2) * 2, g < Hk, Interval(j, 64).below(Sk), v_stride2, Interval(0, 128), wave % 2 * 32, wave / 2 * 64);
-    f16 vt[32];
-    FOR(r, 32) if (r % 8 == 0)
-      load_window<1>(&vt[r], moved(v_window, r / 8, r % 8));
+    static_distributed_tensor<f16, VtDistribution> vt;
+    const auto v_view = dense_rows<8>(v,
+        u64(u32(b) * v_stride0 + u32(g) * v_stride1 + (i64(j_iteration) * 64) * v_stride2) * 2, g < Hk,
+        Interval(j, 64).below(Sk), v_stride2, Interval(0, 128));
+    const auto v_window = make_tile_window(v_view, VVector::get_lengths(), {wave % 2 * 32, wave / 2 * 64}, VVector{});
+    static_for<0, 32, 8>{}([&](int r) {
+      auto window = v_window;
+      move_tile_window(window, {r / 8, 0});
+      set_part(vt, load_tile(window), r);
+    });
     // attention.ckd:20: for j in range(0, end, BN):
-    const int t_6 = j_iteration + 1;
-    const int j_1 = t_6 * 64;
+    const int t_2 = j_iteration + 1;
+    const int j_1 = t_2 * 64;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-    const int t_7 = t_6 & 1;
-    const auto k_window_1 = window<Layout1, 2>(
-        k, u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64 + 64) * k_stride2) * 2, g < Hk, Interval(j_1, 64).below(t_4), k_stride2, Interval(0, 128), wave, 0);
-    FOR(r, 32) if (r % 2 == 0)
-      copy_window(kt_buffer + t_7 * 8704 + wave * 136 + r % 2 + r / 2 * 544, moved(k_window_1, r / 2 * 4, r % 2));
+    const int kt_stage_1 = t_2 & 1;
+    const auto k_view_1 = dense_rows<2>(k,
+        u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64 + 64) * k_stride2) * 2, g < Hk,
+        Interval(j_1, 64).below(t_1), k_stride2, Interval(0, 128));
+    const auto k_window_1 = make_tile_window(k_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
+    static_for<0, 32, 2>{}([&](int r) {
+      auto window = k_window_1;
+      move_tile_window(window, {r / 2 * 4, 0});
+      async_load_tile(lds_window(kt_copy(kt_stage_1, 0, r)), window);
+    });
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
     sync_shared();
-    f16 kt_part[64];
-    FOR(r, 64) if (r % 8 == 0)
-      load_vector<8, 1>(&kt_part[r], kt_buffer + t_5 * 8704 + lane % 32 * 136 + lane / 32 * 8 + r % 8 + r / 8 % 4 * 16 + r / 32 * 4352);
-    f16 qt_1[32];
-    FOR(r, 32) qt_1[r] = qt[r];
-    float product[32];
-    FOR(r, 32) product[r] = zero_in_lanes();
-    FOR(ik, 8) FOR(im, 2) warp_gemm<f16, 32, 32, 8>(&product[im * 16], &kt_part[im * 32 + ik * 4], &qt_1[ik * 4]);
-    f16 kt_part_1[64];
-    FOR(r, 64) if (r % 8 == 0)
-      load_vector<8, 1>(&kt_part_1[r], kt_buffer + t_5 * 8704 + lane % 32 * 136 + lane / 32 * 8 + 64 + r % 8 + r / 8 % 4 * 16 + r / 32 * 4352);
-    f16 qt_2[32];
-    FOR(r, 32) qt_2[r] = qt[32 + r];
-    FOR(ik, 8) FOR(im, 2) warp_gemm<f16, 32, 32, 8>(&product[im * 16], &kt_part_1[im * 32 + ik * 4], &qt_2[ik * 4]);
-    const bool t_8 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen = t_8 ? scale : 1.0f;
-    const int chosen_1 = uniform(t_8 ? (smaller<int>(Sk, i) + int(i < Sk)) : (-2147483647 - 1));
-    const bool t_9 = (j + 63) < chosen_1;
-    float unscaled_s[32];
-    if (t_9) {
-      FOR(r, 32) unscaled_s[r] = product[r];
-    } else {
-      float t_10[32];
-      if (t_8) {
-        FOR(r, 32) t_10[r] = product[r];
-      } else {
-        float t_11[32];
-        FOR(r, 32) t_11[r] = times(product[r], scale);
-        FOR(r, 32) t_10[r] = t_11[r];
+    static_distributed_tensor<f16, KtPartDistribution> kt_part;
+    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&kt_part.thread_buf_[r], kt_read(kt_stage, 0, r)); });
+    static_distributed_tensor<float, UnscaledSDistribution> unscaled_s;
+    set_tile(unscaled_s, zero_in_lanes());
+    static_for<0, 8, 1>{}([&](int ik) {
+      static_for<0, 2, 1>{}([&](int im) {
+        auto sums = part_of<WarpGemm::CWarpTensor>(unscaled_s, im * 16);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part, im * 32 + ik * 4),
+            part_of<WarpGemm::BWarpTensor>(qt, ik * 4));
+        set_part(unscaled_s, sums, im * 16);
+      });
+    });
+    static_distributed_tensor<f16, KtPartDistribution> kt_part_1;
+    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&kt_part_1.thread_buf_[r], kt_read(kt_stage, 64, r)); });
+    static_for<0, 8, 1>{}([&](int ik) {
+      static_for<0, 2, 1>{}([&](int im) {
+        auto sums = part_of<WarpGemm::CWarpTensor>(unscaled_s, im * 16);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part_1, im * 32 + ik * 4),
+            part_of<WarpGemm::BWarpTensor>(qt, 32 + ik * 4));
+        set_part(unscaled_s, sums, im * 16);
+      });
+    });
+    const bool t_3 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+    const float chosen = t_3 ? scale : 1.0f;
+    const int chosen_1 = uniform(t_3 ? (smaller<int>(Sk, i) + int(i < Sk)) : (-2147483647 - 1));
+    const bool t_4 = (j + 63) < chosen_1;
+    if (!t_4) {
+      if (!t_3) {
+        tile_elementwise_inout([&](float& unscaled_s) { unscaled_s = times(unscaled_s, scale); }, unscaled_s);
       }
-      // attention.ckd:23: cols = j + arange(BN)
-      int cols[32];
-      FOR(r, 32) cols[r] = j + (lane / 32 * 4 + r % 4 + r / 4 * 8);
       // attention.ckd:24: seen = cols[None, :] < Sk
-      bool t_12[32];
-      FOR(r, 32) t_12[r] = at_most(r % 4 + r / 4 * 8, room(u32(Sk), u32(j_iteration) * 64 + lane / 32 * 4, 1));
+      static_distributed_tensor<bool, ColsDistribution> t_5;
+      static_for<0, 32, 1>{}([&](int r) {
+        t_5.thread_buf_[r] = at_most(r % 4 + r / 4 * 8, room(u32(Sk), u32(j_iteration) * 64 + lane / 32 * 4, 1));
+      });
       // attention.ckd:26: seen = seen & (cols[None, :] <= rows[:, None])
-      bool seen[32];
-      FOR(r, 32) seen[r] = bool(t_12[r] & at_most(r % 4 + r / 4 * 8, room(u32(program_id) * 128 + wave * 32 + lane % 32, u32(j_iteration) * 64 + lane / 32 * 4, 0)));
+      static_distributed_tensor<bool, UnscaledSDistribution> seen;
+      static_for<0, 32, 1>{}([&](int r) {
+        seen.thread_buf_[r] = bool(t_5.thread_buf_[r]
+            & at_most(r % 4 + r / 4 * 8, room(u32(t) * 128 + wave * 32 + lane % 32, u32(j_iteration) * 64
+            + lane / 32 * 4, 0)));
+      });
       // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-      float chosen_2[32];
-      FOR(r, 32) chosen_2[r] = seen[r] ? t_10[r] : float_bits(0xff800000);
-      FOR(r, 32) unscaled_s[r] = chosen_2[r];
+      tile_elementwise_inout([&](float& unscaled_s, bool seen) {
+        unscaled_s = seen ? unscaled_s : (-infinity());
+      }, unscaled_s, seen);
     }
     // attention.ckd:28: next_peak = maximum(peak, max(s, 1))
-    float maximum[1];
-    maximum[0] = neutral();
-    FOR(r, 32) maximum[0] = fmaxf(maximum[0], unscaled_s[r]);
-    maximum[0] = maximum_of(with_other_lane<32>(maximum[0]));
-    float next_peak[1];
-    next_peak[0] = fmaxf(peak[0], times(maximum[0], chosen));
+    static_distributed_tensor<float, PeakDistribution> maximum;
+    set_tile(maximum, neutral());
+    static_for<0, 32, 1>{}([&](int r) {
+      maximum.thread_buf_[0] = fmaxf(maximum.thread_buf_[0], unscaled_s.thread_buf_[r]);
+    });
+    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
+    auto next_peak = tile_elementwise_in([&](float peak, float maximum) {
+      return fmaxf(peak, times(maximum, chosen));
+    }, peak, maximum);
     // attention.ckd:2: return where(x == -inf, 0.0, x)
-    float chosen_3[1];
-    chosen_3[0] = (next_peak[0] != float_bits(0xff800000)) ? next_peak[0] : 0.0f;
+    auto chosen_2 = tile_elementwise_in([&](float next_peak) {
+      return (next_peak != (-infinity())) ? next_peak : 0.0f;
+    }, next_peak);
     // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
-    bool large[1];
-    large[0] = is_large(chosen_3[0]);
-    float slope[1];
-    slope[0] = chosen * 1.442695f;
-    float start[1];
-    start[0] = -chosen_3[0] * 1.442695f;
-    float p[32];
-    FOR(r, 32) p[r] = unscaled_s[r];
-    if (any_lane(any_of(large))) {
-      FOR(r, 32) p[r] = large[0] ? times(p[r], chosen) - chosen_3[0] : p[r];
-      FOR(r, 1) if (large[r]) slope[r] = 1.442695f, start[r] = 0.0f;
+    static_distributed_tensor<bool, PeakDistribution> large;
+    tile_elementwise_inout([&](bool& large, float chosen_2) { large = !(fabsf(chosen_2) <= 64.0f); }, large, chosen_2);
+    static_distributed_tensor<float, PeakDistribution> slope;
+    set_tile(slope, times(chosen, 1.442695f));
+    auto start = tile_elementwise_in([&](float chosen_2) { return times(chosen_2, -1.442695f); }, chosen_2);
+    const bool in_any_lane = any_lane(any_of(large.thread_buf_));
+    if (in_any_lane) {
+      tile_elementwise_inout([&](float& unscaled_s) {
+        unscaled_s = large.thread_buf_[0] ? (times(unscaled_s, chosen) - chosen_2.thread_buf_[0]) : unscaled_s;
+      }, unscaled_s);
+      tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
+      tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
-    FOR(r, 32) if (r % 2 == 0) set_pair(&p[r], fma_pair(Pair{p[r], p[r + 1]}, Pair{slope[0], slope[0]}, Pair{start[0], start[0]}));
-    FOR(r, 32) p[r] = power_of_2(p[r]);
+    static_distributed_tensor<float, UnscaledSDistribution> exponents;
+    static_for<0, 32, 2>{}([&](int r) {
+      set_pair(exponents, r, fma_pair(pair_at(unscaled_s, r), Pair(slope.thread_buf_[0]), Pair(start.thread_buf_[0])));
+    });
+    auto p = tile_elementwise_in([&](float exponents) { return power_of_2(exponents); }, exponents);
     // attention.ckd:30: decay = exp(peak - finite(next_peak))
-    float decay[1];
-    decay[0] = power_of_2((peak[0] - chosen_3[0]) * 1.442695f);
+    auto decay = tile_elementwise_in([&](float peak, float chosen_2) {
+      return power_of_2((peak - chosen_2) * 1.442695f);
+    }, peak, chosen_2);
     // attention.ckd:31: total = total * decay + sum(p, 1)
     Pair halves[1];
-    FOR(r, 1) halves[r] = -0.0f;
-    FOR(r, 32) if (r % 2 == 0) add_pair(halves[0], Pair{p[r], p[r + 1]});
-    float add[1];
-    add[0] = add_of(halves[0]);
-    float t_13[1];
-    t_13[0] = fmaf(total[0], decay[0], add[0]);
+    halves[0] = -0.0f;
+    static_for<0, 32, 2>{}([&](int r) { add_pair(halves[0], pair_at(p, r)); });
+    static_distributed_tensor<float, PeakDistribution> add;
+    set_tile(add, add_of(halves[0]));
+    tile_elementwise_inout([&](float& total, float decay, float add) {
+      total = fmaf(total, decay, add);
+    }, total, decay, add);
     // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
-    bool changes[1];
-    changes[0] = decay[0] != 1.0f;
-    float t_14[64];
-    FOR(r, 64) t_14[r] = acc[r];
-    if (any_lane(any_of(changes))) {
-      FOR(r, 64) if (r % 2 == 0) set_pair(&t_14[r], times_pair(Pair{t_14[r], t_14[r + 1]}, Pair{decay[0], decay[0]}));
+    static_distributed_tensor<bool, PeakDistribution> changes;
+    tile_elementwise_inout([&](bool& changes, float decay) { changes = decay != 1.0f; }, changes, decay);
+    const bool in_any_lane_1 = any_lane(any_of(changes.thread_buf_));
+    if (in_any_lane_1) {
+      static_for<0, 64, 2>{}([&](int r) { set_pair(acc, r, times_pair(pair_at(acc, r), Pair(decay.thread_buf_[0]))); });
     }
-    f16 converted[32];
-    FOR(r, 32) if (r % 2 == 0) pair_to_f16<false>(&converted[r], Pair{p[r], p[r + 1]});
+    static_distributed_tensor<f16, UnscaledSDistribution> p_f16;
+    static_for<0, 32, 2>{}([&](int r) { set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r))); });
     // attention.ckd:22: vt = v[b, g, j:j + BN, :]
-    constexpr int order[] = {0, 4, 1, 5, 2, 6, 3, 7};
-    FOR(im, 8) { const int r = order[im]; store_vector<4, 8>(swizzled_sum<0x38>(vt_buffer, swizzled<0x30, 5>(swizzled<0x18, 3>(wave % 2 * 32 + wave / 2 * 4096 + lane % 4 * 512 + lane / 4 % 2 * 8 + lane / 8 % 2 * 4 + lane / 16 % 2 * 2048 + lane / 32 * 16)), swizzled<0x30, 5>(swizzled<0x18, 3>(r % 8 * 64 + r / 8))), &vt[r]); }
+    static_for<0, 8, 1>{}([&](int im) {
+      const int r = sequence<0, 4, 1, 5, 2, 6, 3, 7>::at(im);
+      store_vector<4, 8>(vt_write(0, r), &vt.thread_buf_[r]);
+    });
     // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
     sync_shared();
-    f16 vt_part[64];
-    FOR(r, 64) if (r % 8 == 0)
-      load_vector<8, 1>(&vt_part[r], swizzled_sum<0x38>(vt_buffer, swizzled<0x30, 5>(swizzled<0x18, 3>(lane % 32 * 64 + lane / 32 * 8)), swizzled<0x30, 5>(swizzled<0x18, 3>(r % 8 + r / 8 % 2 * 16 + r / 16 * 2048))));
-    f16 converted_1[16];
-    FOR(r, 16) converted_1[r] = converted[r];
-    FOR(ik, 4) FOR(im, 4) warp_gemm<f16, 32, 32, 8>(&t_14[im * 16], &vt_part[im * 16 + ik * 4], &converted_1[ik * 4]);
-    f16 vt_part_1[64];
-    FOR(r, 64) if (r % 8 == 0)
-      load_vector<8, 1>(&vt_part_1[r], swizzled_sum<0x38>(vt_buffer, swizzled<0x30, 5>(swizzled<0x18, 3>(lane % 32 * 64 + lane / 32 * 8)), swizzled<0x30, 5>(swizzled<0x18, 3>(32 + r % 8 + r / 8 % 2 * 16 + r / 16 * 2048))));
-    f16 converted_2[16];
-    FOR(r, 16) converted_2[r] = converted[16 + r];
-    FOR(ik, 4) FOR(im, 4) warp_gemm<f16, 32, 32, 8>(&t_14[im * 16], &vt_part_1[im * 16 + ik * 4], &converted_2[ik * 4]);
+    static_distributed_tensor<f16, VtPartDistribution> vt_part;
+    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&vt_part.thread_buf_[r], vt_read(0, r)); });
+    static_for<0, 4, 1>{}([&](int ik) {
+      static_for<0, 4, 1>{}([&](int im) {
+        auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(vt_part, im * 16 + ik * 4),
+            part_of<WarpGemm::BWarpTensor>(p_f16, ik * 4));
+        set_part(acc, sums, im * 16);
+      });
+    });
+    static_distributed_tensor<f16, VtPartDistribution> vt_part_1;
+    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&vt_part_1.thread_buf_[r], vt_read(32, r)); });
+    static_for<0, 4, 1>{}([&](int ik) {
+      static_for<0, 4, 1>{}([&](int im) {
+        auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(vt_part_1, im * 16 + ik * 4),
+            part_of<WarpGemm::BWarpTensor>(p_f16, 16 + ik * 4));
+        set_part(acc, sums, im * 16);
+      });
+    });
     // attention.ckd:20: for j in range(0, end, BN):
-    peak[0] = next_peak[0];
-    total[0] = t_13[0];
-    FOR(r, 64) acc[r] = t_14[r];
+    peak = next_peak;
   }
   // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-  ck_tile::s_waitcnt<0>();  // kt_buffer
+  s_waitcnt<0>();  // kt_buffer
   // attention.ckd:20: for j in range(0, end, BN):
-  float total_1[1];
-  total_1[0] = total[0];
-  total_1[0] = add_of(with_other_lane<32>(total_1[0]));
+  tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<32>(total)); }, total);
   // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
-  float chosen_4[1];
-  chosen_4[0] = (total_1[0] != 0.0f) ? total_1[0] : 1.0f;
-  f16 converted_3[64];
-  FOR(r, 64) if (r % 2 == 0) pair_to_f16(&converted_3[r], Pair{acc[r] / chosen_4[0], acc[r + 1] / chosen_4[0]});
-  const auto o_window = window<Layout3, 4>(
-      o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, true, Interval(i, 128).below(Sq), o_stride2, Interval(0, 128), wave * 32, 0);
-  FOR(r, 64) if (r % 4 == 0)
-    store_window<1>(&converted_3[r], moved(o_window, 0, r % 4 + r / 4 * 8));
+  auto chosen_3 = tile_elementwise_in([&](float total) { return (total != 0.0f) ? total : 1.0f; }, total);
+  static_distributed_tensor<f16, AccDistribution> t_f16;
+  static_for<0, 64, 2>{}([&](int r) {
+    set_pair(t_f16, r,
+        pair_to_f16(Pair{acc.thread_buf_[r] / chosen_3.thread_buf_[0],
+        acc.thread_buf_[r + 1] / chosen_3.thread_buf_[0]}));
+  });
+  const auto o_view = dense_rows<4>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, true,
+      Interval(i, 128).below(Sq), o_stride2, Interval(0, 128));
+  const auto o_window = make_tile_window(o_view, OVector::get_lengths(), {wave * 32, 0}, OVector{});
+  static_for<0, 64, 4>{}([&](int r) {
+    auto window = o_window;
+    move_tile_window(window, {0, r / 4 * 8});
+    store_tile(window, part_of<static_distributed_tensor<f16, OVector>>(t_f16, r));
+  });
 }
 

@@ -25,8 +25,17 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 7;
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 51072 bytes
-  auto* const kt_buffer = reinterpret_cast<f16*>(shared + 26112);
-  auto* const vt_buffer = reinterpret_cast<f16*>(shared + 0);
+  const auto kt_buffer = [] { return reinterpret_cast<f16*>(shared + 26112); };
+  const auto vt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
+  const auto kt_copy = [&](int stage, int start) { return kt_buffer() + stage * 4160 + wave * 520 + start; };
+  const auto vt_copy = [&](int stage, int start) { return vt_buffer() + stage * 4352 + wave * 544 + start; };
+  const auto kt_read = [&](int stage, int start, int r) {
+    return kt_buffer() + stage * 4160 + lane % 8 * 520 + lane / 8 % 4 * 128 + lane / 32 * 8 + start + r / 8 * 16;
+  };
+  const auto vt_read = [&](int stage, int start, int r) {
+    return vt_buffer() + stage * 4352 + lane % 4 * 4 + lane / 4 % 4 * 544 + lane / 16 % 2 * 16 + lane / 32 * 2176
+        + start + r / 4 % 4 * 128 + r / 16 * 32;
+  };
   // forward.ckd:24: kernel attention[
   __builtin_assume(Bq >= 0);
   __builtin_assume(H >= 0);
@@ -35,278 +44,301 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   __builtin_assume(Hk >= 0);
   __builtin_assume(Nk >= 0);
   // forward.ckd:66: G, splits = H // Hk, Z if SPLIT else 1
-  const int ratio = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
-  const int G = ratio;
+  const int G = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
   // sequences.ckd:27: return cdiv(rows, TILE) if starts is None else rows // TILE + len(starts) - 1
-  const int t = (Nq + 255) >> 8;
+  const int ratio = (Nq + 255) >> 8;
   // forward.ckd:69: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
-  const int quotient_1 = uniform<int>(are_small(blockIdx.x, t) ? small_quotient(blockIdx.x, t) : u32(blockIdx.x) / u32(t));
-  const int tile = blockIdx.x - quotient_1 * t;
+  const int linear_id = blockIdx.x;
+  const int ratio_1 = uniform<int>(are_small(linear_id, ratio) ? small_quotient(linear_id, ratio)
+      : u32(linear_id) / u32(ratio));
+  const int tile = remainder_of(linear_id, ratio, ratio_1);
   __builtin_assume(tile >= 0);
   // forward.ckd:70: unit in range(Hk if PACK else H), e in range(Bq),
-  const int quotient_2 = uniform<int>(are_small(quotient_1, H) ? small_quotient(quotient_1, H) : u32(quotient_1) / u32(H));
-  const int unit = quotient_1 - quotient_2 * H;
+  const int e = uniform<int>(are_small(ratio_1, H) ? small_quotient(ratio_1, H) : u32(ratio_1) / u32(H));
+  const int unit = remainder_of(ratio_1, H, e);
   __builtin_assume(unit >= 0);
-  const int t_1 = H * t;
-  const int e = quotient_2;
   __builtin_assume(e >= 0);
   // sequences.ckd:35: return entry, tile * TILE
   const int first = tile * 256;
   // forward.ckd:82: g, h, i = (unit, unit * G + rows % G, rows // G) if PACK else (unit // G, unit, rows)
-  const int ratio_1 = uniform<int>(are_small(unit, G) ? small_quotient(unit, G) : int(quotient<u32>(unit, G)));
-  const int g = ratio_1;
+  const int g = uniform<int>(are_small(unit, G) ? small_quotient(unit, G) : int(quotient<u32>(unit, G)));
   // forward.ckd:206: qt = q[e, :, q0:q0 + Sq][h, i]
-  const auto q_window = window<Layout0, 8>(
-      q, u64(u32(e) * q_stride0 + u32(unit) * q_stride1 + u32(first) * q_stride2) * 2, true, Interval(first, 256).below(Nq), q_stride2, Interval(0, 128), wave * 32, 0);
-  f16 qt[64];
-  FOR(r, 64) if (r % 8 == 0)
-    load_window<1>(&qt[r], moved(q_window, 0, r % 8 + r / 8 * 16));
+  static_distributed_tensor<f16, QtDistribution> qt;
+  const auto q_view = dense_rows<8>(q, u64(u32(e) * q_stride0 + u32(unit) * q_stride1 + u32(first) * q_stride2) * 2,
+      true, Interval(first, 256).below(Nq), q_stride2, Interval(0, 128));
+  const auto q_window = make_tile_window(q_view, QVector::get_lengths(), {wave * 32, 0}, QVector{});
+  static_for<0, 64, 8>{}([&](int r) {
+    auto window = q_window;
+    move_tile_window(window, {0, r / 8 * 16});
+    set_part(qt, load_tile(window), r);
+  });
   // softmax.ckd:36: for step in range(lo, hi, BN):
-  const int t_2 = (Nk + 31) >> 5;
+  const int iterations = (Nk + 31) >> 5;
   // forward.ckd:145: return k[source, g, slots], read(v)
-  const int t_3 = smaller<int>(Nk, t_2 * 32);
-  const auto k_window = window<Layout1, 8>(
-      k, u64(u32(e) * k_stride0 + u32(g) * k_stride1) * 2, e < Bk && g < Hk, Interval(0, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(kt_buffer + wave * 520 + r, moved(k_window, 0, r));
-  ck_tile::s_waitcnt<0>();  // kt_buffer
-  const auto k_window_1 = window<Layout1, 8>(
-      k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(32) * k_stride2) * 2, e < Bk && g < Hk, Interval(32, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(kt_buffer + 1 * 4160 + wave * 520 + r, moved(k_window_1, 0, r));
+  const int t = smaller<int>(Nk, iterations * 32);
+  const auto k_view = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1) * 2, e < Bk && g < Hk,
+      Interval(0, 32).below(t), k_stride2, Interval(0, 128));
+  const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave, 0}, KVector{});
+  static_for<0, 8, 8>{}([&](int r) {
+    auto window = k_window;
+    move_tile_window(window, {0, 0});
+    async_load_unseen(kt_copy(0, 0), window);
+  });
+  s_waitcnt<0>();  // kt_buffer
+  const auto k_view_1 = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(32) * k_stride2) * 2,
+      e < Bk && g < Hk, Interval(32, 32).below(t), k_stride2, Interval(0, 128));
+  const auto k_window_1 = make_tile_window(k_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
+  static_for<0, 8, 8>{}([&](int r) {
+    auto window = k_window_1;
+    move_tile_window(window, {0, 0});
+    async_load_unseen(kt_copy(1, 0), window);
+  });
   // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  const auto v_window = window<Layout1, 8>(
-      v, u64(u32(e) * v_stride0 + u32(g) * v_stride1) * 2, e < Bk && g < Hk, Interval(0, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(vt_buffer + wave * 544 + r, moved(v_window, 0, r));
+  const auto v_view = dense_rows<8>(v, u64(u32(e) * v_stride0 + u32(g) * v_stride1) * 2, e < Bk && g < Hk,
+      Interval(0, 32).below(t), v_stride2, Interval(0, 128));
+  const auto v_window = make_tile_window(v_view, KVector::get_lengths(), {wave, 0}, KVector{});
+  static_for<0, 8, 8>{}([&](int r) {
+    auto window = v_window;
+    move_tile_window(window, {0, 0});
+    async_load_unseen(vt_copy(0, 0), window);
+  });
   // forward.ckd:145: return k[source, g, slots], read(v)
-  ck_tile::s_waitcnt<1>();  // kt_buffer
+  s_waitcnt<1>();  // kt_buffer
   // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  ck_tile::s_waitcnt<0>();  // vt_buffer
+  s_waitcnt<0>();  // vt_buffer
   // forward.ckd:145: return k[source, g, slots], read(v)
-  const auto k_window_2 = window<Layout1, 8>(
-      k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(64) * k_stride2) * 2, e < Bk && g < Hk, Interval(64, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(kt_buffer + 2 * 4160 + wave * 520 + r, moved(k_window_2, 0, r));
+  const auto k_view_2 = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(64) * k_stride2) * 2,
+      e < Bk && g < Hk, Interval(64, 32).below(t), k_stride2, Interval(0, 128));
+  const auto k_window_2 = make_tile_window(k_view_2, KVector::get_lengths(), {wave, 0}, KVector{});
+  static_for<0, 8, 8>{}([&](int r) {
+    auto window = k_window_2;
+    move_tile_window(window, {0, 0});
+    async_load_unseen(kt_copy(2, 0), window);
+  });
   // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  const auto v_window_1 = window<Layout1, 8>(
-      v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + u32(32) * v_stride2) * 2, e < Bk && g < Hk, Interval(32, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
-  FOR(r, 8) if (r % 8 == 0)
-    copy_window_unseen(vt_buffer + 1 * 4352 + wave * 544 + r, moved(v_window_1, 0, r));
+  const auto v_view_1 = dense_rows<8>(v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + u32(32) * v_stride2) * 2,
+      e < Bk && g < Hk, Interval(32, 32).below(t), v_stride2, Interval(0, 128));
+  const auto v_window_1 = make_tile_window(v_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
+  static_for<0, 8, 8>{}([&](int r) {
+    auto window = v_window_1;
+    move_tile_window(window, {0, 0});
+    async_load_unseen(vt_copy(1, 0), window);
+  });
   // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
   sync_shared();
-  f16 kt_part[64];
-  FOR(r, 64) if (r % 8 == 0)
-    load_vector<8, 1>(&kt_part[r], kt_buffer + lane % 8 * 520 + lane / 8 % 4 * 128 + lane / 32 * 8 + r % 8 + r / 8 * 16);
-  float scores[16];
-  FOR(r, 16) scores[r] = zero_in_lanes();
-  FOR(ik, 8) warp_gemm<f16, 32, 32, 16>(&scores[0], &kt_part[ik * 8], &qt[ik * 8]);
+  static_distributed_tensor<f16, KtPartDistribution> kt_part;
+  static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&kt_part.thread_buf_[r], kt_read(0, 0, r)); });
+  static_distributed_tensor<float, ScoresDistribution> scores;
+  set_tile(scores, zero_in_lanes());
+  static_for<0, 8, 1>{}([&](int ik) {
+    auto sums = part_of<WarpGemm::CWarpTensor>(scores, 0);
+    WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part, ik * 8), part_of<WarpGemm::BWarpTensor>(qt, ik * 8));
+    set_part(scores, sums, 0);
+  });
   // softmax.ckd:36: for step in range(lo, hi, BN):
   end_phase();
   if (wave >= 4) end_phase();
-  float scores_1[16];
-  FOR(r, 16) scores_1[r] = scores[r];
-  float peak[1];
-  peak[0] = float_bits(0xff800000);
-  float shift[1];
-  shift[0] = 0.0f;
-  float total[1];
-  total[0] = 0.0f;
-  float acc[64];
-  FOR(r, 64) acc[r] = 0.0f;
+  static_distributed_tensor<float, PeakDistribution> peak;
+  set_tile(peak, -infinity());
+  static_distributed_tensor<float, PeakDistribution> shift;
+  clear_tile(shift);
+  static_distributed_tensor<float, PeakDistribution> total;
+  clear_tile(total);
+  static_distributed_tensor<float, AccDistribution> acc;
+  clear_tile(acc);
   opaque_tile(acc);
   #pragma unroll 1
-  for (int step_iteration = 0; step_iteration < t_2; ++step_iteration) {
+  for (int step_iteration = 0; step_iteration < iterations; ++step_iteration) {
     // forward.ckd:145: return k[source, g, slots], read(v)
-    const int t_4 = step_iteration + 2;
-    const int t_5 = int(leftover<u32>(t_4, 3));
-    ck_tile::s_waitcnt<1>();  // kt_buffer
+    const int t_1 = step_iteration + 2;
+    const int vt_stage = int(leftover<u32>(t_1, 3));
+    s_waitcnt<1>();  // kt_buffer
     // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-    const int t_6 = int(leftover<u32>(step_iteration + 1, 3));
-    ck_tile::s_waitcnt<0>();  // vt_buffer
+    const int kt_stage = int(leftover<u32>(step_iteration + 1, 3));
+    s_waitcnt<0>();  // vt_buffer
     // softmax.ckd:36: for step in range(lo, hi, BN):
     const int step = step_iteration * 32;
     // forward.ckd:145: return k[source, g, slots], read(v)
-    const int t_7 = int(leftover<u32>(step_iteration, 3));
+    const int vt_stage_1 = int(leftover<u32>(step_iteration, 3));
     // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
-    const bool t_8 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen = t_8 ? scale : 1.0f;
+    const bool t_2 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+    const float chosen = t_2 ? scale : 1.0f;
     // forward.ckd:176: return where(seen, s, -inf)
-    const int chosen_1 = uniform(t_8 ? Nk : (-2147483647 - 1));
-    const bool t_9 = (step + 31) < chosen_1;
-    float unscaled_s[16];
-    if (t_9) {
-      FOR(r, 16) unscaled_s[r] = scores_1[r];
-    } else {
+    const int chosen_1 = uniform(t_2 ? Nk : (-2147483647 - 1));
+    const bool t_3 = (step + 31) < chosen_1;
+    if (!t_3) {
       // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
-      float unscaled_s_1[16];
-      if (t_8) {
-        FOR(r, 16) unscaled_s_1[r] = scores_1[r];
-      } else {
-        float s[16];
-        FOR(r, 16) s[r] = times(scores_1[r], scale);
-        FOR(r, 16) unscaled_s_1[r] = s[r];
+      if (!t_2) {
+        tile_elementwise_inout([&](float& scores) { scores = times(scores, scale); }, scores);
       }
-      // forward.ckd:123: return entry, k0 + j + arange(BN), k0 + begin, k0 + end
-      int slots[16];
-      FOR(r, 16) slots[r] = step + (lane / 32 * 4 + r % 4 + r / 4 * 8);
       // forward.ckd:170: seen = key < Sk if sink_tokens is None else between(key, begin, end)
-      bool t_10[16];
-      FOR(r, 16) t_10[r] = at_most(r % 4 + r / 4 * 8, room(u32(Nk), u32(step_iteration) * 32 + lane / 32 * 4, 1));
+      static_distributed_tensor<bool, SlotsDistribution> t_4;
+      static_for<0, 16, 1>{}([&](int r) {
+        t_4.thread_buf_[r] = at_most(r % 4 + r / 4 * 8, room(u32(Nk), u32(step_iteration) * 32 + lane / 32 * 4, 1));
+      });
       // forward.ckd:176: return where(seen, s, -inf)
-      float chosen_2[16];
-      FOR(r, 16) chosen_2[r] = t_10[r] ? unscaled_s_1[r] : float_bits(0xff800000);
-      FOR(r, 16) unscaled_s[r] = chosen_2[r];
+      tile_elementwise_inout([&](float& scores, bool t_4) { scores = t_4 ? scores : (-infinity()); }, scores, t_4);
     }
     // softmax.ckd:36: for step in range(lo, hi, BN):
     end_phase();
-    const int t_11 = step_iteration + 3;
-    const int step_1 = t_11 * 32;
+    const int t_5 = step_iteration + 3;
+    const int step_1 = t_5 * 32;
     // forward.ckd:145: return k[source, g, slots], read(v)
-    const int t_12 = int(leftover<u32>(t_11, 3));
-    const auto k_window_3 = window<Layout1, 8>(
-        k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + (i64(step_iteration) * 32 + 96) * k_stride2) * 2, e < Bk && g < Hk, Interval(step_1, 32).below(t_3), k_stride2, Interval(0, 128), wave, 0);
-    FOR(r, 8) if (r % 8 == 0)
-      copy_window_unseen(kt_buffer + uniform(t_12) * 4160 + wave * 520 + r, moved(k_window_3, 0, r));
+    const int kt_stage_1 = int(leftover<u32>(t_5, 3));
+    const auto k_view_3 = dense_rows<8>(k,
+        u64(u32(e) * k_stride0 + u32(g) * k_stride1 + (i64(step_iteration) * 32 + 96) * k_stride2) * 2,
+        e < Bk && g < Hk, Interval(step_1, 32).below(t), k_stride2, Interval(0, 128));
+    const auto k_window_3 = make_tile_window(k_view_3, KVector::get_lengths(), {wave, 0}, KVector{});
+    static_for<0, 8, 8>{}([&](int r) {
+      auto window = k_window_3;
+      move_tile_window(window, {0, 0});
+      async_load_unseen(kt_copy(uniform(kt_stage_1), 0), window);
+    });
     // softmax.ckd:36: for step in range(lo, hi, BN):
-    const int step_2 = t_4 * 32;
+    const int step_2 = t_1 * 32;
     // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-    const auto v_window_2 = window<Layout1, 8>(
-        v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + (i64(step_iteration) * 32 + 64) * v_stride2) * 2, e < Bk && g < Hk, Interval(step_2, 32).below(t_3), v_stride2, Interval(0, 128), wave, 0);
-    FOR(r, 8) if (r % 8 == 0)
-      copy_window_unseen(vt_buffer + uniform(t_5) * 4352 + wave * 544 + r, moved(v_window_2, 0, r));
+    const auto v_view_2 = dense_rows<8>(v,
+        u64(u32(e) * v_stride0 + u32(g) * v_stride1 + (i64(step_iteration) * 32 + 64) * v_stride2) * 2,
+        e < Bk && g < Hk, Interval(step_2, 32).below(t), v_stride2, Interval(0, 128));
+    const auto v_window_2 = make_tile_window(v_view_2, KVector::get_lengths(), {wave, 0}, KVector{});
+    static_for<0, 8, 8>{}([&](int r) {
+      auto window = v_window_2;
+      move_tile_window(window, {0, 0});
+      async_load_unseen(vt_copy(uniform(vt_stage), 0), window);
+    });
     // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
-    f16 kt_part_1[64];
-    FOR(r, 64) if (r % 8 == 0)
-      load_vector<8, 1>(&kt_part_1[r], kt_buffer + uniform(t_6) * 4160 + lane % 8 * 520 + lane / 8 % 4 * 128 + lane / 32 * 8 + r % 8 + r / 8 * 16);
+    static_distributed_tensor<f16, KtPartDistribution> kt_part_1;
+    static_for<0, 64, 8>{}([&](int r) {
+      load_vector<8, 1>(&kt_part_1.thread_buf_[r], kt_read(uniform(kt_stage), 0, r));
+    });
     // softmax.ckd:36: for step in range(lo, hi, BN):
     end_phase();
     // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
-    float maximum[1];
-    maximum[0] = neutral();
-    FOR(r, 16) maximum[0] = fmaxf(maximum[0], unscaled_s[r]);
-    float t_13[1];
-    t_13[0] = times(maximum[0], chosen);
+    static_distributed_tensor<float, PeakDistribution> maximum;
+    set_tile(maximum, neutral());
+    static_for<0, 16, 1>{}([&](int r) {
+      maximum.thread_buf_[0] = fmaxf(maximum.thread_buf_[0], scores.thread_buf_[r]);
+    });
+    auto t_6 = tile_elementwise_in([&](float maximum) { return times(maximum, chosen); }, maximum);
     // softmax.ckd:17: low = top - gap
-    float t_14[1];
-    t_14[0] = t_13[0] - 5.5451775f;
+    auto t_7 = tile_elementwise_in([&](float t_6) { return t_6 - 5.5451775f; }, t_6);
     // softmax.ckd:43: rises = top > peak
-    bool t_15[1];
-    t_15[0] = peak[0] < (((t_13[0] - t_14[0]) < 5.7951775f) ? t_14[0] : t_13[0]);
+    static_distributed_tensor<bool, PeakDistribution> t_8;
+    tile_elementwise_inout([&](bool& t_8, float peak, float t_6, float t_7) {
+      t_8 = peak < (((t_6 - t_7) < 5.7951775f) ? t_7 : t_6);
+    }, t_8, peak, t_6, t_7);
     // softmax.ckd:45: next_peak, shift = where(rises, top + SLACK, peak), where(rises, top, shift)
-    const bool t_16 = any_lane(any_of(t_15));
-    float next_peak[1];
-    float shift_1[1];
-    float t_17[1];
-    float t_18[64];
-    if (t_16) {
-      float maximum_1[1];
-      maximum_1[0] = maximum[0];
-      maximum_1[0] = maximum_of(with_other_lane<32>(maximum_1[0]));
+    const bool in_any_lane = any_lane(any_of(t_8.thread_buf_));
+    if (in_any_lane) {
+      tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
       // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
-      float top[1];
-      top[0] = times(maximum_1[0], chosen);
+      auto top = tile_elementwise_in([&](float maximum) { return times(maximum, chosen); }, maximum);
       // softmax.ckd:17: low = top - gap
-      float low[1];
-      low[0] = top[0] - 5.5451775f;
-      // softmax.ckd:18: return where(top - low < gap + 0.25, low, top)  # a huge score may round further down than the type can take
-      float top_1[1];
-      top_1[0] = ((top[0] - low[0]) < 5.7951775f) ? low[0] : top[0];
+      auto low = tile_elementwise_in([&](float top) { return top - 5.5451775f; }, top);
+      // softmax.ckd:18: return where(top - low < gap + 0.25, low, top)  # a huge score may round further down than t...
+      auto top_1 = tile_elementwise_in([&](float top, float low) {
+        return ((top - low) < 5.7951775f) ? low : top;
+      }, top, low);
       // softmax.ckd:43: rises = top > peak
-      bool rises[1];
-      rises[0] = peak[0] < top_1[0];
+      static_distributed_tensor<bool, PeakDistribution> rises;
+      tile_elementwise_inout([&](bool& rises, float peak, float top_1) { rises = peak < top_1; }, rises, peak, top_1);
       // softmax.ckd:44: decay = where(rises, exp(where(peak == -inf, 0.0, shift - top)), 1.0)
-      float decay[1];
-      decay[0] = rises[0] ? power_of_2(((peak[0] != float_bits(0xff800000)) ? (shift[0] - top_1[0]) : 0.0f) * 1.442695f) : 1.0f;
+      auto decay = tile_elementwise_in([&](bool rises, float peak, float shift, float top_1) {
+        return rises ? power_of_2(((peak != (-infinity())) ? (shift - top_1) : 0.0f) * 1.442695f) : 1.0f;
+      }, rises, peak, shift, top_1);
       // softmax.ckd:45: next_peak, shift = where(rises, top + SLACK, peak), where(rises, top, shift)
-      float next_peak_1[1];
-      next_peak_1[0] = rises[0] ? (top_1[0] + 5.0f) : peak[0];
-      float shift_2[1];
-      shift_2[0] = rises[0] ? top_1[0] : shift[0];
+      tile_elementwise_inout([&](float& peak, bool rises, float top_1) {
+        peak = rises ? (top_1 + 5.0f) : peak;
+      }, peak, rises, top_1);
+      tile_elementwise_inout([&](float& shift, bool rises, float top_1) {
+        shift = rises ? top_1 : shift;
+      }, shift, rises, top_1);
       // softmax.ckd:55: total = total * decay + sum(p, 1)
-      float t_19[1];
-      t_19[0] = times(total[0], decay[0]);
+      tile_elementwise_inout([&](float& total, float decay) { total = times(total, decay); }, total, decay);
       // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
-      bool changes[1];
-      changes[0] = decay[0] != 1.0f;
-      float t_20[64];
-      FOR(r, 64) t_20[r] = acc[r];
-      if (any_lane(any_of(changes))) {
-        FOR(r, 64) t_20[r] = times(t_20[r], decay[0]);
+      static_distributed_tensor<bool, PeakDistribution> changes;
+      tile_elementwise_inout([&](bool& changes, float decay) { changes = decay != 1.0f; }, changes, decay);
+      const bool in_any_lane_1 = any_lane(any_of(changes.thread_buf_));
+      if (in_any_lane_1) {
+        tile_elementwise_inout([&](float& acc) { acc = times(acc, decay.thread_buf_[0]); }, acc);
       }
-      next_peak[0] = next_peak_1[0];
-      shift_1[0] = shift_2[0];
-      t_17[0] = t_19[0];
-      FOR(r, 64) t_18[r] = t_20[r];
-    } else {
-      next_peak[0] = peak[0];
-      shift_1[0] = shift[0];
-      t_17[0] = total[0];
-      FOR(r, 64) t_18[r] = acc[r];
     }
     // softmax.ckd:46: p = exp(s - shift[:, None])
-    bool large[1];
-    large[0] = is_large(shift_1[0]);
-    float slope[1];
-    slope[0] = chosen * 1.442695f;
-    float start[1];
-    start[0] = -shift_1[0] * 1.442695f;
-    float p[16];
-    FOR(r, 16) p[r] = unscaled_s[r];
-    if (any_lane(any_of(large))) {
-      FOR(r, 16) p[r] = large[0] ? times(p[r], chosen) - shift_1[0] : p[r];
-      FOR(r, 1) if (large[r]) slope[r] = 1.442695f, start[r] = 0.0f;
+    static_distributed_tensor<bool, PeakDistribution> large;
+    tile_elementwise_inout([&](bool& large, float shift) { large = !(fabsf(shift) <= 64.0f); }, large, shift);
+    static_distributed_tensor<float, PeakDistribution> slope;
+    set_tile(slope, times(chosen, 1.442695f));
+    auto start = tile_elementwise_in([&](float shift) { return times(shift, -1.442695f); }, shift);
+    const bool in_any_lane_2 = any_lane(any_of(large.thread_buf_));
+    if (in_any_lane_2) {
+      tile_elementwise_inout([&](float& scores) {
+        scores = large.thread_buf_[0] ? (times(scores, chosen) - shift.thread_buf_[0]) : scores;
+      }, scores);
+      tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
+      tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
-    FOR(r, 16) keep_here(p[r] = fmaf(p[r], slope[0], start[0]));
+    auto exponents = tile_elementwise_in([&](float scores) {
+      return fmaf(scores, slope.thread_buf_[0], start.thread_buf_[0]);
+    }, scores);
     // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
-    float scores_2[16];
-    FOR(r, 16) scores_2[r] = zero_in_lanes();
-    FOR(ik, 8) { in_order(); warp_gemm<f16, 32, 32, 16>(&scores_2[0], &kt_part_1[ik * 8], &qt[ik * 8]); in_order(); FOR(r, 16) if (r * 8 / 16 == ik) keep_here(p[r] = power_of_2(p[r])); }
+    static_for<0, 16, 1>{}([&](int r) { keep_here(exponents.thread_buf_[r]); });
+    set_tile(scores, zero_in_lanes());
+    static_distributed_tensor<float, ScoresDistribution> p;
+    static_for<0, 8, 1>{}([&](int ik) {
+      in_order();
+      auto sums = part_of<WarpGemm::CWarpTensor>(scores, 0);
+      WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part_1, ik * 8), part_of<WarpGemm::BWarpTensor>(qt, ik * 8));
+      set_part(scores, sums, 0);
+      in_order();
+      static_for<0, 16, 1>{}([&](int r) {
+        if (r * 8 / 16 == ik) keep_here(p.thread_buf_[r] = power_of_2(exponents.thread_buf_[r]));
+      });
+    });
     // softmax.ckd:55: total = total * decay + sum(p, 1)
-    float add[1];
-    add[0] = -0.0f;
-    FOR(r, 16) add[0] = add[0] + p[r];
-    float t_21[1];
-    t_21[0] = t_17[0] + add[0];
+    static_distributed_tensor<float, PeakDistribution> add;
+    set_tile(add, -0.0f);
+    static_for<0, 16, 1>{}([&](int r) { add.thread_buf_[0] = add.thread_buf_[0] + p.thread_buf_[r]; });
+    tile_elementwise_inout([&](float& total, float add) { total = total + add; }, total, add);
     // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
-    f16 converted[16];
-    FOR(r, 16) if (r % 2 == 0) pair_to_f16<false>(&converted[r], Pair{p[r], p[r + 1]});
+    static_distributed_tensor<f16, ScoresDistribution> p_f16;
+    static_for<0, 16, 2>{}([&](int r) { set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r))); });
     // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
     end_phase();
-    f16 vt_part[64];
-    FOR(r, 64) if (r % 4 == 0)
-      load_transposed<4, 1>(&vt_part[r], vt_buffer + uniform(t_7) * 4352 + lane % 4 * 4 + lane / 4 % 4 * 544 + lane / 16 % 2 * 16 + lane / 32 * 2176 + r % 4 + r / 4 % 4 * 128 + r / 16 * 32);
+    static_distributed_tensor<f16, VtPartDistribution> vt_part;
+    static_for<0, 64, 4>{}([&](int r) {
+      load_transposed<4, 1>(&vt_part.thread_buf_[r], vt_read(uniform(vt_stage_1), 0, r));
+    });
     end_phase();
-    float acc_1[64];
-    FOR(r, 64) acc_1[r] = t_18[r];
-    FOR(ik, 2) FOR(im, 4) warp_gemm<f16, 32, 32, 16>(&acc_1[im * 16], &vt_part[im * 16 + ik * 8], &converted[ik * 8]);
-    // softmax.ckd:36: for step in range(lo, hi, BN):
-    FOR(r, 16) scores_1[r] = scores_2[r];
-    peak[0] = next_peak[0];
-    shift[0] = shift_1[0];
-    total[0] = t_21[0];
-    FOR(r, 64) acc[r] = acc_1[r];
+    static_for<0, 2, 1>{}([&](int ik) {
+      static_for<0, 4, 1>{}([&](int im) {
+        auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(vt_part, im * 16 + ik * 8),
+            part_of<WarpGemm::BWarpTensor>(p_f16, ik * 8));
+        set_part(acc, sums, im * 16);
+      });
+    });
   }
+  // softmax.ckd:36: for step in range(lo, hi, BN):
   if (wave < 4) end_phase();
   // forward.ckd:145: return k[source, g, slots], read(v)
-  ck_tile::s_waitcnt<1>();  // kt_buffer
+  s_waitcnt<1>();  // kt_buffer
   // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  ck_tile::s_waitcnt<0>();  // vt_buffer
+  s_waitcnt<0>();  // vt_buffer
   // softmax.ckd:36: for step in range(lo, hi, BN):
-  float total_1[1];
-  total_1[0] = total[0];
-  total_1[0] = add_of(with_other_lane<32>(total_1[0]));
+  tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<32>(total)); }, total);
   // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
-  float t_22[1];
-  t_22[0] = 1.0f / ((total_1[0] != 0.0f) ? total_1[0] : 1.0f);
-  float out[64];
-  FOR(r, 64) out[r] = times(acc[r], t_22[0]);
+  auto t_9 = tile_elementwise_in([&](float total) { return 1.0f / ((total != 0.0f) ? total : 1.0f); }, total);
+  auto out = tile_elementwise_in([&](float acc) { return times(acc, t_9.thread_buf_[0]); }, acc);
   // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
-  f16 converted_1[64];
-  FOR(r, 64) if (r % 2 == 0) pair_to_f16(&converted_1[r], Pair{out[r], out[r + 1]});
-  const auto o_window = window<Layout2, 4>(
-      o, u64(u32(e) * o_stride0 + u32(unit) * o_stride1 + u32(first) * o_stride2) * 2, true, Interval(first, 256).below(Nq), o_stride2, Interval(0, 128), wave * 32, 0);
-  FOR(r, 64) if (r % 4 == 0)
-    store_window<1>(&converted_1[r], moved(o_window, 0, r % 4 + r / 4 * 8));
+  static_distributed_tensor<f16, AccDistribution> out_f16;
+  static_for<0, 64, 2>{}([&](int r) { set_pair(out_f16, r, pair_to_f16(pair_at(out, r))); });
+  const auto o_view = dense_rows<4>(o, u64(u32(e) * o_stride0 + u32(unit) * o_stride1 + u32(first) * o_stride2) * 2,
+      true, Interval(first, 256).below(Nq), o_stride2, Interval(0, 128));
+  const auto o_window = make_tile_window(o_view, OVector::get_lengths(), {wave * 32, 0}, OVector{});
+  static_for<0, 64, 4>{}([&](int r) {
+    auto window = o_window;
+    move_tile_window(window, {0, r / 4 * 8});
+    store_tile(window, part_of<static_distributed_tensor<f16, OVector>>(out_f16, r));
+  });
 }
 

@@ -43,19 +43,19 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
   if (wave >= 8) {
     give_up_registers<40>();
     if (wave == 8 && elected()) {
-      const int t = (Nq + 127) >> 7;
-      const int t_1 = (t * H) * Bq;
+      const int ratio = (Nq + 127) >> 7;
+      const int t = (ratio * H) * Bq;
       // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       #pragma unroll 1
-      for (u32 linear_id = blockIdx.x; linear_id < u32(t_1); linear_id = tile_scheduler.draw(counter, t_1)) {
+      for (u32 linear_id = blockIdx.x; linear_id < u32(t); linear_id = tile_scheduler.draw(counter, t)) {
         // forward.ckd:66: G, splits = H // Hk, Z if SPLIT else 1
         const int G = int(quotient<u32>(H, Hk));
         // forward.ckd:69: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
-        const int tile = linear_id % u32(t);
+        const int tile = linear_id % u32(ratio);
         // forward.ckd:70: unit in range(Hk if PACK else H), e in range(Bq),
-        const int unit = linear_id / u32(t) % u32(H);
-        const int t_2 = H * t;
-        const int e = linear_id / u32(t_2);
+        const int unit = linear_id / u32(ratio) % u32(H);
+        const int t_1 = H * ratio;
+        const int e = linear_id / u32(t_1);
         // sequences.ckd:35: return entry, tile * TILE
         const int first = tile * 128;
         // forward.ckd:82: g, h, i = (unit, unit * G + rows % G, rows // G) if PACK else (unit // G, unit, rows)
@@ -66,9 +66,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         qt_full.expect(qt_stage, 16384);
         tma_load_4d(qt_buffer + qt_stage * 8192, q_map, qt_full.of(qt_stage), 0, first, unit, e);
         // softmax.ckd:36: for step in range(lo, hi, BN):
-        const int t_3 = (Nk + 255) >> 8;
+        const int ratio_1 = (Nk + 255) >> 8;
         #pragma unroll 1
-        for (int step_iteration = 0; step_iteration < t_3; ++step_iteration) {
+        for (int step_iteration = 0; step_iteration < ratio_1; ++step_iteration) {
           const int step = step_iteration * 256;
           // forward.ckd:145: return k[source, g, slots], read(v)
           const int kt_stage = kt_full.next_stage();
@@ -87,34 +87,34 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
     // softmax.ckd:36: for step in range(lo, hi, BN):
     take_registers<232>();
     // forward.ckd:24: kernel attention[
-    const int t_4 = (Nq + 127) >> 7;
-    const int t_5 = (t_4 * H) * Bq;
+    const int ratio_2 = (Nq + 127) >> 7;
+    const int t_2 = (ratio_2 * H) * Bq;
     // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
     #pragma unroll 1
-    for (u32 linear_id_1 = blockIdx.x; linear_id_1 < u32(t_5); linear_id_1 = tile_scheduler.receive(lane)) {
+    for (u32 linear_id_1 = blockIdx.x; linear_id_1 < u32(t_2); linear_id_1 = tile_scheduler.receive(lane)) {
       // forward.ckd:69: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
-      const int tile_1 = linear_id_1 % u32(t_4);
+      const int tile_1 = linear_id_1 % u32(ratio_2);
       // forward.ckd:70: unit in range(Hk if PACK else H), e in range(Bq),
-      const int unit_1 = linear_id_1 / u32(t_4) % u32(H);
-      const int t_6 = H * t_4;
-      const int e_1 = linear_id_1 / u32(t_6);
+      const int unit_1 = linear_id_1 / u32(ratio_2) % u32(H);
+      const int t_3 = H * ratio_2;
+      const int e_1 = linear_id_1 / u32(t_3);
       // sequences.ckd:35: return entry, tile * TILE
       const int first_1 = tile_1 * 128;
       // forward.ckd:206: qt = q[e, :, q0:q0 + Sq][h, i]
       const int qt_stage_1 = qt_full.next_stage();
       // softmax.ckd:36: for step in range(lo, hi, BN):
-      const int t_7 = (Nk + 255) >> 8;
+      const int ratio_3 = (Nk + 255) >> 8;
       // forward.ckd:206: qt = q[e, :, q0:q0 + Sq][h, i]
       qt_full.wait(qt_stage_1);
       // softmax.ckd:36: for step in range(lo, hi, BN):
       float peak[2];
-      FOR(r, 2) peak[r] = float_bits(0xff800000);
+      FOR(r, 2) peak[r] = -infinity();
       float total[2];
       FOR(r, 2) total[r] = 0.0f;
       float acc[32];
       FOR(r, 32) acc[r] = 0.0f;
       #pragma unroll 1
-      for (int step_iteration_1 = 0; step_iteration_1 < t_7; ++step_iteration_1) {
+      for (int step_iteration_1 = 0; step_iteration_1 < ratio_3; ++step_iteration_1) {
         // forward.ckd:145: return k[source, g, slots], read(v)
         const int kt_stage_1 = kt_full.next_stage();
         kt_full.wait(kt_stage_1);
@@ -130,16 +130,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
         const int vt_stage_1 = vt_full.next_stage();
         // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
-        const bool t_8 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-        const float chosen = t_8 ? scale : 1.0f;
+        const bool t_4 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+        const float chosen = t_4 ? scale : 1.0f;
         // forward.ckd:176: return where(seen, s, -inf)
-        const bool t_9 = (step_1 + 255) < Nk;
+        const bool t_5 = (step_1 + 255) < Nk;
         // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
         wgmma_wait<0>(); pin(scores);
         kt_free.arrive_if(lane == 0, kt_stage_1);
         // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
         float unscaled_s[128];
-        if (t_8) {
+        if (t_4) {
           FOR(r, 128) unscaled_s[r] = scores[r];
         } else {
           float s[128];
@@ -148,26 +148,29 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         }
         // forward.ckd:176: return where(seen, s, -inf)
         float unscaled_s_1[128];
-        if (t_9) {
+        if (t_5) {
           FOR(r, 128) unscaled_s_1[r] = unscaled_s[r];
         } else {
           // forward.ckd:123: return entry, k0 + j + arange(BN), k0 + begin, k0 + end
           int slots[64];
           FOR(r, 64) slots[r] = step_1 + (lane % 4 * 2 + r % 2 + r / 2 * 8);
           // forward.ckd:170: seen = key < Sk if sink_tokens is None else between(key, begin, end)
-          bool t_10[64];
-          FOR(r, 64) t_10[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Nk) + i64(step_iteration_1) * -256 + (lane % 4 * 2) * -1 + -1));
+          bool t_6[64];
+          FOR(r, 64)
+              t_6[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Nk) + i64(step_iteration_1) * -256 + (lane % 4 * 2) * -1
+              + -1));
           // forward.ckd:176: return where(seen, s, -inf)
           float chosen_1[128];
-          FOR(r, 128) chosen_1[r] = t_10[r % 2 + r / 4 * 2] ? unscaled_s[r] : float_bits(0xff800000);
+          FOR(r, 128) chosen_1[r] = t_6[r % 2 + r / 4 * 2] ? unscaled_s[r] : (-infinity());
           FOR(r, 128) unscaled_s_1[r] = chosen_1[r];
         }
         // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
         float maximum[2];
-        FOR(r, 2) maximum[r] = float_bits(0x7fc00000);
+        FOR(r, 2) maximum[r] = not_a_number();
         float odd_maximum[2];
         FOR(r, 2) odd_maximum[r] = maximum[r];
-        FOR(r, 128) (r % 2 ? odd_maximum : maximum)[r / 2 % 2] = fmaxf((r % 2 ? odd_maximum : maximum)[r / 2 % 2], unscaled_s_1[r]);
+        FOR(r, 128) (r % 2 ? odd_maximum : maximum)[r / 2 % 2] = fmaxf((r % 2 ? odd_maximum : maximum)[r / 2 % 2],
+            unscaled_s_1[r]);
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], odd_maximum[r]);
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], other_lane<1>(maximum[r]));
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], other_lane<2>(maximum[r]));
@@ -176,7 +179,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         // softmax.ckd:17: low = top - gap
         float low[2];
         FOR(r, 2) low[r] = top[r] - 5.5451775f;
-        // softmax.ckd:18: return where(top - low < gap + 0.25, low, top)  # a huge score may round further down than the type can take
+        // softmax.ckd:18: return where(top - low < gap + 0.25, low, top)  # a huge score may round further down than...
         float top_1[2];
         FOR(r, 2) top_1[r] = ((top[r] - low[r]) < 5.7951775f) ? low[r] : top[r];
         // softmax.ckd:48: next_peak = maximum(peak, top)
@@ -184,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         FOR(r, 2) next_peak[r] = fmaxf(peak[r], top_1[r]);
         // softmax.ckd:7: return where(x == -inf, 0.0, x)
         float chosen_2[2];
-        FOR(r, 2) chosen_2[r] = (next_peak[r] != float_bits(0xff800000)) ? next_peak[r] : 0.0f;
+        FOR(r, 2) chosen_2[r] = (next_peak[r] != (-infinity())) ? next_peak[r] : 0.0f;
         // softmax.ckd:53: p = exp(s - finite(next_peak)[:, None])
         pingpong_wait(wave / 4, chosen_2[127 / 2 % 2]);
         bool large[2];
@@ -207,31 +210,31 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         float add[2];
         FOR(r, 2) add[r] = -0.0f;
         FOR(r, 128) add[r / 2 % 2] = add[r / 2 % 2] + p[r];
-        float t_11[2];
-        FOR(r, 2) t_11[r] = fmaf(total[r], decay[r], add[r]);
+        float t_7[2];
+        FOR(r, 2) t_7[r] = fmaf(total[r], decay[r], add[r]);
         // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
-        float t_12[32];
-        FOR(r, 32) t_12[r] = times(acc[r], decay[r / 2 % 2]);
+        float t_8[32];
+        FOR(r, 32) t_8[r] = times(acc[r], decay[r / 2 % 2]);
         // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
-        f16 converted[128];
-        FOR(r, 64) pair_to_f16(&converted[2 * r], p[2 * r], p[2 * r + 1]);
+        f16 p_f16[128];
+        FOR(r, 64) pair_to_f16(&p_f16[2 * r], p[2 * r], p[2 * r + 1]);
         // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
         vt_full.wait(vt_stage_1);
         // softmax.ckd:53: p = exp(s - finite(next_peak)[:, None])
         pingpong_arrive(wave / 4);
         // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
-        u32 converted_words[64]; pack(converted_words, converted);
-        pin(converted_words);
+        u32 p_f16_words[64]; pack(p_f16_words, p_f16);
+        pin(p_f16_words);
         const Panels<128, 32768> vt_matrix(vt_buffer + vt_stage_1 * 16384);
-        pin(t_12); wgmma_fence();
-        FOR(ik, 16) wgmma_n64_f16_rs1(&t_12[0], &converted_words[ik * 4], vt_matrix.at(ik * 2048), true);
+        pin(t_8); wgmma_fence();
+        FOR(ik, 16) wgmma_n64_f16_rs1(&t_8[0], &p_f16_words[ik * 4], vt_matrix.at(ik * 2048), true);
         wgmma_commit();
-        wgmma_wait<0>(); pin(t_12);
+        wgmma_wait<0>(); pin(t_8);
         vt_free.arrive_if(lane == 0, vt_stage_1);
         // softmax.ckd:36: for step in range(lo, hi, BN):
         FOR(r, 2) peak[r] = next_peak[r];
-        FOR(r, 2) total[r] = t_11[r];
-        FOR(r, 32) acc[r] = t_12[r];
+        FOR(r, 2) total[r] = t_7[r];
+        FOR(r, 32) acc[r] = t_8[r];
       }
       // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
       qt_free.arrive_if(lane == 0, qt_stage_1);
@@ -241,20 +244,23 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       FOR(r, 2) total_1[r] = total_1[r] + other_lane<1>(total_1[r]);
       FOR(r, 2) total_1[r] = total_1[r] + other_lane<2>(total_1[r]);
       // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
-      float t_13[2];
-      FOR(r, 2) t_13[r] = 1.0f / ((total_1[r] != 0.0f) ? total_1[r] : 1.0f);
+      float t_9[2];
+      FOR(r, 2) t_9[r] = 1.0f / ((total_1[r] != 0.0f) ? total_1[r] : 1.0f);
       float out[32];
-      FOR(r, 32) out[r] = times(acc[r], t_13[r / 2 % 2]);
+      FOR(r, 32) out[r] = times(acc[r], t_9[r / 2 % 2]);
       // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
-      f16 converted_1[32];
-      FOR(r, 16) pair_to_f16(&converted_1[2 * r], out[2 * r], out[2 * r + 1]);
-      const bool t_14 = first_1 < Nq;
-      if (t_14) {
+      f16 out_f16[32];
+      FOR(r, 16) pair_to_f16(&out_f16[2 * r], out[2 * r], out[2 * r + 1]);
+      const bool t_10 = first_1 < Nq;
+      if (t_10) {
         FOR(im, 1) {
           if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<1>();
-          FOR(jn, 1) if (jn / 1 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048 + jn % 2 * 16384, &converted_1[jn * 32], lane);
+          FOR(jn, 1) if (jn / 1 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048
+              + jn % 2 * 16384, &out_f16[jn * 32], lane);
           fence_async_proxy(); __syncwarp();
-          FOR(jn, 1) if (jn / 1 == im) tma_store_4d(o_map, shared_address(epilogue_buffer_buffer) + wave * 2048 + jn % 2 * 16384, (jn * 32) % 2 + (jn * 32) / 4 * 8, first_1 + wave * 16 + (jn * 32) / 2 % 2 * 8, unit_1, e_1);
+          FOR(jn, 1) if (jn / 1 == im) tma_store_4d(o_map, shared_address(epilogue_buffer_buffer) + wave * 2048
+              + jn % 2 * 16384, (jn * 32) % 2 + (jn * 32) / 4 * 8, first_1 + wave * 16 + (jn * 32) / 2 % 2 * 8, unit_1,
+              e_1);
         }
       }
     }

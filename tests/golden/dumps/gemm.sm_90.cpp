@@ -81,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_gemm(
           const int bt_stage = bt_full.next_stage();
           bt_free.wait(bt_stage);
           bt_full.expect(bt_stage, 32768);
-          FOR(jn, 4) tma_load_4d(bt_buffer + bt_stage * 16384 + jn * 4096, b_map, bt_full.of(bt_stage), j + jn * 64, k, f, e);
+          FOR(jn, 4) tma_load_4d(bt_buffer + bt_stage * 16384 + jn * 4096, b_map, bt_full.of(bt_stage), j + jn * 64, k,
+              f, e);
         }
       }
     }
@@ -155,22 +156,26 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_gemm(
       float result[128];
       FOR(r, 128) result[r] = times(acc[r], scale);
       // gemm.ckd:49: c[e, f, i:i + BM, j:j + BN] = OUT(result)
-      f16 converted[128];
-      FOR(r, 64) pair_to_f16(&converted[2 * r], result[2 * r], result[2 * r + 1]);
+      f16 result_f16[128];
+      FOR(r, 64) pair_to_f16(&result_f16[2 * r], result[2 * r], result[2 * r + 1]);
       const bool t_13 = bool(bool((i_1 < M) & (j_1 < N)) & bool((0 <= i_1) & (0 <= j_1)));
       if (t_13) {
         FOR(im, 4) {
           if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<1>();
-          FOR(jn, 4) if (jn / 1 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048 + jn % 2 * 16384, &converted[jn * 32], lane);
+          FOR(jn, 4) if (jn / 1 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048
+              + jn % 2 * 16384, &result_f16[jn * 32], lane);
           fence_async_proxy(); __syncwarp();
-          FOR(jn, 4) if (jn / 1 == im) tma_store_4d(c_map, shared_address(epilogue_buffer_buffer) + wave * 2048 + jn % 2 * 16384, j_1 + (jn * 32) % 2 + (jn * 32) / 4 * 8, i_1 + wave * 16 + (jn * 32) / 2 % 2 * 8, f_1, e_1);
+          FOR(jn, 4) if (jn / 1 == im) tma_store_4d(c_map, shared_address(epilogue_buffer_buffer) + wave * 2048
+              + jn % 2 * 16384, j_1 + (jn * 32) % 2 + (jn * 32) / 4 * 8, i_1 + wave * 16 + (jn * 32) / 2 % 2 * 8, f_1,
+              e_1);
         }
       } else {
         const int c_at2 = opaque<int>(i_1 + wave * 16 + lane / 4);
         const int c_at3 = opaque<int>(j_1 + lane % 4 * 2);
         const i64 c_offset = opaque<i64>(e_1 * c_stride0 + f_1 * c_stride1 + c_at2 * c_stride2 + c_at3);
         FOR(r, 128) if (r % 2 == 0)
-          if (within(c_at2 + r / 2 % 2 * 8, 0, M) && within(c_at3 + r % 2 + r / 4 * 8, 0, N)) store_vector<2, 1>(&c[c_offset + (r / 2 % 2 * 8) * c_stride2 + r % 2 + r / 4 * 8], &converted[r]);
+          if (within(c_at2 + r / 2 % 2 * 8, 0, M) && within(c_at3 + r % 2 + r / 4 * 8, 0, N)) store_vector<2,
+            1>(&c[c_offset + (r / 2 % 2 * 8) * c_stride2 + r % 2 + r / 4 * 8], &result_f16[r]);
       }
     }
   }

@@ -12,132 +12,187 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   const int lane = threadIdx.x % 32;
   const int wave = wave_number() & 3;
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 17920 bytes
-  auto* const x_buffer = reinterpret_cast<bf16*>(shared + 10752);
-  auto* const weight_buffer = reinterpret_cast<bf16*>(shared + 0);
-  auto* const scratch_buffer = reinterpret_cast<bf16*>(shared + 0);
+  const auto x_buffer = [] { return reinterpret_cast<bf16*>(shared + 10752); };
+  const auto weight_buffer = [] { return reinterpret_cast<bf16*>(shared + 0); };
+  const auto scratch_buffer = [] { return reinterpret_cast<bf16*>(shared + 0); };
+  const auto x_write = [&](int start, int r) {
+    return x_buffer() + wave * 896 + lane % 2 * 8 + lane / 2 * 56 + start + r / 8 * 16;
+  };
+  const auto weight_write = [&](int r) {
+    return weight_buffer() + (lane % 8 * 8 + r % 8) % 48 + (wave * 4 + lane / 8 + r / 8 * 16) % 96 * 56;
+  };
+  const auto x_read = [&](int start, int r) {
+    return x_buffer() + wave % 2 * 896 + lane % 16 * 56 + start + r / 8 % 2 * 8 + r / 16 * 1792;
+  };
+  const auto weight_read = [&](int start, int r) {
+    return weight_buffer() + wave / 2 * 896 + lane % 16 * 56 + start + r / 8 % 2 * 8 + r / 16 * 1792;
+  };
+  const auto scratch_write = [&](int start, int r) {
+    return scratch_buffer() + wave % 2 * 1536 + wave / 2 * 16 + lane % 16 + lane / 16 * 96 + start + r % 8 * 192
+        + r / 8 % 2 * 3072 + r / 16 * 32;
+  };
+  const auto scratch_read = [&](int start, int r) {
+    return scratch_buffer() + wave * 768 + lane % 4 * 8 + lane / 4 * 96 + start + r / 8 % 3 * 32 + r / 24 * 3072;
+  };
   // linear_gelu.ckd:5: kernel linear_gelu[T = bf16, tune BM = 64, tune BN = 96, tune BK = 48](
   __builtin_assume(M >= 0);
   __builtin_assume(K >= 0);
   __builtin_assume(N >= 0);
   // linear_gelu.ckd:8: grid j in range(0, N, BN), i in range(0, M, BM)
-  const int t = int(quotient<u32>(N + 95, 96));
-  const int quotient_1 = uniform<int>(are_small(blockIdx.x, t) ? small_quotient(blockIdx.x, t) : u32(blockIdx.x) / u32(t));
-  const int program_id = blockIdx.x - quotient_1 * t;
-  __builtin_assume(program_id >= 0);
-  const int j = program_id * 96;
-  const int t_1 = (M + 63) >> 6;
-  const int program_id_1 = quotient_1;
-  __builtin_assume(program_id_1 >= 0);
-  const int i = program_id_1 * 64;
+  const int ratio = int(quotient<u32>(N + 95, 96));
+  const int linear_id = blockIdx.x;
+  const int ratio_1 = uniform<int>(are_small(linear_id, ratio) ? small_quotient(linear_id, ratio)
+      : u32(linear_id) / u32(ratio));
+  const int t = remainder_of(linear_id, ratio, ratio_1);
+  __builtin_assume(t >= 0);
+  const int j = t * 96;
+  const int ratio_2 = (M + 63) >> 6;
+  __builtin_assume(ratio_1 >= 0);
+  const int i = ratio_1 * 64;
   // linear_gelu.ckd:10: for k in range(0, K, BK):
-  const int t_2 = int(quotient<u32>(K + 47, 48));
+  const int iterations = int(quotient<u32>(K + 47, 48));
   // linear_gelu.ckd:11: acc += dot(x[i:i + BM, k:k + BK], weight[j:j + BN, k:k + BK].T)
-  const int t_3 = smaller<int>(K, t_2 * 48);
-  const auto x_window = window<Layout0, 8>(
-      x, u64(u32(i) * x_stride0) * 2, true, Interval(i, 64).below(M), x_stride0, Interval(0, 48).below(t_3), wave * 16, 0);
-  bf16 x_tile[24];
-  FOR(r, 24) if (r % 8 == 0)
-    load_window<1>(&x_tile[r], moved(x_window, 0, r % 8 + r / 8 * 16, Interval(0, 48).below(t_3).holds(lane % 2 * 8 + r % 8 + r / 8 * 16)));
-  const auto weight_window = window<Layout1, 8>(
-      weight, u64(u32(j) * weight_stride0) * 2, true, Interval(j, 96).below(N), weight_stride0, Interval(0, 48).below(t_3), wave * 4, 0);
-  bf16 weight_tile[48];
-  FOR(r, 48) if (r % 8 == 0)
-    load_window<1>(&weight_tile[r], moved(weight_window, r / 8 * 16, r % 8, Interval(0, 48).below(t_3).holds(lane % 8 * 8 + r % 8)));
+  const int t_1 = smaller<int>(K, iterations * 48);
+  static_distributed_tensor<bf16, XTileDistribution> x_tile;
+  const auto x_columns = Interval(0, 48).below(t_1);
+  const auto x_view = dense_rows<8>(x, u64(u32(i) * x_stride0) * 2, true, Interval(i, 64).below(M), x_stride0,
+      x_columns);
+  const auto x_window = make_tile_window(x_view, XVector::get_lengths(), {wave * 16, 0}, XVector{});
+  static_for<0, 24, 8>{}([&](int r) {
+    auto window = x_window;
+    move_tile_window(window, {0, step_or_leave<2>(r / 8 * 16, x_columns.holds(lane % 2 * 8 + r / 8 * 16))});
+    set_part(x_tile, load_tile(window), r);
+  });
+  static_distributed_tensor<bf16, WeightTileDistribution> weight_tile;
+  const auto weight_columns = Interval(0, 48).below(t_1);
+  const auto weight_view = dense_rows<8>(weight, u64(u32(j) * weight_stride0) * 2, true, Interval(j, 96).below(N),
+      weight_stride0, weight_columns);
+  const auto weight_window = make_tile_window(weight_view, WeightVector::get_lengths(), {wave * 4, 0}, WeightVector{});
+  static_for<0, 48, 8>{}([&](int r) {
+    auto window = weight_window;
+    move_tile_window(window, {r / 8 * 16, step_or_leave<2>(0, weight_columns.holds(lane % 8 * 8))});
+    set_part(weight_tile, load_tile(window), r);
+  });
   // linear_gelu.ckd:10: for k in range(0, K, BK):
-  bf16 t_4[24];
-  FOR(r, 24) t_4[r] = x_tile[r];
-  bf16 t_5[48];
-  FOR(r, 48) t_5[r] = weight_tile[r];
-  float acc[48];
-  FOR(r, 48) acc[r] = 0.0f;
+  static_distributed_tensor<float, AccDistribution> acc;
+  clear_tile(acc);
   opaque_tile(acc);
-  u32 t_4_words[12];
-  u32 t_5_words[24];
-  to_words(t_4_words, t_4);
-  to_words(t_5_words, t_5);
+  u32 x_tile_words[12];
+  u32 weight_tile_words[24];
+  to_words(x_tile_words, x_tile.thread_buf_.data);
+  to_words(weight_tile_words, weight_tile.thread_buf_.data);
   #pragma unroll 1
-  for (int k_iteration = 0; k_iteration < t_2; ++k_iteration) {
-    from_words(t_4, t_4_words);
-    from_words(t_5, t_5_words);
+  for (int k_iteration = 0; k_iteration < iterations; ++k_iteration) {
+    from_words(x_tile.thread_buf_.data, x_tile_words);
+    from_words(weight_tile.thread_buf_.data, weight_tile_words);
     // linear_gelu.ckd:11: acc += dot(x[i:i + BM, k:k + BK], weight[j:j + BN, k:k + BK].T)
     sync_shared();
-    FOR(r, 24) if (r % 8 == 0)
-      store_vector<8, 1>(x_buffer + wave * 896 + lane % 2 * 8 + lane / 2 * 56 + r % 8 + r / 8 * 16, &t_4[r]);
-    FOR(r, 48) if (r % 8 == 0)
-      if ((lane % 8 * 8) < 48) store_vector<8, 1>(weight_buffer + (lane % 8 * 8 + r % 8) % 48 + (wave * 4 + lane / 8 + r / 8 * 16) % 96 * 56, &t_5[r]);
+    static_for<0, 24, 8>{}([&](int r) { store_vector<8, 1>(x_write(0, r), &x_tile.thread_buf_[r]); });
+    #pragma unroll
+    for (int r = 0; r < 48; r += 8) {
+      if ((lane % 8 * 8) < 48) store_vector<8, 1>(weight_write(r), &weight_tile.thread_buf_[r]);
+    }
     // linear_gelu.ckd:10: for k in range(0, K, BK):
     const int k = (k_iteration + 1) * 48;
     // linear_gelu.ckd:11: acc += dot(x[i:i + BM, k:k + BK], weight[j:j + BN, k:k + BK].T)
-    const auto x_window_1 = window<Layout0, 8>(
-        x, u64(u32(i) * x_stride0) * 2, true, Interval(i, 64).below(M), x_stride0, Interval(k, 48).below(t_3), wave * 16, 0);
-    bf16 x_tile_1[24];
-    FOR(r, 24) if (r % 8 == 0)
-      load_window<1>(&x_tile_1[r], moved(x_window_1, 0, r % 8 + r / 8 * 16, Interval(k, 48).below(t_3).holds(lane % 2 * 8 + r % 8 + r / 8 * 16)));
-    const auto weight_window_1 = window<Layout1, 8>(
-        weight, u64(u32(j) * weight_stride0) * 2, true, Interval(j, 96).below(N), weight_stride0, Interval(k, 48).below(t_3), wave * 4, 0);
-    bf16 weight_tile_1[48];
-    FOR(r, 48) if (r % 8 == 0)
-      load_window<1>(&weight_tile_1[r], moved(weight_window_1, r / 8 * 16, r % 8, Interval(k, 48).below(t_3).holds(lane % 8 * 8 + r % 8)));
+    const auto x_columns_1 = Interval(k, 48).below(t_1);
+    const auto x_view_1 = dense_rows<8>(x, u64(u32(i) * x_stride0) * 2, true, Interval(i, 64).below(M), x_stride0,
+        x_columns_1);
+    const auto x_window_1 = make_tile_window(x_view_1, XVector::get_lengths(), {wave * 16, 0}, XVector{});
+    static_for<0, 24, 8>{}([&](int r) {
+      auto window = x_window_1;
+      move_tile_window(window, {0, step_or_leave<2>(r / 8 * 16, x_columns_1.holds(lane % 2 * 8 + r / 8 * 16))});
+      set_part(x_tile, load_tile(window), r);
+    });
+    const auto weight_columns_1 = Interval(k, 48).below(t_1);
+    const auto weight_view_1 = dense_rows<8>(weight, u64(u32(j) * weight_stride0) * 2, true, Interval(j, 96).below(N),
+        weight_stride0, weight_columns_1);
+    const auto weight_window_1 = make_tile_window(weight_view_1, WeightVector::get_lengths(), {wave * 4, 0},
+        WeightVector{});
+    static_for<0, 48, 8>{}([&](int r) {
+      auto window = weight_window_1;
+      move_tile_window(window, {r / 8 * 16, step_or_leave<2>(0, weight_columns_1.holds(lane % 8 * 8))});
+      set_part(weight_tile, load_tile(window), r);
+    });
     sync_shared();
-    bf16 x_part[32];
-    FOR(r, 32) if (r % 8 == 0)
-      load_vector<8, 1>(&x_part[r], x_buffer + wave % 2 * 896 + lane % 16 * 56 + r % 16 + r / 16 * 1792);
-    bf16 weight_part[48];
-    FOR(r, 48) if (r % 8 == 0)
-      load_vector<8, 1>(&weight_part[r], weight_buffer + wave / 2 * 896 + lane % 16 * 56 + r % 16 + r / 16 * 1792);
-    float acc_1[48];
-    FOR(r, 48) acc_1[r] = acc[r];
-    FOR(jn, 3) FOR(im, 2) warp_gemm<bf16, 16, 16, 16>(&acc_1[jn * 16 + im * 8], &x_part[im * 16], &weight_part[jn * 16]);
-    FOR(r, 6) keep_here(acc_1[r * 8]);
-    bf16 x_part_1[32];
-    FOR(r, 32) if (r % 8 == 0)
-      load_vector<8, 1>(&x_part_1[r], x_buffer + wave % 2 * 896 + lane % 16 * 56 + 16 + r % 16 + r / 16 * 1792);
-    bf16 weight_part_1[48];
-    FOR(r, 48) if (r % 8 == 0)
-      load_vector<8, 1>(&weight_part_1[r], weight_buffer + wave / 2 * 896 + lane % 16 * 56 + 16 + r % 16 + r / 16 * 1792);
-    FOR(jn, 3) FOR(im, 2) warp_gemm<bf16, 16, 16, 16>(&acc_1[jn * 16 + im * 8], &x_part_1[im * 16], &weight_part_1[jn * 16]);
-    FOR(r, 6) keep_here(acc_1[r * 8]);
-    bf16 x_part_2[32];
-    FOR(r, 32) if (r % 8 == 0)
-      load_vector<8, 1>(&x_part_2[r], x_buffer + wave % 2 * 896 + lane % 16 * 56 + 32 + r % 16 + r / 16 * 1792);
-    bf16 weight_part_2[48];
-    FOR(r, 48) if (r % 8 == 0)
-      load_vector<8, 1>(&weight_part_2[r], weight_buffer + wave / 2 * 896 + lane % 16 * 56 + 32 + r % 16 + r / 16 * 1792);
-    FOR(jn, 3) FOR(im, 2) warp_gemm<bf16, 16, 16, 16>(&acc_1[jn * 16 + im * 8], &x_part_2[im * 16], &weight_part_2[jn * 16]);
-    FOR(r, 6) keep_here(acc_1[r * 8]);
+    static_distributed_tensor<bf16, XPartDistribution> x_part;
+    static_for<0, 32, 8>{}([&](int r) { load_vector<8, 1>(&x_part.thread_buf_[r], x_read(0, r)); });
+    static_distributed_tensor<bf16, WeightPartDistribution> weight_part;
+    static_for<0, 48, 8>{}([&](int r) { load_vector<8, 1>(&weight_part.thread_buf_[r], weight_read(0, r)); });
+    static_for<0, 3, 1>{}([&](int jn) {
+      static_for<0, 2, 1>{}([&](int im) {
+        auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 16 + im * 8);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(x_part, im * 16), part_of<WarpGemm::BWarpTensor>(weight_part,
+            jn * 16));
+        set_part(acc, sums, jn * 16 + im * 8);
+      });
+    });
+    static_for<0, 48, 8>{}([&](int r) { keep_here(acc.thread_buf_[r]); });
+    static_distributed_tensor<bf16, XPartDistribution> x_part_1;
+    static_for<0, 32, 8>{}([&](int r) { load_vector<8, 1>(&x_part_1.thread_buf_[r], x_read(16, r)); });
+    static_distributed_tensor<bf16, WeightPartDistribution> weight_part_1;
+    static_for<0, 48, 8>{}([&](int r) { load_vector<8, 1>(&weight_part_1.thread_buf_[r], weight_read(16, r)); });
+    static_for<0, 3, 1>{}([&](int jn) {
+      static_for<0, 2, 1>{}([&](int im) {
+        auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 16 + im * 8);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(x_part_1, im * 16),
+            part_of<WarpGemm::BWarpTensor>(weight_part_1, jn * 16));
+        set_part(acc, sums, jn * 16 + im * 8);
+      });
+    });
+    static_for<0, 48, 8>{}([&](int r) { keep_here(acc.thread_buf_[r]); });
+    static_distributed_tensor<bf16, XPartDistribution> x_part_2;
+    static_for<0, 32, 8>{}([&](int r) { load_vector<8, 1>(&x_part_2.thread_buf_[r], x_read(32, r)); });
+    static_distributed_tensor<bf16, WeightPartDistribution> weight_part_2;
+    static_for<0, 48, 8>{}([&](int r) { load_vector<8, 1>(&weight_part_2.thread_buf_[r], weight_read(32, r)); });
+    static_for<0, 3, 1>{}([&](int jn) {
+      static_for<0, 2, 1>{}([&](int im) {
+        auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 16 + im * 8);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(x_part_2, im * 16),
+            part_of<WarpGemm::BWarpTensor>(weight_part_2, jn * 16));
+        set_part(acc, sums, jn * 16 + im * 8);
+      });
+    });
+    static_for<0, 48, 8>{}([&](int r) { keep_here(acc.thread_buf_[r]); });
     // linear_gelu.ckd:10: for k in range(0, K, BK):
-    FOR(r, 24) t_4[r] = x_tile_1[r];
-    FOR(r, 48) t_5[r] = weight_tile_1[r];
-    FOR(r, 48) acc[r] = acc_1[r];
-    to_words(t_4_words, t_4);
-    to_words(t_5_words, t_5);
+    to_words(x_tile_words, x_tile.thread_buf_.data);
+    to_words(weight_tile_words, weight_tile.thread_buf_.data);
   }
-  from_words(t_4, t_4_words);
-  from_words(t_5, t_5_words);
+  from_words(x_tile.thread_buf_.data, x_tile_words);
+  from_words(weight_tile.thread_buf_.data, weight_tile_words);
   // linear_gelu.ckd:12: out = gelu(acc + bias[j:j + BN][None, :])
-  const auto bias_window = window<Layout2, 1>(
-      bias, u64(0) * 4, true, Interval(0, 1), Interval(j, 96).below(N).count, Interval(j, 96).below(N), 0, wave / 2 * 16);
-  float bias_tile[3];
-  FOR(r, 3)
-    load_window<1>(&bias_tile[r], moved(bias_window, 0, r * 32));
-  float x_1[48];
-  FOR(r, 48) x_1[r] = acc[r] + bias_tile[r / 16];
+  static_distributed_tensor<float, BiasTileDistribution> bias_tile;
+  const auto bias_columns = Interval(j, 96).below(N);
+  const auto bias_view = dense_rows<1>(bias, u64(0) * 4, true, Interval(0, 1), bias_columns.count, bias_columns);
+  const auto bias_window = make_tile_window(bias_view, BiasVector::get_lengths(), {0, wave / 2 * 16}, BiasVector{});
+  static_for<0, 3, 1>{}([&](int r) {
+    auto window = bias_window;
+    move_tile_window(window, {0, r * 32});
+    set_part(bias_tile, load_tile(window), r);
+  });
+  static_distributed_tensor<float, AccDistribution> x_1;
+  static_for<0, 48, 1>{}([&](int r) { x_1.thread_buf_[r] = acc.thread_buf_[r] + bias_tile.thread_buf_[r / 16]; });
   // linear_gelu.ckd:3: return 0.5 * x * (1.0 + erf(x * 0.7071068))
-  float out[48];
-  FOR(r, 48) out[r] = times(times(0.5f, x_1[r]), 1.0f + erff(times(x_1[r], 0.7071068f)));
+  auto out = tile_elementwise_in([&](float x_1) {
+    return times(times(0.5f, x_1), 1.0f + erff(times(x_1, 0.7071068f)));
+  }, x_1);
   // linear_gelu.ckd:15: y[i:i + BM, j:j + BN] = T(out)
-  bf16 converted[48];
-  FOR(r, 48) if (r % 2 == 0) pair_to_bf16(&converted[r], Pair{out[r], out[r + 1]});
+  static_distributed_tensor<bf16, AccDistribution> out_bf16;
+  static_for<0, 48, 2>{}([&](int r) { set_pair(out_bf16, r, pair_to_bf16(pair_at(out, r))); });
   sync_shared();
-  FOR(r, 48)
-    store_vector<1, 1>(scratch_buffer + wave % 2 * 1536 + wave / 2 * 16 + lane % 16 + lane / 16 * 96 + r % 8 * 192 + r / 8 % 2 * 3072 + r / 16 * 32, &converted[r]);
+  static_for<0, 48, 1>{}([&](int r) { store_vector<1, 1>(scratch_write(0, r), &out_bf16.thread_buf_[r]); });
   sync_shared();
-  bf16 scratch_part[48];
-  FOR(r, 48) if (r % 8 == 0)
-    load_vector<8, 1>(&scratch_part[r], scratch_buffer + wave * 768 + lane % 4 * 8 + lane / 4 * 96 + r % 8 + r / 8 % 3 * 32 + r / 24 * 3072);
-  const auto y_window = window<Layout3, 8>(
-      y, u64(u32(i) * y_stride0) * 2, true, Interval(i, 64).below(M), y_stride0, Interval(j, 96).below(N), wave * 8, 0);
-  FOR(r, 48) if (r % 8 == 0)
-    store_window<1>(&scratch_part[r], moved(y_window, r / 24 * 32, r % 8 + r / 8 % 3 * 32, Interval(j, 96).below(N).holds(lane % 4 * 8 + r % 8 + r / 8 % 3 * 32)));
+  static_distributed_tensor<bf16, ScratchPartDistribution> scratch_part;
+  static_for<0, 48, 8>{}([&](int r) { load_vector<8, 1>(&scratch_part.thread_buf_[r], scratch_read(0, r)); });
+  const auto y_columns = Interval(j, 96).below(N);
+  const auto y_view = dense_rows<8>(y, u64(u32(i) * y_stride0) * 2, true, Interval(i, 64).below(M), y_stride0,
+      y_columns);
+  const auto y_window = make_tile_window(y_view, YVector::get_lengths(), {wave * 8, 0}, YVector{});
+  static_for<0, 48, 8>{}([&](int r) {
+    auto window = y_window;
+    move_tile_window(window,
+        {r / 24 * 32, step_or_leave<2>(r / 8 % 3 * 32, y_columns.holds(lane % 4 * 8 + r / 8 % 3 * 32))});
+    store_tile(window, part_of<static_distributed_tensor<bf16, YVector>>(scratch_part, r));
+  });
 }
 

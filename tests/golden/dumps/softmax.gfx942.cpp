@@ -11,85 +11,106 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
   __builtin_assume(M >= 0);
   __builtin_assume(N >= 0);
   // softmax.ckd:3: grid i in range(0, M, BM)
-  const int t = (M + 3) >> 2;
-  const int program_id = blockIdx.x;
-  __builtin_assume(program_id >= 0);
-  const int i = program_id * 4;
+  const int ratio = (M + 3) >> 2;
+  const int linear_id = blockIdx.x;
+  __builtin_assume(linear_id >= 0);
+  const int i = linear_id * 4;
   // softmax.ckd:5: for j in range(0, N, BN):
-  const int t_1 = int(quotient<u32>(N + 199, 200));
-  float total[4];
-  FOR(r, 4) total[r] = 0.0f;
-  float peak[4];
-  FOR(r, 4) peak[r] = -3e+38f;
-  for (int j_iteration = 0; j_iteration < t_1; ++j_iteration) {
+  const int iterations = int(quotient<u32>(N + 199, 200));
+  static_distributed_tensor<float, TotalDistribution> total;
+  clear_tile(total);
+  static_distributed_tensor<float, TotalDistribution> peak;
+  set_tile(peak, -3e+38f);
+  for (int j_iteration = 0; j_iteration < iterations; ++j_iteration) {
     const int j = j_iteration * 200;
     // softmax.ckd:6: s = f32(load(x[i:i + BM, j:j + BN], fill=-inf))
-    float s[16];
-    FOR(r, 16) if (r % 4 == 0)
-      load_global<4, 1>(&s[r], x, i * x_stride0 + j + lane * 4 + (r / 4) * x_stride0 + r % 4, (lane * 4) < 200 && (i + r / 4) < M && (j + lane * 4 + r % 4) < N, float_bits(0xff800000));
+    static_distributed_tensor<float, SDistribution> s;
+    #pragma unroll
+    for (int r = 0; r < 16; r += 4) {
+      load_global<4, 1>(&s.thread_buf_[r], x, i * x_stride0 + j + lane * 4 + (r / 4) * x_stride0 + r % 4,
+          (lane * 4) < 200 && (i + r / 4) < M && (j + lane * 4 + r % 4) < N, (-infinity()));
+    }
     // softmax.ckd:7: next_peak = maximum(peak, max(s, 1))
-    bool t_2[4];
-    FOR(r, 4) t_2[r] = (lane * 4 + r) < 200;
-    float s_1[16];
-    FOR(r, 16) s_1[r] = s[r];
-    float chosen[16];
-    FOR(r, 16) chosen[r] = t_2[r % 4] ? s_1[r] : float_bits(0x7fc00000);
-    float maximum[4];
-    FOR(r, 4) maximum[r] = neutral();
-    FOR(r, 16) maximum[r / 4] = fmaxf(maximum[r / 4], chosen[r]);
-    FOR(r, 4) maximum[r] = maximum_of(with_other_lane<1>(maximum[r]));
-    FOR(r, 4) maximum[r] = maximum_of(with_other_lane<2>(maximum[r]));
-    FOR(r, 4) maximum[r] = maximum_of(with_other_lane<4>(maximum[r]));
-    FOR(r, 4) maximum[r] = maximum_of(with_other_lane<8>(maximum[r]));
-    FOR(r, 4) maximum[r] = maximum_of(with_other_lane<16>(maximum[r]));
-    FOR(r, 4) maximum[r] = maximum_of(with_other_lane<32>(maximum[r]));
-    float next_peak[4];
-    FOR(r, 4) next_peak[r] = fmaxf(peak[r], maximum[r]);
+    static_distributed_tensor<bool, TDistribution> t;
+    static_for<0, 4, 1>{}([&](int r) { t.thread_buf_[r] = (lane * 4 + r) < 200; });
+    static_distributed_tensor<float, SDistribution> chosen;
+    static_for<0, 16, 1>{}([&](int r) {
+      chosen.thread_buf_[r] = t.thread_buf_[r % 4] ? s.thread_buf_[r] : not_a_number();
+    });
+    static_distributed_tensor<float, TotalDistribution> maximum;
+    set_tile(maximum, neutral());
+    static_for<0, 16, 1>{}([&](int r) {
+      maximum.thread_buf_[r / 4] = fmaxf(maximum.thread_buf_[r / 4], chosen.thread_buf_[r]);
+    });
+    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<1>(maximum)); }, maximum);
+    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<2>(maximum)); }, maximum);
+    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<4>(maximum)); }, maximum);
+    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<8>(maximum)); }, maximum);
+    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<16>(maximum)); }, maximum);
+    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
+    auto next_peak = tile_elementwise_in([&](float peak, float maximum) {
+      return fmaxf(peak, maximum);
+    }, peak, maximum);
     // softmax.ckd:8: total = total * exp(peak - next_peak) + sum(exp(s - next_peak[:, None]), 1)
-    float t_3[16];
-    FOR(r, 16) if (r % 2 == 0) set_pair(&t_3[r], Pair{s[r], s[r + 1]} - Pair{next_peak[r / 4], next_peak[(r + 1) / 4]});
-    float t_4[16];
-    FOR(r, 16) t_4[r] = power_of_2(t_3[r] * 1.442695f);
-    float t_5[16];
-    FOR(r, 16) t_5[r] = t_4[r];
-    float chosen_1[16];
-    FOR(r, 16) chosen_1[r] = t_2[r % 4] ? t_5[r] : (-0.0f);
+    static_distributed_tensor<float, SDistribution> t_1;
+    static_for<0, 16, 2>{}([&](int r) {
+      set_pair(t_1, r, pair_at(s, r) - Pair{next_peak.thread_buf_[r / 4], next_peak.thread_buf_[(r + 1) / 4]});
+    });
+    auto t_2 = tile_elementwise_in([&](float t_1) { return power_of_2(t_1 * 1.442695f); }, t_1);
+    static_distributed_tensor<float, SDistribution> chosen_1;
+    static_for<0, 16, 1>{}([&](int r) {
+      chosen_1.thread_buf_[r] = t.thread_buf_[r % 4] ? t_2.thread_buf_[r] : (-0.0f);
+    });
     Pair halves[4];
-    FOR(r, 4) halves[r] = -0.0f;
-    FOR(r, 16) if (r % 2 == 0) add_pair(halves[r / 4], Pair{chosen_1[r], chosen_1[r + 1]});
-    float add[4];
-    FOR(r, 4) add[r] = add_of(halves[r]);
-    FOR(r, 4) add[r] = add_of(with_other_lane<1>(add[r]));
-    FOR(r, 4) add[r] = add_of(with_other_lane<2>(add[r]));
-    FOR(r, 4) add[r] = add_of(with_other_lane<4>(add[r]));
-    FOR(r, 4) add[r] = add_of(with_other_lane<8>(add[r]));
-    FOR(r, 4) add[r] = add_of(with_other_lane<16>(add[r]));
-    FOR(r, 4) add[r] = add_of(with_other_lane<32>(add[r]));
-    float total_1[4];
-    FOR(r, 4) total_1[r] = fmaf(total[r], power_of_2((peak[r] - next_peak[r]) * 1.442695f), add[r]);
+    static_for<0, 4, 1>{}([&](int r) { halves[r] = -0.0f; });
+    static_for<0, 16, 2>{}([&](int r) { add_pair(halves[r / 4], pair_at(chosen_1, r)); });
+    static_distributed_tensor<float, TotalDistribution> add;
+    static_for<0, 4, 1>{}([&](int r) { add.thread_buf_[r] = add_of(halves[r]); });
+    tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<1>(add)); }, add);
+    tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<2>(add)); }, add);
+    tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<4>(add)); }, add);
+    tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<8>(add)); }, add);
+    tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<16>(add)); }, add);
+    tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<32>(add)); }, add);
+    tile_elementwise_inout([&](float& total, float peak, float next_peak, float add) {
+      total = fmaf(total, power_of_2((peak - next_peak) * 1.442695f), add);
+    }, total, peak, next_peak, add);
     // softmax.ckd:5: for j in range(0, N, BN):
-    FOR(r, 4) total[r] = total_1[r];
-    FOR(r, 4) peak[r] = next_peak[r];
+    peak = next_peak;
   }
   // softmax.ckd:10: for j in range(0, N, BN):
   #pragma unroll 1
-  for (int j_iteration_1 = 0; j_iteration_1 < t_1; ++j_iteration_1) {
+  for (int j_iteration_1 = 0; j_iteration_1 < iterations; ++j_iteration_1) {
     const int j_1 = j_iteration_1 * 200;
     // softmax.ckd:11: y[i:i + BM, j:j + BN] = T(exp(f32(x[i:i + BM, j:j + BN]) - peak[:, None]) / total[:, None])
-    const auto x_window = window<Layout0, 4>(
-        x, u64(u32(i) * x_stride0) * 4, true, Interval(i, 4).below(M), x_stride0, Interval(j_1, 200).below(N), 0, 0);
-    float x_tile[16];
-    FOR(r, 16) if (r % 4 == 0)
-      load_window<1>(&x_tile[r], moved(x_window, r / 4, r % 4, Interval(j_1, 200).below(N).holds(lane * 4 + r % 4)));
-    float t_6[16];
-    FOR(r, 16) if (r % 2 == 0) set_pair(&t_6[r], Pair{x_tile[r], x_tile[r + 1]} - Pair{peak[r / 4], peak[(r + 1) / 4]});
-    float t_7[16];
-    FOR(r, 16) t_7[r] = power_of_2(t_6[r] * 1.442695f) / total[r / 4];
+    static_distributed_tensor<float, SDistribution> x_tile;
+    const auto x_columns = Interval(j_1, 200).below(N);
+    const auto x_view = dense_rows<4>(x, u64(u32(i) * x_stride0) * 4, true, Interval(i, 4).below(M), x_stride0,
+        x_columns);
+    const auto x_window = make_tile_window(x_view, XVector::get_lengths(), {0, 0}, XVector{});
+    static_for<0, 16, 4>{}([&](int r) {
+      auto window = x_window;
+      move_tile_window(window, {r / 4, step_or_leave<4>(0, x_columns.holds(lane * 4))});
+      set_part(x_tile, load_tile(window), r);
+    });
+    static_distributed_tensor<float, SDistribution> t_3;
+    static_for<0, 16, 2>{}([&](int r) {
+      set_pair(t_3, r, pair_at(x_tile, r) - Pair{peak.thread_buf_[r / 4], peak.thread_buf_[(r + 1) / 4]});
+    });
+    static_distributed_tensor<float, SDistribution> t_4;
+    static_for<0, 16, 1>{}([&](int r) {
+      t_4.thread_buf_[r] = power_of_2(t_3.thread_buf_[r] * 1.442695f) / total.thread_buf_[r / 4];
+    });
     __syncthreads();
-    const auto y_window = window<Layout0, 4>(
-        y, u64(u32(i) * y_stride0) * 4, true, Interval(i, 4).below(M), y_stride0, Interval(j_1, 200).below(N), 0, 0);
-    FOR(r, 16) if (r % 4 == 0)
-      store_window<1>(&t_7[r], moved(y_window, r / 4, r % 4, Interval(j_1, 200).below(N).holds(lane * 4 + r % 4)));
+    const auto y_columns = Interval(j_1, 200).below(N);
+    const auto y_view = dense_rows<4>(y, u64(u32(i) * y_stride0) * 4, true, Interval(i, 4).below(M), y_stride0,
+        y_columns);
+    const auto y_window = make_tile_window(y_view, XVector::get_lengths(), {0, 0}, XVector{});
+    static_for<0, 16, 4>{}([&](int r) {
+      auto window = y_window;
+      move_tile_window(window, {r / 4, step_or_leave<4>(0, y_columns.holds(lane * 4))});
+      store_tile(window, part_of<static_distributed_tensor<float, XVector>>(t_4, r));
+    });
   }
 }
 

@@ -1,0 +1,107 @@
+"""Instruction selection for `scaled_exp`, and the interleaving of exponentials with matrix instructions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+
+from ckdsl.analysis.context import Context
+from ckdsl.backends.ck.ops import InterleavedExp
+from ckdsl.backends.cxx.expressions import fragments
+from ckdsl.backends.cxx.values import MANY_REGISTERS
+from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.ops import AnyLane, Barrier, Broadcast, Dot, Elementwise, For, PhaseShift, ScaledExp
+from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.types import BOOL, F32, Type
+
+FEWEST_FOR_EACH_SHIFT = 4  # with fewer elements, the test for large shifts costs more than the multiply-add saves
+LARGE_SHIFT = 64.0  # as in `is_large` of the prelude
+
+
+def expand_exponentials(function: Function, context: Context) -> Function:
+    """One multiply-add and one `exp2` for each element. A row whose shift is large keeps the source's roundings.
+
+                                        slope, start = k * log2(e), -m * log2(e)
+        p = scaled_exp s, k, m    ->    if any_lane(large): s, slope, start = where(large, (s * k - m, log2(e), 0), ...)
+                                        p = exp2(s * slope + start)
+
+    With too many rows to hold a slope and a start for each, `scaled_exp` stays.
+    """
+    return _Expander(function).run()
+
+
+class _Expander(Rewriter):
+    def visit(self, op: Op) -> None:
+        if not isinstance(op, ScaledExp):
+            return self.copy(op)
+        (tile, k, shift), b, apply, log2 = map(self.get, op.operands), self.b, self._apply, math.log2(op.base)
+        source = shift.op.operands[0] if isinstance(shift.op, Broadcast) else shift
+        rows = source if source.shape else shift
+
+        def exact() -> Value:
+            if op.shifts_first:
+                return apply("mul", apply("sub", tile, shift), k)
+            return apply("sub", apply("mul", tile, k), shift)
+
+        def spread(x: Value) -> Value:
+            wide = shift.op.with_operands([x])
+            return x if rows is shift else b.value(wide, Type(x.dtype, shift.shape), shift.layout)
+
+        if source.shape and tile.distribution.size < FEWEST_FOR_EACH_SHIFT * rows.distribution.size:
+            return self.define(op.result, apply("exp2", apply("mul", exact(), log2)))
+        if rows.distribution.size > MANY_REGISTERS:
+            return self.copy(op)
+        exponents = self._linear(tile, k, apply("mul", rows, k) if op.shifts_first else rows, log2, exact, spread)
+        return self.define(op.result, apply("exp2", exponents))
+
+    def _linear(
+        self, tile: Value, k: Value, m: Value, log2: float, exact: Callable[[], Value], spread: Callable[[Value], Value]
+    ) -> Value:
+        b, apply = self.b, self._apply
+        large = apply("not", apply("le", apply("abs", m), LARGE_SHIFT))
+        slope = apply("mul", b.value(Broadcast([k], dims=()), m.type, m.layout), log2)
+        usual = Block(yields=[tile, slope, start := apply("mul", m, -log2)])
+        test = b.value(AnyLane([large]), Type(BOOL))
+        with b.inside(Block()) as rare:
+            rare.yields = [apply("where", spread(large), exact(), tile), apply("where", large, log2, slope)]
+            rare.yields.append(apply("where", large, 0.0, start))
+        tile, slope, start = b.branch(test, rare, usual).results
+        large.name, slope.name, start.name = "large", "slope", "start"
+        return apply("add", apply("mul", tile, spread(slope)), spread(start))
+
+    def _apply(self, code: str, first: Value, *others: Value | float) -> Value:
+        operands = [first, *(x if isinstance(x, Value) else self.b.const(x, F32) for x in others)]
+        dtype = BOOL if code in ("le", "not") else F32
+        return self.b.value(Elementwise(operands, code), Type(dtype, first.shape), first.layout)
+
+
+def interleave_exponentials(function: Function, context: Context) -> Function:
+    """In a ping-pong phase that does not need its dot's result, exponentials run between its matrix instructions.
+
+    s = dot k, q                x = ...
+    x = ...             ->      s = dot k, q
+    p = exp2 x                  p = exp2 x, s, k, q, shares=8
+    """
+    for block in function.blocks():
+        for shift, loop in itertools.pairwise(block.ops):
+            if isinstance(shift, PhaseShift) and shift.begins and isinstance(loop, For):
+                phases = itertools.groupby(loop.body.ops, lambda op: isinstance(op, Barrier))
+                loop.body.ops = [op for _, phase in phases for op in _interleaved(list(phase))]
+    return function
+
+
+def _interleaved(phase: list[Op]) -> list[Op]:
+    dots = [op for op in phase if isinstance(op, Dot) and op.planned.instruction.kind != "fma"]
+    powers = [op for op in phase if op.code == "exp2" and op.result.shape]
+    if not (dots and powers):
+        return phase
+    dot, power = dots[-1], max(powers, key=lambda op: op.result.distribution.size)
+    own = [dot, *(op for op in phase if isinstance(op, Broadcast) and op.operands == dot.results)]
+    others = [op for op in phase if op not in own]
+    place = others.index(power)
+    if any(x.op in own for op in others for x in op.inputs()) or any(x.op in others[place:] for x in dot.operands):
+        return phase
+    operands, shares = [*power.operands, dot.result, *dot.factors], math.prod(fragments(dot)[0].values())
+    power.result.op = InterleavedExp(operands, shares, span=power.span, results=power.results)
+    return [*others[:place], *own, power.result.op, *others[place + 1 :]]

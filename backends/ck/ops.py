@@ -1,0 +1,48 @@
+"""The operations that only the AMD passes make. A docstring starts with the operands."""
+
+from __future__ import annotations
+
+from ckdsl.ir.nodes import Op
+from ckdsl.ir.ops import Dot, Elementwise, ProgramId, Reduce
+from ckdsl.ir.types import I32, Type
+from ckdsl.ir.verifier import RULES
+
+
+class Packed(Elementwise, kw_only=True):
+    """An addition, a subtraction, a product or a narrowing cast of f32, on neighbouring registers at once."""
+
+    registers: int
+    signs_zero: bool = True  # otherwise a zero may come out positive
+
+
+class PackedSum(Reduce, kw_only=True):
+    """(a): a sum of f32 whose terms are neighbouring registers, added at once."""
+
+    code = "reduce"
+    registers: int
+    early: bool = False  # it is finished here, and not where it is needed
+
+
+class InterleavedExp(Op):
+    """(x, sum, a, b): 2 ** x, a share after each matrix instruction of the dot of a and b that gives `sum`."""
+
+    code = "exp2"
+    shares: int
+
+
+class Division(Elementwise, kw_only=True):
+    """(a, b): a quotient or a remainder of i32 scalars. The two come from one division."""
+
+    through_f32: bool  # whenever both are small enough
+    unsigned: bool = False  # a is not negative, and b is positive
+
+
+class GridPosition(ProgramId):
+    """(count, position): the position, which is known to be below the count and not negative."""
+
+
+RULES[Packed] = lambda op: RULES[Elementwise](op) and op.result.distribution.size % op.registers == 0
+RULES[PackedSum] = lambda op: RULES[Reduce](op) and op.operands[0].distribution.registers[0].size % op.registers == 0
+RULES[InterleavedExp] = lambda op: op.operands[1].made_by(Dot).factors == op.operands[2:]
+RULES[Division] = lambda op: RULES[Elementwise](op) and op.result.type == Type(I32)
+RULES[GridPosition] = RULES[ProgramId]

@@ -1,0 +1,51 @@
+"""Instruction selection for packed arithmetic: two f32 registers at once. LLVM finds few such pairs by itself.
+
+y = mul x, k                    y = mul x, k, registers=2
+h = cast y              ->      h = cast y, registers=2
+t = reduce y, add               t = reduce y, add, registers=2
+"""
+
+from __future__ import annotations
+
+from ckdsl.analysis.context import Context
+from ckdsl.analysis.liveness import peak_registers
+from ckdsl.backends.ck.ops import InterleavedExp, Packed, PackedSum
+from ckdsl.backends.cxx.values import MANY_REGISTERS
+from ckdsl.ir.nodes import Function, Op, Value, parents, users
+from ckdsl.ir.ops import Broadcast, Dot, Elementwise, If, JoinHalves, Permute, Reduce
+from ckdsl.ir.types import BF16, F16, F32
+
+CROWDED = 200  # registers. LLVM would finish a sum last, and hold its whole tile until then
+
+
+def pack_pairs(function: Function, context: Context) -> Function:
+    used_by, enclosing, is_crowded = users(function.body), parents(function.body), peak_registers(function) > CROWDED
+
+    def only_multiplied(tile: Value) -> bool:
+        moves = Permute | Broadcast | JoinHalves
+        return all(isinstance(x, Dot) or (isinstance(x, moves) and only_multiplied(x.result)) for x in used_by[tile])
+
+    def packed(op: Op) -> Op:
+        if isinstance(op, Reduce) and op.combine == "add" and op.result.shape and _is_long(tile := op.operands[0]):
+            first = tile.distribution.registers[0]
+            if first.dim == op.axis and first.size % 2 == 0 and not isinstance(tile.op, InterleavedExp):
+                return PackedSum(**vars(op), registers=2, early=is_crowded)
+        elif op.code == "cast" and op.result.dtype in (F16, BF16) and _is_long(op.operands[0]):
+            return Packed(**vars(op), registers=2, signs_zero=not only_multiplied(op.result))
+        elif isinstance(op, Elementwise) and op.code in ("add", "sub", "mul") and _is_long(op.result):
+            # Not what a branch gives: LLVM would copy the whole tile on the branch's other side.
+            in_branch = any(isinstance(outer, If) and outer.results for outer in enclosing[op][-1:])
+            if context.target.packed_f32 and (op.skips_ones or not in_branch):
+                return Packed(**vars(op), registers=2)
+        return op
+
+    for block in function.blocks():
+        for position, op in enumerate(block.ops):
+            if (new := packed(op)) is not op:
+                block.ops[position] = op.result.op = new
+    return function
+
+
+def _is_long(tile: Value) -> bool:
+    size = tile.distribution.size if tile.shape and tile.dtype is F32 else 0
+    return size >= MANY_REGISTERS and size % 2 == 0
