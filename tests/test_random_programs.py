@@ -11,6 +11,7 @@ from programs import Program, Reference
 from ckdsl.ir.printer import to_text
 from ckdsl.lowering import run_passes
 from ckdsl.targets import TARGETS
+from ckdsl.transforms.canonicalize import RULES, Canonicalizer
 from support import AMD, needs_hopper
 
 PASSES_THAT_ONLY_CHECK = {"check_races"}
@@ -106,6 +107,15 @@ def test_every_pass_changes_some_program(lowerings):
     fewest = {arch: min(len(each.steps) for each in lowerings if each.arch == arch) for arch in [*AMD, "sm_90"]}
     steps = {step for each in lowerings if len(each.steps) == fewest[each.arch] for step in each.steps}
     assert {name for name, _ in steps if (name, True) not in steps} == PASSES_THAT_ONLY_CHECK
+
+
+def test_every_rule_fires_in_some_program():
+    fired = set()
+    for seed in range(150):
+        canonicalizer = Canonicalizer(on_amd(seed).specialize().function)
+        canonicalizer.run()
+        fired |= canonicalizer.fired
+    assert [rule.before for rule in RULES if rule not in fired] == []
 
 
 def test_every_special_form_is_in_some_program(lowerings):

@@ -5,6 +5,7 @@ from programs import schedules
 from programs.attentions import write_attention
 from programs.draft import KINDS, Draft
 from programs.gemms import write_gemm
+from programs.rules import write_rules
 from programs.tiles import write_tiles
 
 # It marks a value for `reference`, and compiles to nothing.
@@ -22,6 +23,8 @@ class Program:
             with draft.block("if copy < 0"):
                 draft.emit("print(kind)")
         draft.pick(*[write_attention] * 5, *[write_gemm] * 3, *[write_tiles] * 2)(draft)
+        if draft.chance(0.25):
+            write_rules(draft)
         head = ["kernel random(", *(f"    {parameter}," for parameter in draft.parameters), "):"]
         self.body = "\n".join([*head, f"    grid kind in range({KINDS}), copy in range(COPIES)", *draft.lines, ""])
         lines = [*draft.placements, *schedules.settings(draft)] if draft.chance(0.75) else []

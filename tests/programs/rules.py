@@ -39,3 +39,14 @@ EXAMPLES = {
     "x / K": "x / -4.0",
     "a * K1 // K2": "x + f32(i * 12 // 4 % 5) * 0.25",
 }
+
+
+def write_rules(draft):
+    """A sum of some of them. They compare floats, so those come straight from memory."""
+    shape = draft.pick(8, 32), draft.pick(16, 40)
+    x, y = (f"{draft.tensor('x', draft.values(shape, 'f32'), 'f32')}[0:{shape[0]}, 0:{shape[1]}]" for _ in "xy")
+    with draft.block("fn spelled(x, y, i, j, n)"):
+        draft.emit(HEAD)
+        draft.emit(f"return {' + '.join(f'tanh({text})' for text in draft.random.sample(list(EXAMPLES.values()), 6))}")
+    positions = f"arange({shape[0]})[:, None] + kind, arange({shape[1]})[None, :], kind * 3"
+    draft.store(draft.bind("t", f"spelled({x}, {y}, {positions})"), shape)
