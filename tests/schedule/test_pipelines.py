@@ -1,5 +1,6 @@
 """Pipelined loops are right however short they are, and really overlap their loads with matrix work."""
 
+import math
 import re
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
-from ckdsl.ir.ops import For
+from ckdsl.ir.ops import For, PhaseShift, PingPong
 from ckdsl.ir.views import buffer_of, views_of
 from support import F16, F32, ROOT, assert_close, normal, on, poisoned, reference_attention, slow, wide
 
@@ -38,9 +39,13 @@ def test_loops_of_0_to_5_iterations(arch, means, stages):
     [
         ["kt in shared, async, stages 3", "vt in shared, async, stages 2", "producer off"],
         ["qt in shared, slices 2", "kt in shared, async, stages 2, slices 4", "vt in shared, slices 2"],
-        *slow(["qt, p in shared", "waves 8"]),
+        ["s in registers, stages 2"],
+        *slow(
+            ["qt, p in shared", "waves 8"],
+            ["s in registers, stages 4", "kt in shared, async, stages 2", "producer off"],
+        ),
     ],
-    ids=["mixed depths", "slices", "all shared"],
+    ids=["mixed depths", "slices", "computed ahead", "all shared", "computed far ahead"],
 )
 def test_other_schedules(arch, lines):
     check_every_iteration_count(scheduled(*lines), arch)
@@ -73,6 +78,60 @@ def test_addresses_that_a_loop_carries_run_ahead(arch, place):
         expected = sum((wide(a[:, k : k + 32]) @ wide(b[k : k + 32]) for k in starts), np.zeros((64, 64)))
         got = walk(a, b, np.array(jumps, np.int32), 3, c=poisoned((64, 64), F32), arch=arch)
         assert_close(got, expected)
+
+
+STREAMS = """
+kernel streams(
+    a: f16[128, K], w: u8[64, _K2], b: f16[64, K], tiles: i32[T], scales: f32[128, _G], bias: f16[128, K],
+) -> (c: f32[128, 64]):
+    acc, other = zeros([128, 64]), zeros([128, 64])
+    for t in range(T):
+        k = tiles[t] * 64
+        at = a[:, k:k + 64]
+        BODY
+    c[:] = acc - other
+"""
+BODIES = {
+    "scales and a bias": "acc += dot(at, b[:, k:k + 64].T) * scales[:, t][:, None] + f32(bias[:, k:k + 64])",
+    "unpacked": "pairs = w[:, k // 2:k // 2 + 32][:, :, None] >> u8(4 * arange(2)); "
+    "acc += dot(at, f16(reshape(pairs & 15, [64, 64])).T)",
+    "two chains": "acc += dot(at, b[:, k:k + 64].T); other += dot(bias[:, k:k + 64], b[:, k:k + 64].T)",
+}
+
+
+@on("gfx942", "sm_90")
+@pytest.mark.parametrize("name", BODIES)
+def test_whatever_a_loop_streams_runs_ahead(arch, name):
+    kernel = ckdsl.loads(STREAMS.replace("BODY", BODIES[name].replace("; ", "\n        ")))["streams"]
+    a, b, bias = normal(0, F16, (128, 512), (64, 512), (128, 512))
+    scales, w = normal(1, F32, (128, 8)), np.random.default_rng(2).integers(256, size=(64, 256), dtype=np.uint8)
+    nibbles = np.stack([w & 15, w >> 4], -1).reshape(64, 512)
+    for count in (0, 1, 2, 7):
+        tiles, expected = np.int32([5, 0, 7, 2, 2, 6, 1][:count]), np.zeros((128, 64))
+        for t, tile in enumerate(tiles):
+            at, bt, wt, own = (wide(x[:, 64 * tile : 64 * tile + 64]) for x in (a, b, nibbles, bias))
+            terms = at @ bt.T * scales[:, t, None] + own, at @ wt.T, (at - own) @ bt.T
+            expected += dict(zip(BODIES, terms, strict=True))[name]
+        assert_close(kernel(a, w, b, tiles, scales, bias, c=poisoned((128, 64), F32), arch=arch), expected)
+
+
+HEAVY = "z = acc + bias[j:j + BN][None, :]\n    out = z * tanh(log(1.0 + exp(z))) + sin(z) * gelu(z)"
+
+
+@on("gfx950", "sm_90")
+@pytest.mark.parametrize("is_heavy", [False, True])
+def test_a_gemm_ping_pongs(arch, is_heavy):
+    source = (ROOT / "examples" / "linear_gelu.ckd").read_text()
+    kernel = ckdsl.loads(source.replace("out = gelu(acc + bias[j:j + BN][None, :])", HEAVY) if is_heavy else source)
+    grouped = kernel["linear_gelu"].specialize(arch=arch, schedule="default; groups 2", T="f16")
+    assert compiler.lower(grouped.function, grouped.schedule, arch, grouped.variant).body.find(PhaseShift | PingPong)
+    for k in (0, 40, 400):
+        x, weight = normal(k, F16, (2000 if arch == "sm_90" else 100, k), (1000 if arch == "sm_90" else 104, k))
+        bias, weight = normal(1, F32, (len(weight),)), weight / np.float16(max(k, 1) ** 0.5)
+        z = wide(x) @ wide(weight).T + bias
+        gelu = 0.5 * z * (1 + np.vectorize(math.erf)(z / 2**0.5))
+        expected = z * np.tanh(np.log1p(np.exp(z))) + np.sin(z) * gelu if is_heavy else gelu
+        assert_close(grouped(x, weight, bias, y=poisoned(z.shape, F16)), expected)
 
 
 def loads_in_flight_under_matrix_work(schedule):

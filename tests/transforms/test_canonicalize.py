@@ -1,7 +1,5 @@
 """Every rule is exact, special values included, and equal spellings of attention reach the same code."""
 
-import itertools
-
 import numpy as np
 import pytest
 from programs.rules import EXAMPLES, HEAD
@@ -12,7 +10,7 @@ from ckdsl import compiler, interpreter
 from ckdsl.explain import Explanation, to_summary
 from ckdsl.ir.ops import Elementwise, For
 from ckdsl.transforms.canonicalize import RULES, Canonicalizer
-from support import F16, assert_close, normal, on, poisoned, reference_attention, slow
+from support import F16, assert_close, every, normal, on, poisoned, reference_attention
 
 FLOATS = [0.0, -0.0, 1.5, -3.25, 1e-42, 3e38, np.inf, -np.inf, np.nan]
 
@@ -50,7 +48,8 @@ def test_a_zero_keeps_its_sign_where_that_can_be_seen(use):
     assert not canonicalizer.fired
 
 
-@pytest.mark.parametrize(("name", "arch"), itertools.product(SPELLINGS, ["gfx942", "sm_90"]))
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+@pytest.mark.parametrize("name", SPELLINGS)
 def test_an_interior_tile_takes_the_same_work_in_every_spelling(name, arch):
     kernel = attention(name).specialize(arch=arch)
     loop = compiler.lower(kernel.function, kernel.schedule, arch, kernel.variant).body.find(For)[-1]
@@ -59,7 +58,7 @@ def test_an_interior_tile_takes_the_same_work_in_every_spelling(name, arch):
 
 
 @on("gfx942", "sm_90")
-@pytest.mark.parametrize("name", ["BERT", "scaled difference", *slow(*SPELLINGS)])
+@pytest.mark.parametrize("name", every(13, list(SPELLINGS)[::-1]))
 def test_a_spelling_gives_attention_for_any_scale(arch, name):
     q, k, v = normal(0, F16, (1, 1, 200, 64), (1, 1, 150, 64), (1, 1, 150, 64))
     # A kernel that takes its maximum before it scales is right only for a positive scale.
