@@ -49,7 +49,7 @@ class Coalescer:
     def _walk(self, block: Block, live: set[Value]) -> set[Value]:
         for op in reversed(block.ops):
             if isinstance(op, For):
-                inside = {x for inner in op.body.walk() for x in self._reads(inner.results)}
+                inside = {self.carried.get(x, x) for inner in op.body.walk() for x in inner.results}
                 carried = op.body.args[1:]
                 held = live | self._reads([*op.body.yields, *(x for y in op.body.ops for x in y.inputs())]) - inside
                 self._walk(op.body, self._copy(carried, op.body.yields, held))
