@@ -8,7 +8,6 @@ completes as late as its wait allows, and a producer runs as far ahead as it may
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -51,12 +50,10 @@ class _Stage:
     taken: bool = False  # acquired by the producer, and not yet released
 
     def overlaps(self, other: _Stage) -> bool:
-        return (
-            self.start < other.start + other.buffer.stage_bytes and other.start < self.start + self.buffer.stage_bytes
-        )
+        return -other.buffer.stage_bytes < other.start - self.start < self.buffer.stage_bytes
 
 
-_Event = tuple[Op, list[tuple[_Stage, int | None]]]
+_Uses = list[tuple[_Stage, int | None]]  # the stage of each of an operation's views, and the iteration that it is for
 
 
 def _is_event(op: Op) -> bool:
@@ -83,6 +80,9 @@ class _Path(Walker):
         guards_a_loop = any(isinstance(op, ops.For) and op.start for op in branch.blocks[0].ops)
         return branch.blocks[0 if (self.numbers[branch.operands[0]] if guards_a_loop else self.taken) else 1]
 
+    def stage_of(self, view: Value) -> tuple[Buffer, int]:
+        return buffer_of(view), self.numbers[view.op.operands[0]]
+
     def iteration_of(self, view: Value) -> int | None:
         """The iteration whose tile the view is meant to hold, if it says."""
         own = [number - loop.start for loop, number in self.iterations.items() if buffer_of(view) in loop.rotates]
@@ -99,86 +99,46 @@ class _Machine:
             for slot in range(buffer.stages)
         }
         self.queue: list[tuple[_Stage, int]] = []  # direct copies in flight, with their instructions, oldest first
-        self.producer: Iterator[_Event] = iter(())
-        self.blocked: _Event | None = None
         self.is_shifted = self.is_in_section = False
         self.multiplying: list[tuple[Op, list[_Stage]]] = []  # dots in flight with what they read, oldest first
 
     def run(self) -> None:
         body = self.function.body
-        if partitions := next((op for op in body.ops if isinstance(op, ops.WarpSpecialize)), None):
-            self.producer, body = self._events(partitions.blocks[0]), partitions.blocks[1]
-        self._produce()
-        for step, (op, stages) in enumerate(self._events(body)):
+        partitions = next((op.blocks for op in body.ops if isinstance(op, ops.WarpSpecialize)), [Block(), body])
+        producer = self._produce(partitions[0])
+        stalled = next(producer, None)
+        for step, (op, uses) in enumerate(self._events(partitions[1])):
             if step == MOST_STEPS:
                 return
-            self._do(op, stages)
-        for stage in self.stages.values():
-            self._require(not stage.in_flight, None, stage, "is still being copied when the kernel ends")
-        if self.blocked:
-            self._require(False, self.blocked[0], self.blocked[1][0][0], "is never released")
-
-    def _events(self, body: Block) -> Iterator[_Event]:
-        path = _Path(body, self.iterations, self.taken)
-        for op in itertools.takewhile(lambda op: not isinstance(op, ops.Return), filter(_is_event, path.walk(body))):
-            is_guarded = isinstance(op, ops.Release) or (isinstance(op, ops.Copy) and op.engine == "tma")
-            if is_guarded and path.numbers.get(op.operands[1]) is None:
-                raise Race(f"{op.code} at {op.span} has a condition that the race check cannot follow")
-            if not is_guarded or path.numbers[op.operands[1]]:
-                yield (
-                    op,
-                    [
-                        (self.stages[buffer_of(x), path.numbers[x.op.operands[0]]], path.iteration_of(x))
-                        for x in views_of(op)
-                    ],
-                )
-
-    def _produce(self) -> None:
-        while event := self.blocked or next(self.producer, None):
-            op, stages = event
-            self.blocked = event if isinstance(op, ops.Acquire) and stages[0][0].taken else None
-            if self.blocked:
-                return
-            self._do(op, stages)
-
-    def _do(self, op: Op, stages: list[tuple[_Stage, int | None]]) -> None:
-        if not (isinstance(op, ops.Acquire) or (isinstance(op, ops.Copy) and op.producer)):
             self._check_pingpong(op)
-        if isinstance(op, ops.Dot | ops.DotWait):
-            self._multiply(op, [stage for stage, _ in stages])
-        if isinstance(op, ops.PhaseShift):
-            self.is_shifted = op.begins
-        for stage in self.stages.values() if isinstance(op, ops.Barrier | ops.PhaseShift) else ():
-            stage.older = (
-                (stage.written, stage.read) if self.is_shifted and isinstance(op, ops.Barrier) else (set(), False)
-            )
-            if isinstance(op, ops.Barrier):
-                stage.written, stage.read = set(), self._is_multiplied(stage)
-        for stage, iteration in stages:
-            if isinstance(op, ops.Write | ops.Copy):
-                self._fill(op, stage, iteration)
-            elif isinstance(op, ops.Wait):
-                self._wait(op, stage)
-            elif isinstance(op, ops.TmaStore):
-                self._tma_store(op, stage)
-            elif isinstance(op, ops.Acquire):
-                stage.taken = True
-            elif isinstance(op, ops.Release):
-                self._require(not self._is_multiplied(stage), op, stage, "is released while a dot reads it")
-                stage.taken, stage.holds = False, None
-                self._produce()
-            elif not isinstance(op, ops.DotWait):
-                self._require(not stage.in_flight, op, stage, "is read before its copy has landed")
-                self._require(
-                    not (stage.written or stage.older[0]), op, stage, "is read with no barrier after it was written"
-                )
-                self._require(
-                    stage.holds is not None and iteration in (None, stage.holds),
-                    op,
-                    stage,
-                    "does not hold the tile that is read",
-                )
-                stage.read = True
+            self._synchronise(op, uses)
+            for stage, iteration in uses:
+                self._use(op, stage, iteration)
+            stalled = next(producer, None)
+        for stage in self.stages.values():
+            self._forbid(stage.in_flight, None, stage, "is still being copied when the kernel ends")
+        if stalled:
+            self._forbid(True, *stalled, "is never released")
+
+    def _events(self, body: Block) -> Iterator[tuple[Op, _Uses]]:
+        path = _Path(body, self.iterations, self.taken)
+        for op in filter(_is_event, path.walk(body)):
+            if isinstance(op, ops.Return):
+                return
+            is_guarded = isinstance(op, ops.Release) or (isinstance(op, ops.Copy) and op.engine == "tma")
+            runs = path.numbers.get(op.operands[1]) if is_guarded else True
+            if runs is None:
+                raise Race(f"{op.code} at {op.span} has a condition that the race check cannot follow")
+            if runs:
+                yield op, [(self.stages[path.stage_of(view)], path.iteration_of(view)) for view in views_of(op)]
+
+    def _produce(self, body: Block) -> Iterator[tuple[Op, _Stage]]:
+        """Each time that it is resumed, the producer runs until it must wait for a stage."""
+        for op, uses in self._events(body):
+            for stage, iteration in uses:
+                while isinstance(op, ops.Acquire) and stage.taken:
+                    yield op, stage
+                self._use(op, stage, iteration)
 
     def _check_pingpong(self, op: Op) -> None:
         """Inside the critical section, a warpgroup may wait only for what arrives whatever the other one does."""
@@ -187,40 +147,71 @@ class _Machine:
         elif isinstance(op, ops.PingPong) or (self.is_in_section and not isinstance(op, ops.Wait | ops.DotWait)):
             raise Race(f"{op.code} at {op.span}: the ping-pong barriers may deadlock")
 
-    def _multiply(self, op: Op, stages: list[_Stage]) -> None:
-        if isinstance(op, ops.Dot):
-            self.multiplying.append((op, stages))
-        if not (isinstance(op, ops.Dot) and op.in_flight):
-            pending = op.pending or 0 if isinstance(op, ops.DotWait) else 0
-            del self.multiplying[: max(len(self.multiplying) - pending, 0)]
-        if isinstance(op, ops.DotWait) and op.results and any(dot is op.operands[0].op for dot, _ in self.multiplying):
-            raise Race(f"the dot at {op.span} is still in flight when its result is used")
+    def _synchronise(self, op: Op, uses: _Uses) -> None:
+        match op:
+            case ops.Barrier():
+                for stage in self.stages.values():
+                    stage.older = (stage.written, stage.read) if self.is_shifted else (set(), False)
+                    stage.written, stage.read = set(), self._is_multiplied(stage)
+            case ops.PhaseShift():
+                self.is_shifted = op.begins
+                for stage in self.stages.values():
+                    stage.older = set(), False
+            case ops.Dot():
+                self.multiplying = [*self.multiplying, (op, [stage for stage, _ in uses])] if op.in_flight else []
+            case ops.DotWait():
+                self.multiplying = self.multiplying[-op.pending :] if op.pending else []
+                if op.results and any(dot is op.operands[0].op for dot, _ in self.multiplying):
+                    raise Race(f"the dot at {op.span} is still in flight when its result is used")
 
     def _is_multiplied(self, stage: _Stage) -> bool:
         return any(stage in stages for _, stages in self.multiplying)
 
-    def _tma_store(self, op: Op, stage: _Stage) -> None:
-        for own in (other for other in self.stages.values() if other.buffer is stage.buffer):
+    def _use(self, op: Op, stage: _Stage, iteration: int | None) -> None:
+        match op:
+            case ops.Write() | ops.Copy():
+                self._fill(op, stage, iteration)
+            case ops.Wait(engine="tma"):
+                self._forbid(not stage.in_flight, op, stage, "is waited for, but no copy is on its way")
+                stage.in_flight, stage.read = False, True
+            case ops.Wait():
+                while self.queue and sum(count for _, count in self.queue[1:]) >= (op.pending or 0):
+                    landed, _ = self.queue.pop(0)
+                    landed.in_flight, landed.written = False, {(0,) * len(landed.buffer.shape)}
+            case ops.TmaStore():
+                self._tma_store(op, stage.buffer)
+            case ops.Acquire():
+                stage.taken = True
+            case ops.Release():
+                self._forbid(self._is_multiplied(stage), op, stage, "is released while a dot reads it")
+                stage.taken, stage.holds = False, None
+            case _ if not isinstance(op, ops.DotWait):
+                self._forbid(stage.in_flight, op, stage, "is read before its copy has landed")
+                self._forbid(stage.written or stage.older[0], op, stage, "is read with no barrier after it was written")
+                is_other = stage.holds is None or iteration not in (None, stage.holds)
+                self._forbid(is_other, op, stage, "does not hold the tile that is read")
+                stage.read = True
+
+    def _tma_store(self, op: Op, buffer: Buffer) -> None:
+        for own in (self.stages[buffer, slot] for slot in range(buffer.stages)):
             for other in (other for other in self.stages.values() if other is not own and own.overlaps(other)):
                 is_busy = other.in_flight or other.read or other.written
-                self._require(not is_busy, op, other, "is overwritten while it may be in use")
+                self._forbid(is_busy, op, other, "is overwritten while it may be in use")
                 other.holds = None
             own.stored_by_tma = True
 
     def _fill(self, op: ops.Write | ops.Copy, stage: _Stage, iteration: int | None) -> None:
         part = op.operands[0].made_by(View).origin
         if isinstance(op, ops.Copy) and op.producer:
-            self._require(stage.taken and stage.holds is None, op, stage, "is filled before it is free")
+            self._forbid(not stage.taken or stage.holds is not None, op, stage, "is filled before it is free")
             stage.read = False
         for other in filter(stage.overlaps, self.stages.values()):
-            self._require(not other.stored_by_tma, op, other, "is overwritten while it may be being sent")
-            self._require(not other.in_flight, op, other, "is overwritten while a copy into it is in flight")
-            self._require(
-                not (other.read or other.older[1]), op, other, "is overwritten with no barrier after it was read"
-            )
+            self._forbid(other.stored_by_tma, op, other, "is overwritten while it may be being sent")
+            self._forbid(other.in_flight, op, other, "is overwritten while a copy into it is in flight")
+            self._forbid(other.read or other.older[1], op, other, "is overwritten with no barrier after it was read")
             written = other.written | other.older[0]
             rewritten = written if other is not stage else part in written
-            self._require(not rewritten, op, other, "is overwritten with no barrier after it was written")
+            self._forbid(rewritten, op, other, "is overwritten with no barrier after it was written")
             other.holds = None
         stage.holds, stage.in_flight = iteration or 0, isinstance(op, ops.Copy)
         if isinstance(op, ops.Write):
@@ -228,16 +219,7 @@ class _Machine:
         elif op.engine == "direct":
             self.queue.append((stage, op.instructions))
 
-    def _wait(self, op: ops.Wait, stage: _Stage) -> None:
-        if op.engine == "tma":
-            self._require(stage.in_flight, op, stage, "is waited for, but no copy is on its way")
-            stage.in_flight, stage.read = False, True
-            return
-        while self.queue and sum(count for _, count in self.queue[1:]) >= (op.pending or 0):
-            landed, _ = self.queue.pop(0)
-            landed.in_flight, landed.written = False, {(0,) * len(landed.buffer.shape)}
-
-    def _require(self, holds: object, op: Op | None, stage: _Stage, problem: str) -> None:
-        if not holds:
+    def _forbid(self, happens: object, op: Op | None, stage: _Stage, problem: str) -> None:
+        if happens:
             where = f"{op.code} at {op.span}" if op else self.function.name
             raise Race(f"{where}: buffer '{stage.buffer.name}' {problem}, in loops of {self.iterations} iterations")
