@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ckdsl.ir import affine
 from ckdsl.ir.access import Index
 from ckdsl.ir.directives import Schedule
-from ckdsl.ir.nodes import Function, Value
+from ckdsl.ir.nodes import Function
 from ckdsl.ir.ops import AtomicAdd, Broadcast, TensorAccess
 from ckdsl.ir.variants import VECTOR_BYTES, Variant
 from ckdsl.targets import Target
@@ -73,9 +73,6 @@ Pass = Callable[[Function, Context], Function]
 
 def varying_dims(index: Index) -> list[int]:
     """The tile axes along which an index may change."""
-    return sorted({*_varying(index.offset), *([] if index.dim is None else [index.dim])})
-
-
-def _varying(value: Value) -> list[int]:
-    dims = value.op.dims if isinstance(value.op, Broadcast) else range(len(value.shape))
-    return [dim for dim in dims if dim is not None]
+    offset = index.offset
+    dims = offset.op.dims if isinstance(offset.op, Broadcast) else range(len(offset.shape))
+    return sorted({dim for dim in (*dims, index.dim) if dim is not None})

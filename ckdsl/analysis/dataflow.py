@@ -37,10 +37,8 @@ class Dataflow:
 
     def run(self, block: Block, facts: Facts) -> Facts:
         for op in list(block.ops):
-            if isinstance(op, For):
+            if isinstance(op, For | PersistentLoop):
                 facts = self._loop(op, facts)
-            elif isinstance(op, PersistentLoop):
-                facts = self._programs(op, facts)
             elif isinstance(op, WarpSpecialize):
                 facts = self.run(op.blocks[1], facts)
             elif isinstance(op, If):
@@ -49,29 +47,25 @@ class Dataflow:
                 facts = {} if isinstance(op, Return) else self.step(op, facts, block)
         return facts
 
-    def _programs(self, loop: Op, facts: Facts) -> Facts:
-        """A persistent workgroup's next program inherits pending accesses to shared memory, but not to tensors."""
-        while True:
-            left = {key: age for key, age in self.run(loop.blocks[0], facts).items() if isinstance(key[0], Stage)}
-            if (updated := _join(facts, left)) == facts:
-                return facts
-            facts = updated
-
-    def _loop(self, loop: For, entry: Facts) -> Facts:
-        rotating = loop.rotates
-
-        def moved(facts: Facts, leaving: bool) -> Facts:
-            parts: list[Facts] = []
-            for (subject, kind), number in facts.items():
-                if isinstance(subject, Stage) and subject.buffer in rotating and subject.ahead is not None:
-                    subject = Stage(subject.buffer, None if leaving else (subject.ahead - 1) % subject.buffer.stages)
-                parts.append({(subject, kind): number})
-            return _join(*parts)
-
+    def _loop(self, loop: For | PersistentLoop, entry: Facts) -> Facts:
         facts = entry
-        while (updated := _join(facts, back := moved(self.run(loop.blocks[0], facts), leaving=False))) != facts:
+        while True:
+            back = _moved_on(self.run(loop.blocks[0], facts), loop, leaving=False)
+            if (updated := _join(facts, back)) == facts:
+                return _moved_on(_join(entry, back), loop, leaving=True)
             facts = updated
-        return moved(_join(entry, back), leaving=True)
+
+
+def _moved_on(facts: Facts, loop: For | PersistentLoop, leaving: bool) -> Facts:
+    """The facts as the loop's next iteration sees them, or as what follows the loop does."""
+    if isinstance(loop, PersistentLoop):  # the next program inherits pending accesses to buffers, but not to tensors
+        return {key: number for key, number in facts.items() if isinstance(key[0], Stage)}
+    parts: list[Facts] = []
+    for (subject, kind), number in facts.items():
+        if isinstance(subject, Stage) and subject.buffer in loop.rotates and subject.ahead is not None:
+            subject = Stage(subject.buffer, None if leaving else (subject.ahead - 1) % subject.buffer.stages)
+        parts.append({(subject, kind): number})
+    return _join(*parts)
 
 
 def _join(*parts: Facts) -> Facts:

@@ -26,7 +26,6 @@ class Dependences:
     """`flow` has the true dependences, through values and memory. `reuse` has the anti-dependences."""
 
     def __init__(self, block: Block) -> None:
-        self.block = block
         self.order = {op: position for position, op in enumerate(block.ops)}
         self.flow: nx.MultiDiGraph[Op] = nx.MultiDiGraph()
         self.reuse: nx.MultiDiGraph[Op] = nx.MultiDiGraph()
@@ -50,7 +49,7 @@ class Dependences:
 
     def _add_memory_edges(self) -> None:
         accesses: dict[Buffer | str, dict[Op, bool]] = defaultdict(dict)
-        for op in self.block.ops:
+        for op in self.order:
             for place, writes in _accesses(op):
                 accesses[place][op] = writes or accesses[place].get(op, False)
         for place, writes_it in accesses.items():
@@ -64,9 +63,8 @@ class Dependences:
 
     def readers(self, fill: Op) -> list[Op]:
         buffer = buffer_of(fill.operands[0])
-        return sorted(
-            (op for op in self.flow.succ[fill] if (buffer, False) in _accesses(op)), key=self.order.__getitem__
-        )
+        readers = (op for op in self.flow.succ[fill] if (buffer, False) in _accesses(op))
+        return sorted(readers, key=self.order.__getitem__)
 
     def inputs(self, op: Op) -> list[Op]:
         """What it needs from this and earlier iterations, the nearest first, and itself if it is on a recurrence."""

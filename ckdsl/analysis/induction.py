@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Op
-from ckdsl.ir.ops import Access
+from ckdsl.ir.ops import Access, For
 from ckdsl.ir.rewrite import varying
 
 
-def sliding_axis(access: Access, loop: Op) -> int | None:
+def sliding_axis(access: Access, loop: For) -> int | None:
     """An axis with steady bounds, along which each iteration's tile lies a fixed way past the end of the last one's."""
-    iteration, changing = loop.blocks[0].args[0], varying(loop)
+    iteration, changing = loop.body.args[0], varying(loop)
     for axis, index in enumerate(access.indices):
         if index.dim is not None and index.step == 1 and not index.gathers:
             terms = affine.scalar(index.offset).scalars
@@ -20,9 +19,9 @@ def sliding_axis(access: Access, loop: Op) -> int | None:
     return None
 
 
-def indirect_axes(access: Access, loop: Op) -> list[int]:
+def indirect_axes(access: Access, loop: For) -> list[int]:
     """Those whose scalar index changes by no fixed step, as a page's number does."""
-    changing = varying(loop) - {loop.blocks[0].args[0]}
+    changing = varying(loop) - {loop.body.args[0]}
     return [
         axis
         for axis, index in enumerate(access.indices)

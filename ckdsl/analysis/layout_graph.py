@@ -47,7 +47,7 @@ class LayoutGraph:
         for op in function.body.walk():
             tiles = [value for value in op.operands if value.shape]
             self.edges.add_nodes_from([*tiles, *(value for value in op.results if value.shape)])
-            derived = isinstance(op, (Elementwise, Arange | Broadcast | Pad))
+            derived = isinstance(op, Elementwise | Arange | Broadcast | Pad)
             grows = isinstance(op, Broadcast) and not is_transpose(op)
             if (is_free(op) or grows or (derived and self.free.issuperset(tiles))) and op.result.shape:
                 self.free.add(op.result)
@@ -96,12 +96,12 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
         for result in op.results:
             anchor = result if isinstance(op, If) else ties(result)[1]
             yield from alike(anchor, [value for value in ties(result) if value is not anchor])
-    elif isinstance(op, (Elementwise, Pad)):
+    elif isinstance(op, Elementwise | Pad):
         yield from alike(op.result, op.operands)
     elif isinstance(op, Load):
         yield from ((op.result, x, Link(tuple(range(len(x.shape))))) for x in op.operands)
     elif isinstance(op, Dot):
-        yield from alike(op.result, op.operands[2:])
+        yield from alike(op.result, [op.acc])
     elif isinstance(op, Concat) or slice_origin(op) is not None:
         yield from alike(op.result, op.operands, cuts=True)
     elif isinstance(op, Reshape) and not op.through_shared:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Function, Value
-from ckdsl.ir.ops import Broadcast, Dot, Elementwise, For, Pad, Permute, PersistentLoop
+from ckdsl.ir.ops import Broadcast, Dot, DotWait, Elementwise, For, Pad, Permute, PersistentLoop
 from ckdsl.ir.types import cdiv
 
 
@@ -14,29 +14,31 @@ def peak_registers(function: Function) -> int:
 
 def registers_at_dots(function: Function) -> int:
     """What is held as a dot is issued or finished: unlike the work in between, that cannot be done piecemeal."""
-    return _peak(function.body, set(), ("dot", "dot_wait"))
+    return _peak(function.body, set(), only_at_dots=True)
 
 
 def registers_of_dots(body: Block) -> int:
     """What a block's dots read and write in registers, if all are in flight at once."""
     dots = [op for op in body.ops if isinstance(op, Dot)]
-    return _registers(_storage([value for dot in dots for value in (*dot.operands[:2], dot.result)]))
+    return _registers(_storage([value for dot in dots for value in (*dot.factors, dot.result)]))
 
 
-def _peak(block: Block, after: set[Value], only: tuple[str, ...] = ()) -> int:
+def _peak(block: Block, after: set[Value], only_at_dots: bool = False) -> int:
     live = after | _storage(block.yields)
-    peak = 0 if only else _registers(live)
+    peak = 0 if only_at_dots else _registers(live)
     for op in reversed(block.ops):
         live -= set(op.results)
         if op.blocks:
-            inside = {x for inner in op.walk() for x in [*inner.results, *(a for b in inner.blocks for a in b.args)]}
-            read = _storage([value for inner in op.walk() if inner is not op for value in inner.operands]) - inside
+            inside = set(op.walk())
+            operands = _storage([value for inner in inside - {op} for value in inner.operands])
+            read = {value for value in operands if value.op not in inside}
             held = live | read if isinstance(op, For | PersistentLoop) else live
-            peak = max(peak, *(_peak(inner, set(held), only) for inner in op.blocks))
+            peak = max(peak, *(_peak(inner, held, only_at_dots) for inner in op.blocks))
             live |= read
         live |= _storage(op.operands)
         # Elementwise work is done a register at a time, so its operands need not all exist at once.
-        peak = peak if isinstance(op, Elementwise) or (only and op.code not in only) else max(peak, _registers(live))
+        if isinstance(op, Dot | DotWait) or not (only_at_dots or isinstance(op, Elementwise)):
+            peak = max(peak, _registers(live))
     return peak
 
 

@@ -53,12 +53,12 @@ class Walker(ABC):
         self.numbers |= {target: self.numbers.get(source) for target, source in pairs if target not in self._assumed}
 
     def _loop(self, loop: For) -> Iterator[Op]:
-        (counter, *carried), body = loop.blocks[0].args, loop.blocks[0]
+        counter, *carried = loop.body.args
         self.assign(carried, loop.operands[1:])
         for iteration in range(loop.start, self.trip_count(loop)):
             self.numbers[counter] = self.iterations[loop] = iteration
-            yield from self.walk(body)
-            self.assign(carried, body.yields)
+            yield from self.walk(loop.body)
+            self.assign(carried, loop.body.yields)
         self.iterations.pop(loop, None)
         self.assign(loop.results, carried)
 
