@@ -1,8 +1,6 @@
-"""The arithmetic that numpy does not define the way the language does."""
+"""Conversion between element types, which numpy does not define the way the language does."""
 
 from __future__ import annotations
-
-import math
 
 import ml_dtypes
 import numpy as np
@@ -21,28 +19,8 @@ def cast(x: Data, to: DType) -> Data:
         too_big = rounded >= float(limits.max)
         inside = np.where(too_big, 0, np.maximum(rounded, limits.min)).astype(to.numpy)
         return np.where(too_big, to.numpy.type(limits.max), inside)
-    if to.is_float and to.size == 1:
+    if to.is_fp8:
         largest = float(ml_dtypes.finfo(to.numpy).max)  # type: ignore[no-untyped-call]
         x = np.clip(x, -largest, largest)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(x).astype(to.numpy)
-
-
-def _shift_count(x: Data, count: Data) -> Data:
-    return np.asarray(count & count.dtype.type(8 * x.dtype.itemsize - 1))
-
-
-def shift_left(x: Data, count: Data) -> Data:
-    return np.asarray(x << _shift_count(x, count))
-
-
-def shift_right(x: Data, count: Data) -> Data:
-    return np.asarray(x >> _shift_count(x, count))
-
-
-def erf(x: Data) -> Data:
-    return np.asarray(np.vectorize(math.erf, otypes=[np.float32])(x))
-
-
-def rsqrt(x: Data) -> Data:
-    return np.asarray(1 / np.sqrt(x))

@@ -19,71 +19,56 @@ FLOAT = frozenset({F32})
 INTEGER = frozenset(t for t in ANY if t.is_integer)
 NUMBER = INTEGER | FLOAT
 BITS = INTEGER | {BOOL}
+ORDERED = NUMBER | {BOOL}
 
 
 @dataclass(frozen=True)
 class Opcode:
     meaning: str
     arity: int
-    accepts: frozenset[DType] = ANY
+    accepts: frozenset[DType]
     numpy: Callable[..., Any] | None = None
     compares: bool = False
     is_special: bool = False  # it takes the special function unit, which is several times slower than the others
 
 
-def _unary(meaning: str, accepts: frozenset[DType], numpy: Callable[..., Any]) -> Opcode:
-    return Opcode(meaning, arity=1, accepts=accepts, numpy=numpy)
-
-
-def _special(meaning: str, numpy: Callable[..., Any]) -> Opcode:
-    return Opcode(meaning, arity=1, accepts=FLOAT, numpy=numpy, is_special=True)
-
-
-def _binary(meaning: str, accepts: frozenset[DType], numpy: Callable[..., Any]) -> Opcode:
-    return Opcode(meaning, arity=2, accepts=accepts, numpy=numpy)
-
-
-def _comparison(meaning: str, numpy: Callable[..., Any]) -> Opcode:
-    return Opcode(meaning, arity=2, accepts=NUMBER | {BOOL}, numpy=numpy, compares=True)
-
-
 OPCODES: dict[str, Opcode] = {
-    "add": _binary("a + b", NUMBER, np.add),
-    "sub": _binary("a - b", NUMBER, np.subtract),
-    "mul": _binary("a * b", NUMBER, np.multiply),
-    "div": Opcode("a / b", arity=2, accepts=FLOAT, numpy=np.divide, is_special=True),
-    "floordiv": _binary("a // b, rounding down", INTEGER, np.floor_divide),
-    "mod": _binary("a % b, with the sign of b", INTEGER, np.mod),
-    "maximum": _binary("the larger; a NaN loses to a number", NUMBER, np.fmax),
-    "minimum": _binary("the smaller; a NaN loses to a number", NUMBER, np.fmin),
-    "and": _binary("a & b", BITS, np.bitwise_and),
-    "or": _binary("a | b", BITS, np.bitwise_or),
-    "xor": _binary("a ^ b", BITS, np.bitwise_xor),
-    "shl": _binary("a << (b modulo the width)", INTEGER, numerics.shift_left),
-    "shr": _binary("a >> (b modulo the width)", INTEGER, numerics.shift_right),
-    "lt": _comparison("a < b", np.less),
-    "le": _comparison("a <= b", np.less_equal),
-    "eq": _comparison("a == b", np.equal),
-    "ne": _comparison("a != b", np.not_equal),
-    "not": _unary("~a", BITS, np.invert),
-    "neg": _unary("-a", NUMBER, np.negative),
-    "abs": _unary("|a|", NUMBER, np.abs),
-    "exp": _special("e ** a", np.exp),
-    "exp2": _special("2 ** a", np.exp2),
-    "log": _special("the natural logarithm", np.log),
-    "log2": _special("the binary logarithm", np.log2),
-    "tanh": _special("the hyperbolic tangent", np.tanh),
-    "erf": _special("the error function", numerics.erf),
-    "sin": _special("the sine", np.sin),
-    "cos": _special("the cosine", np.cos),
-    "sqrt": _special("the square root", np.sqrt),
-    "rsqrt": _special("1 / sqrt(a)", numerics.rsqrt),
-    "floor": _unary("a rounded down", FLOAT, np.floor),
-    "ceil": _unary("a rounded up", FLOAT, np.ceil),
-    "where": Opcode("a if the condition holds, else b", arity=3, numpy=np.where),
-    "scaled_exp": Opcode("see `ScaledExp`", arity=3, accepts=FLOAT, is_special=True),
-    "cast": Opcode("a in the result's type; a narrow float converts only to and from f32", arity=1),
-    "bitcast": Opcode("a's bits in the result's type, which has the same size", arity=1),
+    "add": Opcode("a + b", 2, NUMBER, np.add),
+    "sub": Opcode("a - b", 2, NUMBER, np.subtract),
+    "mul": Opcode("a * b", 2, NUMBER, np.multiply),
+    "div": Opcode("a / b", 2, FLOAT, np.divide, is_special=True),
+    "floordiv": Opcode("a // b, rounding down", 2, INTEGER, np.floor_divide),
+    "mod": Opcode("a % b, with the sign of b", 2, INTEGER, np.mod),
+    "maximum": Opcode("the larger; a NaN loses to a number", 2, NUMBER, np.fmax),
+    "minimum": Opcode("the smaller; a NaN loses to a number", 2, NUMBER, np.fmin),
+    "and": Opcode("a & b", 2, BITS, np.bitwise_and),
+    "or": Opcode("a | b", 2, BITS, np.bitwise_or),
+    "xor": Opcode("a ^ b", 2, BITS, np.bitwise_xor),
+    "shl": Opcode("a << (b modulo the width)", 2, INTEGER, lambda a, b: a << b % (8 * a.itemsize)),
+    "shr": Opcode("a >> (b modulo the width)", 2, INTEGER, lambda a, b: a >> b % (8 * a.itemsize)),
+    "lt": Opcode("a < b", 2, ORDERED, np.less, compares=True),
+    "le": Opcode("a <= b", 2, ORDERED, np.less_equal, compares=True),
+    "eq": Opcode("a == b", 2, ORDERED, np.equal, compares=True),
+    "ne": Opcode("a != b", 2, ORDERED, np.not_equal, compares=True),
+    "not": Opcode("~a", 1, BITS, np.invert),
+    "neg": Opcode("-a", 1, NUMBER, np.negative),
+    "abs": Opcode("|a|", 1, NUMBER, np.abs),
+    "exp": Opcode("e ** a", 1, FLOAT, np.exp, is_special=True),
+    "exp2": Opcode("2 ** a", 1, FLOAT, np.exp2, is_special=True),
+    "log": Opcode("the natural logarithm", 1, FLOAT, np.log, is_special=True),
+    "log2": Opcode("the binary logarithm", 1, FLOAT, np.log2, is_special=True),
+    "tanh": Opcode("the hyperbolic tangent", 1, FLOAT, np.tanh, is_special=True),
+    "erf": Opcode("the error function", 1, FLOAT, np.vectorize(math.erf, [np.float32]), is_special=True),
+    "sin": Opcode("the sine", 1, FLOAT, np.sin, is_special=True),
+    "cos": Opcode("the cosine", 1, FLOAT, np.cos, is_special=True),
+    "sqrt": Opcode("the square root", 1, FLOAT, np.sqrt, is_special=True),
+    "rsqrt": Opcode("1 / sqrt(a)", 1, FLOAT, lambda a: 1 / np.sqrt(a), is_special=True),
+    "floor": Opcode("a rounded down", 1, FLOAT, np.floor),
+    "ceil": Opcode("a rounded up", 1, FLOAT, np.ceil),
+    "where": Opcode("a if the condition holds, else b", 3, ANY, np.where),
+    "scaled_exp": Opcode("see `ScaledExp`", 3, FLOAT, is_special=True),
+    "cast": Opcode("a in the result's type; a narrow float converts only to and from f32", 1, ANY),
+    "bitcast": Opcode("a's bits in the result's type, which has the same size", 1, ANY),
 }
 
 
