@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 from ckdsl.ir import host
 from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View
 from ckdsl.ir.ops import Access, For, Param, TensorAccess
-
-if TYPE_CHECKING:
-    from ckdsl.ir.registers import Layout
+from ckdsl.ir.registers import Layout
 
 _HEADINGS = {"if": ["", "else"], "warp_specialize": ["producer", "consumers"]}
-_INLINE = ("const", "param", "view")
 _HIDDEN_FIELDS = ("axes", "tensor", "name", "sources", "layout")
 
 
 def to_text(function: Function) -> str:
-    return _Printer().function(function)
+    printer = _Printer()
+    body = list(printer.block(function.body, "  "))
+    head = [*_declarations(function), *(f"layout {name}: {layout}" for layout, name in printer.layouts.items())]
+    return "\n".join([f"kernel {function.name}", *(f"  {line}" for line in head), "", *body, ""])
+
+
+def _declarations(function: Function) -> list[str]:
+    signature, lines = function.signature, []
+    for tensor in signature.tensors.values():
+        fill = "" if tensor.fill is None else f" = {tensor.fill}"
+        lines.append(f"{tensor.role} {tensor.name}: {tensor.dtype}[{', '.join(map(host.show, tensor.shape))}]{fill}")
+    lines += [f"scalar {scalar.name}: {scalar.dtype}" for scalar in signature.scalars.values()]
+    lines += [f"require {host.show(requirement.condition)}" for requirement in signature.requirements]
+    lines.append(f"grid {', '.join(map(host.show, signature.grid)) or 1}")
+    for buffer in function.buffers():
+        place = f"bytes {buffer.offset} to {buffer.offset + buffer.bytes}"
+        lines.append(f"buffer {buffer}: {buffer.stages} x {buffer.dtype}{list(buffer.shape)}, {place}, {buffer.layout}")
+    lines += [f"waves {function.waves}"] if function.waves else []
+    lines += [f"shared {function.shared_bytes} bytes"] if function.shared_bytes else []
+    lines += [f"occupancy {' to '.join(map(str, function.occupancy))}"] if function.occupancy else []
+    return lines + [f"note: {note}" for note in function.notes]
 
 
 class _Printer:
@@ -27,49 +44,24 @@ class _Printer:
         self.names: dict[Value, str] = {}
         self.taken: Counter[str] = Counter()
         self.layouts: dict[Layout, str] = {}
-        self.lines: list[str] = []
 
-    def function(self, function: Function) -> str:
-        signature = function.signature
-        head = [f"kernel {function.name}"]
-        for tensor in signature.tensors.values():
-            fill = "" if tensor.fill is None else f" = {tensor.fill}"
-            head.append(
-                f"  {tensor.role} {tensor.name}: {tensor.dtype}[{', '.join(map(host.show, tensor.shape))}]{fill}"
-            )
-        head += [f"  scalar {scalar.name}: {scalar.dtype}" for scalar in signature.scalars.values()]
-        head += [f"  require {host.show(requirement.condition)}" for requirement in signature.requirements]
-        head.append(f"  grid {', '.join(map(host.show, signature.grid)) or 1}")
-        for buffer in function.buffers():
-            place = f"bytes {buffer.offset} to {buffer.offset + buffer.bytes}"
-            head.append(
-                f"  buffer {buffer}: {buffer.stages} x {buffer.dtype}{list(buffer.shape)}, {place}, {buffer.layout}"
-            )
-        head += [f"  waves {function.waves}"] if function.waves else []
-        head += [f"  shared {function.shared_bytes} bytes"] if function.shared_bytes else []
-        head += [f"  occupancy {' to '.join(map(str, function.occupancy))}"] if function.occupancy else []
-        head += [f"  note: {note}" for note in function.notes]
-        self.block(function.body, 1)
-        head += [f"  layout {name}: {layout}" for layout, name in self.layouts.items()]
-        return "\n".join([*head, "", *self.lines, ""])
-
-    def block(self, block: Block, depth: int) -> None:
+    def block(self, block: Block, indent: str) -> Iterator[str]:
         for op in block.ops:
-            if op.code in _INLINE:
+            if isinstance(op, Const | Param | View):  # written where they are used
                 continue
             results = f"{', '.join(map(self.define, op.results))} = " if op.results else ""
-            line = f"{'  ' * depth}{results}{self.operation(op)}"
-            self.lines.append(f"{line:<99} # line {op.span.line}" if op.span else line)
+            line = f"{indent}{results}{self.operation(op)}"
+            yield f"{line:<99} # line {op.span.line}" if op.span else line
             for heading, inner in zip(_HEADINGS.get(op.code, [""]), op.blocks, strict=False):
                 if heading and (inner.ops or inner.yields):
-                    self.lines.append(f"{'  ' * depth}{heading}:")
-                self.block(inner, depth + 1)
+                    yield f"{indent}{heading}:"
+                yield from self.block(inner, indent + "  ")
         if block.yields:
-            self.lines.append(f"{'  ' * depth}yield {', '.join(map(self.use, block.yields))}")
+            yield f"{indent}yield {', '.join(map(self.use, block.yields))}"
 
     def operation(self, op: Op) -> str:
         if isinstance(op, For):
-            iteration, *carried = op.blocks[0].args
+            iteration, *carried = op.body.args
             state = [f", {self.name(arg)} = {self.use(x)}" for arg, x in zip(carried, op.operands[1:], strict=True)]
             return f"for {self.name(iteration)} < {self.use(op.operands[0])} over {op.name}{''.join(state)}:"
         parts = [self.use(value) for value in (op.leading if isinstance(op, Access) else op.operands)]
@@ -96,14 +88,13 @@ class _Printer:
         return f"{self.name(value)}: {value.type}{layout}"
 
     def use(self, value: Value) -> str:
-        op = value.op
-        if isinstance(op, Const):
-            return repr(op.value)
-        if isinstance(op, Param):
-            return str(op.name)
-        if not isinstance(op, View):
-            return self.name(value)
-        buffer, dims = op.buffer, op.dims
-        slot = f"[{self.use(op.operands[0])}]" if buffer.stages > 1 else ""
-        origin = f"+{list(op.origin)}" if any(op.origin) else ""
-        return f"{buffer}{slot}{origin}{'.T' if dims == (1, 0) else ''}"
+        match value.op:
+            case Const(value=number):
+                return repr(number)
+            case Param(name=name):
+                return name
+            case View(operands=[slot], buffer=buffer, origin=origin, dims=dims):
+                stage = f"[{self.use(slot)}]" if buffer.stages > 1 else ""
+                start = f"+{list(origin)}" if any(origin) else ""
+                return f"{buffer}{stage}{start}{'.T' if dims == (1, 0) else ''}"
+        return self.name(value)
