@@ -6,8 +6,8 @@ import functools
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +17,14 @@ from ckdsl.ir.access import Index, flatten
 from ckdsl.ir.host import Expr, Number
 from ckdsl.ir.nodes import Block, Const, Function, Kind, Op, Value
 from ckdsl.ir.opcodes import OPCODES, compute
+from ckdsl.ir.registers import Layout
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BOOL, F32, I32, Dims, DType, Shape, Type
 
-if TYPE_CHECKING:
-    from ckdsl.ir.registers import Layout
+_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floordiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """The end of a block that is being built, with the operations that are in scope there."""
 
     block: Block
@@ -69,35 +68,26 @@ class Builder:
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
-        self._open.append(self.position)
-        self.block, self.shared = block, self.shared.new_child()
-        try:
+        with self.at(Position(block, self.shared.new_child())):
             yield block
-        finally:
-            outer = self._open.pop()
-            self.block, self.shared = outer.block, outer.shared
 
     @contextmanager
     def at(self, position: Position) -> Iterator[None]:
-        """Builds in an enclosing block, ahead of the loop that is being filled there."""
-        here, listed = self.position, position.block.ops
-        filling = [self.block, *(outer.block for outer in self._open)]
+        """Builds at the end of a block: in an enclosing one, ahead of the loop that is being filled there."""
+        self._open.append(self.position)
+        listed, filling = position.block.ops, [outer.block for outer in self._open]
         loop = [listed.pop()] if listed and any(block in filling for block in listed[-1].blocks) else []
-        self._open.append(here)
-        self.block, self.shared = position.block, position.shared
+        self.block, self.shared = position
         try:
             yield
         finally:
             listed += loop
-            self._open.pop()
-            self.block, self.shared = here.block, here.shared
+            self.block, self.shared = self._open.pop()
 
     def beside(self, value: Value) -> AbstractContextManager[None]:
         """Builds in the block that defines a value."""
         scopes = [self.position, *reversed(self._open)]
-        return self.at(
-            next(p for p in scopes if value in p.block.args or any(value in op.results for op in p.block.ops))
-        )
+        return self.at(next(scope for scope in scopes if value in scope.block.args or value.op in scope.block.ops))
 
     @contextmanager
     def located(self, span: Span | None) -> Iterator[None]:
@@ -109,21 +99,14 @@ class Builder:
 
     def loop(self, loop: ops.For) -> ops.For:
         """Gives it an empty block, to be filled `inside` and given its yields."""
-        initial = loop.operands[1:]
-        self.emit(loop, [value.type for value in initial])
-        carried = [Value(value.type, loop, value.name, value.layout) for value in initial]
-        loop.blocks = [Block([Value(Type(I32), loop), *carried])]
-        for result, value in zip(loop.results, initial, strict=True):
-            result.name, result.layout = value.name, value.layout
+        self.emit(loop).results = [Value(first.type, loop, first.name, first.layout) for first in loop.operands[1:]]
+        loop.blocks = [Block([Value(Type(I32), loop), *map(replace, loop.results)])]
         return loop
 
     def branch(self, condition: Value, then: Block, otherwise: Block, *, is_shortcut: bool = False) -> ops.If:
         """An `if` over two blocks that were filled `inside`, and that yield values of the same types."""
-        op = self.emit(
-            ops.If([condition], is_shortcut, blocks=[then, otherwise]), [value.type for value in then.yields]
-        )
-        for result, value in zip(op.results, then.yields, strict=True):
-            result.layout = value.layout
+        op = self.emit(ops.If([condition], is_shortcut, blocks=[then, otherwise]))
+        op.results = [Value(value.type, op, layout=value.layout) for value in then.yields]
         return op
 
     # Leaves.
@@ -169,7 +152,8 @@ class Builder:
         dtype = typed[0].dtype if typed else I32
         operands = [x if isinstance(x, Value) else self.const(x, dtype) for x in arguments]
         result = Type(to or (BOOL if OPCODES[code].compares else dtype), max(x.shape for x in operands))
-        operands = [x.op.operands[0] if _is_splat(x) else x for x in operands]
+        # A scalar stands for its own broadcast.
+        operands = [x.op.operands[0] if isinstance(x.op, ops.Broadcast) and not x.op.dims else x for x in operands]
         if (simpler := self._fold(code, operands, result) or self._before_broadcast(code, operands, result)) is None:
             return self.value(ops.Elementwise(operands, code), result)
         return simpler if simpler.shape == result.shape else self.broadcast(simpler, result.shape)
@@ -221,15 +205,15 @@ class Builder:
         if to.kind == "signed" and code in ("add", "sub", "mul", "neg"):
             if number != compute(code, [np.array(x.constant, object) for x in operands], to):
                 return None
-        elif to.is_float and not np.isfinite(number) and (code == "bitcast" or to.size == 1):
+        elif to.is_float and not np.isfinite(number) and (code == "bitcast" or to.is_fp8):
             return None  # a constant would lose the exact bits
         return self.const(number, to)
 
     def _fold_linear(self, code: str, a: Value, b: Value) -> Value | None:
         left, right = affine.scalar(a), affine.scalar(b)
-        if code in ("add", "sub", "mul"):
-            if code == "mul":
-                return self.const(0) if 0 in (a.constant, b.constant) else None
+        if code == "mul" and 0 in (a.constant, b.constant):
+            return self.const(0)
+        if code in ("add", "sub"):
             form = left + right if code == "add" else left - right
             return self.const(form.constant) if form.is_constant and abs(form.constant) < 2**31 else None
         if code in ("minimum", "maximum"):
@@ -325,10 +309,3 @@ class Builder:
             return index
         dim, step = next(iter(form.steps.items()), (None, 0))
         return replace(index, offset=self.linear(form), dim=dim, step=step)
-
-
-_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floordiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
-
-
-def _is_splat(value: Value) -> bool:
-    return isinstance(value.op, ops.Broadcast) and not value.op.operands[0].shape

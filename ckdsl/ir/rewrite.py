@@ -11,7 +11,6 @@ from dataclasses import replace
 from ckdsl.ir.access import Index
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.nodes import Block, Const, Function, Op, Value
-from ckdsl.ir.opcodes import must_stay
 from ckdsl.ir.ops import Access, Broadcast, Elementwise, For, If, Param
 
 
@@ -28,7 +27,10 @@ class Rewriter:
         return self.finish()
 
     def finish(self) -> Function:
-        return drop_unused(self.b.function)
+        """Removes whatever no effect depends on: carried values too."""
+        body = self.b.function.body
+        prune(body, needed(body, [op for op in body.walk() if op.effect == "writes"]))
+        return self.b.function
 
     def visit_all(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -97,13 +99,6 @@ class Rewriter:
         return new
 
 
-def drop_unused(function: Function) -> Function:
-    """Removes, in place, whatever no effect depends on: carried values too."""
-    live = needed(function.body, [op for op in function.body.walk() if not op.blocks and must_stay(op)])
-    prune(function.body, live)
-    return function
-
-
 def needed(body: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
     """The operations and values that the roots depend on, through data or through control."""
     owner = {inner: op for op in body.walk() for block in op.blocks for inner in block.ops}
@@ -136,9 +131,9 @@ def ties(value: Value) -> list[Value]:
     if isinstance(op, If):
         position = op.results.index(value)
         return [value, *(block.yields[position] for block in op.blocks)]
-    if not isinstance(op, For) or value is op.blocks[0].args[0]:
+    if not isinstance(op, For) or value is op.body.args[0]:
         return []
-    body = op.blocks[0]
+    body = op.body
     position = op.results.index(value) if value in op.results else body.args.index(value) - 1
     return [op.results[position], body.args[position + 1], op.operands[position + 1], body.yields[position]]
 
@@ -155,4 +150,4 @@ def prune(block: Block, live: set[Op | Value]) -> None:
             prune(inner, live)
         if isinstance(op, For):
             op.operands[1:] = [op.operands[position + 1] for position in kept]
-            op.blocks[0].args[1:] = [op.blocks[0].args[position + 1] for position in kept]
+            op.body.args[1:] = [op.body.args[position + 1] for position in kept]
