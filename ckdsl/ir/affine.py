@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from types import EllipsisType
+from typing import Any
 
 from ckdsl.ir.access import Index
 from ckdsl.ir.host import OPERATIONS, Expr
@@ -36,13 +36,7 @@ class Linear:
     def __add__(self, other: Linear | int) -> Linear:
         if isinstance(other, int):
             return Linear(self.constant + other, self.scalars, self.steps)
-        scalars = {v: self.scalars.get(v, 0) + other.scalars.get(v, 0) for v in {**self.scalars, **other.scalars}}
-        steps = {d: self.steps.get(d, 0) + other.steps.get(d, 0) for d in {**self.steps, **other.steps}}
-        return Linear(
-            self.constant + other.constant,
-            {value: factor for value, factor in scalars.items() if factor},
-            {dim: step for dim, step in steps.items() if step},
-        )
+        return Linear(self.constant + other.constant, _sum(self.scalars, other.scalars), _sum(self.steps, other.steps))
 
     def __mul__(self, by: int) -> Linear:
         if by == 0:
@@ -55,16 +49,19 @@ class Linear:
 
     def least(self, shape: Shape) -> Linear:
         """The smallest element of a tile of this shape."""
-        return Linear(
-            self.constant + sum(min(0, step * (shape[d] - 1)) for d, step in self.steps.items()), self.scalars
-        )
+        descent = sum(min(0, step * (shape[dim] - 1)) for dim, step in self.steps.items())
+        return Linear(self.constant + descent, self.scalars)
+
+
+def _sum(a: Mapping[Any, int], b: Mapping[Any, int]) -> dict[Any, int]:
+    return {term: factor for term in {**a, **b} if (factor := a.get(term, 0) + b.get(term, 0))}
 
 
 def linear(value: Value) -> Linear | None:
     """The value as a linear form, if it is one. An i32 scalar always is: at worst, of itself."""
     if value.dtype is not I32:
         return None
-    if isinstance(value.linear, EllipsisType):
+    if value.linear is ...:
         value.linear = _decompose(value)
     return Linear(0, {value: 1}) if value.linear is None and not value.shape else value.linear
 
@@ -116,7 +113,7 @@ def is_nonnegative(form: Linear, depth: int = PROOF_DEPTH, steps: Iterator[int] 
 def _bounds(value: Value, upper: bool, depth: int) -> Iterator[list[Linear]]:
     """Lists of forms. In each list, at least one bounds the value."""
     op = value.op
-    if isinstance(op, ProgramId) or (isinstance(op, For) and value is op.blocks[0].args[0]):
+    if isinstance(op, ProgramId) or (isinstance(op, For) and value is op.body.args[0]):
         yield [scalar(op.operands[0]) - 1 if upper else Linear()]
     elif isinstance(op, Param) and op.is_size and not upper:
         yield [Linear()]
@@ -171,7 +168,7 @@ def host_expression(value: Value) -> Expr | None:
     if value.shape or (op.code not in OPERATIONS and op.code != "cast"):
         return None
     operands = [host_expression(operand) for operand in op.operands]
-    if any(operand is None for operand in operands):
+    if None in operands:
         return None
     return _host_cast(operands[0], op.operands[0].dtype, value.dtype) if op.code == "cast" else (op.code, *operands)
 
@@ -183,7 +180,7 @@ def _host_cast(operand: Expr | None, source: DType, to: DType) -> Expr | None:
         return None
     if to.is_float or (to.kind == "signed" and to.size > source.size):
         return operand
-    count = 1 << 8 * to.size
+    count = 1 << to.bits
     half = count // 2 if to.kind == "signed" else 0
     return ("sub", ("mod", ("add", operand, half), count), half)
 

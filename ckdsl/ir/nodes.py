@@ -11,16 +11,15 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from ckdsl.errors import Span
-from ckdsl.ir.signature import Signature
+from ckdsl.ir.directives import Placement
+from ckdsl.ir.registers import Layout
+from ckdsl.ir.shared import SharedLayout
+from ckdsl.ir.signature import Assertion, Signature
+from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import Dims, DType, Shape, Type
 
 if TYPE_CHECKING:
     from ckdsl.ir.affine import Linear
-    from ckdsl.ir.directives import Placement
-    from ckdsl.ir.registers import Layout
-    from ckdsl.ir.shared import SharedLayout
-    from ckdsl.ir.signature import Assertion
-    from ckdsl.ir.staging import Staging
 
 Kind = TypeVar("Kind", bound="Op")
 
@@ -76,12 +75,8 @@ class Block:
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
-class _Declared:
-    def __init_subclass__(cls, kw_only: bool = False) -> None:
-        dataclass(cls, eq=False, repr=False, kw_only=kw_only)
-
-
-class Op(_Declared):
+@dataclass(eq=False, repr=False)
+class Op:
     """One operation. Each kind is a subclass, whose annotations are its fields: see `ckdsl.ir.ops`."""
 
     code = ""  # its name in dumps
@@ -98,7 +93,7 @@ class Op(_Declared):
     staging: Staging | None = None  # what `choose_staging` made of that line, or chose without one
 
     def __init_subclass__(cls, kw_only: bool = False) -> None:
-        super().__init_subclass__(kw_only)
+        dataclass(cls, eq=False, repr=False, kw_only=kw_only)
         cls.code = vars(cls).get("code") or re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower()
         common = ("code", "operands", "span", "results", "blocks")
         cls._parameters = {x.name: x.default for x in fields(cls) if x.name not in common}

@@ -199,10 +199,9 @@ class Copy(TensorAccess):
     @property
     def accesses(self) -> list[list[Index]]:
         """One for each box."""
-        ends = range(len(self.operands), 0, -3 * len(self.axes))[
-            : self.tile.shape[0] // self.boxes if self.boxes else 1
-        ]
-        return [self.with_operands(self.operands[:end]).indices for end in reversed(ends)]
+        count, size = self.tile.shape[0] // self.boxes if self.boxes else 1, 3 * len(self.axes)
+        ends = [len(self.operands) - later * size for later in reversed(range(count))]
+        return [self.with_operands(self.operands[:end]).indices for end in ends]
 
 
 class TmaStore(TensorAccess):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from ckdsl.ir.types import Data, Shape, cdiv
+from ckdsl.ir.types import Data, Dims, Shape, cdiv
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Layout:
     waves: Digits = ()
     lanes: Digits = ()
     registers: Digits = ()
+    _projections: dict[Dims, Layout] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for part in ("waves", "lanes", "registers"):
@@ -81,23 +82,15 @@ class Layout:
 
     def projected(self, dims: Sequence[int | None]) -> Layout:
         """The layout of a tile whose axis i lies along this one's axis dims[i], and that is constant along the rest."""
-        if (key := tuple(dims)) not in self._projections:
-            self._projections[key] = self._project(key)
-        return self._projections[key]
 
-    @cached_property
-    def _projections(self) -> dict[tuple[int | None, ...], Layout]:
-        return {}
-
-    def _project(self, dims: tuple[int | None, ...]) -> Layout:
         def moved(digits: Digits) -> Digits:
-            return tuple(
-                replace(d, dim=dims.index(d.dim)) if d.dim is not None and d.dim in dims else Digit(d.size)
-                for d in digits
-            )
+            axes = {dim: axis for axis, dim in enumerate(dims) if dim is not None}
+            return tuple(Digit(d.size, axes[d.dim], d.stride) if d.dim in axes else Digit(d.size) for d in digits)
 
-        registers = tuple(digit for digit in moved(self.registers) if digit.dim is not None)
-        return Layout(len(dims), moved(self.waves), moved(self.lanes), registers)
+        if (key := tuple(dims)) not in self._projections:
+            registers = tuple(digit for digit in moved(self.registers) if digit.dim is not None)
+            self._projections[key] = Layout(len(dims), moved(self.waves), moved(self.lanes), registers)
+        return self._projections[key]
 
     def resized(self, shape: Shape) -> Layout:
         """The same lanes and waves over another shape: each axis's top register digit shrinks, grows or appears."""

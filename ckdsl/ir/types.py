@@ -55,8 +55,8 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return named, (self.name,)
+    def __reduce__(self) -> str:
+        return self.name.upper()  # types are compared by identity, so each is pickled as its constant below
 
 
 BOOL = DType("bool", "bool", np.dtype(np.bool_))
@@ -75,10 +75,6 @@ E5M2FNUZ = DType("e5m2fnuz", "float", np.dtype(ml_dtypes.float8_e5m2fnuz))
 
 DTYPES = {t.name: t for t in (BOOL, I32, I64, U8, U32, U64, F32, F16, BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ)}
 FROM_NUMPY = {t.numpy: t for t in DTYPES.values()}
-
-
-def named(name: str) -> DType:
-    return DTYPES[name]
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,8 @@ def size_divisors(signature: Signature, variant: Variant) -> dict[str, int]:
 
 def tile_extents(function: Function, general: Collection[str] = ()) -> TileExtents:
     found: dict[str, list[int]] = {}
-    for op in function.body.walk():
-        if isinstance(op, TensorAccess) and op.tensor.name not in general and (shape := op.tile.shape):
+    for op in function.body.find(TensorAccess):
+        if op.tensor.name not in general and (shape := op.tile.shape):
             extents = found.setdefault(op.tensor.name, [0] * len(op.axes))
             for axis, index in enumerate(op.indices):
                 if index.dim is not None:

@@ -20,7 +20,7 @@ def verify(function: Function, after: str = "the front end") -> None:
         for op in block.ops:
             if not defined.issuperset(op.operands):
                 raise CompilerBug(f"after {after}: {op} reads a value that is not in scope")
-            if not _is_well_typed(op) or not _layouts_agree(op):
+            if (isinstance(op, ops.Access) and not _access(op)) or not RULES[type(op)](op) or not _layouts_agree(op):
                 types = ", ".join(str(value.type) for value in op.operands)
                 raise CompilerBug(f"after {after}: {op} on ({types}) breaks its rule: {type(op).__doc__}")
             for inner in op.blocks:
@@ -30,10 +30,6 @@ def verify(function: Function, after: str = "the front end") -> None:
             raise CompilerBug(f"after {after}: a block yields a value that is not in scope")
 
     visit(function.body, set())
-
-
-def _is_well_typed(op: Op) -> bool:
-    return (not isinstance(op, ops.Access) or _access(op)) and RULES[type(op)](op)
 
 
 def _elementwise(op: Op) -> bool:
@@ -70,10 +66,9 @@ def _concat(op: ops.Concat) -> bool:
 
 
 def _reduce(op: ops.Reduce) -> bool:
-    (source,), shape = op.operands, op.result.shape[op.per_wave :]
-    return (
-        source.dtype in OPCODES[op.combine].accepts and shape == source.shape[: op.axis] + source.shape[op.axis + 1 :]
-    )
+    (source,) = op.operands
+    kept = source.shape[: op.axis] + source.shape[op.axis + 1 :]
+    return source.dtype in OPCODES[op.combine].accepts and op.result.shape[op.per_wave :] == kept
 
 
 def _dot(op: ops.Dot) -> bool:

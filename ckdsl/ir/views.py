@@ -16,11 +16,7 @@ from ckdsl.ir.types import Data, Dims, Shape, Type
 
 def is_transpose(op: Op) -> TypeGuard[Broadcast]:
     """A broadcast that only reorders, adds or drops axes."""
-    return (
-        isinstance(op, Broadcast)
-        and bool(op.operands[0].shape)
-        and op.operands[0].type.elements == op.result.type.elements
-    )
+    return isinstance(op, Broadcast) and bool(op.dims) and op.operands[0].type.elements == op.result.type.elements
 
 
 def inverse(dims: Dims, rank: int) -> Dims:
@@ -29,17 +25,13 @@ def inverse(dims: Dims, rank: int) -> Dims:
 
 def slice_origin(op: Op) -> Shape | None:
     """Where an `extract` starts, if it is a constant box that lies inside its tile and keeps every axis."""
-    if not isinstance(op, Extract):
+    if not isinstance(op, Extract) or op.axes != tuple((axis, 1) for axis in range(len(op.result.shape))):
         return None
-    origin = []
-    for axis, index in enumerate(op.indices):
+    for index, extent in zip(op.indices, op.result.shape, strict=True):
         start, lo, hi = index.offset.constant, index.lo.constant, index.hi.constant
-        if None in (start, lo, hi) or (index.dim, index.step) != (axis, 1) or len(op.result.shape) != len(op.axes):
+        if None in (start, lo, hi) or not lo <= start <= hi - extent:
             return None
-        if not lo <= start <= hi - op.result.shape[axis]:
-            return None
-        origin.append(start)
-    return tuple(origin)
+    return tuple(index.offset.constant for index in op.indices)
 
 
 def cut(b: Builder, tile: Value, dim: int, start: int, extent: int) -> Value:
@@ -50,22 +42,13 @@ def cut(b: Builder, tile: Value, dim: int, start: int, extent: int) -> Value:
     return b.extract(tile, indices, (*tile.shape[:dim], extent, *tile.shape[dim + 1 :]))
 
 
-def whole(b: Builder, buffer: Buffer, slot: Value | None = None, ahead: int | None = 0) -> Value:
+def whole(b: Builder, buffer: Buffer, ahead: int | None = 0) -> Value:
     rank = len(buffer.shape)
-    return part(b, buffer, buffer.shape, tuple(range(rank)), (0,) * rank, slot, ahead)
+    return part(b, buffer, buffer.shape, tuple(range(rank)), (0,) * rank, ahead)
 
 
-def part(
-    b: Builder,
-    buffer: Buffer,
-    shape: Shape,
-    dims: Dims | None,
-    origin: Shape,
-    slot: Value | None = None,
-    ahead: int | None = 0,
-) -> Value:
-    type_ = Type(buffer.dtype, shape, "shared")
-    return b.value(View([slot or b.const(0)], buffer=buffer, dims=dims, origin=origin, ahead=ahead), type_)
+def part(b: Builder, buffer: Buffer, shape: Shape, dims: Dims | None, origin: Shape, ahead: int | None = 0) -> Value:
+    return b.value(View([b.const(0)], buffer, dims, origin, ahead), Type(buffer.dtype, shape, "shared"))
 
 
 def buffer_of(view: Value) -> Buffer:
