@@ -51,26 +51,23 @@ class Instruction:
         return f"{self.kind} {self.m}x{self.n}x{self.k}"
 
 
-def _symmetric(kind: Literal["mfma", "wmma"], dtype: DType, a: Layout, c: Layout, rate: int) -> Instruction:
-    return Instruction(kind, dtype, a, a.projected((1, 0)), c, rate)
-
-
 def mfma(dtype: DType, m: int, k: int, rate: int) -> Instruction:
     groups = 64 // m
     a = Layout(2, (), (Digit(m, 0, 1), Digit(groups, 1, k // groups)), (Digit(k // groups, 1, 1),))
     c = Layout(2, (), (Digit(m, 1, 1), Digit(groups, 0, 4)), (Digit(4, 0, 1), Digit(m // 4 // groups, 0, 4 * groups)))
-    return _symmetric("mfma", dtype, a, c, rate)
+    return Instruction("mfma", dtype, a, a.projected((1, 0)), c, rate)
 
 
 def wmma_gfx11(dtype: DType) -> Instruction:
     a = Layout(2, (), (Digit(16, 0, 1), Digit(2)), (Digit(16, 1, 1),))
     c = Layout(2, (), (Digit(16, 1, 1), Digit(2, 0, 1)), (Digit(8, 0, 2),))
-    return _symmetric("wmma", dtype, a, c, 128)
+    return Instruction("wmma", dtype, a, a.projected((1, 0)), c, 128)
 
 
 def wmma_gfx12(dtype: DType) -> Instruction:
     a = Layout(2, (), (Digit(16, 0, 1), Digit(2, 1, 8)), (Digit(8, 1, 1),))
-    return _symmetric("wmma", dtype, a, a.projected((1, 0)), 512 // dtype.size)
+    b = c = a.projected((1, 0))
+    return Instruction("wmma", dtype, a, b, c, 512 // dtype.size)
 
 
 def wgmma(dtype: DType, n: int) -> Instruction:
