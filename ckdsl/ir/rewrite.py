@@ -27,10 +27,7 @@ class Rewriter:
         return self.finish()
 
     def finish(self) -> Function:
-        """Removes whatever no effect depends on: carried values too."""
-        body = self.b.function.body
-        prune(body, needed(body, [op for op in body.walk() if op.effect == "writes"]))
-        return self.b.function
+        return drop_unused(self.b.function)
 
     def visit_all(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -97,6 +94,12 @@ class Rewriter:
             self.visit_all(old.ops)
             new.yields = [self.get(value) for value in old.yields]
         return new
+
+
+def drop_unused(function: Function) -> Function:
+    """Removes, in place, whatever no effect depends on: carried values too."""
+    prune(function.body, needed(function.body, [op for op in function.body.walk() if op.effect == "writes"]))
+    return function
 
 
 def needed(body: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
