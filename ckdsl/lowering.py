@@ -28,14 +28,13 @@ from ckdsl.schedule.tma_stores import use_tma_stores
 from ckdsl.schedule.waits import sink_waits
 from ckdsl.schedule.warp_specialize import choose_producer, warp_specialize
 from ckdsl.targets import Target
-from ckdsl.transforms.asserts import lower_asserts
 from ckdsl.transforms.canonicalize import canonicalize
+from ckdsl.transforms.debugging import drop_prints, lower_asserts
 from ckdsl.transforms.duplicate_loads import duplicate_loads
 from ckdsl.transforms.exponentials import fuse_exponentials
 from ckdsl.transforms.grid_order import order_grid
 from ckdsl.transforms.masks import guard_masks, sink_into_branches
 from ckdsl.transforms.placements import attach_placements
-from ckdsl.transforms.prints import drop_prints
 from ckdsl.transforms.reductions import defer_reductions
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir import affine
@@ -20,7 +19,7 @@ from ckdsl.ir.nodes import Block, Function, Op, Value, is_zero, look_through, us
 from ckdsl.ir.ops import Broadcast, Dot, Elementwise, If, Reduce
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import BOOL, F32, I32
-from ckdsl.transforms.patterns import Match, Pattern, parse
+from ckdsl.transforms.patterns import Match, parse
 
 DEEPEST = 32  # rewrites within rewrites
 
@@ -31,10 +30,6 @@ class Rule:
     after: str
     when: Callable[[Match], object] = lambda match: True
     loses_zero_sign: bool = False  # so it applies only where nothing can tell 0.0 from -0.0
-
-    @cached_property
-    def sides(self) -> tuple[Pattern, Pattern]:
-        return parse(self.before), parse(self.after)
 
 
 def _on_integers(match: Match) -> bool:
@@ -49,10 +44,18 @@ def _on_truths(match: Match) -> bool:
     return match.root.dtype is BOOL
 
 
+def _fills_infinity(match: Match) -> bool:
+    return math.isinf(match["K"].constant)
+
+
 def _is_invertible(match: Match) -> bool:
     """Whether the constant is a power of two, with a reciprocal that is a normal number."""
     fraction, exponent = math.frexp(match["K"].constant)
     return abs(fraction) == 0.5 and abs(exponent) < 120
+
+
+def _divides_evenly(match: Match) -> bool:
+    return match.root.dtype is I32 and match["K2"].constant != 0 and match["K1"].constant % match["K2"].constant == 0
 
 
 RULES = (
@@ -84,23 +87,17 @@ RULES = (
     Rule("where(c, 1, 0)", "c", _on_truths),
     Rule("where(c, 0, 1)", "~c", _on_truths),
     # A mask that is added or multiplied has the identity first, which for floats is -0.0.
-    Rule("where(c, 0.0, K) + where(d, 0.0, K)", "where(c & d, 0.0, K)", lambda m: math.isinf(m["K"].constant)),
+    Rule("where(c, 0.0, K) + where(d, 0.0, K)", "where(c & d, 0.0, K)", _fills_infinity),
     Rule("x - where(c, K1, K2)", "x + where(c, -K1, -K2)", lambda m: m.root.dtype is F32),
     Rule("x + where(c, K, 0)", "x + where(~c, 0, K)", lambda m: m["K"].constant, loses_zero_sign=True),
     Rule("x + where(c, 0.0, K)", "x + where(c, -0.0, K)", loses_zero_sign=True),
     Rule("x * where(c, K, 1)", "x * where(~c, 1, K)", lambda m: m["K"].constant != 1),
-    Rule(
-        "x + where(c, -0.0, K) + where(d, -0.0, K)", "x + where(c & d, -0.0, K)", lambda m: math.isinf(m["K"].constant)
-    ),
+    Rule("x + where(c, -0.0, K) + where(d, -0.0, K)", "x + where(c & d, -0.0, K)", _fills_infinity),
     # Arithmetic.
     Rule("x + 0", "x", loses_zero_sign=True),
     Rule("x + -y", "x - y", lambda m: m.root.dtype is F32),
     Rule("x / K", "x * (1.0 / K)", _is_invertible),
-    Rule(
-        "a * K1 // K2",
-        "a * (K1 // K2)",
-        lambda m: m.root.dtype is I32 and m["K2"].constant and not m["K1"].constant % m["K2"].constant,
-    ),
+    Rule("a * K1 // K2", "a * (K1 // K2)", _divides_evenly),
 )
 
 
@@ -109,9 +106,9 @@ def canonicalize(function: Function, context: Context) -> Function:
 
 
 class Canonicalizer(Rewriter):
-    def __init__(self, source: Function, rules: tuple[Rule, ...] = RULES) -> None:
+    def __init__(self, source: Function) -> None:
         super().__init__(source)
-        self.rules, self.users = rules, users(source.body)
+        self.users = users(source.body)
         self.unsigned = _blind_to_zero_sign(source.body, self.users)
         self.fired: set[Rule] = set()
 
@@ -137,26 +134,25 @@ class Canonicalizer(Rewriter):
         return self.b.shared[key]
 
     def _by_first_rule(self, value: Value, is_unsigned: bool, depth: int) -> Value:
-        for rule in self.rules:
-            before, after = rule.sides
-            matches = Match(value).extend(before, value) if is_unsigned or not rule.loses_zero_sign else ()
+        for rule in RULES:
+            matches = Match(value).extend(parse(rule.before), value) if is_unsigned or not rule.loses_zero_sign else ()
             if match := next(filter(rule.when, matches), None):
                 self.fired.add(rule)
-                new = match.build(self.b, after, lambda made: self._rewritten(made, False, depth + 1))
+                new = match.build(self.b, parse(rule.after), lambda made: self._rewritten(made, False, depth + 1))
                 assert isinstance(new, Value)
                 return self._rewritten(self.b.broadcast(new, value.shape), is_unsigned, depth + 1)
         return value
 
     def _accumulate_in_place(self, add: Op) -> bool:
         for product, other in (add.operands, add.operands[::-1]):
-            dot = product.op
-            alone = self.users[product] == [add] and self.get(product).op in self.b.block.ops
+            if not isinstance(dot := product.op, Dot) or not is_zero(dot.acc) or dot.is_placed or add.is_placed:
+                continue
             addend = look_through(self.get(other), "broadcast").op
             is_mask = addend.code == "where" and addend.operands[1].constant is not None  # most tiles will skip it
-            if isinstance(dot, Dot) and alone and is_zero(dot.acc) and not (dot.is_placed or add.is_placed or is_mask):
+            if self.users[product] == [add] and self.get(product).op in self.b.block.ops and not is_mask:
                 self.b.span = dot.span
-                total = self.b.broadcast(self.get(other), product.shape)
-                self.define(add.result, self.b.dot(self.get(dot.factors[0]), self.get(dot.factors[1]), total))
+                a, b = map(self.get, dot.factors)
+                self.define(add.result, self.b.dot(a, b, self.b.broadcast(self.get(other), product.shape)))
                 return True
         return False
 
@@ -166,9 +162,8 @@ def _blind_to_zero_sign(body: Block, used_by: dict[Value, list[Op]]) -> set[Valu
     blind: set[Value] = set()
 
     def ignores(user: Op, value: Value) -> bool:
-        if user.code in ("exp", "exp2", "abs", "lt", "le", "eq", "ne") or (
-            isinstance(user, Reduce) and user.combine != "add"
-        ):
+        is_extremum = isinstance(user, Reduce) and user.combine != "add"
+        if is_extremum or user.code in ("exp", "exp2", "abs", "lt", "le", "eq", "ne"):
             return True
         passes_on = user.code in ("add", "sub", "mul", "neg", "where", "broadcast", "tanh")
         return (passes_on or (user.code == "div" and value is not user.operands[1])) and user.result in blind

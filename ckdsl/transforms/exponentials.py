@@ -81,7 +81,7 @@ class _Fuser(Rewriter):
     def __init__(self, source: Function, smallest: int) -> None:
         super().__init__(source)
         large = [op for op in source.body.find(Elementwise) if op.result.type.elements >= smallest]
-        self.exponents = {op: exponent for op in large if (exponent := _exponent(op))}
+        self.exponents: dict[Op, _Exponent] = {op: exponent for op in large if (exponent := _exponent(op))}
         self.wanted: set[Op] = set()  # those whose results are better as products
         for exponent in self.exponents.values():
             value: Value | None = exponent.tile
@@ -97,41 +97,37 @@ class _Fuser(Rewriter):
         self.settled: dict[Value, _Product] = {}  # the same, with no conditions
 
     def visit(self, op: Op) -> None:
-        b = self.b
-        if isinstance(op, Elementwise) and op in self.exponents:
-            return self._fuse(op, self.exponents[op])
-        if isinstance(op, Reduce) and op.combine != "add" and op.operands[0] in self.settled and not op.is_placed:
+        if op in self.exponents:
+            self._fuse(op, self.exponents[op])
+        elif isinstance(op, Reduce) and op.combine != "add" and op.operands[0] in self.settled and not op.is_placed:
             tile, factor, _ = self.settled[op.operands[0]]
-            return self.define(op.result, b.apply("mul", b.reduce(op.combine, tile, op.axis), factor))
-        self.copy(op)
-        if op in self.wanted and (product := self._product(op)):
-            settled = self.settled[op.result] = self._settled(product, self.get(op.result))
-            settled.tile.name = settled.tile.name or (op.result.name and f"unscaled_{op.result.name}")
-            # Whatever else reads it then agrees with the maximum, and needs no second mask or division.
-            if not product.conditions or op.code == "div":
-                product, self.new[op.result] = settled, b.apply("mul", settled.tile, settled.factor)
-            self.products[op.result] = product
-        return None
+            self.define(op.result, self.b.apply("mul", self.b.reduce(op.combine, tile, op.axis), factor))
+        else:
+            self.copy(op)
+            if op in self.wanted and (product := self._product(op)):
+                self._record(op, product)
+
+    def _record(self, op: Op, product: _Product) -> None:
+        settled = self.settled[op.result] = self._settled(product, self.get(op.result))
+        settled.tile.name = settled.tile.name or (op.result.name and f"unscaled_{op.result.name}")
+        # Whatever else reads it then agrees with the maximum, and needs no second mask or division.
+        if not product.conditions or op.code == "div":
+            product, self.new[op.result] = settled, self.b.apply("mul", settled.tile, settled.factor)
+        self.products[op.result] = product
 
     def _product(self, op: Op) -> _Product | None:
-        b, operand = self.b, _commuting(op)
-        if operand is None:
-            return None
-        inner = self.products.get(operand)
-        if _scaled_tile(op):
-            factor = self._factor(op)
+        b = self.b
+        if scaled := _scaled_tile(op):
+            inner, factor = self.products.get(scaled), self._factor(op)
             if inner and _converts_base(factor):
                 return inner._replace(factor=b.apply("mul", inner.factor, factor))
-            return self._scaled(self.get(operand), factor)
-        if inner is None:
+            return self._scaled(self.get(scaled), factor)
+        if (operand := _commuting(op)) is None or operand not in self.products:
             return None
-        if isinstance(op, Broadcast):
-            tile, factor, _ = self.settled[operand]
-            return _Product(b.broadcast(tile, op.result.shape, op.dims), factor)
-        mask = as_mask(op)
-        assert mask is not None
+        inner, (tile, factor, _) = self.products[operand], self.settled[operand]
+        if (mask := as_mask(op)) is None:
+            return _Product(b.broadcast(tile, op.result.shape, op.result.made_by(Broadcast).dims), factor)
         if op.code != "mul" and mask.fill.constant in (math.inf, -math.inf):
-            tile, factor, _ = self.settled[operand]
             return _Product(b.apply(op.code, *(tile if x is operand else self.get(x) for x in op.operands)), factor)
         test = all_true(b, self.get(mask.condition))
         return inner._replace(conditions=(*inner.conditions, test)) if test else None
@@ -165,6 +161,5 @@ class _Fuser(Rewriter):
                 return self.copy(op)
             tile, factor, _ = self._settled(product, self.get(op.operands[0]))
             shift, shifts_first = b.apply("where", b.every(product.conditions), shift, 0.0), True
-        return self.define(
-            op.result, b.value(ScaledExp([tile, factor, shift], base=base, shifts_first=shifts_first), tile.type)
-        )
+        fused = ScaledExp([tile, factor, shift], base=base, shifts_first=shifts_first)
+        return self.define(op.result, b.value(fused, tile.type))

@@ -10,21 +10,19 @@ cache.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Literal
+from collections import defaultdict
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir import affine
 from ckdsl.ir.builder import Builder
-from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.ops import Dot, For, LinearId, ProgramId
-from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import I32, Type
 
 TAIL = 384  # programs: about three for each multiprocessor of a large GPU
 
-# How a scalar moves as the position along the grid's first axis rises. None: either way, for all that is known.
-Trend = Literal[-1, 0, 1] | None
+# The ways in which a scalar may move as the position along the grid's first axis rises: 1 is up, and -1 is down.
+Trend = set[int]
 
 
 def order_grid(function: Function, context: Context) -> Function:
@@ -32,51 +30,50 @@ def order_grid(function: Function, context: Context) -> Function:
     order = setting.value if setting else _automatic(function) if context.target.orders_grid else "plain"
     if order == "plain" or not function.signature.grid or (order == "chiplets" and context.target.chiplets == 1):
         return function
-    if order == "chiplets":
-        return _Renumberer(function, functools.partial(_by_chiplet, context.target.chiplets)).run()
-    return _Renumberer(function, functools.partial(_by_length, order == "descending")).run()
+    b = Builder(function)
+    with b.inside(Block()) as prologue:
+        first, *others = map(b.host, function.signature.grid)  # the grid is `rows` rows of `first` programs
+        rows = functools.reduce(functools.partial(b.apply, "mul"), others, b.const(1))
+        linear_id = b.value(LinearId([]), Type(I32))
+        if order == "chiplets":
+            number = _by_chiplet(context.target.chiplets, b, linear_id, first, rows)
+        else:
+            number = _by_length(order == "descending", b, linear_id, first, rows)
+    for op in function.body.find(ProgramId):
+        op.operands.append(number)
+    function.body.ops[:0] = prologue.ops
+    return function
 
 
 def _automatic(function: Function) -> str:
-    trends: dict[Value, Trend] = {}
-    counts = []
+    """By how the loops of dots grow."""
+    trends: dict[Value, Trend] = defaultdict(lambda: {1, -1})
+    overall: Trend = set()
     for op in function.body.walk():
-        trends |= {result: _trend(op, [trends.get(operand) for operand in op.operands]) for result in op.results}
-        if isinstance(op, For):
-            trends[op.blocks[0].args[0]] = 0
-            counts += [op.operands[0]] if any(isinstance(inner, Dot) for inner in op.walk()) else []
-    overall = _together(*map(trends.get, counts))
-    return "descending" if overall == 1 else "ascending" if overall == -1 else "plain"
+        if not op.blocks:
+            trends |= {result: _trend(op, [trends[operand] for operand in op.operands]) for result in op.results}
+        elif isinstance(op, For):
+            trends[op.body.args[0]] = set()
+            overall |= trends[op.operands[0]] if op.body.find(Dot) else set()
+    return "descending" if overall == {1} else "ascending" if overall == {-1} else "plain"
 
 
 def _trend(op: Op, trends: list[Trend]) -> Trend:
     """Of an operation's result, given those of its operands."""
     if isinstance(op, ProgramId):
-        return 1 if op.axis == 0 else 0
-    if op.blocks:
-        return None
-    if all(trend == 0 for trend in trends):
-        return 0
-    if op.result.type != Type(I32):
-        return None
-    if op.code in ("add", "minimum", "maximum"):
-        return _together(*trends)
-    if op.code == "sub":
-        return _together(trends[0], _opposite(trends[1]))
-    if op.code == "where" and trends[0] == 0:
-        return _together(*trends[1:])
-    if op.code in ("mul", "floordiv") and trends[1] == 0 and affine.is_never_negative(op.operands[1]):
-        return trends[0]
-    return None
-
-
-def _together(*trends: Trend) -> Trend:
-    moving = set(trends) - {0}
-    return None if len(moving) > 1 else next(iter(moving), 0)
-
-
-def _opposite(trend: Trend) -> Trend:
-    return -1 if trend == 1 else 1 if trend == -1 else trend
+        return {1} if op.axis == 0 else set()
+    if not any(trends):
+        return set()
+    match op.code if op.result.type == Type(I32) else None, trends:
+        case "add" | "minimum" | "maximum", [a, b]:
+            return a | b
+        case "sub", [a, b]:
+            return a | {-way for way in b}
+        case "where", [condition, a, b] if not condition:
+            return a | b
+        case "mul" | "floordiv", [a, b] if not b and affine.is_never_negative(op.operands[1]):
+            return a
+    return {1, -1}
 
 
 def _by_length(descending: bool, b: Builder, linear_id: Value, first: Value, rows: Value) -> Value:
@@ -106,19 +103,3 @@ def _by_chiplet(chiplets: int, b: Builder, linear_id: Value, first: Value, rows:
     number = b.apply("add", b.apply("mul", deal, chiplets), b.apply("mod", linear_id, chiplets))
     moved = b.apply("add", b.apply("mul", number, run), b.apply("mod", place, run))
     return b.apply("where", is_dealt, moved, linear_id)
-
-
-class _Renumberer(Rewriter):
-    def __init__(self, source: Function, number_of: Callable[[Builder, Value, Value, Value], Value]) -> None:
-        """`number_of` takes a linear_id, the programs along the grid's first axis, and the count of such rows."""
-        super().__init__(source)
-        b = self.b
-        first, *others = map(b.host, source.signature.grid)
-        rows = functools.reduce(functools.partial(b.apply, "mul"), others, b.const(1))
-        self.number = number_of(b, b.value(LinearId([]), Type(I32)), first, rows)
-
-    def visit(self, op: Op) -> None:
-        if not isinstance(op, ProgramId):
-            return self.copy(op)
-        operands = [*map(self.get, op.operands), self.number]
-        return self.define(op.result, self.b.value(op.with_operands(operands), op.result.type))

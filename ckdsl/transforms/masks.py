@@ -16,14 +16,13 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.ir import affine
 from ckdsl.ir.builder import Builder
-from ckdsl.ir.nodes import Block, Const, Function, Op, Value, look_through, users
-from ckdsl.ir.ops import Broadcast, Elementwise, For, If, Param
+from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View, look_through, users
+from ckdsl.ir.ops import Broadcast, Dot, Elementwise, For, If, Param
 from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.types import I32, Dims, Type
 
 SMALLEST_SHARE = 256  # of a tile, for each wave: below this, the test costs as much as the mask
 _IDENTITIES = {"add": -0.0, "mul": 1.0}
-_STAYS = ("dot", "view", "for")
 
 
 def smallest_tile(context: Context) -> int:
@@ -111,10 +110,9 @@ class _Guard(Rewriter):
         return self.define(op.result, b.branch(b.every(conditions), Block(yields=[kept]), edge).result)
 
     def _is_worthwhile(self, mask: Mask) -> bool:
-        outer = self.graph.parents[mask.op]
-        is_rare = any(isinstance(op, If) and op.is_shortcut for op in outer)
+        is_rare = any(isinstance(op, If) and op.is_shortcut for op in self.graph.parents[mask.op])
         is_large = mask.op.result.type.elements >= self.smallest and mask.kept not in self.graph.free
-        return is_large and not is_rare and any(isinstance(op, For) for op in outer)
+        return is_large and not is_rare and bool(self.graph.loops(mask.op))
 
     def _masked(self, mask: Mask, terms: Iterable[Value], tile: Value) -> Value:
         b, code, fill = self.b, mask.op.code, self.get(mask.fill)
@@ -125,12 +123,8 @@ class _Guard(Rewriter):
     def _merged(self, tests: list[Value], iteration: Value) -> list[Value]:
         """Tests that the loop does not change, and upper bounds on one position, become a single bound on that."""
         b, changing = self.b, varying(iteration.op)
-        bounds = [
-            test.op
-            for test in tests
-            if test.op.code in ("lt", "le")
-            and [(x.dtype, x in changing) for x in test.op.operands] == [(I32, True), (I32, False)]
-        ]
+        bounds = [test.op for test in tests if test.op.code in ("lt", "le") and test.op.operands[0].dtype is I32]
+        bounds = [bound for bound in bounds if bound.operands[0] in changing and bound.operands[1] not in changing]
         bounds = [bound for bound in bounds if bound.operands[0] is bounds[0].operands[0]]
         steady, strict = [test for test in tests if test not in changing], [x for x in bounds if x.code == "lt"]
         if not strict or len(bounds) + len(steady) == 1:
@@ -157,6 +151,11 @@ class _Guard(Rewriter):
             yield mask
 
 
+def _may_sink(op: Op) -> bool:
+    is_pure = all(inner.effect == "none" and not isinstance(inner, Dot | View | For) for inner in op.walk())
+    return is_pure and len(op.results) == 1 and not op.is_placed and not isinstance(op, Const | Param)
+
+
 def sink_into_branches(function: Function, context: Context) -> Function:
     """Moves pure work that only one side of an `if` needs into that side."""
     used_by, nests = users(function.body), context.target.joins_branches
@@ -170,14 +169,7 @@ def sink_into_branches(function: Function, context: Context) -> Function:
         own = [side for op in block.ops if isinstance(op, If) for side in op.blocks]
         sides = {inner: side for side in own for inner in side.walk()}
         for op in reversed(list(block.ops)):
-            is_pure = all(inner.effect == "none" and inner.code not in _STAYS for inner in op.walk())
-            if (
-                not is_pure
-                or op.is_placed
-                or len(op.results) != 1
-                or isinstance(op, Const | Param)
-                or (op.blocks and not nests)
-            ):
+            if not _may_sink(op) or (op.blocks and not nests):
                 continue
             needed_in = {side for user in used_by[op.result] for side in where_used(op.result, user, sides)}
             if len(needed_in) == 1 and (side := needed_in.pop()) is not None and side in own:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.host import Number
@@ -35,6 +36,7 @@ _COMMUTATIVE = ("add", "mul", "and", "or", "eq", "ne")
 Pattern = str | Number | tuple[str, list["Pattern"]]  # a name, a number, or an operation and its operands
 
 
+@cache
 def parse(text: str) -> Pattern:
     def convert(node: ast.expr) -> Pattern:
         match node:
@@ -82,16 +84,10 @@ class Match:
             yield from self.extend(pattern, op.operands[0], (op, *around))
         elif isinstance(op, Elementwise) and pattern[0] in (op.code, "f") and len(pattern[1]) == len(op.operands):
             for operands in [op.operands, op.operands[::-1]][: 1 + (pattern[0] in _COMMUTATIVE)]:
-                yield from self._extend_all(pattern[1], operands, around)
-
-    def _extend_all(
-        self, patterns: list[Pattern], values: list[Value], around: tuple[Broadcast, ...]
-    ) -> Iterator[Match]:
-        if not patterns:
-            yield self
-            return
-        for match in self.extend(patterns[0], values[0], around):
-            yield from match._extend_all(patterns[1:], values[1:], around)
+                matches = [self]
+                for part, operand in zip(pattern[1], operands, strict=True):
+                    matches = [longer for match in matches for longer in match.extend(part, operand, around)]
+                yield from matches
 
     def build(self, b: Builder, pattern: Pattern, finish: Callable[[Value], Value]) -> Value | Number:
         """`finish` is given each operation that is made, and may replace it."""

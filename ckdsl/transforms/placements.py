@@ -17,6 +17,7 @@ from ckdsl.ir.views import is_transpose, slice_origin
 
 
 def attach_placements(function: Function, context: Context) -> Function:
+    """The result is always a copy. So later passes may edit it, though the front end's function is cached."""
     placements: dict[Op, Placement] = {}
     used_by = users(function.body)
     for key, placement in context.schedule.placements.items():
@@ -24,9 +25,8 @@ def attach_placements(function: Function, context: Context) -> Function:
             root = root_of(value)
             if not root.shape:
                 continue
-            if placement.split is not None and (
-                root is not value or root.op.blocks or placement.split >= len(root.shape)
-            ):
+            is_computed = root is value and not root.op.blocks
+            if placement.split is not None and not (is_computed and placement.split < len(root.shape)):
                 message = f"to be split, '{placement.name}' must be a computed tile with an axis {placement.split}"
                 raise CompileError(message, placement.span)
             if root.op.blocks or any(isinstance(user, For) for user in used_by[value]):
@@ -64,19 +64,14 @@ class _Attacher(Rewriter):
     def visit(self, op: Op) -> None:
         if (placement := self.placements.get(op)) is None:
             self.copy(op)
-        elif (
-            placement.space == "shared"
-            and placement.stages == placement.slices == 1
-            and not placement.asynchronous
-            and self._is_reworked(op)
-        ):
+        elif self._is_round_trip(op, placement):
             # No dot reads it in place, so it goes there only to come back in whatever layout its users want.
             self.copy(replace(op, placement=replace(placement, space="registers")))
             self.define(op.result, self.b.value(Reshape([self.get(op.result)], through_shared=True), op.result.type))
         else:
             self.copy(replace(op, placement=placement))
 
-    def _is_reworked(self, op: Op) -> bool:
-        return not isinstance(op, Load) and any(
-            isinstance(x, Elementwise) and x.code != "cast" for x in self.users[op.result]
-        )
+    def _is_round_trip(self, op: Op, placement: Placement) -> bool:
+        is_plain = placement.stages == placement.slices == 1 and not placement.asynchronous
+        is_reworked = any(isinstance(user, Elementwise) and user.code != "cast" for user in self.users[op.result])
+        return placement.space == "shared" and is_plain and is_reworked and not isinstance(op, Load)

@@ -9,12 +9,13 @@ and no factor can be negative.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Const, Function, Op, Value, is_zero, users
 from ckdsl.ir.ops import Broadcast, Elementwise, For, If, JoinLanes, Read, Reduce, Write
-from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.rewrite import Rewriter, ties
+from ckdsl.ir.views import buffer_of, whole
 
 PROOF_DEPTH = 8
 
@@ -23,7 +24,7 @@ PROOF_DEPTH = 8
 class _Sum:
     """`x = x * factor + sum(tile, axis)`, where x starts at zero and the loop has no other use for it."""
 
-    position: int  # of x among the carried values
+    carried: Value  # x
     factor: Value | None
     reduction: Reduce
     joining: list[Op]  # if the waves divide the axis: the write, the read and the reduction that join their shares
@@ -31,34 +32,33 @@ class _Sum:
 
 def defer_reductions(function: Function, context: Context) -> Function:
     used_by = users(function.body)
-    sums = {
-        loop: found
-        for loop in function.body.walk()
-        if isinstance(loop, For) and (found := [x for n in range(len(loop.results)) if (x := _find(loop, n, used_by))])
-    }
+    results = [result for loop in function.body.find(For) for result in loop.results]
+    sums = {result: found for result in results if (found := _running_sum(result, used_by))}
     return _Deferrer(function, sums).run() if sums else function
 
 
-def _find(loop: Op, position: int, used_by: dict[Value, list[Op]]) -> _Sum | None:
-    body = loop.blocks[0]
-    carried, following = body.args[position + 1], body.yields[position]
-    if following.op.code != "add" or not (following.shape and is_zero(loop.operands[position + 1])):
+def _running_sum(result: Value, used_by: dict[Value, list[Op]]) -> _Sum | None:
+    _, carried, initial, following = ties(result)
+    if following.op.code != "add" or not (following.shape and is_zero(initial)):
         return None
-    for kept, added in (following.op.operands, following.op.operands[::-1]):
-        scales = kept is carried or (kept.op.code == "mul" and carried in kept.op.operands)
-        alone = all(len(used_by[value]) == 1 for value in (carried, kept, added, following))
-        if scales and alone and isinstance(added.op, Reduce) and added.op.combine == "add" and added.op in body.ops:
-            factor = None if kept is carried else next(x for x in kept.op.operands if x is not carried)
-            read = added.op.operands[0].op
-            writes = [op for op in used_by[read.operands[0]] if isinstance(op, Write)] if isinstance(read, Read) else []
-            if len(writes) == 1 and isinstance(share := writes[0].operands[1].op, Reduce) and share.per_wave:
-                is_possible = share.result.distribution.projected(range(1, len(share.result.shape))) == added.layout
-                found = _Sum(position, factor, share, [writes[0], read, added.op])
-            else:
-                is_possible, found = bool(_lane_masks(added.op)), _Sum(position, factor, added.op, [])
-            parts = [found.reduction.operands[0], *filter(None, [factor])]
-            return found if is_possible and (added.dtype.is_integer or all(map(_is_never_negative, parts))) else None
-    return None
+    kept, added = sorted(following.op.operands, key=lambda value: isinstance(value.op, Reduce))
+    scales = kept is carried or (kept.op.code == "mul" and carried in kept.op.operands)
+    alone = all(len(used_by[value]) == 1 for value in (carried, kept, added, following))
+    reduction, body = added.op, result.made_by(For).body
+    if not (
+        scales and alone and isinstance(reduction, Reduce) and reduction.combine == "add" and reduction in body.ops
+    ):
+        return None
+    factor = None if kept is carried else next(x for x in kept.op.operands if x is not carried)
+    read = reduction.operands[0].op
+    writes = [op for op in used_by[read.operands[0]] if isinstance(op, Write)] if isinstance(read, Read) else []
+    if len(writes) == 1 and isinstance(share := writes[0].operands[1].op, Reduce) and share.per_wave:
+        is_possible = share.result.distribution.projected(range(1, len(share.result.shape))) == added.layout
+        found = _Sum(carried, factor, share, [writes[0], read, reduction])
+    else:
+        is_possible, found = bool(_lane_masks(reduction)), _Sum(carried, factor, reduction, [])
+    parts = [found.reduction.operands[0], *filter(None, [factor])]
+    return found if is_possible and (added.dtype.is_integer or all(map(_is_never_negative, parts))) else None
 
 
 def _is_never_negative(value: Value, depth: int = PROOF_DEPTH) -> bool:
@@ -71,7 +71,7 @@ def _is_never_negative(value: Value, depth: int = PROOF_DEPTH) -> bool:
     if op.code == "cast" and not op.operands[0].dtype.is_float:
         return op.operands[0].dtype.kind != "signed"
     if isinstance(op, If):
-        sources = [side.yields[op.results.index(value)] for side in op.blocks]
+        sources = ties(value)[1:]
     elif op.code in ("add", "mul", "maximum", "minimum", "where", "cast", "sqrt", "broadcast", "permute"):
         sources = op.operands[op.code == "where" :]
     else:
@@ -84,35 +84,31 @@ def _lane_masks(reduction: Reduce) -> tuple[int, ...]:
 
 
 class _Deferrer(Rewriter):
-    def __init__(self, source: Function, sums: dict[For, list[_Sum]]) -> None:
+    """Each loop carries a share in the place of its sum. What made the sum is still copied, but nothing uses it."""
+
+    def __init__(self, source: Function, sums: dict[Value, _Sum]) -> None:
         super().__init__(source)
-        self.sums = sums
+        self.sums = sums  # by the loop's result
+        self.updates = {ties(result)[-1].op: found for result, found in sums.items()}
+        self.writes = {op for found in sums.values() for op in found.joining[:1]}  # they move after the loop
 
     def visit(self, op: Op) -> None:
-        if not isinstance(op, For) or op not in self.sums:
-            return self.copy(op)
-        b, body, sums = self.b, op.blocks[0], self.sums[op]
-        iterations, *initial = map(self.get, op.operands)
-        shares = [self._broadcast(b.const(0, x.reduction.result.dtype), x.reduction.result) for x in sums]
-        loop = b.loop(For([iterations, *initial, *shares], op.name))
-        # The old sums are still made, but nothing uses them. Only their writes would outlive that.
-        skipped = {inner for x in sums for inner in x.joining[:1]}
-        with b.inside(loop.blocks[0]) as block:
-            for old, new in zip(body.args, block.args, strict=False):
-                self.define(old, new)
-            updates = {}
-            for inner in body.ops:
-                self.visit_all([] if inner in skipped else [inner])
-                for x, share in zip(sums, block.args[len(body.args) :], strict=True):
-                    if inner is body.yields[x.position].op:
-                        updates[x.position] = self._updated(x, share)
-            block.yields = [*map(self.get, body.yields), *(updates[x.position] for x in sums)]
-        for old, new in zip(op.results, loop.results, strict=False):
-            self.define(old, new)
-        b.span = op.span
-        for x, share in zip(sums, loop.results[len(initial) :], strict=True):
-            self.define(op.results[x.position], self._joined(x, share))
-        return None
+        if isinstance(op, For):
+            self._loop(op)
+        elif op in self.updates:
+            self.define(op.result, self._updated(self.updates[op]))
+        elif op not in self.writes:
+            self.copy(op)
+
+    def _loop(self, old: For) -> None:
+        new = old.with_operands(map(self.get, old.operands))
+        for position, result in enumerate(old.results, 1):
+            if found := self.sums.get(result):
+                new.operands[position] = self._broadcast(self.b.const(0, result.dtype), found.reduction.result)
+        self.fill(old.body, self.b.loop(new).body)
+        for result, value in zip(old.results, new.results, strict=True):
+            self.b.span = old.span
+            self.define(result, self._joined(self.sums[result], value) if result in self.sums else value)
 
     def _broadcast(self, value: Value, like: Value) -> Value:
         if value.type == like.type:
@@ -120,22 +116,22 @@ class _Deferrer(Rewriter):
         dims = tuple(range(len(like.shape) - len(value.shape), len(like.shape)))
         return self.b.value(Broadcast([value], dims=dims), like.type, like.layout)
 
-    def _updated(self, x: _Sum, share: Value) -> Value:
-        b, reduction = self.b, x.reduction
-        added = b.value(
-            replace(reduction.with_operands([self.get(reduction.operands[0])]), per_lane=True), share.type, share.layout
-        )
-        if x.factor is not None:
-            share = b.value(
-                Elementwise([share, self._broadcast(self.get(x.factor), share)], "mul"), share.type, share.layout
-            )
+    def _updated(self, found: _Sum) -> Value:
+        b, share, reduction = self.b, self.get(found.carried), found.reduction
+        own = Reduce([self.get(reduction.operands[0])], reduction.axis, "add", reduction.per_wave, per_lane=True)
+        added = b.value(own, share.type, share.layout)
+        if found.factor is not None:
+            factor = self._broadcast(self.get(found.factor), share)
+            share = b.value(Elementwise([share, factor], "mul"), share.type, share.layout)
         return b.value(Elementwise([share, added], "add"), share.type, share.layout)
 
-    def _joined(self, x: _Sum, share: Value) -> Value:
-        masks = _lane_masks(x.reduction)
+    def _joined(self, found: _Sum, share: Value) -> Value:
+        masks = _lane_masks(found.reduction)
         total = self.b.value(JoinLanes([share], combine="add", masks=masks), share.type, share.layout)
-        if not x.joining:
+        if not found.joining:
             return total
-        self.new[x.reduction.result] = total
-        self.visit_all([x.joining[0].operands[0].op.operands[0].op, x.joining[0].operands[0].op, *x.joining])
-        return self.get(x.joining[-1].result)
+        view, written = found.joining[0].operands
+        self.new[view], self.new[written] = whole(self.b, buffer_of(view)), total
+        for op in found.joining:
+            self.copy(op)
+        return self.get(found.joining[-1].result)

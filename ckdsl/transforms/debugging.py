@@ -1,22 +1,36 @@
-"""Lowers each `assert` to a store of its number, which runs only when the launch asks for checks.
+"""Lowers the statements for debugging. A `print` runs only in the interpreter, so it is dropped with one warning.
+An `assert` becomes a store of its number, which runs only when the launch asks for checks.
 
-assert ok    ->    if 0 < assert.checking: store 1, assert.status[where(ok, -1, 0)]       index -1 is dropped
+    print x; y = x + 1    ->    y = x + 1
+    assert ok             ->    if 0 < assert.checking: store 1, assert.status[where(ok, -1, 0)]    index -1 is dropped
 """
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 
 from ckdsl.analysis.context import Context
 from ckdsl.builds.build import CHECKING, STATUS
 from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Block, Function, Op
-from ckdsl.ir.ops import Assert
-from ckdsl.ir.rewrite import Rewriter
+from ckdsl.ir.ops import Assert, Print
+from ckdsl.ir.rewrite import Rewriter, drop_unused
 from ckdsl.ir.signature import Assertion, Tensor
 from ckdsl.ir.types import I32
 
+log = logging.getLogger(__name__)
+
 _STATUS = Tensor(STATUS, I32, (CHECKING,), "inout")
+
+
+def drop_prints(function: Function, context: Context) -> Function:
+    if not (prints := function.body.find(Print)):
+        return function
+    log.warning("ckdsl: %s: print does nothing on %s; use the arch 'cpu'", prints[0].span, context.target.name)
+    for block in function.blocks():
+        block.ops = [op for op in block.ops if op not in prints]
+    return drop_unused(function)
 
 
 def lower_asserts(function: Function, context: Context) -> Function:
