@@ -10,26 +10,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from ckdsl.analysis.context import Context
+from ckdsl.ir import shared
 from ckdsl.ir.nodes import Buffer, Function, Op, Value, View
 from ckdsl.ir.ops import Copy, Dot, Read, Write
 from ckdsl.ir.registers import Digit, Layout, with_places
-from ckdsl.ir.shared import (
-    CHUNK_BYTES,
-    NARROWEST_PANEL_BYTES,
-    SharedLayout,
-    Swizzle,
-    Vectors,
-    bank_cycles,
-    nested,
-    panels,
-    row_major,
-    vectorize,
-)
+from ckdsl.ir.shared import CHUNK_BYTES, NARROWEST_PANEL_BYTES, SharedLayout, Swizzle, Vectors
 from ckdsl.ir.types import Data, Shape, Type, cdiv, round_up
 from ckdsl.ir.views import buffer_of, dims_of, in_buffer, views_of
 from ckdsl.layout.direct import Runs
@@ -42,16 +32,16 @@ SAMPLES = 2  # accesses of each operation whose conflicts are counted
 
 
 def lay_out_buffers(function: Function, context: Context) -> Function:
-    uses: dict[Buffer, list[tuple[Op, Value]]] = defaultdict(list)
+    uses: dict[Buffer, list[Op]] = defaultdict(list)
     for op in function.body.walk():
-        for view in views_of(op):
-            uses[buffer_of(view)].append((op, view))
+        for buffer in dict.fromkeys(map(buffer_of, views_of(op))):
+            uses[buffer].append(op)
     # Whether padding would push the buffers past their share, side by side or one over another.
     sizes = [buffer.stage_bytes * buffer.staging.stages for buffer in uses if buffer.staging]
     budget = context.shared_budget(function.waves)
     is_tight = any(budget < size * PADDED <= budget * PADDED for size in (sum(sizes), max(sizes, default=0)))
     for buffer, accesses in uses.items():
-        _Chooser(buffer, accesses, context, function.waves, is_tight).choose()
+        buffer.layout = _Chooser(buffer, accesses, context).choose(function.waves, is_tight)
     return function
 
 
@@ -80,15 +70,12 @@ def vectors_of(op: Op, offsets: Data) -> Vectors:
     if isinstance(op, Write):  # padding is not written, so no vector may straddle the tile's edge
         coordinates = layout.thread_coordinates()[: len(offsets), None] + layout.register_coordinates()
         offsets = np.where((coordinates < view.shape).all(-1), offsets, offsets + 2**32)
-    widest = 4 if _transposes(op) else 1 if view.dtype.kind == "bool" else CHUNK_BYTES // view.dtype.size
-    return vectorize(offsets, [place for place, _ in with_places(layout.registers)], widest)
+    widest = 1 if view.dtype.kind == "bool" else CHUNK_BYTES // view.dtype.size
+    steps = [place for place, _ in with_places(layout.registers)]
+    return shared.vectorize(offsets, steps, 4 if isinstance(op, Read) and op.transposing else widest)
 
 
-def _transposes(op: Op) -> bool:
-    return isinstance(op, Read) and op.transposing
-
-
-def _can_transpose(read: Op, target: Target) -> bool:
+def _can_transpose(read: Read, target: Target) -> bool:
     """Whether the lanes lie along the buffer's contiguous axis, and each wants four elements across it."""
     view, layout = read.operands[0], read.result.distribution
     staging, dims, origin = buffer_of(view).staging, dims_of(view), view.made_by(View).origin
@@ -106,46 +93,44 @@ def _least_factor(padded: int, needed: int) -> int:
 
 
 class _Chooser:
-    def __init__(
-        self, buffer: Buffer, accesses: list[tuple[Op, Value]], context: Context, waves: int, is_tight: bool
-    ) -> None:
-        self.is_tight = is_tight
-        self.buffer, self.accesses, self.context, self.waves = buffer, accesses, context, waves
-        self.surveys: dict[SharedLayout, tuple[int, int]] = {}
-        self.moves: list[Op] = [op for op, _ in accesses if isinstance(op, Read | Write)]
-        for op in self.moves:
-            if isinstance(op, Read) and _can_transpose(op, context.target):
-                op.transposing = True
+    def __init__(self, buffer: Buffer, accesses: list[Op], context: Context) -> None:
+        self.buffer, self.context = buffer, context
+        self.engine = buffer.staging.engine if buffer.staging else None
+        self.survey = cache(self._survey)
+        self.moves: list[Op] = [op for op in accesses if isinstance(op, Read | Write)]
+        self.reads = [op for op in accesses if isinstance(op, Read)]
+        # Each dot that reads it in place, and as which operand.
+        self.dots = [(op, i) for op in accesses if isinstance(op, Dot) for i in (0, 1) if self._holds(op.operands[i])]
         corners = [np.array(buffer.shape) - 1]
-        for op, view in accesses:
-            if isinstance(op, Read):
-                corners.append(in_buffer(view, np.array(op.result.distribution.extents) - 1))
-            elif isinstance(op, Dot):
-                for index in (i for i in (0, 1) if op.operands[i] is view):
-                    reach = op.planned.operand(index, op.operands[0].shape[1]).extents
-                    corners.append(in_buffer(view, np.array(reach) - 1))
+        for read in self.reads:
+            read.transposing = _can_transpose(read, context.target)
+            corners.append(in_buffer(read.operands[0], np.array(read.result.distribution.extents) - 1))
+        for dot, index in self.dots:
+            reach = dot.planned.operand(index, dot.operands[0].shape[1]).extents
+            corners.append(in_buffer(dot.operands[index], np.array(reach) - 1))
         # Padding is read like anything else, so it must lie inside the buffer.
         self.extents: Shape = tuple(int(n) + 1 for n in np.max(corners, 0))
-        if not any(isinstance(op, Dot) for op, _ in accesses):
+        if not self.dots:
             # Addresses wrap round, so whole repeats of the tile need no room of their own.
             self.extents = tuple(map(_least_factor, self.extents, buffer.shape))
 
-    def choose(self) -> None:
-        buffer, codes = self.buffer, {op.code for op, _ in self.accesses}
-        engine = buffer.staging.engine if buffer.staging else None
-        if engine == "tma" or "dot" in codes:
-            buffer.layout = self._panels()
-        elif buffer.staging and engine == "direct" and not self.context.target.direct_scatters:
-            runs = Runs.of(Type(buffer.dtype, buffer.shape), buffer.staging.inner, self.context.target, self.waves)
-            buffer.layout = min(map(runs.stored, self._paddings()), key=self._cost)
-        elif len(buffer.shape) < 2 or not self.moves:
-            buffer.layout = row_major(self.extents, buffer.dtype)
-        else:
-            buffer.layout = self._best()
+    def _holds(self, value: Value) -> bool:
+        return value.type.shared and buffer_of(value) is self.buffer
+
+    def choose(self, waves: int, is_tight: bool) -> SharedLayout:
+        buffer, target = self.buffer, self.context.target
+        if self.engine == "tma" or self.dots:
+            return self._panels()
+        if buffer.staging and self.engine == "direct" and not target.direct_scatters:
+            runs = Runs.of(Type(buffer.dtype, buffer.shape), buffer.staging.inner, target, waves)
+            return min(map(runs.stored, self._paddings()), key=self._cost)
+        if len(buffer.shape) < 2 or not self.moves:
+            return shared.row_major(self.extents, buffer.dtype)
+        return self._best(is_tight)
 
     def _panels(self) -> SharedLayout:
         buffer = self.buffer
-        if buffer.staging and (buffer.staging.engine or buffer.dtype.size != 2):
+        if buffer.staging and (self.engine or buffer.dtype.size != 2):
             inner = buffer.staging.inner
         elif buffer.dtype.size == 1:  # scratch space, for the b of one dot, which wgmma transposes only in 16 bits
             inner = 0
@@ -153,19 +138,18 @@ class _Chooser:
             inner = max((1, 0), key=moved_layout(self.moves[0]).run)
         # An operand that runs along the rows must start at the edge of a panel, for every warpgroup and repeat.
         edges = [self.extents[inner]]
-        for op, view in self.accesses:
-            for index in (0, 1):
-                if isinstance(op, Dot) and op.operands[index] is view and dims_of(view)[index] == inner:
-                    unit = op.planned.instruction
-                    edges += [view.made_by(View).origin[inner], (unit.m, unit.n)[index]]
+        for dot, index in self.dots:
+            view, unit = dot.operands[index], dot.planned.instruction
+            if dims_of(view)[index] == inner:
+                edges += [view.made_by(View).origin[inner], (unit.m, unit.n)[index]]
         narrowest = NARROWEST_PANEL_BYTES // buffer.dtype.size
         width = math.gcd(4 * narrowest, *(round_up(edge, narrowest) for edge in edges))
-        return panels(self.extents, inner, width, buffer.dtype)
+        return shared.panels(self.extents, inner, width, buffer.dtype)
 
     def _paddings(self) -> list[int]:
         """Direct copies and transposing reads need their rows aligned."""
-        size, direct = self.buffer.dtype.size, self.buffer.staging and self.buffer.staging.engine
-        unit = CHUNK_BYTES if direct or any(map(_transposes, self.moves)) else size
+        size = self.buffer.dtype.size
+        unit = CHUNK_BYTES if self.engine or any(read.transposing for read in self.reads) else size
         return [0] if self.context.fallback else [nbytes // size for nbytes in PADDINGS if nbytes % unit == 0]
 
     def _candidates(self) -> Iterator[SharedLayout]:
@@ -178,32 +162,23 @@ class _Chooser:
             others = [(dim, 1, self.extents[dim], 0) for dim in rest]
             for columns in self._column_orders(inner):
                 for padding in self._paddings():
-                    yield nested([*columns, (rows, 1, self.extents[rows], padding), *others], dtype)
+                    yield shared.nested([*columns, (rows, 1, self.extents[rows], padding), *others], dtype)
                     for group in (8, 32) if padding == chunk else ():
                         if self.extents[rows] % group == 0:
                             groups = [(rows, 1, group, padding), (rows, group, self.extents[rows] // group, padding)]
-                            yield nested([*columns, *groups, *others], dtype)
-                chunks = self.extents[inner] // chunk
-                if (
-                    self.context.fallback
-                    and self.extents[inner] % chunk == 0
-                    and chunks > 1
-                    and chunks.bit_count() == 1
-                ):
+                            yield shared.nested([*columns, *groups, *others], dtype)
+                chunks, spare = divmod(self.extents[inner], chunk)
+                if self.context.fallback and not spare and chunks > 1 and chunks.bit_count() == 1:
                     swizzle = Swizzle((min(chunks, 8) - 1) * chunk, max(chunks, 8).bit_length() - 1)
-                    yield nested([*columns, (rows, 1, self.extents[rows], 0), *others], dtype, swizzle)
+                    yield shared.nested([*columns, (rows, 1, self.extents[rows], 0), *others], dtype, swizzle)
 
     def _column_orders(self, inner: int) -> Iterator[list[tuple[int, int, int, int]]]:
         """In their own order; and with two of a reader's short runs side by side, which doubles its vectors."""
         extent, dtype = self.extents[inner], self.buffer.dtype
         yield [(inner, 1, extent, 0)]
-        for op in () if self.buffer.staging and self.buffer.staging.engine else self.moves:
-            dims = dims_of(op.operands[0])
-            along = (
-                [d for d in moved_layout(op).registers if d.dim is not None and dims[d.dim] == inner]
-                if isinstance(op, Read)
-                else []
-            )
+        for read in () if self.engine else self.reads:
+            dims = dims_of(read.operands[0])
+            along = [d for d in moved_layout(read).registers if d.dim is not None and dims[d.dim] == inner]
             if len(along) > 1 and along[0].stride == 1 and 2 * along[0].size * dtype.size <= CHUNK_BYTES:
                 run, gap = along[0].size, along[1].stride
                 if extent % (2 * gap) == 0:
@@ -211,11 +186,11 @@ class _Chooser:
                     yield [(inner, divisor, size, 0) for divisor, size in order]
                     return
 
-    def _best(self) -> SharedLayout:
+    def _best(self, is_tight: bool) -> SharedLayout:
         """A swizzle takes a few registers for addresses, so padding comes first if there is room and it serves."""
         candidates = list(dict.fromkeys(self._candidates()))
         best = min(candidates, key=self._cost)
-        if self.context.target.async_dots or len(self.extents) != 2 or not (self.is_tight or self._survey(best)[1]):
+        if self.context.target.async_dots or len(self.extents) != 2 or not (is_tight or self.survey(best)[1]):
             return best
         unpadded = [x for x in candidates if x.elements == math.prod(self.extents) and not x.swizzles]
         return min([best, *map(self._swizzled, unpadded)], key=self._cost)
@@ -223,7 +198,7 @@ class _Chooser:
     def _swizzled(self, plain: SharedLayout) -> SharedLayout:
         size, phases = self.buffer.dtype.size, []
         row_bytes = self.extents[plain.innermost.dim] * size
-        if row_bytes.bit_count() > 1 or plain.elements * size % BANK_ROW_BYTES or not self._survey(plain)[1]:
+        if row_bytes.bit_count() > 1 or plain.elements * size % BANK_ROW_BYTES or not self.survey(plain)[1]:
             return plain
         for op, (coordinates, _) in self.patterns.items():
             offsets = plain.offsets(coordinates)
@@ -243,22 +218,20 @@ class _Chooser:
 
     def _survey(self, layout: SharedLayout) -> tuple[int, int]:
         """The instructions and cycles of all accesses, summed; and how many of those cycles are conflicts."""
-        if layout not in self.surveys:
-            target, size, total, conflicts = self.context.target, self.buffer.dtype.size, 0, 0
-            for op, (coordinates, copies) in self.patterns.items():
-                offsets = layout.offsets(coordinates)
-                vectors = vectors_of(op, offsets)
-                nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
-                offsets, banks = as_served(op, offsets, nbytes, target)
-                sampled = [bank_cycles(offsets[:, r] * size, nbytes, banks) for r in starts[:SAMPLES]]
-                cycles = sum(sampled) // len(sampled)
-                total += copies * len(starts) * (1 + cycles)
-                conflicts += cycles - cdiv(target.lanes * max(nbytes, 4), 4 * banks)
-            self.surveys[layout] = total, conflicts
-        return self.surveys[layout]
+        target, size, total, conflicts = self.context.target, self.buffer.dtype.size, 0, 0
+        for op, (coordinates, copies) in self.patterns.items():
+            offsets = layout.offsets(coordinates)
+            vectors = vectors_of(op, offsets)
+            nbytes, starts = vectors.width * size, vectors.starts(offsets.shape[1])
+            offsets, banks = as_served(op, offsets, nbytes, target)
+            sampled = [shared.bank_cycles(offsets[:, r] * size, nbytes, banks) for r in starts[:SAMPLES]]
+            cycles = sum(sampled) // len(sampled)
+            total += copies * len(starts) * (1 + cycles)
+            conflicts += cycles - cdiv(target.lanes * max(nbytes, 4), 4 * banks)
+        return total, conflicts
 
     def _cost(self, layout: SharedLayout) -> tuple[int, int]:
-        return self._survey(layout)[0], layout.elements
+        return self.survey(layout)[0], layout.elements
 
 
 def as_served(op: Op, lanes: Data, nbytes: int, target: Target) -> tuple[Data, int]:

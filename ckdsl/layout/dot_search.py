@@ -10,7 +10,8 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import networkx as nx
 
@@ -18,9 +19,9 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.matrix import DotPlan, Instruction
-from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.nodes import Function, Value
 from ckdsl.ir.ops import Dot, Elementwise, Load, Reduce, TensorAccess
-from ckdsl.ir.registers import Layout, count
+from ckdsl.ir.registers import Digits, Layout, count
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.types import Dims, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
@@ -54,17 +55,21 @@ class DotChoice:
 
 @dataclass(frozen=True)
 class _Port:
-    dot: Op
+    dot: Dot
     index: int  # into DotChoice.layouts
     dims: Dims
 
-    def layout(self, choice: DotChoice) -> Layout | None:
-        layout = choice.layouts[self.index]
-        return layout and layout.projected(self.dims)
+    def threads(self, choice: DotChoice) -> tuple[Digits, Digits] | None:
+        """The waves and lanes that hold the tile. Which registers they use costs nothing to change."""
+        if (layout := choice.layouts[self.index]) is None:
+            return None
+        layout = layout.projected(self.dims)
+        if self.index == 2 and choice.plan.instruction.repeats_halves:
+            layout = layout.joined_halves() or layout
+        return layout.waves, layout.lanes
 
 
-@dataclass(frozen=True)
-class _Conversion:
+class _Conversion(NamedTuple):
     """A tile whose layout follows both from one dot's result and from an operand or the result of another."""
 
     first: _Port
@@ -81,9 +86,9 @@ def choose_waves(function: Function, context: Context) -> int:
             multiple = f", in multiples of {warpgroup} for a dot" if warpgroup > 1 else ""
             raise CompileError(f"{target.name} runs up to {target.max_waves} waves{multiple}", setting.span)
         return setting.value
-    tiles = [op.result for op in function.body.walk() if isinstance(op, (Load | Dot, Elementwise))]
+    tiles = [op.result for op in function.body.walk() if isinstance(op, Load | Dot | Elementwise)]
     # What a dot reads may never be in registers as a whole.
-    operands = {root_of(operand) for dot in dots for operand in dot.operands[:2]}
+    operands = {root_of(operand) for dot in dots for operand in dot.factors}
     largest = max((tile.type.elements for tile in tiles if tile not in operands), default=1)
     if not dots:
         most = target.max_waves if largest > 256 * 128 else 256 // target.lanes
@@ -106,41 +111,29 @@ def _power_of_two_in(number: int) -> int:
     return 1 << max(0, number.bit_length() - 1)
 
 
-def choose_dots(function: Function, context: Context) -> dict[Op, DotChoice]:
+def choose_dots(function: Function, context: Context) -> dict[Dot, DotChoice]:
     graph = LayoutGraph(function)
     dots = function.body.find(Dot)
     conversions = list(_conversions(dots, graph, function.waves))
-    chains: nx.Graph[Op] = nx.from_dict_of_lists({dot: list(accumulated_dots(dot)) for dot in dots})
-    beam: list[tuple[float, dict[Op, DotChoice]]] = [(0, {})]
+    chains: nx.Graph[Dot] = nx.from_dict_of_lists({dot: list(accumulated_dots(dot)) for dot in dots})
+    beam: list[tuple[float, dict[Dot, DotChoice]]] = [(0, {})]
+    threads = cache(_Port.threads)
     for dot in dots:
         model = _CostModel(dot, graph, context)
         depths = [other.operands[0].shape[1] for other in nx.node_connected_component(chains, dot)]
         own = {choice: model.cost(choice) for choice in _choices(dot, max(depths), context, function.waves)}
         known = {dot, *beam[0][1]}
         due = [m for m in conversions if dot in (m.first.dot, m.second.dot) and known >= {m.first.dot, m.second.dot}]
-        threads: dict[tuple[_Port, DotChoice], object] = {}
-
-        def placed(
-            port: _Port, chosen: dict[Op, DotChoice], cache: dict[tuple[_Port, DotChoice], object] = threads
-        ) -> object:
-            key = port, chosen[port.dot]
-            if key not in cache:
-                layout = port.layout(key[1])
-                if layout and port.index == 2 and key[1].plan.instruction.repeats_halves:
-                    layout = layout.joined_halves() or layout
-                cache[key] = layout and (layout.waves, layout.lanes)
-            return cache[key]
-
         grown = []
         for (total, earlier), (choice, cost) in itertools.product(beam, own.items()):
             chosen = {**earlier, dot: choice}
-            moves = sum(m.cost for m in due if placed(m.first, chosen) != placed(m.second, chosen))
+            moves = sum(price for a, b, price in due if threads(a, chosen[a.dot]) != threads(b, chosen[b.dot]))
             grown.append((total + cost + moves, chosen))
         beam = sorted(grown, key=lambda state: state[0])[:BEAM]
     return beam[0][1]
 
 
-def _instructions(dot: Op, context: Context) -> list[Instruction]:
+def _instructions(dot: Dot, context: Context) -> list[Instruction]:
     units = [unit for unit in context.target.instructions if unit.dtype is dot.operands[0].dtype]
     setting = context.schedule.matrix
     if setting is None:
@@ -152,9 +145,9 @@ def _instructions(dot: Op, context: Context) -> list[Instruction]:
     return [unit for unit in units if unit.m == setting.value] or units
 
 
-def accumulated_dots(dot: Op) -> Iterator[Op]:
+def accumulated_dots(dot: Dot) -> Iterator[Dot]:
     """The dots whose results may reach this one's accumulator in the very registers that they were left in."""
-    seen, work = set(), [dot.operands[2]]
+    seen, work = set(), [dot.acc]
     while work:
         if (value := work.pop()) not in seen and value.shape:
             seen.add(value)
@@ -164,7 +157,7 @@ def accumulated_dots(dot: Op) -> Iterator[Op]:
             work += value.op.operands if value.op.code in ("broadcast", "mul", "where") else ties(value)
 
 
-def _choices(dot: Op, depth: int, context: Context, waves: int) -> Iterator[DotChoice]:
+def _choices(dot: Dot, depth: int, context: Context, waves: int) -> Iterator[DotChoice]:
     """`depth` is the longest contraction among the dots that share its accumulator, so all take one instruction."""
     units, k = _instructions(dot, context), dot.operands[0].shape[1]
     for transposed, rows in itertools.product((False, True), sorted({unit.m for unit in units})):
@@ -181,7 +174,7 @@ def _choices(dot: Op, depth: int, context: Context, waves: int) -> Iterator[DotC
 
 def _conversions(dots: list[Dot], graph: LayoutGraph, waves: int) -> Iterator[_Conversion]:
     ports = [(dot, index) for dot in dots for index in range(3)]
-    reached = {(dot, index): graph.reach([*dot.operands[:2], dot.result][index]) for dot, index in ports}
+    reached = {(dot, index): graph.reach([*dot.factors, dot.result][index]) for dot, index in ports}
     for position, first in enumerate(dots):
         for second, index in ports:
             if second is first or (index == 2 and dots.index(second) < position):
@@ -196,7 +189,7 @@ def _conversions(dots: list[Dot], graph: LayoutGraph, waves: int) -> Iterator[_C
 
 
 class _CostModel:
-    def __init__(self, dot: Op, graph: LayoutGraph, context: Context) -> None:
+    def __init__(self, dot: Dot, graph: LayoutGraph, context: Context) -> None:
         self.dot, self.graph, self.context = dot, graph, context
         self.downstream = graph.reach(dot.result)
 
@@ -216,7 +209,7 @@ class _CostModel:
             forbidden = placement is not None and placement.space == "registers"
             return math.inf if forbidden else math.prod(plan.repeats) * tile / SHARED_BYTES_PER_CYCLE
         nbytes = layout.size * root.dtype.size
-        if self.graph.is_invariant(root, self.dot) and nbytes <= 4 * RESIDENT_REGISTERS:
+        if self.graph.is_invariant(root, self.dot) and fits_in_registers(layout, root):
             return nbytes / 4
         if plan.instruction.reads_shared and isinstance(root.op, Load):
             nbytes *= plan.repeats[1]  # each instruction reads it anew

@@ -38,7 +38,7 @@ class _Widener(Rewriter):
     def visit(self, op: Op) -> None:
         if not isinstance(op, Dot) or op.operands[0].dtype in self.native:
             return self.copy(op)
-        wider = BF16 if op.operands[0].dtype.size == 1 else F32
+        wider = BF16 if op.operands[0].dtype.is_fp8 else F32
         a, b, c = map(self.get, op.operands)
         operands = [self.b.cast(a, wider), self.b.cast(b, wider), c]
         return self.define(op.result, self.b.value(op.with_operands(operands), op.result.type))
@@ -54,7 +54,7 @@ class _Orienter(Rewriter):
         if not isinstance(op, Dot):
             return self.copy(op)
         choice, builder = self.choices[op], self.b
-        for operand, layout in zip(op.operands[:2], choice.layouts, strict=False):
+        for operand, layout in zip(op.factors, choice.layouts, strict=False):
             placement = root_of(operand).op.placement
             if layout is None and placement is not None and placement.space == "registers":
                 message = f"on {self.target.name}, one operand of each dot must be in shared memory"
@@ -62,9 +62,8 @@ class _Orienter(Rewriter):
         a, b, c = map(self.get, op.operands)
         # MFMA forwards an accumulator only to the same instruction, and LLVM omits the wait states that another needs.
         unit = choice.plan.instruction
-        stands_apart = unit.kind == "mfma" and any(
-            self.choices[x].plan.instruction != unit for x in accumulated_dots(op)
-        )
+        earlier = (self.choices[dot].plan.instruction for dot in accumulated_dots(op))
+        stands_apart = unit.kind == "mfma" and any(other != unit for other in earlier)
         if stands_apart:
             c = builder.broadcast(builder.const(0, F32), c.shape)
         if choice.transposed:
@@ -72,15 +71,13 @@ class _Orienter(Rewriter):
         depth = choice.plan.depth(choice.k)
         operands = [self._padded(a, 1, depth), self._padded(b, 0, depth), c]
         # What stands for the old result inherits its placement, and only that one is to run ahead.
-        placement = op.placement and (
-            replace(op.placement, stages=1) if choice.transposed or stands_apart else op.placement
-        )
+        placement = op.placement
+        if placement and (choice.transposed or stands_apart):
+            placement = replace(placement, stages=1)
         result = builder.value(Dot(operands, choice.plan, placement=placement), c.type)
         result.name = op.result.name
         result = builder.transpose(result) if choice.transposed else result
-        return self.define(
-            op.result, builder.apply("add", self.get(op.operands[2]), result) if stands_apart else result
-        )
+        return self.define(op.result, builder.apply("add", self.get(op.acc), result) if stands_apart else result)
 
     def _padded(self, tile: Value, dim: int, extent: int) -> Value:
         # What a loop or a branch gives cannot be staged, so even if it is long enough it gets an operation that can be.

@@ -19,8 +19,7 @@ from ckdsl.layout.direct import Runs
 from ckdsl.layout.subtiles import boxed_stores, subtile_columns
 
 TRANSPOSED_BYTES = 8  # what a lane writes at once when it transposes a tile on its way to shared memory
-
-MOST_ELEMENTS = 1024
+MOST_ELEMENTS = 1024  # of one tile, in one lane
 
 
 class _Reason(IntEnum):
@@ -40,7 +39,7 @@ def is_staged(op: Op) -> bool:
 
 class Inference:
     def __init__(self, function: Function, context: Context) -> None:
-        self.context, self.waves = context, function.waves
+        self.context, self.waves, self.lanes = context, function.waves, context.target.lanes
         # Tiles that can be read from a buffer: staged ones, with their transposes and slices.
         self.in_shared: set[Value] = set()
         # Those among them that are in no register: all but the staged tiles that were computed.
@@ -62,9 +61,9 @@ class Inference:
         for op in sorted(function.body.walk(), key=self.graph.weight, reverse=True):
             self._seed(op)
         for value in self.graph.edges:
-            lends_a_layout = (isinstance(op, (Elementwise, Broadcast)) for op in self.graph.users[value])
+            lends_a_layout = (isinstance(op, Elementwise | Broadcast) for op in self.graph.users[value])
             if value not in self.graph.free or not all(lends_a_layout):
-                self._propose(value, _Reason.NONE, None)
+                self._propose([value], _Reason.NONE, None)
         while self._proposals:
             _, reason, _, value, layout = heapq.heappop(self._proposals)
             if value in self.anchor:
@@ -77,33 +76,28 @@ class Inference:
                 if other not in self.anchor:
                     follows = link.follow(layout, value, other)
                     if follows and follows.covers(other.shape) and not (link.cuts and _is_wasteful(follows, other)):
-                        self._propose(other, min(reason, _Reason.FOLLOWS), follows)
+                        self._propose([other], min(reason, _Reason.FOLLOWS), follows)
 
     def _seed(self, op: Op) -> None:
         if isinstance(op, Dot):
             plan = op.planned
-            self._propose(op.result, _Reason.RESULT, plan.c)
-            for index, operand in enumerate(op.operands[:2]):
+            self._propose(op.results, _Reason.RESULT, plan.c)
+            for index, operand in enumerate(op.factors):
                 if operand not in self.in_shared and not (index and plan.instruction.reads_shared):
-                    self._propose(operand, _Reason.OPERAND, plan.operand(index, op.operands[0].shape[1]))
+                    self._propose([operand], _Reason.OPERAND, plan.operand(index, op.operands[0].shape[1]))
         if is_staged(op):
-            layout = self.for_staging(op)
-            if not isinstance(op, Load):
-                self._propose(op.result, _Reason.STAGED, layout)
-            for offsets in op.operands if isinstance(op, Load) else ():
-                self._propose(offsets, _Reason.STAGED, layout)
+            self._propose(op.operands if isinstance(op, Load) else op.results, _Reason.STAGED, self.for_staging(op))
         elif isinstance(op, TensorAccess) and op.tile.shape:
-            for value in [op.tile, *op.operands]:
-                self._propose(value, _Reason.ACCESS, self.coalesced(op))
+            self._propose([op.tile, *op.operands], _Reason.ACCESS, self.coalesced(op))
 
-    def _propose(self, value: Value, reason: _Reason, layout: Layout | None) -> None:
-        if value.shape:
+    def _propose(self, values: list[Value], reason: _Reason, layout: Layout | None) -> None:
+        for value in (value for value in values if value.shape):
             rank = -math.inf if reason <= _Reason.OPERAND else -value.type.elements
             heapq.heappush(self._proposals, (rank, reason, next(self._order), value, layout))
 
     def _blocked(self, value: Value, inner: int, runs: dict[int, int]) -> Layout:
         order = dict.fromkeys([inner, *runs, *reversed(range(len(value.shape)))])
-        return blocked(value.shape, list(order), runs, self.waves, self.context.target.lanes)
+        return blocked(value.shape, list(order), runs, self.waves, self.lanes)
 
     def plain(self, value: Value) -> Layout:
         inner = max((dim for dim, extent in enumerate(value.shape) if extent > 1), default=0)
@@ -115,28 +109,21 @@ class Inference:
 
     def for_staging(self, op: Op) -> Layout:
         """Long runs along the axis that is contiguous at the source, and along the one that will be in the buffer."""
-        staging, tile = op.staging, op.result
+        staging, tile, target = op.staging, op.result, self.context.target
         assert staging is not None
-        if staging.engine == "direct" and not self.context.target.direct_scatters:
-            return Runs.of(tile.type, staging.inner, self.context.target, self.waves).loading()
+        inner, outer, size = staging.inner, staging.outer, tile.dtype.size
+        if staging.engine == "direct" and not target.direct_scatters:
+            return Runs.of(tile.type, inner, target, self.waves).loading()
+        widest = math.gcd(tile.shape[outer], VECTOR_BYTES // size)
+        width = self.context.vector_width(op) if isinstance(op, Load) else widest
         if staging.engine == "direct":
-            runs = {staging.inner: self.context.vector_width(tile.made_by(Load))}
-            return blocked(
-                tile.shape,
-                (staging.inner, 1 - staging.inner),
-                runs,
-                self.waves,
-                self.context.target.lanes,
-                shrinks=False,
-            )
-        widest = math.gcd(tile.shape[staging.outer], VECTOR_BYTES // tile.dtype.size)
-        runs = {staging.outer: self.context.vector_width(op) if isinstance(op, Load) else widest}
-        runs.setdefault(staging.inner, math.gcd(tile.shape[staging.inner], max(1, TRANSPOSED_BYTES // tile.dtype.size)))
-        if len(runs) == len(tile.shape) == 2 and self.context.target.checks_bounds:
-            return transposing(tile.shape, list(runs), runs, self.waves, self.context.target.lanes)
-        if len(tile.shape) == 2 and self.context.target.checks_bounds:
-            return in_lines(tile.shape, (staging.outer, 1 - staging.outer), runs, self.waves, self.context.target.lanes)
-        return self._blocked(tile, staging.outer, runs)
+            return blocked(tile.shape, (inner, 1 - inner), {inner: width}, self.waves, self.lanes, shrinks=False)
+        runs = {outer: width}
+        runs.setdefault(inner, math.gcd(tile.shape[inner], max(1, TRANSPOSED_BYTES // size)))
+        if len(tile.shape) == 2 and target.checks_bounds:
+            arrange = in_lines if inner == outer else transposing
+            return arrange(tile.shape, (outer, 1 - outer), runs, self.waves, self.lanes)
+        return self._blocked(tile, outer, runs)
 
     def for_access(self, op: TensorAccess) -> Layout:
         """The tile's own layout, unless it scatters so badly that a round trip through shared memory is better."""
