@@ -44,10 +44,9 @@ def _running_sum(result: Value, used_by: dict[Value, list[Op]]) -> _Sum | None:
     kept, added = sorted(following.op.operands, key=lambda value: isinstance(value.op, Reduce))
     scales = kept is carried or (kept.op.code == "mul" and carried in kept.op.operands)
     alone = all(len(used_by[value]) == 1 for value in (carried, kept, added, following))
-    reduction, body = added.op, result.made_by(For).body
-    if not (
-        scales and alone and isinstance(reduction, Reduce) and reduction.combine == "add" and reduction in body.ops
-    ):
+    if not (scales and alone and isinstance(reduction := added.op, Reduce)):
+        return None
+    if reduction.combine != "add" or reduction not in result.made_by(For).body.ops:
         return None
     factor = None if kept is carried else next(x for x in kept.op.operands if x is not carried)
     read = reduction.operands[0].op
