@@ -88,9 +88,10 @@ class _Fuser(Rewriter):
             while value is not None:
                 self.wanted.add(value.op)
                 value = _commuting(value.op)
+        # Every division on the way to an exponent becomes a product, so that a score and its maximum round alike.
         feeding = {op.operands[0].op for op in large if op.code in ("exp", "exp2", "tanh")}
         for op in reversed(list(source.body.walk())):
-            if op in feeding and op.code in ("add", "sub", "mul", "div", "where", "broadcast"):
+            if op in feeding and op.code in ("add", "sub", "mul", "div", "maximum", "where", "broadcast"):
                 feeding.update(operand.op for operand in op.operands)
                 self.wanted.update([op] if op.code == "div" else [])
         self.products: dict[Value, _Product] = {}
@@ -110,8 +111,10 @@ class _Fuser(Rewriter):
     def _record(self, op: Op, product: _Product) -> None:
         settled = self.settled[op.result] = self._settled(product, self.get(op.result))
         settled.tile.name = settled.tile.name or (op.result.name and f"unscaled_{op.result.name}")
+        scaled = _scaled_tile(op)
+        rounds_anew = scaled is not None and (op.code == "div" or product.tile is not self.get(scaled))
         # Whatever else reads it then agrees with the maximum, and needs no second mask or division.
-        if not product.conditions or op.code == "div":
+        if rounds_anew or not product.conditions:
             product, self.new[op.result] = settled, self.b.apply("mul", settled.tile, settled.factor)
         self.products[op.result] = product
 

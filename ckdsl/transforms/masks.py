@@ -8,7 +8,6 @@ FlashAttention splits its loop for this. A branch keeps one copy of the loop, an
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from ckdsl.ir.types import I32, Dims, Type
 
 SMALLEST_SHARE = 256  # of a tile, for each wave: below this, the test costs as much as the mask
 _IDENTITIES = {"add": -0.0, "mul": 1.0}
+_IDEMPOTENT = {"add": ("0.0", "inf", "-inf"), "mul": ("0.0", "inf")}  # fills that do the same if applied twice
 
 
 def smallest_tile(context: Context) -> int:
@@ -89,8 +89,8 @@ class _Guard(Rewriter):
         kept, terms = self.get(mask.kept), list(self._terms(whole))
         tests = {term: test for term in terms if (test := all_true(b, term)) is not None}
         rest = [term for term in terms if term not in tests]
-        # Taken term by term, a finite fill would be added several times.
-        is_idempotent = op.code == "where" or mask.fill.constant in (0, math.inf, -math.inf)
+        # Taken term by term, the fill may be applied several times.
+        is_idempotent = op.code == "where" or repr(mask.fill.constant) in _IDEMPOTENT[op.code]
         if not any(term.shape for term in tests) or (rest and not is_idempotent):
             return self.copy(op)
         kept, conditions = self._masked(mask, rest, kept) if rest else kept, list(tests.values())

@@ -1,0 +1,22 @@
+"""Skipping a mask on interior tiles changes no bit."""
+
+import numpy as np
+import pytest
+
+import ckdsl
+from support import F32, normal, on, poisoned
+
+
+@on("gfx942")
+@pytest.mark.parametrize("fill", ["0.0", "-0.0", "-inf"])
+def test_a_factor_is_applied_once_where_two_terms_of_its_mask_fail(arch, fill):
+    source = f"""
+kernel f(x: f32[64, N], keep: f32[64, N]) -> (y: f32[64, N]):
+    for j in range(0, N, 64):
+        seen = ((j + arange(64))[None, :] < 70) & (0.0 < keep[:, j:j + 64])
+        y[:, j:j + 64] = x[:, j:j + 64] * where(seen, 1.0, {fill})
+"""
+    x, keep = normal(0, F32, (64, 128), (64, 128))
+    y = ckdsl.loads(source)["f"](x, keep, y=poisoned(x.shape, F32), arch=arch)
+    expected = x * np.where((np.arange(128) < 70) & (keep > 0), 1, np.float32(fill))
+    assert np.array_equal(y.view(np.uint32), expected.view(np.uint32))
