@@ -118,18 +118,19 @@ class _Materializer(Rewriter):
         def fill(old: Block, new: Block) -> Block:
             with self.b.inside(new):
                 for old_arg, new_arg in zip(old.args, new.args, strict=True):
-                    self.new[old_arg], self.positions[old_arg], new_arg.name = new_arg, self.b.position, old_arg.name
+                    new_arg.name = old_arg.name
+                    self.new[old_arg], self.positions[old_arg] = new_arg, self.b.position
                 self.visit_all(old.ops)
                 new.yields = list(map(self.want, old.yields, layouts))
             return new
 
         new = op.with_operands(map(self.want, op.operands, [None, *layouts]))
-        if isinstance(new, ops.If):
+        if isinstance(new, ops.For):
+            fill(op.blocks[0], self.b.loop(new).body)
+        elif isinstance(new, ops.If):
             then, otherwise = (fill(block, Block()) for block in op.blocks)
             self.b.span = op.span
             new = self.b.branch(new.operands[0], then, otherwise, is_shortcut=new.is_shortcut)
-        elif isinstance(new, ops.For):
-            fill(op.blocks[0], self.b.loop(new).body)
         for old_result, new_result in zip(op.results, new.results, strict=True):
             self.define(old_result, new_result)
 

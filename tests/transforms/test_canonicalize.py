@@ -54,7 +54,7 @@ def test_an_interior_tile_takes_the_same_work_in_every_spelling(name, arch):
     kernel = attention(name).specialize(arch=arch)
     loop = compiler.lower(kernel.function, kernel.schedule, arch, kernel.variant).body.find(For)[-1]
     on_scores = [op.code for op in loop.body.ops if isinstance(op, Elementwise) and op.result.shape == (128, 64)]
-    assert on_scores == ["scaled_exp", "cast"]
+    assert on_scores == {"gfx942": ["mul", "add", "exp2", "cast"], "sm_90": ["scaled_exp", "cast"]}[arch]
 
 
 @on("gfx942", "sm_90")

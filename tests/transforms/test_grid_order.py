@@ -8,6 +8,8 @@ from ckdsl import compiler
 from ckdsl.ir.nodes import Const
 from ckdsl.ir.opcodes import compute
 from ckdsl.ir.ops import ProgramId
+from ckdsl.lowering import run_passes
+from ckdsl.targets import TARGETS
 from support import on
 
 COUNT = """
@@ -38,7 +40,8 @@ def test_every_program_runs_once(arch, order):
 @pytest.mark.parametrize(("rows", "first"), [(16, 5), (19, 3), (8, 1), (1, 43), (3, 16), (2, 3)])
 def test_neighbours_share_a_chiplet(rows, first):
     kernel = ckdsl.loads(COUNT)["count"].specialize(arch="gfx942", schedule="order chiplets")
-    function = compiler.lower(kernel.function, kernel.schedule, "gfx942", kernel.variant)
+    after = {}
+    run_passes(kernel.function, kernel.schedule, TARGETS["gfx942"], kernel.variant, after.__setitem__)
     known = {"linear_id": np.arange(rows * first), "A": 1, "B": rows, "C": first}
 
     def evaluate(value):
@@ -47,7 +50,7 @@ def test_neighbours_share_a_chiplet(rows, first):
             return compute(op.code, [evaluate(operand) for operand in op.operands], value.dtype)
         return value.constant if isinstance(op, Const) else known[getattr(op, "name", op.code)]
 
-    programs = evaluate(next(op for op in function.body.find(ProgramId)).operands[2])
+    programs = evaluate(after["order_grid"].body.find(ProgramId)[0].operands[2])
     assert sorted(programs) == list(known["linear_id"])
     run = first if rows >= 8 else rows * first // 8
     dealt = rows // 8 * 8 * first if rows >= 8 else 8 * run
