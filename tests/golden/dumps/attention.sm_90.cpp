@@ -127,8 +127,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       qt_full.wait(qt_stage_1);
       // attention.ckd:20: for j in range(0, end, BN):
       const bool t_14 = 0 < ratio_3;
-      float acc[64];
       float total[2];
+      float acc[64];
       if (t_14) {
         // attention.ckd:21: kt = k[b, g, j:j + BN, :]
         const int kt_stage_1 = kt_full.next_stage();
@@ -227,28 +227,28 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         float add[2];
         FOR(r, 2) add[r] = -0.0f;
         FOR(r, 32) add[r / 2 % 2] = add[r / 2 % 2] + p[r];
-        float t_24[2];
-        FOR(r, 2) t_24[r] = fmaf(0.0f, decay[r], add[r]);
+        float total_1[2];
+        FOR(r, 2) total_1[r] = fmaf(0.0f, decay[r], add[r]);
         // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
-        float t_25[64];
-        FOR(r, 64) t_25[r] = times(0.0f, decay[r / 2 % 2]);
+        float t_24[64];
+        FOR(r, 64) t_24[r] = times(0.0f, decay[r / 2 % 2]);
         f16 p_f16[32];
         FOR(r, 16) pair_to_f16(&p_f16[2 * r], p[2 * r], p[2 * r + 1]);
         // attention.ckd:20: for j in range(0, end, BN):
         int vt_stage_2 = vt_stage_1;
-        f16 t_26[32];
-        FOR(r, 32) t_26[r] = p_f16[r];
-        float t_27[64];
-        FOR(r, 64) t_27[r] = t_25[r];
+        f16 t_25[32];
+        FOR(r, 32) t_25[r] = p_f16[r];
+        float t_26[64];
+        FOR(r, 64) t_26[r] = t_24[r];
         float peak[2];
         FOR(r, 2) peak[r] = next_peak[r];
-        float total_1[2];
-        FOR(r, 2) total_1[r] = t_24[r];
-        u32 t_26_carried[16];
-        pack(t_26_carried, t_26); pin(t_26_carried);
+        float total_2[2];
+        FOR(r, 2) total_2[r] = total_1[r];
+        u32 t_25_carried[16];
+        pack(t_25_carried, t_25); pin(t_25_carried);
         #pragma unroll 1
         for (int j_iteration_1 = 1; j_iteration_1 < ratio_3; ++j_iteration_1) {
-          unpack(t_26, t_26_carried);
+          unpack(t_25, t_25_carried);
           // attention.ckd:21: kt = k[b, g, j:j + BN, :]
           const int kt_stage_2 = kt_full.next_stage();
           kt_full.wait(kt_stage_2);
@@ -263,11 +263,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           // attention.ckd:22: vt = v[b, g, j:j + BN, :]
           vt_full.wait(vt_stage_2);
           // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
-          u32 t_words[16]; pack(t_words, t_26);
+          u32 t_words[16]; pack(t_words, t_25);
           pin(t_words);
           const Panels<128, 8192> vt_matrix(vt_buffer + vt_stage_2 * 8192);
           float acc_1[64];
-          FOR(r, 64) acc_1[r] = t_27[r];
+          FOR(r, 64) acc_1[r] = t_26[r];
           pin(acc_1); wgmma_fence();
           FOR(ik, 4) wgmma_n128_f16_rs1(&acc_1[0], &t_words[ik * 4], vt_matrix.at(ik * 2048), true);
           wgmma_commit();
@@ -276,53 +276,53 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           // attention.ckd:22: vt = v[b, g, j:j + BN, :]
           const int vt_stage_3 = vt_full.next_stage();
           // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-          const int t_28 = j_1 + 63;
-          const bool t_29 = t_28 < Sk;
-          const bool t_30 = t_28 <= i_1;
-          const bool t_31 = bool(t_29 & t_30);
+          const int t_27 = j_1 + 63;
+          const bool t_28 = t_27 < Sk;
+          const bool t_29 = t_27 <= i_1;
+          const bool t_30 = bool(t_28 & t_29);
           wgmma_wait<1>(); pin(product_1);
           kt_free.arrive_if(lane == 0, kt_stage_2);
-          float t_32[32];
+          float t_31[32];
           if (t_15) {
-            FOR(r, 32) t_32[r] = product_1[r];
+            FOR(r, 32) t_31[r] = product_1[r];
           } else {
-            float t_33[32];
-            FOR(r, 32) t_33[r] = times(product_1[r], scale);
-            FOR(r, 32) t_32[r] = t_33[r];
+            float t_32[32];
+            FOR(r, 32) t_32[r] = times(product_1[r], scale);
+            FOR(r, 32) t_31[r] = t_32[r];
           }
           float unscaled_s_1[32];
-          if (t_31) {
-            FOR(r, 32) unscaled_s_1[r] = t_32[r];
+          if (t_30) {
+            FOR(r, 32) unscaled_s_1[r] = t_31[r];
           } else {
             // attention.ckd:23: cols = j + arange(BN)
             int cols_1[16];
             FOR(r, 16) cols_1[r] = j_1 + (lane % 4 * 2 + r % 2 + r / 2 * 8);
             // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-            float t_34[32];
-            if (t_29) {
-              FOR(r, 32) t_34[r] = t_32[r];
+            float t_33[32];
+            if (t_28) {
+              FOR(r, 32) t_33[r] = t_31[r];
             } else {
               // attention.ckd:24: seen = cols[None, :] < Sk
-              bool t_35[16];
+              bool t_34[16];
               FOR(r, 16)
-                  t_35[r] = at_most(r % 2 + r / 2 * 8,
+                  t_34[r] = at_most(r % 2 + r / 2 * 8,
                   saturated(i64(Sk) + i64(j_iteration_1) * -64 + (lane % 4 * 2) * -1 + -1));
               // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
               float chosen_6[32];
-              FOR(r, 32) chosen_6[r] = t_35[r % 2 + r / 4 * 2] ? t_32[r] : (-infinity());
-              FOR(r, 32) t_34[r] = chosen_6[r];
+              FOR(r, 32) chosen_6[r] = t_34[r % 2 + r / 4 * 2] ? t_31[r] : (-infinity());
+              FOR(r, 32) t_33[r] = chosen_6[r];
             }
-            float t_36[32];
-            if (t_30) {
-              FOR(r, 32) t_36[r] = t_34[r];
+            float t_35[32];
+            if (t_29) {
+              FOR(r, 32) t_35[r] = t_33[r];
             } else {
               float chosen_7[32];
               FOR(r, 32) chosen_7[r] = at_most(r % 2 + r / 4 * 8 + (r / 2 % 2 * 8) * -1,
                   saturated(i64(program_id_1) * 128 + i64(j_iteration_1) * -64 + wave * 16 + lane / 4
-                  + (lane % 4 * 2) * -1)) ? t_34[r] : (-infinity());
-              FOR(r, 32) t_36[r] = chosen_7[r];
+                  + (lane % 4 * 2) * -1)) ? t_33[r] : (-infinity());
+              FOR(r, 32) t_35[r] = chosen_7[r];
             }
-            FOR(r, 32) unscaled_s_1[r] = t_36[r];
+            FOR(r, 32) unscaled_s_1[r] = t_35[r];
           }
           // attention.ckd:28: next_peak = maximum(peak, max(s, 1))
           float maximum_1[2];
@@ -360,59 +360,59 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           float add_1[2];
           FOR(r, 2) add_1[r] = -0.0f;
           FOR(r, 32) add_1[r / 2 % 2] = add_1[r / 2 % 2] + p_1[r];
-          float t_37[2];
-          FOR(r, 2) t_37[r] = fmaf(total_1[r], decay_1[r], add_1[r]);
+          float total_3[2];
+          FOR(r, 2) total_3[r] = fmaf(total_2[r], decay_1[r], add_1[r]);
           // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
           wgmma_wait<0>(); pin(acc_1);
           vt_free.arrive_if(lane == 0, vt_stage_2);
-          float t_38[64];
-          FOR(r, 64) t_38[r] = times(acc_1[r], decay_1[r / 2 % 2]);
+          float t_36[64];
+          FOR(r, 64) t_36[r] = times(acc_1[r], decay_1[r / 2 % 2]);
           f16 p_f16_1[32];
           FOR(r, 16) pair_to_f16(&p_f16_1[2 * r], p_1[2 * r], p_1[2 * r + 1]);
           // attention.ckd:20: for j in range(0, end, BN):
           vt_stage_2 = vt_stage_3;
-          FOR(r, 32) t_26[r] = p_f16_1[r];
-          FOR(r, 64) t_27[r] = t_38[r];
+          FOR(r, 32) t_25[r] = p_f16_1[r];
+          FOR(r, 64) t_26[r] = t_36[r];
           FOR(r, 2) peak[r] = next_peak_1[r];
-          FOR(r, 2) total_1[r] = t_37[r];
-          pack(t_26_carried, t_26); pin(t_26_carried);
+          FOR(r, 2) total_2[r] = total_3[r];
+          pack(t_25_carried, t_25); pin(t_25_carried);
         }
-        unpack(t_26, t_26_carried);
+        unpack(t_25, t_25_carried);
         // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
         qt_free.arrive_if(lane == 0, qt_stage_1);
         // attention.ckd:22: vt = v[b, g, j:j + BN, :]
         vt_full.wait(vt_stage_2);
         // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
-        u32 t_words_1[16]; pack(t_words_1, t_26);
+        u32 t_words_1[16]; pack(t_words_1, t_25);
         pin(t_words_1);
         const Panels<128, 8192> vt_matrix_1(vt_buffer + vt_stage_2 * 8192);
         float acc_2[64];
-        FOR(r, 64) acc_2[r] = t_27[r];
+        FOR(r, 64) acc_2[r] = t_26[r];
         pin(acc_2); wgmma_fence();
         FOR(ik, 4) wgmma_n128_f16_rs1(&acc_2[0], &t_words_1[ik * 4], vt_matrix_1.at(ik * 2048), true);
         wgmma_commit();
         wgmma_wait<0>(); pin(acc_2);
         vt_free.arrive_if(lane == 0, vt_stage_2);
+        FOR(r, 2) total[r] = total_2[r];
         FOR(r, 64) acc[r] = acc_2[r];
-        FOR(r, 2) total[r] = total_1[r];
       } else {
         qt_free.arrive_if(lane == 0, qt_stage_1);
-        FOR(r, 64) acc[r] = 0.0f;
         FOR(r, 2) total[r] = 0.0f;
+        FOR(r, 64) acc[r] = 0.0f;
       }
       // attention.ckd:20: for j in range(0, end, BN):
-      float total_2[2];
-      FOR(r, 2) total_2[r] = total[r];
-      FOR(r, 2) total_2[r] = total_2[r] + other_lane<1>(total_2[r]);
-      FOR(r, 2) total_2[r] = total_2[r] + other_lane<2>(total_2[r]);
+      float total_4[2];
+      FOR(r, 2) total_4[r] = total[r];
+      FOR(r, 2) total_4[r] = total_4[r] + other_lane<1>(total_4[r]);
+      FOR(r, 2) total_4[r] = total_4[r] + other_lane<2>(total_4[r]);
       // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
       float chosen_9[2];
-      FOR(r, 2) chosen_9[r] = (total_2[r] != 0.0f) ? total_2[r] : 1.0f;
+      FOR(r, 2) chosen_9[r] = (total_4[r] != 0.0f) ? total_4[r] : 1.0f;
       f16 t_f16[64];
       FOR(r, 32) pair_to_f16(&t_f16[2 * r], acc[2 * r] / chosen_9[(2 * r) / 2 % 2],
           acc[2 * r + 1] / chosen_9[(2 * r + 1) / 2 % 2]);
-      const bool t_39 = i_1 < Sq;
-      if (t_39) {
+      const bool t_37 = i_1 < Sq;
+      if (t_37) {
         FOR(im, 1) {
           if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<1>();
           FOR(jn, 2) if (jn / 2 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048

@@ -210,11 +210,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         float add[2];
         FOR(r, 2) add[r] = -0.0f;
         FOR(r, 128) add[r / 2 % 2] = add[r / 2 % 2] + p[r];
-        float t_7[2];
-        FOR(r, 2) t_7[r] = fmaf(total[r], decay[r], add[r]);
+        float total_1[2];
+        FOR(r, 2) total_1[r] = fmaf(total[r], decay[r], add[r]);
         // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
-        float t_8[32];
-        FOR(r, 32) t_8[r] = times(acc[r], decay[r / 2 % 2]);
+        float t_7[32];
+        FOR(r, 32) t_7[r] = times(acc[r], decay[r / 2 % 2]);
         // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
         f16 p_f16[128];
         FOR(r, 64) pair_to_f16(&p_f16[2 * r], p[2 * r], p[2 * r + 1]);
@@ -226,33 +226,33 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         u32 p_f16_words[64]; pack(p_f16_words, p_f16);
         pin(p_f16_words);
         const Panels<128, 32768> vt_matrix(vt_buffer + vt_stage_1 * 16384);
-        pin(t_8); wgmma_fence();
-        FOR(ik, 16) wgmma_n64_f16_rs1(&t_8[0], &p_f16_words[ik * 4], vt_matrix.at(ik * 2048), true);
+        pin(t_7); wgmma_fence();
+        FOR(ik, 16) wgmma_n64_f16_rs1(&t_7[0], &p_f16_words[ik * 4], vt_matrix.at(ik * 2048), true);
         wgmma_commit();
-        wgmma_wait<0>(); pin(t_8);
+        wgmma_wait<0>(); pin(t_7);
         vt_free.arrive_if(lane == 0, vt_stage_1);
         // softmax.ckd:36: for step in range(lo, hi, BN):
         FOR(r, 2) peak[r] = next_peak[r];
-        FOR(r, 2) total[r] = t_7[r];
-        FOR(r, 32) acc[r] = t_8[r];
+        FOR(r, 2) total[r] = total_1[r];
+        FOR(r, 32) acc[r] = t_7[r];
       }
       // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
       qt_free.arrive_if(lane == 0, qt_stage_1);
       // softmax.ckd:36: for step in range(lo, hi, BN):
-      float total_1[2];
-      FOR(r, 2) total_1[r] = total[r];
-      FOR(r, 2) total_1[r] = total_1[r] + other_lane<1>(total_1[r]);
-      FOR(r, 2) total_1[r] = total_1[r] + other_lane<2>(total_1[r]);
+      float total_2[2];
+      FOR(r, 2) total_2[r] = total[r];
+      FOR(r, 2) total_2[r] = total_2[r] + other_lane<1>(total_2[r]);
+      FOR(r, 2) total_2[r] = total_2[r] + other_lane<2>(total_2[r]);
       // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
-      float t_9[2];
-      FOR(r, 2) t_9[r] = 1.0f / ((total_1[r] != 0.0f) ? total_1[r] : 1.0f);
+      float t_8[2];
+      FOR(r, 2) t_8[r] = 1.0f / ((total_2[r] != 0.0f) ? total_2[r] : 1.0f);
       float out[32];
-      FOR(r, 32) out[r] = times(acc[r], t_9[r / 2 % 2]);
+      FOR(r, 32) out[r] = times(acc[r], t_8[r / 2 % 2]);
       // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       f16 out_f16[32];
       FOR(r, 16) pair_to_f16(&out_f16[2 * r], out[2 * r], out[2 * r + 1]);
-      const bool t_10 = first_1 < Nq;
-      if (t_10) {
+      const bool t_9 = first_1 < Nq;
+      if (t_9) {
         FOR(im, 1) {
           if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<1>();
           FOR(jn, 1) if (jn / 1 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048
