@@ -134,8 +134,8 @@ class CkEmitter(Emitter):
         return f"to_words({words}, {name}.data);", f"from_words({name}.data, {words});"
 
     def op_join_halves(self, op: ops.JoinHalves) -> None:
-        source = self.values.array(op.operands[0])
-        self._each_pair(op.operands[0], f"join_halves(&{self.values.declare(op.result)}[2 * r], &{source}[r]);")
+        source = self.values.run(op.operands[0], 2)("r")
+        self._each_pair(op.operands[0], f"join_halves(&{self.values.declare(op.result)}[2 * r], {source});")
 
     def op_dot(self, op: ops.Dot) -> None:
         values, unit, (counts, starts) = self.values, op.planned.instruction, fragments(op)

@@ -191,9 +191,9 @@ template <int Mask> DEV Pair with_other_lane(float x) {
 }
 
 // Two 16-bit elements from each half of a wave of 32 become four in every lane: lower, upper, lower, upper.
-template <class T> DEV void join_halves(T* to, const T* from) {
+template <class T, class Tile> DEV void join_halves(T* to, const Tile& tile, int r) {
   using Two = ck_tile::ext_vector_t<T, 2>;
-  const u32 own = reinterpret<u32>(Two{from[0], from[1]}), other = other_lane<16>(own);
+  const u32 own = reinterpret<u32>(Two{tile.thread_buf_[r], tile.thread_buf_[r + 1]}), other = other_lane<16>(own);
   const u32 low_halves = threadIdx.x & 16 ? 0x01000504 : 0x05040100;
   for (int i = 0; i < 2; ++i) {
     const Two joined = reinterpret<Two>(__builtin_amdgcn_perm(other, own, low_halves + i * 0x02020202));
@@ -204,17 +204,17 @@ template <class T> DEV void join_halves(T* to, const T* from) {
 // A loop carries narrow elements in words. One by one, LLVM would give each a register, and pack them every time.
 template <class T, int N> DEV void to_words(u32 (&words)[N], const T* tile) {
   constexpr int each = 4 / sizeof(T);
-  static_for<0, N, 1>{}([&](int r) {
+  _Pragma("unroll") for (int r = 0; r < N; ++r) {
     ck_tile::ext_vector_t<T, each> vector;
     for (int i = 0; i < each; ++i) vector[i] = tile[r * each + i];
     words[r] = reinterpret<u32>(vector);
-  });
+  }
 }
 
 template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N]) {
   constexpr int each = 4 / sizeof(T);
   using Word = ck_tile::ext_vector_t<T, each>;
-  static_for<0, N * each, 1>{}([&](int r) { tile[r] = reinterpret<Word>(words[r / each])[r % each]; });
+  _Pragma("unroll") for (int r = 0; r < N * each; ++r) tile[r] = reinterpret<Word>(words[r / each])[r % each];
 }
 
 // RDNA issues two additions as one if their registers are in different banks, as neighbours are.
