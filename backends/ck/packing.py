@@ -34,7 +34,9 @@ def pack_pairs(function: Function, context: Context) -> Function:
             return Packed(**vars(op), registers=2, signs_zero=not only_multiplied(op.result))
         elif isinstance(op, Elementwise) and op.code in ("add", "sub", "mul") and _is_long(op.result):
             # Not what a branch gives: LLVM would copy the whole tile on the branch's other side.
-            in_branch = any(isinstance(outer, If) and outer.results for outer in enclosing[op][-1:])
+            in_branch = any(
+                isinstance(outer, If) and outer.results and not outer.is_shortcut for outer in enclosing[op][-1:]
+            )
             if context.target.packed_f32 and (op.skips_ones or not in_branch):
                 return Packed(**vars(op), registers=2)
         return op

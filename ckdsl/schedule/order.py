@@ -106,6 +106,8 @@ def _crowds(step: Step, wait: Step, stages: Stages) -> bool:
     operand = storage(dot.factors[0])
     if step.op is storage(following.get(operand, operand)).op and (operand in following or step.stage < wait.stage):
         return True
+    if isinstance(step.op, Write):  # it would wait for its load, which has had no time to land
+        return True
     if not isinstance(step.op, Elementwise) or not is_independent(dot, stages.body):
         return False
     # So would a tile that is spread out of small ones, until the product that it will meet is there. And ptxas would

@@ -19,6 +19,7 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers, registers_at_dots, registers_of_dots
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.ops import For
+from ckdsl.schedule.allocate import planned_bytes
 from ckdsl.schedule.assign_stages import Overlap, Stages, check_stages, unplaced_loads
 from ckdsl.schedule.async_dots import issue_dots, overlapping_loops
 from ckdsl.schedule.expand import expand
@@ -39,9 +40,14 @@ def pipeline_loops(function: Function, context: Context) -> Function:
         peeled = [registers_of_dots(loop.body) + BARRED for loop in result.body.find(For) if loop.start]
         if setting or max([registers_at_dots(result) + SPARE_REGISTERS, *peeled]) <= limit:
             break
-    if any(map(unplaced_loads, source.body.find(For))):
-        return _pipelined(source, context, overlap, limit - peak_registers(result) - 3 * SPARE_REGISTERS)
-    return result
+    if not any(map(unplaced_loads, source.body.find(For))):
+        return result
+    # Other workgroups hide a load too, so none of them is given up for it.
+    needed = peak_registers(result) + 3 * SPARE_REGISTERS
+    workgroups = max(1, context.target.resident(needed, planned_bytes(result), function.waves))
+    return _pipelined(
+        source, context, overlap, min(limit, context.target.most_registers(workgroups * function.waves)) - needed
+    )
 
 
 def _pipelined(function: Function, context: Context, overlap: Overlap, spare_registers: int) -> Function:

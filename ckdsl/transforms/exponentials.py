@@ -104,9 +104,18 @@ class _Fuser(Rewriter):
             tile, factor, _ = self.settled[op.operands[0]]
             self.define(op.result, self.b.apply("mul", self.b.reduce(op.combine, tile, op.axis), factor))
         else:
-            self.copy(op)
+            if op in self.wanted and op.code == "div" and _scaled_tile(op):
+                self.define(op.result, self._quotient(*map(self.get, op.operands)))
+            else:
+                self.copy(op)
             if op in self.wanted and (product := self._product(op)):
                 self._record(op, product)
+
+    def _quotient(self, tile: Value, divisor: Value) -> Value:
+        """By multiplication. A divisor whose reciprocal would overflow is scaled up first."""
+        b = self.b
+        gain = b.apply("where", b.apply("lt", b.apply("abs", divisor), ORDINARY[0]), b.const(2.0**64, F32), 1.0)
+        return b.apply("mul", b.apply("mul", tile, b.apply("div", 1.0, b.apply("mul", divisor, gain))), gain)
 
     def _record(self, op: Op, product: _Product) -> None:
         settled = self.settled[op.result] = self._settled(product, self.get(op.result))
@@ -132,8 +141,14 @@ class _Fuser(Rewriter):
             return _Product(b.broadcast(tile, op.result.shape, op.result.made_by(Broadcast).dims), factor)
         if op.code != "mul" and mask.fill.constant in (math.inf, -math.inf):
             return _Product(b.apply(op.code, *(tile if x is operand else self.get(x) for x in op.operands)), factor)
-        test = all_true(b, self.get(mask.condition))
-        return inner._replace(conditions=(*inner.conditions, test)) if test else None
+        if (test := all_true(b, self.get(mask.condition))) is None:
+            return None
+        product = inner._replace(conditions=(*inner.conditions, test))
+        if op.code != "where":
+            return product
+        # Two branches, each of which works in place. With one, ptxas copies the tile on the usual side.
+        tile, factor, _ = self._settled(product, self.get(operand))
+        return _Product(b.apply("where", self.get(mask.condition), tile, self.get(mask.fill)), factor)
 
     def _factor(self, scaling: Op) -> Value:
         scalar = next(self.get(operand) for operand in scaling.operands if not operand.shape)

@@ -105,7 +105,9 @@ class _Guard(Rewriter):
         if self.joins_branches:
             # Another branch that usually does nothing goes inside this one.
             if isinstance(kept.op, If) and len(kept.op.results) == 1 and not kept.op.blocks[0].ops:
-                conditions, kept = [*conditions, kept.op.operands[0]], kept.op.blocks[0].yields[0]
+                usual, kept = kept.op.operands[0], kept.op.blocks[0].yields[0]
+                is_implied = not rest and all_true(b, whole) in [usual, *usual.op.operands * (usual.op.code == "and")]
+                conditions = [usual] if is_implied else [*conditions, usual]
             conditions = self._merged(conditions, self.get(self.graph.loops(op)[-1].body.args[0]))
         return self.define(op.result, b.branch(b.every(conditions), Block(yields=[kept]), edge).result)
 
