@@ -146,11 +146,8 @@ class CudaEmitter(Emitter):
 
     def op_release(self, op: ops.Release) -> None:
         buffer = buffer_of(op.operands[0])
-        if any(
-            isinstance(x, ops.Read | ops.Extract) and buffer_of(x.operands[0]) is buffer
-            for x in self.function.body.walk()
-        ):
-            self.out.line("__syncwarp();")
+        if op.fences:
+            self.out.line("fence_async_proxy(); __syncwarp();")
         chosen = conjunction(["lane == 0", *[self.element(op.operands[1])] * (not op.operands[1].constant)])
         self.out.line(f"{self.free[buffer]}.arrive_if({chosen}, {self._slot(op)});")
 

@@ -1,6 +1,7 @@
-"""Places the async-proxy fences, without which wgmma and TMA do not see a thread's writes to shared memory.
+"""Places the async-proxy fences, without which wgmma and TMA are not ordered with a thread's own accesses.
 
 write @p; barrier; dot(@p, @vt)    ->    write @p; barrier fences=True; dot(@p, @vt)
+read @bias; release @bias          ->    read @bias; release @bias, fences=True
 """
 
 from __future__ import annotations
@@ -8,12 +9,15 @@ from __future__ import annotations
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
 from ckdsl.ir.nodes import Block, Function, Op
-from ckdsl.ir.ops import Barrier, Copy, Dot, TmaStore, Wait, Write
+from ckdsl.ir.ops import Barrier, Copy, Dot, Extract, Read, Release, TmaStore, Wait, Write
 from ckdsl.ir.views import buffer_of, views_of
 
 
 def fence_proxies(function: Function, context: Context) -> Function:
-    """The first barrier after such a write has the fence."""
+    """The first barrier after such a write has a fence, and so has the release of a buffer that the waves read."""
+    read = {buffer_of(op.operands[0]) for op in function.body.walk() if isinstance(op, Read | Extract)}
+    for release in function.body.find(Release):
+        release.fences = buffer_of(release.operands[0]) in read
     _UnfencedWrites(function).run(function.body, {})
     return function
 

@@ -311,6 +311,8 @@ class Acquire(Effect):
 class Release(Effect):
     """(view, when): this wave is done with the stage."""
 
+    fences: bool = False  # it first waits for the wave's own reads, which TMA could otherwise overtake
+
 
 class DotWait(Effect):
     """(sum, a, b): waits for a dot, which reads a and b until then. It gives the sum, unless the dot is `chained`."""

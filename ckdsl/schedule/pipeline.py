@@ -27,6 +27,7 @@ from ckdsl.schedule.order import order
 from ckdsl.schedule.warp_specialize import SPARE_REGISTERS, register_limit
 
 BARRED = 32  # ptxas keeps wgmma out of a lane's first 24 registers, and serialises it if it needs all the others
+FEW_REGISTERS = 4
 
 
 def pipeline_loops(function: Function, context: Context) -> Function:
@@ -42,12 +43,11 @@ def pipeline_loops(function: Function, context: Context) -> Function:
             break
     if not any(map(unplaced_loads, source.body.find(For))):
         return result
-    # Other workgroups hide a load too, so none of them is given up for it.
-    needed = peak_registers(result) + 3 * SPARE_REGISTERS
-    workgroups = max(1, context.target.resident(needed, planned_bytes(result), function.waves))
-    return _pipelined(
-        source, context, overlap, min(limit, context.target.most_registers(workgroups * function.waves)) - needed
-    )
+    # Other workgroups hide a load too, so none of them is given up for more than a few scalars.
+    peak = peak_registers(result)
+    workgroups = max(1, context.target.resident(peak, planned_bytes(result), function.waves))
+    within_occupancy = max(context.target.most_registers(workgroups * function.waves) - peak, FEW_REGISTERS)
+    return _pipelined(source, context, overlap, min(within_occupancy, limit - peak - 3 * SPARE_REGISTERS))
 
 
 def _pipelined(function: Function, context: Context, overlap: Overlap, spare_registers: int) -> Function:

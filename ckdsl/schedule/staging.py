@@ -133,14 +133,10 @@ class _Stager(Rewriter):
         for load in self.source.body.find(Load) if self.target.has_tma and not self.context.fallback else ():
             loop = next(iter(self.graph.parents[load][-1:]), None)
             if loop in loops and load not in settled and not varying(loop).isdisjoint(load.operands):
-                is_box = self.context.is_box(load) and load.result.dtype is not BOOL and _bytes(load) >= SMALLEST_STREAM
+                is_large = load.result.dtype is not BOOL and _bytes(load) >= SMALLEST_STREAM
                 fits = 2 * sum(map(_bytes, [*self.streamed, *chosen, load])) <= self.room
-                if (
-                    is_box
-                    and fits
-                    and choose_engine(load, self.context.inner_dim(load), self.source.waves, self.context)[0] == "tma"
-                ):
-                    chosen.append(load)
+                engine, _ = choose_engine(load, self.context.inner_dim(load), self.source.waves, self.context)
+                chosen += [load] if is_large and fits and engine == "tma" else []
         return chosen
 
     def _automatic_stages(self, others: list[Op]) -> int:

@@ -157,7 +157,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     const bool t_4 = (j + 63) < chosen_1;
     if (!t_4) {
       if (!t_3) {
-        tile_elementwise_inout([&](float& unscaled_s) { unscaled_s = times(unscaled_s, scale); }, unscaled_s);
+        static_for<0, 32, 2>{}([&](int r) {
+          set_pair(unscaled_s, r, times_pair(pair_at(unscaled_s, r), Pair(scale)));
+        });
       }
       // attention.ckd:24: seen = cols[None, :] < Sk
       static_distributed_tensor<bool, ColsDistribution> t_5;
