@@ -204,11 +204,11 @@ template <class T, class Tile> DEV void join_halves(T* to, const Tile& tile, int
 // A loop carries narrow elements in words. One by one, LLVM would give each a register, and pack them every time.
 template <class T, int N> DEV void to_words(u32 (&words)[N], const T* tile) {
   constexpr int each = 4 / sizeof(T);
-  _Pragma("unroll") for (int r = 0; r < N; ++r) {
+  static_for<0, N, 1>{}([&](int r) {
     ck_tile::ext_vector_t<T, each> vector;
     for (int i = 0; i < each; ++i) vector[i] = tile[r * each + i];
     words[r] = reinterpret<u32>(vector);
-  }
+  });
 }
 
 template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N]) {
