@@ -1,4 +1,4 @@
-"""The passes, in order, with what each guarantees."""
+"""The shared passes, in order, with what each guarantees. Each backend's `passes.py` adds its targets' own."""
 
 from __future__ import annotations
 
@@ -21,16 +21,13 @@ from ckdsl.schedule.allocate import SharedMemoryOverflow, allocate_buffers
 from ckdsl.schedule.pingpong import ping_pong
 from ckdsl.schedule.pipeline import pipeline_loops
 from ckdsl.schedule.slices import split_dots
-from ckdsl.schedule.stage_counts import choose_stage_counts
 from ckdsl.schedule.staging import choose_staging
 from ckdsl.schedule.sync import count_waits, insert_barriers
-from ckdsl.schedule.tma_stores import use_tma_stores
 from ckdsl.schedule.waits import sink_waits
 from ckdsl.schedule.warp_specialize import choose_producer, warp_specialize
 from ckdsl.targets import Target
 from ckdsl.transforms.canonicalize import canonicalize
 from ckdsl.transforms.debugging import drop_prints, lower_asserts
-from ckdsl.transforms.duplicate_loads import duplicate_loads
 from ckdsl.transforms.exponentials import fuse_exponentials
 from ckdsl.transforms.grid_order import order_grid
 from ckdsl.transforms.masks import guard_masks, sink_into_branches
@@ -52,26 +49,22 @@ PREPARE: tuple[Pass, ...] = (
     plan_dots,  # the waves are counted, and each dot has an instruction and a k that it divides
 )
 # If shared memory overflows, all the rest run again at the next `Context.fallback` level.
-LAY_OUT: tuple[Pass, ...] = (
-    duplicate_loads,  # with no transposing read, each contraction of a tile has its own copy
+SCHEDULE: tuple[Pass, ...] = (
     choose_staging,  # it is settled which tiles go through shared memory, and how
     split_dots,  # sliced tiles are separate loads, and a dot's fragments fit in registers
     assign_layouts,  # every tile has a layout, and shared memory is explicit
     sink_into_branches,  # work that one side of a branch needs is done there
     defer_reductions,  # lanes add up their partial sums after the loop
-)
-SCHEDULE: tuple[Pass, ...] = (
     sink_waits,  # every copy has a wait, just before its first reader
     lay_out_buffers,  # every buffer has its padding or swizzle
     choose_producer,  # the copies that a producer wave will issue are marked
-    use_tma_stores,  # stores that can go through TMA do
-    choose_stage_counts,  # the producer's buffers have as many stages as fit
     warp_specialize,  # the producer and the consumers are separate partitions
     pipeline_loops,  # loads run iterations ahead, and vector work runs under asynchronous dots
     ping_pong,  # if asked, two groups of waves alternate on the matrix unit
     allocate_buffers,  # every buffer has its offset, and they fit
     insert_barriers,  # waves cannot race
     count_waits,  # waits leave younger copies in flight
+    check_races,  # an independent check of all that
 )
 LAST_FALLBACK = 4
 
@@ -79,9 +72,8 @@ Observer = Callable[[str, Function], None]  # takes a pass's name and its result
 
 
 def passes(target: Target) -> tuple[Pass, ...]:
-    """The shared passes with the target's own among them, and last an independent check of the synchronisation."""
-    own = importlib.import_module(f"{target.backend}.passes")
-    return (*PREPARE, *LAY_OUT, *own.AFTER_LAYOUT, *SCHEDULE, *own.FINAL, check_races)
+    own = importlib.import_module(f"{target.backend}.passes").BEFORE
+    return (*PREPARE, *(step for shared in SCHEDULE for step in (*own.get(shared, ()), shared)))
 
 
 def run_passes(

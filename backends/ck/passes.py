@@ -1,23 +1,32 @@
-"""The AMD targets' own passes. `ckdsl.lowering` says where they run."""
+"""The AMD targets' own passes. Each group runs just before a shared pass of `ckdsl.lowering`."""
 
 from __future__ import annotations
 
 from ckdsl.analysis.context import Pass
+from ckdsl.analysis.races import check_races
+from ckdsl.backends.ck.conditional_updates import skip_idle_updates
 from ckdsl.backends.ck.divisions import select_divisions
+from ckdsl.backends.ck.duplicate_loads import duplicate_loads
 from ckdsl.backends.ck.exponentials import expand_exponentials, interleave_exponentials
 from ckdsl.backends.ck.occupancy import choose_occupancy
 from ckdsl.backends.ck.packing import pack_pairs
 from ckdsl.backends.ck.rescaling import branch_on_rescalings
-from ckdsl.transforms.conditional_updates import skip_idle_updates
+from ckdsl.schedule.staging import choose_staging
+from ckdsl.schedule.waits import sink_waits
 
-AFTER_LAYOUT: tuple[Pass, ...] = (
-    skip_idle_updates,  # a wave skips the rescalings that change none of its lanes
-)
-FINAL: tuple[Pass, ...] = (
-    choose_occupancy,  # LLVM is told how many waves to leave registers for
-    select_divisions,  # scalars are divided through f32, and the grid's axes share their divisions
-    expand_exponentials,  # a `scaled_exp` with few shifts is a multiply-add and an `exp2`
-    interleave_exponentials,  # under ping-pong, exponentials run between matrix instructions
-    pack_pairs,  # long tiles are added, multiplied and narrowed two registers at a time
-    branch_on_rescalings,  # no `skips_ones` is left
-)
+BEFORE: dict[Pass, tuple[Pass, ...]] = {
+    choose_staging: (
+        duplicate_loads,  # with no transposing read, each contraction of a tile has its own copy
+    ),
+    sink_waits: (
+        skip_idle_updates,  # a wave skips the rescalings that change none of its lanes
+    ),
+    check_races: (
+        choose_occupancy,  # LLVM is told how many waves to leave registers for
+        select_divisions,  # scalars are divided through f32, and the grid's axes share their divisions
+        expand_exponentials,  # a `scaled_exp` with few shifts is a multiply-add and an `exp2`
+        interleave_exponentials,  # under ping-pong, exponentials run between matrix instructions
+        pack_pairs,  # long tiles are added, multiplied and narrowed two registers at a time
+        branch_on_rescalings,  # no `skips_ones` is left
+    ),
+}

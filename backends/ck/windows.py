@@ -11,9 +11,8 @@ from ckdsl.backends.cxx.expressions import c_type, linear, thread_coordinate, to
 from ckdsl.backends.cxx.memory import Memory, at_vectors, conjunction, proven_inside, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import is_zero
-from ckdsl.ir.ops import For, Load, TensorAccess
+from ckdsl.ir.ops import For, Index, Load, TensorAccess
 from ckdsl.ir.types import BF16, DTYPES, F16, F32, I32, Shape
 
 _TYPES = {F32, F16, BF16, I32, *(t for t in DTYPES.values() if t.size == 1 and t.kind != "bool")}

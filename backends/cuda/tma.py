@@ -9,9 +9,8 @@ from ckdsl.backends.cxx.memory import conjunction
 from ckdsl.backends.cxx.text import bare
 from ckdsl.builds.build import TensorMap
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Op
-from ckdsl.ir.ops import Copy, TensorAccess, TmaStore
+from ckdsl.ir.ops import Copy, Index, TensorAccess, TmaStore
 from ckdsl.ir.types import cdiv
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.subtiles import SUBTILE_ROWS

@@ -24,9 +24,8 @@ from ckdsl.backends.cxx.expressions import (
 from ckdsl.backends.cxx.text import Writer, bare
 from ckdsl.backends.cxx.values import MANY_REGISTERS, Values
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Buffer, Function, Op, Value, View
-from ckdsl.ir.ops import Access, AtomicAdd, Copy, Extract, Load, Read, TensorAccess
+from ckdsl.ir.ops import Access, AtomicAdd, Copy, Extract, Index, Load, Read, TensorAccess
 from ckdsl.ir.registers import Layout, count, with_places
 from ckdsl.ir.shared import Vectors
 from ckdsl.ir.types import Data, Shape

@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index
 from ckdsl.ir.directives import Schedule
 from ckdsl.ir.nodes import Function
-from ckdsl.ir.ops import AtomicAdd, Broadcast, TensorAccess
+from ckdsl.ir.ops import AtomicAdd, Broadcast, Index, TensorAccess
 from ckdsl.ir.variants import VECTOR_BYTES, Variant
 from ckdsl.targets import Target
 

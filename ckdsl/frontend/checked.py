@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from ckdsl.errors import CompileError
 from ckdsl.frontend import limits
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.host import Expr
 from ckdsl.ir.nodes import Kind, Value
-from ckdsl.ir.ops import For, If
+from ckdsl.ir.ops import For, If, Index
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import Shape, Type
 

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from ckdsl.frontend.objects import Axis, Dim, Nothing, Object, View, describe
 from ckdsl.frontend.rules import Rules, common_shape
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Value
+from ckdsl.ir.ops import Index
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BOOL, I32, Shape, cdiv
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckdsl.ir.access import Axes
+from ckdsl.ir.ops import Axes
 from ckdsl.ir.types import Data, Shape, cdiv
 
 

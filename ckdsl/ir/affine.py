@@ -11,10 +11,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckdsl.ir.access import Index
 from ckdsl.ir.host import OPERATIONS, Expr
 from ckdsl.ir.nodes import Const, Value
-from ckdsl.ir.ops import Arange, Broadcast, For, Param, ProgramId
+from ckdsl.ir.ops import Arange, Broadcast, For, Index, Param, ProgramId
 from ckdsl.ir.types import BOOL, I32, DType, Shape
 
 PROOF_DEPTH = 5

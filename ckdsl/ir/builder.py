@@ -13,10 +13,10 @@ import numpy as np
 
 from ckdsl.errors import Span
 from ckdsl.ir import affine, numerics, ops
-from ckdsl.ir.access import Index, flatten
 from ckdsl.ir.host import Expr, Number
 from ckdsl.ir.nodes import Block, Const, Function, Kind, Op, Value
 from ckdsl.ir.opcodes import OPCODES, compute
+from ckdsl.ir.ops import Index
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BOOL, F32, I32, Dims, DType, Shape, Type
@@ -298,9 +298,7 @@ class Builder:
 
     def access(self, op: ops.Access, indices: Sequence[Index], types: Sequence[Type] = ()) -> Op:
         """Completes an access that has only its leading operands."""
-        operands, op.axes = flatten([self._as_slice(index) for index in indices])
-        op.operands += operands
-        return self.emit(op, types)
+        return self.emit(op.indexed(op.operands, [self._as_slice(index) for index in indices]), types)
 
     def _as_slice(self, index: Index) -> Index:
         """Turns a gather by `start + step * arange(n)` into the slice that it is."""

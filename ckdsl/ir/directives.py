@@ -1,4 +1,4 @@
-"""What a schedule asks for, once inheritance and the target's sections are resolved."""
+"""What a schedule asks for, once inheritance and the target's sections are resolved, and what is made of it."""
 
 from __future__ import annotations
 
@@ -57,3 +57,28 @@ class Schedule:
     overlap: Setting[bool] | None = None  # `overlap off`: each dot is waited for at once
     order: Setting[str] | None = None  # `order descending`: the order in which the grid's programs start
     groups: Setting[int] | None = None  # `groups 2`: half the waves run one phase behind the others
+
+
+# direct: each lane loads its own piece, and a wave waits by counting. tma: one unit moves the tile, and signals.
+Engine = Literal["direct", "tma"]
+
+
+@dataclass(frozen=True)
+class Staging:
+    """How a tile comes to shared memory or to registers: its `Placement`, with all that it left open decided."""
+
+    name: str
+    shared: bool
+    inner: int = 0  # the axis that is contiguous in shared memory
+    outer: int = 0  # the axis that is contiguous where the tile comes from
+    engine: Engine | None = None  # None: through registers
+    stages: int = 1
+    prefetch: int = 0  # iterations by which a load into registers, or a copy into a single buffer, runs ahead
+    slices: int = 1
+    # The schedule's line, when it asked for the stages; they are then an error to give up.
+    demanded: Span | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        counts = {"stages": self.stages > 1, "prefetch": self.prefetch > 0, "slices": self.slices > 1}
+        options = [f"{name} {getattr(self, name)}" for name, is_set in counts.items() if is_set]
+        return f"({', '.join(filter(None, ['shared' if self.shared else 'registers', self.engine, *options]))})"

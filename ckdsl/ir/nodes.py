@@ -11,11 +11,10 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from ckdsl.errors import Span
-from ckdsl.ir.directives import Placement
+from ckdsl.ir.directives import Placement, Staging
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.shared import SharedLayout
 from ckdsl.ir.signature import Assertion, Signature
-from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import Dims, DType, Shape, Type
 
 if TYPE_CHECKING:

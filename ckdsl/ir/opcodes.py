@@ -11,7 +11,6 @@ import numpy as np
 
 from ckdsl.ir import numerics
 from ckdsl.ir.host import Number
-from ckdsl.ir.nodes import Op
 from ckdsl.ir.types import BOOL, DTYPES, F32, DType
 
 ANY = frozenset(DTYPES.values())
@@ -70,10 +69,6 @@ OPCODES: dict[str, Opcode] = {
     "cast": Opcode("a in the result's type; a narrow float converts only to and from f32", 1, ANY),
     "bitcast": Opcode("a's bits in the result's type, which has the same size", 1, ANY),
 }
-
-
-def must_stay(op: Op) -> bool:
-    return any(inner.effect == "writes" for inner in op.walk())
 
 
 def identity(combine: str, dtype: DType) -> Number:

@@ -5,13 +5,18 @@ A docstring starts with the operands. `access` stands for the trailing operands 
 
 from __future__ import annotations
 
-from ckdsl.ir.access import Axes, Index
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ckdsl.ir.directives import Engine
 from ckdsl.ir.matrix import DotPlan
 from ckdsl.ir.nodes import Block, Buffer, Op, Value
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.signature import Tensor
-from ckdsl.ir.staging import Engine
 from ckdsl.ir.types import Dims
+
+Axes = tuple[tuple[int | None, int], ...]  # each `Index`'s dim and step
 
 # Leaves. `Const` and `View` are in nodes.py.
 
@@ -54,7 +59,6 @@ class ScaledExp(Elementwise):
     code: str = "scaled_exp"
     base: float = 2.0
     shifts_first: bool = False
-    interleaved: bool = False  # with the matrix instructions of the next dot
 
 
 class Reduce(Op):
@@ -136,6 +140,25 @@ class AnyLane(Op):
 # Memory.
 
 
+@dataclass(frozen=True)
+class Index:
+    """The coordinate along one axis of the source: `offset + step * (position along the tile's axis dim)`.
+
+    `offset` is an i32 scalar, or for a gather an i32 tile of the accessed shape. An element whose coordinate lies
+    outside `[lo, hi)` on any axis is not touched. Those two scalars never admit a coordinate outside the source.
+    """
+
+    offset: Value
+    lo: Value
+    hi: Value
+    dim: int | None = None
+    step: int = 0
+
+    @property
+    def gathers(self) -> bool:
+        return bool(self.offset.shape)
+
+
 class Access(Op, kw_only=True):
     """Its last operands are an offset and two bounds for each axis of the source: see `Index`."""
 
@@ -149,6 +172,11 @@ class Access(Op, kw_only=True):
     def indices(self) -> list[Index]:
         values = iter(self.operands[len(self.leading) :])
         return [Index(next(values), next(values), next(values), dim, step) for dim, step in self.axes]
+
+    def indexed(self, leading: Sequence[Value], indices: Sequence[Index]) -> Self:
+        """The same operation on other elements."""
+        new = self.with_operands([*leading, *(x for index in indices for x in (index.offset, index.lo, index.hi))])
+        return replace(new, axes=tuple((index.dim, index.step) for index in indices))
 
     @property
     def tile(self) -> Value:

@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ckdsl.ir import host
-from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View
-from ckdsl.ir.ops import Access, For, Param, TensorAccess
+from ckdsl.ir.ops import Access, For, Index, Param, TensorAccess
 from ckdsl.ir.registers import Layout
 
 _HEADINGS = {"if": ["", "else"], "warp_specialize": ["producer", "consumers"]}

@@ -8,10 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable, MutableMapping
 from dataclasses import replace
 
-from ckdsl.ir.access import Index
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.nodes import Block, Const, Function, Op, Value
-from ckdsl.ir.ops import Access, Broadcast, Elementwise, For, If, Param
+from ckdsl.ir.ops import Access, Broadcast, Elementwise, For, If, Index, Param
 
 
 class Rewriter:
@@ -24,9 +23,6 @@ class Rewriter:
 
     def run(self) -> Function:
         self.visit_all(self.source.body.ops)
-        return self.finish()
-
-    def finish(self) -> Function:
         return drop_unused(self.b.function)
 
     def visit_all(self, ops: Iterable[Op]) -> None:

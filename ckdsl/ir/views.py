@@ -7,10 +7,9 @@ from typing import TypeGuard
 
 import numpy as np
 
-from ckdsl.ir.access import Index
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.nodes import Buffer, Op, Value, View
-from ckdsl.ir.ops import Broadcast, Extract
+from ckdsl.ir.ops import Broadcast, Extract, Index
 from ckdsl.ir.types import Data, Dims, Shape, Type
 
 

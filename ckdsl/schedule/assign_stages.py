@@ -22,9 +22,9 @@ from ckdsl.analysis.dependences import Dependences, line_of
 from ckdsl.analysis.liveness import registers_of
 from ckdsl.errors import CompileError
 from ckdsl.ir import ops
+from ckdsl.ir.directives import Staging
 from ckdsl.ir.nodes import Const, Function, Op, View, parents
 from ckdsl.ir.rewrite import varying
-from ckdsl.ir.staging import Staging
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.schedule.async_dots import is_independent
 from ckdsl.schedule.pingpong import shifts_phases
@@ -146,8 +146,11 @@ class Stages:
             dots = [op for op in self.body.ops[:first_use] if isinstance(op, ops.Dot)]
             feeds_a_stream = not nx.descendants(flow, load).isdisjoint(self.streams)
             is_exposed = feeds_a_stream or all(order[dot] < order[load] for dot in dots)
-            if is_exposed and registers_of(load.result) <= spare_registers and not self._obstacle(load):
-                spare_registers -= registers_of(load.result)
+            # Until it has landed, each vector has a register of its own, however short it is.
+            vectors = load.result.distribution.size // self.context.vector_width(load) if load.result.shape else 1
+            registers = max(registers_of(load.result), vectors)
+            if is_exposed and registers <= spare_registers and not self._obstacle(load):
+                spare_registers -= registers
                 cycles = sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in dots)
                 self.streams[load] = int(not load.staging and (feeds_a_stream or cycles < LATENCY_CYCLES))
 

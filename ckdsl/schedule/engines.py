@@ -6,9 +6,9 @@ import math
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir import affine
+from ckdsl.ir.directives import Engine
 from ckdsl.ir.nodes import Op, is_zero
 from ckdsl.ir.ops import Load
-from ckdsl.ir.staging import Engine
 from ckdsl.layout.direct import Runs
 from ckdsl.schedule.gathers import find_boxes
 from ckdsl.transforms.reload import can_reload

@@ -19,9 +19,8 @@ from dataclasses import dataclass, field, replace
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.induction import indirect_axes, sliding_axis
 from ckdsl.ir import affine, views
-from ckdsl.ir.access import Index, flatten
 from ckdsl.ir.nodes import Block, Buffer, Const, Function, Op, Value, View
-from ckdsl.ir.ops import Access, Copy, DotWait, Extract, For, Load, Release, TensorAccess, Wait, Write
+from ckdsl.ir.ops import Access, Copy, DotWait, Extract, For, Index, Load, Release, TensorAccess, Wait, Write
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import I32, Type
 from ckdsl.ir.views import buffer_of, views_of
@@ -180,7 +179,7 @@ class _Expander(Rewriter):
             sliced = [axis for axis, index in enumerate(indices) if index.dim is not None]
             narrowed = [axis for axis, index in enumerate(indices) if not affine.spans_axis(index, sizes[axis])]
             indices = self._emptied(indices, {*sliced[:1], *narrowed}, exists)
-        new = op.with_operands([*leading, *flatten(indices)[0]])
+        new = op.indexed(leading, indices)
         if op.results:
             self.define(op.result, b.value(new, op.result.type, op.result.layout))
         else:

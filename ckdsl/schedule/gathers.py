@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 from ckdsl.analysis.context import MOST_BOX_AXES, Context
 from ckdsl.ir import affine
-from ckdsl.ir.access import Index
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.nodes import Value
-from ckdsl.ir.ops import Arange, Broadcast, Elementwise, Load
+from ckdsl.ir.ops import Arange, Broadcast, Elementwise, Index, Load
 from ckdsl.ir.types import I32
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.transforms.reload import can_reload

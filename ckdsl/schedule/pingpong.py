@@ -52,7 +52,6 @@ def ping_pong(function: Function, context: Context) -> Function:
         for phase in _vector_phases(outer, loop, target.rates) if target.async_dots else _read_phases(loop.body):
             _bracket(outer if phase[0] in outer.ops else loop.body, phase, target)
         if not target.split_barriers:
-            _interleave(loop.body)
             begin, end = (ops.PhaseShift([], begins, span=loop.span) for begins in (True, False))
             position = outer.ops.index(loop)
             outer.ops[position : position + 1] = [ops.Barrier([], phase=True, span=loop.span), begin, loop, end]
@@ -116,17 +115,3 @@ def _vector_phases(outer: Block, loop: ops.For, rates: Rates) -> list[list[Op]]:
             # What comes before its heaviest operation, such as a mask, both groups may do at once.
             return [longest[longest.index(max(longest, key=cycles)) :]]
     return []
-
-
-def _interleave(body: Block) -> None:
-    """If a phase does not need its dot's result, the dot moves to be interleaved with the phase's exponentials."""
-    for dot in [op for op in body.ops if isinstance(op, ops.Dot)]:
-        start = body.ops.index(dot)
-        phase = list(itertools.takewhile(lambda op: not isinstance(op, ops.Barrier), body.ops[start:]))
-        own = [dot, *(op for op in phase if isinstance(op, ops.Broadcast) and op.operands == dot.results)]
-        others = [op for op in phase if op not in own]
-        is_needed = any(isinstance(op, ops.Dot) or any(value.op in own for value in op.inputs()) for op in others)
-        if not is_needed and (partner := next((op for op in others if isinstance(op, ops.ScaledExp)), None)):
-            after = others.index(partner) + 1
-            body.ops[start : start + len(phase)] = [*others[:after], *own, *others[after:]]
-            partner.interleaved = True

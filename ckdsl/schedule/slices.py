@@ -8,10 +8,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckdsl.analysis.context import Context
+from ckdsl.ir.directives import Staging
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.ops import Dot
 from ckdsl.ir.rewrite import Rewriter
-from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import cdiv, round_up
 from ckdsl.ir.views import cut, is_transpose
 from ckdsl.schedule.pingpong import shifts_phases

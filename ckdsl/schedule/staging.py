@@ -16,12 +16,11 @@ from dataclasses import replace
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
-from ckdsl.ir.directives import Placement
+from ckdsl.ir.directives import Engine, Placement, Staging
 from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.ops import Concat, Dot, Elementwise, Extract, Load, Pad, Reshape, Return
 from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
-from ckdsl.ir.staging import Engine, Staging
 from ckdsl.ir.types import BOOL
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin

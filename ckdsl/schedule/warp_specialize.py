@@ -20,10 +20,10 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.dependences import Dependences, line_of
 from ckdsl.errors import CompileError
 from ckdsl.ir import views
+from ckdsl.ir.directives import Staging
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View, parents
 from ckdsl.ir.ops import Acquire, Copy, For, Load, NextStage, PersistentLoop, Release, Return, WarpSpecialize
-from ckdsl.ir.rewrite import Rewriter, needed, prune
-from ckdsl.ir.staging import Staging
+from ckdsl.ir.rewrite import Rewriter, drop_unused, needed, prune
 from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.schedule.allocate import planned_bytes
 from ckdsl.targets import Target
@@ -166,7 +166,7 @@ class _Splitter(Rewriter):
         consumers = self._partition()
         self.b.span = self.source.span
         self.b.emit(WarpSpecialize([])).blocks = [producer, consumers]
-        return self.finish()
+        return drop_unused(self.b.function)
 
     def _partition(self) -> Block:
         b = self.b

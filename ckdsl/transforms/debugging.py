@@ -12,9 +12,8 @@ from dataclasses import replace
 
 from ckdsl.analysis.context import Context
 from ckdsl.builds.build import CHECKING, STATUS
-from ckdsl.ir.access import Index
 from ckdsl.ir.nodes import Block, Function, Op
-from ckdsl.ir.ops import Assert, Print
+from ckdsl.ir.ops import Assert, Index, Print
 from ckdsl.ir.rewrite import Rewriter, drop_unused
 from ckdsl.ir.signature import Assertion, Tensor
 from ckdsl.ir.types import I32

@@ -7,9 +7,9 @@ from typing import TypeGuard
 
 from ckdsl.analysis.context import varying_dims
 from ckdsl.ir.builder import Builder
+from ckdsl.ir.directives import Staging
 from ckdsl.ir.nodes import Op, Value, is_zero
 from ckdsl.ir.ops import Broadcast, Load
-from ckdsl.ir.staging import Staging
 from ckdsl.ir.types import Type
 from ckdsl.ir.views import cut
 

@@ -15,6 +15,7 @@ from ckdsl import compiler
 from ckdsl.ir.printer import to_text
 from ckdsl.lowering import passes
 from ckdsl.targets import TARGETS
+from support import ROOT
 
 CASES = sorted(Path(__file__).parent.glob("*.ckd"))
 ONLY_CHECKS = {"check_races"}  # tests/backends/test_mutations.py gives it races to find
@@ -40,4 +41,5 @@ def test_before_and_after(path):
 
 def test_every_pass_has_a_case():
     names = {step.__name__ for target in TARGETS.values() for step in passes(target)}
-    assert names - {path.name.partition(".")[0] for path in CASES} == ONLY_CHECKS
+    on_amd = re.findall(r'around\("(\w+)"', (ROOT / "tests/backends/ck/test_passes.py").read_text())
+    assert names - {*on_amd, *(path.name.partition(".")[0] for path in CASES)} == ONLY_CHECKS
