@@ -91,9 +91,9 @@ def run_passes(
 
     context = Context(target, schedule, variant, size_divisors(function.signature, variant))
     prepared, overflows = run(PREPARE, function, context), []
-    for fallback in range(LAST_FALLBACK + 1):
+    for attempt in [context, *(replace(context, fallback=n, is_roomy=False) for n in range(LAST_FALLBACK + 1))]:
         try:
-            return run(passes(target)[len(PREPARE) :], prepared, replace(context, fallback=fallback))
+            return run(passes(target)[len(PREPARE) :], prepared, attempt)
         except SharedMemoryOverflow as overflow:
             overflows.append(overflow)
-    raise overflows[1]  # it lists whole tiles without padding, which a user can follow
+    raise overflows[2]  # it lists whole tiles without padding, which a user can follow

@@ -12,8 +12,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ckdsl.analysis.context import Context
+from ckdsl.backends.ck.ops import AnyLane
 from ckdsl.ir.nodes import Block, Function, Op, Value, users
-from ckdsl.ir.ops import AnyLane, Broadcast, Dot, Elementwise, For, If, JoinLanes, Reduce
+from ckdsl.ir.ops import Broadcast, Dot, Elementwise, For, If, JoinLanes, Reduce
 from ckdsl.ir.types import BOOL, Type
 from ckdsl.transforms.masks import sink_into_branches
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
-from ckdsl.backends.ck.ops import Division, GridPosition, InterleavedExp, Packed, PackedSum
+from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, InterleavedExp, Packed, PackedSum
 from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.ck.windows import Windows
 from ckdsl.backends.cxx import prelude
@@ -91,7 +91,7 @@ class CkEmitter(Emitter):
     def _each_pair(self, tile: Value, statement: str) -> None:
         self.values.loops([("r", tile.distribution.size, 2)], statement)
 
-    def op_any_lane(self, op: ops.AnyLane) -> None:
+    def op_any_lane(self, op: AnyLane) -> None:
         truths = self.values.array(op.operands[0])
         self.values.declare(op.result, lambda _: f"any_lane(any_of({truths}))")
 

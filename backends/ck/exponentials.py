@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 
 from ckdsl.analysis.context import Context
-from ckdsl.backends.ck.ops import InterleavedExp
+from ckdsl.backends.ck.ops import AnyLane, InterleavedExp
 from ckdsl.backends.cxx.expressions import fragments
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.ops import AnyLane, Barrier, Broadcast, Dot, Elementwise, For, PhaseShift, ScaledExp
+from ckdsl.ir.ops import Barrier, Broadcast, Dot, Elementwise, For, PhaseShift, ScaledExp
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import BOOL, F32, Type
 

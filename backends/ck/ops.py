@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from ckdsl.ir.nodes import Op
 from ckdsl.ir.ops import Dot, Elementwise, ProgramId, Reduce
-from ckdsl.ir.types import I32, Type
+from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.ir.verifier import RULES
+
+
+class AnyLane(Op):
+    """(a): whether any element that this wave holds is true. Only on this may a workgroup's waves branch apart."""
 
 
 class Packed(Elementwise, kw_only=True):
@@ -46,3 +50,4 @@ RULES[PackedSum] = lambda op: RULES[Reduce](op) and op.operands[0].distribution.
 RULES[InterleavedExp] = lambda op: op.operands[1].made_by(Dot).factors == op.operands[2:]
 RULES[Division] = lambda op: RULES[Elementwise](op) and op.result.type == Type(I32)
 RULES[GridPosition] = RULES[ProgramId]
+RULES[AnyLane] = lambda op: op.operands[0].dtype is BOOL and op.result.type == Type(BOOL)

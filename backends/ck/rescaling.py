@@ -8,8 +8,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckdsl.analysis.context import Context
+from ckdsl.backends.ck.ops import AnyLane
 from ckdsl.ir.nodes import Block, Function, Op, users
-from ckdsl.ir.ops import AnyLane, Elementwise
+from ckdsl.ir.ops import Elementwise
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import BOOL, Type
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ckdsl.analysis.induction import indirect_axes
+from ckdsl.analysis.dependences import indirect_axes
 from ckdsl.backends.ck.distribution import one_vector
 from ckdsl.backends.ck.tiles import Tiles
 from ckdsl.backends.cxx.expressions import c_type, linear, thread_coordinate, total

@@ -24,6 +24,7 @@ class Context:
     size_divisors: Mapping[str, int]
     # Rises when a kernel overflows shared memory. Level 1 drops extra stages and padding; 2 and up stage in slices.
     fallback: int = 0
+    is_roomy: bool = True  # until the first overflow: tiles that no dot reads in place may be staged too
 
     def shared_budget(self, waves: int) -> int:
         """What one workgroup may take and still leave room for enough others."""

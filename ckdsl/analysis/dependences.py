@@ -17,8 +17,10 @@ from pathlib import PurePath
 
 import networkx as nx
 
+from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Buffer, Const, Op, Value, View
-from ckdsl.ir.ops import Broadcast, Dot, DotWait, Extract, Permute, Read, Release, Return, TensorAccess
+from ckdsl.ir.ops import Access, Broadcast, Dot, DotWait, Extract, For, Permute, Read, Release, Return, TensorAccess
+from ckdsl.ir.rewrite import varying
 from ckdsl.ir.views import buffer_of, views_of
 
 
@@ -89,6 +91,28 @@ def _accesses(op: Op) -> Iterator[tuple[Buffer | str, bool]]:
             yield buffer_of(view), not isinstance(inner, Read | Extract | Dot | DotWait)
         if isinstance(inner, TensorAccess) and inner.tensor.writable:
             yield inner.tensor.name, inner.effect == "writes"
+
+
+def sliding_axis(access: Access, loop: For) -> int | None:
+    """An axis with steady bounds, along which each iteration's tile lies a fixed way past the end of the last one's."""
+    iteration, changing = loop.body.args[0], varying(loop)
+    for axis, index in enumerate(access.indices):
+        if index.dim is not None and index.step == 1 and not index.gathers:
+            terms = affine.scalar(index.offset).scalars
+            is_steady = changing.isdisjoint({*terms, index.lo, index.hi} - {iteration})
+            if is_steady and terms.get(iteration, 0) >= access.tile.shape[index.dim]:
+                return axis
+    return None
+
+
+def indirect_axes(access: Access, loop: For) -> list[int]:
+    """Those whose scalar index changes by no fixed step, as a page's number does."""
+    changing = varying(loop) - {loop.body.args[0]}
+    return [
+        axis
+        for axis, index in enumerate(access.indices)
+        if index.dim is None and not index.gathers and not changing.isdisjoint(affine.scalar(index.offset).scalars)
+    ]
 
 
 def line_of(op: Op) -> str:

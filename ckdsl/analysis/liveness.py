@@ -20,12 +20,12 @@ def registers_at_dots(function: Function) -> int:
 def registers_of_dots(body: Block) -> int:
     """What a block's dots read and write in registers, if all are in flight at once."""
     dots = [op for op in body.ops if isinstance(op, Dot)]
-    return _registers(_storage([value for dot in dots for value in (*dot.factors, dot.result)]))
+    return registers_of(*_storage([value for dot in dots for value in (*dot.factors, dot.result)]))
 
 
 def _peak(block: Block, after: set[Value], only_at_dots: bool = False) -> int:
     live = after | _storage(block.yields)
-    peak = 0 if only_at_dots else _registers(live)
+    peak = 0 if only_at_dots else registers_of(*live)
     for op in reversed(block.ops):
         live -= set(op.results)
         if op.blocks:
@@ -38,7 +38,7 @@ def _peak(block: Block, after: set[Value], only_at_dots: bool = False) -> int:
         live |= _storage(op.operands)
         # Elementwise work is done a register at a time, so its operands need not all exist at once.
         if isinstance(op, Dot | DotWait) or not (only_at_dots or isinstance(op, Elementwise)):
-            peak = max(peak, _registers(live))
+            peak = max(peak, registers_of(*live))
     return peak
 
 
@@ -53,9 +53,5 @@ def _storage(values: list[Value]) -> set[Value]:
     return found
 
 
-def _registers(values: set[Value]) -> int:
-    return sum(map(registers_of, values))
-
-
-def registers_of(value: Value) -> int:
-    return cdiv(value.distribution.size * value.dtype.bits, 32) if value.shape else 1
+def registers_of(*values: Value) -> int:
+    return sum(cdiv(value.distribution.size * value.dtype.bits, 32) if value.shape else 1 for value in values)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ckdsl.cli import options
 from ckdsl.errors import ArgumentError
-from ckdsl.ir import numerics
+from ckdsl.ir import opcodes
 from ckdsl.ir.host import Number, solve
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.ops import TensorAccess
@@ -87,7 +87,7 @@ def adapt(array: Data, tensor: Tensor) -> Data:
     if array.dtype == "V1" and dtype.is_float and dtype.size == 1:
         return array.view(dtype.numpy)
     if array.dtype.kind == "f" and dtype.is_float and array.dtype != dtype.numpy:
-        return numerics.cast(array.astype(np.float32), dtype)
+        return opcodes.cast(array.astype(np.float32), dtype)
     if array.dtype.kind in "iu" and dtype.is_integer and (array.astype(dtype.numpy) == array).all():
         return array.astype(dtype.numpy)
     return array
@@ -120,7 +120,7 @@ def make_tensor(tensor: Tensor, numbers: Mapping[str, Number], random: np.random
 
 def _random(shape: Shape, dtype: DType, random: np.random.Generator) -> Data:
     if dtype.is_float:
-        return numerics.cast(random.standard_normal(shape, np.float32), dtype)
+        return opcodes.cast(random.standard_normal(shape, np.float32), dtype)
     return np.asarray(random.integers(0, 2 if dtype is BOOL else RANDOM_INTEGERS, shape)).astype(dtype.numpy)
 
 

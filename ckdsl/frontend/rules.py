@@ -12,7 +12,7 @@ import numpy as np
 
 from ckdsl.frontend.checked import CheckedBuilder
 from ckdsl.frontend.objects import Object, View, describe
-from ckdsl.ir import numerics
+from ckdsl.ir import opcodes
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Value
 from ckdsl.ir.ops import Param
@@ -147,7 +147,7 @@ class Rules:
         if isinstance(operand, Value) or fits(operand, dtype):
             return self.convert(operand, dtype)
         if isinstance(operand, float) or dtype.is_float:
-            return self.builder.const(numerics.cast(np.array(float(operand)), dtype).item(), dtype)
+            return self.builder.const(opcodes.cast(np.array(float(operand)), dtype).item(), dtype)
         return self.builder.cast(self.value(operand, "a cast"), dtype)
 
     def meet(self, a: Operand, b: Operand, user: str) -> DType:

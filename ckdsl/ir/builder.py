@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckdsl.errors import Span
-from ckdsl.ir import affine, numerics, ops
+from ckdsl.ir import affine, opcodes, ops
 from ckdsl.ir.host import Expr, Number
 from ckdsl.ir.nodes import Block, Const, Function, Kind, Op, Value
 from ckdsl.ir.opcodes import OPCODES, compute
@@ -114,7 +114,7 @@ class Builder:
     def const(self, number: Number, dtype: DType = I32) -> Value:
         if dtype.is_float:
             with np.errstate(over="ignore"):
-                number = float(numerics.cast(np.array(float(number), np.float32), dtype))
+                number = float(opcodes.cast(np.array(float(number), np.float32), dtype))
         return self.value(Const([], value=dtype.numpy.type(number).item()), Type(dtype))
 
     def param(self, name: str) -> Value:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from ckdsl.ir.registers import Digit, Layout, count
-from ckdsl.ir.types import F32, DType, cdiv, round_up
+from ckdsl.ir.types import DType, cdiv, round_up
 
 
 @dataclass(frozen=True)
@@ -49,42 +49,6 @@ class Instruction:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.m}x{self.n}x{self.k}"
-
-
-def mfma(dtype: DType, m: int, k: int, rate: int) -> Instruction:
-    groups = 64 // m
-    a = Layout(2, (), (Digit(m, 0, 1), Digit(groups, 1, k // groups)), (Digit(k // groups, 1, 1),))
-    c = Layout(2, (), (Digit(m, 1, 1), Digit(groups, 0, 4)), (Digit(4, 0, 1), Digit(m // 4 // groups, 0, 4 * groups)))
-    return Instruction("mfma", dtype, a, a.projected((1, 0)), c, rate)
-
-
-def wmma_gfx11(dtype: DType) -> Instruction:
-    a = Layout(2, (), (Digit(16, 0, 1), Digit(2)), (Digit(16, 1, 1),))
-    c = Layout(2, (), (Digit(16, 1, 1), Digit(2, 0, 1)), (Digit(8, 0, 2),))
-    return Instruction("wmma", dtype, a, a.projected((1, 0)), c, 128)
-
-
-def wmma_gfx12(dtype: DType) -> Instruction:
-    a = Layout(2, (), (Digit(16, 0, 1), Digit(2, 1, 8)), (Digit(8, 1, 1),))
-    b = c = a.projected((1, 0))
-    return Instruction("wmma", dtype, a, b, c, 512 // dtype.size)
-
-
-def wgmma(dtype: DType, n: int) -> Instruction:
-    def fragment(run: int, columns: int) -> Layout:
-        registers = (Digit(run, 1, 1), Digit(2, 0, 8), Digit(columns // (4 * run), 1, 4 * run))
-        return Layout(2, (Digit(4, 0, 16),), (Digit(4, 1, run), Digit(8, 0, 1)), registers)
-
-    k = 32 // dtype.size
-    whole = Layout(2, (Digit(4),), (Digit(32),), (Digit(k, 0, 1), Digit(n, 1, 1)))
-    return Instruction("wgmma", dtype, fragment(4 // dtype.size, k), whole, fragment(2, n), 2048 // dtype.size)
-
-
-def fma(lanes: int) -> Instruction:
-    """One multiply-add in each lane is an outer product."""
-    columns, rows = Digit(8, 1, 1), Digit(lanes // 8, 0, 1)
-    a, b = Layout(2, (), (Digit(8), rows)), Layout(2, (), (columns, Digit(rows.size)))
-    return Instruction("fma", F32, a, b, Layout(2, (), (columns, rows)), 32)
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ckdsl.ir import numerics
 from ckdsl.ir.host import Number
-from ckdsl.ir.types import BOOL, DTYPES, F32, DType
+from ckdsl.ir.types import BOOL, DTYPES, F32, Data, DType
 
 ANY = frozenset(DTYPES.values())
 FLOAT = frozenset({F32})
@@ -81,10 +81,28 @@ def identity(combine: str, dtype: DType) -> Number:
     return int(combine == "and")
 
 
+def cast(x: Data, to: DType) -> Data:
+    """Rounds to nearest even. From a float to fp8 or to an integer it saturates; between integers it wraps."""
+    x = np.asarray(x)
+    if to is BOOL:
+        return np.asarray(x != 0)
+    if to.is_integer and x.dtype.kind == "f":
+        limits = np.iinfo(to.numpy)
+        rounded = np.rint(np.nan_to_num(x.astype(np.float64), nan=0.0))
+        too_big = rounded >= float(limits.max)
+        inside = np.where(too_big, 0, np.maximum(rounded, limits.min)).astype(to.numpy)
+        return np.where(too_big, to.numpy.type(limits.max), inside)
+    if to.is_fp8:
+        largest = float(ml_dtypes.finfo(to.numpy).max)  # type: ignore[no-untyped-call]
+        x = np.clip(x, -largest, largest)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(x).astype(to.numpy)
+
+
 def compute(code: str, operands: list[Any], to: DType) -> Any:
     """An elementwise operation on numpy data."""
     if code == "cast":
-        return numerics.cast(operands[0], to)
+        return cast(operands[0], to)
     if code == "bitcast":
         return np.asarray(operands[0]).view(to.numpy)
     function = OPCODES[code].numpy

@@ -11,7 +11,7 @@ from typing import Self
 
 from ckdsl.ir.directives import Engine
 from ckdsl.ir.matrix import DotPlan
-from ckdsl.ir.nodes import Block, Buffer, Op, Value
+from ckdsl.ir.nodes import Block, Buffer, Const, Op, Value, View
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import Dims
@@ -133,9 +133,7 @@ class JoinHalves(Op):
     """(a): registers 2r and 2r + 1 are a's register r in the lower and the upper 16 lanes."""
 
 
-class AnyLane(Op):
-    """(a): whether any element that this wave holds is true."""
-
+Free = Const | Param | View | Broadcast  # these take no instruction and no register of their own
 
 # Memory.
 
@@ -224,13 +222,6 @@ class Copy(TensorAccess):
     instructions: int = 0  # what a direct copy adds to the counter that its wait reads
     producer: bool = False  # the producer's partition makes it
 
-    @property
-    def accesses(self) -> list[list[Index]]:
-        """One for each box."""
-        count, size = self.tile.shape[0] // self.boxes if self.boxes else 1, 3 * len(self.axes)
-        ends = [len(self.operands) - later * size for later in reversed(range(count))]
-        return [self.with_operands(self.operands[:end]).indices for end in ends]
-
 
 class TmaStore(TensorAccess):
     """(a, view, access): a store or an atomic add through TMA, `columns` at a time."""
@@ -261,7 +252,7 @@ class Clip(Effect):
     """(view, offset, lo, hi): zeros the rows whose offset + row is not in [lo, hi)."""
 
 
-# Control. Conditions and trip counts are scalars, so a whole workgroup takes one path, except after `AnyLane`.
+# Control. Conditions and trip counts are scalars, so a whole workgroup takes one path.
 
 
 class For(Op):

@@ -132,16 +132,13 @@ def ties(value: Value) -> list[Value]:
         return [value, *(block.yields[position] for block in op.blocks)]
     if not isinstance(op, For) or value is op.body.args[0]:
         return []
-    body = op.body
-    position = op.results.index(value) if value in op.results else body.args.index(value) - 1
-    return [op.results[position], body.args[position + 1], op.operands[position + 1], body.yields[position]]
+    variables = zip(op.results, op.body.args[1:], op.operands[1:], op.body.yields, strict=True)
+    return next(list(variable) for variable in variables if value in variable[:2])
 
 
 def prune(block: Block, live: set[Op | Value]) -> None:
     block.ops = [op for op in block.ops if op in live]
-    for op in block.ops:
-        if not op.blocks:
-            continue
+    for op in (op for op in block.ops if op.blocks):
         kept = [position for position, result in enumerate(op.results) if result in live]
         op.results = [op.results[position] for position in kept]
         for inner in op.blocks:

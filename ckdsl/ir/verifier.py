@@ -125,7 +125,6 @@ RULES: dict[type[Op], Callable[[Any], bool]] = {
     ops.Permute: _permute,
     ops.JoinLanes: lambda op: _alike(op.operands, op.results) and op.result.dtype in OPCODES[op.combine].accepts,
     ops.JoinHalves: lambda op: op.operands[0].distribution.joined_halves() == op.result.layout,
-    ops.AnyLane: lambda op: op.operands[0].dtype is BOOL and op.result.type == _TRUTH,
     ops.Extract: lambda op: len(op.leading) == 1,
     ops.Load: lambda op: op.operands[0].type == Type(op.result.dtype),
     ops.Store: lambda op: op.tensor.writable,

@@ -103,8 +103,9 @@ def choose(
     has_small_heads = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
     if schedule is None and arch.startswith("gfx") and has_small_heads and options.tile is None:
         schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_plain and not tile else None
-    if schedule == "wide" and _gains_by_a_low_tile(problem, rows, arch):
-        schedule, tile_rows = "low", _tile("low", arch, problem)[0]
+        is_crowded = schedule is None and not tile and problem.has_dropout and arch.startswith("gfx1")
+        if is_crowded or (schedule == "wide" and _gains_by_a_low_tile(problem, rows, arch)):
+            schedule, tile_rows = "low", _tile("low", arch, problem)[0]
 
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     if not splits and (pipeline.is_for_decode or options.num_splits is not None):

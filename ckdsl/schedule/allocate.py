@@ -7,6 +7,7 @@ may share bytes.
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 
 import networkx as nx
 
@@ -61,10 +62,10 @@ def _end(offsets: dict[Buffer, int]) -> int:
 def _interference(function: Function, keep_apart: bool) -> nx.Graph[Buffer]:
     ops, enclosing = list(function.body.walk()), parents(function.body)
     position = {op: number for number, op in enumerate(ops)}
-    touches: dict[Buffer, list[Op]] = {}
+    touches: dict[Buffer, list[Op]] = defaultdict(list)
     for op in ops:
         for view in views_of(op):
-            touches.setdefault(buffer_of(view), []).append(op)
+            touches[buffer_of(view)].append(op)
 
     def lifetime(buffer: Buffer) -> range:
         loops = [[outer for outer in enclosing[op] if isinstance(outer, For)] for op in touches[buffer]]
@@ -73,7 +74,7 @@ def _interference(function: Function, keep_apart: bool) -> nx.Graph[Buffer]:
         held = [loop for own in loops for loop in own if loop not in around_all]
         if keep_apart and buffer.staging and buffer.staging.slices == 1:
             held += around_all[-1:]
-        # The producer may be any way ahead, and a tile that is sent may be any way behind.
+        # The producer may be any way ahead, and a TMA store may be any way behind.
         leads, trails = (any(op.code == code for op in touches[buffer]) for code in ("acquire", "tma_store"))
         if function.persistent and (leads or trails):
             return range(len(ops))

@@ -23,7 +23,7 @@ from ckdsl.analysis.liveness import registers_of
 from ckdsl.errors import CompileError
 from ckdsl.ir import ops
 from ckdsl.ir.directives import Staging
-from ckdsl.ir.nodes import Const, Function, Op, View, parents
+from ckdsl.ir.nodes import Function, Op, parents
 from ckdsl.ir.rewrite import varying
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.schedule.async_dots import is_independent
@@ -91,9 +91,7 @@ class Stages:
         is_ahead = stage < 0 or op in self.streams
 
         def is_remade(other: Op) -> bool:
-            is_free = (
-                isinstance(other, Const | ops.Param | View | ops.Broadcast) and other.result not in self.body.yields
-            )
+            is_free = isinstance(other, ops.Free) and other.result not in self.body.yields
             return other is op or (other not in self.pinned and (is_ahead or is_free))
 
         inputs = nx.subgraph_view(self.dependences.flow.reverse(copy=False), filter_node=is_remade)

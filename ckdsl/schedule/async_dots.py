@@ -69,11 +69,8 @@ def _chains(body: Block, used_by: dict[Value, list[Op]]) -> dict[Op, Value]:
             ends |= {op: end for op in path if isinstance(op, Dot) and not op.factors[0].dtype.is_fp8}
     others = [op for op in body.walk() if (views_of(op) or isinstance(op, Dot | Return)) and op not in ends]
     buffers = produced_buffers(body)
-    are_handed_over = all(
-        isinstance(op, Wait | Clip | Release) and op in body.ops and buffer_of(op.operands[0]) in buffers
-        for op in others
-    )
-    return ends if are_handed_over and min((x.stages for x in buffers), default=0) >= FEWEST_STAGES else {}
+    passing = [op for op in body.ops if isinstance(op, Wait | Clip | Release) and buffer_of(op.operands[0]) in buffers]
+    return ends if others == passing and min((x.stages for x in buffers), default=0) >= FEWEST_STAGES else {}
 
 
 class _Issuer(Rewriter):

@@ -30,9 +30,9 @@ def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bo
         return None, "it is transposed on its way to shared memory"
     if not can_reload(op):
         return None, f"the kernel also writes '{tensor.name}'"
-    if target.has_tma and context.is_box(op) and _ends_suit_tma(op, context):
-        return "tma", ""
-    if target.has_tma and is_whole and find_boxes(op, context):
+    # TMA clips a box only at its tensor's ends. Other rows can be zeroed afterwards, but not parts of rows.
+    is_box = context.is_box(op) and affine.spans_axis(dense, tensor.shape[op.indices.index(dense)])
+    if target.has_tma and (is_box or (is_whole and find_boxes(op, context))):
         return "tma", ""
     if context.vector_width(op) * tensor.dtype.size % target.direct_bytes:
         return None, f"its rows do not start and end at multiples of {target.direct_bytes} bytes"
@@ -41,10 +41,3 @@ def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bo
         if math.prod(padded) > 2 * op.result.type.elements:
             return None, "its buffer would be mostly padding, and shared memory is short"
     return "direct", ""
-
-
-def _ends_suit_tma(load: Load, context: Context) -> bool:
-    """TMA clips a box only at its tensor's ends. Other rows can be zeroed afterwards, but not parts of rows."""
-    tensor = load.tensor
-    dense = context.variant[tensor.name] or 0
-    return affine.spans_axis(load.indices[dense], tensor.shape[dense])

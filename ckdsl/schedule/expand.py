@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ckdsl.analysis.context import Context
-from ckdsl.analysis.induction import indirect_axes, sliding_axis
+from ckdsl.analysis.dependences import indirect_axes, sliding_axis
 from ckdsl.ir import affine, views
 from ckdsl.ir.nodes import Block, Buffer, Const, Function, Op, Value, View
-from ckdsl.ir.ops import Access, Copy, DotWait, Extract, For, Index, Load, Release, TensorAccess, Wait, Write
+from ckdsl.ir.ops import Access, Copy, DotWait, Extract, For, Index, Load, Release, Wait, Write
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import I32, Type
 from ckdsl.ir.views import buffer_of, views_of
@@ -168,9 +168,7 @@ class _Expander(Rewriter):
     def _predicate(self, op: Load | Copy | Extract, loop: For) -> None:
         b, leading = self.b, list(map(self.get, op.leading))
         exists = b.apply("lt", self.get(loop.body.args[0]), self.get(loop.operands[0]))
-        indices = (
-            self._bounded(op, loop, exists) if self.target.checks_bounds and isinstance(op, TensorAccess) else None
-        )
+        indices = None if isinstance(op, Extract) else self._bounded(op, loop, exists)
         if indices is None and isinstance(op, Copy):
             leading[1], indices = exists, self.indices(op)
         elif indices is None:
@@ -188,7 +186,7 @@ class _Expander(Rewriter):
     def _bounded(self, access: Access, loop: For, exists: Value) -> list[Index] | None:
         """Indices that touch nothing past the last iteration, by a bound that each iteration checks anyway."""
         indices = self.indices(access)
-        if all(index.dim is None for index in indices):
+        if not self.target.checks_bounds or all(index.dim is None for index in indices):
             return None
         if (axis := sliding_axis(access, loop)) is not None:
             form = affine.scalar(access.indices[axis].offset)

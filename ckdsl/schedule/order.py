@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import networkx as nx
 
 from ckdsl.ir.nodes import Block, Op, View, look_through
-from ckdsl.ir.ops import AnyLane, Broadcast, Clip, Copy, Dot, DotWait, Elementwise, If, Load, Release, Wait, Write
+from ckdsl.ir.ops import Broadcast, Clip, Copy, Dot, DotWait, Elementwise, If, Load, Release, Wait, Write
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.schedule.assign_stages import Overlap, Stages, Step, staging_of
 from ckdsl.schedule.async_dots import is_independent, storage
@@ -57,7 +57,7 @@ def _start_of_computing(tile: Op, ops: list[Op]) -> int:
     for position in range(ops.index(tile) + 1, len(ops)):
         if isinstance(op := ops[position], Dot):
             return start
-        if isinstance(op, If) and not isinstance(op.operands[0].op, AnyLane):
+        if isinstance(op, If) and not any(x.shape for x in op.operands[0].op.operands):  # its test is of scalars
             start = position + 1
     return 0
 

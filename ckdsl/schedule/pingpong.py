@@ -29,7 +29,7 @@ from typing import TypeGuard
 from ckdsl.analysis.context import Context
 from ckdsl.errors import CompileError
 from ckdsl.ir import ops
-from ckdsl.ir.nodes import Block, Const, Function, Op, View
+from ckdsl.ir.nodes import Block, Function, Op
 from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.types import F32
 from ckdsl.schedule.warp_specialize import WARPGROUP
@@ -84,9 +84,7 @@ def _bracket(block: Block, phase: list[Op], target: Target) -> None:
 
 def _read_phases(body: Block) -> list[list[Op]]:
     def prepares(op: Op) -> bool:
-        moves = isinstance(
-            op, View | Const | ops.Param | ops.Arange | ops.Read | ops.Permute | ops.Broadcast | ops.Copy
-        )
+        moves = isinstance(op, ops.Free | ops.Arange | ops.Read | ops.Permute | ops.Copy)
         return moves or (isinstance(op, ops.Elementwise) and not op.result.dtype.is_float)
 
     runs = [list(run) for _, run in itertools.groupby(body.ops, prepares)]

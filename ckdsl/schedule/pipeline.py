@@ -52,8 +52,7 @@ def pipeline_loops(function: Function, context: Context) -> Function:
 
 def _pipelined(function: Function, context: Context, overlap: Overlap, spare_registers: int) -> Function:
     assignments = [Stages(loop, context, overlap, spare_registers) for loop in function.body.find(For)]
-    result = expand(
-        function, context, {x.loop: order(x, context.target, overlap) for x in assignments if x.is_pipelined}
-    )
+    schedules = {x.loop: order(x, context.target, overlap) for x in assignments if x.is_pipelined}
+    result = expand(function, context, schedules)
     result.notes += [note for assignment in assignments for note in assignment.notes]
     return result

@@ -14,6 +14,7 @@ from ckdsl.ir.ops import Dot
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import cdiv, round_up
 from ckdsl.ir.views import cut, is_transpose
+from ckdsl.layout.inference import is_staged
 from ckdsl.schedule.pingpong import shifts_phases
 from ckdsl.transforms.placements import root_of
 from ckdsl.transforms.reload import can_reload, reload
@@ -22,19 +23,14 @@ FRAGMENT_BYTES = 128  # of each lane's registers, for what one step of a dot rea
 
 
 def split_dots(function: Function, context: Context) -> Function:
-    # Groups out of phase read a whole operand in one phase and multiply it in the next.
-    return _Splitter(function, 4 * FRAGMENT_BYTES if shifts_phases(context) else FRAGMENT_BYTES).run()
-
-
-def _staging(operand: Value) -> Staging | None:
-    staging: Staging | None = root_of(operand).op.staging
-    return staging if staging is not None and staging.shared else None
+    return _Splitter(function, context).run()
 
 
 class _Splitter(Rewriter):
-    def __init__(self, source: Function, fragment_bytes: int) -> None:
+    def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
-        self.fragment_bytes = fragment_bytes
+        # Groups out of phase read a whole operand in one phase and multiply it in the next.
+        self.fragment_bytes = 4 * FRAGMENT_BYTES if shifts_phases(context) else FRAGMENT_BYTES
 
     def visit(self, op: Op) -> None:
         if op.staging and op.staging.slices > 1:
@@ -47,12 +43,14 @@ class _Splitter(Rewriter):
 
     def _split(self, dot: Dot) -> None:
         plan, depth = dot.planned, dot.operands[0].shape[1]
-        stagings = [_staging(operand) for operand in dot.operands[:2]]
+        stagings = [root.op.staging if is_staged(root.op) else None for root in map(root_of, dot.factors)]
         width = round_up(cdiv(depth, max((s.slices for s in stagings if s), default=1)), plan.granule)
         spans = [(start, min(width, depth - start)) for start in range(0, depth, width)]
-        step = width if plan.instruction.reads_shared else self._step(dot, stagings)
+        fragments = sum(plan.operand(i, plan.granule).size for i in (0, 1) if stagings[i]) * plan.instruction.dtype.size
+        is_read = fragments and not plan.instruction.reads_shared
+        step = plan.granule * max(1, self.fragment_bytes // fragments) if is_read else width
         slices: list[list[tuple[Value, int]]] = [[], []]
-        total = self.get(dot.operands[2])
+        total = self.get(dot.acc)
         for number, (start, extent) in enumerate(spans):
             for index, staging in enumerate(stagings):
                 # Through registers, the next slice is loaded while this one is used, even with a single buffer.
@@ -66,13 +64,6 @@ class _Splitter(Rewriter):
                 total = self.b.value(Dot([*operands, total], plan, staging=staging), total.type)
                 total.name = dot.result.name
         self.define(dot.result, total)
-
-    def _step(self, dot: Dot, stagings: list[Staging | None]) -> int:
-        plan, size = dot.planned, dot.operands[0].dtype.size
-        per_granule = sum(plan.operand(i, plan.granule).size * size for i, staging in enumerate(stagings) if staging)
-        return int(
-            plan.granule * max(1, self.fragment_bytes // per_granule) if per_granule else dot.operands[0].shape[1]
-        )
 
     def _slice(self, old: Value, dim: int, start: int, extent: int, staging: Staging | None) -> tuple[Value, int]:
         """A tile that holds this stretch of the operand, and where in the operand that tile starts."""

@@ -10,23 +10,21 @@ bias or packed weights, is staged if TMA can bring it and two stages fit.
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from dataclasses import replace
 
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.directives import Engine, Placement, Staging
-from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.ops import Concat, Dot, Elementwise, Extract, Load, Pad, Reshape, Return
 from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
-from ckdsl.ir.types import BOOL
+from ckdsl.ir.types import BOOL, I32, I64
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.dot_search import fits_in_registers, is_replicated
 from ckdsl.schedule.engines import choose_engine
-from ckdsl.schedule.gathers import as_boxes, find_boxes
 from ckdsl.targets import TARGETS
 from ckdsl.transforms.placements import dim_in_root, root_of
 
@@ -43,23 +41,17 @@ class _Stager(Rewriter):
         super().__init__(source)
         self.context, self.target = context, context.target
         self.graph = LayoutGraph(source)
-        dots = source.body.find(Dot)
-        self.downstream = {dot: self.graph.reach(dot.result) for dot in dots}
-        # The first dot that reads each tile from shared memory, and as which operand.
-        self.readers: dict[Op, tuple[Op, int]] = {}
-        self.uses: Counter[Op] = Counter()
-        for dot in dots:
-            for index, operand in enumerate(dot.operands[:2]):
-                if self._wants_shared(dot, index):
-                    self.readers.setdefault(_readable_root(operand, dot).op, (dot, index))
-                    self.uses[_readable_root(operand, dot).op] += 1
-        self.scalars: dict[Block, dict[tuple[Value, int], Value]] = {}
+        self.downstream = {dot: self.graph.reach(dot.result) for dot in source.body.find(Dot)}
+        # The dots that read each tile from shared memory, and as which operand.
+        self.readers: dict[Op, list[tuple[Dot, int]]] = {}
+        for dot, index in itertools.product(self.downstream, (0, 1)):
+            if self._wants_shared(dot, index):
+                self.readers.setdefault(_readable_root(dot.operands[index], dot).op, []).append((dot, index))
         self.placements = self._final_placements()
         self.streamed: list[Op] = [op for op in self.readers if isinstance(op, Load) and self.graph.loops(op)]
-        self.room = context.shared_budget(source.waves) - sum(
-            _bytes(op) for op in self.readers if op not in self.streamed
-        )
-        self.stages = self._automatic_stages(others := self._other_streams())
+        self.room = context.shared_budget(source.waves) - sum(map(_bytes, self.readers.keys() - self.streamed))
+        others = self._other_streams() if context.target.has_tma and context.is_roomy else []
+        self.stages = self._automatic_stages(others)
         self.stagings = {op: self._staging(op) for op in dict.fromkeys([*self.placements, *self.readers, *others])}
         for op, staging in list(self.stagings.items()):
             for load in _loads_behind(op) if staging.shared else ():
@@ -72,34 +64,17 @@ class _Stager(Rewriter):
             if placement.asynchronous and not _loads_behind(op):
                 message = f"'{placement.name}' does not come from a load, so it cannot be async"
                 raise CompileError(message, placement.span)
-        origins = {op: _origin(op) for op in self.readers if op not in asked}
-        moved = {
-            op: origin
-            for op, origin in origins.items()
-            if origin in asked and origin not in self.readers and asked[origin].space == "shared"
-        }
-        kept = {op: placement for op, placement in asked.items() if op not in moved.values()}
-        return kept | {op: asked[origin] for op, origin in moved.items()}
+        final = dict(asked)
+        for op in [op for op in self.readers if op not in asked]:
+            if (origin := _origin(op)) in asked and origin not in self.readers and asked[origin].space == "shared":
+                final[op] = asked[origin]
+                final.pop(origin, None)
+        return final
 
     def visit(self, op: Op) -> None:
         self.copy(replace(op, staging=self.stagings[op]) if op in self.stagings else op)
         if op.placement:
             self.get(op.result).op.placement = None
-        if (
-            isinstance(op, Load)
-            and op in self.stagings
-            and self.stagings[op].engine == "tma"
-            and not self.context.is_box(op)
-        ):
-            self._cut_into_boxes(op.result)
-
-    def _cut_into_boxes(self, tile: Value) -> None:
-        b, gather = self.b, self.b.block.ops.pop().result.made_by(Load)
-        boxes = find_boxes(gather, self.context)
-        assert boxes is not None
-        axes = tuple((0, 1) if axis == boxes.rising else along for axis, along in enumerate(gather.axes))
-        operands = as_boxes(b, gather, boxes, self.scalars.setdefault(b.block, {}))
-        self.define(tile, b.value(replace(gather.with_operands(operands), axes=axes, boxes=boxes.height), tile.type))
 
     def _wants_shared(self, dot: Dot, index: int) -> bool:
         plan, operand = dot.planned, dot.operands[index]
@@ -129,10 +104,10 @@ class _Stager(Rewriter):
         loops = {loop for dot in self.downstream for loop in self.graph.loops(dot)[-1:] if not loop.body.find(Return)}
         settled = {*self.readers, *(load for op in self.placements for load in _loads_behind(op))}
         chosen: list[Op] = []
-        for load in self.source.body.find(Load) if self.target.has_tma and not self.context.fallback else ():
+        for load in self.source.body.find(Load):
             loop = next(iter(self.graph.parents[load][-1:]), None)
             if loop in loops and load not in settled and not varying(loop).isdisjoint(load.operands):
-                is_large = load.result.dtype is not BOOL and _bytes(load) >= SMALLEST_STREAM
+                is_large = load.result.dtype not in (BOOL, I32, I64) and _bytes(load) >= SMALLEST_STREAM
                 fits = 2 * sum(map(_bytes, [*self.streamed, *chosen, load])) <= self.room
                 engine, _ = choose_engine(load, self.context.inner_dim(load), self.source.waves, self.context)
                 chosen += [load] if is_large and fits and engine == "tma" else []
@@ -143,14 +118,14 @@ class _Stager(Rewriter):
         if self.context.fallback or self.target.direct_bytes < VECTOR_BYTES:
             return 1
         most = MOST_AUTOMATIC_STAGES if self.target.has_tma else 2
-        dots = {self.readers[op][0] for op in self.streamed}
-        dots_alternate = not self.target.async_dots and len(dots) > 1 and set(self.uses.values()) == {1}
+        dots = {self.readers[op][0][0] for op in self.streamed}
+        dots_alternate = not self.target.async_dots and len(dots) > 1 and set(map(len, self.readers.values())) == {1}
         fitting = self.room // max(sum(map(_bytes, [*self.streamed, *others])), 1)
         return max(1 if dots_alternate else 2, min(most, fitting))
 
     def _lead(self, op: Op) -> int:
         """A load that no earlier dot can hide is started an iteration ahead."""
-        dot = self.readers[op][0]
+        dot, _ = self.readers[op][0]
         earlier = itertools.takewhile(lambda other: other is not dot, self.downstream)
         return int(not any(self.graph.parents[other] == self.graph.parents[dot] for other in earlier))
 
@@ -171,8 +146,8 @@ class _Stager(Rewriter):
         source = self._source_dim(tile)
         outer = inner = len(tile.shape) - 1 if source is None else source
         if op in self.readers:
-            dot, index = self.readers[op]
-            along_k = _dim_in(dot.operands[index], tile, 1 - index)
+            dot, index = self.readers[op][0]
+            along_k = dim_in_root(dot.operands[index], 1 - index) if root_of(dot.operands[index]) is tile else None
             is_transposable = tile.dtype.size == 2 and len(tile.shape) == 2 and self.target.reads_transposed
             if along_k is not None and not is_transposable:
                 inner = along_k
@@ -210,9 +185,7 @@ class _Stager(Rewriter):
         if not loops:
             raise CompileError(f"'{name}' is not made in a loop, so it cannot have stages", span)
         if placement.over not in (None, loop := loops[-1].name):
-            raise CompileError(
-                f"'{name}' is made on each iteration over '{loop}', so its stages run over that loop", span
-            )
+            raise CompileError(f"'{name}' is made on each iteration over '{loop}', so its stages run over that", span)
 
 
 def _bytes(op: Op) -> int:
@@ -225,7 +198,7 @@ def _loads_behind(op: Op) -> list[Op]:
     while work:
         if (op := work.pop()) not in found:
             found[op] = isinstance(op, Load)
-            if isinstance(op, Elementwise) or is_transpose(op) or isinstance(op, Pad | Reshape | Concat | Extract):
+            if is_transpose(op) or isinstance(op, Elementwise | Pad | Reshape | Concat | Extract):
                 work += [operand.op for operand in op.operands if operand.shape]
     return [op for op, is_load in found.items() if is_load]
 
@@ -247,7 +220,3 @@ def _readable_root(operand: Value, dot: Dot) -> Value:
             break
         value = value.op.operands[0]
     return value
-
-
-def _dim_in(operand: Value, tile: Value, dim: int) -> int | None:
-    return dim_in_root(operand, dim) if root_of(operand) is tile else None

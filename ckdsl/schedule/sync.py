@@ -131,10 +131,7 @@ class _Counter(Dataflow):
         stage = Stage.of(op.operands[0])
         if isinstance(op, ops.Copy):
             return {**{key: since + op.instructions for key, since in facts.items()}, (stage, None): 0}
-        own = [
-            since
-            for (other, _), since in facts.items()
-            if isinstance(other, Stage) and other.buffer is stage.buffer and other.may_overlap(stage)
-        ]
+        copies = ((other, since) for (other, _), since in facts.items() if isinstance(other, Stage))
+        own = [since for other, since in copies if other.buffer is stage.buffer and other.may_overlap(stage)]
         op.pending = min([*own, MOST_PENDING if op.pending is None else op.pending])
         return {key: since for key, since in facts.items() if since < op.pending}

@@ -18,39 +18,26 @@ from ckdsl.ir.views import buffer_of
 def sink_waits(function: Function, context: Context) -> Function:
     used_by = users(function.body)
     for block in function.blocks():
-        fills = [
-            op for op in block.ops if isinstance(op, Write | Copy) and buffer_of(op.operands[0]).staging is not None
-        ]
-        if fills:
-            _sink_in(block, fills, used_by)
+        fills = [op for op in block.ops if isinstance(op, Write | Copy) and buffer_of(op.operands[0]).staging]
+        if not fills:
+            continue
+        dependences, source = Dependences(block), block.ops
+        anchors = {fill: source[dependences.needed_at(fill, source)] for fill in fills if dependences.readers(fill)}
+        for fill, anchor in anchors.items():
+            arrival = _landing(fill) if isinstance(fill, Copy) else _with_its_arithmetic(fill, block, used_by)
+            block.ops = [op for op in block.ops if op not in arrival]
+            position = block.ops.index(anchor)
+            block.ops[position:position] = arrival
+        block.ops = [op for op in block.ops if op in anchors or op not in fills]  # nothing reads the other fills
     return function
 
 
-def _sink_in(block: Block, fills: list[Write | Copy], used_by: dict[Value, list[Op]]) -> None:
-    dependences = Dependences(block)
-    unread = [fill for fill in fills if not dependences.readers(fill)]
-    anchors = {fill: block.ops[dependences.needed_at(fill, block.ops)] for fill in fills if fill not in unread}
-    for fill, anchor in anchors.items():
-        if isinstance(fill, Copy):
-            arrival = [Wait(fill.operands[:1], engine=fill.engine, span=fill.span), *_clips(fill)]
-        else:
-            arrival = _with_its_arithmetic(fill, block, used_by)
-        block.ops = [op for op in block.ops if op not in arrival]
-        position = block.ops.index(anchor)
-        block.ops[position:position] = arrival
-    block.ops = [op for op in block.ops if op not in unread]
-
-
-def _clips(copy: Copy) -> list[Op]:
-    """TMA brings the rows that lie outside a narrowed view too."""
-    if copy.boxes:
-        return [Clip([copy.operands[0], *copy.operands[2:5]], span=copy.span)]
+def _landing(copy: Copy) -> list[Op]:
+    """Its wait, and clips: TMA also brings the rows that lie outside a narrowed view."""
     axes = zip(copy.indices, copy.tensor.shape, strict=True) if copy.engine == "tma" else ()
-    return [
-        Clip([copy.operands[0], index.offset, index.lo, index.hi], span=copy.span)
-        for index, size in axes
-        if index.dim is not None and not affine.spans_axis(index, size)
-    ]
+    narrowed = [[x.offset, x.lo, x.hi] for x, size in axes if x.dim is not None and not affine.spans_axis(x, size)]
+    clips = [Clip([copy.tile, *rows], span=copy.span) for rows in ([copy.operands[2:5]] if copy.boxes else narrowed)]
+    return [Wait([copy.tile], copy.engine, span=copy.span), *clips]
 
 
 def _with_its_arithmetic(write: Op, block: Block, used_by: dict[Value, list[Op]]) -> list[Op]:

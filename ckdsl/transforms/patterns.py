@@ -16,21 +16,8 @@ from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Value
 from ckdsl.ir.ops import Broadcast, Elementwise
 
-_CODES: dict[type[ast.AST], str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "floordiv",
-    ast.BitAnd: "and",
-    ast.BitOr: "or",
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-    ast.Invert: "not",
-    ast.USub: "neg",
-}
+# The operators whose opcode is not their name in `ast`.
+_CODES = {"mult": "mul", "bitand": "and", "bitor": "or", "lte": "le", "noteq": "ne", "invert": "not", "usub": "neg"}
 _COMMUTATIVE = ("add", "mul", "and", "or", "eq", "ne")
 
 Pattern = str | Number | tuple[str, list["Pattern"]]  # a name, a number, or an operation and its operands
@@ -46,9 +33,9 @@ def parse(text: str) -> Pattern:
                 number: Number = ast.literal_eval(node)
                 return number
             case ast.UnaryOp(operator, operand):
-                return _CODES[type(operator)], [convert(operand)]
+                return _code(operator), [convert(operand)]
             case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
-                return _CODES[type(operator)], [convert(left), convert(right)]
+                return _code(operator), [convert(left), convert(right)]
             case ast.Call(ast.Name(code), operands):
                 return code, list(map(convert, operands))
         raise ValueError(f"a pattern cannot hold {ast.unparse(node)}")
@@ -104,3 +91,8 @@ class Match:
         if code == "where":  # a number takes the type of the root
             operands = [x if isinstance(x, Value) else b.const(x, self.root.dtype) for x in operands]
         return finish(b.apply(code, *operands))
+
+
+def _code(operator: ast.AST) -> str:
+    name = type(operator).__name__.lower()
+    return _CODES.get(name, name)
