@@ -34,7 +34,7 @@ class _Cutter(Rewriter):
         gather.results = op.results
         boxes = find_boxes(gather, self.context)
         assert boxes is not None
-        axes = tuple((0, 1) if axis == boxes.rising else along for axis, along in enumerate(op.axes))
+        axes = tuple((boxes.dim, 1) if axis == boxes.rising else along for axis, along in enumerate(op.axes))
         cut = replace(
             op.with_operands(_as_boxes(b, gather, boxes, self.scalars[b.block])), axes=axes, boxes=boxes.height
         )
@@ -66,7 +66,7 @@ def _as_boxes(b: Builder, load: Load, boxes: Boxes, scalars: dict[tuple[Value, i
 
     def of_box(index: Index, first: int) -> Index:
         """A box is fetched if any of its rows is live. The others are zeroed after it lands."""
-        vector, live = unmasked(row_offsets(index) or index.offset)
+        vector, live = unmasked(row_offsets(index, boxes.dim) or index.offset)
         index = at(replace(index, offset=vector), first)
         if live is None:
             return index
@@ -75,11 +75,11 @@ def _as_boxes(b: Builder, load: Load, boxes: Boxes, scalars: dict[tuple[Value, i
             is_live = b.apply("and", is_live, b.apply("le", live.begin, element(live.rows, first + boxes.height - 1)))
         return replace(index, offset=b.apply("where", is_live, index.offset, -1))
 
-    rows, live = load.result.shape[0], boxes.live
+    rows, live = load.result.shape[boxes.dim], boxes.live
     row = element(live.rows, 0) if live else b.const(0)
     operands = [load.operands[0], row, (live and live.begin) or row, live.end if live else b.const(rows)]
     for first in range(0, rows, boxes.height):
         for index in load.indices:
-            index = index if index.dim == 1 else of_box(index, first)
+            index = index if index.dim == 1 - boxes.dim else of_box(index, first)
             operands += [index.offset, index.lo, index.hi]
     return operands

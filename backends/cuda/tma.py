@@ -28,7 +28,7 @@ class Tma:
         view = op.operands[0]
         buffer = buffer_of(view)
         columns, rows, _ = buffer.layout.terms
-        count, size = view.shape[0] // op.boxes if op.boxes else 1, 3 * len(op.axes)
+        count, size = view.shape[rows.dim] // op.boxes if op.boxes else 1, 3 * len(op.axes)
         ends = [len(op.operands) - later * size for later in reversed(range(count))]
         accesses = [op.with_operands(op.operands[:end]).indices for end in ends]
         share = view.shape[rows.dim] // len(accesses)

@@ -34,24 +34,31 @@ class _Live(NamedTuple):
 
 class Boxes(NamedTuple):
     height: int
+    dim: int  # the tile's axis that the boxes divide
     rising: int  # the tensor's axis that a box's rows run along
     live: _Live | None
 
 
 def find_boxes(load: Load, context: Context) -> Boxes | None:
     tensor, indices, dense = load.tensor, load.indices, context.dense_index(load)
-    if dense is None or dense.dim != 1 or len(indices) > MOST_BOX_AXES or not any(index.gathers for index in indices):
+    if (
+        dense is None
+        or dense.dim is None
+        or len(indices) > MOST_BOX_AXES
+        or not any(index.gathers for index in indices)
+    ):
         return None
     if affine.divisor(dense.offset, context.size_divisors) * tensor.dtype.size % VECTOR_BYTES:
         return None
-    height, rising = load.result.shape[0], []
+    dim = 1 - dense.dim
+    height, rising = load.result.shape[dim], []
     masks: set[_Live] = set()
     for axis, index in enumerate(indices):
-        if not affine.spans_axis(index, tensor.shape[axis]) or (index.dim == 0 and index.step != 1):
+        if not affine.spans_axis(index, tensor.shape[axis]) or (index.dim == dim and index.step != 1):
             return None
-        rising += [axis] * (index.dim == 0)
+        rising += [axis] * (index.dim == dim)
         if index.gathers:
-            if (vector := row_offsets(index)) is None or index.dim is not None:
+            if (vector := row_offsets(index, dim)) is None or index.dim is not None:
                 return None
             vector, live = unmasked(vector)
             runs = _runs(vector, context)
@@ -59,14 +66,15 @@ def find_boxes(load: Load, context: Context) -> Boxes | None:
                 return None
             height, masks = math.gcd(height, runs.length), masks | ({live} if live else set())
             rising += [axis] * runs.step
-    suits = height % LOWEST_BOX == 0 and height <= 256 and load.result.shape[0] <= MOST_BOXES * height
-    return Boxes(height, rising[0], next(iter(masks), None)) if suits and len(rising) == 1 and len(masks) < 2 else None
+    live = masks.pop() if masks else None
+    suits = height % LOWEST_BOX == 0 and height <= 256 and load.result.shape[dim] <= MOST_BOXES * height
+    return Boxes(height, dim, rising[0], live) if suits and len(rising) == 1 and not masks else None
 
 
-def row_offsets(index: Index) -> Value | None:
+def row_offsets(index: Index, dim: int) -> Value | None:
     """The offsets of a gather of whole rows."""
     op = index.offset.op
-    return op.operands[0] if isinstance(op, Broadcast) and op.dims == (0,) else None
+    return op.operands[0] if isinstance(op, Broadcast) and op.dims == (dim,) else None
 
 
 def unmasked(vector: Value) -> tuple[Value, _Live | None]:

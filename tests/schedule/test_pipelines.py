@@ -9,6 +9,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.ir.ops import For, PhaseShift, PingPong
+from ckdsl.ir.printer import to_text
 from ckdsl.ir.views import buffer_of, views_of
 from support import F16, F32, ROOT, assert_close, normal, on, poisoned, reference_attention, slow, wide
 
@@ -113,6 +114,31 @@ def test_whatever_a_loop_streams_runs_ahead(arch, name):
             terms = at @ bt.T * scales[:, t, None] + own, at @ wt.T, (at - own) @ bt.T
             expected += dict(zip(BODIES, terms, strict=True))[name]
         assert_close(kernel(a, w, b, tiles, scales, bias, c=poisoned((128, 64), F32), arch=arch), expected)
+
+
+PAGED = """
+kernel paged(q: f16[64, 64], pool: f16[_P, 16, 64], table: i32[_T], length: i32) -> (o: f32[64, 64]):
+    acc = zeros([64, 64], f32)
+    for j in range(0, length, 64):
+        t = j + arange(64)
+        page = where(t >= length, -1, table[t // 16])
+        PRODUCT
+    o[:] = acc
+"""
+
+
+@on("sm_90")
+@pytest.mark.parametrize(
+    "product", ["acc += dot(q[:], pool[page, t % 16].T)", "kt = pool[page, t % 16]\n        acc += dot(q[:], kt.T)"]
+)
+def test_pages_are_gathered_in_either_orientation(arch, product):
+    kernel = ckdsl.loads(PAGED.replace("PRODUCT", product))["paged"].specialize(arch=arch)
+    assert ("boxes=16" in to_text(compiler.lower(*kernel.compiler_inputs))) == (arch == "sm_90")
+    (q, pool), table = normal(0, F16, (64, 64), (12, 16, 64)), np.random.default_rng(0).permutation(np.int32(range(12)))
+    for length in (0, 5, 64, 150):
+        keys = np.where(np.arange(192)[:, None] < length, wide(pool[table]).reshape(192, 64), 0)
+        expected = wide(q) @ keys.reshape(3, 64, 64).sum(0).T
+        assert_close(kernel(q, pool, table, length, o=poisoned((64, 64), F32)), expected)
 
 
 HEAVY = "z = acc + bias[j:j + BN][None, :]\n    out = z * tanh(log(1.0 + exp(z))) + sin(z) * gelu(z)"
