@@ -53,7 +53,7 @@ def test_many_on_hopper(seed):
     compare(Program(seed, "sm_90"))
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3, 4])
+@pytest.mark.parametrize("seed", [0, 1, 3, 4, 420])  # in 420, a release runs a stage ahead
 def test_a_few_build_with_no_remark_from_ptxas(seed, caplog):
     assert Program(seed, "sm_90").specialize().build.binary
     assert not [record for record in caplog.records if record.name.startswith("ckdsl.backends")]

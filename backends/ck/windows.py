@@ -56,7 +56,9 @@ class Windows:
         rows, columns = (self._interval(index, tile.shape) for index in (access.rows, access.columns))
         rows += f".when({when})" if when else ""
         padded = layout.extents[1] > tile.shape[access.columns.dim or 0]
-        checks = access.rows and (padded or not all(proven_inside(access.columns, tile.shape)))
+        above, below = proven_inside(access.columns, tile.shape)
+        # The bounds end a single row, but cannot start it: LLVM joins words, and a negative offset drops them all.
+        checks = not above or (access.rows and (padded or not below))
         intervals, place = [rows, columns], [thread_coordinate(replace(layout, lanes=()), dim) for dim in (0, 1)]
         for dim, text in enumerate(intervals):
             if ".from(" in text or (dim and (checks or not access.rows)):

@@ -30,7 +30,10 @@ def order(stages: Stages, target: Target, overlap: Overlap) -> list[Step]:
 
 def _preferred_order(stages: Stages, target: Target) -> list[Step]:
     """The delayed steps, and then the source's order, with each stream moved to its start."""
-    body = [Step(op, stage) for op, stage in stages.stage.items() if stage <= 0]
+    body: list[Step] = []
+    for op in (op for op, stage in stages.stage.items() if stage <= 0):
+        # A release follows its readers to their stage, and no stream brings its operands there.
+        body += stages.steps(op) if isinstance(op, Release) else [Step(op, stages.stage[op])]
     for tile in (op for op in stages.streams if not isinstance(op, Load | Write | Copy | Wait)):
         moved, start = stages.with_inputs(tile), _start_of_computing(tile, [step.op for step in body])
         body = [*(x for x in body[:start] if x not in moved), *moved, *(x for x in body[start:] if x not in moved)]
@@ -106,7 +109,7 @@ def _crowds(step: Step, wait: Step, stages: Stages) -> bool:
     operand = storage(dot.factors[0])
     if step.op is storage(following.get(operand, operand)).op and (operand in following or step.stage < wait.stage):
         return True
-    if isinstance(step.op, Write):  # it would wait for its load, which has had no time to land
+    if isinstance(step.op, Write) and step.op in stages.streams:  # it would wait for its load, which has had no time to land
         return True
     if not isinstance(step.op, Elementwise) or not is_independent(dot, stages.body):
         return False

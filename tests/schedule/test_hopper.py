@@ -140,3 +140,10 @@ def test_fp8_weights_stay_in_registers():
     assert not codes(last_loop(lowered(kernel)), "write", "barrier")
     before_a_dot = re.findall(r"(?s)F2FP.SATFINITE(.*?)GMMA", compiler.disassemble(kernel.build))
     assert before_a_dot and not any(re.search(r"\bPRMT", code) for code in before_a_dot)
+
+
+def test_the_backward_writes_ds_under_a_dot_and_shares_its_fence():
+    *_, kernel, _ = library_kernels(ckdsl.attention_backward, *[(4, 16, 4096, 128)] * 5, np.zeros((4, 16, 4096), "f"))
+    loop = [loop for loop in lowered(kernel).body.find(For) if codes(loop.body, "dot")][-1]
+    assert "dot barrier" in " ".join(codes(loop.body, "dot", "dot_wait", "barrier"))
+    assert not any(release.fences for release in loop.body.find(Release))

@@ -13,6 +13,11 @@ kernel shifted(x: f32[M, N], inout y: f32[M, N], inout z: f32[M, N], top: i32, l
     y[top:top + 32, left * 4:left * 4 + 64] = tile + 1.0
     atomic_add(z[top:top + 32, left * 4:left * 4 + 64], tile + 1.0)
 """
+ONE_ROW = """
+kernel one_row(x: f32[64, 64], v: f32[64], inout y: f32[64], first: i32) -> (z: f32[64, 64]):
+    y[first:64][-first:64 - first] = sum(x[:], 0)
+    z[:] = x[:] + v[first:64][-first:64 - first][None, :]
+"""
 SLIDING = """
 kernel sliding[PACE = 32](a: f16[64, K], b: f16[K, 64], start: i32, iterations: i32) -> (c: f32[64, 64]):
     acc = zeros([64, 64])
@@ -57,6 +62,16 @@ def test_a_window_may_start_outside_on_any_side(arch):
             for result in (y, z):
                 np.testing.assert_array_equal(result[1], np.where(written[80:-80, 80:-80], x + 1, 0))
                 assert not result[::2].any()
+
+
+@on("gfx90a")
+def test_a_row_may_start_inside_a_lanes_adjacent_words(arch):
+    kernel = ckdsl.loads(ONE_ROW)["one_row"].compile(arch=arch)
+    x, v = normal(0, F32, (64, 64), (64,))
+    for first in (0, 1, 2, 3, 6):
+        y, inside = np.zeros(64, F32), np.arange(64) >= first
+        assert_close(kernel(x, v, y, first, z=poisoned((64, 64), F32)), wide(x) + v * inside)
+        assert_close(y, wide(x).sum(0) * inside)
 
 
 @on("gfx942")
