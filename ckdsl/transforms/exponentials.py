@@ -96,6 +96,7 @@ class _Fuser(Rewriter):
                 self.wanted.update([op] if op.code == "div" else [])
         self.products: dict[Value, _Product] = {}
         self.settled: dict[Value, _Product] = {}  # the same, with no conditions
+        self.first: dict[Value, tuple[_Product, Value]] = {}  # and as first found, each with its plain value
 
     def visit(self, op: Op) -> None:
         if op in self.exponents:
@@ -118,6 +119,7 @@ class _Fuser(Rewriter):
         return b.apply("mul", b.apply("mul", tile, b.apply("div", 1.0, b.apply("mul", divisor, gain))), gain)
 
     def _record(self, op: Op, product: _Product) -> None:
+        self.first[op.result] = product, self.get(op.result)
         settled = self.settled[op.result] = self._settled(product, self.get(op.result))
         settled.tile.name = settled.tile.name or (op.result.name and f"unscaled_{op.result.name}")
         scaled = _scaled_tile(op)
@@ -143,12 +145,17 @@ class _Fuser(Rewriter):
             return _Product(b.apply(op.code, *(tile if x is operand else self.get(x) for x in op.operands)), factor)
         if (test := all_true(b, self.get(mask.condition))) is None:
             return None
-        product = inner._replace(conditions=(*inner.conditions, test))
-        if op.code != "where":
-            return product
+        if op.code != "where" or mask.fill.shape:
+            return inner._replace(conditions=(*inner.conditions, test))
+        # The fill can be divided by the factor instead, if the product gives it back exactly. It mostly does.
+        (inner, value), fill = self.first[operand], self.get(mask.fill)
+        quotient = b.apply("div", fill, inner.factor)
+        is_exact = b.apply("eq", b.apply("mul", quotient, inner.factor), fill)
+        conditions = (*inner.conditions, b.apply("or", test, is_exact))
         # Two branches, each of which works in place. With one, ptxas copies the tile on the usual side.
-        tile, factor, _ = self._settled(product, self.get(operand))
-        return _Product(b.apply("where", self.get(mask.condition), tile, self.get(mask.fill)), factor)
+        tile, factor, _ = self._settled(inner._replace(conditions=conditions), value)
+        fill = b.apply("where", b.every(conditions), quotient, fill)
+        return _Product(b.apply("where", self.get(mask.condition), tile, fill), factor)
 
     def _factor(self, scaling: Op) -> Value:
         scalar = next(self.get(operand) for operand in scaling.operands if not operand.shape)
