@@ -29,7 +29,7 @@ def compare(program):
     Reference(program).check(program.accepted(Program.run))
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [*range(5), 1927])  # in 1927, LLVM would sink a read past a barrier
 def test_a_few_on_amd(seed):
     compare(on_amd(seed))
 

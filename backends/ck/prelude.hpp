@@ -416,6 +416,7 @@ DEV void sync_shared() {
 #if defined(__gfx11__)
   asm volatile("s_waitcnt lgkmcnt(0)\ns_barrier" ::: "memory");
 #else
+  asm volatile("" ::: "memory");  // or LLVM may sink a read past the barrier, into the block that uses it
   ck_tile::block_sync_lds();
 #endif
 }

@@ -89,12 +89,13 @@ def test_occupancy_is_the_drivers(example):
     from cuda.bindings import driver
 
     explained = Explanation(ckdsl.load(ROOT / "examples" / f"{example}.ckd")[example].specialize(arch="sm_90"))
-    plan = explained.build.plan
+    config, shared = explained.build.config, explained.build.config.dynamic_shared_bytes
     driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
-    _, function = driver.cuModuleGetFunction(driver.cuModuleLoadData(explained.build.binary)[1], plan.symbol.encode())
+    _, module = driver.cuModuleLoadData(explained.build.binary)
+    _, function = driver.cuModuleGetFunction(module, config.symbol.encode())
     most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    driver.cuFuncSetAttribute(function, most, plan.dynamic_shared_bytes)
-    _, fitting = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, plan.threads, plan.dynamic_shared_bytes)
+    driver.cuFuncSetAttribute(function, most, shared)
+    _, fitting = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, config.threads, shared)
     assert explained.occupancy.workgroups == fitting
 
 
