@@ -7,7 +7,7 @@ warp_specialize: ...    ->    mbarriers role=full, buffer=@kt, offset=65536, arr
 from __future__ import annotations
 
 from ckdsl.analysis.context import Context
-from ckdsl.analysis.liveness import registers_at_dots
+from ckdsl.analysis.liveness import peak_registers
 from ckdsl.backends.cuda.ops import MBARRIER_BYTES, Mbarriers
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.ops import Copy, WarpSpecialize
@@ -40,7 +40,7 @@ def allocate_mbarriers(function: Function, context: Context) -> Function:
 
 def share_registers(function: Function, context: Context) -> Function:
     """One consumer warpgroup leaves the matrix units idle at times, so two such workgroups are resident if they fit."""
-    target, waves, needed = context.target, function.waves, registers_at_dots(function)
+    target, waves, needed = context.target, function.waves, peak_registers(function, only_at_dots=True)
     for partitions in function.body.find(WarpSpecialize):
         is_small = waves == WARPGROUP and target.room(1, function.shared_bytes, waves)["shared memory"] >= 2
         workgroups = 1 + (

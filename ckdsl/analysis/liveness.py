@@ -8,13 +8,9 @@ from ckdsl.ir.ops import Broadcast, Dot, DotWait, Elementwise, For, Pad, Permute
 from ckdsl.ir.types import cdiv
 
 
-def peak_registers(function: Function) -> int:
-    return _peak(function.body, set())
-
-
-def registers_at_dots(function: Function) -> int:
-    """What is held as a dot is issued or finished: unlike the work in between, that cannot be done piecemeal."""
-    return _peak(function.body, set(), only_at_dots=True)
+def peak_registers(function: Function, only_at_dots: bool = False) -> int:
+    """What is held as a dot is issued or finished is a firm need. The work in between can be done piecemeal."""
+    return _peak(function.body, set(), only_at_dots)
 
 
 def registers_of_dots(body: Block) -> int:
@@ -23,7 +19,7 @@ def registers_of_dots(body: Block) -> int:
     return registers_of(*_storage([value for dot in dots for value in (*dot.factors, dot.result)]))
 
 
-def _peak(block: Block, after: set[Value], only_at_dots: bool = False) -> int:
+def _peak(block: Block, after: set[Value], only_at_dots: bool) -> int:
     live = after | _storage(block.yields)
     peak = 0 if only_at_dots else registers_of(*live)
     for op in reversed(block.ops):

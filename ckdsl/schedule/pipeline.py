@@ -16,7 +16,7 @@ On iteration j, an operation of stage s does the work of iteration j - s. Three 
 from __future__ import annotations
 
 from ckdsl.analysis.context import Context
-from ckdsl.analysis.liveness import peak_registers, registers_at_dots, registers_of_dots
+from ckdsl.analysis.liveness import peak_registers, registers_of_dots
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.ops import For
 from ckdsl.schedule.allocate import planned_bytes
@@ -39,7 +39,7 @@ def pipeline_loops(function: Function, context: Context) -> Function:
         source = issue_dots(function, overlaps=overlap > Overlap.NONE)
         result = _pipelined(source, context, overlap, spare_registers=0)
         peeled = [registers_of_dots(loop.body) + BARRED for loop in result.body.find(For) if loop.start]
-        if setting or max([registers_at_dots(result) + SPARE_REGISTERS, *peeled]) <= limit:
+        if setting or max([peak_registers(result, only_at_dots=True) + SPARE_REGISTERS, *peeled]) <= limit:
             break
     if not any(map(unplaced_loads, source.body.find(For))):
         return result
