@@ -109,7 +109,7 @@ def _crowds(step: Step, wait: Step, stages: Stages) -> bool:
     operand = storage(dot.factors[0])
     if step.op is storage(following.get(operand, operand)).op and (operand in following or step.stage < wait.stage):
         return True
-    if isinstance(step.op, Write) and step.op in stages.streams:  # it would wait for its load, which has had no time to land
+    if isinstance(step.op, Write) and step.op in stages.streams:  # its load has had no time to land
         return True
     if not isinstance(step.op, Elementwise) or not is_independent(dot, stages.body):
         return False
