@@ -50,11 +50,13 @@ class Rates:
 class Target:
     name: str
     vendor: Literal["amd", "nvidia"]  # for the launcher: whose driver runs it
+    architecture: Literal["CDNA", "RDNA", "Hopper"]  # for the library: which of its schedules suit it
     backend: str  # the package with its own passes and its emitter
     lanes: int
     processor: Processor
     rates: Rates
     instructions: tuple[Instruction, ...]
+    sibling_of: str | None = None  # the target whose matrix instructions it has, and whose schedules serve it
     max_waves: int = 16
     chiplets: int = 1  # each with a cache of its own
     features_off: tuple[str, ...] = ()  # what the C++ compiler is not to use
@@ -81,6 +83,14 @@ class Target:
     joins_branches: bool = True  # a scalar branch costs more than a few scalar instructions
     split_barriers: bool = False  # a wave can arrive at a barrier and not wait
     orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed
+
+    @property
+    def family(self) -> str:
+        return self.sibling_of or self.name
+
+    def sibling(self, name: str, card: str, memory_rate: float, processor: Processor | None = None) -> Target:
+        rates = replace(self.rates, card=card, memory_rate=memory_rate)
+        return replace(self, name=name, sibling_of=self.name, rates=rates, processor=processor or self.processor)
 
     @property
     def async_dots(self) -> bool:
@@ -155,6 +165,7 @@ _CDNA2 = (*(mfma(t, m, 256 // m, 256) for t in _HALVES for m in (32, 16)), mfma(
 GFX90A = Target(
     "gfx90a",
     "amd",
+    "CDNA",
     "ckdsl.backends.ck",
     64,
     Processor("compute unit", 512, 8, 512, 8, 64 * KIB),
@@ -193,6 +204,7 @@ GFX950 = replace(
 GFX1100 = Target(
     "gfx1100",
     "amd",
+    "RDNA",
     "ckdsl.backends.ck",
     32,
     Processor("workgroup processor", 1536, 24, 256, 16, 128 * KIB),
@@ -202,6 +214,11 @@ GFX1100 = Target(
     # With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
     features_off=("real-true16",),
 )
+_FEWER_REGISTERS = replace(GFX1100.processor, registers=1024, granule=16)
+GFX1101 = GFX1100.sibling("gfx1101", "RX 7800 XT", 624 / 30 / 2.43)
+GFX1102 = GFX1100.sibling("gfx1102", "RX 7600", 288 / 16 / 2.66, _FEWER_REGISTERS)
+GFX1150 = GFX1100.sibling("gfx1150", "Radeon 890M", 128 / 8 / 2.9, _FEWER_REGISTERS)
+GFX1151 = GFX1100.sibling("gfx1151", "Radeon 8060S", 256 / 20 / 2.9)
 GFX1201 = replace(
     GFX1100,
     name="gfx1201",
@@ -209,9 +226,11 @@ GFX1201 = replace(
     instructions=(*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32)),
     features_off=(),
 )
+GFX1200 = GFX1201.sibling("gfx1200", "RX 9060 XT", 320 / 16 / 3.13)
 SM_90 = Target(
     "sm_90",
     "nvidia",
+    "Hopper",
     "ckdsl.backends.cuda",
     32,
     Processor("multiprocessor", 512, 8, 255, 16, 228 * KIB, KIB, most_workgroups=32),
@@ -231,4 +250,16 @@ SM_90 = Target(
     orders_grid=True,
 )
 
-TARGETS = {target.name: target for target in (GFX90A, GFX942, GFX950, GFX1100, GFX1201, SM_90)}
+TARGETS = {
+    target.name: target
+    for target in (GFX90A, GFX942, GFX950, GFX1100, GFX1101, GFX1102, GFX1150, GFX1151, GFX1200, GFX1201, SM_90)
+}
+
+
+def family_of(arch: str) -> str:
+    """The interpreter, which has no record, is a family of its own."""
+    return TARGETS[arch].family if arch in TARGETS else arch
+
+
+def architecture_of(arch: str) -> str | None:
+    return TARGETS[arch].architecture if arch in TARGETS else None

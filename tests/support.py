@@ -8,22 +8,24 @@ import numpy as np
 import pytest
 
 from ckdsl.runtime.driver import find_gpu
+from ckdsl.targets import TARGETS
 
 ROOT = Path(__file__).parent.parent
 F16, BF16, F32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 # Relative RMS error. Rounding the result alone gives a third to a half of this.
 BOUNDS = {F32: 1e-5, F16: 1e-3, BF16: 1e-2}
-AMD = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+# One chip of each family, and then the others.
+AMD = [name for name, target in TARGETS.items() if target.vendor == "amd" and not target.sibling_of]
+SIBLINGS = [name for name, target in TARGETS.items() if target.sibling_of]
 
 needs_hopper = pytest.mark.skipif(getattr(find_gpu(), "arch", None) != "sm_90", reason="needs a Hopper GPU")
 
 
 def on(*archs):
     """Runs a test on these targets, and under `-m slow` on the other AMD ones."""
-    marks = {"sm_90": [needs_hopper]} | {arch: [pytest.mark.slow] for arch in AMD if arch not in archs}
-    return pytest.mark.parametrize(
-        "arch", [pytest.param(a, marks=marks.get(a, [])) for a in dict.fromkeys([*archs, *AMD])]
-    )
+    others = [arch for arch in AMD + SIBLINGS if arch not in archs]
+    marks = {"sm_90": [needs_hopper]} | {arch: [pytest.mark.slow] for arch in others}
+    return pytest.mark.parametrize("arch", [pytest.param(a, marks=marks.get(a, [])) for a in [*archs, *others]])
 
 
 def slow(*values):

@@ -23,10 +23,12 @@ from ckdsl.backends.cxx import prelude
 from ckdsl.backends.rocm.install import DEVICE_LIBS, HIP, LLVM
 from ckdsl.builds.cancellation import is_cancelled
 from ckdsl.errors import ToolchainError
+from ckdsl.targets import TARGETS
 
 log = logging.getLogger(__name__)
 
-ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+# What the machine's hipcc is probed for: one chip of each family.
+ARCHS = tuple(name for name, target in TARGETS.items() if target.vendor == "amd" and target.family == name)
 PRIVATE_PARTS = (HIP, DEVICE_LIBS, LLVM)
 # A source that begins with these lines, after any // comments, is built with a precompiled header.
 PRELUDE = "#include <ck_tile/core.hpp>\n#include <ck_tile/ops/gemm/warp/warp_gemm_dispatcher.hpp>\n"

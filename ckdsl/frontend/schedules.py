@@ -11,7 +11,7 @@ from ckdsl.frontend import hints, limits, syntax
 from ckdsl.frontend.elaborator import Elaborator
 from ckdsl.frontend.objects import Closure, Scope, describe
 from ckdsl.ir.directives import MAX_STAGES, Placement, Schedule, Setting
-from ckdsl.targets import TARGETS
+from ckdsl.targets import TARGETS, family_of
 
 DEFAULT = "default"
 
@@ -240,13 +240,20 @@ def reachable(start: Closure, constants: Mapping[str, object] = {}) -> list[synt
 
 
 def _for_target(directives: Sequence[syntax.Node], arch: str) -> Iterator[syntax.Node]:
-    """The lines that apply to a target. Its sections come last, wherever they were written."""
+    """The lines that apply to a target. Its sections come last, wherever they were written.
+
+    If no section names it, it takes those of its family.
+    """
     yield from (node for node in directives if not isinstance(node, syntax.Section))
-    for node in directives:
-        if isinstance(node, syntax.Section):
-            _check_targets(node)
-            if any(target.name == arch for target in node.targets):
-                yield from _for_target(node.directives, arch)
+    sections = [node for node in directives if isinstance(node, syntax.Section)]
+    for section in sections:
+        _check_targets(section)
+
+    def naming(name: str) -> list[syntax.Section]:
+        return [section for section in sections if any(target.name == name for target in section.targets)]
+
+    for section in naming(arch) or naming(family_of(arch)):
+        yield from _for_target(section.directives, arch)
 
 
 def _check_targets(section: syntax.Section) -> None:

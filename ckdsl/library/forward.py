@@ -19,6 +19,7 @@ from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
 from ckdsl.runtime.symbols import estimate
+from ckdsl.targets import architecture_of
 
 # A row of partial results holds its sums, its peak and its total, and is padded to keep its alignment.
 PARTIAL_EXTRAS = 4
@@ -102,7 +103,8 @@ def _gains_by_transposing(
 ) -> bool:
     """Whether to run turning.ckd first. It takes memory that a workspace has not promised, and every value: so each
     must be one that some row sees."""
-    if planner.arch != "sm_90" or q.dtype.size != 1 or options.pipeline is not None or options.workspace is not None:
+    is_hopper = architecture_of(planner.arch) == "Hopper"
+    if not is_hopper or q.dtype.size != 1 or options.pipeline is not None or options.workspace is not None:
         return False
     limits = [keys.page_size, options.keys_fn, options.seqlens_q, *keys.arguments.values()]
     is_whole = all(limit is None for limit in limits) and masks.keys_seen(arguments, q.shape[2], keys.capacity)[0] == 0

@@ -19,6 +19,7 @@ from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
 from ckdsl.runtime.symbols import estimate
+from ckdsl.targets import architecture_of
 
 BATCH_AXES, SCALE_BLOCK = 2, 128  # as in gemm.ckd
 SKINNY = 16  # a side up to this long gets a tile of this extent
@@ -178,11 +179,11 @@ def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, dept
         tile_rows, tile_columns = tile_of("gemm", schedule, planner.arch, T=dtype, BLOCKS=has_blocks)
         return math.prod(batch) * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)
 
-    is_hopper = planner.arch == "sm_90"
+    is_hopper = architecture_of(planner.arch) == "Hopper"
     if depth <= SKINNY:
         is_broad = is_hopper and columns > 64 and programs("shallow") >= BROAD_PROGRAMS * processors
         return "narrow_and_shallow" if columns <= SKINNY else "broad_and_shallow" if is_broad else "shallow", 1
-    is_cdna = planner.arch.startswith("gfx9")
+    is_cdna = architecture_of(planner.arch) == "CDNA"
     if is_cdna and dtype.size == 2 and not has_blocks and min(rows, columns) > 128 and programs("large") >= processors:
         return "large", 1
     if min(rows, columns) > 64 and 2 * programs("default") >= processors:

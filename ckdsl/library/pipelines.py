@@ -11,6 +11,7 @@ from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer
 from ckdsl.library.sources import tile_of
 from ckdsl.runtime.devices import ARCHS
+from ckdsl.targets import TARGETS, architecture_of
 
 MOST_SPLITS = 128  # as in attention.ckd
 # Tiles for calls that have only a few rows for each KV head.
@@ -41,13 +42,20 @@ class Pipeline:
     is_for_decode: bool = False  # it packs heads and splits keys, where the shape gains by that
 
 
+_TRANSPOSING = [target for target in TARGETS.values() if target.reads_transposed]
 _AUTOMATIC = Pipeline(None, is_for_decode=True)
 PIPELINES = {
     "qr": Pipeline("qr"),
     "qr_async": Pipeline("qr_async"),
     "qs": Pipeline("qs"),
-    "qr_async_trload": Pipeline("qr_async_trload", ("gfx950", "sm_90", "cpu"), "transposing reads of shared memory"),
-    "v3": Pipeline("v3", ("gfx950", "cpu"), "transposing reads and wave groups out of phase"),
+    "qr_async_trload": Pipeline(
+        "qr_async_trload", (*(x.name for x in _TRANSPOSING), "cpu"), "transposing reads of shared memory"
+    ),
+    "v3": Pipeline(
+        "v3",
+        (*(x.name for x in _TRANSPOSING if x.transposing_reads), "cpu"),
+        "transposing reads and wave groups out of phase",
+    ),
     "qr_nwarp_sshuffle": Pipeline("qr_nwarp_sshuffle", is_for_decode=True),
     "splitkv": Pipeline("qr", is_for_decode=True),
     "qr_pagedkv": Pipeline("qr_pagedkv", is_paged=True),
@@ -81,7 +89,7 @@ def choose(
     problem: AttentionShape, options: Options, arch: str, processors: int | None
 ) -> tuple[str | None, dict[str, object], int]:
     """The schedule, the constants that go with it, and the number of splits."""
-    pipeline = _pipeline(options.pipeline, problem, arch)
+    pipeline, architecture = _pipeline(options.pipeline, problem, arch), architecture_of(arch)
     group = problem.heads // problem.kv_heads
     is_short = pipeline.is_for_decode and problem.queries <= SHORT_TILES[0]
     if options.pack_heads is None:
@@ -97,13 +105,13 @@ def choose(
     # With few keys and no heads to pack, a short tile would save less than its build costs.
     if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
         tile = {"BM": min(_tile(schedule, arch, problem)[0], SHORT_TILES[rows > SHORT_TILES[0]])}
-    elif not tile and arch == "sm_90" and options.pipeline is None and problem.is_plain:
+    elif not tile and architecture == "Hopper" and options.pipeline is None and problem.is_plain:
         schedule = _fastest_on_hopper(problem, rows)
     tile_rows = tile.get("BM") or _tile(schedule, arch, problem)[0]
     has_small_heads = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
-    if schedule is None and arch.startswith("gfx") and has_small_heads and options.tile is None:
+    if schedule is None and architecture in ("CDNA", "RDNA") and has_small_heads and options.tile is None:
         schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_plain and not tile else None
-        is_crowded = schedule is None and not tile and problem.has_dropout and arch.startswith("gfx1")
+        is_crowded = schedule is None and not tile and problem.has_dropout and architecture == "RDNA"
         if is_crowded or (schedule == "wide" and _gains_by_a_low_tile(problem, rows, arch)):
             schedule, tile_rows = "low", _tile("low", arch, problem)[0]
 
@@ -112,7 +120,7 @@ def choose(
         programs = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
         # Fed by TMA, one program keeps a multiprocessor busy. Otherwise it takes two.
         gathers = (problem.page_size or 0) % 8
-        resident = 1 if arch == "sm_90" and not gathers else 8 if schedule == "decode" else 2
+        resident = 1 if architecture == "Hopper" and not gathers else 8 if schedule == "decode" else 2
         to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(programs, 1)
         worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
         splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
@@ -137,7 +145,9 @@ def _fastest_on_hopper(problem: AttentionShape, rows: int) -> str | None:
 
 def _gains_by_a_low_tile(problem: AttentionShape, rows: int, arch: str) -> bool:
     """It wastes fewer scores. They are dear where the dots are slow, and where each takes several steps to round."""
-    if arch != "gfx1100" and (arch != "gfx1201" or problem.dtype is not BF16):
+    target = TARGETS[arch]
+    has_slow_dots = any(unit.repeats_halves for unit in target.instructions)
+    if target.architecture != "RDNA" or not (has_slow_dots or problem.dtype is BF16):
         return False
     low, wide = (_work(problem, rows, _tile(name, arch, problem)[0], 1) for name in ("low", "wide"))
     return 100 * low <= LOW_GAIN * wide

@@ -14,6 +14,7 @@ from ckdsl.library.options import Options
 from ckdsl.library.planner import FP8, WIDE_FLOATS, Arguments, Planner, element_type, rank, real
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
+from ckdsl.targets import TARGETS
 
 SCALE_BLOCK = 128  # as in attention.ckd
 _POOL = AxisOrder("pages page Hk", (0, 2, 1))
@@ -70,7 +71,8 @@ def quantize(
 
 def native_fp8(name: str, arch: str) -> DType:
     """The kind of e4m3 or e5m2 that the target multiplies."""
-    return DTYPES[f"{name}fnuz" if arch == "gfx942" else name]
+    fnuz = DTYPES[f"{name}fnuz"]
+    return fnuz if arch in TARGETS and any(unit.dtype is fnuz for unit in TARGETS[arch].instructions) else DTYPES[name]
 
 
 def take_descale(planner: Planner, name: str, descale: object) -> View | float:

@@ -16,7 +16,7 @@ from ckdsl.explain import Explanation, graph, lanes, to_html, to_summary
 from ckdsl.explain.trace import trace
 from ckdsl.ir.ops import Copy, Read, Write
 from ckdsl.targets import TARGETS
-from support import AMD, F16, ROOT, needs_hopper, normal
+from support import AMD, F16, ROOT, SIBLINGS, needs_hopper, normal, slow
 
 ATTENTION = ROOT / "examples" / "attention.ckd"
 PRODUCT = """
@@ -67,7 +67,7 @@ def test_conflicts_are_the_emulators():
     assert conflicts == explained.kernel.report.lds_bank_conflicts > 0
 
 
-@pytest.mark.parametrize("arch", AMD)
+@pytest.mark.parametrize("arch", [*AMD, *slow(*SIBLINGS)])
 def test_occupancy_by_registers_is_llvms(arch, tmp_path):
     source = "".join(
         f'extern "C" __attribute__((global)) void k{n}() {{ asm volatile("" ::: "v{n}"); }}\n'

@@ -82,3 +82,23 @@ def test_with_no_name(module):
 def test_a_helpers_schedule_serves_only_its_callers(module):
     with pytest.raises(ckdsl.ArgumentError, match="'other' has no schedule 'plain'; it has default"):
         module.schedule("other", "plain", "gfx942")
+
+
+def test_a_sibling_takes_its_familys_sections_unless_it_is_named(tmp_path):
+    (tmp_path / "k.ckd").write_text("""
+kernel k(x: f32[N]):
+    pass
+schedule default for k:
+    waves 1
+    on gfx1102:
+        waves 2
+    on gfx1100:
+        waves 4
+        on gfx1150:
+            waves 8
+    on gfx1200:
+        waves 16
+""")
+    expected = {"gfx1100": 4, "gfx1101": 4, "gfx1102": 2, "gfx1150": 8, "gfx1200": 16, "gfx1201": 1, "cpu": 1}
+    module = load_file(tmp_path / "k.ckd")
+    assert {arch: module.schedule("k", None, arch).waves.value for arch in expected} == expected

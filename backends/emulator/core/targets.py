@@ -1,8 +1,10 @@
-"""The facts in which the five emulated chips differ."""
+"""The facts in which the emulated chips differ. A chip has those of its family."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from ckdsl import targets
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +18,7 @@ class Target:
     flushes_matrix_denormals: bool = False  # of f16 and bf16 operands
 
 
-TARGETS = {
+_FAMILIES = {
     target.name: target
     for target in (
         Target(
@@ -27,4 +29,7 @@ TARGETS = {
         Target("gfx1100", generation=11, lanes=32, lds_bytes=64 << 10),
         Target("gfx1201", generation=12, lanes=32, lds_bytes=64 << 10),
     )
+}
+TARGETS = {
+    name: replace(_FAMILIES[chip.family], name=name) for name, chip in targets.TARGETS.items() if chip.vendor == "amd"
 }

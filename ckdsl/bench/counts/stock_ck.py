@@ -19,6 +19,7 @@ from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Gemm, Problem, poisoned
 from ckdsl.builds import cache
 from ckdsl.ir.types import BF16, F16, Data
+from ckdsl.targets import family_of
 
 OPTIONS = (
     "-DCK_TILE_FMHA_FWD_FAST_EXP2=1",
@@ -72,7 +73,7 @@ def _examples() -> Path:
 
 def instance(problem: Problem, arch: str) -> Instance | None:
     """CK has no attention for gfx1100, and its pages hold whole tiles of 128 keys."""
-    if arch == "gfx1100":
+    if (family := family_of(arch)) == "gfx1100":
         return None
     # CK truncates to bf16 by default. These are its cheapest ways to round to nearest.
     rounding = "-DCK_TILE_USE_LLVM_BUILTIN_BF16=1" if arch == "gfx950" else "-DCK_TILE_FLOAT_TO_BFLOAT16_DEFAULT=4"
@@ -80,12 +81,12 @@ def instance(problem: Problem, arch: str) -> Instance | None:
     match problem:
         case Forward(size=size, causal=causal):
             special = {"gfx950": ("qr_async_trload", "npad"), "gfx1201": ("qr", "npad")}
-            name, padding = special.get(arch, ("qr_async", "psddv"))
-            rows, mask = 64 if arch == "gfx1201" else 128, "mask" if causal else "nmask"
+            name, padding = special.get(family, ("qr_async", "psddv"))
+            rows, mask = 64 if family == "gfx1201" else 128, "mask" if causal else "nmask"
             features = f"nlogits_nbias_{mask}_nlse_ndropout_nskip"
             pattern = f"*_d{size}_{dtype}_batch_b{rows}x*_{name}_vr_{padding}_{features}_*"
             return Instance(name, arch, "fwd", pattern, rows, flags)
-        case _ if arch == "gfx1201":
+        case _ if family == "gfx1201":
             return None
         case Backward(size=size):
             tile, name = ("32x128", "trload") if arch == "gfx950" else ("16x128", "ntrload")
