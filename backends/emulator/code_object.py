@@ -21,6 +21,8 @@ from ckdsl.errors import ArgumentError, did_you_mean
 
 _RELOCATION_ABS64 = 3
 _RELOCATION_RELATIVE64 = 13
+# By the low byte of the ELF header's flags. Their assembly kernels may be too old to name a target in the metadata.
+_CDNA = {0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class KernelInfo:
     """What the compiler recorded about one kernel."""
 
     name: str
-    vgprs: int  # on CDNA this count includes the AGPRs, which share the register file
+    vgprs: int  # what a wave takes from the register file, to within a granule; on CDNA that includes the AGPRs
     agprs: int
     sgprs: int
     vgpr_spills: int
@@ -89,15 +91,12 @@ class CodeObject:
         try:
             self._elf = ELFFile(io.BytesIO(self.binary))
             metadata = self._metadata()
+            self.arch = self._target(metadata)
             self.segments = self._segments()
             self.symbols = self._symbols()
             kernels = [self._kernel(entry) for entry in metadata["amdhsa.kernels"]]
         except (ELFError, KeyError, ValueError, struct.error) as error:
             raise ArgumentError(f"not a linked AMD code object ({error})") from error
-        target = re.search(r"gfx[0-9a-f]+", metadata.get("amdhsa.target", ""))
-        if target is None:
-            raise ArgumentError("the code object does not name its target; version 4 or later is needed")
-        self.arch: str = target.group()
         self.kernels: dict[str, KernelInfo] = {kernel.name: kernel for kernel in kernels}
 
     def kernel(self, name: str) -> KernelInfo:
@@ -141,6 +140,13 @@ class CodeObject:
                         return dict(msgpack.unpackb(note["n_descdata"]))
         raise ValueError("it has no AMDGPU metadata note")
 
+    def _target(self, metadata: dict[str, Any]) -> str:
+        if named := re.search(r"gfx[0-9a-f]+", metadata.get("amdhsa.target", "")):
+            return named.group()
+        if (machine := self._elf["e_flags"] & 0xFF) not in _CDNA:
+            raise ValueError("it does not name its target; version 4 or later is needed")
+        return _CDNA[machine]
+
     def _segments(self) -> list[Segment]:
         return [
             Segment(segment["p_vaddr"], segment.data().ljust(segment["p_memsz"], b"\0"), bool(segment["p_flags"] & 2))
@@ -163,11 +169,16 @@ class CodeObject:
     def _kernel(self, entry: dict[str, Any]) -> KernelInfo:
         address = self.symbols[entry[".symbol"]]
         offset = self._file_offset(address)
-        entry_offset, rsrc1, rsrc2, properties = struct.unpack_from("<16xq24xIIH6x", self.binary, offset)
+        entry_offset, rsrc3, rsrc1, rsrc2, properties = struct.unpack_from("<16xq20xIIIH6x", self.binary, offset)
+        is_cdna = self.arch in _CDNA.values()
+        # The hardware reads the descriptor. LLVM asks there for more registers than it uses, to cap the occupancy.
+        granule = 8 if is_cdna or entry[".wavefront_size"] == 32 else 4
+        allocated, counted = granule * ((rsrc1 & 63) + 1), entry[".vgpr_count"]
+        first_agpr = 4 * ((rsrc3 & 63) + 1) if is_cdna else allocated
         return KernelInfo(
             name=entry[".name"],
-            vgprs=entry[".vgpr_count"],
-            agprs=entry.get(".agpr_count", 0),
+            vgprs=counted if allocated - granule < counted <= allocated else allocated,
+            agprs=entry.get(".agpr_count", allocated - first_agpr),
             sgprs=entry[".sgpr_count"],
             vgpr_spills=entry.get(".vgpr_spill_count", 0),
             sgpr_spills=entry.get(".sgpr_spill_count", 0),

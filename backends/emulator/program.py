@@ -22,7 +22,7 @@ class Program:
         self.target = TARGETS[code.arch]
         self.operations: dict[int, Operation] = {}
         kernels = code.kernels.values()
-        self.vector_registers = max(AGPR + kernel.agprs if kernel.agprs else max(kernel.vgprs, 1) for kernel in kernels)
+        self.vector_registers = max(AGPR + kernel.agprs if kernel.agprs else kernel.vgprs for kernel in kernels)
         self._has_scratch = any(kernel.scratch_bytes or kernel.dynamic_stack for kernel in kernels)
         self._instructions: dict[int, Instruction] = {}
         self._indexed: dict[int, str] = {}

@@ -14,7 +14,7 @@ import ckdsl
 from ckdsl.backends.emulator import counts as measure
 from ckdsl.backends.emulator.program import program_of
 from ckdsl.backends.rocm.toolchain import find_toolchain
-from ckdsl.bench.counts import aiter, implementations, table
+from ckdsl.bench.counts import implementations, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
 from ckdsl.cli import main
 
@@ -170,11 +170,3 @@ def test_both_baselines_get_the_answer(name):
     comparison = table.compare(PROBLEMS[name], "gfx942")
     assert [entry.implementation for entry in comparison.baselines] == ["stock CK", "Triton"]
     assert comparison.ours[0].counts.multiply_adds <= comparison.better_baseline.counts.multiply_adds
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-def test_aiters_main_loop_is_found(arch):
-    loop = aiter.ceiling(PROBLEMS["forward-bf16-d128"], arch)
-    assert 4 < loop["vector"] / loop["matrix"] < 8
-    assert loop["lds"] > loop["memory"] > 0

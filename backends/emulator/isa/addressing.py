@@ -8,7 +8,7 @@ import numpy as np
 
 from ckdsl.backends.emulator.core.arrays import Array, Transfer, narrow
 from ckdsl.backends.emulator.core.faults import Unsupported
-from ckdsl.backends.emulator.core.syntax import PRIVATE_APERTURE, SHARED_APERTURE, Operand
+from ckdsl.backends.emulator.core.syntax import NAMED_OPERANDS, PRIVATE_APERTURE, SHARED_APERTURE, Operand
 from ckdsl.backends.emulator.core.waves import Waves
 from ckdsl.backends.emulator.isa.operands import Reader, raw_reader, then
 from ckdsl.backends.emulator.isa.statement import Statement
@@ -16,6 +16,8 @@ from ckdsl.backends.emulator.isa.statement import Statement
 # The bit of a resource's last word (ADD_TID) that marks gfx90a's scratch.
 SCRATCH_MARK = 1 << 23
 _ADDRESS_BITS = (1 << 48) - 1
+_STRIDE_BITS = (1 << 14) - 1
+_SWIZZLE = 1 << 31
 
 # Sends a transfer to where an instruction's operands point, and gives the bytes found.
 Router = Callable[[Waves, Transfer], Array]
@@ -89,6 +91,8 @@ def resource_readers(statement: Statement, resource: Operand) -> tuple[Reader, R
 
 def _buffer(statement: Statement, operands: list[Operand]) -> Router:
     """A raw buffer. Out of its range, loads give zero and stores are dropped; each word is judged alone."""
+    if statement.target.generation == 9 and statement.flag("idxen"):
+        return _structured_buffer(statement, operands)
     vector, resource, scalar = operands
     statement.flag("offen")  # without it the vector operand is `off`
     read_base, read_size = resource_readers(statement, resource)
@@ -121,6 +125,28 @@ def _buffer(statement: Statement, operands: list[Operand]) -> Router:
             inside = narrow(waves.active, room >= start + word)
             found.append(waves.spaces.memory(waves.rows, address + start, inside, part))
         return np.concatenate(found, axis=2)
+
+    return route
+
+
+def _structured_buffer(statement: Statement, operands: list[Operand]) -> Router:
+    """CDNA's array of records. Its size counts records, and only a lane's index is held to it."""
+    vector, resource, scalar = operands
+    read_base, read_records = resource_readers(statement, resource)
+    read_layout, read_format = (raw_reader(statement, resource.word(number)) for number in (1, 3))
+    read_index, read_scalar = unsigned(statement, vector.word(0)), unsigned(statement, scalar)
+    read_offset = unsigned(statement, vector.word(1) if statement.flag("offen") else NAMED_OPERANDS["off"])
+    immediate = statement.number("offset")
+
+    def route(waves: Waves, transfer: Transfer) -> Array:
+        layout, index = read_layout(waves), read_index(waves)
+        stride = layout >> 16 & _STRIDE_BITS
+        if not stride.all() or (layout & _SWIZZLE).any() or (read_format(waves) & SCRATCH_MARK).any():
+            raise Unsupported("an indexed buffer is modelled only with a stride, and without swizzle or lane numbers")
+        offset = index * stride + (read_offset(waves) + immediate) & 0xFFFF_FFFF
+        inside = index < read_records(waves)
+        active = waves.active if inside.all() else narrow(waves.active, inside)
+        return waves.spaces.memory(waves.rows, offset + (read_base(waves) + read_scalar(waves)), active, transfer)
 
     return route
 

@@ -87,6 +87,7 @@ def _wait(statement: Statement) -> Run | None:
 
 
 def _branch(statement: Statement) -> Run:
+    statement.ignore_modifiers()  # hand-written code keeps its labels, and the target then prints as one
     statement.operation.unit = "branch"
     onward = statement.operation.next_address
     target = onward + 4 * ((statement.instruction.word & 0xFFFF ^ 0x8000) - 0x8000)  # a signed count of words

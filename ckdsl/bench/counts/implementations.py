@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import ckdsl
 from ckdsl.backends.emulator import Launch, watch
-from ckdsl.backends.emulator.counts import Counts, count, main_launch
+from ckdsl.backends.emulator.counts import COLUMNS, Counts, count, main_launch
 from ckdsl.backends.rocm.toolchain import find_toolchain
-from ckdsl.bench.counts import stock_ck, triton_baseline
+from ckdsl.bench.counts import aiter, stock_ck, triton_baseline
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Problem
 from ckdsl.builds import cache
 
@@ -50,6 +50,14 @@ def baselines(problem: Problem, arch: str) -> list[Entry]:
     return stock + sorted(triton, key=lambda entry: entry.counts.non_matrix)[:1]
 
 
+def assembly(problem: Problem, arch: str) -> dict[str, int] | None:
+    """AITER's instructions by column, if it has a kernel."""
+    if (chosen := aiter.instance(problem, arch)) is None:
+        return None
+    entry = _cached(problem, "aiter", chosen.name, repr(chosen), partial(aiter.run, problem, chosen))
+    return {column: getattr(entry.counts, column) for column in COLUMNS}
+
+
 def _cached(problem: Problem, implementation: str, setting: str, key: str, run: Callable[[], Arrays]) -> Entry:
     def measure() -> dict[str, bytes]:
         return {"counts": json.dumps(dataclasses.asdict(count(_watched(problem, implementation, run)))).encode()}
@@ -69,8 +77,9 @@ def _call_library(problem: Problem, **options: Any) -> Arrays:
     match problem:
         case Forward(causal=causal):
             return {"o": ckdsl.attention(*given("q k v"), mask="top_left" if causal else None, **options)}
-        case Backward():
-            dq, dk, dv = ckdsl.attention_backward(*given("do q k v o lse"), **options)
+        case Backward(causal=causal):
+            mask = "top_left" if causal else None
+            dq, dk, dv = ckdsl.attention_backward(*given("do q k v o lse"), mask=mask, **options)
             return {"dq": dq, "dk": dk, "dv": dv}
         case Decode(page=None, splits=splits):
             return {"o": ckdsl.attention(*given("q k v"), num_splits=splits, **options)}

@@ -17,6 +17,7 @@ from ckdsl.ir.types import BF16, F16, Data, DType
 Arrays = dict[str, Data]
 # Errors are measured in units of the type's epsilon, against the root mean square of the answer or the element itself.
 TOLERANCE = 8
+_BAND = 512
 
 
 class Problem(ABC):
@@ -37,7 +38,9 @@ class Problem(ABC):
         """Counts mean nothing if the result is wrong."""
         epsilon = float(np.spacing(self.dtype.numpy.type(1)))
         for name, answer in self.answers.items():
-            scale = np.maximum(abs(answer), np.sqrt(np.mean(answer**2, -1, keepdims=True)))
+            rows, whole = np.sqrt(np.mean(answer**2, -1, keepdims=True)), np.sqrt(np.mean(answer**2))
+            # A row that cancels to nothing, as causal dQ's first does, has no scale of its own.
+            scale = np.maximum(abs(answer), np.where(rows > 1e-12 * whole, rows, whole))
             if not (abs(results[name].astype(np.float64) - answer) <= TOLERANCE * epsilon * scale).all():
                 raise Error(f"{implementation} computes a wrong '{name}'")
 
@@ -54,44 +57,75 @@ def poisoned(shape: tuple[int, ...], dtype: Any) -> Data:
 
 
 @dataclass(frozen=True)
-class Forward(Problem):
+class Attention(Problem):
+    """One sequence that attends to itself. Tensors are [1, heads, length, size]."""
+
     dtype: DType = F16
     size: int = 128
     causal: bool = False
     heads: int = 4
     length: int = 1024
+    kv_heads: int | None = None  # by default, as many as `heads`
 
-    @cached_property
-    def inputs(self) -> Arrays:
-        return self._normal(**dict.fromkeys("qkv", (1, self.heads, self.length, self.size)))
+    @property
+    def group(self) -> int:
+        return self.heads // (self.kv_heads or self.heads)
 
-    @cached_property
-    def answers(self) -> Arrays:
-        q, k, v = self._wide("q k v")
-        return {"o": cpu_attention_fwd(q, k, v, self.size**-0.5, mask_type=self.causal)}
+    @property
+    def scale(self) -> float:
+        return float(self.size**-0.5)
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        heads = {"q": self.heads, **dict.fromkeys("kv", self.kv_heads or self.heads)}
+        return {name: (1, count, self.length, self.size) for name, count in heads.items()}
+
+    def _attend(self, given: Arrays) -> tuple[Data, Data]:
+        """O and the log-sum-exp, a band of rows at a time: a long sequence's scores would fill the memory."""
+        q, k, v = (given[name][0].astype(np.float64) for name in "qkv")
+        o, lse, places = np.empty(q.shape), np.empty(q.shape[:2]), np.arange(self.length)
+        for head, first in itertools.product(range(self.heads), range(0, self.length, _BAND)):
+            rows = slice(first, first + _BAND)
+            scores = q[head, rows] * self.scale @ k[head // self.group].T
+            if self.causal:
+                scores[places > places[rows, None]] = -np.inf
+            weights = np.exp(scores)  # unit-scale data cannot overflow float64
+            total = weights.sum(-1)
+            o[head, rows], lse[head, rows] = weights @ v[head // self.group] / total[:, None], np.log(total)
+        return o[None], lse[None]
 
 
 @dataclass(frozen=True)
-class Backward(Problem):
-    dtype: DType = F16
-    size: int = 128
+class Forward(Attention):
+    @cached_property
+    def inputs(self) -> Arrays:
+        return self._normal(**self._shapes())
+
+    @cached_property
+    def answers(self) -> Arrays:
+        return {"o": self._attend(self.inputs)[0]}
+
+
+@dataclass(frozen=True)
+class Backward(Attention):
     heads: int = 2
-    length: int = 1024
 
     @cached_property
     def inputs(self) -> Arrays:
-        arrays = self._normal(**dict.fromkeys(("q", "k", "v", "do"), (1, self.heads, self.length, self.size)))
-        q, k, v = (arrays[name].astype(np.float64) for name in "qkv")
-        o = cpu_attention_fwd(q, k, v, self.size**-0.5).astype(self.dtype.numpy)
-        lse = np.log(np.exp(q @ k.mT * self.size**-0.5).sum(-1))
-        delta = (o.astype(np.float32) * arrays["do"]).sum(-1)
+        arrays = self._normal(**self._shapes(), do=self._shapes()["q"])
+        o, lse = self._attend(arrays)
+        o = o.astype(self.dtype.numpy)
+        delta = (o.astype(np.float32) * arrays["do"].astype(np.float32)).sum(-1)
         return arrays | {"o": o, "lse": lse.astype(np.float32), "delta": delta}
 
     @cached_property
     def answers(self) -> Arrays:
         q, k, v, o, do = self._wide("q k v o do")
-        _, weights = cpu_attention_fwd_with_intermediates(q, k, v, self.size**-0.5)
-        return dict(zip(("dq", "dk", "dv"), cpu_attention_bwd(q, k, v, o, do, weights, self.size**-0.5), strict=True))
+        _, weights = cpu_attention_fwd_with_intermediates(q, k, v, self.scale, self.causal)
+        return dict(zip(("dq", "dk", "dv"), cpu_attention_bwd(q, k, v, o, do, weights, self.scale), strict=True))
+
+    def sum_groups(self, gradient: Data) -> Data:
+        """dK or dV, from kernels that give one for each query head."""
+        return np.asarray(gradient.astype(np.float32).reshape(1, -1, self.group, *gradient.shape[2:]).sum(2))
 
 
 @dataclass(frozen=True)

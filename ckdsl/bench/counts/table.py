@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckdsl.backends.emulator.counts import COLUMNS
-from ckdsl.bench.counts import aiter, implementations
+from ckdsl.bench.counts import implementations
 from ckdsl.bench.counts.implementations import Entry
 from ckdsl.bench.counts.problems import Forward, Problem
 
@@ -48,7 +48,7 @@ def compare(problem: Problem, arch: str, pipelines: Sequence[str] = (), with_bas
     ours = [implementations.ours(problem, arch, name) for name in names]
     if not with_baselines:
         return Comparison(ours, [], None)
-    return Comparison(ours, implementations.baselines(problem, arch), aiter.ceiling(problem, arch))
+    return Comparison(ours, implementations.baselines(problem, arch), implementations.assembly(problem, arch))
 
 
 def rows(comparison: Comparison) -> Iterator[str]:
@@ -66,7 +66,7 @@ def rows(comparison: Comparison) -> Iterator[str]:
         yield line(f"  {entry.implementation}: {entry.setting}", cells)
     if loop := comparison.ceiling:
         others = sum(loop.values()) - loop["matrix"]
-        yield line("  aiter's assembly: main loop alone", [*map(_thousands, (*loop.values(), others))])
+        yield line("  aiter's assembly", [*map(_thousands, (*loop.values(), others))])
 
 
 def _thousands(number: int) -> str:

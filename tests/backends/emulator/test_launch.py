@@ -52,6 +52,11 @@ def test_code_object_describes_its_kernels(arch):
     assert kernel.descriptor.entry in {line.address for line in code.instructions()}
 
 
+def test_registers_that_only_cap_the_occupancy_are_counted():
+    source = "KERNEL __attribute__((amdgpu_waves_per_eu(1, 2))) capped(i32* out) { *out = 1; }"
+    assert 512 // hip(source, "gfx942").kernels["capped"].vgprs == 2
+
+
 def test_other_files_are_refused():
     binary = hip(SOURCE, "gfx942").binary
     for wrong in (b"", b"__CLANG_OFFLOAD_BUNDLE__" + bytes(64), binary[:200], binary[: len(binary) // 2]):

@@ -171,6 +171,24 @@ def test_buffers_check_each_word(arch):
     np.testing.assert_array_equal(shorts, loaded[::4] >> 16)
 
 
+RECORDS = """
+extern "C" __device__ u32 load_record(__amdgpu_buffer_rsrc_t, i32 index, i32 vector, i32 scalar, i32)
+    __asm("llvm.amdgcn.struct.ptr.buffer.load.i32");
+KERNEL records(u32* in, i32 count, u32* out) {
+    const auto records = __builtin_amdgcn_make_buffer_rsrc(in, 12, count, 0x20000);
+    out[THREAD] = load_record(records, 63 - THREAD, 8, 0, 0);
+    out[64 + THREAD] = load_record(records, THREAD, THREAD % 3 * 4, 0, 0);
+}
+"""
+
+
+def test_structured_buffers_check_the_index():
+    data, out = integers(150, np.uint32).reshape(50, 3), poisoned((2, 64), np.uint32)
+    launch(hip(RECORDS, "gfx942"), "records", (1, 1, 1), (64, 1, 1), [data, np.int32(50), out])
+    padded, lanes = np.pad(data, ((0, 14), (0, 0))), np.arange(64)
+    np.testing.assert_array_equal(out, [padded[::-1, 2], padded[lanes, lanes % 3]])
+
+
 @pytest.mark.parametrize(("arch", "words"), [("gfx90a", 1), ("gfx942", 1), ("gfx950", 1), ("gfx950", 4)])
 def test_direct_loads_fill_lds_by_lane(arch, words):
     data = integers(100 * words, np.uint32)
