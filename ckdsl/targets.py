@@ -186,10 +186,13 @@ GFX950 = replace(
     GFX942,
     name="gfx950",
     processor=replace(GFX942.processor, shared_bytes=160 * KIB),
-    rates=Rates("MI355X", {1: 2048, 2: 2048, 4: 128}, 64, 32, 256, 64, 8000 / 256 / 2.4),
+    rates=Rates("MI355X", {1: 4096, 2: 2048, 4: 128}, 64, 32, 256, 64, 8000 / 256 / 2.4),
     instructions=(
-        *(mfma(t, m, 512 // m, 512) for t in (*_HALVES, E4M3, E5M2) for m in (32, 16)),
-        *(mfma(t, 16, 16, 256) for t in _HALVES),  # for a contraction that would be half padding
+        *(mfma(t, m, 512 // m, 512) for t in _HALVES for m in (32, 16)),
+        *(mfma(t, m, 2048 // m, 1024) for t in (E4M3, E5M2) for m in (32, 16)),
+        # At half the rate, for a contraction that would be half padding.
+        *(mfma(t, 16, 16, 256) for t in _HALVES),
+        *(mfma(t, m, 512 // m, 512) for t in (E4M3, E5M2) for m in (32, 16)),
         mfma(F32, 16, 4, 32),
     ),
     # v_pk_fma_f32 may drop a lane under some values of op_sel, which LLVM is free to choose.
