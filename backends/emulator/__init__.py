@@ -5,6 +5,8 @@ from ckdsl.backends.emulator.core.faults import Fault, Kind, Trap
 from ckdsl.backends.emulator.core.report import Report
 from ckdsl.backends.emulator.core.syntax import Instruction
 from ckdsl.backends.emulator.launcher import Launch, launch, watch
+from ckdsl.backends.emulator.timing.compute_unit import Stall
+from ckdsl.backends.emulator.timing.model import Timing
 
 __all__ = [
     "Argument",
@@ -15,6 +17,8 @@ __all__ = [
     "Kind",
     "Launch",
     "Report",
+    "Stall",
+    "Timing",
     "Trap",
     "launch",
     "watch",

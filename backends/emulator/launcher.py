@@ -21,7 +21,10 @@ from ckdsl.backends.emulator.core.report import Report
 from ckdsl.backends.emulator.global_memory import Allocation, GlobalMemory
 from ckdsl.backends.emulator.machine import Batch, Machine
 from ckdsl.backends.emulator.program import program_of
+from ckdsl.backends.emulator.timing.model import Timing
+from ckdsl.backends.emulator.timing.recorder import Recorder
 from ckdsl.errors import ArgumentError
+from ckdsl.targets import TARGETS
 
 # Called with the workgroups finished, the workgroups in all, and the seconds so far.
 Progress = Callable[[int, int, float], None]
@@ -36,14 +39,14 @@ class Launch:
     report: Report
 
 
-_WATCH: ContextVar[tuple[list[Launch], bool] | None] = ContextVar("watch", default=None)
+_WATCH: ContextVar[tuple[list[Launch], bool, bool] | None] = ContextVar("watch", default=None)
 
 
 @contextmanager
-def watch(*, check: bool = True) -> Iterator[list[Launch]]:
-    """Lists every launch that is made inside, through whatever layers. Without `check`, none looks for hazards."""
+def watch(*, check: bool = True, timing: bool = False) -> Iterator[list[Launch]]:
+    """Lists every launch that is made inside, through whatever layers. The options are `launch`'s, for them all."""
     launches: list[Launch] = []
-    token = _WATCH.set((launches, check))
+    token = _WATCH.set((launches, check, timing))
     try:
         yield launches
     finally:
@@ -64,6 +67,7 @@ def launch(
     shared_bytes: int = 0,
     memory: Sequence[Array] = (),
     check: bool = True,
+    timing: bool = False,
     locate: Locate | None = None,
     allow: Collection[Kind | str] = (),
     skip: Collection[int] = (),
@@ -81,6 +85,7 @@ def launch(
         shared_bytes: Dynamic LDS, on top of the kernel's own.
         memory: More arrays that the kernel may use, for pointers that are passed inside bytes.
         check: Whether to look for hazards. Global and private addresses are always checked.
+        timing: Whether to record what the cycle model needs, and give its figures as `Report.timing`.
         locate: Gives the source of the instruction at an address. It is called only to write a report.
         allow: Kinds of hazard that go to `Report.warnings` instead of being raised.
         skip: Addresses of instructions to treat as no-ops.
@@ -89,7 +94,7 @@ def launch(
         progress: Called once in every `progress_seconds`.
     """
     started = time.perf_counter()
-    launches, may_check = _WATCH.get() or (None, True)
+    launches, may_check, must_time = _WATCH.get() or (None, True, False)
     info = code.kernel(kernel)
     program = program_of(code)
     grid, block = _as_ints(grid), _as_ints(block)
@@ -97,7 +102,10 @@ def launch(
     extra = [Allocation(f"memory[{number}]", array) for number, array in enumerate(memory)]
     reporter = Reporter(program.text, locate, {_as_kind(kind) for kind in allow})
     total = math.prod(grid)
-    report = Report(waves=total * dispatch.waves_per_workgroup)
+    waves = dispatch.waves_per_workgroup
+    report = Report(waves=total * waves)
+    recorder = Recorder(program, reporter, report, total, waves, skip) if total and (timing or must_time) else None
+    access = GlobalMemory([*dispatch.allocations, *extra], reporter, report).access
     done = 0
     last_shown = started
 
@@ -110,8 +118,8 @@ def launch(
     machine = Machine(
         program=program,
         dispatch=dispatch,
-        memory=GlobalMemory([*dispatch.allocations, *extra], reporter, report).access,
-        banks=BankCounter(program.target, reporter, report),
+        memory=recorder.watching(access) if recorder else access,
+        banks=BankCounter(program.target, reporter, report, recorder.note_banks if recorder else None),
         reporter=reporter,
         report=report,
         check=check and may_check,
@@ -119,20 +127,25 @@ def launch(
         max_instructions=max_instructions,
         heartbeat=heartbeat,
     )
-    batch_size = max(batch_lanes // (dispatch.waves_per_workgroup * program.target.lanes), 1)
+    batch_size = max(batch_lanes // (waves * program.target.lanes), 1)
     width, height, _ = grid
     with np.errstate(all="ignore"):  # overflow and NaN are the kernel's business
         for done in range(0, total, batch_size):
             numbers = range(done, min(done + batch_size, total))
             workgroups = [(n % width, n // width % height, n // (width * height)) for n in numbers]
-            Batch(machine, workgroups, traced=launches is not None and not done).run()
+            Batch(machine, workgroups, traced=recorder is not None).run()
+            if recorder:
+                recorder.end_batch(len(workgroups))
 
     for address, count in report.executed.items():
         report.instructions[program.operations[address].unit] += count
+    if recorder:
+        resident = TARGETS[code.arch].resident(info.vgprs, dispatch.lds_bytes, waves)
+        report.timing = Timing(code.arch, recorder, max(resident, 1), locate)
     report.warnings = list(reporter.warnings.values())
     report.seconds = time.perf_counter() - started
     if launches is not None:
-        launches.append(Launch(code, info, dispatch.waves_per_workgroup, dispatch.lds_bytes, report))
+        launches.append(Launch(code, info, waves, dispatch.lds_bytes, report))
     return report
 
 

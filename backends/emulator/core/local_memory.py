@@ -42,7 +42,7 @@ class LocalMemory:
         offsets = pick(self._starts[rows] + address, active)
         values = None if transfer.data is None else pick(transfer.data, active)
         if self._banks and not transfer.update:
-            self._banks.count(address, size, active, reading=values is None)
+            self._banks.count(rows, address, size, active, reading=values is None)
         if self._races and len(offsets):
             owners = np.repeat(rows, address.shape[1] if active is None else active.sum(axis=1))  # of each active lane
             if values is None:

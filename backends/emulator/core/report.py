@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.core.faults import Fault
+
+if TYPE_CHECKING:
+    from ckdsl.backends.emulator.timing.model import Timing
 
 
 @dataclass
@@ -22,8 +26,9 @@ class Report:
     conflicts: Counter[int] = field(default_factory=Counter)  # extra LDS cycles, by address
     lds_phases: int = 0  # the LDS cycles that reads, writes and direct loads would take with no conflict
     warnings: list[Fault] = field(default_factory=list)  # hazards of the allowed kinds, one for each instruction
-    # Under `watch`: each straight run of code in the first batch, as (waves, first address, the address after).
+    # For the cycle model: each straight run of code in the running batch, as (waves, first address, the address after).
     runs: list[tuple[Array, int, int]] = field(default_factory=list)
+    timing: Timing | None = None  # the cycle model's figures, if they were asked for
 
     @property
     def lds_bank_conflicts(self) -> int:

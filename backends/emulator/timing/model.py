@@ -1,0 +1,163 @@
+"""From one compute unit to a whole launch."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ckdsl.backends.emulator.core.arrays import Array
+from ckdsl.backends.emulator.core.faults import Locate
+from ckdsl.backends.emulator.timing.chips import chip_of
+from ckdsl.backends.emulator.timing.compute_unit import ComputeUnit, Stall, Wave
+from ckdsl.backends.emulator.timing.memory import Lds, Memory
+from ckdsl.backends.emulator.timing.recorder import LINE_BYTES, Recorder, Trace
+from ckdsl.errors import Span
+from ckdsl.targets import SIMDS, TARGETS
+
+BUDGET = 300_000  # instructions to simulate, beyond the least that fills the unit
+MOST_SAMPLED = 8  # workgroups, beyond the same
+
+
+@dataclass(frozen=True)
+class _SteadyState:
+    unit: ComputeUnit
+    cycles_per_instruction: float
+    busy: dict[str, float]
+
+
+class Timing:
+    """Modelled cycles of the shader clock. Each figure is worked out when it is first asked for."""
+
+    def __init__(self, arch: str, recorder: Recorder, resident: int, locate: Locate | None) -> None:
+        self._target, self._chip, self._locate = TARGETS[arch], chip_of(arch), locate
+        self._lengths, self._traces, self._sharers = recorder.lengths, recorder.traces, recorder.sharers()
+        self._room = resident
+        self.resident = min(resident, len(self._lengths))  # the workgroups on a full compute unit
+        self._memory_rate = self._target.rates.memory_rate * self._chip.memory_efficiency
+
+    # The whole launch.
+
+    @cached_property
+    def cycles(self) -> int:
+        """From the first workgroup's dispatch to the last one's end."""
+        return self.cycles_of(1)
+
+    def cycles_of(self, copies: int) -> int:
+        """Those of a launch that is so many times as large, as one with more heads or batches is."""
+        units, lengths = self._chip.units, np.tile(self._lengths, copies).tolist()
+        queue = _longest_queue(lengths, units)
+        # Its end is simulated, since the unit drains there, and the rest goes at the rate of a full one.
+        simulated = min(len(queue), self._room + len(queue) % self._room)
+        rest = sum(queue[:-simulated]) * self._steady.cycles_per_instruction if queue[:-simulated] else 0
+        unit = self._compute_unit(active=min(len(lengths), units))
+        end = max(unit.run(map(self._most_like, queue[-simulated:]), self._room))
+        return round(max(rest + end, copies * len(self._sharers) * LINE_BYTES / (self._memory_rate * units)))
+
+    # A compute unit that is kept full.
+
+    @property
+    def work(self) -> int:
+        """The cycles that one such unit takes for all the workgroups. It compares kernels at any size of problem."""
+        return round(self._steady.cycles_per_instruction * int(self._lengths.sum()))
+
+    @property
+    def busy(self) -> dict[str, float]:
+        """The share of its cycles in which each of its parts works."""
+        return self._steady.busy
+
+    @property
+    def matrix_busy(self) -> float:
+        return self.busy["matrix"]
+
+    @property
+    def stalls(self) -> Counter[Stall]:
+        """The cycles in which its waves do not issue, summed over them, by cause."""
+        return sum(self.stalls_by_address.values(), Counter[Stall]())
+
+    @cached_property
+    def stalls_by_address(self) -> dict[int, Counter[Stall]]:
+        """Scaled to all the launch's waves."""
+        unit, found = self._steady.unit, dict[int, Counter[Stall]]()
+        scale = int(self._lengths.sum()) / _issued(unit.waves)
+        for (cause, address), cycles in unit.stalls.items():
+            found.setdefault(address, Counter())[cause] = round(cycles * scale)
+        return found
+
+    @property
+    def stalls_by_line(self) -> dict[Span | None, Counter[Stall]]:
+        """Under one span of each line of the source. None stands for the instructions that have no line."""
+        spans, found = dict[object, Span | None](), dict[Span | None, Counter[Stall]]()
+        for address, stalls in self.stalls_by_address.items():
+            span = self._locate(address) if self._locate else None
+            found.setdefault(spans.setdefault(span and (span.path, span.line), span), Counter()).update(stalls)
+        return found
+
+    @property
+    def waves(self) -> list[Wave]:
+        """Those that it ran to their end: each has its `simd`, its `steps`, and the cycle when each was `issued`."""
+        return [wave for wave in self._steady.unit.waves if not wave.workgroup.running]
+
+    @property
+    def traces(self) -> list[Array]:
+        """The addresses that each of those waves ran."""
+        return [np.array([step.operation.address for step in wave.steps]) for wave in self.waves]
+
+    @cached_property
+    def _steady(self) -> _SteadyState:
+        """Streams a sample round and round, and measures from when the workgroups have fallen out of step."""
+        sample, unit = self._sample(), self._compute_unit(self._chip.units)
+
+        def totals(ends: Iterable[int]) -> Array:
+            for end in ends:
+                memory = unit.memory
+                parts = (unit.lds.banks, memory.l1, memory.beyond, memory.atomics)
+                busy = (unit.matrix_cycles / SIMDS, unit.vector_cycles / SIMDS, *(part.busy for part in parts))
+                return np.array([end, _issued(unit.waves), *busy])
+            return np.zeros(1)
+
+        ends = unit.run(itertools.cycle(sample), self.resident)
+        before = totals(itertools.islice(ends, self.resident - 2, None) if self.resident > 1 else ())
+        cycles, instructions, *busy = (totals(itertools.islice(ends, len(sample) - 1, None)) - before).tolist()
+        names = ("matrix", "vector", "LDS", "L1", "L2 and memory", "atomics")
+        shares = {name: min(part / cycles, 1.0) for name, part in zip(names, busy, strict=True)}
+        return _SteadyState(unit, cycles / instructions, shares)
+
+    def _sample(self) -> list[Sequence[Trace]]:
+        """Workgroups at even quantiles of length, in the order of their dispatch."""
+        by_length = sorted(self._traces, key=self._lengths.__getitem__)
+        most = min(BUDGET // int(self._lengths.mean()), MOST_SAMPLED, len(by_length))
+        count = self.resident * max(most // self.resident, 1)
+        return [
+            self._traces[n] for n in sorted(by_length[int((i + 0.5) * len(by_length) / count)] for i in range(count))
+        ]
+
+    def _most_like(self, length: int) -> Sequence[Trace]:
+        """Equally like ones take turns, or they would find each other's lines in the L1."""
+        number = min(self._traces, key=lambda number: abs(self._lengths[number] - length))
+        self._traces[number] = self._traces.pop(number)
+        return self._traces[number]
+
+    def _compute_unit(self, active: int) -> ComputeUnit:
+        chip, lanes = self._chip, self._target.lanes
+        memory = Memory(chip, lanes, self._sharers, self._memory_rate * chip.units / active)
+        return ComputeUnit(chip, Lds(chip, lanes, SIMDS // 2), memory)
+
+
+def _issued(waves: Iterable[Wave]) -> int:
+    return sum(len(wave.issued) for wave in waves)
+
+
+def _longest_queue(lengths: list[int], units: int) -> list[int]:
+    """Each workgroup goes to the unit with the least work. Gives the lengths of those on the one that ends last."""
+    loads = [(0, number, list[int]()) for number in range(min(units, len(lengths)))]
+    for length in lengths:
+        load, number, queue = loads[0]
+        queue.append(length)
+        heapq.heapreplace(loads, (load + length, number, queue))
+    return max(loads)[2]
