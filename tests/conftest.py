@@ -25,7 +25,7 @@ def private_cache(tmp_path_factory):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--refresh-counts", action="store_true", help="store the AMD kernels' counts as they now are")
+    parser.addoption("--refresh-cycles", action="store_true", help="store the AMD kernels' cycles as they now are")
     parser.addoption("--refresh-golden", action="store_true", help="store the IR and C++ dumps as they now are")
 
 

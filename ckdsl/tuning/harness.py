@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ckdsl.backends import emulator
-from ckdsl.backends.emulator.counts import cost
 from ckdsl.errors import KernelError
 from ckdsl.ir.ops import TensorAccess
 from ckdsl.ir.types import FROM_NUMPY, Data
@@ -36,7 +35,7 @@ class Run:
 
     plan: Plan
     call: PlannedCall
-    counts: list[float]  # of each launch, in the emulator
+    cycles: list[float]  # of each launch, as modelled in the emulator
 
 
 class Harness:
@@ -81,12 +80,12 @@ class Harness:
         return replace(run, call=self.workload.call_of(plan, arrays))
 
     def costs(self, runs: Sequence[Run]) -> list[float]:
-        """Seconds on a GPU, and otherwise the emulator's counts."""
-        return self._race([run.call for run in runs], ROUNDS) if self.timer else [sum(run.counts) for run in runs]
+        """Seconds on a GPU, and otherwise modelled cycles."""
+        return self._race([run.call for run in runs], ROUNDS) if self.timer else [sum(run.cycles) for run in runs]
 
     def shares(self, run: Run) -> list[float]:
         """Each launch's part of the cost."""
-        parts = self._race(_steps(run.call), 3) if self.timer else run.counts
+        parts = self._race(_steps(run.call), 3) if self.timer else run.cycles
         return [part / (sum(parts) or 1) for part in parts]
 
     def _race(self, calls: Sequence[PlannedCall], rounds: int) -> list[float]:
@@ -102,9 +101,9 @@ class Harness:
             call = self.workload.call_of(plan, self._inputs | {name: self._placed(x) for name, x in fresh.items()})
         run = Run(plan, call, [])
         for step in _steps(call):
-            with emulator.watch() as emulated:
+            with emulator.watch(timing=True) as emulated:
                 step.run()
-            run.counts.append(sum(map(cost, emulated)))
+            run.cycles.append(sum(x.report.timing.cycles for x in emulated if x.report.timing))
         return run
 
     def _results(self, run: Run) -> dict[str, Data]:

@@ -1,29 +1,40 @@
-"""Runs ckdsl and its baselines on a problem, checks their results, and counts what their main kernels did."""
+"""Runs ckdsl and its baselines on a problem, checks their results, and models and counts their main kernels."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from importlib import resources
+from typing import Any
 
 import ckdsl
 from ckdsl.backends.emulator import Launch, watch
-from ckdsl.backends.emulator.counts import COLUMNS, Counts, count, main_launch
+from ckdsl.backends.emulator.counts import Counts, count, main_launch
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import aiter, stock_ck, triton_baseline
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Problem
 from ckdsl.builds import cache
 
-COUNTING_VERSION = 1  # of the rules in emulator/counts.py; baselines' counts are cached under it
 
-
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     implementation: str
     setting: str
+    cycles: int  # modelled, for one compute unit that is kept full to do all the work
+    busy: Mapping[str, float]
+    stalls: Mapping[str, int]
     counts: Counts
+
+    @staticmethod
+    def of(implementation: str, setting: str, launch: Launch) -> Entry:
+        assert (timing := launch.report.timing)
+        stalls = {str(cause): cycles for cause, cycles in timing.stalls.most_common()}
+        return Entry(implementation, setting, timing.work, timing.busy, stalls, count(launch))
 
 
 def our_launch(problem: Problem, arch: str, *, check: bool = False, **options: Any) -> Launch:
@@ -33,41 +44,52 @@ def our_launch(problem: Problem, arch: str, *, check: bool = False, **options: A
 
 def ours(problem: Problem, arch: str, pipeline: str | None) -> Entry:
     options: dict[str, Any] = {} if pipeline is None else {"pipeline": pipeline}
-    return Entry("ckdsl", pipeline or "default", count(our_launch(problem, arch, **options)))
+    return Entry.of("ckdsl", pipeline or "default", our_launch(problem, arch, **options))
 
 
-def baselines(problem: Problem, arch: str) -> list[Entry]:
-    """Stock CK if it has an instance, and Triton if installed, in its setting with the fewest other instructions."""
-    stock, triton = [], []
-    if chosen := stock_ck.instance(problem, arch):
-        key = repr((chosen, stock_ck.OPTIONS, find_toolchain().identity))
-        stock.append(_cached(problem, "stock CK", chosen.name, key, partial(stock_ck.run, problem, chosen)))
+def stock(problem: Problem, arch: str, pipeline: str | None = None) -> list[Entry]:
+    """Stock CK's own choice, or its pipeline of that name, if it has an instance."""
+    if (chosen := stock_ck.instance(problem, arch)) is None:
+        return []
+    key = repr((chosen, stock_ck.OPTIONS, find_toolchain().identity))
+    return [_cached(problem, "stock CK", chosen.name, key, partial(stock_ck.run, problem, chosen))]
+
+
+def triton(problem: Problem, arch: str) -> list[Entry]:
+    """In its fastest setting, if it is installed."""
+    found = []
     for setting in triton_baseline.settings(problem, arch) if triton_baseline.version() else ():
         key = repr((arch, setting, triton_baseline.identity()))
         run = partial(triton_baseline.run, problem, arch, setting)
         with contextlib.suppress(triton_baseline.DoesNotFit):
-            triton.append(_cached(problem, "Triton", str(setting), key, run))
-    return stock + sorted(triton, key=lambda entry: entry.counts.non_matrix)[:1]
+            found.append(_cached(problem, "Triton", str(setting), key, run))
+    return sorted(found, key=lambda entry: entry.cycles)[:1]
 
 
-def assembly(problem: Problem, arch: str) -> dict[str, int] | None:
-    """AITER's instructions by column, if it has a kernel."""
-    if (chosen := aiter.instance(problem, arch)) is None:
-        return None
-    entry = _cached(problem, "aiter", chosen.name, repr(chosen), partial(aiter.run, problem, chosen))
-    return {column: getattr(entry.counts, column) for column in COLUMNS}
+def assembly(problem: Problem, arch: str) -> list[Entry]:
+    """AITER's, if it has a kernel."""
+    chosen = aiter.instance(problem, arch)
+    return [_cached(problem, "AITER", chosen.name, repr(chosen), partial(aiter.run, problem, chosen))] if chosen else []
 
 
 def _cached(problem: Problem, implementation: str, setting: str, key: str, run: Callable[[], Arrays]) -> Entry:
     def measure() -> dict[str, bytes]:
-        return {"counts": json.dumps(dataclasses.asdict(count(_watched(problem, implementation, run)))).encode()}
+        entry = Entry.of(implementation, setting, _watched(problem, implementation, run))
+        return {"entry": json.dumps(dataclasses.asdict(entry)).encode()}
 
-    stored = cache.get_or_build(cache.digest(f"counts {COUNTING_VERSION}", repr(problem), key), measure)
-    return Entry(implementation, setting, Counts(**json.loads(stored["counts"])))
+    stored = json.loads(cache.get_or_build(cache.digest(_model_identity(), repr(problem), key), measure)["entry"])
+    return Entry(**stored | {"counts": Counts(**stored["counts"])})
+
+
+@functools.cache
+def _model_identity() -> str:
+    emulator = resources.files("ckdsl.backends.emulator")
+    files = [emulator / "counts.py", emulator / "core" / "banks.py", *(emulator / "timing").iterdir()]
+    return cache.digest(*sorted(file.read_text(encoding="utf-8") for file in files if file.is_file()))
 
 
 def _watched(problem: Problem, implementation: str, run: Callable[[], Arrays], check: bool = False) -> Launch:
-    with watch(check=check) as launches:
+    with watch(check=check, timing=True) as launches:
         problem.check(implementation, run())
     return main_launch(launches)
 

@@ -1,9 +1,9 @@
-"""The counts as text, and as JSON."""
+"""The modelled cycles and the counts as text, and as JSON."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,14 @@ from ckdsl.bench.counts import implementations
 from ckdsl.bench.counts.implementations import Entry
 from ckdsl.bench.counts.problems import Forward, Problem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LEGEND = """\
-These are counts from the emulator, and not times. Instructions and cycles are in thousands, over all waves of the main
-kernel, without waits and nops. `others` is all but the matrix instructions, and `ratio` is ours over the best
-baseline's. `lead` is the matrix instructions between a load's issue and its wait, for the loop's least hidden load."""
+These are modelled cycles and counts from the emulator, and not times. Both are in thousands, for the main kernel.
+`cycles` is what one compute unit that is kept full takes for all the work, and `ratio` is ours over the best baseline's.
+`busy` is the share of them in which the matrix units work. Instructions are summed over all waves."""
 HEADINGS = (
-    *("matrix", "vector", "scalar", "LDS", "memory", "barriers", "others", "ratio", "multiply-adds/M", "LDS cycles"),
-    *("conflicts", "global MB", "registers", "scratch", "waves/SIMD", "lead"),
+    *("cycles", "ratio", "busy", "matrix", "vector", "scalar", "LDS", "memory", "barriers", "conflicts"),
+    *("registers", "scratch", "waves/SIMD", "most stalls"),
 )
 _NAME_WIDTH = 44
 
@@ -28,45 +28,49 @@ _NAME_WIDTH = 44
 class Comparison:
     ours: list[Entry]
     baselines: list[Entry]
-    ceiling: Mapping[str, int] | None
 
     @property
-    def better_baseline(self) -> Entry | None:
-        return min(self.baselines, key=lambda entry: entry.counts.non_matrix, default=None)
+    def best_baseline(self) -> Entry | None:
+        return min(self.baselines, key=lambda entry: entry.cycles, default=None)
 
     def as_json(self) -> dict[str, Any]:
         entries = [
-            {"contender": entry.implementation, "setting": entry.setting, **dataclasses.asdict(entry.counts)}
-            for entry in (*self.ours, *self.baselines)
+            {
+                "contender": x.implementation,
+                "setting": x.setting,
+                "cycles": x.cycles,
+                "busy": x.busy,
+                "stalls": x.stalls,
+            }
+            | dataclasses.asdict(x.counts)
+            for x in (*self.ours, *self.baselines)
         ]
-        return {"entries": entries, "aiter main loop": self.ceiling}
+        return {"entries": entries}
 
 
 def compare(problem: Problem, arch: str, pipelines: Sequence[str] = (), with_baselines: bool = True) -> Comparison:
-    """`pipelines` are counted beside the default one, in forward attention."""
+    """In forward attention `pipelines` run beside the default one, and so do stock CK's of those names."""
     names = [None, *pipelines] if isinstance(problem, Forward) else [None]
     ours = [implementations.ours(problem, arch, name) for name in names]
     if not with_baselines:
-        return Comparison(ours, [], None)
-    return Comparison(ours, implementations.baselines(problem, arch), implementations.assembly(problem, arch))
+        return Comparison(ours, [])
+    stock = {entry.setting: entry for name in names for entry in implementations.stock(problem, arch, name)}
+    others = [*implementations.triton(problem, arch), *implementations.assembly(problem, arch)]
+    return Comparison(ours, [*stock.values(), *others])
 
 
 def rows(comparison: Comparison) -> Iterator[str]:
     for entry in (*comparison.ours, *comparison.baselines):
-        counts, baseline = entry.counts, comparison.better_baseline if entry in comparison.ours else None
+        counts, baseline = entry.counts, comparison.best_baseline if entry in comparison.ours else None
         cells = [
-            *(_thousands(getattr(counts, column)) for column in (*COLUMNS, "non_matrix")),
-            f"{counts.non_matrix / baseline.counts.non_matrix:.2f}" if baseline else "",
-            f"{counts.multiply_adds / 1e6:.0f}",
-            *map(_thousands, (counts.lds_cycles, counts.conflicts)),
-            f"{counts.global_bytes / 1e6:.1f}",
+            _thousands(entry.cycles),
+            f"{entry.cycles / baseline.cycles:.2f}" if baseline else "",
+            f"{entry.busy['matrix']:.0%}",
+            *(_thousands(getattr(counts, column)) for column in (*COLUMNS, "conflicts")),
             *(f"{number:g}" for number in (counts.registers, counts.scratch_bytes, counts.waves_per_simd)),
-            "" if counts.lead is None else str(counts.lead),
+            f"  {next(iter(entry.stalls))}",
         ]
         yield line(f"  {entry.implementation}: {entry.setting}", cells)
-    if loop := comparison.ceiling:
-        others = sum(loop.values()) - loop["matrix"]
-        yield line("  aiter's assembly", [*map(_thousands, (*loop.values(), others))])
 
 
 def _thousands(number: int) -> str:

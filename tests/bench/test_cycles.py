@@ -1,4 +1,4 @@
-"""What the library's AMD binaries execute. After a deliberate change, `pytest --refresh-counts` stores it anew."""
+"""The modelled cycles of the library's AMD binaries. After a deliberate change, `--refresh-cycles` stores them anew."""
 
 import json
 from dataclasses import replace
@@ -12,14 +12,12 @@ from click.testing import CliRunner
 
 import ckdsl
 from ckdsl.backends.emulator import counts as measure
-from ckdsl.backends.emulator.program import program_of
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import implementations, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
 from ckdsl.cli import main
 
-STORED = Path(__file__).with_name("counts.json")
-GUARDED = ("non_matrix", "multiply_adds", "lds_cycles", "global_bytes")
+STORED = Path(__file__).with_name("cycles.json")
 DRIFT = 1.02
 SMALLER = {Forward: {"heads": 1, "length": 512}, Backward: {"heads": 1, "length": 256}, Decode: {"batch": 1}, Gemm: {}}
 QUICK = [
@@ -45,22 +43,20 @@ def launch_of(name, arch, **options):
     return implementations.our_launch(small(name), arch, check=name != "gemm", **options)
 
 
-def mnemonics(launch, wave=None):
-    program = program_of(launch.code)
-    return [program.text(operation.address).split()[0] for operation in measure.path(launch, wave)]
+def mnemonics(launch, wave=0):
+    return [step.name for step in launch.report.timing.waves[wave].steps]
 
 
 @pytest.mark.parametrize(("name", "arch"), MAIN)
-def test_no_count_has_risen(name, arch, request):
-    counts, compiler = measure.count(launch_of(name, arch)), find_toolchain().hipcc.version
-    found, stored = {field: getattr(counts, field) for field in GUARDED}, json.loads(STORED.read_bytes())
-    if request.config.getoption("--refresh-counts"):
-        stored |= {"compiler": compiler, f"{name} {arch}": found}
+def test_no_kernel_has_slowed(name, arch, request):
+    cycles, compiler = launch_of(name, arch).report.timing.work, find_toolchain().hipcc.version
+    stored = json.loads(STORED.read_bytes())
+    if request.config.getoption("--refresh-cycles"):
+        stored |= {"compiler": compiler, f"{name} {arch}": cycles}
         STORED.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
     if stored["compiler"] != compiler:
-        pytest.skip(f"the stored counts are those of {stored['compiler']}")
-    before = stored[f"{name} {arch}"]
-    assert {field: (before[field], now) for field, now in found.items() if now > DRIFT * before[field]} == {}
+        pytest.skip(f"the stored cycles are those of {stored['compiler']}")
+    assert cycles <= DRIFT * stored[f"{name} {arch}"]
 
 
 @pytest.mark.parametrize(("name", "arch"), MAIN)
@@ -68,21 +64,6 @@ def test_nothing_spills_and_waves_share_each_simd(name, arch):
     counts = measure.count(launch_of(name, arch))
     assert counts.scratch_bytes == 0
     assert counts.waves_per_simd >= 2
-
-
-@pytest.mark.parametrize(
-    ("arch", "options"),
-    [
-        *((arch, {}) for arch in ("gfx942", "gfx950", "gfx1201")),
-        pytest.param("gfx1100", {}, marks=pytest.mark.slow),
-        ("gfx942", {"pipeline": "qr_async"}),
-        pytest.param("gfx950", {"pipeline": "qr_async_trload"}, marks=pytest.mark.slow),
-        pytest.param("gfx950", {"pipeline": "v3"}, marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
-def test_every_load_of_k_and_v_has_a_dot_to_hide_behind(arch, options):
-    assert measure.count(launch_of("forward-f16-d128", arch, **options)).lead_in_iterations >= 0.5
 
 
 def test_v3s_groups_take_turns_at_the_matrix_unit():
@@ -138,17 +119,6 @@ def test_a_wrong_result_is_not_counted():
         problem.check("nobody", results)
 
 
-def test_the_score_prefers_the_build_that_does_less():
-    q, k, v = (small("forward-f16-d128").inputs[name] for name in "qkv")
-
-    def score(**options):
-        return measure.score(lambda: ckdsl.attention(q, k, v, arch="gfx942", device="emulator", **options))
-
-    assert score() < score(pipeline="qr_async")
-    with pytest.raises(ckdsl.ArgumentError, match="nothing ran"):
-        measure.score(lambda: None)
-
-
 def test_the_command(tmp_path):
     def bench(*words):
         return CliRunner().invoke(main, ["bench", "--arch", "gfx942", *words])
@@ -157,7 +127,7 @@ def test_the_command(tmp_path):
     assert result.exit_code == 0
     assert "not times" in result.output
     (entry,) = json.loads((tmp_path / "counts.json").read_bytes())["cases"]["decode-page128"]["entries"]
-    assert f" {entry['vector'] / 1000:.1f} " in result.output
+    assert all(f" {entry[column] / 1000:.1f} " in result.output for column in ("cycles", "vector"))
     assert bench("--list").output.split() == list(PROBLEMS)
     assert "no counted case matches 'gem'" not in bench("-k", "gem", "--list").output
     assert "no counted case matches 'gemn'" in bench("-k", "gemn").output
@@ -168,5 +138,5 @@ def test_the_command(tmp_path):
 @pytest.mark.parametrize("name", ["forward-bf16-d128", "forward-f16-d64-causal", "backward", "decode-page128", "gemm"])
 def test_both_baselines_get_the_answer(name):
     comparison = table.compare(PROBLEMS[name], "gfx942")
-    assert [entry.implementation for entry in comparison.baselines] == ["stock CK", "Triton"]
-    assert comparison.ours[0].counts.multiply_adds <= comparison.better_baseline.counts.multiply_adds
+    assert [entry.implementation for entry in comparison.baselines][:2] == ["stock CK", "Triton"]
+    assert comparison.ours[0].counts.multiply_adds <= comparison.best_baseline.counts.multiply_adds
