@@ -32,7 +32,8 @@ class Entry:
 
     @staticmethod
     def of(implementation: str, setting: str, launch: Launch) -> Entry:
-        assert (timing := launch.report.timing)
+        timing = launch.report.timing
+        assert timing
         stalls = {str(cause): cycles for cause, cycles in timing.stalls.most_common()}
         return Entry(implementation, setting, timing.work, timing.busy, stalls, count(launch))
 

@@ -69,7 +69,8 @@ def source(arch):
             before, after = (lag.format(test) * ("s_barrier" in body) for test in (">=", "<"))
             kernels.append(
                 f'extern "C" __global__ __launch_bounds__(512) void loop{number}_{shift}(i32 n, i32 pitch) {{ {before}'
-                f'asm volatile(R"({loop})" : "+s"(n) : "{{v1}}"(threadIdx.x % 64 * pitch) : {registers}, "scc");{after}}}'
+                f'asm volatile(R"({loop})" : "+s"(n) : "{{v1}}"(threadIdx.x % 64 * pitch) : {registers}, "scc");'
+                f"{after}}}"
             )
     return "\n".join(kernels) + ACCESSES
 
