@@ -7,10 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ckdsl.backends.emulator.checks.wait_states import Recent
 from ckdsl.backends.emulator.checks.waits import Outstanding
 from ckdsl.backends.emulator.core import registers
 from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.core.waves import Waves
+
+
+class Paths(dict[Recent, frozenset[int]]):
+    """The rows of a group's waves, by what they have just run. Waves that came by different ways soon agree again."""
+
+    def add(self, recent: Recent, rows: frozenset[int]) -> None:
+        self[recent] = self[recent] | rows if recent in self else rows
 
 
 @dataclass
@@ -19,6 +27,12 @@ class Checks:
 
     outstanding: Outstanding
     tainted: int  # the registers that may differ in the twin
+    paths: Paths
+
+    def part(self, rows: Array) -> Checks:
+        members = frozenset(rows.tolist())
+        paths = {recent: waves & members for recent, waves in self.paths.items() if not waves.isdisjoint(members)}
+        return Checks(self.outstanding.copy(), self.tainted, Paths(paths))
 
 
 class Group:
@@ -57,8 +71,8 @@ class Group:
         self._write_back()
         parts = []
         for key in np.unique(keys):
-            checks = self.checks and Checks(self.checks.outstanding.copy(), self.checks.tainted)
-            part = Group(self._homes, self.rows[keys == key], self.address, self.steps, checks)
+            rows = self.rows[keys == key]
+            part = Group(self._homes, rows, self.address, self.steps, self.checks and self.checks.part(rows))
             part.at_barrier = self.at_barrier
             parts.append(part)
         return parts
@@ -77,11 +91,13 @@ class Group:
             group._write_back()
         checks = None
         if first.checks:
-            checks = Checks(first.checks.outstanding, 0)
+            checks = Checks(first.checks.outstanding, 0, Paths())
             for group in groups:
                 assert group.checks
                 checks.outstanding.absorb(group.checks.outstanding)
                 checks.tainted |= group.checks.tainted
+                for recent, waves in group.checks.paths.items():
+                    checks.paths.add(recent, waves)
             for group in groups:
                 group._fill_twin(checks.tainted)
         rows = np.sort(np.concatenate([group.rows for group in groups]))

@@ -7,13 +7,15 @@ disagree splits their group. The group at the lowest address runs first, so that
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ckdsl.backends.emulator.abi import Dispatch
 from ckdsl.backends.emulator.checks.junk import JUNK, TWIN_JUNK, TwinMemory, run_on_both
+from ckdsl.backends.emulator.checks.wait_states import Recent, WaitStates
 from ckdsl.backends.emulator.checks.waits import Outstanding
 from ckdsl.backends.emulator.core import registers
 from ckdsl.backends.emulator.core.arrays import Array
@@ -24,9 +26,12 @@ from ckdsl.backends.emulator.core.local_memory import LocalMemory, padded
 from ckdsl.backends.emulator.core.operation import Event, Operation, Outcome, Queue
 from ckdsl.backends.emulator.core.races import RaceDetector
 from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.syntax import Instruction
 from ckdsl.backends.emulator.core.waves import Space, Spaces, Waves
-from ckdsl.backends.emulator.groups import Checks, Group
+from ckdsl.backends.emulator.groups import Checks, Group, Paths
 from ckdsl.backends.emulator.program import Program
+
+_WAIT_STATES: WeakKeyDictionary[Program, WaitStates] = WeakKeyDictionary()  # kept from launch to launch
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Machine:
     reporter: Reporter
     report: Report
     check: bool
-    skip: Collection[int]
+    skip: frozenset[int]
     max_instructions: int
     heartbeat: Callable[[], None]
 
@@ -58,6 +63,9 @@ class Batch:
         self._races = (
             RaceDetector(padded(dispatch.lds_bytes), self._barriers, self._reporter) if machine.check else None
         )
+        if machine.program not in _WAIT_STATES:
+            _WAIT_STATES[machine.program] = WaitStates(machine.program.target)
+        self._wait_states = _WAIT_STATES[machine.program]
         self._groups = [self._first_group(workgroups)]
 
     def run(self) -> None:
@@ -99,7 +107,8 @@ class Batch:
         twin_lds = LocalMemory(lds_windows, dispatch.lds_bytes, TWIN_JUNK)
         twin = full_of(TWIN_JUNK, self._twin_memory.replay, twin_lds, None)
         existing = (1 << (registers.SCALARS + len(real.v))) - 1
-        checks = Checks(Outstanding(self._races, self._reporter), existing & ~defined)
+        paths = Paths({Recent(): frozenset(rows.tolist())})
+        checks = Checks(Outstanding(self._races, self._reporter), existing & ~defined, paths)
         return Group([real, twin], rows, dispatch.entry, 0, checks)
 
     def _advance(self, group: Group, stop: int) -> Outcome:
@@ -121,6 +130,8 @@ class Batch:
             executed[address] = executed.get(address, 0) + count  # faster than Counter's own __missing__
             group.steps += 1
             address = operation.next_address
+        if checks:
+            self._check_wait_states(checks, group.address, address)
         if self._traced:
             machine.report.runs.append((group.rows, group.address, address))
         group.address = address
@@ -143,6 +154,25 @@ class Batch:
         elif operation.waits:
             outstanding.wait(operation.waits, group.rows)
         return outcome
+
+    def _check_wait_states(self, checks: Checks, start: int, end: int) -> None:
+        skip, last = self._machine.skip, self._reporter.address
+        before, checks.paths = checks.paths, Paths()
+        for recent, rows in before.items():
+            after, hazards = self._wait_states.follow(recent, start, end, skip, self._straight_run(start, end))
+            checks.paths.add(after, rows)
+            for hazard in hazards:
+                self._reporter.address = hazard.address
+                self._reporter.hazard(Kind.WAIT_STATES, hazard.message, min(rows), hazard.earlier)
+        self._reporter.address = last
+
+    def _straight_run(self, address: int, end: int) -> Iterator[tuple[Instruction, Operation]]:
+        program = self._machine.program
+        while address != end:
+            instruction = program.instruction(address)
+            if address not in self._machine.skip:
+                yield instruction, program.operations[address]
+            address += instruction.size
 
     def _follow(self, group: Group, outcome: Outcome) -> list[Group]:
         """What becomes of a group after an outcome."""

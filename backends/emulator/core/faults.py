@@ -13,6 +13,7 @@ Locate = Callable[[int], Span | None]
 
 class Kind(StrEnum):
     MISSING_WAIT = "missing wait"
+    WAIT_STATES = "too few wait states"
     LDS_RACE = "LDS race"
     UNFINISHED_READ = "unfinished LDS read"
     OUT_OF_BOUNDS = "out of bounds"
