@@ -69,6 +69,8 @@ def instance(problem: Problem, arch: str, *, atomic_bits: int = 32, rounding: st
     folder = _FOLDERS.get((arch, type(problem)))
     if folder is None or not isinstance(problem, Forward | Backward):
         return None
+    if isinstance(problem, Forward) and (problem.bias or problem.page):
+        return None
     is_forward = isinstance(problem, Forward)
     dtypes = (BF16,) if is_forward else (BF16, F16)
     if problem.size != _SIZE or problem.length % _LENGTH_STEP or problem.dtype not in dtypes:
@@ -99,7 +101,7 @@ def run(problem: Problem, chosen: Instance) -> Arrays:
 
 def _forward(problem: Forward, chosen: Instance) -> Arrays:
     q, k, v = map(_with_spare_rows, problem.arrays("q k v"))
-    o, length, heads = poisoned(q.shape, q.dtype), problem.length, problem.heads
+    o, length, heads = problem.output(), problem.length, problem.heads
     # How causal tiles are dealt to workgroups.
     order = 3 if problem.causal and (heads % 8 or length > 16384) else 5
     batch, head, row = q.strides[:3]

@@ -99,7 +99,13 @@ def _call_library(problem: Problem, **options: Any) -> Arrays:
     given = problem.arrays
     match problem:
         case Forward(causal=causal):
-            return {"o": ckdsl.attention(*given("q k v"), mask="top_left" if causal else None, **options)}
+            operands = problem.operands(options["arch"])
+            options |= {"mask": "top_left" if causal else None, "bias": problem.inputs.get("bias")}
+            if problem.is_fp8:
+                options |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), problem.descale)
+            if problem.page is None:
+                return {"o": ckdsl.attention(*operands, **options)}
+            return {"o": ckdsl.attention_paged(*operands, *given("table lengths"), **options)}
         case Backward(causal=causal):
             mask = "top_left" if causal else None
             dq, dk, dv = ckdsl.attention_backward(*given("do q k v o lse"), mask=mask, **options)

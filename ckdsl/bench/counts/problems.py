@@ -12,11 +12,14 @@ import numpy as np
 
 from ckdsl.errors import Error
 from ckdsl.fmha.reference import cpu_attention_bwd, cpu_attention_fwd, cpu_attention_fwd_with_intermediates
-from ckdsl.ir.types import BF16, F16, Data, DType
+from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, F16, Data, DType
+from ckdsl.targets import TARGETS
 
 Arrays = dict[str, Data]
 # Errors are measured in units of the type's epsilon, against the root mean square of the answer or the element itself.
 TOLERANCE = 8
+FP8_TOLERANCE = 2  # eight of its epsilons would let zeros pass
+DESCALE = 1 / 16  # of every fp8 tensor
 _BAND = 512
 
 
@@ -31,22 +34,32 @@ class Problem(ABC):
     @abstractmethod
     def answers(self) -> Arrays: ...
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype.is_fp8
+
+    @property
+    def descale(self) -> float:
+        """A true value is the stored one times this."""
+        return DESCALE if self.is_fp8 else 1.0
+
     def arrays(self, names: str) -> list[Data]:
         return [self.inputs[name] for name in names.split()]
 
     def check(self, implementation: str, results: Arrays) -> None:
         """Counts mean nothing if the result is wrong."""
-        epsilon = float(np.spacing(self.dtype.numpy.type(1)))
+        tolerance = float(np.spacing(self.dtype.numpy.type(1))) * (FP8_TOLERANCE if self.is_fp8 else TOLERANCE)
         for name, answer in self.answers.items():
             rows, whole = np.sqrt(np.mean(answer**2, -1, keepdims=True)), np.sqrt(np.mean(answer**2))
             # A row that cancels to nothing, as causal dQ's first does, has no scale of its own.
             scale = np.maximum(abs(answer), np.where(rows > 1e-12 * whole, rows, whole))
-            if not (abs(results[name].astype(np.float64) - answer) <= TOLERANCE * epsilon * scale).all():
+            if not (abs(results[name].astype(np.float64) - answer) <= tolerance * scale).all():
                 raise Error(f"{implementation} computes a wrong '{name}'")
 
     def _normal(self, **shapes: tuple[int, ...]) -> Arrays:
         random = np.random.default_rng(0)
-        return {name: random.standard_normal(shape).astype(self.dtype.numpy) for name, shape in shapes.items()}
+        values = ((name, random.standard_normal(shape) / self.descale) for name, shape in shapes.items())
+        return {name: array.astype(self.dtype.numpy) for name, array in values}
 
     def _wide(self, names: str) -> list[Data]:
         return [array.astype(np.float64) for array in self.arrays(names)]
@@ -54,6 +67,20 @@ class Problem(ABC):
 
 def poisoned(shape: tuple[int, ...], dtype: Any) -> Data:
     return np.full(shape, np.nan, dtype)
+
+
+def native_fp8(arch: str) -> DType | None:
+    """The kind of e4m3 that the target multiplies."""
+    return next((unit.dtype for unit in TARGETS[arch].instructions if unit.dtype in (E4M3, E4M3FNUZ)), None)
+
+
+def _in_pages(arrays: Arrays, page: int) -> Arrays:
+    """K and V as shuffled pools, [pages, page, KV heads, size], with their table and lengths."""
+    batch, heads, length, size = arrays["k"].shape
+    pages = np.random.default_rng(1).permutation(batch * length // page)
+    in_order = {name: arrays[name].swapaxes(1, 2).reshape(-1, page, heads, size) for name in "kv"}
+    pools = {f"{name}_pool": np.ascontiguousarray(array[np.argsort(pages)]) for name, array in in_order.items()}
+    return pools | {"table": pages.astype(np.int32).reshape(batch, -1), "lengths": np.full(batch, length, np.int32)}
 
 
 @dataclass(frozen=True)
@@ -81,11 +108,13 @@ class Attention(Problem):
 
     def _attend(self, given: Arrays) -> tuple[Data, Data]:
         """O and the log-sum-exp, a band of rows at a time: a long sequence's scores would fill the memory."""
-        q, k, v = (given[name][0].astype(np.float64) for name in "qkv")
+        q, k, v = (given[name][0].astype(np.float64) * self.descale for name in "qkv")
         o, lse, places = np.empty(q.shape), np.empty(q.shape[:2]), np.arange(self.length)
         for head, first in itertools.product(range(self.heads), range(0, self.length, _BAND)):
             rows = slice(first, first + _BAND)
             scores = q[head, rows] * self.scale @ k[head // self.group].T
+            if "bias" in given:
+                scores += given["bias"][0, head, rows].astype(np.float64)
             if self.causal:
                 scores[places > places[rows, None]] = -np.inf
             weights = np.exp(scores)  # unit-scale data cannot overflow float64
@@ -96,9 +125,23 @@ class Attention(Problem):
 
 @dataclass(frozen=True)
 class Forward(Attention):
+    bias: bool = False  # one for each head, row and key, in the operands' type
+    page: int | None = None
+
     @cached_property
     def inputs(self) -> Arrays:
-        return self._normal(**self._shapes())
+        bias = {"bias": (1, self.heads, self.length, self.length)} if self.bias else {}
+        arrays = self._normal(**self._shapes(), **bias)
+        return arrays if self.page is None else arrays | _in_pages(arrays, self.page)
+
+    def operands(self, arch: str) -> list[Data]:
+        """Q, and K and V or their pools. fp8 comes in the target's own kind, which holds the same values."""
+        dtype = (native_fp8(arch) if self.is_fp8 else None) or self.dtype
+        arrays = self.arrays("q k v" if self.page is None else "q k_pool v_pool")
+        return [x.astype(np.float32).astype(dtype.numpy) for x in arrays] if dtype is not self.dtype else arrays
+
+    def output(self) -> Data:
+        return poisoned(self._shapes()["q"], (BF16 if self.is_fp8 else self.dtype).numpy)
 
     @cached_property
     def answers(self) -> Arrays:
@@ -145,14 +188,7 @@ class Decode(Problem):
     def inputs(self) -> Arrays:
         keys = (self.batch, self.kv_heads, self.length, self.size)
         arrays = self._normal(q=(self.batch, self.kv_heads * self.group, 1, self.size), k=keys, v=keys)
-        if self.page is None:
-            return arrays
-        pages = np.random.default_rng(1).permutation(self.batch * self.length // self.page)
-        for name in "kv":
-            in_order = arrays[name].swapaxes(1, 2).reshape(-1, self.page, self.kv_heads, self.size)
-            arrays[f"{name}_pool"] = in_order[np.argsort(pages)]
-        table = pages.astype(np.int32).reshape(self.batch, -1)
-        return arrays | {"table": table, "lengths": np.full(self.batch, self.length, np.int32)}
+        return arrays if self.page is None else arrays | _in_pages(arrays, self.page)
 
     @cached_property
     def answers(self) -> Arrays:
@@ -174,12 +210,14 @@ class Decode(Problem):
 class Gemm(Problem):
     """a @ b.T, with both dense along the contraction, as in a linear layer."""
 
+    m: int = 1024
+    n: int = 1024
+    k: int = 1024
     dtype: DType = F16
-    side: int = 1024
 
     @cached_property
     def inputs(self) -> Arrays:
-        return self._normal(a=(self.side, self.side), b=(self.side, self.side))
+        return self._normal(a=(self.m, self.k), b=(self.n, self.k))
 
     @cached_property
     def answers(self) -> Arrays:
@@ -191,5 +229,17 @@ PROBLEMS: dict[str, Problem] = {
     f"forward-{dtype}-d{size}{'-causal' * causal}": Forward(dtype, size, causal)
     for dtype, size, causal in itertools.product((F16, BF16), (128, 64), (False, True))
 }
-PROBLEMS |= {"backward": Backward(), "decode": Decode(), "decode-page128": Decode(128), "decode-page16": Decode(16)}
-PROBLEMS |= {"gemm": Gemm()}
+PROBLEMS |= {
+    "forward-bf16-d256": Forward(BF16, 256),
+    "forward-fp8-d128": Forward(E4M3),
+    "forward-bf16-d128-bias": Forward(BF16, bias=True),
+    "forward-bf16-d128-paged": Forward(BF16, page=128),
+    "backward": Backward(),
+    "backward-bf16": Backward(BF16),
+    "backward-bf16-causal": Backward(BF16, causal=True),
+    "decode": Decode(),
+    "decode-page128": Decode(128),
+    "decode-page16": Decode(16),
+    "gemm": Gemm(),
+    "gemm-k4096": Gemm(512, 512, 4096),
+}

@@ -11,28 +11,40 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckdsl.backends.emulator import CodeObject, launch
-from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Gemm, Problem, poisoned
+from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Gemm, Problem, native_fp8, poisoned
 from ckdsl.builds import cache
 from ckdsl.targets import TARGETS
 
 Constants = dict[str, object]
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32"}
-_SETTINGS: dict[type, list[tuple[tuple[int, ...], int, int]]] = {
-    Forward: [((128, 64), 4, 1), ((128, 64), 4, 2), ((128, 128), 4, 1)],
-    Backward: [((16, 128), 4, 1), ((32, 128), 4, 1), ((32, 128), 4, 2)],
-    Decode: [((128,), 4, 1), ((64,), 2, 2), ((32,), 1, 2)],
-    Gemm: [((128, 128, 64), 4, 2), ((256, 128, 64), 8, 2), ((256, 256, 64), 8, 2)],
-}
-_RDNA_FORWARD = [((64, 64), 4, 1), ((128, 64), 8, 1), ((128, 64), 8, 2)]
+_TYPES |= {"float8_e4m3fn": "fp8e4nv", "float8_e4m3fnuz": "fp8e4b8"}
 
 
 class Setting(NamedTuple):
     tile: tuple[int, ...]
     waves: int
     stages: int
+    waves_per_simd: int = 0  # that registers must leave room for; 0 leaves it to the compiler
 
     def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.tile))}, {self.waves} waves, {self.stages} stage{'s' * (self.stages > 1)}"
+        text = f"{'x'.join(map(str, self.tile))}, {self.waves} waves, {self.stages} stage{'s' * (self.stages > 1)}"
+        return text + f", {self.waves_per_simd} a SIMD" * bool(self.waves_per_simd)
+
+
+_SETTINGS: dict[type, list[Setting]] = {
+    Forward: [
+        *(Setting((128, 64), 4, stages, waves_per_simd) for stages in (1, 2) for waves_per_simd in (0, 2)),
+        Setting((128, 128), 4, 1),
+        Setting((256, 64), 8, 2),
+    ],
+    Backward: [Setting((16, 128), 4, 1), Setting((32, 128), 4, 1), Setting((32, 128), 4, 2)],
+    Decode: [Setting((128,), 4, 1), Setting((64,), 2, 2), Setting((32,), 1, 2)],
+    Gemm: [Setting((128, 128, 64), 4, 2), Setting((256, 128, 64), 8, 2), Setting((256, 256, 64), 8, 2)],
+}
+_WIDE_FORWARD = [Setting((128, n), waves, stages) for n, waves in ((32, 4), (64, 4), (64, 8)) for stages in (1, 2)]
+_PING_PONG = [Setting((256, 64), 8, 4)]  # Triton's own schedule for two chained dots; it crashes on fp8
+_FP8_FORWARD = [Setting((128, 128), 4, 2, 2), Setting((256, 128), 8, 2)]
+_RDNA_FORWARD = [Setting((64, 64), 4, 1), Setting((128, 64), 8, 1), Setting((128, 64), 8, 2)]
 
 
 class DoesNotFit(Exception):
@@ -48,9 +60,16 @@ def identity() -> str:
 
 
 def settings(problem: Problem, arch: str) -> list[Setting]:
-    is_rdna = TARGETS[arch].lanes == 32
-    found = _RDNA_FORWARD if is_rdna and isinstance(problem, Forward) else _SETTINGS[type(problem)]
-    return [Setting(*setting) for setting in found]
+    """Those whose tiles divide the problem."""
+    if problem.is_fp8 and not native_fp8(arch):
+        return []
+    found = _SETTINGS[type(problem)]
+    if isinstance(problem, Forward):
+        found = _WIDE_FORWARD if problem.size > 128 else found + (_FP8_FORWARD if problem.is_fp8 else _PING_PONG)
+        found = _RDNA_FORWARD if TARGETS[arch].lanes == 32 else found
+    assert isinstance(problem, Gemm | Forward | Backward | Decode)
+    sizes = (problem.m, problem.n, problem.k) if isinstance(problem, Gemm) else (problem.length,) * 2
+    return [each for each in found if not any(size % side for size, side in zip(sizes, each.tile, strict=False))]
 
 
 def run(problem: Problem, arch: str, setting: Setting) -> Arrays:
@@ -63,25 +82,30 @@ def run(problem: Problem, arch: str, setting: Setting) -> Arrays:
         launch(code, kernel, grid, block, [*arguments, None, None], shared_bytes=shared, check=False, progress=None)
 
     if isinstance(problem, Gemm):
-        (a, b), side = problem.arrays("a b"), problem.side
-        c, grid = poisoned(a.shape, a.dtype), (side // tile["BM"], side // tile["BN"], 1)
-        start("gemm", grid, [a, b, c, np.int32(side), np.int32(side)], **tile)
+        c = poisoned((problem.m, problem.n), problem.dtype.numpy)
+        grid = (problem.m // tile["BM"], problem.n // tile["BN"], 1)
+        start("gemm", grid, [*problem.arrays("a b"), c, np.int32(problem.n), np.int32(problem.k)], **tile)
         return {"c": c}
     assert isinstance(problem, Forward | Backward | Decode)
-    (q, k, v), size = problem.arrays("q k v"), problem.size
-    numbers = [np.int32(problem.length), np.float32(size**-0.5)]
+    (q, k, v), size, unused = problem.arrays("q k v"), problem.size, np.zeros(4, np.int32)
+    numbers = [np.int32(problem.length), np.float32(size**-0.5 * problem.descale**2)]
+    constants: Constants = {"D": size, "GROUP": problem.group}
     if isinstance(problem, Forward):
-        o, grid = poisoned(q.shape, q.dtype), (problem.length // tile["BM"], problem.heads, 1)
-        start("forward", grid, [q, k, v, o, *numbers], D=size, CAUSAL=problem.causal, **tile)
+        o, optional = problem.output(), [problem.inputs.get(name, unused) for name in ("bias", "table")]
+        arguments = [*problem.operands(arch), *optional, o, *numbers, np.float32(problem.descale)]
+        constants |= {"CAUSAL": problem.causal, "BIAS": problem.bias, "PAGE": problem.page or 0}
+        constants |= {"HEADS": k.shape[1] if problem.page else 0}
+        start("forward", (problem.length // tile["BM"], problem.heads, 1), arguments, **constants, **tile)
         return {"o": o}
     if isinstance(problem, Backward):
-        results = {"dq": np.zeros(q.shape, np.float32), **{name: poisoned(k.shape, k.dtype) for name in ("dk", "dv")}}
-        arguments = [q, k, v, *problem.arrays("do lse delta"), *results.values(), *numbers]
-        start("backward", (problem.length // tile["BN"], problem.heads, 1), arguments, D=size, **tile)
-        return results
-    cache_ = problem.arrays("k_pool v_pool table") if problem.page else [k, v, np.zeros(4, np.int32)]
+        dq, dk, dv = np.zeros(q.shape, np.float32), poisoned(q.shape, q.dtype), poisoned(q.shape, q.dtype)
+        arguments = [q, k, v, *problem.arrays("do lse delta"), dq, dk, dv, *numbers]
+        grid = (problem.length // tile["BN"], problem.heads, 1)
+        start("backward", grid, arguments, **constants, CAUSAL=problem.causal, **tile)
+        return {"dq": dq, "dk": problem.sum_groups(dk), "dv": problem.sum_groups(dv)}
+    cache_ = problem.arrays("k_pool v_pool table") if problem.page else [k, v, unused]
     rows, lse = problem.partials()
-    constants = {"D": size, "GROUP": problem.group, "HEADS": problem.kv_heads, "PAGE": problem.page or 0}
+    constants |= {"HEADS": problem.kv_heads, "PAGE": problem.page or 0}
     grid = (problem.splits, problem.kv_heads, problem.batch)
     start("decode", grid, [q, *cache_, rows, lse, *numbers], **constants, BN=setting.tile[0])
     return problem.combine(rows, lse)
@@ -112,7 +136,7 @@ def _compile(name: str, arch: str, setting: Setting, types: list[str], constants
         if type_ != "fp32"
     }
     source = triton.compiler.ASTSource(kernel, signature, constants, hints)
-    options = {"num_warps": setting.waves, "num_stages": setting.stages}
+    options = {"num_warps": setting.waves, "num_stages": setting.stages, "waves_per_eu": setting.waves_per_simd}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about defaults that a later Triton will change
         compiled = triton.compile(source, target=GPUTarget("hip", arch, TARGETS[arch].lanes), options=options)
