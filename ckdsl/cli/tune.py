@@ -88,7 +88,7 @@ def command(
     def show(candidate: Candidate) -> None:
         outcome = candidate.status if candidate.cost is None else show_cost(candidate.cost, isinstance(where, Driver))
         reason = candidate.reason and f"  ({candidate.reason.splitlines()[0]})"
-        click.echo(f"{outcome:>18}  {candidate.kernel}: {candidate.schedule}{reason}", err=True)
+        click.echo(f"{outcome:>26}  {candidate.kernel}: {candidate.schedule}{reason}", err=True)
 
     with ProcessPool(jobs) as pool:
         settings: dict[str, Any] = {"space": space, "limit": limit, "reference": reference, "save": not no_save}

@@ -35,18 +35,18 @@ class BestConfig:
     call: str  # what was tuned, for people
     arch: str
     device: str  # what ranked the candidates
-    is_timed: bool  # false if it was the emulator's counts
+    is_timed: bool  # false if it was the cycle model, or in ckdsl 0.1 the emulator's counts
     gain: float  # the untuned cost over the winner's
     schedules: dict[str, str]  # by `kernel_key`
     options: dict[str, int]  # of a library function
     shapes: list[list[int]] | None = None  # set if it serves these shapes alone, and not all in their class
 
     def __str__(self) -> str:
-        return f"{self.call}, {'timed' if self.is_timed else 'ranked by counts, not times,'} on {self.device}"
+        return f"{self.call}, {'timed on' if self.is_timed else 'not timed, but ranked by'} {self.device}"
 
     def choices(self) -> list[str]:
         schedules = [f"{key.partition(' ')[0]}: schedule='{text}'" for key, text in self.schedules.items()]
-        return [*schedules, *(f"{name}={value}" for name, value in self.options.items())]
+        return [*dict.fromkeys(schedules), *(f"{name}={value}" for name, value in self.options.items())]
 
 
 def path() -> Path:
@@ -80,7 +80,7 @@ def _checked(winner: BestConfig) -> BestConfig:
 
 
 def store(key: str, winner: BestConfig) -> bool:
-    """Adds a winner to the file, unless it would put counts in place of a timing."""
+    """Adds a winner to the file, unless it would put a modelled one in place of one that was timed."""
     from filelock import FileLock
 
     file = path().resolve()

@@ -14,19 +14,20 @@ from ckdsl.errors import KernelError
 from ckdsl.ir.ops import TensorAccess
 from ckdsl.ir.types import FROM_NUMPY, Data
 from ckdsl.runtime import devices, host_copies
-from ckdsl.runtime.aliasing import byte_range
 from ckdsl.runtime.arrays import Array, as_numpy, c_strides
 from ckdsl.runtime.comparison import bound_of, compare
-from ckdsl.runtime.driver import Driver, require_gpu
+from ckdsl.runtime.driver import Driver
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.runtime.plan import Plan, View
+from ckdsl.targets import TARGETS
+from ckdsl.tuning.copies import copy_of, on_host, room_for
 from ckdsl.tuning.timer import Timer
 from ckdsl.tuning.workload import Workload
 
 ROUNDS = 15
-_ALIGNMENT = 256
-_POISON = 0xFF  # NaN in most floats, and -1 in integers
+# From one launch's end to the start of the next: a guess, without which splitting would always seem free.
+GAP_CYCLES = 4000
 
 
 @dataclass
@@ -35,17 +36,19 @@ class Run:
 
     plan: Plan
     call: PlannedCall
-    cycles: list[float]  # of each launch, as modelled in the emulator
+    cycles: list[float]  # of each launch, as modelled for the target's whole card
 
 
 class Harness:
     def __init__(self, workload: Workload, plan: Plan) -> None:
         """`plan` is the untuned one."""
         self.workload, where, arrays = workload, workload.call.device, workload.call.arrays
-        self.runner = devices.describe_device(where, plan.arch)
         self._gpu = where if isinstance(where, Driver) else None
+        self.runner = devices.describe_device(where, plan.arch)
+        if where == "emulator":
+            self.runner = f"the modelled cycles of an {TARGETS[plan.arch].rates.card} ({plan.arch})"
         self.timer = Timer(self._gpu) if self._gpu else None
-        self._host = {name: _on_host(array, workload.call.stream) for name, array in arrays.items()}
+        self._host = {name: on_host(array, workload.call.stream) for name, array in arrays.items()}
         self._expected: dict[str, Data] = {}
         self._blanks: dict[Any, Array] = {}
         self._timed: dict[Any, Array] = {}
@@ -56,7 +59,8 @@ class Harness:
             for op in kernel.function.body.find(TensorAccess):
                 if isinstance(view := step.arguments.get(op.tensor.name), View):
                     self._read |= {view.name} if op.code != "store" and op.tensor.role != "out" else set()
-        self._inputs = {name: self._placed(x) for name, x in arrays.items() if name not in self._written}
+        inputs = {name: x for name, x in arrays.items() if name not in self._written}
+        self._inputs = {name: self._placed(x) if self._gpu else copy_of(x, True) for name, x in inputs.items()}
 
     def kernels(self, plan: Plan) -> list[Kernel]:
         """Checked by the front end, but not built."""
@@ -81,7 +85,9 @@ class Harness:
 
     def costs(self, runs: Sequence[Run]) -> list[float]:
         """Seconds on a GPU, and otherwise modelled cycles."""
-        return self._race([run.call for run in runs], ROUNDS) if self.timer else [sum(run.cycles) for run in runs]
+        if self.timer:
+            return self._race([run.call for run in runs], ROUNDS)
+        return [sum(run.cycles) + GAP_CYCLES * (len(run.cycles) - 1) for run in runs]
 
     def shares(self, run: Run) -> list[float]:
         """Each launch's part of the cost."""
@@ -93,8 +99,8 @@ class Harness:
         return self.timer.race([call.resident(self.timer.gpu) for call in calls], rounds)
 
     def _run(self, plan: Plan, interprets: bool) -> Run:
-        fresh = {name: _copy(self._host[name], name in self._read) for name in self._written}
-        fresh |= {name: _copy(self._blank(name, plan), False) for name in plan.buffers}
+        fresh = {name: copy_of(self._host[name], name in self._read) for name in self._written}
+        fresh |= {name: copy_of(self._blank(name, plan), False) for name in plan.buffers}
         if interprets:
             call = self.workload.call_of(replace(plan, arch="cpu", device="auto"), self._host | fresh)
         else:
@@ -108,14 +114,14 @@ class Harness:
 
     def _results(self, run: Run) -> dict[str, Data]:
         names = sorted({*self._written, *run.plan.results})
-        return {name: as_numpy(_on_host(run.call.arrays[name], 0)) for name in names}
+        return {name: as_numpy(on_host(run.call.arrays[name], 0)) for name in names}
 
     def _blank(self, name: str, plan: Plan) -> Array:
         """A buffer on the host, whose pages are never touched."""
         buffer = plan.buffers[name]
         if (name, buffer.shape) not in self._blanks:
             layout = Array(buffer.dtype.numpy, buffer.shape, c_strides(buffer.shape), 0, None, True, None)
-            self._blanks[name, buffer.shape] = _room_for(layout)[0]
+            self._blanks[name, buffer.shape] = room_for(layout)[0]
         return self._blanks[name, buffer.shape]
 
     def _placed(self, array: Array) -> Array:
@@ -130,33 +136,6 @@ def _steps(call: PlannedCall) -> list[PlannedCall]:
         replace(call, plan=replace(plan, steps=(step,), buffers=unfilled if index else plan.buffers), sources=[source])
         for index, (step, source) in enumerate(zip(plan.steps, call.sources, strict=True))
     ]
-
-
-def _room_for(array: Array) -> tuple[Array, Data]:
-    """A host array with the same strides and alignment, and the bytes that it spans."""
-    low, high = byte_range(array)
-    memory = np.empty(high - low + _ALIGNMENT, np.uint8)
-    skip = (array.address + low - memory.ctypes.data) % _ALIGNMENT
-    room = replace(array, address=memory.ctypes.data + skip - low, gpu=None, writable=True, owner=memory)
-    return room, memory[skip : skip + high - low]
-
-
-def _on_host(array: Array, stream: int) -> Array:
-    if array.gpu is None:
-        return array
-    room, extent = _room_for(array)
-    if extent.size:
-        require_gpu(array.gpu).download(array.address + byte_range(array)[0], extent, stream)
-    return room
-
-
-def _copy(array: Array, keeps_values: bool) -> Array:
-    """Without its values it is poisoned, or a candidate that wrote nothing could pass on an earlier call's result."""
-    room, extent = _room_for(array)
-    extent[...] = 1 if array.dtype == bool else _POISON
-    if keeps_values:
-        as_numpy(room)[...] = as_numpy(array)
-    return room
 
 
 def _require_agreement(name: str, got: Data, expected: Data, bound: float) -> None:

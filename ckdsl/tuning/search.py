@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ckdsl.errors import ArgumentError, CompileError, Error
@@ -50,28 +50,47 @@ class Search:
     candidates: list[Candidate] = field(default_factory=list)
     fits_other_shapes: bool = True
     _waves: dict[str, int] = field(default_factory=dict)  # by schedule
+    _bases: list[str] = field(default_factory=list)  # those of the workload's that were tried
+
+    def tune_bases(self) -> None:
+        """Tries the other schedules that the library may choose for this call, once it knows the GPU."""
+        plan, own, others = self.best.plan, self.harness.workload.bases[:1], self.harness.workload.bases[1:]
+        self._bases = [*own, *others[: self.limit]]
+        if batch := [(Candidate(plan.steps[0].kernel, name), plan.with_schedule(0, name)) for name in self._bases[1:]]:
+            self._contest(batch)
 
     def tune_splits(self) -> None:
-        """Counts cannot see idle multiprocessors, so this needs a clock."""
         workload = self.harness.workload
-        if workload.splits is None or self.harness.timer is None:
+        if workload.splits is None:
             return
-        option, buffer = workload.splits
-        tried = set()
+        option, tried = workload.splits[0], set[int]()
+        # A count that was meant for few processors may be far from the best.
+        leaps = (4, 16) if workload.assumes_processors else ()
         while self.limit > 0:
-            splits = max(self.best.plan.buffers[buffer].shape[0], 1) if buffer in self.best.plan.buffers else 1
-            tried.add(splits)
+            tried.add(splits := self._splits())
             batch, counts = [], []
-            for count in sorted({splits // 2, splits * 3 // 4, splits * 3 // 2, splits * 2} - tried - {0}):
+            near = {splits // 2, splits * 3 // 4, splits * 3 // 2, splits * 2, *(splits * leap for leap in leaps)}
+            for count in sorted(near - tried - {0}):
                 tried.add(count)
                 try:
-                    batch.append((Candidate(workload.name, f"{option}={count}"), workload.plan(**{option: count})))
-                    counts.append(count)
+                    plan = workload.plan(**{option: count})
                 except ArgumentError:
                     continue  # more than the function allows, or than its workspace holds
+                plan = plan.with_schedule(0, self.best.plan.steps[0].schedule) if self._bases else plan
+                batch.append((Candidate(workload.name, f"{option}={count}"), plan))
+                counts.append(count)
             if (winner := self._contest(batch[: self.limit])) is None:
                 return
-            self.options = {option: counts[winner]}
+            self.options, leaps = {option: counts[winner]}, ()
+
+    def pin_choices(self) -> None:
+        """Makes a plan for any number of processors come to the one that was measured."""
+        workload = self.harness.workload
+        if workload.assumes_processors and workload.splits:
+            self.options = {workload.splits[0]: self._splits()}
+        for name in self._bases:
+            step = self.best.plan.steps[0]
+            self.schedules[workload.key.of_step(replace(step, schedule=name))] = str(step.schedule)
 
     def tune_launches(self, choices: Mapping[str, Collection[object]] | None) -> None:
         shares = self.harness.shares(self.best)
@@ -85,6 +104,10 @@ class Search:
             self.limit -= kept
             self._tune_launch(index, choices)
             self.limit += kept
+
+    def _splits(self) -> int:
+        splits, buffers = self.harness.workload.splits, self.best.plan.buffers
+        return max(buffers[splits[1]].shape[0], 1) if splits and splits[1] in buffers else 1
 
     def _tune_launch(self, index: int, choices: Mapping[str, Collection[object]] | None) -> None:
         workload, step, untuned = self.harness.workload, self.best.plan.steps[index], self.best.call.kernels()[index]

@@ -20,7 +20,6 @@ from ckdsl.transforms.placements import root_of
 class Knob:
     amd: Sequence[object]
     nvidia: Sequence[object]
-    needs_clock: bool = False  # it changes when work is done and not how much, so counts cannot judge it
 
 
 STAGES = "stages"
@@ -29,14 +28,15 @@ _ORDERS = ("plain", "ascending", "descending")
 KNOBS = {
     "waves": Knob(amd=(1, 2, 4, 8), nvidia=(4, 8, 12, 16)),
     "matrix": Knob(amd=(16, 32), nvidia=()),
-    "producer": Knob(amd=(), nvidia=("on", "off"), needs_clock=True),
-    "persistent": Knob(amd=(), nvidia=("on", "off"), needs_clock=True),
-    "overlap": Knob(amd=(), nvidia=("on", "off"), needs_clock=True),
-    "order": Knob(amd=(*_ORDERS, "chiplets"), nvidia=_ORDERS, needs_clock=True),
-    "groups": Knob(amd=(1, 2), nvidia=(1, 2), needs_clock=True),
-    STAGES: Knob(amd=(1, 2, 3), nvidia=(2, 3, 4, 6), needs_clock=True),
+    "producer": Knob(amd=(), nvidia=("on", "off")),
+    "persistent": Knob(amd=(), nvidia=("on", "off")),
+    "overlap": Knob(amd=(), nvidia=("on", "off")),
+    "order": Knob(amd=(*_ORDERS, "chiplets"), nvidia=_ORDERS),
+    "groups": Knob(amd=(1, 2), nvidia=(1, 2)),
+    STAGES: Knob(amd=(1, 2, 3), nvidia=(2, 3, 4, 6)),
 }
-_SWITCH = Knob(("on", "off"), ("on", "off"), needs_clock=True)
+_FOR_THE_L2 = ("chiplets",)  # values that the cycle model cannot judge, as it evicts nothing from the L2
+_SWITCH = Knob(("on", "off"), ("on", "off"))
 # An integer constant is tried at these times its value. The last two are rounded to a matrix instruction's grain.
 _OCTAVES, _BETWEEN, _GRAIN = (0.5, 2), (0.75, 1.5), 16
 
@@ -55,7 +55,9 @@ class Space:
         knobs = {name: KNOBS.get(name, _SWITCH) for name in [*SETTINGS, *[STAGES] * bool(self._streamed)]}
         self.names = [*self.constants, *knobs]
         vendor = TARGETS[kernel.arch].vendor
-        self._values = {name: getattr(x, vendor) for name, x in knobs.items() if is_timed or not x.needs_clock}
+        self._values = {
+            name: [x for x in getattr(knob, vendor) if is_timed or x not in _FOR_THE_L2] for name, knob in knobs.items()
+        }
 
     def text(self, point: Point) -> str:
         """The point as a call's `schedule`."""

@@ -26,7 +26,7 @@ DEFAULT_LIMIT = 64
 
 @dataclass(frozen=True)
 class Tuning:
-    """What a search found. Costs are seconds if `is_timed`, and otherwise the emulator's counts."""
+    """What a search found. Costs are seconds if `is_timed`, and otherwise modelled cycles."""
 
     winner: autotune_cache.BestConfig
     untuned_cost: float
@@ -45,7 +45,7 @@ class Tuning:
 
 
 def show_cost(cost: float, is_timed: bool) -> str:
-    return f"{cost * 1e6:.1f} us" if is_timed else f"{cost:,.0f} counts"
+    return f"{cost * 1e6:.1f} us" if is_timed else f"{cost:,.0f} modelled cycles"
 
 
 def tune(
@@ -93,8 +93,11 @@ def tune(
             raise
         search = Search(harness, pool, limit, progress, untuned)
         if not space:
+            search.tune_bases()
             search.tune_splits()
         search.tune_launches(space)
+        if not space:
+            search.pin_choices()
 
     # The best of many noisy figures flatters itself, so the winner is measured once more.
     before, after = harness.costs([untuned, search.best])

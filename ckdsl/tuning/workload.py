@@ -22,6 +22,8 @@ _SPLITS = {
     "attention_paged": ("num_splits", "partials"),
     "gemm": ("split_k", "parts"),
 }
+# The schedules of its first launch among which it chooses by the GPU's processors. With more, it takes a later one.
+_BY_PROCESSORS = {"gemm": ("large", "default", "small")}
 
 
 class Workload:
@@ -35,6 +37,11 @@ class Workload:
         self.key = key
         splits = _SPLITS.get(self.name) if isinstance(function, LibraryFunction) else None
         self.splits = splits if splits and keywords.get(splits[0]) is None else None
+        # A plan for host arrays assumes few processors, yet its winner also serves arrays on the GPU.
+        self.assumes_processors = isinstance(function, LibraryFunction) and self.call.gpu is None
+        names = _BY_PROCESSORS.get(self.name, ()) if self.assumes_processors else ()
+        own = next((step.schedule for step in self.call.plan.steps), None)
+        self.bases = names[names.index(own) :] if own in names else ()  # the schedules that those may start from
 
     def __str__(self) -> str:
         inputs = (f"{name}: {Type(FROM_NUMPY[x.dtype], x.shape)}" for name, x in self.key.inputs.items())

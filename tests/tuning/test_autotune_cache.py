@@ -70,6 +70,12 @@ def test_format_1_as_it_was_first_written(tuning_file):
     assert tile() == 256
 
 
+def test_a_winner_that_counts_chose_still_applies_and_claims_no_cycles():
+    save(ckdsl.loads(SOURCE)["double"], (X,), "default; BM = 256", is_timed=False, device="the emulator, on the CPU")
+    (winner,) = autotune_cache.current().values()
+    assert tile() == 256 and str(winner).endswith("not timed, but ranked by the emulator, on the CPU")
+
+
 def with_entry(**fields):
     return json.dumps({"format": 1, "winners": {"key": vars(WINNER) | fields}})
 
@@ -104,7 +110,7 @@ def test_racing_writers_lose_nothing_and_readers_see_whole_files(tuning_file):
     assert len(autotune_cache.read(tuning_file)) == 40
 
 
-def test_counts_never_replace_a_timing(tuning_file):
+def test_a_modelled_winner_never_replaces_a_timed_one(tuning_file):
     counted = replace(WINNER, is_timed=False)
     assert (
         autotune_cache.store("key", counted)

@@ -61,7 +61,7 @@ def test_binaries_come_back_from_workers_with_caches_of_their_own(cluster, monke
 
 
 def test_tuning_on_a_cluster(cluster, monkeypatch):
-    double, x = ckdsl.loads(SOURCE)["double"], normal(0, "f4", 5000)
+    double, x = ckdsl.loads(SOURCE.replace("64", "8192"))["double"], normal(0, "f4", 9000)
     monkeypatch.setattr(compiler, "lower", None)
     place = {"arch": "gfx942", "device": "emulator"}
     found = ckdsl.tune(double, (x,), place, space={"BM": [1024]}, executor=cluster[0])

@@ -8,6 +8,7 @@ import ckdsl
 from ckdsl.cli import main
 from ckdsl.frontend import overrides
 from ckdsl.frontend.schedules import SETTINGS
+from ckdsl.library.planner import Planner
 from ckdsl.runtime import autotune_cache
 from ckdsl.tuning.building import packed
 from ckdsl.tuning.harness import Harness
@@ -16,17 +17,17 @@ from ckdsl.tuning.space import BASE, Space
 from ckdsl.tuning.workload import Workload
 from support import BF16, F16, F32, ROOT, assert_close, needs_hopper, normal, reference_attention, run_examples, wide
 
-# With BM = 2048 it does less work, and is wrong in one element.
+# Its usual tile leaves a GPU idle. With BM = 512 it is wrong in one element.
 SOURCE = """
 fn by_place(i, *, gains: f32[N]):
     return gains[i]
 
-kernel grow[GAIN = None, tune BM = 256](inout x: f32[N], step: f32 = 1.0) -> (y: f32[N]):
+kernel grow[GAIN = None, tune BM = 8192](inout x: f32[N], step: f32 = 1.0) -> (y: f32[N]):
     require N % BM == 0
     grid i in range(0, N, BM)
     t = x[i:i + BM] + step * GAIN(i + arange(BM))
     x[i:i + BM] = t
-    y[i:i + BM] = where((BM == 2048) & (i + arange(BM) == 5), 1.002 * t, t)
+    y[i:i + BM] = where((BM == 512) & (i + arange(BM) == 5), 1.002 * t, t)
 
 kernel matmul[tune BM = 64, tune BN = 64, tune BK = 32](a: f16[M, K], b: f16[N, K]) -> (c: f16[M, N]):
     grid j in range(0, N, BN), i in range(0, M, BM)
@@ -49,30 +50,72 @@ def test_a_users_kernel(place, monkeypatch):
         monkeypatch.setattr(
             Harness, "costs", lambda _, runs: [2 - len(run.call.kernels()[0].schedule.constants) for run in runs]
         )
-    module, (x, gains) = ckdsl.loads(SOURCE), normal(0, F32, 4096, 4096)
+    module, (x, gains) = ckdsl.loads(SOURCE), normal(0, F32, 16384, 16384)
     x[5] = 3.0
     grow, before = module["grow"], x.copy()
     keywords = {"GAIN": module["by_place"].bind(gains=gains), "step": 0.5, **place}
     grow(x.copy(), **keywords)
-    found = ckdsl.tune(grow, (x,), keywords, space={"BM": [256, 1024, 2048]})
-    assert statuses(found) == {"BM = 1024": "measured", "BM = 2048": "wrong"}
-    assert "'y': 1 of 4096 elements differ" in found.candidates[-1].reason and (x == before).all()
-    assert found.cost < found.untuned_cost and ("not times" in str(found)) == (place is EMULATED)
+    found = ckdsl.tune(grow, (x,), keywords, space={"BM": [8192, 1024, 512]})
+    assert statuses(found) == {"BM = 1024": "measured", "BM = 512": "wrong"}
+    assert "'y': 1 of 16384 elements differ" in found.candidates[-1].reason and (x == before).all()
+    assert found.cost < found.untuned_cost and ("modelled cycles" in str(found)) == (place is EMULATED)
 
     assert grow.specialize(x, **keywords).schedule.constants["BM"].value == 1024
     assert_close(grow(x, **keywords), wide(before) + 0.5 * wide(gains))
-    # Its requirement would refuse the winner here.
-    keywords["GAIN"] = module["by_place"].bind(gains=gains[:3840])
-    assert not grow.specialize(x[:3840], **keywords).schedule.constants
+    # The winner changes a requirement, so it serves no other length.
+    keywords["GAIN"] = module["by_place"].bind(gains=gains[:16128])
+    assert not grow.specialize(x[:16128], **keywords).schedule.constants
 
 
 def test_a_library_function():
     a, b = normal(0, F16, (256, 64), (64, 64))
     ckdsl.gemm(a, b, **EMULATED)
-    found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, space={"BM": [128, 4096], "waves": [4]})
-    assert statuses(found) == {"BM = 128; waves 4": "measured", "BM = 4096; waves 4": "pruned"}
-    assert ckdsl.gemm.plan(a, b, **EMULATED).plan.steps[0].schedule == "small; BM = 128; waves 4"
+    found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, space={"BM": [32, 4096], "waves": [4]})
+    assert statuses(found) == {"BM = 32; waves 4": "measured", "BM = 4096; waves 4": "pruned"}
+    assert ckdsl.gemm.plan(a, b, **EMULATED).plan.steps[0].schedule == "small; BM = 32; waves 4"
     assert_close(ckdsl.gemm(a, b, **EMULATED), wide(a) @ wide(b))
+
+
+def test_the_model_sees_that_stages_hide_latency():
+    matmul, (a, b) = ckdsl.loads(SOURCE)["matmul"], normal(0, F16, (64, 512), (64, 512))
+    found = ckdsl.tune(matmul, (a, b), EMULATED, space={"stages": [1, 3]}, save=False)
+    one, three = (x.cost for x in found.candidates)
+    assert three < 0.8 * one
+    space = Space(matmul.specialize(**EMULATED), is_timed=False)
+    texts = " ".join(map(space.text, space.neighbours({BASE: "default"}, matmul.specialize(**EMULATED), waves=4)))
+    assert all(line in texts for line in ("stages 3", "groups 2", "order descending")) and "chiplets" not in texts
+
+
+@pytest.mark.slow
+def test_a_winner_from_host_arrays_serves_a_gpu_with_many_processors(monkeypatch):
+    def choices():
+        plan = ckdsl.gemm.plan(a, b, **EMULATED).plan
+        return plan.steps[0].schedule, len(plan.steps)
+
+    a, b = normal(0, F16, (384, 256), (256, 384))
+    assert choices() == ("default", 1)
+    found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, limit=2)
+    assert [(x.schedule, x.status) for x in found.candidates] == [("small", "measured"), ("split_k=2", "measured")]
+    # Nine tiles leave most of the card idle, and halving so short a K saves less than a second launch costs.
+    assert found.winner.choices() == ["gemm: schedule='small'", "split_k=1"] and choices() == ("small", 1)
+    monkeypatch.setattr(Planner, "processors", 304)
+    assert choices() == ("small", 1)
+    assert_close(ckdsl.gemm(a, b, **EMULATED), wide(a) @ wide(b))
+
+
+def test_a_long_sum_is_split_for_the_whole_card():
+    a, b = normal(0, F16, (64, 4096), (4096, 64))
+    untuned = ckdsl.gemm.plan(a, b, **EMULATED).plan.buffers["parts"].shape[0]
+    found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, limit=5)
+    assert found.winner.options["split_k"] > untuned and found.cost < found.untuned_cost
+    assert_close(ckdsl.gemm(a, b, **EMULATED), wide(a) @ wide(b))
+
+
+def test_modelled_cycles_do_not_depend_on_where_numpy_put_an_array():
+    matmul, memory = ckdsl.loads(SOURCE)["matmul"], normal(0, F16, 64 * 513)
+    arrays = (memory[start : start + 64 * 512].reshape(64, 512) for start in range(0, 64, 8))
+    workloads = [Workload(matmul, (a, a), EMULATED) for a in arrays]
+    assert len({Harness(each, each.plan())._run(each.plan(), False).cycles[0] for each in workloads}) == 1
 
 
 def test_a_candidate_that_writes_nothing_cannot_pass_on_an_earlier_result():
@@ -139,7 +182,8 @@ def test_the_command():
     words = [ROOT / "examples/softmax.ckd", "--arch=gfx942", "--device=emulator", "--limit=1", "-j1"]
     result = command(*words)
     assert result.exit_code == 0, result.output
-    assert "counts  softmax: default; " in result.stderr and "ranked by counts, not times" in result.stdout
+    assert "modelled cycles  softmax: default; " in result.stderr
+    assert "not timed, but ranked by the modelled cycles of an MI300X" in result.stdout
     assert "holds 1 tuned calls\nsoftmax(" in command("--list").stdout
 
 
@@ -162,7 +206,9 @@ def test_mistaken_commands(words, message):
 @pytest.mark.parametrize("function", ["attention_backward", "attention_paged", "attention_varlen_backward"])
 def test_the_librarys_examples_in_the_emulator(function):
     result = command(function, "--shape=S=80,D=32", "-o", "mask=b", "--arch=gfx950", "--limit=2", "-j1")
-    assert result.exit_code == 0 and " counts  " in result.stderr and "wrong" not in result.stderr, result.output
+    assert result.exit_code == 0 and " modelled cycles  " in result.stderr and "wrong" not in result.stderr, (
+        result.output
+    )
 
 
 @needs_hopper
@@ -191,14 +237,14 @@ def test_the_manuals_examples():
 
 @pytest.mark.slow
 def test_the_search_takes_several_steps():
-    x = normal(0, F32, 8192)
+    x = normal(0, F32, 32768)
     double = ckdsl.loads("""
-kernel double[tune BM = 256](x: f32[N]) -> (y: f32[N]):
+kernel double[tune BM = 8192](x: f32[N]) -> (y: f32[N]):
     grid i in range(0, N, BM)
     y[i:i + BM] = 2.0 * x[i:i + BM]
 """)["double"]
-    found = ckdsl.tune(double, (x,), EMULATED, limit=14)
+    found = ckdsl.tune(double, (x,), EMULATED, limit=20)
     measured = [x for x in found.candidates if x.status == "measured"]
-    assert len({x.schedule for x in measured}) == len(measured) <= 14
+    assert len({x.schedule for x in measured}) == len(measured) <= 20
     assert found.cost == min(x.cost for x in measured) < min(x.cost for x in measured[:5])
     assert_close(double(x, **EMULATED), 2 * wide(x))
