@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckdsl import compiler
-from ckdsl.errors import ArgumentError, Span
-from ckdsl.explain.work import UNITS, Meter, Work, is_innermost, unit_of
-from ckdsl.ir.nodes import Buffer, Op, Value, parents
-from ckdsl.ir.ops import Access, Dot, If, Permute, ProgramId, TensorAccess, WarpSpecialize
-from ckdsl.ir.rewrite import ties
+from ckdsl.errors import ArgumentError, Error, Span
+from ckdsl.explain.estimate import Estimate
+from ckdsl.explain.profile import Profile, profile
+from ckdsl.explain.work import Region, bank_cycles, is_innermost, unit_of, weight
+from ckdsl.ir.nodes import Buffer, Op, parents
+from ckdsl.ir.ops import Access, Dot, Permute, TensorAccess, WarpSpecialize
 from ckdsl.ir.types import cdiv
 from ckdsl.ir.views import buffer_of, views_of
+from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.targets import SIMDS, TARGETS
 
@@ -28,15 +30,6 @@ class Occupancy:
 
 
 @dataclass(frozen=True)
-class Region:
-    """One iteration of a loop, in all the partitions that run it; or with no loop, a whole program."""
-
-    title: str
-    loops: tuple[Op, ...]
-    work: Work
-
-
-@dataclass(frozen=True)
 class BufferUse:
     buffer: Buffer
     purpose: str
@@ -48,19 +41,29 @@ class BufferUse:
 class Explanation:
     """Builds the kernel, as only its binary tells how many registers it takes."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, call: PlannedCall | None = None) -> None:
+        """`call` is a plan that launches the kernel, for the cycle model to run. By default one is made up."""
         if kernel.arch == "cpu":
             raise ArgumentError("the interpreter has no schedule to explain; choose a GPU target with --arch")
-        self.kernel, self.build = kernel, kernel.build
+        self.kernel, self.build, self._call = kernel, kernel.build, call
         self.function = compiler.lower(kernel.function, kernel.schedule, kernel.arch, kernel.variant)
         self.target = TARGETS[kernel.arch]
-        self.meter = Meter(self.target, self.function.waves)
         used = self.build.resources
         room = self.target.room(used.registers, used.shared_bytes, used.waves)
         fitting = min(room.values())
         limits = tuple(name for name, count in room.items() if count == fitting)
         self.occupancy = Occupancy(fitting, cdiv(fitting * used.waves, SIMDS), limits)
         self._enclosing = parents(self.function.body)
+
+    @cached_property
+    def cycles(self) -> Profile | Estimate | Error:
+        """Where they go: by the cycle model if the target has one, or else the reason why that could not run."""
+        if self.target.vendor != "amd":
+            return Estimate(self.target, self.kernel.function, self.function)
+        try:
+            return profile(self.kernel, self._call)
+        except Error as error:
+            return error
 
     @cached_property
     def regions(self) -> list[Region]:
@@ -73,27 +76,10 @@ class Explanation:
         for (name, span), copies in loops.items():
             # A helper that is called twice gives two loops in one partition, and they are not one iteration.
             own = tuple({self._role(loop): loop for loop in copies}.values())
-            work = sum((self.meter.block(loop.blocks[0]) for loop in own), Work())
-            if work.cycles.total():
-                regions.append(Region(f"an iteration over {name} ({self.where(span)})", own, work))
-        regions.sort(key=lambda region: -max(region.work.cycles.values()))
-        unbranched = [op for op, outer in self._enclosing.items() if not any(isinstance(each, If) for each in outer)]
-        return regions or [Region("a program", (), sum(map(self.meter.op, unbranched), Work()))]
-
-    def verdict(self, region: Region) -> str:
-        """What limits a region, if every unit could work at once."""
-        cycles, traffic, rate = region.work.cycles, region.work.traffic, self.target.rates.memory_rate
-        if not cycles.total():
-            return "nothing: it has no work on tiles"
-        unit = max(cycles, key=lambda unit: (cycles[unit], unit == "matrix"))
-        longest = cycles[unit]
-        own = sum(nbytes for name, nbytes in traffic.items() if name not in self._common_tensors)
-        if own / rate >= longest:
-            return f"memory bandwidth: {own} bytes that no other program shares take {own / rate:.0f} cycles"
-        busiest = {"global": "the cache's bandwidth", "shared": UNITS["shared"]}.get(unit, f"the {UNITS[unit]}")
-        if (uncached := traffic.total() / rate) <= longest:
-            return busiest
-        return f"{busiest}, if caches serve {1 - longest / uncached:.0%} of its bytes; otherwise memory bandwidth"
+            if any(weight(loop.blocks[0]) for loop in own):
+                regions.append(Region(f"an iteration over {name} ({self.where(span)})", own))
+        regions.sort(key=lambda region: -sum(weight(loop.blocks[0]) for loop in region.loops))
+        return regions or [Region("a program", ())]
 
     @cached_property
     def buffers(self) -> list[BufferUse]:
@@ -129,7 +115,7 @@ class Explanation:
     def _conflicts(self, ops: list[Op]) -> str:
         found = []
         for code in ("write", "read"):
-            counts = [self.meter.bank_cycles(op) for op in ops if op.code == code]
+            counts = [bank_cycles(op, self.target) for op in ops if op.code == code]
             taken, least = sum(taken for taken, _ in counts), sum(least for _, least in counts)
             found += [f"{code}s take {taken / least:.2g} times as long"] if taken > least else []
         gathers = any(unit_of(op) == "shared" and isinstance(op, Access) for op in ops)
@@ -141,18 +127,3 @@ class Explanation:
     def _role(self, op: Op) -> int:
         sides = [block for outer in self._enclosing[op] if isinstance(outer, WarpSpecialize) for block in outer.blocks]
         return next((number for number, block in enumerate(sides) if op in set(block.walk())), 0)
-
-    @cached_property
-    def _common_tensors(self) -> set[str]:
-        """The tensors with a load whose place does not follow every axis of the grid. A quotient follows none."""
-        function, found = self.kernel.function, set()
-        for op in function.body.walk():
-            if isinstance(op, TensorAccess) and op.effect == "reads":
-                pending, seen = list(op.operands), set[Value]()
-                while pending:
-                    if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod"):
-                        seen.add(value)
-                        pending += ties(value) if value.op.blocks else value.op.operands
-                if sum(isinstance(value.op, ProgramId) for value in seen) < len(function.signature.grid):
-                    found.add(op.tensor.name)
-        return found

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from ckdsl.errors import Span
-from ckdsl.explain.explanation import Region
 from ckdsl.explain.markup import add, box, picture
 from ckdsl.explain.timeline import name_of
 from ckdsl.explain.trace import Event
-from ckdsl.explain.work import Unit
+from ckdsl.explain.work import Region, Unit
 
 _SIDE, _NODE, _ROW, _HEIGHT, _TEXT = 150, 190, 28, 20, 640
 _TEXT_COLUMNS = 92

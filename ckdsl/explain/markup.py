@@ -52,6 +52,17 @@ def box(
         add(group, "text", label, x=x + width / 2, y=y + height / 2, kind="inside")
 
 
+def cycle_axis(svg: Element, frame: tuple[float, float, float, float], cycles: int) -> None:
+    """Rules and their numbers, across (left, top, width, bottom)."""
+    left, top, width, bottom = frame
+    step = next(s * 10**power for power in range(12) for s in (1, 2, 5) if s * 10**power * width >= 80 * cycles)
+    for cycle in range(0, cycles + 1, step):
+        x = left + cycle * width / cycles
+        add(svg, "path", d=f"M{x:.1f} {top}V{bottom}", kind="rule")
+        add(svg, "text", cycle, x=x, y=bottom + 12, kind="inside faint")
+    add(svg, "text", "modelled cycles", x=0, y=bottom + 12, kind="faint")
+
+
 def line_key(span: Span | None) -> str | None:
     """What ties a shape or a line of C++ to its line of source."""
     return f"{span.path}:{span.line}" if span else None

@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
-from ckdsl.explain import graph, lanes, memory, summary, timeline
+from ckdsl.explain import graph, lanes, memory, summary, timeline, waves
+from ckdsl.explain.estimate import Estimate
 from ckdsl.explain.explanation import Explanation
 from ckdsl.explain.markup import add, line_key
+from ckdsl.explain.profile import Profile
 from ckdsl.explain.trace import trace
 from ckdsl.targets import LATENCY_CYCLES
 
 _MOST_FIGURES = 12
+_LEAST_SHARE = 0.005  # any less would show as 0%
 
 
 def to_html(explanation: Explanation, sources: Mapping[str, str] = {}) -> str:
@@ -47,14 +50,23 @@ def _section(body: Element, name: str, heading: str, caption: str) -> Element:
 
 
 def _schedule(body: Element, explanation: Explanation) -> None:
-    if not (events := trace(explanation.function, explanation.meter)):
+    cycles, events = explanation.cycles, trace(explanation.function)
+    if isinstance(cycles, Profile):
+        caption = (
+            "The waves of a full compute unit in the cycle model, through a few iterations of their main loop. A tall "
+            "mark is an instruction's issue. A thin one is a stall, coloured by its commonest cause at that place."
+        )
+        waves.draw(_section(body, "timeline", "Timeline", caption), cycles)
+    if not events:
         return
-    caption = (
-        "One workgroup alone, through a few iterations. A curve leads from a load to its use. This is a model: "
-        f"each unit works at its peak rate, a load takes {LATENCY_CYCLES} cycles to arrive, and all waves keep in "
-        "step. On a GPU they drift apart, and other workgroups fill the gaps."
-    )
-    timeline.draw(add(_section(body, "timeline", "Timeline", caption), "div", kind="wide"), events)
+    if isinstance(cycles, Estimate):
+        caption = (
+            "One workgroup alone, through a few iterations. A curve leads from a load to its use. This is a model: "
+            f"each unit works at its peak rate, a load takes {LATENCY_CYCLES} cycles to arrive, and all waves keep in "
+            "step. On a GPU they drift apart, and other workgroups fill the gaps."
+        )
+        cycles.time(events)
+        timeline.draw(add(_section(body, "timeline", "Timeline", caption), "div", kind="wide"), events)
     region = explanation.regions[0]
     caption = (
         f"The steps of {region.title}, in order. On the left is what each takes from the same iteration. "
@@ -98,16 +110,23 @@ def _layouts(body: Element, explanation: Explanation) -> None:
 
 def _code(body: Element, explanation: Explanation, sources: Mapping[str, str]) -> None:
     caption = "Click a line, or a shape above, to mark all that comes from the same line of source."
+    by_line = explanation.cycles.stalls_by_line if isinstance(explanation.cycles, Profile) else {}
+    stalls, total = {line_key(span): own for span, own in by_line.items()}, sum(x.total() for x in by_line.values())
+    caption += " Beside a line is its share of the stall cycles, in the colour of their main cause." * bool(total)
     panes = add(_section(body, "code", "Source and C++", caption), "div", kind="panes")
     files: dict[str, dict[int, str]] = defaultdict(dict)
     for span in [explanation.function.span, *(op.span for op in explanation.function.body.walk())]:
         if span is not None:
             files[span.path][span.line] = span.text
-    left, right = add(panes, "div", kind="pane"), add(panes, "div", kind="pane")
+    left, right = add(panes, "div", kind="pane profiled" if total else "pane"), add(panes, "div", kind="pane")
     for path, lines in files.items():
         add(left, "h3", path.rpartition("/")[2])
         for number, text in enumerate(sources[path].split("\n"), 1) if path in sources else sorted(lines.items()):
-            _line(left, number, text, "#", f"{path}:{number}")
+            line = _line(left, number, text, "#", key := f"{path}:{number}")
+            if key in stalls and stalls[key].total() >= _LEAST_SHARE * total:
+                tip = "\n".join(f"{cause}: {cycles / total:.1%}" for cause, cycles in stalls[key].most_common())
+                kind = waves.STALL_KINDS[stalls[key].most_common(1)[0][0]]
+                add(line, "span", f"{stalls[key].total() / total:.0%}", kind=f"share {kind}", title=tip)
     add(right, "h3", explanation.build.config.symbol)
     origins = explanation.build.config.lines
     for number, text in enumerate(explanation.build.source.split("\n"), 1):
@@ -115,8 +134,9 @@ def _code(body: Element, explanation: Explanation, sources: Mapping[str, str]) -
         _line(right, number, text, "//", line_key(origins[before - 1][1]) if before else None)
 
 
-def _line(pane: Element, number: int, text: str, comment_mark: str, key: str | None) -> None:
+def _line(pane: Element, number: int, text: str, comment_mark: str, key: str | None) -> Element:
     code, mark, comment = text.partition(comment_mark)
     line = add(pane, "div", code, data_number=number, data_line=key)
     if mark:
         add(line, "i", mark + comment)
+    return line

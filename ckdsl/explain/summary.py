@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections import Counter
+
+from ckdsl.backends.emulator import Stall
+from ckdsl.errors import Error, Span
+from ckdsl.explain.estimate import Estimate
 from ckdsl.explain.explanation import BufferUse, Explanation
 from ckdsl.explain.work import UNITS
 from ckdsl.ir.nodes import Buffer
 from ckdsl.ir.types import Type
 
 _BAR_COLUMNS = 24
-_MOST_REGIONS = 3
+_MOST_REGIONS, _MOST_LINES = 3, 5
+_SOURCE_COLUMNS = 56
+_LEAST_SHARE = 0.01
+_PARTS = {"matrix": UNITS["matrix"], "vector": UNITS["vector"], "L2 and memory": "L2 and memory bandwidth"}
 
 
 def to_summary(explanation: Explanation) -> str:
@@ -39,7 +48,7 @@ def sections(explanation: Explanation) -> dict[str, list[str]]:
         "conversions": _conversions(explanation),
         "conflicts": [*{f"{x.buffer.name}: {x.conflicts}": None for x in explanation.buffers if x.conflicts != "none"}]
         or ["none in the banks of shared memory"],
-        "limit": _limits(explanation),
+        **_cycles(explanation),
         "notes": explanation.function.notes,
     }
     return {heading: lines for heading, lines in found.items() if lines}
@@ -64,16 +73,52 @@ def _conversions(explanation: Explanation) -> list[str]:
     return list(dict.fromkeys(lines)) or ["none"]
 
 
-def _limits(explanation: Explanation) -> list[str]:
+def _cycles(explanation: Explanation) -> dict[str, list[str]]:
+    cycles = explanation.cycles
+    if isinstance(cycles, Estimate):
+        return {"limit": _limits(explanation, cycles)}
+    if isinstance(cycles, Error):
+        place = f" ({explanation.where(cycles.span)})" if cycles.span else ""
+        remedy = "give arguments that it can run with --shape and --input, or in Python a plan"
+        return {"limit": [f"not modelled: {cycles.message.splitlines()[0]}{place}", remedy]}
+    timing, stalls = cycles.timing, cycles.timing.stalls
+    busy = {_PARTS.get(part, part): share for part, share in timing.busy.items()}
+    sizes = ", ".join(f"{name}={size}" for name, size in cycles.sizes.items())
+    launch = _counted(cycles.workgroups, "workgroup") + f", with {sizes}" * bool(sizes)
+    worst = sorted(cycles.stalls_by_line.items(), key=lambda item: -item[1].total())[:_MOST_LINES]
+    worst = [(span, own) for span, own in worst if own.total() >= _LEAST_SHARE * stalls.total()]
+    return {
+        "launch": [f"{launch}{', made up' * cycles.is_made_up}"],
+        "limit": [
+            f"busiest: {max(busy, key=busy.__getitem__)}; a full {explanation.target.processor.name} ends a workgroup "
+            f"every {timing.work / cycles.workgroups:,.0f} modelled cycles",
+            *_bars({f"  {part}": share for part, share in busy.items()}),
+        ],
+        "stalls": _bars({str(cause): count / stalls.total() for cause, count in stalls.most_common()}),
+        "stalled at": _table([_stalled_at(explanation, span, own, stalls.total()) for span, own in worst]),
+    }
+
+
+def _stalled_at(explanation: Explanation, span: Span | None, stalls: Counter[Stall], total: int) -> list[str]:
+    text = textwrap.shorten(span.text, _SOURCE_COLUMNS, placeholder=" ...") if span else ""
+    return [explanation.where(span), f"{stalls.total() / total:>4.0%}", stalls.most_common(1)[0][0], text]
+
+
+def _bars(shares: dict[str, float]) -> list[str]:
+    shown = {name: share for name, share in shares.items() if share >= _LEAST_SHARE}
+    return _table([[name, f"{share:>4.0%}", "#" * round(_BAR_COLUMNS * share)] for name, share in shown.items()])
+
+
+def _limits(explanation: Explanation, estimate: Estimate) -> list[str]:
     lines = []
     for region in explanation.regions[:_MOST_REGIONS]:
-        cycles = region.work.cycles
+        cycles = (work := estimate.work(region)).cycles
         rows = [
             [f"  {name}", f"{cycles[unit]:>6}", "#" * round(_BAR_COLUMNS * cycles[unit] / max(cycles.values()))]
             for unit, name in {**UNITS, "global": "cache"}.items()
             if cycles[unit]
         ]
-        lines += [f"in {region.title}: {explanation.verdict(region)}", *_table(rows)]
+        lines += [f"in {region.title}: {estimate.verdict(work)}", *_table(rows)]
     if explanation.occupancy.waves_per_simd == 1:
         lines.append("with one wave a SIMD, the units mostly alternate, so their cycles add up")
     if explanation.build.resources.spilled_bytes:

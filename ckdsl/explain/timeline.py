@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
-from ckdsl.explain.markup import add, box, colour, picture
+from ckdsl.explain.markup import add, box, colour, cycle_axis, picture
 from ckdsl.explain.trace import Event
 from ckdsl.explain.work import UNITS, Unit, is_fetch
 from ckdsl.ir.nodes import Op
@@ -48,11 +48,7 @@ def draw(parent: Element, events: list[Event]) -> None:
             colour(iteration),
             "no iteration" if iteration is None else f"for iteration {iteration}",
         )
-    step = next(s * 10**power for power in range(12) for s in (1, 2, 5) if s * 10**power * scale >= 80)
-    for cycle in range(0, last + 1, step):
-        add(svg, "path", d=f"M{_LEFT + cycle * scale:.1f} {_TOP - 4}V{bottom}", kind="rule")
-        add(svg, "text", cycle, x=_LEFT + cycle * scale, y=bottom + 12, kind="inside faint")
-    add(svg, "text", "modelled cycles", x=0, y=bottom + 12, kind="faint")
+    cycle_axis(svg, (_LEFT, _TOP - 4, width, bottom), last)
     for (unit, partition), top in tops.items():
         producing = unit == "sync" and partition != partitions[-1]
         add(svg, "text", "the producer's waits" if producing else UNITS[unit], x=0, y=top + _ROW / 2)

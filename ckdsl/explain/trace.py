@@ -7,11 +7,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ckdsl.analysis.walker import Walker
-from ckdsl.explain.work import Meter, Unit, is_fetch, is_innermost, unit_of
+from ckdsl.explain.work import Unit, is_fetch, is_innermost, unit_of, usual_side
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
-from ckdsl.ir.ops import Copy, Dot, DotWait, For, WarpSpecialize, Write
+from ckdsl.ir.ops import Copy, DotWait, For, WarpSpecialize, Write
 from ckdsl.ir.views import buffer_of
-from ckdsl.targets import LATENCY_CYCLES
 
 FEWEST_ITERATIONS = 4
 Stage = tuple[Buffer, int]
@@ -27,38 +26,38 @@ class Event:
     needs: set[Event] = field(default_factory=set)  # those whose data it takes
     reuses: set[Event] = field(default_factory=set)  # those that must be done with its stage first
     serves: int | None = None  # the iteration whose data it handles
+    # The cycles that an `Estimate` gives it.
     start: int = 0
     end: int | None = None
     arrives: int = 0  # when its result can be used
 
 
-def trace(function: Function, meter: Meter) -> list[Event]:
-    """Every step, in each partition's order, with its modelled time."""
+def trace(function: Function) -> list[Event]:
+    """Every step, in each partition's order."""
     tracer = _Tracer()
     specialized = next((op for op in function.body.ops if isinstance(op, WarpSpecialize)), None)
     for partition, body in enumerate(specialized.blocks if specialized else [function.body]):
-        path = _Path(function, meter)
+        path = _Path(function)
         for op in path.walk(body):
             tracer.step(op, partition, path)
     tracer.link_partitions()
     events = _useful(tracer.events)
     _follow_data(events)
-    _time(events, meter)
     return events
 
 
 class _Path(Walker):
     """Takes each branch's usual side, a few iterations of each innermost loop, and one of any other."""
 
-    def __init__(self, function: Function, meter: Meter) -> None:
+    def __init__(self, function: Function) -> None:
         # Enough for a stage to be filled a second time, even if the first iteration was peeled.
         self.most = max([FEWEST_ITERATIONS, *(buffer.stages + 2 for buffer in function.buffers())])
         counts = [op.operands[0] for op in function.body.find(For)]
         super().__init__({count: self.most for count in counts if count.constant is None})
-        self.meter, self.sources = meter, dict[Value, set[Event]]()
+        self.sources = dict[Value, set[Event]]()
 
     def side(self, branch: Op) -> Block:
-        return self.meter.usual_side(branch)
+        return usual_side(branch)
 
     def trip_count(self, loop: For) -> int:
         return min(super().trip_count(loop), self.most if is_innermost(loop) else int(loop.start) + 1)
@@ -167,30 +166,3 @@ def _follow_data(events: list[Event]) -> None:
         if earlier:
             followed[event] = max(earlier)
         event.serves = followed.get(event, event.iteration)
-
-
-def _time(events: list[Event], meter: Meter) -> None:
-    """Each partition issues its steps in order. It goes on past a transfer from or to global memory, and past a dot
-    that is marked as left in flight; any other step holds it up."""
-    queues: dict[int, deque[Event]] = defaultdict(deque)
-    for event in events:
-        queues[event.partition].append(event)
-    clocks: dict[int, int] = defaultdict(int)
-    free: dict[Unit, int] = defaultdict(int)
-
-    def earliest(event: Event) -> tuple[bool, int]:
-        blocked = any(needed.end is None for needed in event.needs)
-        return blocked, max([clocks[event.partition], *(needed.arrives for needed in event.needs)])
-
-    while heads := [queue[0] for queue in queues.values() if queue]:
-        event = min(heads, key=earliest)
-        queues[event.partition].popleft()
-        issued = earliest(event)[1]
-        if event.unit == "sync":
-            event.start, event.end = clocks[event.partition], issued
-        else:
-            event.start = max(issued, free[event.unit])
-            event.end = free[event.unit] = event.start + meter.op(event.op).cycles[event.unit]
-        event.arrives = event.end + (LATENCY_CYCLES if event.unit == "global" and is_fetch(event.op) else 0)
-        in_flight = isinstance(event.op, Dot) and event.op.in_flight
-        clocks[event.partition] = issued if event.unit == "global" or in_flight else event.end

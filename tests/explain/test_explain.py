@@ -14,6 +14,7 @@ from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.cli import main
 from ckdsl.explain import Explanation, graph, lanes, to_html, to_summary
 from ckdsl.explain.trace import trace
+from ckdsl.explain.work import bank_cycles
 from ckdsl.ir.ops import Copy, Read, Write
 from ckdsl.targets import TARGETS
 from support import AMD, F16, ROOT, SIBLINGS, needs_hopper, normal, slow
@@ -36,24 +37,20 @@ def attention(arch, **options):
     return Explanation(ckdsl.load(ATTENTION)["attention"].specialize(arch=arch, **options))
 
 
+def conflicts_in(block, explained):
+    moves = [bank_cycles(op, explained.target) for op in block.walk() if isinstance(op, Read | Write)]
+    return explained.function.waves * sum(taken - least for taken, least in moves)
+
+
 @pytest.mark.parametrize("arch", ["gfx942", *(pytest.param(a, marks=pytest.mark.slow) for a in AMD if a != "gfx942")])
-def test_an_iterations_counts_are_the_emulators(arch):
+def test_an_iterations_conflicts_are_the_emulators(arch):
     explained = attention(arch, schedule="qr", D=64)
     kernel, reports = explained.kernel, []
     for keys in (128, 192):
         kernel(*normal(0, F16, (1, 1, 128, 64), (1, 1, keys, 64), (1, 1, keys, 64)), scale=0.125)
         reports.append(kernel.report)
-    (region,), meter = explained.regions, explained.meter
-    moves = [meter.bank_cycles(op) for op in region.loops[0].walk() if isinstance(op, Read | Write)]
-    conflicts = reports[1].lds_bank_conflicts - reports[0].lds_bank_conflicts
-    assert meter.waves * sum(taken - least for taken, least in moves) == conflicts
-    assert region.work.traffic.total() == reports[1].global_bytes_read - reports[0].global_bytes_read
-    instructions = reports[1].instructions["matrix"] - reports[0].instructions["matrix"]
-    unit = explained.dots[0].planned.instruction
-    assert (
-        region.work.cycles["matrix"] * explained.target.rates.multiply_adds[2]
-        == instructions * unit.m * unit.n * unit.k
-    )
+    (region,) = explained.regions
+    assert conflicts_in(region.loops[0], explained) == reports[1].lds_bank_conflicts - reports[0].lds_bank_conflicts
 
 
 def test_conflicts_are_the_emulators():
@@ -61,10 +58,9 @@ def test_conflicts_are_the_emulators():
     text += "    y[:] = reshape(t.T, [2048]) + reshape(t, [2048])"
     explained = Explanation(ckdsl.loads(text)["k"].specialize(arch="gfx942", device="emulator"))
     explained.kernel(np.zeros((32, 64), np.float32))
-    moves = [explained.meter.bank_cycles(op) for op in explained.function.body.walk() if isinstance(op, Read | Write)]
+    report = explained.kernel.report
     assert "times as long" in to_summary(explained)
-    conflicts = explained.meter.waves * sum(taken - least for taken, least in moves)
-    assert conflicts == explained.kernel.report.lds_bank_conflicts > 0
+    assert conflicts_in(explained.function.body, explained) == report.lds_bank_conflicts > 0
 
 
 @pytest.mark.parametrize("arch", [*AMD, *slow(*SIBLINGS)])
@@ -102,12 +98,15 @@ def test_occupancy_is_the_drivers(example):
 @pytest.mark.parametrize(("arch", "ahead", "reuse"), [("gfx942", 2, 1), ("sm_90", 0, 3)])
 def test_the_pipeline_is_read_from_the_schedule(arch, ahead, reuse):
     explained = Explanation(ckdsl.loads(PRODUCT)["product"].specialize(arch=arch))
-    events = trace(explained.function, explained.meter)
+    events = trace(explained.function)
     copies = [event for event in events if isinstance(event.op, Copy)]
     assert [event.serves for event in copies] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
-    assert all(event.end >= needed.arrives for event in events for needed in event.needs)
-    first_dot = next(event for event in events if event.unit == "matrix")
-    assert copies[3].start < first_dot.start
+    if arch == "sm_90":
+        explained.cycles.time(events)
+        assert all(event.end >= needed.arrives for event in events for needed in event.needs)
+        assert copies[3].start < next(event for event in events if event.unit == "matrix").start
+        work = explained.cycles.work(explained.regions[0])
+        assert (work.cycles["matrix"], work.traffic.total()) == (128 * 128 * 32 // 2048, 2 * 128 * 32 * 2)
     _, edges = graph.dependences(events, explained.regions[0])
     assert {(edge.distance, edge.is_reuse) for edge in edges if "copy at" in (edge.before.label, edge.after.label)} == {
         (ahead, False),
@@ -118,7 +117,7 @@ def test_the_pipeline_is_read_from_the_schedule(arch, ahead, reuse):
 
 def test_dots_that_overlap_are_coloured_by_their_data():
     explained = attention("sm_90")
-    events = trace(explained.function, explained.meter)
+    explained.cycles.time(events := trace(explained.function))
     dots = [event for event in events if event.unit == "matrix"]
     assert [(dot.op.span.line, dot.serves) for dot in dots[:5]] == [(27, 0), (27, 1), (32, 0), (27, 2), (32, 1)]
     assert any(event.unit == "vector" and dots[2].start <= event.start < dots[2].end for event in events)
@@ -181,7 +180,8 @@ def test_mistakes(options, cause):
     assert result.exit_code == 1 and cause in result.stderr
 
 
+@pytest.mark.parametrize("arch", ["sm_90", *slow("gfx942")])
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))])
-def test_any_program_has_a_page(seed):
-    explained = Program(seed, "sm_90").accepted(lambda program: Explanation(program.specialize()))
+def test_any_program_has_a_page(seed, arch):
+    explained = Program(seed, arch).accepted(lambda program: Explanation(program.specialize()))
     assert "Source and C++" in Page(to_html(explained)).text
