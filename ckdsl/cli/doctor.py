@@ -14,7 +14,7 @@ from ckdsl.cli import selftest, verbose
 from ckdsl.cli.cache import summary
 from ckdsl.errors import CompilerBug, Error
 from ckdsl.runtime import devices
-from ckdsl.runtime.driver import all_gpus, find_gpu, require_gpu
+from ckdsl.runtime.driver import Driver, all_gpus, find_gpu, require_gpu
 from ckdsl.targets import TARGETS
 
 PACKAGES = ("ckdsl", "numpy", "ml_dtypes", "lark", "networkx", "cuda-bindings", "hip-python")
@@ -51,7 +51,8 @@ def command(install: bool, tests: bool, arch: str | None) -> None:
 def _selftest(arch: str | None) -> bool:
     gpu = find_gpu()
     arch = devices.choose_arch(arch, "gpu" if gpu else "emulator")
-    click.echo(f"Self-test on {devices.describe_device(devices.choose_device(arch, 'auto'), arch)}")
+    device = devices.choose_device(arch, "auto")
+    click.echo(f"Self-test on {devices.describe_device(device, arch)}")
     passed = 0
     for name in selftest.CASES:
         try:
@@ -61,7 +62,27 @@ def _selftest(arch: str | None) -> bool:
         passed += problem is None
         click.echo(f"  {name:<14} {f'FAILED: {problem}' if problem else 'ok'}")
     click.echo(f"  {passed} of {len(selftest.CASES)} passed")
+    if isinstance(device, Driver) and TARGETS[arch].vendor == "amd":
+        _compare_cycles(device)
     return passed == len(selftest.CASES)
+
+
+def _compare_cycles(gpu: Driver) -> None:
+    """It only informs: a poor model is no fault of the machine's."""
+    from ckdsl.backends.emulator.timing.chips import chip_of
+    from ckdsl.cli import cycle_check
+
+    card = f"{TARGETS[gpu.arch].rates.card} with {chip_of(gpu.arch).units} processors"
+    click.echo(f"Shader cycles, measured on {gpu.multiprocessors} processors and modelled for an {card}")
+    try:
+        clock = cycle_check.ShaderClock(gpu)
+        click.echo(f"  {'':<14} {'measured':>11} {'modelled':>11}  ratio  clock, probed right after")
+        for name, case in cycle_check.CASES.items():
+            (cycles, hertz), modelled = cycle_check.compare(case, clock)
+            figures = f"{cycles:>11,.0f} {modelled:>11,}  {cycles / modelled:>5.2f}  {hertz / 1e6:.0f} MHz"
+            click.echo(f"  {name:<14} {figures}")
+    except (Error, CompilerBug) as error:
+        click.echo(f"  stopped: {' '.join(str(error).split())}")
 
 
 def _versions() -> dict[str, str]:

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from ckdsl.backends.emulator import CodeObject
 from ckdsl.backends.rocm.install import HIP, Part, conda_install, install
 from ckdsl.backends.rocm.toolchain import find_toolchain
+from ckdsl.cli.cycle_check import PROBE
 from ckdsl.runtime.driver import LoadedKernel
 
 MOCK = Path(__file__).with_name("mock_hip.cpp")
@@ -254,3 +256,42 @@ def test_amds_real_runtime_has_the_mocks_calls_and_reports_no_device(pytestconfi
     """
     lines = run(script, ROCM_PATH=str(rocm), LD_LIBRARY_PATH=str(rocm / "lib"), ROCR_VISIBLE_DEVICES="")
     assert lines == ["[]", "hipInit failed with hipErrorNoDevice"]
+
+
+def test_the_selftest_sets_measured_cycles_beside_modelled_ones(on_mock, mock):
+    """Any span of the mock's events is 0.25 s. The probe is played by a clock that makes 200 cycles a tick."""
+    script = f"""
+        import ctypes, struct
+        from ckdsl.cli import cycle_check, main, selftest
+
+        @ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_uint] * 3, *[ctypes.c_void_p] * 2, ctypes.c_size_t)
+        def on_launch(image, grid, block, shared, stream, arguments, size):
+            if block == 1:
+                out, ticks = struct.unpack("<2Q", ctypes.string_at(arguments, size))
+                ctypes.memmove(out, struct.pack("<2Q", 200 * ticks, ticks), 16)
+            else:
+                print("launched", grid)
+
+        hook = ctypes.c_void_p.in_dll(ctypes.CDLL("{mock}"), "mock_on_launch")
+        hook.value = ctypes.cast(on_launch, ctypes.c_void_p).value
+        selftest.CASES = {{}}  # the mock runs nothing
+        cycle_check.CASES = {{"gemm": cycle_check.Case("gemm", {{"M": 64, "N": 64, "K": 256}}, {{"split_k": 1}}, 2)}}
+        main(["doctor", "--selftest", "--arch", "gfx942"], standalone_mode=False)
+    """
+    lines = on_mock(script)
+    assert lines.count("launched 608") == 250 and any("for an MI300X with 304 processors" in line for line in lines)
+    _, measured, modelled, ratio, *clock = next(line for line in lines if "gemm" in line).replace(",", "").split()
+    assert clock == ["1600", "MHz"] and int(measured) == (2_000_000 - 5_000) * 200 // 50
+    assert int(modelled) > 2 * 64 * 64 * 256 // 1024 and ratio == f"{int(measured) / int(modelled):.2f}"
+
+
+@pytest.mark.parametrize(
+    ("arch", "counters"),
+    [
+        ("gfx942", ["s_memtime", "s_memrealtime"]),
+        *((arch, ["SHADER_CYCLES", "MSG_RTN_GET_REALTIME"]) for arch in ("gfx1100", "gfx1201")),
+    ],
+)
+def test_the_clocks_probe_reads_both_counters(arch, counters):
+    text = CodeObject(find_toolchain().compile(PROBE, arch)).disassembly()
+    assert all(text.count(counter) >= 2 for counter in counters)
