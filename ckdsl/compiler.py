@@ -51,17 +51,36 @@ def generate(function: Function, schedule: Schedule, arch: str, variant: Variant
 
 @bugs.reporting
 def build(function: Function, schedule: Schedule, arch: str, variant: Variant) -> Build:
-    backend = _backend(arch)
+    """The first form of the kernel that does not spill, or else the one that spills least."""
+    backend, target = _backend(arch), TARGETS[arch]
 
     def compile_it() -> dict[str, bytes]:
-        start = time.perf_counter()
-        lowered = lower(function, schedule, arch, variant)
-        source, config = backend.emit(lowered, TARGETS[arch], variant)
-        log.info("scheduled %s for %s and wrote its C++ in %.2f s", function.name, arch, time.perf_counter() - start)
-        binary, resources = backend.compile(source, config, TARGETS[arch])
-        return saved.to_blobs(Build(arch, source, binary, config, resources))
+        from ckdsl.spills import lowerings
+
+        builds, start = [], time.perf_counter()
+        for lowered in lowerings(function, schedule, target, variant):
+            source, config = backend.emit(lowered, target, variant)
+            seconds = time.perf_counter() - start
+            log.info("scheduled %s for %s and wrote its C++ in %.2f s", function.name, arch, seconds)
+            binary, resources = backend.compile(source, config, target)
+            builds.append(Build(arch, source, binary, config, resources))
+            if not resources.spilled_bytes:
+                break
+            log.info("%s spills %d bytes a lane", function.name, resources.spilled_bytes)
+            start = time.perf_counter()
+        return saved.to_blobs(min(builds, key=lambda built: built.resources.spilled_bytes))
 
     return saved.from_blobs(cache.get_or_build(cache_key(function, schedule, arch, variant), compile_it))
+
+
+@bugs.reporting
+def lower_as_built(function: Function, schedule: Schedule, arch: str, variant: Variant) -> Function:
+    """The scheduled IR of `build`'s binary. It differs from `lower`'s only if that spilled."""
+    from ckdsl.spills import lowerings
+
+    source, target = build(function, schedule, arch, variant).source, TARGETS[arch]
+    forms = lowerings(function, schedule, target, variant)
+    return next(form for form in forms if _backend(arch).emit(form, target, variant)[0] == source)
 
 
 def cache_key(function: Function, schedule: Schedule, arch: str, variant: Variant) -> str:

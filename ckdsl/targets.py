@@ -58,6 +58,7 @@ class Target:
     instructions: tuple[Instruction, ...]
     sibling_of: str | None = None  # the target whose matrix instructions it has, and whose schedules serve it
     max_waves: int = 16
+    avoids_spills: bool = False  # a build that spills is made again in a leaner form; see spills.py
     chiplets: int = 1  # each with a cache of its own
     features_off: tuple[str, ...] = ()  # what the C++ compiler is not to use
 
@@ -171,6 +172,7 @@ GFX90A = Target(
     Processor("compute unit", 512, 8, 512, 8, 64 * KIB),
     Rates("MI250X", {2: 512, 4: 128}, 64, 16, 128, 32, 3200 / 220 / 1.7),
     _CDNA2,
+    avoids_spills=True,
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
     direct_bytes=4,
     packed_f32=True,
@@ -180,6 +182,7 @@ GFX942 = replace(
     name="gfx942",
     rates=Rates("MI300X", {1: 2048, 2: 1024, 4: 128}, 64, 16, 128, 32, 5300 / 304 / 2.1),
     instructions=(*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16))),
+    avoids_spills=False,
     chiplets=8,
 )
 GFX950 = replace(
@@ -214,6 +217,7 @@ GFX1100 = Target(
     Rates("RX 7900 XTX", {2: 512, 4: 128}, 128, 32, 256, 64, 960 / 48 / 2.5),
     (*map(wmma_gfx11, _HALVES), fma(32)),
     max_waves=32,
+    avoids_spills=True,
     # With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
     features_off=("real-true16",),
 )

@@ -12,6 +12,8 @@ from ckdsl.targets import TARGETS, Target
 
 # We make our own pairs; LLVM's reach across branches, and copy whole tiles. A lambda that is not inlined needs scratch.
 _FLAGS = ("-fno-slp-vectorize", "-mllvm", "-inline-threshold=1000000")
+# So does a tile that a rolled loop indexes, and by default LLVM ignores `#pragma unroll` on a long one.
+_UNROLL = ("-mllvm", "-pragma-unroll-threshold=1000000")
 # Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other. LLVM
 # leaves it off for the miscompiles that it has had, so it is given only to the release that we fuzz under it.
 PINNED_FLAGS = ("-mllvm", "-structurizecfg-skip-uniform-regions")
@@ -19,7 +21,7 @@ PINNED_FLAGS = ("-mllvm", "-structurizecfg-skip-uniform-regions")
 
 def flags(arch: str, is_pinned: bool = False) -> tuple[str, ...]:
     features = [x for off in TARGETS[arch].features_off for x in ("-Xclang", "-target-feature", "-Xclang", f"-{off}")]
-    return (*_FLAGS, *features, *PINNED_FLAGS * is_pinned)
+    return (*_FLAGS, *_UNROLL, *features, *PINNED_FLAGS * is_pinned)
 
 
 def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchConfig]:
