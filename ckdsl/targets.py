@@ -175,7 +175,8 @@ GFX90A = Target(
     avoids_spills=True,
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
     direct_bytes=4,
-    packed_f32=True,
+    packed_f32=False,
+    features_off=("packed-fp32-ops",),
 )
 GFX942 = replace(
     GFX90A,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterable, Iterator
 
 import networkx as nx
 
-from ckdsl.ir.nodes import Block, Value, look_through
+from ckdsl.backends.ck.ops import Interleave
+from ckdsl.ir.nodes import Block, Op, Value, look_through
 from ckdsl.ir.ops import Dot, Elementwise, For, If, JoinLanes, Permute
 
 
@@ -46,8 +48,19 @@ class Coalescer:
                 self.copies.append((target, self.carried.get(origin, origin)))
         return live - set(targets) | self._reads(sources)
 
+    def _interleaved_reads(self, ops: list[Op]) -> Iterator[tuple[Op, set[Value]]]:
+        """Interleaved operations run together, so all that they read is live to the last. A dot's sum is its own."""
+        for position, op in enumerate(ops):
+            if isinstance(op, Interleave):
+                members = ops[position + 1 : position + 1 + len(op.paces)]
+                paced = itertools.compress(members, op.paces)
+                operands = (x for op in paced for x in (op.factors if isinstance(op, Dot) else op.operands))
+                yield members[-1], self._reads(operands)
+
     def _walk(self, block: Block, live: set[Value]) -> set[Value]:
+        read_together = dict(self._interleaved_reads(block.ops))
         for op in reversed(block.ops):
+            live = live | read_together.get(op, set())
             if isinstance(op, For):
                 inside = {self.carried.get(x, x) for inner in op.body.walk() for x in inner.results}
                 carried = op.body.args[1:]

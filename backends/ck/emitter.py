@@ -6,19 +6,20 @@ from dataclasses import replace
 
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
-from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, InterleavedExp, Packed, PackedSum
+from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, Interleave, Packed, PackedSum
+from ckdsl.backends.ck.spreads import Spreads
 from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.ck.windows import Windows
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import c_type, first_replica, fragments, linear, nest, projected_register
+from ckdsl.backends.cxx.expressions import c_type, first_replica, fragments, nest, projected_register
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.backends.rocm.hipcc import PRELUDE
 from ckdsl.backends.rocm.install import LLVM
 from ckdsl.ir import ops
-from ckdsl.ir.nodes import Function, Op, Value, is_zero
+from ckdsl.ir.nodes import Block, Function, Op, Value, is_zero
 from ckdsl.ir.types import BOOL, F32
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
@@ -49,6 +50,18 @@ class CkEmitter(Emitter):
         if size:
             self.out.line(f"extern __shared__ __attribute__((aligned(16))) char shared[];  // {size} bytes")
 
+    def block(self, block: Block) -> None:
+        rest = iter(block.ops)
+        for op in rest:
+            if not isinstance(op, Interleave):
+                super().block(Block(ops=[op]))
+                continue
+            spreads = Spreads(self.out, self.values)
+            for pace, member in zip(op.paces, rest, strict=False):
+                with spreads.gathering(pace):
+                    super().block(Block(ops=[member]))
+            spreads.print()
+
     # Scalars.
 
     def op_param(self, op: ops.Param) -> None:
@@ -73,10 +86,8 @@ class CkEmitter(Emitter):
 
     # Arithmetic.
 
-    def op_elementwise(self, op: ops.Elementwise | InterleavedExp) -> None:
+    def op_elementwise(self, op: ops.Elementwise) -> None:
         values, result = self.values, op.result
-        if isinstance(op, InterleavedExp):  # its dot has printed it
-            return
         if op.hidden:
             values.declare(result, lambda r: f"uniform({bare(values.expression(op, r))})")
         elif isinstance(op, Division):
@@ -143,21 +154,11 @@ class CkEmitter(Emitter):
             return super().op_dot(op)
         gemm, runs = self._gemm(op), (values.run(op.operands[0], unit.a.size), values.run(op.operands[1], unit.b.size))
         a, b = (f"part_of<{gemm}::{x}WarpTensor>({run(r)})" for x, run, r in zip("AB", runs, starts, strict=False))
-        power = next((x for x in values.users[op.result] if isinstance(x, InterleavedExp)), None)
-        if power:  # its exponents come first, so that the dot can write over the tile that they are made from
-            exponents, size = values.array(power.operands[0]), power.result.distribution.size
-            values.each(size, f"keep_here({exponents}[r]);")
         zero = is_zero(op.acc)
         sums = values.declare(op.result, lambda r: "zero_in_lanes()" if zero else self.element(op.acc, r))
         name, first = tensor(sums), bare(starts[2])
         lines = [f"auto sums = part_of<{gemm}::CWarpTensor>({name}, {first});", f"{gemm}{{}}(sums, {a}, {b});"]
         lines.append(f"set_part({name}, sums, {first});")
-        if power:
-            ik, jn, im = nest(**counts)[1:]
-            number = bare(linear((ik, counts["jn"] * counts["im"]), (jn, counts["im"]), (im, 1)))
-            exponential = f"keep_here({values.declare(power.result)}[r] = power_of_2({exponents}[r]));"
-            lines = ["in_order();", *lines, "in_order();", f"static_for<0, {size}, 1>{{}}([&](int r) {{"]
-            lines += [f"  if (r * {power.shares} / {size} == {number}) {exponential}", "});"]
         values.loops([(x, n, 1) for x, n in counts.items() if n > 1] or [("ik", 1, 1)], "\n".join(lines))
         if unit.kind == "wmma":
             values.loops([("r", op.result.distribution.size, unit.c.size)], f"keep_here({sums}[r]);")
@@ -220,10 +221,12 @@ class CkEmitter(Emitter):
     # Synchronisation.
 
     def op_wait(self, op: ops.Wait) -> None:
-        self.out.line(f"s_waitcnt<{op.pending}>();  // {self.memory.buffers[buffer_of(op.operands[0])][:-2]}")
+        self.values.loops(
+            [], f"s_waitcnt<{op.pending}>();  /* {self.memory.buffers[buffer_of(op.operands[0])][:-2]} */"
+        )
 
     def op_barrier(self, op: ops.Barrier) -> None:
-        self.out.line("__syncthreads();" if op.tensors else "end_phase();" if op.phase else "sync_shared();")
+        self.values.loops([], "__syncthreads();" if op.tensors else "end_phase();" if op.phase else "sync_shared();")
 
     def op_phase_shift(self, op: ops.PhaseShift) -> None:
         self.out.line(f"if (wave {'>=' if op.begins else '<'} {self.function.waves // 2}) end_phase();")

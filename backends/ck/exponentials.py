@@ -1,17 +1,15 @@
-"""Instruction selection for `scaled_exp`, and the interleaving of exponentials with matrix instructions."""
+"""Instruction selection for `scaled_exp`."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 
 from ckdsl.analysis.context import Context
-from ckdsl.backends.ck.ops import AnyLane, InterleavedExp
-from ckdsl.backends.cxx.expressions import fragments
+from ckdsl.backends.ck.ops import AnyLane
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.ir.nodes import Block, Function, Op, Value
-from ckdsl.ir.ops import Barrier, Broadcast, Dot, Elementwise, For, PhaseShift, ScaledExp
+from ckdsl.ir.ops import Broadcast, Elementwise, ScaledExp
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import BOOL, F32, Type
 
@@ -74,34 +72,3 @@ class _Expander(Rewriter):
         operands = [first, *(x if isinstance(x, Value) else self.b.const(x, F32) for x in others)]
         dtype = BOOL if code in ("le", "not") else F32
         return self.b.value(Elementwise(operands, code), Type(dtype, first.shape), first.layout)
-
-
-def interleave_exponentials(function: Function, context: Context) -> Function:
-    """In a ping-pong phase that does not need its dot's result, exponentials run between its matrix instructions.
-
-    s = dot k, q                x = ...
-    x = ...             ->      s = dot k, q
-    p = exp2 x                  p = exp2 x, s, k, q, shares=8
-    """
-    for block in function.blocks():
-        for shift, loop in itertools.pairwise(block.ops):
-            if isinstance(shift, PhaseShift) and shift.begins and isinstance(loop, For):
-                phases = itertools.groupby(loop.body.ops, lambda op: isinstance(op, Barrier))
-                loop.body.ops = [op for _, phase in phases for op in _interleaved(list(phase))]
-    return function
-
-
-def _interleaved(phase: list[Op]) -> list[Op]:
-    dots = [op for op in phase if isinstance(op, Dot) and op.planned.instruction.kind != "fma"]
-    powers = [op for op in phase if op.code == "exp2" and op.result.shape]
-    if not (dots and powers):
-        return phase
-    dot, power = dots[-1], max(powers, key=lambda op: op.result.distribution.size)
-    own = [dot, *(op for op in phase if isinstance(op, Broadcast) and op.operands == dot.results)]
-    others = [op for op in phase if op not in own]
-    place = others.index(power)
-    if any(x.op in own for op in others for x in op.inputs()) or any(x.op in others[place:] for x in dot.operands):
-        return phase
-    operands, shares = [*power.operands, dot.result, *dot.factors], math.prod(fragments(dot)[0].values())
-    power.result.op = InterleavedExp(operands, shares, span=power.span, results=power.results)
-    return [*others[:place], *own, power.result.op, *others[place + 1 :]]

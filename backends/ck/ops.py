@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ckdsl.ir.nodes import Op
-from ckdsl.ir.ops import Dot, Elementwise, ProgramId, Reduce
+from ckdsl.ir.ops import Effect, Elementwise, ProgramId, Reduce
 from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.ir.verifier import RULES
 
@@ -27,11 +29,21 @@ class PackedSum(Reduce, kw_only=True):
     early: bool = False  # it is finished here, and not where it is needed
 
 
-class InterleavedExp(Op):
-    """(x, sum, a, b): 2 ** x, a share after each matrix instruction of the dot of a and b that gives `sum`."""
+class Pace(NamedTuple):
+    """An operation's instructions go evenly into so many slots from the first."""
 
-    code = "exp2"
-    shares: int
+    first: int
+    slots: int
+    registers: tuple[int, ...]  # at which they start, if the scheduler has chosen their order
+
+    def __repr__(self) -> str:
+        return f"{self.first}+{self.slots}"
+
+
+class Interleave(Effect):
+    """The operations that follow, one for each pace, run together. Those that are no instructions have none."""
+
+    paces: tuple[Pace | None, ...]
 
 
 class Division(Elementwise, kw_only=True):
@@ -47,7 +59,7 @@ class GridPosition(ProgramId):
 
 RULES[Packed] = lambda op: RULES[Elementwise](op) and op.result.distribution.size % op.registers == 0
 RULES[PackedSum] = lambda op: RULES[Reduce](op) and op.operands[0].distribution.registers[0].size % op.registers == 0
-RULES[InterleavedExp] = lambda op: op.operands[1].made_by(Dot).factors == op.operands[2:]
+RULES[Interleave] = lambda op: not op.operands and any(op.paces)
 RULES[Division] = lambda op: RULES[Elementwise](op) and op.result.type == Type(I32)
 RULES[GridPosition] = RULES[ProgramId]
 RULES[AnyLane] = lambda op: op.operands[0].dtype is BOOL and op.result.type == Type(BOOL)

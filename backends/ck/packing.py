@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers
-from ckdsl.backends.ck.ops import InterleavedExp, Packed, PackedSum
+from ckdsl.backends.ck.ops import Packed, PackedSum
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.ir.nodes import Function, Op, Value, parents, users
 from ckdsl.ir.ops import Broadcast, Dot, Elementwise, If, JoinHalves, Permute, Reduce
@@ -28,7 +28,7 @@ def pack_pairs(function: Function, context: Context) -> Function:
     def packed(op: Op) -> Op:
         if isinstance(op, Reduce) and op.combine == "add" and op.result.shape and _is_long(tile := op.operands[0]):
             first = tile.distribution.registers[0]
-            if first.dim == op.axis and first.size % 2 == 0 and not isinstance(tile.op, InterleavedExp):
+            if first.dim == op.axis and first.size % 2 == 0:
                 return PackedSum(**vars(op), registers=2, early=is_crowded)
         elif op.code == "cast" and op.result.dtype in (F16, BF16) and _is_long(op.operands[0]):
             return Packed(**vars(op), registers=2, signs_zero=not only_multiplied(op.result))

@@ -7,7 +7,8 @@ from ckdsl.analysis.races import check_races
 from ckdsl.backends.ck.conditional_updates import skip_idle_updates
 from ckdsl.backends.ck.divisions import select_divisions
 from ckdsl.backends.ck.duplicate_loads import duplicate_loads
-from ckdsl.backends.ck.exponentials import expand_exponentials, interleave_exponentials
+from ckdsl.backends.ck.exponentials import expand_exponentials
+from ckdsl.backends.ck.interleave import interleave
 from ckdsl.backends.ck.occupancy import choose_occupancy
 from ckdsl.backends.ck.packing import pack_pairs
 from ckdsl.backends.ck.rescaling import branch_on_rescalings
@@ -25,8 +26,8 @@ BEFORE: dict[Pass, tuple[Pass, ...]] = {
         choose_occupancy,  # LLVM is told how many waves to leave registers for
         select_divisions,  # scalars are divided through f32, and the grid's axes share their divisions
         expand_exponentials,  # a `scaled_exp` with few shifts is a multiply-add and an `exp2`
-        interleave_exponentials,  # under ping-pong, exponentials run between matrix instructions
         pack_pairs,  # long tiles are added, multiplied and narrowed two registers at a time
         branch_on_rescalings,  # no `skips_ones` is left
+        interleave,  # in a loop, other instructions run under the matrix ones
     ),
 }

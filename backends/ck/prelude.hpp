@@ -193,7 +193,7 @@ template <int Mask> DEV Pair with_other_lane(float x) {
 // Two 16-bit elements from each half of a wave of 32 become four in every lane: lower, upper, lower, upper.
 template <class T, class Tile> DEV void join_halves(T* to, const Tile& tile, int r) {
   using Two = ck_tile::ext_vector_t<T, 2>;
-  const u32 own = reinterpret<u32>(Two{tile.thread_buf_[r], tile.thread_buf_[r + 1]}), other = other_lane<16>(own);
+  const u32 own = reinterpret<u32>(Two{register_of(tile, r), register_of(tile, r + 1)}), other = other_lane<16>(own);
   const u32 low_halves = threadIdx.x & 16 ? 0x01000504 : 0x05040100;
   for (int i = 0; i < 2; ++i) {
     const Two joined = reinterpret<Two>(__builtin_amdgcn_perm(other, own, low_halves + i * 0x02020202));
@@ -354,11 +354,17 @@ template <class Window> DEV void atomic_add_window(const Window& window, float x
   ck_tile::amd_buffer_atomic_add<float, 1>(one, buffer.p_data_, offset_in(window), true, buffer.buffer_size_);
 }
 
+// A tile may be given as a function of the register.
+template <class Function> DEV auto register_of(const Function& tile, int r) { return tile(r); }
+template <class T, class D> DEV T register_of(const static_distributed_tensor<T, D>& tile, int r) {
+  return tile.thread_buf_[r];
+}
+
 // A tile's registers r, r + step, ... as a smaller tile: one vector of an access, or one instruction's share of a dot.
 // Returned by value, a short one would be taken apart and packed into integers.
 template <class Part, class Tile> DEV const Part& part_of(const Tile& tile, int r, int step = 1, Part&& part = {}) {
   using T = typename Part::DataType;
-  for (int i = 0; i < part.thread_buf_.N; ++i) part.thread_buf_[i] = reinterpret<T>(tile.thread_buf_[r + i * step]);
+  for (int i = 0; i < part.thread_buf_.N; ++i) part.thread_buf_[i] = reinterpret<T>(register_of(tile, r + i * step));
 #if defined(__gfx950__)
   if constexpr (std::is_same_v<T, bf16> && sizeof(part) >= 4) {  // or LLVM packs each register's halves again
     u32 words[sizeof(part) / 4];
@@ -423,6 +429,41 @@ DEV void sync_shared() {
 
 // LLVM's scheduler moves nothing across this.
 DEV void in_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// `run(0)` to `run(Count - 1)`, spread evenly over `Slots` slots from `First`.
+template <int First, int Slots, int Count, class Run> struct Spread {
+  static constexpr int first = First, slots = Slots, count = Count;
+  Run run;
+};
+
+template <int First, int Slots = 1, int Count = 1, class Run> DEV Spread<First, Slots, Count, Run> spread(Run run) {
+  return {run};
+}
+
+// The spreads' items in the order of their slots. Each is its spread's number, its own, and whether it ends its slot.
+template <class... Spreads> struct Merged {
+  struct { int spread, item; bool is_last; } at[(Spreads::count + ...)] = {};
+  constexpr Merged() {
+    constexpr int first[] = {Spreads::first...}, slots[] = {Spreads::slots...}, count[] = {Spreads::count...};
+    int done[sizeof...(Spreads)] = {};
+    for (int slot = 0, n = 0; n < (Spreads::count + ...); ++slot) {
+      for (int s = 0; s < int(sizeof...(Spreads)); ++s)
+        while (done[s] < count[s] && first[s] + done[s] * slots[s] / count[s] == slot) at[n++] = {s, done[s]++, false};
+      if (n) at[n - 1].is_last = true;
+    }
+  }
+};
+
+template <class... Spreads, int... N> DEV void run_merged(tuple<Spreads...> spreads, sequence<N...>) {
+  constexpr Merged<Spreads...> order;
+  in_order();
+  (void)(const int[]){(spreads.template at<order.at[N].spread>().run(order.at[N].item), order.at[N].is_last ? in_order() : void(), 0)...};
+}
+
+// Runs them all, slot by slot. Within a slot the order is LLVM's.
+template <class... Spreads> DEV void interleave(Spreads... spreads) {
+  run_merged(tuple<Spreads...>(spreads...), ck_tile::make_index_sequence<(Spreads::count + ...)>{});
+}
 
 DEV void end_phase() {
   in_order();

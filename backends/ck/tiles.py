@@ -19,6 +19,7 @@ from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import I32
 
 REGISTERS = ".thread_buf_"  # `variables` has it after each tensor's name
+Levels = list[tuple[str, int, int]]  # each loop's variable, its end and its step
 _ELEMENT = re.compile(r"(\w+)\.thread_buf_\[([^]]*)]")
 
 
@@ -36,6 +37,9 @@ class Tiles(Values):
         self.named = [x for x in self.named if x.name and x.layout]
         self.distributions: dict[str, str] = {}
         self.tensors: dict[str, Value] = {}  # by name, a tile that it holds
+        self.gathered: list[tuple[Levels, str]] | None = (
+            None  # if set, it takes the loops instead of their being printed
+        )
 
     def _is_inline(self, value: Value) -> bool:
         op, users = value.op, self.users[value]
@@ -127,7 +131,7 @@ class Tiles(Values):
         whole = {x: None for x, index in found if index == r and self._fills(self.tensors[x], like)}
         body = _ELEMENT.sub(lambda x: x[1] if x[1] in whole and x[2] == r else x[0], bare(text))
         is_plain = not re.search(r"\br\b", body) and all(index == r for x, index in found if x in whole)
-        return body, list(whole) if is_plain else []
+        return body, list(whole) if is_plain and self.gathered is None else []
 
     def _parameters(self, inputs: list[str]) -> str:
         return ", ".join(f"{c_type(self.tensors[x].dtype)} {x}" for x in inputs)
@@ -138,11 +142,13 @@ class Tiles(Values):
     def each(self, count: int, statement: str) -> None:
         self.loops([("r", count, 1)], statement)
 
-    def loops(self, levels: list[tuple[str, int, int]], statements: str, plain: bool = False) -> None:
-        """Each level is a variable, its end and its step. With `int` for CK's `auto`, a body is compiled just once.
+    def loops(self, levels: Levels, statements: str, plain: bool = False) -> None:
+        """With `int` for CK's `auto`, a body is compiled just once.
 
         Bounds and positions need a plain loop: in a lambda LLVM misses what the registers have in common.
         """
+        if self.gathered is not None:
+            return self.gathered.append((levels, statements))
         if not levels:
             return self.out.each(statements.split("\n"))
         if plain:
@@ -155,7 +161,7 @@ class Tiles(Values):
             return self.loops(levels[1:], statements)
 
     def run(self, tile: Value, length: int) -> Callable[[str], str]:
-        """For a multiple of the length, gives the tensor and the register in which so many registers start."""
+        """For a multiple of the length, gives the tensor, or a function, and the register in which so many registers start."""
         source = tile
         while source not in self.variables and source.op.code in ("broadcast", "pad"):
             source = source.op.operands[0]
@@ -164,8 +170,9 @@ class Tiles(Values):
             is_whole = all(order[r] == order[r - 1] + 1 for r in range(len(order)) if r % length)
             if is_whole and self.source_variable(source.op.operands[0]):
                 return lambda r: "{}, {}".format(*_ELEMENT.findall(self.element(tile, r))[0])
-        name = tensor(self.array(tile))
-        return lambda r: f"{name}, {bare(r)}"
+        if (held := self.source_variable(tile)) is None:
+            return lambda r: f"[&](int r) {{ return {bare(self.element(tile, 'r'))}; }}, {bare(r)}"
+        return lambda r: f"{tensor(self.variables[held])}, {bare(r)}"
 
     def pair(self, value: Value) -> str:
         """The registers r and r + 1."""

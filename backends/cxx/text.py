@@ -21,7 +21,7 @@ stdin stdout stderr math_errhandling sched_priority threadIdx blockIdx blockDim 
 """
 # Names that the emitters write themselves, besides those of the prelude.
 _OWN = """
-r im jn ik lane wave window sums shared counter tile_scheduler subtile_guard
+r n im jn ik lane wave window sums shared counter tile_scheduler subtile_guard
 ck_tile int8_t fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf
 """
 # Macros and CK's types could have any such name.
@@ -117,7 +117,12 @@ class Writer:
             self.lines[-1] += f" {head} {{"
         else:
             self.line(f"{head} {{".lstrip())
+        with self.indented():
+            yield
+        self.line("}" + tail)
+
+    @contextmanager
+    def indented(self) -> Iterator[None]:
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}" + tail)

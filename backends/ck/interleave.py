@@ -1,0 +1,203 @@
+"""Instruction scheduling: spreads vector work and memory instructions among a loop's matrix instructions.
+
+A wave issues in order, and a matrix instruction leaves it idle for several slots. LLVM seldom fills them well.
+
+                                    slot    0  1  2  3  4  5  6  7  8  9 10
+    p = exp2 x                      p       e  e  e  e  e  e  e  e
+    v = read @vt            ->      v       r  r  r  r  r  r  r  r
+    acc = dot v, p, acc             acc              M  M  M  M  M  M  M  M
+
+Each operation becomes a stream of instructions at an even pace, in the order in which its results are needed. Their
+first slots are the least that keep every dependence, and then the LDS's are made as late as they can be, since what is
+read early holds registers. A slot only orders instructions, so one without a matrix instruction costs nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckdsl.analysis.context import Context
+from ckdsl.backends.ck.ops import Interleave, Pace
+from ckdsl.backends.ck.streams import Stream, is_renaming, streams_of
+from ckdsl.backends.cxx.memory import tile_of
+from ckdsl.backends.cxx.values import MANY_REGISTERS
+from ckdsl.ir import ops
+from ckdsl.ir.nodes import Function, Op, View
+from ckdsl.ir.types import Data, cdiv
+from ckdsl.targets import LATENCY_CYCLES
+
+LDS_CYCLES = int(os.environ.get("LDSC", 160))  # from a read to its use, with other waves' reads ahead of it
+RESULT_CYCLES = 64  # from a matrix instruction to the use of its result
+_NEVER = 1 << 20
+_GLOBAL = (ops.Load, ops.Copy, ops.AtomicAdd)
+_LATE = (ops.Read, ops.Write, ops.Wait, ops.Barrier)
+
+
+def interleave(function: Function, context: Context) -> Function:
+    for loop in function.body.find(ops.For):
+        for block in (x for op in [loop, *loop.body.find(ops.If)] for x in op.blocks if not loop.body.find(ops.For)):
+            runs = [list(run) for _, run in itertools.groupby(block.ops, _may_interleave)]
+            block.ops = [op for run in runs for op in (_interleaved(run) if any(map(_is_matrix, run)) else run)]
+    return function
+
+
+def _is_matrix(op: Op) -> bool:
+    return isinstance(op, ops.Dot) and op.planned.instruction.kind != "fma"
+
+
+def _is_free(op: Op) -> bool:
+    """Whether it needs no tile, and makes none in registers."""
+    is_scalar = len(op.results) == 1 and not op.blocks and not any(x.shape for x in [*op.operands, *op.results])
+    return is_scalar or isinstance(op, View | ops.Arange)
+
+
+def _may_interleave(op: Op) -> bool:
+    if isinstance(op, ops.Barrier):
+        return not (op.tensors or op.phase)
+    if isinstance(op, ops.Elementwise | ops.Reduce | ops.JoinHalves | ops.Read) and op.result.shape:
+        return op.code != "tanh"
+    is_access = isinstance(op, (*_GLOBAL, ops.Write)) and bool(
+        op.operands[1].shape if op.code == "write" else op.tile.shape
+    )
+    return is_access or isinstance(op, ops.Wait) or _is_matrix(op) or _is_free(op) or is_renaming(op)
+
+
+def _interleaved(run: list[Op]) -> list[Op]:
+    rest = [op for op in run if not _is_free(op)]
+    paces = _Scheduler(streams_of(rest)).paces()
+    marker = Interleave([], tuple(map(paces.get, rest)), span=next(filter(_is_matrix, rest)).span)
+    return [*filter(_is_free, run), marker, *rest]
+
+
+@dataclass
+class _Edge:
+    """The later stream's first slot is at least `distance` after the earlier one's."""
+
+    earlier: Stream
+    later: Stream
+    distance: int
+
+
+class _Scheduler:
+    def __init__(self, streams: list[Stream]) -> None:
+        self.streams, self.dots = streams, [x for x in streams if isinstance(x.op, ops.Dot)]
+        units = [dot.op.planned.instruction for dot in self.dots if isinstance(dot.op, ops.Dot)]
+        self.slot_cycles = min(unit.m * unit.n * unit.k // unit.rate for unit in units)
+        self.length = sum(map(len, self.dots))
+        self.due, self.release = self._nominal_times()
+        self.order = {x: np.lexsort((self.release[x], self.due[x])) for x in streams}
+        self.slots = {x: max(self._slots(x), 1) for x in streams}
+
+    def paces(self) -> dict[Op, Pace]:
+        edges = [edge for stream in self.streams for edge in self._edges_to(stream)]
+        first = dict.fromkeys(self.streams, 0)
+
+        def delay() -> None:
+            for edge in edges:
+                first[edge.later] = max(first[edge.later], first[edge.earlier] + edge.distance)
+
+        delay()
+        end = max(first[dot] + len(dot) for dot in self.dots)
+        for stream in (x for x in reversed(self.streams) if isinstance(x.op, _LATE)):
+            # A copy follows its barrier, and does not hold it back.
+            following = [edge for edge in edges if edge.earlier is stream and not isinstance(edge.later.op, ops.Copy)]
+            latest = min([end - self.slots[stream], *(first[edge.later] - edge.distance for edge in following)])
+            first[stream] = max(first[stream], latest)
+        delay()
+        return {x.op: Pace(first[x], self.slots[x], self._registers_in_order(x)) for x in self.streams}
+
+    def _registers_in_order(self, stream: Stream) -> tuple[int, ...]:
+        is_whole = len(stream) == 1 or stream in self.dots
+        return () if is_whole else tuple(stream.registers[self.order[stream], 0].tolist())
+
+    def _nominal_times(self) -> tuple[dict[Stream, Data], dict[Stream, Data]]:
+        """By when each item is needed, and when it could run, if the matrix instructions followed each other at once."""
+        starts = itertools.accumulate(map(len, self.dots), initial=0)
+        fixed = {dot: start + np.arange(len(dot)) for dot, start in zip(self.dots, starts, strict=False)}
+        due = {x: np.full(len(x), _NEVER) for x in self.streams} | fixed
+        release = {x: np.zeros(len(x), int) for x in self.streams} | fixed
+        for stream in reversed(self.streams):
+            for need in (need for need in stream.needs if need.source not in fixed):
+                np.minimum.at(due[need.source], need.theirs, due[stream][need.ours])
+        for stream in (x for x in self.streams if x not in fixed):
+            for need in stream.needs:
+                latency = self._latency(need.source, stream) * (need.source in fixed)
+                np.maximum.at(release[stream], need.ours, release[need.source][need.theirs] + latency)
+        return due, release
+
+    def _slots(self, stream: Stream) -> int:
+        op, start = stream.op, int(self.release[stream].min())
+        if stream in self.dots:
+            return len(stream)
+        if isinstance(op, ops.AtomicAdd):
+            return self.length - start
+        if isinstance(op, (ops.Load, ops.Copy)):  # all of them share the first half, and so have time to land
+            return (
+                self.length
+                // 2
+                * _bytes(op)
+                // sum(_bytes(x.op) for x in self.streams if isinstance(x.op, _GLOBAL[:2]))
+            )
+        if isinstance(op, ops.Write):
+            return cdiv(_bytes(op), 16) * cdiv(32, self.slot_cycles)
+        deadlines = np.unique(self.due[stream][self.due[stream] < _NEVER])
+        # The matrix instructions' own pace.
+        needed = int(np.ptp(deadlines)) * len(deadlines) // (len(deadlines) - 1) if len(deadlines) > 1 else 0
+        if isinstance(op, ops.Read):
+            feeds_dots = any(need.source is stream for dot in self.dots for need in dot.needs)
+            return needed if feeds_dots and needed else cdiv(16 * len(stream), self.slot_cycles)
+        if stream.registers.size < MANY_REGISTERS:
+            return 1
+        return max(needed, (int(deadlines[-1]) if len(deadlines) else self.length) - start)
+
+    def _offsets(self, stream: Stream) -> Data:
+        """Each item's slot, counted from the stream's first."""
+        return np.asarray(np.argsort(self.order[stream]) * self.slots[stream] // len(stream))
+
+    def _latency(self, source: Stream, user: Stream) -> int:
+        if isinstance(source.op, ops.Dot):
+            cycles = 0 if user in self.dots and user.op.operands[2].op is source.op else RESULT_CYCLES
+        elif isinstance(source.op, ops.Read | ops.Load):
+            cycles = LDS_CYCLES if isinstance(source.op, ops.Read) else LATENCY_CYCLES
+        else:
+            cycles = self.slot_cycles * (user in self.dots)
+        return cdiv(cycles, self.slot_cycles)
+
+    def _edges_to(self, stream: Stream) -> Iterator[_Edge]:
+        for need in stream.needs:
+            source, is_sum = need.source, stream in self.dots and need.source.op is stream.op.operands[2].op
+            # A sum may be copied as a whole before its dot starts. 
+            theirs = self._offsets(source)[need.theirs] if source.is_piecemeal else self.slots[source] - 1
+            gap = np.max(theirs - (0 if is_sum else self._offsets(stream)[need.ours]))
+            yield _Edge(source, stream, int(gap) + self._latency(source, stream))
+        for earlier in self.streams[: self.streams.index(stream)]:
+            if _stays_before(earlier, stream):
+                drains = isinstance(earlier.op, ops.Read | ops.Write) and isinstance(stream.op, ops.Barrier)
+                yield _Edge(earlier, stream, self.slots[earlier] + drains * cdiv(LDS_CYCLES, 2 * self.slot_cycles))
+
+
+def _stays_before(earlier: Stream, later: Stream) -> bool:
+    first, second = earlier.op, later.op
+    if isinstance(first, ops.Barrier):
+        return isinstance(second, (*_LATE, ops.Copy))
+    if isinstance(second, ops.Barrier):
+        return isinstance(first, _LATE)
+    if isinstance(first, ops.Write):  # a load then takes over its registers
+        return isinstance(second, ops.Load) and not earlier.needs
+    if isinstance(first, ops.Wait):
+        return isinstance(second, (*_GLOBAL, *_LATE))
+    # The waits have counted the copies in their order.
+    return isinstance(first, ops.Dot) == isinstance(second, ops.Dot) == True or (
+        isinstance(first, _GLOBAL) and isinstance(second, (*_GLOBAL, ops.Wait))
+    )
+
+
+def _bytes(op: Op) -> int:
+    """That each lane moves."""
+    tile = op.operands[1] if isinstance(op, ops.Write) else tile_of(op)
+    return tile.distribution.size * tile.dtype.size
