@@ -48,6 +48,7 @@ class Chip:
     memory_latency: int  # of a miss in either, with no queueing
     l2_rate: float  # for each unit, when all are asking
     atomic_rate: float  # likewise
+    memory_burst: int  # the bytes that a unit may take beyond its share, after a lull
     memory_efficiency: float  # the share of the card's peak bandwidth that can be had
 
 

@@ -57,7 +57,7 @@ class Memory:
 
     def __init__(self, chip: Chip, lanes: int, sharers: Mapping[int, int], memory_rate: float) -> None:
         self._chip, self._lanes, self._sharers, self._memory_rate = chip, lanes, sharers, memory_rate
-        self.l1, self.beyond, self.atomics = Server(), Server(), Server()
+        self.l1, self.l2, self.dram, self.atomics = Server(), Server(), Server(), Server()
         self._queue = deque([0.0] * chip.memory_queue, chip.memory_queue)
         self._in_flight: deque[tuple[float, int]] = deque()  # each request's end, and its bytes
         self._bytes_in_flight = 0
@@ -77,7 +77,7 @@ class Memory:
         start = self.l1.serve(max(now, self._room_for(held)), lookups)
         self._queue.append(start)
         if access is None:
-            end = self.beyond.serve(start, nbytes / chip.l2_rate) + chip.memory_latency / 2
+            end = self.l2.serve(start, nbytes / chip.l2_rate) + chip.memory_latency / 2
         elif missing is not None:
             end = self._load(start, lines, missing)
         else:
@@ -85,8 +85,7 @@ class Memory:
             if "atomic" in step.name:
                 end = self.atomics.serve(start, sectors / chip.atomic_rate) + chip.memory_latency
             else:
-                cycles = max(sectors / chip.l2_rate, nbytes / self._memory_rate)
-                end = self.beyond.serve(start, cycles) + chip.memory_latency
+                end = self._transfer(start, sectors, nbytes)
         self._in_flight.append((end, held))
         return end
 
@@ -102,11 +101,16 @@ class Memory:
             start, self._bytes_in_flight = max(start, end), self._bytes_in_flight - freed
         return start
 
+    def _transfer(self, start: float, cached_bytes: float, uncached_bytes: float) -> float:
+        """The share of memory is a token bucket: units fall out of step, and take the bandwidth that others leave."""
+        chip = self._chip
+        fetched = self.dram.serve(start - chip.memory_burst / self._memory_rate, uncached_bytes / self._memory_rate)
+        return max(self.l2.serve(start, cached_bytes / chip.l2_rate), fetched) + chip.memory_latency
+
     def _load(self, start: float, lines: list[int], missing: list[int]) -> float:
         chip, cached = self._chip, self._cached
         for line in missing:
-            rate = min(chip.l2_rate, self._memory_rate * self._sharers[line])
-            cached[line] = self.beyond.serve(start, LINE_BYTES / rate) + chip.memory_latency
+            cached[line] = self._transfer(start, LINE_BYTES, LINE_BYTES / self._sharers[line])
         end = start + chip.l1_latency
         for line in lines:
             cached.move_to_end(line)

@@ -116,7 +116,7 @@ class Timing:
         def totals(ends: Iterable[int]) -> Array:
             for end in ends:
                 memory = unit.memory
-                parts = (unit.lds.banks, memory.l1, memory.beyond, memory.atomics)
+                parts = (unit.lds.banks, memory.l1, memory.l2, memory.dram, memory.atomics)
                 busy = (unit.matrix_cycles / SIMDS, unit.vector_cycles / SIMDS, *(part.busy for part in parts))
                 return np.array([end, _issued(unit.waves), *busy])
             return np.zeros(1)
@@ -124,7 +124,7 @@ class Timing:
         ends = unit.run(itertools.cycle(sample), self.resident)
         before = totals(itertools.islice(ends, self.resident - 2, None) if self.resident > 1 else ())
         cycles, instructions, *busy = (totals(itertools.islice(ends, len(sample) - 1, None)) - before).tolist()
-        names = ("matrix", "vector", "LDS", "L1", "L2 and memory", "atomics")
+        names = ("matrix", "vector", "LDS", "L1", "L2", "memory", "atomics")
         shares = {name: min(part / cycles, 1.0) for name, part in zip(names, busy, strict=True)}
         return _SteadyState(unit, cycles / instructions, shares)
 

@@ -60,8 +60,8 @@ CASES = {
         ("s_pack_ll_b32_b16 s20, s22, s24", (0x1111_2222, 0x3333_4444), 0x4444_2222),
         ("s_pack_lh_b32_b16 s20, s22, s24", (0x1111_2222, 0x3333_4444), 0x3333_2222),
         ("s_pack_hh_b32_b16 s20, s22, s24", (0x1111_2222, 0x3333_4444), 0x3333_1111),
-        ("s_mov_b32 m0, 2; s_movrels_b64 s[20:21], s[22:23]", (1, 2 << 40), 2 << 40),
-        ("s_mov_b32 m0, 1; s_movreld_b32 s20, s22; s_mov_b32 s20, s21", (9,), 9),
+        ("s_mov_b32 m0, 2; s_nop 0; s_movrels_b64 s[20:21], s[22:23]", (1, 2 << 40), 2 << 40),
+        ("s_mov_b32 m0, 1; s_nop 0; s_movreld_b32 s20, s22; s_mov_b32 s20, s21", (9,), 9),
         ("v_alignbyte_b32 v10, v12, v14, v16", (0x1122_3344, 0x5566_7788, 1), 0x4455_6677),
         ("v_bfm_b32 v10, v12, v14", (3, 4), 0x70),
         ("v_sad_u32 v10, v12, v14, v16", (3, 10, 100), 107),
@@ -159,7 +159,7 @@ CASES = {
 KERNEL = """
 KERNEL case{number}(u64 a, u64 b, u64 c, u64* out) {{
     u64 vector = {old}, scalar = {old}, first = a;
-    asm volatile("{text}" : "+{{v[10:11]}}"(vector), "+{{s[20:21]}}"(scalar), "+{{v[12:13]}}"(first)
+    asm volatile("{text}\\ns_nop 2" : "+{{v[10:11]}}"(vector), "+{{s[20:21]}}"(scalar), "+{{v[12:13]}}"(first)
                  : "{{v[14:15]}}"(b), "{{v[16:17]}}"(c), "{{s[22:23]}}"(a), "{{s[24:25]}}"(b), "{{s[26:27]}}"(c)
                  : "scc"{clobbers});
     out[THREAD] = {result};
