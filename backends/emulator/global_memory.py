@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from ckdsl.backends.emulator.core.arrays import Array, Transfer, pick, spread
 from ckdsl.backends.emulator.core.faults import Kind, Reporter
-from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.tally import Tally
 from ckdsl.ir.types import round_up
 
 # A region's view is rounded out to this, which never leaves its pages, so that offsets are aligned as addresses are.
@@ -68,7 +68,7 @@ class _Region:
 
 
 class GlobalMemory:
-    def __init__(self, allocations: Sequence[Allocation], reporter: Reporter, report: Report) -> None:
+    def __init__(self, allocations: Sequence[Allocation], reporter: Reporter, report: Tally) -> None:
         self._regions = _merge(allocations)
         self._starts = np.array([region.start for region in self._regions])
         self._reporter = reporter

@@ -17,7 +17,7 @@ from ckdsl.backends.emulator.code_object import CodeObject, KernelInfo
 from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.core.banks import BankCounter
 from ckdsl.backends.emulator.core.faults import Kind, Locate, Reporter
-from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.tally import Tally
 from ckdsl.backends.emulator.global_memory import Allocation, GlobalMemory
 from ckdsl.backends.emulator.machine import Batch, Machine
 from ckdsl.backends.emulator.program import program_of
@@ -28,6 +28,11 @@ from ckdsl.targets import TARGETS
 
 # Called with the workgroups finished, the workgroups in all, and the seconds so far.
 Progress = Callable[[int, int, float], None]
+
+
+@dataclass
+class Report(Tally):
+    timing: Timing | None = None  # the cycle model's figures, if they were asked for
 
 
 @dataclass(frozen=True)

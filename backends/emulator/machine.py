@@ -25,7 +25,7 @@ from ckdsl.backends.emulator.core.faults import Kind, Reporter, Unsupported
 from ckdsl.backends.emulator.core.local_memory import LocalMemory, padded
 from ckdsl.backends.emulator.core.operation import Event, Operation, Outcome, Queue
 from ckdsl.backends.emulator.core.races import RaceDetector
-from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.tally import Tally
 from ckdsl.backends.emulator.core.syntax import Instruction
 from ckdsl.backends.emulator.core.waves import Space, Spaces, Waves
 from ckdsl.backends.emulator.groups import Checks, Group, Paths
@@ -43,7 +43,7 @@ class Machine:
     memory: Space
     banks: BankCounter
     reporter: Reporter
-    report: Report
+    report: Tally
     check: bool
     skip: frozenset[int]
     max_instructions: int

@@ -13,7 +13,7 @@ import numpy as np
 
 from ckdsl.backends.emulator.core.arrays import Array, alignment
 from ckdsl.backends.emulator.core.faults import Reporter
-from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.tally import Tally
 from ckdsl.backends.emulator.core.targets import Target
 
 # On CDNA a 16-byte read does not serve neighbouring lanes together. By bank count: the order of a half-wave's quads.
@@ -24,7 +24,7 @@ Note = Callable[[Array, Array], None]  # takes some waves, and the cycles that t
 
 
 class BankCounter:
-    def __init__(self, target: Target, reporter: Reporter, report: Report, note: Note | None) -> None:
+    def __init__(self, target: Target, reporter: Reporter, report: Tally, note: Note | None) -> None:
         self._note = note
         self._target = target
         self._reporter = reporter

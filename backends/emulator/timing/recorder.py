@@ -11,10 +11,9 @@ import numpy as np
 
 from ckdsl.backends.emulator.core.arrays import Array, Transfer
 from ckdsl.backends.emulator.core.faults import Reporter
-from ckdsl.backends.emulator.core.report import Report
+from ckdsl.backends.emulator.core.tally import Tally
 from ckdsl.backends.emulator.core.waves import Space
-from ckdsl.backends.emulator.program import Program
-from ckdsl.backends.emulator.timing.steps import Step, Steps
+from ckdsl.backends.emulator.timing.steps import Program, Step, Steps
 
 LINE_BYTES = 128
 MOST_TRACED = 64  # workgroups
@@ -42,7 +41,7 @@ class Recorder:
     """Keeps the traces of a sample of the workgroups, and of the others only their lengths and their lines."""
 
     def __init__(
-        self, program: Program, reporter: Reporter, report: Report, workgroups: int, waves: int, skip: Collection[int]
+        self, program: Program, reporter: Reporter, report: Tally, workgroups: int, waves: int, skip: Collection[int]
     ) -> None:
         self._program, self._reporter, self._report, self._waves, self._skip = program, reporter, report, waves, skip
         self.lengths = np.zeros(workgroups, np.int64)  # in instructions

@@ -7,11 +7,12 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Protocol
 
 from ckdsl.backends.emulator.core import registers
 from ckdsl.backends.emulator.core.operation import Operation
-from ckdsl.backends.emulator.core.syntax import parse_fields
-from ckdsl.backends.emulator.program import Program
+from ckdsl.backends.emulator.core.syntax import Instruction, parse_fields
+from ckdsl.backends.emulator.core.targets import Target
 from ckdsl.backends.emulator.timing.chips import chip_of
 from ckdsl.ir.types import cdiv
 
@@ -19,6 +20,15 @@ FETCH_BYTES = 32
 _LOOK_BACK = 8  # instructions, after which any result of the vector unit is ready
 _TRANSCENDENTAL = re.compile(r"v_(s_)?(exp|log|rcp|rsq|sqrt|sin|cos)_")
 _MATRIX = re.compile(r"_(\d+)x(\d+)x(\d+)(?:_\d+b)?_?[a-z]+(\d+)")
+
+
+class Program(Protocol):
+    target: Target
+    operations: dict[int, Operation]
+
+    def instruction(self, address: int) -> Instruction: ...
+
+    def text(self, address: int) -> str: ...
 
 
 class Unit(IntEnum):

@@ -50,7 +50,7 @@ def ours(problem: Problem, arch: str, pipeline: str | None) -> Entry:
 
 def stock(problem: Problem, arch: str, pipeline: str | None = None) -> list[Entry]:
     """Stock CK's own choice, or its pipeline of that name, if it has an instance."""
-    if (chosen := stock_ck.instance(problem, arch)) is None:
+    if (chosen := stock_ck.instance(problem, arch, pipeline)) is None:
         return []
     key = repr((chosen, stock_ck.OPTIONS, find_toolchain().identity))
     return [_cached(problem, "stock CK", chosen.name, key, partial(stock_ck.run, problem, chosen))]

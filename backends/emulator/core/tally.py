@@ -1,20 +1,16 @@
-"""What a finished launch tells its caller."""
+"""What the emulator counts as it runs."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from ckdsl.backends.emulator.core.arrays import Array
 from ckdsl.backends.emulator.core.faults import Fault
 
-if TYPE_CHECKING:
-    from ckdsl.backends.emulator.timing.model import Timing
-
 
 @dataclass
-class Report:
+class Tally:
     """Counts over the whole grid. An instruction counts once for each wave that runs it."""
 
     seconds: float = 0.0  # spent emulating on the CPU; it says nothing about a GPU
@@ -28,7 +24,6 @@ class Report:
     warnings: list[Fault] = field(default_factory=list)  # hazards of the allowed kinds, one for each instruction
     # For the cycle model: each straight run of code in the running batch, as (waves, first address, the address after).
     runs: list[tuple[Array, int, int]] = field(default_factory=list)
-    timing: Timing | None = None  # the cycle model's figures, if they were asked for
 
     @property
     def lds_bank_conflicts(self) -> int:
