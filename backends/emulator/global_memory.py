@@ -16,6 +16,7 @@ from ckdsl.ir.types import round_up
 
 # A region's view is rounded out to this, which never leaves its pages, so that offsets are aligned as addresses are.
 _VIEW_ALIGNMENT = 64
+_REGION_BITS = 40
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,11 @@ class GlobalMemory:
             if values is not None or region.counted:
                 self._report.global_bytes_read += len(offsets) * transfer.found_size
         return spread(found, address.shape, active)
+
+    def normalized(self, address: Array) -> Array:
+        """The addresses as they would be if each region began on a boundary of its own, as a GPU's allocations do."""
+        numbers = self._region_numbers(address)
+        return np.asarray((numbers << _REGION_BITS) + (address - self._starts[numbers]))
 
     def _resolve(
         self, rows: Array, address: Array, active: Array | None, transfer: Transfer

@@ -110,7 +110,7 @@ def launch(
     waves = dispatch.waves_per_workgroup
     report = Report(waves=total * waves)
     recorder = Recorder(program, reporter, report, total, waves, skip) if total and (timing or must_time) else None
-    access = GlobalMemory([*dispatch.allocations, *extra], reporter, report).access
+    arrays = GlobalMemory([*dispatch.allocations, *extra], reporter, report)
     done = 0
     last_shown = started
 
@@ -123,7 +123,7 @@ def launch(
     machine = Machine(
         program=program,
         dispatch=dispatch,
-        memory=recorder.watching(access) if recorder else access,
+        memory=recorder.watching(arrays.access, arrays.normalized) if recorder else arrays.access,
         banks=BankCounter(program.target, reporter, report, recorder.note_banks if recorder else None),
         reporter=reporter,
         report=report,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,10 +52,10 @@ class Recorder:
         self._execution = (-1, 0)
         self._open: dict[int, Access] = {}  # those of the running instruction, by wave
 
-    def watching(self, memory: Space) -> Space:
+    def watching(self, memory: Space, normalized: Callable[[Array], Array]) -> Space:
         def access(rows: Array, address: Array, active: Array | None, transfer: Transfer) -> Array:
             found = memory(rows, address, active, transfer)
-            lines = address // LINE_BYTES if active is None else np.where(active, address // LINE_BYTES, _IDLE)
+            lines = np.where(True if active is None else active, normalized(address) // LINE_BYTES, _IDLE)
             is_new = (np.diff(lines, prepend=_IDLE) != 0) & (lines != _IDLE)
             self._touched.append((lines << _SLOT_BITS | (rows // self._waves)[:, None])[is_new])
             for place, noted in self._accesses(rows):
