@@ -81,6 +81,7 @@ class Target:
 
     # Issue.
     packed_f32: bool = False  # one instruction adds or multiplies two
+    overlaps_vector_work: bool = False  # a SIMD runs vector instructions under a matrix one
     joins_branches: bool = True  # a scalar branch costs more than a few scalar instructions
     split_barriers: bool = False  # a wave can arrive at a barrier and not wait
     orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed
@@ -175,6 +176,7 @@ GFX90A = Target(
     avoids_spills=True,
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
     direct_bytes=4,
+    overlaps_vector_work=True,
     packed_f32=False,
     features_off=("packed-fp32-ops",),
 )

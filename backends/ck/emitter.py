@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
-from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, Interleave, Packed, PackedSum
+from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, Interleave, Packed, PackedSum, Priority
 from ckdsl.backends.ck.spreads import Spreads
 from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.ck.windows import Windows
@@ -227,6 +227,9 @@ class CkEmitter(Emitter):
 
     def op_barrier(self, op: ops.Barrier) -> None:
         self.values.loops([], "__syncthreads();" if op.tensors else "end_phase();" if op.phase else "sync_shared();")
+
+    def op_priority(self, op: Priority) -> None:
+        self.out.line(f"set_priority<{op.level}>();")
 
     def op_phase_shift(self, op: ops.PhaseShift) -> None:
         self.out.line(f"if (wave {'>=' if op.begins else '<'} {self.function.waves // 2}) end_phase();")

@@ -15,7 +15,6 @@ read early holds registers. A slot only orders instructions, so one without a ma
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,7 +22,7 @@ import numpy as np
 
 from ckdsl.analysis.context import Context
 from ckdsl.backends.ck.ops import Interleave, Pace
-from ckdsl.backends.ck.streams import Stream, is_renaming, streams_of
+from ckdsl.backends.ck.streams import Stream, is_matrix, is_renaming, streams_of
 from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.ir import ops
@@ -31,7 +30,7 @@ from ckdsl.ir.nodes import Function, Op, View
 from ckdsl.ir.types import Data, cdiv
 from ckdsl.targets import LATENCY_CYCLES
 
-LDS_CYCLES = int(os.environ.get("LDSC", 160))  # from a read to its use, with other waves' reads ahead of it
+LDS_CYCLES = 160  # from a read to its use, with other waves' reads ahead of it
 RESULT_CYCLES = 64  # from a matrix instruction to the use of its result
 _NEVER = 1 << 20
 _GLOBAL = (ops.Load, ops.Copy, ops.AtomicAdd)
@@ -42,12 +41,8 @@ def interleave(function: Function, context: Context) -> Function:
     for loop in function.body.find(ops.For):
         for block in (x for op in [loop, *loop.body.find(ops.If)] for x in op.blocks if not loop.body.find(ops.For)):
             runs = [list(run) for _, run in itertools.groupby(block.ops, _may_interleave)]
-            block.ops = [op for run in runs for op in (_interleaved(run) if any(map(_is_matrix, run)) else run)]
+            block.ops = [op for run in runs for op in (_interleaved(run) if any(map(is_matrix, run)) else run)]
     return function
-
-
-def _is_matrix(op: Op) -> bool:
-    return isinstance(op, ops.Dot) and op.planned.instruction.kind != "fma"
 
 
 def _is_free(op: Op) -> bool:
@@ -64,13 +59,13 @@ def _may_interleave(op: Op) -> bool:
     is_access = isinstance(op, (*_GLOBAL, ops.Write)) and bool(
         op.operands[1].shape if op.code == "write" else op.tile.shape
     )
-    return is_access or isinstance(op, ops.Wait) or _is_matrix(op) or _is_free(op) or is_renaming(op)
+    return is_access or isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op) or is_renaming(op)
 
 
 def _interleaved(run: list[Op]) -> list[Op]:
     rest = [op for op in run if not _is_free(op)]
     paces = _Scheduler(streams_of(rest)).paces()
-    marker = Interleave([], tuple(map(paces.get, rest)), span=next(filter(_is_matrix, rest)).span)
+    marker = Interleave([], tuple(map(paces.get, rest)), span=next(filter(is_matrix, rest)).span)
     return [*filter(_is_free, run), marker, *rest]
 
 

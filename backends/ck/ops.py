@@ -46,6 +46,12 @@ class Interleave(Effect):
     paces: tuple[Pace | None, ...]
 
 
+class Priority(Effect):
+    """Of this wave among its SIMD's, from 0 to 3."""
+
+    level: int
+
+
 class Division(Elementwise, kw_only=True):
     """(a, b): a quotient or a remainder of i32 scalars. The two come from one division."""
 
@@ -60,6 +66,7 @@ class GridPosition(ProgramId):
 RULES[Packed] = lambda op: RULES[Elementwise](op) and op.result.distribution.size % op.registers == 0
 RULES[PackedSum] = lambda op: RULES[Reduce](op) and op.operands[0].distribution.registers[0].size % op.registers == 0
 RULES[Interleave] = lambda op: not op.operands and any(op.paces)
+RULES[Priority] = lambda op: op.level in range(4)
 RULES[Division] = lambda op: RULES[Elementwise](op) and op.result.type == Type(I32)
 RULES[GridPosition] = RULES[ProgramId]
 RULES[AnyLane] = lambda op: op.operands[0].dtype is BOOL and op.result.type == Type(BOOL)

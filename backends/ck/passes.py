@@ -11,6 +11,7 @@ from ckdsl.backends.ck.exponentials import expand_exponentials
 from ckdsl.backends.ck.interleave import interleave
 from ckdsl.backends.ck.occupancy import choose_occupancy
 from ckdsl.backends.ck.packing import pack_pairs
+from ckdsl.backends.ck.priorities import prioritize
 from ckdsl.backends.ck.rescaling import branch_on_rescalings
 from ckdsl.schedule.staging import choose_staging
 from ckdsl.schedule.waits import sink_waits
@@ -28,6 +29,7 @@ BEFORE: dict[Pass, tuple[Pass, ...]] = {
         expand_exponentials,  # a `scaled_exp` with few shifts is a multiply-add and an `exp2`
         pack_pairs,  # long tiles are added, multiplied and narrowed two registers at a time
         branch_on_rescalings,  # no `skips_ones` is left
+        prioritize,  # two workgroups on a compute unit alternate on its matrix units
         interleave,  # in a loop, other instructions run under the matrix ones
     ),
 }

@@ -430,6 +430,12 @@ DEV void sync_shared() {
 // LLVM's scheduler moves nothing across this.
 DEV void in_order() { __builtin_amdgcn_sched_barrier(0); }
 
+template <int Level> DEV void set_priority() {
+  in_order();
+  __builtin_amdgcn_s_setprio(Level);
+  in_order();
+}
+
 // `run(0)` to `run(Count - 1)`, spread evenly over `Slots` slots from `First`.
 template <int First, int Slots, int Count, class Run> struct Spread {
   static constexpr int first = First, slots = Slots, count = Count;

@@ -58,6 +58,10 @@ class Dependence:
     ours: Data
 
 
+def is_matrix(op: Op) -> bool:
+    return isinstance(op, Dot) and op.planned.instruction.kind != "fma"
+
+
 def is_renaming(op: Op) -> bool:
     """Whether its result is its operand's registers under other numbers."""
     if isinstance(op, Permute):

@@ -45,7 +45,7 @@ def ping_pong(function: Function, context: Context) -> Function:
     if function.waves % 2 or (target.split_barriers and function.waves != 2 * WARPGROUP):
         needed = f"{2 * WARPGROUP if target.split_barriers else 'an even number of'} waves"
         raise CompileError(f"on {target.name} two groups need {needed}, and there are {function.waves}", setting.span)
-    loops = [(block, op) for block in function.blocks() for op in block.ops if _is_main_loop(op)]
+    loops = [(block, op) for block in function.blocks() for op in block.ops if is_main_loop(op)]
     if not loops:
         raise CompileError("two groups need a loop with a dot", setting.span)
     for outer, loop in loops:
@@ -64,7 +64,7 @@ def shifts_phases(context: Context) -> bool:
     return setting is not None and setting.value > 1 and not context.target.split_barriers
 
 
-def _is_main_loop(op: Op) -> TypeGuard[ops.For]:
+def is_main_loop(op: Op) -> TypeGuard[ops.For]:
     """Whether it is an innermost loop of dots that runs to its end."""
     inside = {type(inner) for block in op.blocks for inner in block.walk()}
     return isinstance(op, ops.For) and ops.Dot in inside and not inside & {ops.For, ops.Return}

@@ -1,0 +1,68 @@
+"""Ping-pong between the workgroups that share a compute unit, by `s_setprio` and with no barrier.
+
+    s = dot q, k                priority 2; s = dot q, k
+    p = softmax s       ->      priority 0; p = softmax s
+    acc = dot p, v, acc         priority 1; acc = dot p, v, acc
+
+A wave's matrix phase here runs from one iteration's second dot through the next one's first. Its priority rises along
+the way, so a wave that has begun the phase ends it before its neighbour on the SIMD can begin. The two then alternate,
+and each one's vector work runs under the other's matrix instructions. Left alone, the older wave always goes first, and
+the younger one soon does its vector work at the same time.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from ckdsl.analysis.context import Context
+from ckdsl.backends.ck.ops import Priority
+from ckdsl.backends.ck.streams import is_matrix
+from ckdsl.ir.nodes import Block, Function, Op
+from ckdsl.ir.ops import Dot, Elementwise, For, PhaseShift, Reduce, ScaledExp
+from ckdsl.ir.views import views_of
+from ckdsl.schedule.pingpong import LEAST_SHARE, is_main_loop
+from ckdsl.targets import SIMDS, Rates
+
+
+def prioritize(function: Function, context: Context) -> Function:
+    target = context.target
+    has_neighbour = function.occupancy[0] > 1 and target.resident(0, function.shared_bytes, function.waves) > 1
+    if target.overlaps_vector_work and has_neighbour and function.waves <= SIMDS and not function.body.find(PhaseShift):
+        for loop in filter(is_main_loop, function.body.find(For)):
+            _prioritize(loop.body, target.rates)
+    return function
+
+
+def _prioritize(body: Block, rates: Rates) -> None:
+    dots = [op for op in body.ops if isinstance(op, Dot) and is_matrix(op)]
+    least = LEAST_SHARE * sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in dots)
+    made: set[Op] = set()  # the dots, and all that follows from them
+    for op in body.ops:
+        if op in dots or made.intersection(x.op for x in op.inputs()):
+            made.add(op)
+    gaps = [list(gap) for _, gap in itertools.groupby((op for op in body.ops if op in made), dots.__contains__)]
+    phases = [gap for gap in gaps if gap[0] not in dots and sum(map(_elements, gap)) / rates.vector_lanes > least > 0]
+    for phase in phases:
+        start, end, span = body.ops.index(phase[0]), body.ops.index(phase[-1]) + 1, phase[0].span
+        inside, after = _apart(body.ops[start:end], phase)
+        body.ops[start:end] = [Priority([], 0, span=span), *inside, Priority([], 1, span=span), *after]
+    if phases:
+        body.ops.insert(0, Priority([], 2, span=dots[0].span))
+
+
+def _apart(stretch: list[Op], phase: list[Op]) -> tuple[list[Op], list[Op]]:
+    """The phase with what it needs, and the copies, barriers and reads among it that can go under the next dot."""
+    needed = set(phase)
+    for op in reversed(stretch):
+        if op in needed:
+            needed.update(x.op for x in op.inputs())
+    inside = [op for op in stretch if op in needed]
+    if any(inner.effect != "none" or views_of(inner) for op in inside for inner in op.walk()):
+        return stretch, []
+    return inside, [op for op in stretch if op not in needed]
+
+
+def _elements(op: Op) -> int:
+    if isinstance(op, Reduce):
+        return op.operands[0].type.elements
+    return op.result.type.elements if isinstance(op, Elementwise | ScaledExp) else 0
