@@ -229,7 +229,7 @@ class CkEmitter(Emitter):
         self.values.loops([], "__syncthreads();" if op.tensors else "end_phase();" if op.phase else "sync_shared();")
 
     def op_priority(self, op: Priority) -> None:
-        self.out.line(f"set_priority<{op.level}>();")
+        self.values.loops([], f"set_priority<{op.level}>();")
 
     def op_phase_shift(self, op: ops.PhaseShift) -> None:
         self.out.line(f"if (wave {'>=' if op.begins else '<'} {self.function.waves // 2}) end_phase();")

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckdsl.analysis.context import Context
-from ckdsl.backends.ck.ops import Interleave, Pace
+from ckdsl.backends.ck.ops import Interleave, Pace, Priority
 from ckdsl.backends.ck.streams import Stream, is_matrix, is_renaming, streams_of
 from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.backends.cxx.values import MANY_REGISTERS
@@ -35,6 +35,13 @@ RESULT_CYCLES = 64  # from a matrix instruction to the use of its result
 _NEVER = 1 << 20
 _GLOBAL = (ops.Load, ops.Copy, ops.AtomicAdd)
 _LATE = (ops.Read, ops.Write, ops.Wait, ops.Barrier)
+# The kinds of operation that keep their order, whatever they touch.
+_ORDERED: tuple[tuple[tuple[type[Op], ...], tuple[type[Op], ...]], ...] = (
+    ((ops.Dot,), (ops.Dot,)),
+    ((ops.Barrier, ops.Wait), (*_LATE, ops.Copy, Priority)),
+    (_LATE, (ops.Barrier,)),
+    ((*_GLOBAL, Priority), (*_GLOBAL, Priority, ops.Wait)),  # each wait has counted the copies after its own
+)
 
 
 def interleave(function: Function, context: Context) -> Function:
@@ -52,8 +59,8 @@ def _is_free(op: Op) -> bool:
 
 
 def _may_interleave(op: Op) -> bool:
-    if isinstance(op, ops.Barrier):
-        return not (op.tensors or op.phase)
+    if isinstance(op, ops.Barrier | Priority):
+        return not (op.phase or (isinstance(op, ops.Barrier) and op.tensors))
     if isinstance(op, ops.Elementwise | ops.Reduce | ops.JoinHalves | ops.Read) and op.result.shape:
         return op.code != "tanh"
     is_access = isinstance(op, (*_GLOBAL, ops.Write)) and bool(
@@ -100,8 +107,9 @@ class _Scheduler:
         end = max(first[dot] + len(dot) for dot in self.dots)
         for stream in (x for x in reversed(self.streams) if isinstance(x.op, _LATE)):
             # A copy follows its barrier, and does not hold it back.
-            following = [edge for edge in edges if edge.earlier is stream and not isinstance(edge.later.op, ops.Copy)]
-            latest = min([end - self.slots[stream], *(first[edge.later] - edge.distance for edge in following)])
+            following = [edge for edge in edges if edge.earlier is stream and not isinstance(edge.later.op, ops.Copy | Priority)]
+            lead = cdiv(LDS_CYCLES, self.slot_cycles) * isinstance(stream.op, ops.Read)  # of one for the next iteration
+            latest = min([end - self.slots[stream] - lead, *(first[edge.later] - edge.distance for edge in following)])
             first[stream] = max(first[stream], latest)
         delay()
         return {x.op: Pace(first[x], self.slots[x], self._registers_in_order(x)) for x in self.streams}
@@ -144,8 +152,9 @@ class _Scheduler:
         # The matrix instructions' own pace.
         needed = int(np.ptp(deadlines)) * len(deadlines) // (len(deadlines) - 1) if len(deadlines) > 1 else 0
         if isinstance(op, ops.Read):
-            feeds_dots = any(need.source is stream for dot in self.dots for need in dot.needs)
-            return needed if feeds_dots and needed else cdiv(16 * len(stream), self.slot_cycles)
+            users = [x for x in self.streams if any(need.source is stream for need in x.needs)]
+            pace = needed if set(users) & set(self.dots) else min(map(self._slots, users), default=0)
+            return pace or cdiv(16 * len(stream), self.slot_cycles)
         if stream.registers.size < MANY_REGISTERS:
             return 1
         return max(needed, (int(deadlines[-1]) if len(deadlines) else self.length) - start)
@@ -166,7 +175,7 @@ class _Scheduler:
     def _edges_to(self, stream: Stream) -> Iterator[_Edge]:
         for need in stream.needs:
             source, is_sum = need.source, stream in self.dots and need.source.op is stream.op.operands[2].op
-            # A sum may be copied as a whole before its dot starts. 
+            # A sum may be copied as a whole before its dot starts.
             theirs = self._offsets(source)[need.theirs] if source.is_piecemeal else self.slots[source] - 1
             gap = np.max(theirs - (0 if is_sum else self._offsets(stream)[need.ours]))
             yield _Edge(source, stream, int(gap) + self._latency(source, stream))
@@ -178,18 +187,9 @@ class _Scheduler:
 
 def _stays_before(earlier: Stream, later: Stream) -> bool:
     first, second = earlier.op, later.op
-    if isinstance(first, ops.Barrier):
-        return isinstance(second, (*_LATE, ops.Copy))
-    if isinstance(second, ops.Barrier):
-        return isinstance(first, _LATE)
-    if isinstance(first, ops.Write):  # a load then takes over its registers
-        return isinstance(second, ops.Load) and not earlier.needs
-    if isinstance(first, ops.Wait):
-        return isinstance(second, (*_GLOBAL, *_LATE))
-    # The waits have counted the copies in their order.
-    return isinstance(first, ops.Dot) == isinstance(second, ops.Dot) == True or (
-        isinstance(first, _GLOBAL) and isinstance(second, (*_GLOBAL, ops.Wait))
-    )
+    if isinstance(first, ops.Write) and isinstance(second, ops.Load):
+        return not earlier.needs  # the load takes over the registers of a tile that was prefetched
+    return any(isinstance(first, kinds) and isinstance(second, followers) for kinds, followers in _ORDERED)
 
 
 def _bytes(op: Op) -> int:

@@ -50,6 +50,7 @@ class Priority(Effect):
     """Of this wave among its SIMD's, from 0 to 3."""
 
     level: int
+    phase: bool = False  # it begins a phase, so nothing is interleaved across it
 
 
 class Division(Elementwise, kw_only=True):

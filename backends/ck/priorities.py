@@ -18,7 +18,7 @@ from ckdsl.analysis.context import Context
 from ckdsl.backends.ck.ops import Priority
 from ckdsl.backends.ck.streams import is_matrix
 from ckdsl.ir.nodes import Block, Function, Op
-from ckdsl.ir.ops import Dot, Elementwise, For, PhaseShift, Reduce, ScaledExp
+from ckdsl.ir.ops import Copy, Dot, Elementwise, For, PhaseShift, Reduce, ScaledExp
 from ckdsl.ir.views import views_of
 from ckdsl.schedule.pingpong import LEAST_SHARE, is_main_loop
 from ckdsl.targets import SIMDS, Rates
@@ -27,13 +27,24 @@ from ckdsl.targets import SIMDS, Rates
 def prioritize(function: Function, context: Context) -> Function:
     target = context.target
     has_neighbour = function.occupancy[0] > 1 and target.resident(0, function.shared_bytes, function.waves) > 1
-    if target.overlaps_vector_work and has_neighbour and function.waves <= SIMDS and not function.body.find(PhaseShift):
-        for loop in filter(is_main_loop, function.body.find(For)):
-            _prioritize(loop.body, target.rates)
+    for loop in filter(is_main_loop, function.body.find(For)):
+        if not target.overlaps_vector_work or function.body.find(PhaseShift):
+            break
+        if function.waves > SIMDS:
+            _hasten_copies(loop.body)
+        elif has_neighbour:
+            _alternate(loop.body, target.rates)
     return function
 
 
-def _prioritize(body: Block, rates: Rates) -> None:
+def _hasten_copies(body: Block) -> None:
+    """Two waves of one workgroup share a SIMD. The younger's copies would start only when the older had multiplied."""
+    if copies := [op for op in body.ops if isinstance(op, Copy)]:
+        body.ops.insert(body.ops.index(copies[0]), Priority([], 1, span=copies[0].span))
+        body.ops.insert(body.ops.index(copies[-1]) + 1, Priority([], 0, span=copies[-1].span))
+
+
+def _alternate(body: Block, rates: Rates) -> None:
     dots = [op for op in body.ops if isinstance(op, Dot) and is_matrix(op)]
     least = LEAST_SHARE * sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in dots)
     made: set[Op] = set()  # the dots, and all that follows from them
@@ -42,12 +53,13 @@ def _prioritize(body: Block, rates: Rates) -> None:
             made.add(op)
     gaps = [list(gap) for _, gap in itertools.groupby((op for op in body.ops if op in made), dots.__contains__)]
     phases = [gap for gap in gaps if gap[0] not in dots and sum(map(_elements, gap)) / rates.vector_lanes > least > 0]
-    for phase in phases:
-        start, end, span = body.ops.index(phase[0]), body.ops.index(phase[-1]) + 1, phase[0].span
+    # With several, a dot can run over the wave's own vector work, and `interleave` sees to that.
+    if len(phases) == 1:
+        (phase,), span = phases, phases[0][0].span
+        start, end = body.ops.index(phase[0]), body.ops.index(phase[-1]) + 1
         inside, after = _apart(body.ops[start:end], phase)
-        body.ops[start:end] = [Priority([], 0, span=span), *inside, Priority([], 1, span=span), *after]
-    if phases:
-        body.ops.insert(0, Priority([], 2, span=dots[0].span))
+        body.ops[start:end] = [Priority([], 0, True, span=span), *inside, Priority([], 1, True, span=span), *after]
+        body.ops.insert(0, Priority([], 2, True, span=dots[0].span))
 
 
 def _apart(stretch: list[Op], phase: list[Op]) -> tuple[list[Op], list[Op]]:

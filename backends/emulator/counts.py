@@ -69,4 +69,4 @@ def count(launch: Launch) -> Counts:
 
 
 def main_launch(launches: list[Launch]) -> Launch:
-    return max(launches, key=lambda launch: (launch.report.instructions["matrix"], launch.report.executed.total()))
+    return max(launches, key=lambda launch: (count(launch).multiply_adds, launch.report.executed.total()))

@@ -11,6 +11,8 @@ An operation with a latency on its outgoing edges is a *stream*: it runs ahead, 
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
@@ -23,12 +25,12 @@ from ckdsl.analysis.liveness import registers_of
 from ckdsl.errors import CompileError
 from ckdsl.ir import ops
 from ckdsl.ir.directives import Staging
-from ckdsl.ir.nodes import Function, Op, parents
+from ckdsl.ir.nodes import Function, Op, look_through, parents
 from ckdsl.ir.rewrite import varying
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.schedule.async_dots import is_independent
 from ckdsl.schedule.pingpong import shifts_phases
-from ckdsl.targets import LATENCY_CYCLES
+from ckdsl.targets import LATENCY_CYCLES, SIMDS
 from ckdsl.transforms.reload import can_reload
 
 
@@ -157,6 +159,8 @@ class Stages:
         body, dots = self.body, [op for op in self.body.ops if isinstance(op, ops.Dot) and op.in_flight]
         if chained := [op for op in body.ops if isinstance(op, ops.DotWait) and not op.results]:
             return [*chained]
+        if not self.context.target.async_dots:
+            return self._last_slice()
         if overlap < Overlap.DELAYED or not dots or is_independent(dots[-1], body) or not is_independent(dots[0], body):
             return []
         filled = {buffer_of(op.operands[0]): op for op in body.walk() if isinstance(op, ops.Write | ops.Copy)}
@@ -165,6 +169,16 @@ class Stages:
         users = nx.descendants(self.dependences.within, dots[-1])
         later = [inner for op in users if not isinstance(op, ops.DotWait) for inner in op.walk()]
         return [] if any(op.effect != "none" or views_of(op) for op in later) else [dots[-1]]
+
+    def _last_slice(self) -> list[Op]:
+        """Of a dot that is all the loop's work, in a workgroup that fills its SIMDs. Its operands are in registers by
+        then, so it can run over the next iteration's barrier and first reads, for which all the waves wait at once."""
+        dots = [op for op in self.body.ops if isinstance(op, ops.Dot)]
+        is_one_dot = len(dots) > 1 and all(b.acc is a.result for a, b in itertools.pairwise(dots))
+        if not (is_one_dot and dots[-1].result in (look_through(x, "broadcast") for x in self.body.yields)):
+            return []
+        is_alone = math.prod(dots[0].planned.wave_grid) > SIMDS and not shifts_phases(self.context)
+        return [dots[-1]] if is_alone and self.context.target.overlaps_vector_work else []
 
     # Stages.
 
