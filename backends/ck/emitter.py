@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import ml_dtypes
+
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
 from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, Interleave, Packed, PackedSum, Priority
@@ -92,6 +94,10 @@ class CkEmitter(Emitter):
             values.declare(result, lambda r: f"uniform({bare(values.expression(op, r))})")
         elif isinstance(op, Division):
             self._divide(op)
+        elif isinstance(op, Packed) and result.dtype.is_fp8:
+            source, largest = tensor(values.array(op.operands[0])), int(ml_dtypes.finfo(result.dtype.numpy).max)
+            form = f"<{result.dtype.name.upper()}, {largest}>"
+            self.out.line(f"convert_to_fp8{form}({tensor(values.declare(result))}, {source});")
         elif isinstance(op, Packed):
             narrowed = f"pair_to_{result.dtype}{'<false>' * (not op.signs_zero)}({bare(values.pair(op.operands[0]))})"
             pair = narrowed if op.code == "cast" else bare(values.packed(op))

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckdsl.analysis.context import Context
-from ckdsl.backends.ck.ops import Interleave, Pace, Priority
+from ckdsl.backends.ck.ops import Interleave, Pace, Packed, Priority
 from ckdsl.backends.ck.streams import Stream, is_matrix, is_renaming, streams_of
 from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.backends.cxx.values import MANY_REGISTERS
@@ -62,7 +62,7 @@ def _may_interleave(op: Op) -> bool:
     if isinstance(op, ops.Barrier | Priority):
         return not (op.phase or (isinstance(op, ops.Barrier) and op.tensors))
     if isinstance(op, ops.Elementwise | ops.Reduce | ops.JoinHalves | ops.Read) and op.result.shape:
-        return op.code != "tanh"
+        return op.code != "tanh" and not (isinstance(op, Packed) and op.result.dtype.is_fp8)  # those branch
     is_access = isinstance(op, (*_GLOBAL, ops.Write)) and bool(
         op.operands[1].shape if op.code == "write" else op.tile.shape
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckdsl.backends.ck.tiles import Tiles
+from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.cxx.expressions import c_type, digit, total
 from ckdsl.backends.cxx.memory import Memory, offset_parts
 from ckdsl.backends.cxx.text import bare
@@ -67,6 +67,11 @@ class Lds(Memory):
         if width > 1 and 1 < step < size // width:
             statement = f"if ({digit('r', step, width, None)}) {'continue' if plain else 'return'};\n{statement}"
         self.values.loops([("r", end, stride)] if tile.shape else [], statement, plain)
+
+    def store(self, tile: Value, vectors: Vectors, address: str, source: str) -> str:
+        if tile.dtype.size > 1 or vectors.width % 4 or vectors.step % 4:
+            return super().store(tile, vectors, address, source)
+        return f"store_bytes<{vectors.width}, {vectors.step}>({address}, {tensor(source)}, r);"
 
     def each_store(self, write: Op, vectors: Vectors, statement: str) -> None:
         """Two short stores become one instruction if they follow each other, and share their address register."""

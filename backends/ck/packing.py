@@ -21,6 +21,8 @@ CROWDED = 200  # registers. LLVM would finish a sum last, and hold its whole til
 def pack_pairs(function: Function, context: Context) -> Function:
     used_by, enclosing, is_crowded = users(function.body), parents(function.body), peak_registers(function) > CROWDED
 
+    converted = {unit.dtype for unit in context.target.instructions if unit.dtype.is_fp8}  # by the chip itself
+
     def only_multiplied(tile: Value) -> bool:
         moves = Permute | Broadcast | JoinHalves
         return all(isinstance(x, Dot) or (isinstance(x, moves) and only_multiplied(x.result)) for x in used_by[tile])
@@ -32,6 +34,8 @@ def pack_pairs(function: Function, context: Context) -> Function:
                 return PackedSum(**vars(op), registers=2, early=is_crowded)
         elif op.code == "cast" and op.result.dtype in (F16, BF16) and _is_long(op.operands[0]):
             return Packed(**vars(op), registers=2, signs_zero=not only_multiplied(op.result))
+        elif op.code == "cast" and op.result.dtype in converted and _is_long(op.operands[0], 4):
+            return Packed(**vars(op), registers=4)
         elif isinstance(op, Elementwise) and op.code in ("add", "sub", "mul") and _is_long(op.result):
             # Not what a branch gives: LLVM would copy the whole tile on the branch's other side.
             in_branch = any(
@@ -48,6 +52,6 @@ def pack_pairs(function: Function, context: Context) -> Function:
     return function
 
 
-def _is_long(tile: Value) -> bool:
+def _is_long(tile: Value, width: int = 2) -> bool:
     size = tile.distribution.size if tile.shape and tile.dtype is F32 else 0
-    return size >= MANY_REGISTERS and size % 2 == 0
+    return size >= MANY_REGISTERS and size % width == 0

@@ -193,7 +193,7 @@ template <int Mask> DEV Pair with_other_lane(float x) {
 // Two 16-bit elements from each half of a wave of 32 become four in every lane: lower, upper, lower, upper.
 template <class T, class Tile> DEV void join_halves(T* to, const Tile& tile, int r) {
   using Two = ck_tile::ext_vector_t<T, 2>;
-  const u32 own = reinterpret<u32>(Two{register_of(tile, r), register_of(tile, r + 1)}), other = other_lane<16>(own);
+  const u32 own = reinterpret<u32>(Two{tile.thread_buf_[r], tile.thread_buf_[r + 1]}), other = other_lane<16>(own);
   const u32 low_halves = threadIdx.x & 16 ? 0x01000504 : 0x05040100;
   for (int i = 0; i < 2; ++i) {
     const Two joined = reinterpret<Two>(__builtin_amdgcn_perm(other, own, low_halves + i * 0x02020202));
@@ -201,20 +201,34 @@ template <class T, class Tile> DEV void join_halves(T* to, const Tile& tile, int
   }
 }
 
-// A loop carries narrow elements in words. One by one, LLVM would give each a register, and pack them every time.
-template <class T, int N> DEV void to_words(u32 (&words)[N], const T* tile) {
-  constexpr int each = 4 / sizeof(T);
-  static_for<0, N, 1>{}([&](int r) {
-    ck_tile::ext_vector_t<T, each> vector;
-    for (int i = 0; i < each; ++i) vector[i] = tile[r * each + i];
-    words[r] = reinterpret<u32>(vector);
-  });
+// Narrow elements as a word. Once LLVM has taken a word apart into bytes, it does not see that they make it up again.
+template <class T> DEV u32 word_of(const T* elements, int step = 1) {
+  if constexpr (sizeof(T) == 2) {
+    return reinterpret<u32>(ck_tile::ext_vector_t<T, 2>{elements[0], elements[step]});
+  } else {
+    u32 word = 0;
+    if (step == 1) __builtin_memcpy(&word, elements, 4);
+    else for (int i = 0; i < 4; ++i) word |= u32(reinterpret<u8>(elements[i * step])) << 8 * i;
+    return word;
+  }
 }
 
-template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N]) {
-  constexpr int each = 4 / sizeof(T);
-  using Word = ck_tile::ext_vector_t<T, each>;
-  _Pragma("unroll") for (int r = 0; r < N * each; ++r) tile[r] = reinterpret<Word>(words[r / each])[r % each];
+template <class T> DEV void set_word(T* elements, u32 word, int step = 1) {
+  if constexpr (sizeof(T) == 2) {
+    for (int i = 0; i < 2; ++i) elements[i * step] = reinterpret<ck_tile::ext_vector_t<T, 2>>(word)[i];
+  } else {
+    if (step == 1) __builtin_memcpy(elements, &word, 4);
+    else for (int i = 0; i < 4; ++i) elements[i * step] = reinterpret<T>(u8(word >> 8 * i));
+  }
+}
+
+// A loop carries narrow elements in words. One by one, LLVM would give each a register, and pack them every time.
+template <class T, int N> DEV void to_words(u32 (&words)[N], const T* tile) {
+  static_for<0, N, 1>{}([&](int r) { words[r] = word_of(tile + r * 4 / sizeof(T)); });
+}
+
+template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N], int step = 1) {
+  _Pragma("unroll") for (int r = 0; r < N; ++r) set_word(tile + r * 4 / sizeof(T) * step, words[r], step);
 }
 
 // RDNA issues two additions as one if their registers are in different banks, as neighbours are.
@@ -230,6 +244,26 @@ DEV float add_of(Pair x) { return x.x + x.y; }
 // A NaN changes nothing. LLVM quietens each operand of a two-way maximum first, but not those of a three-way one.
 DEV float neutral() { return unknown(not_a_number()); }
 
+// The conversion does not saturate, and a clamp that keeps NaNs takes three instructions, so a wave clamps only if it must.
+template <class Format, int Largest, class To, class From> DEV void convert_to_fp8(To& to, const From& from) {
+  constexpr int size = To::get_thread_buffer_size();
+  u32 words[size / 4];
+  const auto convert = [&](auto limit) __attribute__((always_inline, flatten)) {
+    const auto two = [&](int r, u32 word, auto is_high) {
+      const float x = limit(from.thread_buf_[r]), y = limit(from.thread_buf_[r + 1]);
+      if constexpr (Format::shift == 20) return __builtin_amdgcn_cvt_pk_fp8_f32(x, y, word, is_high());
+      else return __builtin_amdgcn_cvt_pk_bf8_f32(x, y, word, is_high());
+    };
+    _Pragma("unroll") for (int r = 0; r < size; r += 4)
+      words[r / 4] = two(r + 2, two(r, __builtin_nondeterministic_value(0u), std::false_type{}), std::true_type{});
+  };
+  float farthest = neutral();
+  static_for<0, size, 1>{}([&](int r) { farthest = fmaxf(farthest, fabsf(from.thread_buf_[r])); });
+  if (__builtin_expect(any_lane(farthest > Largest), false)) convert([](float x) { return clamped(x, Largest); });
+  else convert([](float x) { return x; });
+  from_words(to.thread_buf_.data, words);
+}
+
 DEV float maximum_of(Pair x) { return fmaxf(fmaxf(neutral(), x.x), x.y); }
 
 DEV float minimum_of(Pair x) { return fminf(fminf(neutral(), x.x), x.y); }
@@ -244,6 +278,9 @@ template <int Flipped, class T> DEV T* swizzled_sum(T* buffer, int own, int step
 template <int Width, int Step, class T> DEV void load_vector(T* to, const T* __restrict__ from) {
   if constexpr (Width == 1) {
     *to = *from;
+  } else if constexpr (sizeof(T) == 1 && Width >= 4) {
+    const auto vector = *reinterpret_cast<const ck_tile::ext_vector_t<u32, Width / 4>*>(from);
+    for (int i = 0; i < Width; i += 4) set_word(to + i * Step, vector[i / 4], Step);
   } else {
     const auto vector = *reinterpret_cast<const ck_tile::ext_vector_t<T, Width>*>(from);
     for (int i = 0; i < Width; ++i) to[i * Step] = vector[i];
@@ -253,11 +290,25 @@ template <int Width, int Step, class T> DEV void load_vector(T* to, const T* __r
 template <int Width, int Step, class T> DEV void store_vector(T* __restrict__ to, const T* from) {
   if constexpr (Width == 1) {
     *to = *from;
+  } else if constexpr (sizeof(T) == 1 && Width >= 4) {
+    ck_tile::ext_vector_t<u32, Width / 4> vector;
+    for (int i = 0; i < Width; i += 4) vector[i / 4] = word_of(from + i * Step, Step);
+    *reinterpret_cast<decltype(vector)*>(to) = vector;
   } else {
     ck_tile::ext_vector_t<T, Width> vector;
     for (int i = 0; i < Width; ++i) vector[i] = from[i * Step];
     *reinterpret_cast<decltype(vector)*>(to) = vector;
   }
+}
+
+// The same for bytes that are `Step` registers apart. Four such stores share half of their transpose.
+template <int Width, int Step, class T, class Tile> DEV void store_bytes(T* __restrict__ to, const Tile& tile, int r) {
+  ck_tile::ext_vector_t<u32, Width / 4> vector;
+  const auto word = [&](int i) { return word_of(&tile.thread_buf_[r - r % 4 + i * Step]); };
+  const auto two = [&](int i) { return __builtin_amdgcn_perm(word(i + 1), word(i), r & 2 ? 0x07030602 : 0x05010400); };
+  for (int i = 0; i < Width; i += 4)
+    vector[i / 4] = __builtin_amdgcn_perm(two(i + 2), two(i), r & 1 ? 0x07060302 : 0x05040100);
+  *reinterpret_cast<decltype(vector)*>(to) = vector;
 }
 
 template <class T> DEV bool all_bits_clear(T x) {
@@ -354,29 +405,40 @@ template <class Window> DEV void atomic_add_window(const Window& window, float x
   ck_tile::amd_buffer_atomic_add<float, 1>(one, buffer.p_data_, offset_in(window), true, buffer.buffer_size_);
 }
 
-// A tile may be given as a function of the register.
-template <class Function> DEV auto register_of(const Function& tile, int r) { return tile(r); }
-template <class T, class D> DEV T register_of(const static_distributed_tensor<T, D>& tile, int r) {
-  return tile.thread_buf_[r];
-}
-
 // A tile's registers r, r + step, ... as a smaller tile: one vector of an access, or one instruction's share of a dot.
 // Returned by value, a short one would be taken apart and packed into integers.
 template <class Part, class Tile> DEV const Part& part_of(const Tile& tile, int r, int step = 1, Part&& part = {}) {
   using T = typename Part::DataType;
-  for (int i = 0; i < part.thread_buf_.N; ++i) part.thread_buf_[i] = reinterpret<T>(register_of(tile, r + i * step));
 #if defined(__gfx950__)
-  if constexpr (std::is_same_v<T, bf16> && sizeof(part) >= 4) {  // or LLVM packs each register's halves again
-    u32 words[sizeof(part) / 4];
-    to_words(words, part.thread_buf_.data);
-    __builtin_memcpy(&part.thread_buf_, words, sizeof(part));
-  }
+  constexpr bool by_words = sizeof(T) == 1 || std::is_same_v<T, bf16>;  // or LLVM packs each register's halves again
+#else
+  constexpr bool by_words = sizeof(T) == 1;
 #endif
+  if constexpr (by_words && sizeof(part) >= 4) {
+    ck_tile::ext_vector_t<u32, sizeof(part) / 4> words;
+    for (int i = 0; i < sizeof(part) / 4; ++i) words[i] = word_of(&tile.thread_buf_[r + i * 4 / sizeof(T) * step], step);
+    __builtin_memcpy(&part.thread_buf_, &words, sizeof(part));
+  } else {
+    for (int i = 0; i < part.thread_buf_.N; ++i) part.thread_buf_[i] = reinterpret<T>(tile.thread_buf_[r + i * step]);
+  }
   return part;
 }
 
+// The registers from r of a tile that is an expression, and has no variable.
+template <int Count, class Element> DEV auto registers_of(Element element, int r) {
+  struct { ck_tile::thread_buffer<decltype(element(0)), Count> thread_buf_; } tile;
+  for (int i = 0; i < Count; ++i) tile.thread_buf_[i] = element(r + i);
+  return tile;
+}
+
 template <class Tile, class Part> DEV void set_part(Tile& tile, const Part& part, int r, int step = 1) {
-  for (int i = 0; i < part.thread_buf_.N; ++i) tile.thread_buf_[r + i * step] = part.thread_buf_[i];
+  if constexpr (sizeof(typename Part::DataType) == 1 && sizeof(part) >= 4) {
+    u32 words[sizeof(part) / 4];
+    __builtin_memcpy(words, &part.thread_buf_, sizeof(part));
+    from_words(&tile.thread_buf_[r], words, step);
+  } else {
+    for (int i = 0; i < part.thread_buf_.N; ++i) tile.thread_buf_[r + i * step] = part.thread_buf_[i];
+  }
 }
 
 // Where a direct load goes. It is one address for all lanes: the hardware adds each lane's place.

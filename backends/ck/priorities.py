@@ -12,7 +12,7 @@ the younger one soon does its vector work at the same time.
 
 from __future__ import annotations
 
-import itertools
+from collections import defaultdict
 
 from ckdsl.analysis.context import Context
 from ckdsl.backends.ck.ops import Priority
@@ -47,12 +47,15 @@ def _hasten_copies(body: Block) -> None:
 def _alternate(body: Block, rates: Rates) -> None:
     dots = [op for op in body.ops if isinstance(op, Dot) and is_matrix(op)]
     least = LEAST_SHARE * sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in dots)
-    made: set[Op] = set()  # the dots, and all that follows from them
+    follows: dict[Op, int] = {}  # for each operation that needs a dot's result, the last such dot
+    gaps: dict[int, list[Op]] = defaultdict(list)
     for op in body.ops:
-        if op in dots or made.intersection(x.op for x in op.inputs()):
-            made.add(op)
-    gaps = [list(gap) for _, gap in itertools.groupby((op for op in body.ops if op in made), dots.__contains__)]
-    phases = [gap for gap in gaps if gap[0] not in dots and sum(map(_elements, gap)) / rates.vector_lanes > least > 0]
+        if op in dots:
+            follows[op] = dots.index(op)
+        elif earlier := [follows[x.op] for x in op.inputs() if x.op in follows]:
+            follows[op] = max(earlier)
+            gaps[max(earlier)].append(op)
+    phases = [gap for gap in gaps.values() if sum(map(_elements, gap)) / rates.vector_lanes > least > 0]
     # With several, a dot can run over the wave's own vector work, and `interleave` sees to that.
     if len(phases) == 1:
         (phase,), span = phases, phases[0][0].span

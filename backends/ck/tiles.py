@@ -161,7 +161,7 @@ class Tiles(Values):
             return self.loops(levels[1:], statements)
 
     def run(self, tile: Value, length: int) -> Callable[[str], str]:
-        """For a multiple of the length, gives the tensor, or a function, and the register in which so many registers start."""
+        """For a multiple of the length, gives the tensor and the register in which so many registers start."""
         source = tile
         while source not in self.variables and source.op.code in ("broadcast", "pad"):
             source = source.op.operands[0]
@@ -171,7 +171,8 @@ class Tiles(Values):
             if is_whole and self.source_variable(source.op.operands[0]):
                 return lambda r: "{}, {}".format(*_ELEMENT.findall(self.element(tile, r))[0])
         if (held := self.source_variable(tile)) is None:
-            return lambda r: f"[&](int r) {{ return {bare(self.element(tile, 'r'))}; }}, {bare(r)}"
+            function = f"[&](int r) -> {c_type(tile.dtype)} {{ return {bare(self.element(tile, 'r'))}; }}"
+            return lambda r: f"registers_of<{length}>({function}, {bare(r)}), 0"
         return lambda r: f"{tensor(self.variables[held])}, {bare(r)}"
 
     def pair(self, value: Value) -> str:

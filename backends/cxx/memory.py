@@ -188,7 +188,10 @@ class Memory:
             return self.each(tile, vectors, f"{call}{form}(&{self.values.declare(tile)}[r], {address});")
         source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.distribution)]
         guard = f"if ({conjunction(conditions)}) " if conditions else ""
-        return self.each_store(op, vectors, f"{guard}store_vector{form}({address}, &{source}[r]);")
+        return self.each_store(op, vectors, guard + self.store(tile, vectors, address, source))
+
+    def store(self, tile: Value, vectors: Vectors, address: str, source: str) -> str:
+        return f"store_vector<{vectors.width}, {vectors.step}>({address}, &{source}[r]);"
 
     def each_store(self, write: Op, vectors: Vectors, statement: str) -> None:
         self.each(write.operands[1], vectors, statement)

@@ -83,6 +83,8 @@ class _Stager(Rewriter):
             return True
         if placement := _origin(root.op).placement:
             return bool(placement.space == "shared")
+        if root in self.graph.free:
+            return False
         for other, downstream in self.downstream.items():
             if operand in downstream and operand not in self.graph.free:
                 return not other.planned.c.projected(downstream[operand]).reaches(layout)
