@@ -99,7 +99,8 @@ class CkEmitter(Emitter):
             form = f"<{result.dtype.name.upper()}, {largest}>"
             self.out.line(f"convert_to_fp8{form}({tensor(values.declare(result))}, {source});")
         elif isinstance(op, Packed):
-            narrowed = f"pair_to_{result.dtype}{'<false>' * (not op.signs_zero)}({bare(values.pair(op.operands[0]))})"
+            rounding = "powers_to_bf16" if op.of_powers else f"pair_to_{result.dtype}{'<false>' * (not op.signs_zero)}"
+            narrowed = f"{rounding}({bare(values.pair(op.operands[0]))})"
             pair = narrowed if op.code == "cast" else bare(values.packed(op))
             self._each_pair(result, f"set_pair({tensor(values.declare(result))}, r, {pair});")
         else:

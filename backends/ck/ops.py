@@ -19,6 +19,7 @@ class Packed(Elementwise, kw_only=True):
 
     registers: int
     signs_zero: bool = True  # otherwise a zero may come out positive
+    of_powers: bool = False  # it rounds exponentials, which are never negative, and whose last bit is inexact anyway
 
 
 class PackedSum(Reduce, kw_only=True):

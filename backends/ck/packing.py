@@ -11,7 +11,7 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers
 from ckdsl.backends.ck.ops import Packed, PackedSum
 from ckdsl.backends.cxx.values import MANY_REGISTERS
-from ckdsl.ir.nodes import Function, Op, Value, parents, users
+from ckdsl.ir.nodes import Function, Op, Value, look_through, parents, users
 from ckdsl.ir.ops import Broadcast, Dot, Elementwise, If, JoinHalves, Permute, Reduce
 from ckdsl.ir.types import BF16, F16, F32
 
@@ -33,7 +33,8 @@ def pack_pairs(function: Function, context: Context) -> Function:
             if first.dim == op.axis and first.size % 2 == 0:
                 return PackedSum(**vars(op), registers=2, early=is_crowded)
         elif op.code == "cast" and op.result.dtype in (F16, BF16) and _is_long(op.operands[0]):
-            return Packed(**vars(op), registers=2, signs_zero=not only_multiplied(op.result))
+            of_powers = op.result.dtype is BF16 and look_through(op.operands[0], "broadcast").op.code == "exp2"
+            return Packed(**vars(op), registers=2, signs_zero=not only_multiplied(op.result), of_powers=of_powers)
         elif op.code == "cast" and op.result.dtype in converted and _is_long(op.operands[0], 4):
             return Packed(**vars(op), registers=4)
         elif isinstance(op, Elementwise) and op.code in ("add", "sub", "mul") and _is_long(op.result):

@@ -75,6 +75,16 @@ template <bool SignsZero = true> DEV auto pair_to_bf16(Pair x) {
 #endif
 }
 
+// An exponential may be off by its last bit, so a tie may as well go up. The minimum keeps any NaN from wrapping round.
+DEV auto powers_to_bf16(Pair x) {
+#if defined(__gfx950__)
+  return pair_to_bf16(x);
+#else
+  const auto rounded = [](float y) { return smaller(reinterpret<u32>(y), 0x7fc00000u) + 0x8000; };
+  return reinterpret<ck_tile::ext_vector_t<bf16, 2>>(__builtin_amdgcn_perm(rounded(x.y), rounded(x.x), 0x07060302));
+#endif
+}
+
 DEV float clamped(float x, float largest) { return x != x ? x : __builtin_amdgcn_fmed3f(x, largest, -largest); }
 
 // Whether the chip converts OCP's fp8, or AMD's older fnuz.
