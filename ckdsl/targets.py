@@ -77,10 +77,10 @@ class Target:
     has_tma: bool = False
     checks_bounds: bool = True  # a buffer instruction checks a range at no cost, and adds a short offset
     vector_atomics: bool = False  # of f32
+    slow_atomics: bool = False  # making attention's scores again costs less than adding to dQ with them
     shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better transposed in shared memory first
 
     # Issue.
-    packed_f32: bool = False  # one instruction adds or multiplies two
     overlaps_vector_work: bool = False  # a SIMD runs vector instructions under a matrix one
     joins_branches: bool = True  # a scalar branch costs more than a few scalar instructions
     split_barriers: bool = False  # a wave can arrive at a barrier and not wait
@@ -177,7 +177,7 @@ GFX90A = Target(
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
     direct_bytes=4,
     overlaps_vector_work=True,
-    packed_f32=False,
+    # Packed f32 cannot run under an MFMA. On gfx950, v_pk_fma_f32 may also drop a lane under some values of op_sel.
     features_off=("packed-fp32-ops",),
 )
 GFX942 = replace(
@@ -187,6 +187,7 @@ GFX942 = replace(
     instructions=(*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16))),
     avoids_spills=False,
     chiplets=8,
+    slow_atomics=True,
 )
 GFX950 = replace(
     GFX942,
@@ -201,9 +202,6 @@ GFX950 = replace(
         *(mfma(t, m, 512 // m, 512) for t in (E4M3, E5M2) for m in (32, 16)),
         mfma(F32, 16, 4, 32),
     ),
-    # v_pk_fma_f32 may drop a lane under some values of op_sel, which LLVM is free to choose.
-    features_off=("packed-fp32-ops",),
-    packed_f32=False,
     shared_bytes=160 * KIB,
     banks=64,
     wide_read_order=(0, 3, 5, 6, 1, 2, 4, 7),

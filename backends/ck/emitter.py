@@ -8,7 +8,7 @@ import ml_dtypes
 
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
-from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, Interleave, Packed, PackedSum, Priority
+from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, Interleave, PackedCast, PackedSum, Priority
 from ckdsl.backends.ck.spreads import Spreads
 from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.ck.windows import Windows
@@ -94,14 +94,13 @@ class CkEmitter(Emitter):
             values.declare(result, lambda r: f"uniform({bare(values.expression(op, r))})")
         elif isinstance(op, Division):
             self._divide(op)
-        elif isinstance(op, Packed) and result.dtype.is_fp8:
+        elif isinstance(op, PackedCast) and result.dtype.is_fp8:
             source, largest = tensor(values.array(op.operands[0])), int(ml_dtypes.finfo(result.dtype.numpy).max)
             form = f"<{result.dtype.name.upper()}, {largest}>"
             self.out.line(f"convert_to_fp8{form}({tensor(values.declare(result))}, {source});")
-        elif isinstance(op, Packed):
+        elif isinstance(op, PackedCast):
             rounding = "powers_to_bf16" if op.of_powers else f"pair_to_{result.dtype}{'<false>' * (not op.signs_zero)}"
-            narrowed = f"{rounding}({bare(values.pair(op.operands[0]))})"
-            pair = narrowed if op.code == "cast" else bare(values.packed(op))
+            pair = f"{rounding}({bare(values.pair(op.operands[0]))})"
             self._each_pair(result, f"set_pair({tensor(values.declare(result))}, r, {pair});")
         else:
             super().op_elementwise(op)

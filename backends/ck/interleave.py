@@ -21,12 +21,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckdsl.analysis.context import Context
-from ckdsl.backends.ck.ops import Interleave, Pace, Packed, Priority
+from ckdsl.backends.ck.ops import Interleave, Pace, PackedCast, Priority
 from ckdsl.backends.ck.streams import Stream, is_matrix, is_renaming, streams_of
 from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.ir import ops
-from ckdsl.ir.nodes import Function, Op, View
+from ckdsl.ir.nodes import Function, Op, Value, View
 from ckdsl.ir.types import Data, cdiv
 from ckdsl.targets import LATENCY_CYCLES
 
@@ -45,7 +45,7 @@ _ORDERED: tuple[tuple[tuple[type[Op], ...], tuple[type[Op], ...]], ...] = (
 
 
 def interleave(function: Function, context: Context) -> Function:
-    for loop in function.body.find(ops.For):
+    for loop in function.body.find(ops.For) if context.target.overlaps_vector_work else ():
         for block in (x for op in [loop, *loop.body.find(ops.If)] for x in op.blocks if not loop.body.find(ops.For)):
             runs = [list(run) for _, run in itertools.groupby(block.ops, _may_interleave)]
             block.ops = [op for run in runs for op in (_interleaved(run) if any(map(is_matrix, run)) else run)]
@@ -62,11 +62,10 @@ def _may_interleave(op: Op) -> bool:
     if isinstance(op, ops.Barrier | Priority):
         return not (op.phase or (isinstance(op, ops.Barrier) and op.tensors))
     if isinstance(op, ops.Elementwise | ops.Reduce | ops.JoinHalves | ops.Read) and op.result.shape:
-        return op.code != "tanh" and not (isinstance(op, Packed) and op.result.dtype.is_fp8)  # those branch
-    is_access = isinstance(op, (*_GLOBAL, ops.Write)) and bool(
-        op.operands[1].shape if op.code == "write" else op.tile.shape
-    )
-    return is_access or isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op) or is_renaming(op)
+        return op.code != "tanh" and not (isinstance(op, PackedCast) and op.result.dtype.is_fp8)  # those branch
+    if isinstance(op, (*_GLOBAL, ops.Write)):
+        return bool(_moved(op).shape) or _is_free(op)
+    return isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op) or is_renaming(op)
 
 
 def _interleaved(run: list[Op]) -> list[Op]:
@@ -107,8 +106,9 @@ class _Scheduler:
         end = max(first[dot] + len(dot) for dot in self.dots)
         for stream in (x for x in reversed(self.streams) if isinstance(x.op, _LATE)):
             # A copy follows its barrier, and does not hold it back.
-            following = [edge for edge in edges if edge.earlier is stream and not isinstance(edge.later.op, ops.Copy | Priority)]
-            lead = cdiv(LDS_CYCLES, self.slot_cycles) * isinstance(stream.op, ops.Read)  # of one for the next iteration
+            following = [x for x in edges if x.earlier is stream and not isinstance(x.later.op, ops.Copy | Priority)]
+            # What is read for the next iteration must have landed by then.
+            lead = cdiv(LDS_CYCLES, self.slot_cycles) * isinstance(stream.op, ops.Read)
             latest = min([end - self.slots[stream] - lead, *(first[edge.later] - edge.distance for edge in following)])
             first[stream] = max(first[stream], latest)
         delay()
@@ -140,12 +140,8 @@ class _Scheduler:
         if isinstance(op, ops.AtomicAdd):
             return self.length - start
         if isinstance(op, (ops.Load, ops.Copy)):  # all of them share the first half, and so have time to land
-            return (
-                self.length
-                // 2
-                * _bytes(op)
-                // sum(_bytes(x.op) for x in self.streams if isinstance(x.op, _GLOBAL[:2]))
-            )
+            loaded = sum(_bytes(x.op) for x in self.streams if isinstance(x.op, (ops.Load, ops.Copy)))
+            return self.length // 2 * _bytes(op) // loaded
         if isinstance(op, ops.Write):
             return cdiv(_bytes(op), 16) * cdiv(32, self.slot_cycles)
         deadlines = np.unique(self.due[stream][self.due[stream] < _NEVER])
@@ -192,7 +188,10 @@ def _stays_before(earlier: Stream, later: Stream) -> bool:
     return any(isinstance(first, kinds) and isinstance(second, followers) for kinds, followers in _ORDERED)
 
 
+def _moved(op: Op) -> Value:
+    return op.operands[1] if isinstance(op, ops.Write) else tile_of(op)
+
+
 def _bytes(op: Op) -> int:
     """That each lane moves."""
-    tile = op.operands[1] if isinstance(op, ops.Write) else tile_of(op)
-    return tile.distribution.size * tile.dtype.size
+    return _moved(op).distribution.size * _moved(op).dtype.size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from dataclasses import replace
 
 from ckdsl.backends.ck.tiles import Tiles, tensor
@@ -65,7 +66,7 @@ class Lds(Memory):
         end, stride = (size, width) if step == 1 else (step if step * width == size else size, 1)
         plain = statement.startswith("if (") or " && " in statement
         if width > 1 and 1 < step < size // width:
-            statement = f"if ({digit('r', step, width, None)}) {'continue' if plain else 'return'};\n{statement}"
+            statement = f"if ({digit('r', step, width, None)} == 0) {{\n{textwrap.indent(statement, '  ')}\n}}"
         self.values.loops([("r", end, stride)] if tile.shape else [], statement, plain)
 
     def store(self, tile: Value, vectors: Vectors, address: str, source: str) -> str:

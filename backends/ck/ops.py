@@ -14,8 +14,8 @@ class AnyLane(Op):
     """(a): whether any element that this wave holds is true. Only on this may a workgroup's waves branch apart."""
 
 
-class Packed(Elementwise, kw_only=True):
-    """An addition, a subtraction, a product or a narrowing cast of f32, on neighbouring registers at once."""
+class PackedCast(Elementwise, kw_only=True):
+    """A narrowing cast of f32, on neighbouring registers at once."""
 
     registers: int
     signs_zero: bool = True  # otherwise a zero may come out positive
@@ -23,7 +23,7 @@ class Packed(Elementwise, kw_only=True):
 
 
 class PackedSum(Reduce, kw_only=True):
-    """(a): a sum of f32 whose terms are neighbouring registers, added at once."""
+    """(a): a sum of f32 whose terms are neighbouring registers, added to two partial sums."""
 
     code = "reduce"
     registers: int
@@ -65,7 +65,7 @@ class GridPosition(ProgramId):
     """(count, position): the position, which is known to be below the count and not negative."""
 
 
-RULES[Packed] = lambda op: RULES[Elementwise](op) and op.result.distribution.size % op.registers == 0
+RULES[PackedCast] = lambda op: RULES[Elementwise](op) and op.result.distribution.size % op.registers == 0
 RULES[PackedSum] = lambda op: RULES[Reduce](op) and op.operands[0].distribution.registers[0].size % op.registers == 0
 RULES[Interleave] = lambda op: not op.operands and any(op.paces)
 RULES[Priority] = lambda op: op.level in range(4)

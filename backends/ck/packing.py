@@ -1,26 +1,26 @@
-"""Instruction selection for packed arithmetic: two f32 registers at once. LLVM finds few such pairs by itself.
+"""Instruction selection for neighbouring f32 registers: they are narrowed together, and summed side by side.
 
-y = mul x, k                    y = mul x, k, registers=2
-h = cast y              ->      h = cast y, registers=2
-t = reduce y, add               t = reduce y, add, registers=2
+    h = cast y                  ->      h = cast y, registers=2
+    t = reduce y, add                   t = reduce y, add, registers=2
+
+CDNA's packed f32 arithmetic is never used, because it cannot run under an MFMA.
 """
 
 from __future__ import annotations
 
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers
-from ckdsl.backends.ck.ops import Packed, PackedSum
+from ckdsl.backends.ck.ops import PackedCast, PackedSum
 from ckdsl.backends.cxx.values import MANY_REGISTERS
-from ckdsl.ir.nodes import Function, Op, Value, look_through, parents, users
-from ckdsl.ir.ops import Broadcast, Dot, Elementwise, If, JoinHalves, Permute, Reduce
+from ckdsl.ir.nodes import Function, Op, Value, look_through, users
+from ckdsl.ir.ops import Broadcast, Dot, JoinHalves, Permute, Reduce
 from ckdsl.ir.types import BF16, F16, F32
 
 CROWDED = 200  # registers. LLVM would finish a sum last, and hold its whole tile until then
 
 
 def pack_pairs(function: Function, context: Context) -> Function:
-    used_by, enclosing, is_crowded = users(function.body), parents(function.body), peak_registers(function) > CROWDED
-
+    used_by, is_crowded = users(function.body), peak_registers(function) > CROWDED
     converted = {unit.dtype for unit in context.target.instructions if unit.dtype.is_fp8}  # by the chip itself
 
     def only_multiplied(tile: Value) -> bool:
@@ -34,16 +34,9 @@ def pack_pairs(function: Function, context: Context) -> Function:
                 return PackedSum(**vars(op), registers=2, early=is_crowded)
         elif op.code == "cast" and op.result.dtype in (F16, BF16) and _is_long(op.operands[0]):
             of_powers = op.result.dtype is BF16 and look_through(op.operands[0], "broadcast").op.code == "exp2"
-            return Packed(**vars(op), registers=2, signs_zero=not only_multiplied(op.result), of_powers=of_powers)
+            return PackedCast(**vars(op), registers=2, signs_zero=not only_multiplied(op.result), of_powers=of_powers)
         elif op.code == "cast" and op.result.dtype in converted and _is_long(op.operands[0], 4):
-            return Packed(**vars(op), registers=4)
-        elif isinstance(op, Elementwise) and op.code in ("add", "sub", "mul") and _is_long(op.result):
-            # Not what a branch gives: LLVM would copy the whole tile on the branch's other side.
-            in_branch = any(
-                isinstance(outer, If) and outer.results and not outer.is_shortcut for outer in enclosing[op][-1:]
-            )
-            if context.target.packed_f32 and (op.skips_ones or not in_branch):
-                return Packed(**vars(op), registers=2)
+            return PackedCast(**vars(op), registers=4)
         return op
 
     for block in function.blocks():

@@ -27,7 +27,7 @@ BEFORE: dict[Pass, tuple[Pass, ...]] = {
         choose_occupancy,  # LLVM is told how many waves to leave registers for
         select_divisions,  # scalars are divided through f32, and the grid's axes share their divisions
         expand_exponentials,  # a `scaled_exp` with few shifts is a multiply-add and an `exp2`
-        pack_pairs,  # long tiles are added, multiplied and narrowed two registers at a time
+        pack_pairs,  # long tiles are narrowed and summed two registers at a time
         branch_on_rescalings,  # no `skips_ones` is left
         prioritize,  # two workgroups on a compute unit alternate on its matrix units
         interleave,  # in a loop, other instructions run under the matrix ones

@@ -39,8 +39,6 @@ template <class Tile, class Two> DEV void set_pair(Tile& tile, int r, Two both) 
   tile.thread_buf_[r] = both.x, tile.thread_buf_[r + 1] = both.y;
 }
 
-DEV Pair fma_pair(Pair a, Pair b, Pair c) { return __builtin_elementwise_fma(a, b, c); }
-
 DEV Pair times_pair(Pair a, Pair b) {
 #pragma clang fp contract(off)
   return a * b;

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ckdsl.backends.ck.ops import Packed, PackedSum
+from ckdsl.backends.ck.ops import PackedCast, PackedSum
 from ckdsl.backends.cxx.expressions import fitted, fragments
 from ckdsl.ir.nodes import Op, Value
 from ckdsl.ir.ops import Broadcast, Dot, Elementwise, Pad, Permute, Read, Reduce
@@ -85,7 +85,7 @@ def streams_of(ops: list[Op]) -> list[Stream]:
 
 
 def _items(op: Op) -> Data:
-    width = 2 if isinstance(op, Packed | PackedSum) else 1
+    width = 2 if isinstance(op, PackedCast | PackedSum) else 1
     if isinstance(op, Dot):
         return _fragments(op)[2]
     if isinstance(op, Read):

@@ -8,12 +8,12 @@ from functools import partial
 
 from ckdsl.backends.ck.coalescing import Coalescer
 from ckdsl.backends.ck.distribution import encoding
-from ckdsl.backends.ck.ops import Division, Packed
+from ckdsl.backends.ck.ops import Division, PackedCast
 from ckdsl.backends.cxx.expressions import c_type, linear, nest, thread_coordinate, total
 from ckdsl.backends.cxx.text import Names, Writer, bare, identifier, wrapped
 from ckdsl.backends.cxx.values import Values, name_hint
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Function, Op, Value, View, look_through
+from ckdsl.ir.nodes import Function, Value, View, look_through
 from ckdsl.ir.ops import Elementwise, For, Pad, Permute
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import I32
@@ -37,14 +37,12 @@ class Tiles(Values):
         self.named = [x for x in self.named if x.name and x.layout]
         self.distributions: dict[str, str] = {}
         self.tensors: dict[str, Value] = {}  # by name, a tile that it holds
-        self.gathered: list[tuple[Levels, str]] | None = (
-            None  # if set, it takes the loops instead of their being printed
-        )
+        self.gathered: list[tuple[Levels, str]] | None = None  # if set, it takes the loops, and none is printed
 
     def _is_inline(self, value: Value) -> bool:
         op, users = value.op, self.users[value]
-        if isinstance(op, Packed):
-            return value in self.inline and op.code != "cast" and isinstance(users[0], Packed)
+        if isinstance(op, PackedCast):
+            return False
         if isinstance(op, Elementwise) and (op.hidden or any(isinstance(x, Division) for x in [op, *users])):
             return False
         # A padded tile is the same registers. Positions that are only compared are never computed.
@@ -177,19 +175,10 @@ class Tiles(Values):
 
     def pair(self, value: Value) -> str:
         """The registers r and r + 1."""
-        if value in self.inline and isinstance(value.op, Packed):
-            return self.packed(value.op)
         if value.shape and (held := self.source_variable(value)):
             return f"pair_at({tensor(self.variables[held])}, r)"
         low, high = (bare(self.element(value, r)) for r in ("r", "(r + 1)"))
         return f"Pair({low})" if low == high else f"Pair{{{low}, {high}}}"
-
-    def packed(self, op: Op) -> str:
-        for product, other in (op.operands, op.operands[::-1]) if op.code == "add" else ():
-            if product.op.code == "mul" and product in self.inline:
-                return f"fma_pair({', '.join(bare(self.pair(x)) for x in [*product.op.operands, other])})"
-        a, b = map(self.pair, op.operands)
-        return f"times_pair({bare(a)}, {bare(b)})" if op.code == "mul" else f"({a} {'+-'[op.code == 'sub']} {b})"
 
     def room(self, large: affine.Linear, small: affine.Linear, gap: int, layout: Layout) -> str:
         """In 32 bits, with an instruction that saturates."""

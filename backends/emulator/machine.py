@@ -25,8 +25,8 @@ from ckdsl.backends.emulator.core.faults import Kind, Reporter, Unsupported
 from ckdsl.backends.emulator.core.local_memory import LocalMemory, padded
 from ckdsl.backends.emulator.core.operation import Event, Operation, Outcome, Queue
 from ckdsl.backends.emulator.core.races import RaceDetector
-from ckdsl.backends.emulator.core.tally import Tally
 from ckdsl.backends.emulator.core.syntax import Instruction
+from ckdsl.backends.emulator.core.tally import Tally
 from ckdsl.backends.emulator.core.waves import Space, Spaces, Waves
 from ckdsl.backends.emulator.groups import Checks, Group, Paths
 from ckdsl.backends.emulator.program import Program

@@ -18,6 +18,7 @@ from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, flag,
 from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
+from ckdsl.targets import TARGETS
 
 # The forward's options that bear on gradients, or that are only hints.
 _SHARED = (
@@ -120,7 +121,8 @@ class _Backward:
         dq = self._gradient("dq", self.options.dq, self.query_axes, "D", self.rows)
         dk = self._gradient("dk", self.options.dk, self.key_axes, "D", self.keys)
         dv = self._gradient("dv", self.options.dv, self.key_axes, "Dv", self.keys)
-        if flag("deterministic", self.options.deterministic):
+        target = TARGETS.get(self.planner.arch)
+        if flag("deterministic", self.options.deterministic) or (target and target.slow_atomics):
             # The scores are made twice, which needs no memory and no order among programs.
             self._walk("keys", {"dk": dk, "dv": dv})
             self._walk("rows", {"dq": dq})

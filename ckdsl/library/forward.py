@@ -158,7 +158,7 @@ def _problem(
     if band is not None:
         length = min(length, band + queries - 1)
     transposes_values = not is_latent and _gains_by_transposing(planner, options, q, queries, keys, arguments)
-    extras = [options.score_fn, options.mask_fn, keys.page_size, *map(arguments.get, _HEAVY)]
+    extras = [options.score_fn, options.mask_fn, *map(arguments.get, _HEAVY)]
     return pipelines.AttentionShape(
         dtype=q.dtype,
         size=int(sizes["D"]),

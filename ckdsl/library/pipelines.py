@@ -16,16 +16,22 @@ from ckdsl.targets import TARGETS, architecture_of
 MOST_SPLITS = 128  # as in attention.ckd
 # Tiles for calls that have only a few rows for each KV head.
 SHORT_TILES = (16, 64)
-# Hopper's schedules for calls whose softmax outlasts their dots, by an element's bytes and the largest head. Each has
-# its speed as a percentage of the usual one's, without a mask and with one.
-LARGER_TILES = {
-    (2, 64): {"tall": (115, 108), "long": (109, 112)},
-    (2, 96): {"long": (105, 107)},
-    (1, 64): {"tall": (128, 116), "long": (112, 108)},
-    (1, 128): {"long": (107, 107)},
-    (1, 256): {"long": (135, 130)},
+# Schedules with larger tiles, by an element's bytes and the largest head. Each has its speed for each score, as a
+# percentage of the usual one's, without a mask and with one. Hopper's are timed, and AMD's are modelled.
+LARGER_TILES: dict[str, dict[tuple[int, int], dict[str, tuple[int, int]]]] = {
+    "sm_90": {
+        (2, 64): {"tall": (115, 108), "long": (109, 112)},
+        (2, 96): {"long": (105, 107)},
+        (1, 64): {"tall": (128, 116), "long": (112, 108)},
+        (1, 128): {"long": (107, 107)},
+        (1, 256): {"long": (135, 130)},
+    },
+    "gfx942": {(2, 128): {}, (2, 256): {"tall": (114, 103)}},
+    "gfx950": {(2, 128): {}, (2, 256): {"tall": (150, 130)}},
 }
-FEWEST_PROGRAMS = 128  # for a call to be worth such a build. A taller tile must leave twice as many.
+# For a Hopper call to be worth such a build. Elsewhere it is half the processors. A taller tile needs twice as many.
+FEWEST_PROGRAMS = 128
+WIDEST_TILE = 128  # the most keys in a tile of `wide`, which must lie within a page
 LOW_GAIN = 97  # the speed of RDNA's `low`, as a percentage of `wide`'s
 # A split is worth combining if it has so many keys, and so many for each row of its tile.
 FEWEST_KEYS, KEYS_PER_ROW = 256, 8
@@ -105,12 +111,14 @@ def choose(
     # With few keys and no heads to pack, a short tile would save less than its build costs.
     if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
         tile = {"BM": min(_tile(schedule, arch, problem)[0], SHORT_TILES[rows > SHORT_TILES[0]])}
-    elif not tile and architecture == "Hopper" and options.pipeline is None and problem.is_plain:
-        schedule = _fastest_on_hopper(problem, rows)
+    elif not tile and options.pipeline is None and problem.is_plain and not problem.page_size:
+        fewest = FEWEST_PROGRAMS if architecture == "Hopper" else (processors or NOMINAL_PROCESSORS) // 2
+        schedule = _fastest_tile(problem, rows, arch, fewest)
     tile_rows = tile.get("BM") or _tile(schedule, arch, problem)[0]
     has_small_heads = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
     if schedule is None and architecture in ("CDNA", "RDNA") and has_small_heads and options.tile is None:
-        schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if problem.is_plain and not tile else None
+        is_wide = problem.is_plain and not tile and (problem.page_size or 0) % WIDEST_TILE == 0
+        schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if is_wide else None
         is_crowded = schedule is None and not tile and problem.has_dropout and architecture == "RDNA"
         if is_crowded or (schedule == "wide" and _gains_by_a_low_tile(problem, rows, arch)):
             schedule, tile_rows = "low", _tile("low", arch, problem)[0]
@@ -127,16 +135,16 @@ def choose(
     return schedule, {"PACK": packs, **tile}, max(splits, 1)
 
 
-def _fastest_on_hopper(problem: AttentionShape, rows: int) -> str | None:
+def _fastest_tile(problem: AttentionShape, rows: int, arch: str, fewest: int) -> str | None:
     itemsize, sizes = problem.dtype.size, (problem.size, problem.value_size)
-    kinds = [gains for (size, head), gains in LARGER_TILES.items() if size == itemsize and max(sizes) <= head]
-    if not kinds or any(size * itemsize % VECTOR_BYTES for size in sizes):  # only TMA feeds such tiles
+    kinds = [x for (size, head), x in LARGER_TILES.get(arch, {}).items() if size == itemsize and max(sizes) <= head]
+    if not kinds or any(size * itemsize % VECTOR_BYTES for size in sizes):  # only aligned copies feed such tiles
         return None
-    usual = _tile(None, "sm_90", problem)
+    usual = _tile(None, arch, problem)
     best, least, speed = None, _work(problem, rows, *usual), 100
     for name, gains in kinds[0].items():
-        height, width = _tile(name, "sm_90", problem)
-        if problem.batch * problem.heads * rows >= FEWEST_PROGRAMS * height * (1 + (height > usual[0])):
+        height, width = _tile(name, arch, problem)
+        if problem.batch * problem.heads * rows >= fewest * height * (1 + (height > usual[0])):
             work, gain = _work(problem, rows, height, width), gains[problem.mask_edges > 0]
             if work * speed < least * gain:
                 best, least, speed = name, work, gain

@@ -26,9 +26,14 @@ Trend = set[int]
 
 
 def order_grid(function: Function, context: Context) -> Function:
-    setting = context.schedule.order
-    order = setting.value if setting else _automatic(function) if context.target.orders_grid else "plain"
-    if order == "plain" or not function.signature.grid or (order == "chiplets" and context.target.chiplets == 1):
+    target, setting, trend = context.target, context.schedule.order, _trend_of_loops(function)
+    if setting:
+        order = setting.value
+    elif target.chiplets > 1:  # only a loop of dots reads its operands often enough to need the L2
+        order = "chiplets" if any(loop.body.find(Dot) for loop in function.body.find(For)) else "plain"
+    else:
+        order = "plain" if len(trend) != 1 or not target.orders_grid else "descending" if 1 in trend else "ascending"
+    if order == "plain" or not function.signature.grid or (order == "chiplets" and target.chiplets == 1):
         return function
     b = Builder(function)
     with b.inside(Block()) as prologue:
@@ -36,7 +41,7 @@ def order_grid(function: Function, context: Context) -> Function:
         rows = functools.reduce(functools.partial(b.apply, "mul"), others, b.const(1))
         linear_id = b.value(LinearId([]), Type(I32))
         if order == "chiplets":
-            number = _by_chiplet(context.target.chiplets, b, linear_id, first, rows)
+            number = _by_chiplet(target.chiplets, trend, b, linear_id, first, rows)
         else:
             number = _by_length(order == "descending", b, linear_id, first, rows)
     for op in function.body.find(ProgramId):
@@ -45,8 +50,8 @@ def order_grid(function: Function, context: Context) -> Function:
     return function
 
 
-def _automatic(function: Function) -> str:
-    """By how the loops of dots grow."""
+def _trend_of_loops(function: Function) -> Trend:
+    """Of the iterations of the loops of dots."""
     trends: dict[Value, Trend] = defaultdict(lambda: {1, -1})
     overall: Trend = set()
     for op in function.body.walk():
@@ -55,7 +60,7 @@ def _automatic(function: Function) -> str:
         elif isinstance(op, For):
             trends[op.body.args[0]] = set()
             overall |= trends[op.operands[0]] if op.body.find(Dot) else set()
-    return "descending" if overall == {1} else "ascending" if overall == {-1} else "plain"
+    return overall
 
 
 def _trend(op: Op, trends: list[Trend]) -> Trend:
@@ -90,16 +95,20 @@ def _by_length(descending: bool, b: Builder, linear_id: Value, first: Value, row
     return b.apply("where", b.apply("lt", rank, 0), linear_id, moved)
 
 
-def _by_chiplet(chiplets: int, b: Builder, linear_id: Value, first: Value, rows: Value) -> Value:
+def _by_chiplet(chiplets: int, trend: Trend, b: Builder, linear_id: Value, first: Value, rows: Value) -> Value:
     """XCD remapping. Workgroups are dealt round-robin to the chiplets, and each chiplet has its own L2.
 
     So each is given runs of neighbours: whole rows, or else one share of the grid. The remainder keeps its order.
+    Where programs grow or shrink along a row, only whole rows are equal work, and each starts with its longest.
     """
     share = b.apply("floordiv", b.apply("mul", first, rows), chiplets)
-    run = b.apply("maximum", b.apply("minimum", first, share), 1)
+    run = b.apply("maximum", first if len(trend) == 1 else b.apply("minimum", first, share), 1)
     place = b.apply("floordiv", linear_id, chiplets)  # among its chiplet's linear ids
     deal = b.apply("floordiv", place, run)
     is_dealt = b.apply("lt", deal, b.apply("floordiv", share, run))
     number = b.apply("add", b.apply("mul", deal, chiplets), b.apply("mod", linear_id, chiplets))
-    moved = b.apply("add", b.apply("mul", number, run), b.apply("mod", place, run))
+    column = b.apply("mod", place, run)
+    if trend == {1}:
+        column = b.apply("sub", b.apply("sub", run, 1), column)
+    moved = b.apply("add", b.apply("mul", number, run), column)
     return b.apply("where", is_dealt, moved, linear_id)

@@ -111,7 +111,7 @@ class Search:
 
     def _tune_launch(self, index: int, choices: Mapping[str, Collection[object]] | None) -> None:
         workload, step, untuned = self.harness.workload, self.best.plan.steps[index], self.best.call.kernels()[index]
-        space = Space(untuned, self.harness.timer is not None)
+        space = Space(untuned)
         point: Point = {BASE: step.schedule or DEFAULT}
         first = self.executor.submit(screen, packed(untuned)).result()
         if choices:
@@ -196,7 +196,7 @@ def launches_with(harness: Harness, plan: Plan, choices: Mapping[str, Collection
     fitting, errors = [], []
     for index, kernel in enumerate(harness.kernels(plan)):
         try:
-            Space(kernel, True).product({}, choices, limit)
+            Space(kernel).product({}, choices, limit)
             fitting.append(index)
         except ArgumentError as error:
             errors.append(error)

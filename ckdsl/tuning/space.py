@@ -35,7 +35,6 @@ KNOBS = {
     "groups": Knob(amd=(1, 2), nvidia=(1, 2)),
     STAGES: Knob(amd=(1, 2, 3), nvidia=(2, 3, 4, 6)),
 }
-_FOR_THE_L2 = ("chiplets",)  # values that the cycle model cannot judge, as it evicts nothing from the L2
 _SWITCH = Knob(("on", "off"), ("on", "off"))
 # An integer constant is tried at these times its value. The last two are rounded to a matrix instruction's grain.
 _OCTAVES, _BETWEEN, _GRAIN = (0.5, 2), (0.75, 1.5), 16
@@ -46,7 +45,7 @@ BASE = ""
 
 
 class Space:
-    def __init__(self, kernel: Kernel, is_timed: bool) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         """`kernel` is the untuned one. The constants that its caller gave stay as they are."""
         self._definition, self._closure = kernel.module.kernel(kernel.name)
         self.constants = [x.name for x in self._definition.constants if x.tune and x.name not in kernel.constants]
@@ -55,9 +54,7 @@ class Space:
         knobs = {name: KNOBS.get(name, _SWITCH) for name in [*SETTINGS, *[STAGES] * bool(self._streamed)]}
         self.names = [*self.constants, *knobs]
         vendor = TARGETS[kernel.arch].vendor
-        self._values = {
-            name: [x for x in getattr(knob, vendor) if is_timed or x not in _FOR_THE_L2] for name, knob in knobs.items()
-        }
+        self._values = {name: getattr(knob, vendor) for name, knob in knobs.items()}
 
     def text(self, point: Point) -> str:
         """The point as a call's `schedule`."""

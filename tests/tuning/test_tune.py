@@ -81,9 +81,9 @@ def test_the_model_sees_that_stages_hide_latency():
     found = ckdsl.tune(matmul, (a, b), EMULATED, space={"stages": [1, 3]}, save=False)
     one, three = (x.cost for x in found.candidates)
     assert three < 0.8 * one
-    space = Space(matmul.specialize(**EMULATED), is_timed=False)
+    space = Space(matmul.specialize(**EMULATED))
     texts = " ".join(map(space.text, space.neighbours({BASE: "default"}, matmul.specialize(**EMULATED), waves=4)))
-    assert all(line in texts for line in ("stages 3", "groups 2", "order descending")) and "chiplets" not in texts
+    assert all(line in texts for line in ("stages 3", "groups 2", "order descending", "order chiplets"))
 
 
 @pytest.mark.slow
@@ -148,7 +148,7 @@ def test_screening_needs_no_compiler():
 def test_every_neighbour_is_a_schedule_of_the_language(arch):
     q = np.zeros((1, 2, 256, 64), F16)
     (kernel,) = ckdsl.attention.plan(q, q, q, arch=arch).kernels()
-    space = Space(kernel, is_timed=True)
+    space = Space(kernel)
     texts = {space.text(point) for point in space.neighbours({BASE: "default"}, kernel, waves=4)}
     assert "default; attend.kt in shared, async, stages 3; attend.vt in shared, async, stages 3" in texts
     assert {"default; HOP = true", "default; waves 8"} <= texts and set(SETTINGS) <= set(space.names)

@@ -50,8 +50,9 @@ class Timing:
 
     def cycles_of(self, copies: int) -> int:
         """Those of a launch that is so many times as large, as one with more heads or batches is."""
-        units, lengths = self._chip.units, np.tile(self._lengths, copies).tolist()
-        queue = _longest_queue(lengths, units)
+        units, chiplets, lengths = self._chip.units, self._target.chiplets, np.tile(self._lengths, copies).tolist()
+        # Workgroups are dealt round-robin to the chiplets, and none takes over another's.
+        queue = max((_longest_queue(lengths[n::chiplets], units // chiplets) for n in range(chiplets)), key=sum)
         # Its end is simulated, since the unit drains there, and the rest goes at the rate of a full one.
         simulated = min(len(queue), self._room + len(queue) % self._room)
         rest = sum(queue[:-simulated]) * self._steady.cycles_per_instruction if queue[:-simulated] else 0
@@ -160,4 +161,4 @@ def _longest_queue(lengths: list[int], units: int) -> list[int]:
         load, number, queue = loads[0]
         queue.append(length)
         heapq.heapreplace(loads, (load + length, number, queue))
-    return max(loads)[2]
+    return max(loads)[2] if loads else []
