@@ -87,6 +87,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   opaque_tile(acc);
   #pragma unroll 1
   for (int j_iteration = 0; j_iteration < iterations; ++j_iteration) {
+    // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+    set_priority<2>();
+    // attention.ckd:20: for j in range(0, end, BN):
     const int j = j_iteration * 64;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     static_distributed_tensor<f16, KtDistribution> kt;
@@ -94,57 +97,70 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64) * k_stride2) * 2, g < Hk,
         Interval(j, 64).below(Sk), k_stride2, Interval(0, 128));
     const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave * 8, 0}, KVector{});
-    static_for<0, 32, 8>{}([&](int r) {
-      auto window = k_window;
-      move_tile_window(window, {r / 16 * 32, r / 8 % 2 * 64});
-      set_part(kt, load_tile(window), r);
-    });
     // attention.ckd:22: vt = v[b, g, j:j + BN, :]
     static_distributed_tensor<f16, VtDistribution> vt;
     const auto v_view = dense_rows<8>(v,
         u64(u32(b) * v_stride0 + u32(g) * v_stride1 + (i64(j_iteration) * 64) * v_stride2) * 2, g < Hk,
         Interval(j, 64).below(Sk), v_stride2, Interval(0, 128));
     const auto v_window = make_tile_window(v_view, VVector::get_lengths(), {wave % 2 * 32, wave / 2 * 64}, VVector{});
-    static_for<0, 32, 8>{}([&](int r) {
-      auto window = v_window;
-      move_tile_window(window, {r / 8, 0});
-      set_part(vt, load_tile(window), r);
-    });
-    // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-    static_for<0, 32, 8>{}([&](int r) { store_vector<8, 1>(kt_write(0, r), &kt.thread_buf_[r]); });
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-    sync_shared();
     static_distributed_tensor<f16, KtPartDistribution> kt_part;
-    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&kt_part.thread_buf_[r], kt_read(0, r)); });
     static_distributed_tensor<float, UnscaledSDistribution> unscaled_s;
-    set_tile(unscaled_s, zero_in_lanes());
-    static_for<0, 8, 1>{}([&](int ik) {
-      static_for<0, 2, 1>{}([&](int im) {
+    static_distributed_tensor<f16, KtPartDistribution> kt_part_1;
+    interleave(
+      // attention.ckd:21: kt = k[b, g, j:j + BN, :]
+      spread<0, 8, 4>([&](int n) {
+        const int r = n * 8;
+        auto window = k_window;
+        move_tile_window(window, {r / 16 * 32, r / 8 % 2 * 64});
+        set_part(kt, load_tile(window), r);
+      }),
+      // attention.ckd:22: vt = v[b, g, j:j + BN, :]
+      spread<8, 8, 4>([&](int n) {
+        const int r = n * 8;
+        auto window = v_window;
+        move_tile_window(window, {r / 8, 0});
+        set_part(vt, load_tile(window), r);
+      }),
+      // attention.ckd:21: kt = k[b, g, j:j + BN, :]
+      spread<26, 4, 4>([&](int n) {
+        const int r = n * 8;
+        store_vector<8, 1>(kt_write(0, r), &kt.thread_buf_[r]);
+      }),
+      // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+      spread<33>([&](int) { sync_shared(); }),
+      spread<34, 14, 8>([&](int n) {
+        const int r = n % 2 * 32 + n / 2 * 8;
+        load_vector<8, 1>(&kt_part.thread_buf_[r], kt_read(0, r));
+      }),
+      spread<39, 1, 32>([&](int r) { unscaled_s.thread_buf_[r] = zero_in_lanes(); }),
+      spread<39, 16, 16>([&](int n) {
+        const int ik = n / 2, im = n % 2;
         auto sums = part_of<WarpGemm::CWarpTensor>(unscaled_s, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part, im * 32 + ik * 4),
             part_of<WarpGemm::BWarpTensor>(qt, ik * 4));
         set_part(unscaled_s, sums, im * 16);
-      });
-    });
-    static_distributed_tensor<f16, KtPartDistribution> kt_part_1;
-    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&kt_part_1.thread_buf_[r], kt_read(64, r)); });
-    static_for<0, 8, 1>{}([&](int ik) {
-      static_for<0, 2, 1>{}([&](int im) {
+      }),
+      spread<50, 14, 8>([&](int n) {
+        const int r = n % 2 * 32 + n / 2 * 8;
+        load_vector<8, 1>(&kt_part_1.thread_buf_[r], kt_read(64, r));
+      }),
+      spread<55, 1, 32>([&](int r) { unscaled_s.thread_buf_[r] = unscaled_s.thread_buf_[r]; }),
+      spread<55, 16, 16>([&](int n) {
+        const int ik = n / 2, im = n % 2;
         auto sums = part_of<WarpGemm::CWarpTensor>(unscaled_s, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part_1, im * 32 + ik * 4),
             part_of<WarpGemm::BWarpTensor>(qt, 32 + ik * 4));
         set_part(unscaled_s, sums, im * 16);
-      });
-    });
+      }));
+    set_priority<0>();
     const bool t_1 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
     const float chosen = t_1 ? scale : 1.0f;
     const int chosen_1 = uniform(t_1 ? Sk : (-2147483647 - 1));
     const bool t_2 = (j + 63) < chosen_1;
     if (!t_2) {
       if (!t_1) {
-        static_for<0, 32, 2>{}([&](int r) {
-          set_pair(unscaled_s, r, times_pair(pair_at(unscaled_s, r), Pair(scale)));
-        });
+        tile_elementwise_inout([&](float& unscaled_s) { unscaled_s = times(unscaled_s, scale); }, unscaled_s);
       }
       // attention.ckd:24: seen = cols[None, :] < Sk
       static_distributed_tensor<bool, ColsDistribution> t_3;
@@ -184,11 +200,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
       tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
       tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
-    static_distributed_tensor<float, UnscaledSDistribution> exponents;
-    static_for<0, 32, 2>{}([&](int r) {
-      set_pair(exponents, r, fma_pair(pair_at(unscaled_s, r), Pair(slope.thread_buf_[0]), Pair(start.thread_buf_[0])));
-    });
-    auto p = tile_elementwise_in([&](float exponents) { return power_of_2(exponents); }, exponents);
+    auto p = tile_elementwise_in([&](float unscaled_s) {
+      return power_of_2(fmaf(unscaled_s, slope.thread_buf_[0], start.thread_buf_[0]));
+    }, unscaled_s);
     // attention.ckd:30: decay = exp(peak - finite(next_peak))
     auto decay = tile_elementwise_in([&](float peak, float chosen_2) {
       return power_of_2((peak - chosen_2) * 1.442695f);
@@ -207,37 +221,48 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     tile_elementwise_inout([&](bool& changes, float decay) { changes = decay != 1.0f; }, changes, decay);
     const bool in_any_lane_1 = any_lane(any_of(changes.thread_buf_));
     if (in_any_lane_1) {
-      static_for<0, 64, 2>{}([&](int r) { set_pair(acc, r, times_pair(pair_at(acc, r), Pair(decay.thread_buf_[0]))); });
+      tile_elementwise_inout([&](float& acc) { acc = times(acc, decay.thread_buf_[0]); }, acc);
     }
     static_distributed_tensor<f16, UnscaledSDistribution> p_f16;
     static_for<0, 32, 2>{}([&](int r) { set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r))); });
-    // attention.ckd:22: vt = v[b, g, j:j + BN, :]
-    static_for<0, 8, 1>{}([&](int im) {
-      const int r = sequence<0, 4, 1, 5, 2, 6, 3, 7>::at(im);
-      store_vector<4, 8>(vt_write(0, r), &vt.thread_buf_[r]);
-    });
+    // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+    set_priority<1>();
     // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
-    sync_shared();
     static_distributed_tensor<f16, VtPartDistribution> vt_part;
-    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&vt_part.thread_buf_[r], vt_read(0, r)); });
-    static_for<0, 4, 1>{}([&](int ik) {
-      static_for<0, 4, 1>{}([&](int im) {
+    static_distributed_tensor<f16, VtPartDistribution> vt_part_1;
+    interleave(
+      // attention.ckd:22: vt = v[b, g, j:j + BN, :]
+      spread<0, 4, 8>([&](int n) {
+        const int im = n;
+        const int r = sequence<0, 4, 1, 5, 2, 6, 3, 7>::at(im);
+        store_vector<4, 8>(vt_write(0, r), &vt.thread_buf_[r]);
+      }),
+      // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
+      spread<7>([&](int) { sync_shared(); }),
+      spread<8, 12, 8>([&](int n) {
+        const int r = n % 4 * 16 + n / 4 * 8;
+        load_vector<8, 1>(&vt_part.thread_buf_[r], vt_read(0, r));
+      }),
+      spread<14, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
+      spread<14, 16, 16>([&](int n) {
+        const int ik = n / 4, im = n % 4;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(vt_part, im * 16 + ik * 4),
             part_of<WarpGemm::BWarpTensor>(p_f16, ik * 4));
         set_part(acc, sums, im * 16);
-      });
-    });
-    static_distributed_tensor<f16, VtPartDistribution> vt_part_1;
-    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&vt_part_1.thread_buf_[r], vt_read(32, r)); });
-    static_for<0, 4, 1>{}([&](int ik) {
-      static_for<0, 4, 1>{}([&](int im) {
+      }),
+      spread<24, 12, 8>([&](int n) {
+        const int r = n % 4 * 16 + n / 4 * 8;
+        load_vector<8, 1>(&vt_part_1.thread_buf_[r], vt_read(32, r));
+      }),
+      spread<30, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
+      spread<30, 16, 16>([&](int n) {
+        const int ik = n / 4, im = n % 4;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(vt_part_1, im * 16 + ik * 4),
             part_of<WarpGemm::BWarpTensor>(p_f16, 16 + ik * 4));
         set_part(acc, sums, im * 16);
-      });
-    });
+      }));
     // attention.ckd:20: for j in range(0, end, BN):
     peak = next_peak;
   }

@@ -15,10 +15,10 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     i64 v_stride0,
     i64 v_stride1,
     i64 v_stride2,
-    float scale,
-    int B,
-    int H,
     int Sq,
+    int H,
+    int B,
+    float scale,
     int Hk,
     int Sk) {
   const int lane = threadIdx.x % 64;
@@ -43,26 +43,32 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         vt_swizzled(start + r / 8 % 2 * 16 + r / 16 * 2048));
   };
   // attention.ckd:4: kernel attention[T = f16, D = 128, CAUSAL = false, tune BM = 128, tune BN = 64](
-  __builtin_assume(B >= 0);
-  __builtin_assume(H >= 0);
   __builtin_assume(Sq >= 0);
+  const int ratio = (Sq + 127) >> 7;
+  __builtin_assume(H >= 0);
+  __builtin_assume(B >= 0);
+  const int linear_id = blockIdx.x;
+  const int ratio_1 = (ratio * (H * B)) >> 3;
+  const int t = larger<int>(ratio, 1);
+  const int ratio_2 = linear_id >> 3;
+  const int ratio_3 = uniform<int>(are_small(ratio_2, t) ? small_quotient(ratio_2, t) : floor_div<int>(ratio_2, t));
+  const int t_1 = remainder_of(ratio_2, t, ratio_3);
+  const int ratio_4 = uniform<int>(are_small(ratio_1, t) ? small_quotient(ratio_1, t) : int(quotient<u32>(ratio_1, t)));
+  const int chosen = (ratio_3 < ratio_4) ? ((((ratio_3 * 8) + (linear_id & 7)) * t) + ((t - 1) - t_1)) : linear_id;
   __builtin_assume(Hk >= 0);
   __builtin_assume(Sk >= 0);
   // attention.ckd:11: grid i in range(0, Sq, BM), h in range(H), b in range(B)
-  const int ratio = (Sq + 127) >> 7;
-  const int linear_id = blockIdx.x;
-  const int ratio_1 = uniform<int>(are_small(linear_id, ratio) ? small_quotient(linear_id, ratio)
-      : u32(linear_id) / u32(ratio));
-  const int t = remainder_of(linear_id, ratio, ratio_1);
-  __builtin_assume(t >= 0);
-  const int i = t * 128;
-  const int b = uniform<int>(are_small(ratio_1, H) ? small_quotient(ratio_1, H) : u32(ratio_1) / u32(H));
-  const int h = remainder_of(ratio_1, H, b);
+  const int ratio_5 = uniform<int>(are_small(chosen, ratio) ? small_quotient(chosen, ratio) : u32(chosen) / u32(ratio));
+  const int t_2 = remainder_of(chosen, ratio, ratio_5);
+  __builtin_assume(t_2 >= 0);
+  const int i = t_2 * 128;
+  const int b = uniform<int>(are_small(ratio_5, H) ? small_quotient(ratio_5, H) : u32(ratio_5) / u32(H));
+  const int h = remainder_of(ratio_5, H, b);
   __builtin_assume(h >= 0);
   __builtin_assume(b >= 0);
   // attention.ckd:13: g = h // (H // Hk)
-  const int ratio_2 = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
-  const int g = uniform<int>(are_small(h, ratio_2) ? small_quotient(h, ratio_2) : int(quotient<u32>(h, ratio_2)));
+  const int ratio_6 = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
+  const int g = uniform<int>(are_small(h, ratio_6) ? small_quotient(h, ratio_6) : int(quotient<u32>(h, ratio_6)));
   // attention.ckd:15: qt = q[b, h, i:i + BM, :]
   static_distributed_tensor<f16, QtDistribution> qt;
   const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, true,
@@ -78,9 +84,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   // attention.ckd:20: for j in range(0, end, BN):
   const int iterations = (end + 63) >> 6;
   // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-  const int t_1 = smaller<int>(Sk, iterations * 64);
+  const int t_3 = smaller<int>(Sk, iterations * 64);
   const auto k_view = dense_rows<2>(k, u64(u32(b) * k_stride0 + u32(g) * k_stride1) * 2, g < Hk,
-      Interval(0, 64).below(t_1), k_stride2, Interval(0, 128));
+      Interval(0, 64).below(t_3), k_stride2, Interval(0, 128));
   const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 32, 2>{}([&](int r) {
     auto window = k_window;
@@ -99,78 +105,89 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   for (int j_iteration = 0; j_iteration < iterations; ++j_iteration) {
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     const int kt_stage = j_iteration & 1;
-    s_waitcnt<0>();  // kt_buffer
     // attention.ckd:20: for j in range(0, end, BN):
     const int j = j_iteration * 64;
+    const int t_4 = j_iteration + 1;
+    const int j_1 = t_4 * 64;
+    // attention.ckd:21: kt = k[b, g, j:j + BN, :]
+    const int kt_stage_1 = t_4 & 1;
+    // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+    const bool t_5 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+    const float chosen_1 = t_5 ? scale : 1.0f;
+    const int chosen_2 = uniform(t_5 ? (smaller<int>(Sk, i) + int(i < Sk)) : (-2147483647 - 1));
+    const bool t_6 = (j + 63) < chosen_2;
     // attention.ckd:22: vt = v[b, g, j:j + BN, :]
     static_distributed_tensor<f16, VtDistribution> vt;
     const auto v_view = dense_rows<8>(v,
         u64(u32(b) * v_stride0 + u32(g) * v_stride1 + (i64(j_iteration) * 64) * v_stride2) * 2, g < Hk,
         Interval(j, 64).below(Sk), v_stride2, Interval(0, 128));
     const auto v_window = make_tile_window(v_view, VVector::get_lengths(), {wave % 2 * 32, wave / 2 * 64}, VVector{});
-    static_for<0, 32, 8>{}([&](int r) {
-      auto window = v_window;
-      move_tile_window(window, {r / 8, 0});
-      set_part(vt, load_tile(window), r);
-    });
-    // attention.ckd:20: for j in range(0, end, BN):
-    const int t_2 = j_iteration + 1;
-    const int j_1 = t_2 * 64;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-    const int kt_stage_1 = t_2 & 1;
     const auto k_view_1 = dense_rows<2>(k,
         u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64 + 64) * k_stride2) * 2, g < Hk,
-        Interval(j_1, 64).below(t_1), k_stride2, Interval(0, 128));
+        Interval(j_1, 64).below(t_3), k_stride2, Interval(0, 128));
     const auto k_window_1 = make_tile_window(k_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
-    static_for<0, 32, 2>{}([&](int r) {
-      auto window = k_window_1;
-      move_tile_window(window, {r / 2 * 4, 0});
-      async_load_tile(lds_window(kt_copy(kt_stage_1, 0, r)), window);
-    });
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-    sync_shared();
     static_distributed_tensor<f16, KtPartDistribution> kt_part;
-    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&kt_part.thread_buf_[r], kt_read(kt_stage, 0, r)); });
     static_distributed_tensor<float, UnscaledSDistribution> unscaled_s;
-    set_tile(unscaled_s, zero_in_lanes());
-    static_for<0, 8, 1>{}([&](int ik) {
-      static_for<0, 2, 1>{}([&](int im) {
+    static_distributed_tensor<f16, KtPartDistribution> kt_part_1;
+    interleave(
+      // attention.ckd:21: kt = k[b, g, j:j + BN, :]
+      spread<0>([&](int) { s_waitcnt<0>();  /* kt_buffer */ }),
+      // attention.ckd:22: vt = v[b, g, j:j + BN, :]
+      spread<0, 8, 4>([&](int n) {
+        const int r = n * 8;
+        auto window = v_window;
+        move_tile_window(window, {r / 8, 0});
+        set_part(vt, load_tile(window), r);
+      }),
+      // attention.ckd:21: kt = k[b, g, j:j + BN, :]
+      spread<8, 8, 16>([&](int n) {
+        const int r = n * 2;
+        auto window = k_window_1;
+        move_tile_window(window, {r / 2 * 4, 0});
+        async_load_tile(lds_window(kt_copy(kt_stage_1, 0, r)), window);
+      }),
+      // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+      spread<1>([&](int) { sync_shared(); }),
+      spread<2, 14, 8>([&](int n) {
+        const int r = n % 2 * 32 + n / 2 * 8;
+        load_vector<8, 1>(&kt_part.thread_buf_[r], kt_read(kt_stage, 0, r));
+      }),
+      spread<7, 1, 32>([&](int r) { unscaled_s.thread_buf_[r] = zero_in_lanes(); }),
+      spread<7, 16, 16>([&](int n) {
+        const int ik = n / 2, im = n % 2;
         auto sums = part_of<WarpGemm::CWarpTensor>(unscaled_s, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part, im * 32 + ik * 4),
             part_of<WarpGemm::BWarpTensor>(qt, ik * 4));
         set_part(unscaled_s, sums, im * 16);
-      });
-    });
-    static_distributed_tensor<f16, KtPartDistribution> kt_part_1;
-    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&kt_part_1.thread_buf_[r], kt_read(kt_stage, 64, r)); });
-    static_for<0, 8, 1>{}([&](int ik) {
-      static_for<0, 2, 1>{}([&](int im) {
+      }),
+      spread<18, 14, 8>([&](int n) {
+        const int r = n % 2 * 32 + n / 2 * 8;
+        load_vector<8, 1>(&kt_part_1.thread_buf_[r], kt_read(kt_stage, 64, r));
+      }),
+      spread<23, 1, 32>([&](int r) { unscaled_s.thread_buf_[r] = unscaled_s.thread_buf_[r]; }),
+      spread<23, 16, 16>([&](int n) {
+        const int ik = n / 2, im = n % 2;
         auto sums = part_of<WarpGemm::CWarpTensor>(unscaled_s, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part_1, im * 32 + ik * 4),
             part_of<WarpGemm::BWarpTensor>(qt, 32 + ik * 4));
         set_part(unscaled_s, sums, im * 16);
-      });
-    });
-    const bool t_3 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen = t_3 ? scale : 1.0f;
-    const int chosen_1 = uniform(t_3 ? (smaller<int>(Sk, i) + int(i < Sk)) : (-2147483647 - 1));
-    const bool t_4 = (j + 63) < chosen_1;
-    if (!t_4) {
-      if (!t_3) {
-        static_for<0, 32, 2>{}([&](int r) {
-          set_pair(unscaled_s, r, times_pair(pair_at(unscaled_s, r), Pair(scale)));
-        });
+      }));
+    if (!t_6) {
+      if (!t_5) {
+        tile_elementwise_inout([&](float& unscaled_s) { unscaled_s = times(unscaled_s, scale); }, unscaled_s);
       }
       // attention.ckd:24: seen = cols[None, :] < Sk
-      static_distributed_tensor<bool, ColsDistribution> t_5;
+      static_distributed_tensor<bool, ColsDistribution> t_7;
       static_for<0, 32, 1>{}([&](int r) {
-        t_5.thread_buf_[r] = at_most(r % 4 + r / 4 * 8, room(u32(Sk), u32(j_iteration) * 64 + lane / 32 * 4, 1));
+        t_7.thread_buf_[r] = at_most(r % 4 + r / 4 * 8, room(u32(Sk), u32(j_iteration) * 64 + lane / 32 * 4, 1));
       });
       // attention.ckd:26: seen = seen & (cols[None, :] <= rows[:, None])
       static_distributed_tensor<bool, UnscaledSDistribution> seen;
       static_for<0, 32, 1>{}([&](int r) {
-        seen.thread_buf_[r] = bool(t_5.thread_buf_[r]
-            & at_most(r % 4 + r / 4 * 8, room(u32(t) * 128 + wave * 32 + lane % 32, u32(j_iteration) * 64
+        seen.thread_buf_[r] = bool(t_7.thread_buf_[r]
+            & at_most(r % 4 + r / 4 * 8, room(u32(t_2) * 128 + wave * 32 + lane % 32, u32(j_iteration) * 64
             + lane / 32 * 4, 0)));
       });
       // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
@@ -186,35 +203,33 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     });
     tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
     auto next_peak = tile_elementwise_in([&](float peak, float maximum) {
-      return fmaxf(peak, times(maximum, chosen));
+      return fmaxf(peak, times(maximum, chosen_1));
     }, peak, maximum);
     // attention.ckd:2: return where(x == -inf, 0.0, x)
-    auto chosen_2 = tile_elementwise_in([&](float next_peak) {
+    auto chosen_3 = tile_elementwise_in([&](float next_peak) {
       return (next_peak != (-infinity())) ? next_peak : 0.0f;
     }, next_peak);
     // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
     static_distributed_tensor<bool, PeakDistribution> large;
-    tile_elementwise_inout([&](bool& large, float chosen_2) { large = !(fabsf(chosen_2) <= 64.0f); }, large, chosen_2);
+    tile_elementwise_inout([&](bool& large, float chosen_3) { large = !(fabsf(chosen_3) <= 64.0f); }, large, chosen_3);
     static_distributed_tensor<float, PeakDistribution> slope;
-    set_tile(slope, times(chosen, 1.442695f));
-    auto start = tile_elementwise_in([&](float chosen_2) { return times(chosen_2, -1.442695f); }, chosen_2);
+    set_tile(slope, times(chosen_1, 1.442695f));
+    auto start = tile_elementwise_in([&](float chosen_3) { return times(chosen_3, -1.442695f); }, chosen_3);
     const bool in_any_lane = any_lane(any_of(large.thread_buf_));
     if (in_any_lane) {
       tile_elementwise_inout([&](float& unscaled_s) {
-        unscaled_s = large.thread_buf_[0] ? (times(unscaled_s, chosen) - chosen_2.thread_buf_[0]) : unscaled_s;
+        unscaled_s = large.thread_buf_[0] ? (times(unscaled_s, chosen_1) - chosen_3.thread_buf_[0]) : unscaled_s;
       }, unscaled_s);
       tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
       tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
-    static_distributed_tensor<float, UnscaledSDistribution> exponents;
-    static_for<0, 32, 2>{}([&](int r) {
-      set_pair(exponents, r, fma_pair(pair_at(unscaled_s, r), Pair(slope.thread_buf_[0]), Pair(start.thread_buf_[0])));
-    });
-    auto p = tile_elementwise_in([&](float exponents) { return power_of_2(exponents); }, exponents);
+    auto p = tile_elementwise_in([&](float unscaled_s) {
+      return power_of_2(fmaf(unscaled_s, slope.thread_buf_[0], start.thread_buf_[0]));
+    }, unscaled_s);
     // attention.ckd:30: decay = exp(peak - finite(next_peak))
-    auto decay = tile_elementwise_in([&](float peak, float chosen_2) {
-      return power_of_2((peak - chosen_2) * 1.442695f);
-    }, peak, chosen_2);
+    auto decay = tile_elementwise_in([&](float peak, float chosen_3) {
+      return power_of_2((peak - chosen_3) * 1.442695f);
+    }, peak, chosen_3);
     // attention.ckd:31: total = total * decay + sum(p, 1)
     Pair halves[1];
     halves[0] = -0.0f;
@@ -229,51 +244,62 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     tile_elementwise_inout([&](bool& changes, float decay) { changes = decay != 1.0f; }, changes, decay);
     const bool in_any_lane_1 = any_lane(any_of(changes.thread_buf_));
     if (in_any_lane_1) {
-      static_for<0, 64, 2>{}([&](int r) { set_pair(acc, r, times_pair(pair_at(acc, r), Pair(decay.thread_buf_[0]))); });
+      tile_elementwise_inout([&](float& acc) { acc = times(acc, decay.thread_buf_[0]); }, acc);
     }
     static_distributed_tensor<f16, UnscaledSDistribution> p_f16;
-    static_for<0, 32, 2>{}([&](int r) { set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r))); });
-    // attention.ckd:22: vt = v[b, g, j:j + BN, :]
-    static_for<0, 8, 1>{}([&](int im) {
-      const int r = sequence<0, 4, 1, 5, 2, 6, 3, 7>::at(im);
-      store_vector<4, 8>(vt_write(0, r), &vt.thread_buf_[r]);
-    });
-    // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
-    sync_shared();
     static_distributed_tensor<f16, VtPartDistribution> vt_part;
-    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&vt_part.thread_buf_[r], vt_read(0, r)); });
-    static_for<0, 4, 1>{}([&](int ik) {
-      static_for<0, 4, 1>{}([&](int im) {
+    static_distributed_tensor<f16, VtPartDistribution> vt_part_1;
+    interleave(
+      spread<0, 32, 16>([&](int n) {
+        const int r = n * 2;
+        set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r)));
+      }),
+      // attention.ckd:22: vt = v[b, g, j:j + BN, :]
+      spread<0, 4, 8>([&](int n) {
+        const int im = n;
+        const int r = sequence<0, 4, 1, 5, 2, 6, 3, 7>::at(im);
+        store_vector<4, 8>(vt_write(0, r), &vt.thread_buf_[r]);
+      }),
+      // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
+      spread<7>([&](int) { sync_shared(); }),
+      spread<8, 12, 8>([&](int n) {
+        const int r = n % 4 * 16 + n / 4 * 8;
+        load_vector<8, 1>(&vt_part.thread_buf_[r], vt_read(0, r));
+      }),
+      spread<14, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
+      spread<14, 16, 16>([&](int n) {
+        const int ik = n / 4, im = n % 4;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(vt_part, im * 16 + ik * 4),
             part_of<WarpGemm::BWarpTensor>(p_f16, ik * 4));
         set_part(acc, sums, im * 16);
-      });
-    });
-    static_distributed_tensor<f16, VtPartDistribution> vt_part_1;
-    static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&vt_part_1.thread_buf_[r], vt_read(32, r)); });
-    static_for<0, 4, 1>{}([&](int ik) {
-      static_for<0, 4, 1>{}([&](int im) {
+      }),
+      spread<24, 12, 8>([&](int n) {
+        const int r = n % 4 * 16 + n / 4 * 8;
+        load_vector<8, 1>(&vt_part_1.thread_buf_[r], vt_read(32, r));
+      }),
+      spread<30, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
+      spread<30, 16, 16>([&](int n) {
+        const int ik = n / 4, im = n % 4;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(vt_part_1, im * 16 + ik * 4),
             part_of<WarpGemm::BWarpTensor>(p_f16, 16 + ik * 4));
         set_part(acc, sums, im * 16);
-      });
-    });
+      }));
     // attention.ckd:20: for j in range(0, end, BN):
     peak = next_peak;
   }
   // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-  s_waitcnt<0>();  // kt_buffer
+  s_waitcnt<0>();  /* kt_buffer */
   // attention.ckd:20: for j in range(0, end, BN):
   tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<32>(total)); }, total);
   // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
-  auto chosen_3 = tile_elementwise_in([&](float total) { return (total != 0.0f) ? total : 1.0f; }, total);
+  auto chosen_4 = tile_elementwise_in([&](float total) { return (total != 0.0f) ? total : 1.0f; }, total);
   static_distributed_tensor<f16, AccDistribution> t_f16;
   static_for<0, 64, 2>{}([&](int r) {
     set_pair(t_f16, r,
-        pair_to_f16(Pair{acc.thread_buf_[r] / chosen_3.thread_buf_[0],
-        acc.thread_buf_[r + 1] / chosen_3.thread_buf_[0]}));
+        pair_to_f16(Pair{acc.thread_buf_[r] / chosen_4.thread_buf_[0],
+        acc.thread_buf_[r + 1] / chosen_4.thread_buf_[0]}));
   });
   const auto o_view = dense_rows<4>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, true,
       Interval(i, 128).below(Sq), o_stride2, Interval(0, 128));

@@ -15,10 +15,10 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     i64 v_stride0,
     i64 v_stride1,
     i64 v_stride2,
-    float scale,
-    int Bq,
-    int H,
     int Nq,
+    int H,
+    int Bq,
+    float scale,
     int Bk,
     int Hk,
     int Nk) {
@@ -37,25 +37,30 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
         + start + r / 4 % 4 * 128 + r / 16 * 32;
   };
   // forward.ckd:24: kernel attention[
-  __builtin_assume(Bq >= 0);
-  __builtin_assume(H >= 0);
   __builtin_assume(Nq >= 0);
+  const int ratio = (Nq + 255) >> 8;
+  __builtin_assume(H >= 0);
+  __builtin_assume(Bq >= 0);
+  const int linear_id = blockIdx.x;
+  const int ratio_1 = (ratio * (H * Bq)) >> 3;
+  const int t = larger<int>(smaller<int>(ratio, ratio_1), 1);
+  const int ratio_2 = linear_id >> 3;
+  const int ratio_3 = uniform<int>(are_small(ratio_2, t) ? small_quotient(ratio_2, t) : floor_div<int>(ratio_2, t));
+  const int t_1 = remainder_of(ratio_2, t, ratio_3);
+  const int ratio_4 = uniform<int>(are_small(ratio_1, t) ? small_quotient(ratio_1, t) : int(quotient<u32>(ratio_1, t)));
+  const int chosen = (ratio_3 < ratio_4) ? ((((ratio_3 * 8) + (linear_id & 7)) * t) + t_1) : linear_id;
   __builtin_assume(Bk >= 0);
   __builtin_assume(Hk >= 0);
   __builtin_assume(Nk >= 0);
   // forward.ckd:66: G, splits = H // Hk, Z if SPLIT else 1
   const int G = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
-  // sequences.ckd:27: return cdiv(rows, TILE) if starts is None else rows // TILE + len(starts) - 1
-  const int ratio = (Nq + 255) >> 8;
   // forward.ckd:69: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
-  const int linear_id = blockIdx.x;
-  const int ratio_1 = uniform<int>(are_small(linear_id, ratio) ? small_quotient(linear_id, ratio)
-      : u32(linear_id) / u32(ratio));
-  const int tile = remainder_of(linear_id, ratio, ratio_1);
+  const int ratio_5 = uniform<int>(are_small(chosen, ratio) ? small_quotient(chosen, ratio) : u32(chosen) / u32(ratio));
+  const int tile = remainder_of(chosen, ratio, ratio_5);
   __builtin_assume(tile >= 0);
   // forward.ckd:70: unit in range(Hk if PACK else H), e in range(Bq),
-  const int e = uniform<int>(are_small(ratio_1, H) ? small_quotient(ratio_1, H) : u32(ratio_1) / u32(H));
-  const int unit = remainder_of(ratio_1, H, e);
+  const int e = uniform<int>(are_small(ratio_5, H) ? small_quotient(ratio_5, H) : u32(ratio_5) / u32(H));
+  const int unit = remainder_of(ratio_5, H, e);
   __builtin_assume(unit >= 0);
   __builtin_assume(e >= 0);
   // sequences.ckd:35: return entry, tile * TILE
@@ -75,18 +80,18 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   // softmax.ckd:36: for step in range(lo, hi, BN):
   const int iterations = (Nk + 31) >> 5;
   // forward.ckd:145: return k[source, g, slots], read(v)
-  const int t = smaller<int>(Nk, iterations * 32);
+  const int t_2 = smaller<int>(Nk, iterations * 32);
   const auto k_view = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1) * 2, e < Bk && g < Hk,
-      Interval(0, 32).below(t), k_stride2, Interval(0, 128));
+      Interval(0, 32).below(t_2), k_stride2, Interval(0, 128));
   const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = k_window;
     move_tile_window(window, {0, 0});
     async_load_unseen(kt_copy(0, 0), window);
   });
-  s_waitcnt<0>();  // kt_buffer
+  s_waitcnt<0>();  /* kt_buffer */
   const auto k_view_1 = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(32) * k_stride2) * 2,
-      e < Bk && g < Hk, Interval(32, 32).below(t), k_stride2, Interval(0, 128));
+      e < Bk && g < Hk, Interval(32, 32).below(t_2), k_stride2, Interval(0, 128));
   const auto k_window_1 = make_tile_window(k_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = k_window_1;
@@ -95,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   });
   // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
   const auto v_view = dense_rows<8>(v, u64(u32(e) * v_stride0 + u32(g) * v_stride1) * 2, e < Bk && g < Hk,
-      Interval(0, 32).below(t), v_stride2, Interval(0, 128));
+      Interval(0, 32).below(t_2), v_stride2, Interval(0, 128));
   const auto v_window = make_tile_window(v_view, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = v_window;
@@ -103,12 +108,12 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     async_load_unseen(vt_copy(0, 0), window);
   });
   // forward.ckd:145: return k[source, g, slots], read(v)
-  s_waitcnt<1>();  // kt_buffer
+  s_waitcnt<1>();  /* kt_buffer */
   // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  s_waitcnt<0>();  // vt_buffer
+  s_waitcnt<0>();  /* vt_buffer */
   // forward.ckd:145: return k[source, g, slots], read(v)
   const auto k_view_2 = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(64) * k_stride2) * 2,
-      e < Bk && g < Hk, Interval(64, 32).below(t), k_stride2, Interval(0, 128));
+      e < Bk && g < Hk, Interval(64, 32).below(t_2), k_stride2, Interval(0, 128));
   const auto k_window_2 = make_tile_window(k_view_2, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = k_window_2;
@@ -117,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   });
   // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
   const auto v_view_1 = dense_rows<8>(v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + u32(32) * v_stride2) * 2,
-      e < Bk && g < Hk, Interval(32, 32).below(t), v_stride2, Interval(0, 128));
+      e < Bk && g < Hk, Interval(32, 32).below(t_2), v_stride2, Interval(0, 128));
   const auto v_window_1 = make_tile_window(v_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = v_window_1;
@@ -150,44 +155,49 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   #pragma unroll 1
   for (int step_iteration = 0; step_iteration < iterations; ++step_iteration) {
     // forward.ckd:145: return k[source, g, slots], read(v)
-    const int t_1 = step_iteration + 2;
-    const int vt_stage = int(leftover<u32>(t_1, 3));
-    s_waitcnt<1>();  // kt_buffer
+    const int t_3 = step_iteration + 2;
+    const int vt_stage = int(leftover<u32>(t_3, 3));
+    s_waitcnt<1>();  /* kt_buffer */
     // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
     const int kt_stage = int(leftover<u32>(step_iteration + 1, 3));
-    s_waitcnt<0>();  // vt_buffer
+    s_waitcnt<0>();  /* vt_buffer */
     // softmax.ckd:36: for step in range(lo, hi, BN):
     const int step = step_iteration * 32;
     // forward.ckd:145: return k[source, g, slots], read(v)
     const int vt_stage_1 = int(leftover<u32>(step_iteration, 3));
     // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
-    const bool t_2 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen = t_2 ? scale : 1.0f;
+    const bool t_4 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+    const float chosen_1 = t_4 ? scale : 1.0f;
     // forward.ckd:176: return where(seen, s, -inf)
-    const int chosen_1 = uniform(t_2 ? Nk : (-2147483647 - 1));
-    const bool t_3 = (step + 31) < chosen_1;
-    if (!t_3) {
+    const int chosen_2 = uniform(t_4 ? Nk : (-2147483647 - 1));
+    const bool t_5 = (step + 31) < chosen_2;
+    static_distributed_tensor<float, ScoresDistribution> unscaled_s;
+    if (t_5) {
+      unscaled_s = scores;
+    } else {
       // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
-      if (!t_2) {
+      if (!t_4) {
         tile_elementwise_inout([&](float& scores) { scores = times(scores, scale); }, scores);
       }
       // forward.ckd:170: seen = key < Sk if sink_tokens is None else between(key, begin, end)
-      static_distributed_tensor<bool, SlotsDistribution> t_4;
+      static_distributed_tensor<bool, SlotsDistribution> t_6;
       static_for<0, 16, 1>{}([&](int r) {
-        t_4.thread_buf_[r] = at_most(r % 4 + r / 4 * 8, room(u32(Nk), u32(step_iteration) * 32 + lane / 32 * 4, 1));
+        t_6.thread_buf_[r] = at_most(r % 4 + r / 4 * 8, room(u32(Nk), u32(step_iteration) * 32 + lane / 32 * 4, 1));
       });
       // forward.ckd:176: return where(seen, s, -inf)
-      tile_elementwise_inout([&](float& scores, bool t_4) { scores = t_4 ? scores : (-infinity()); }, scores, t_4);
+      tile_elementwise_inout([&](float& unscaled_s, bool t_6, float scores) {
+        unscaled_s = t_6 ? scores : (-infinity());
+      }, unscaled_s, t_6, scores);
     }
     // softmax.ckd:36: for step in range(lo, hi, BN):
     end_phase();
-    const int t_5 = step_iteration + 3;
-    const int step_1 = t_5 * 32;
+    const int t_7 = step_iteration + 3;
+    const int step_1 = t_7 * 32;
     // forward.ckd:145: return k[source, g, slots], read(v)
-    const int kt_stage_1 = int(leftover<u32>(t_5, 3));
+    const int kt_stage_1 = int(leftover<u32>(t_7, 3));
     const auto k_view_3 = dense_rows<8>(k,
         u64(u32(e) * k_stride0 + u32(g) * k_stride1 + (i64(step_iteration) * 32 + 96) * k_stride2) * 2,
-        e < Bk && g < Hk, Interval(step_1, 32).below(t), k_stride2, Interval(0, 128));
+        e < Bk && g < Hk, Interval(step_1, 32).below(t_2), k_stride2, Interval(0, 128));
     const auto k_window_3 = make_tile_window(k_view_3, KVector::get_lengths(), {wave, 0}, KVector{});
     static_for<0, 8, 8>{}([&](int r) {
       auto window = k_window_3;
@@ -195,11 +205,11 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
       async_load_unseen(kt_copy(uniform(kt_stage_1), 0), window);
     });
     // softmax.ckd:36: for step in range(lo, hi, BN):
-    const int step_2 = t_1 * 32;
+    const int step_2 = t_3 * 32;
     // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
     const auto v_view_2 = dense_rows<8>(v,
         u64(u32(e) * v_stride0 + u32(g) * v_stride1 + (i64(step_iteration) * 32 + 64) * v_stride2) * 2,
-        e < Bk && g < Hk, Interval(step_2, 32).below(t), v_stride2, Interval(0, 128));
+        e < Bk && g < Hk, Interval(step_2, 32).below(t_2), v_stride2, Interval(0, 128));
     const auto v_window_2 = make_tile_window(v_view_2, KVector::get_lengths(), {wave, 0}, KVector{});
     static_for<0, 8, 8>{}([&](int r) {
       auto window = v_window_2;
@@ -215,24 +225,39 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     end_phase();
     // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
     static_distributed_tensor<float, PeakDistribution> maximum;
-    set_tile(maximum, neutral());
-    static_for<0, 16, 1>{}([&](int r) {
-      maximum.thread_buf_[0] = fmaxf(maximum.thread_buf_[0], scores.thread_buf_[r]);
-    });
-    auto t_6 = tile_elementwise_in([&](float maximum) { return times(maximum, chosen); }, maximum);
+    static_distributed_tensor<float, PeakDistribution> t_8;
     // softmax.ckd:17: low = top - gap
-    auto t_7 = tile_elementwise_in([&](float t_6) { return t_6 - 5.5451775f; }, t_6);
+    static_distributed_tensor<float, PeakDistribution> t_9;
     // softmax.ckd:43: rises = top > peak
-    static_distributed_tensor<bool, PeakDistribution> t_8;
-    tile_elementwise_inout([&](bool& t_8, float peak, float t_6, float t_7) {
-      t_8 = peak < (((t_6 - t_7) < 5.7951775f) ? t_7 : t_6);
-    }, t_8, peak, t_6, t_7);
+    static_distributed_tensor<bool, PeakDistribution> t_10;
+    interleave(
+      // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
+      spread<0, 1, 16>([&](int r) { scores.thread_buf_[r] = zero_in_lanes(); }),
+      spread<0, 8, 8>([&](int n) {
+        const int ik = n;
+        auto sums = part_of<WarpGemm::CWarpTensor>(scores, 0);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part_1, ik * 8), part_of<WarpGemm::BWarpTensor>(qt, ik * 8));
+        set_part(scores, sums, 0);
+      }),
+      // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
+      spread<0>([&](int) { maximum.thread_buf_[0] = neutral(); }),
+      spread<0, 8, 16>([&](int r) {
+        maximum.thread_buf_[0] = fmaxf(maximum.thread_buf_[0], unscaled_s.thread_buf_[r]);
+      }),
+      spread<7>([&](int) { t_8.thread_buf_[0] = times(maximum.thread_buf_[0], chosen_1); }),
+      // softmax.ckd:17: low = top - gap
+      spread<7>([&](int) { t_9.thread_buf_[0] = t_8.thread_buf_[0] - 5.5451775f; }),
+      // softmax.ckd:43: rises = top > peak
+      spread<7>([&](int) {
+        t_10.thread_buf_[0] = peak.thread_buf_[0] < (((t_8.thread_buf_[0] - t_9.thread_buf_[0]) < 5.7951775f)
+            ? t_9.thread_buf_[0] : t_8.thread_buf_[0]);
+      }));
     // softmax.ckd:45: next_peak, shift = where(rises, top + SLACK, peak), where(rises, top, shift)
-    const bool in_any_lane = any_lane(any_of(t_8.thread_buf_));
+    const bool in_any_lane = any_lane(any_of(t_10.thread_buf_));
     if (in_any_lane) {
       tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
       // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
-      auto top = tile_elementwise_in([&](float maximum) { return times(maximum, chosen); }, maximum);
+      auto top = tile_elementwise_in([&](float maximum) { return times(maximum, chosen_1); }, maximum);
       // softmax.ckd:17: low = top - gap
       auto low = tile_elementwise_in([&](float top) { return top - 5.5451775f; }, top);
       // softmax.ckd:18: return where(top - low < gap + 0.25, low, top)  # a huge score may round further down than t...
@@ -267,37 +292,25 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     static_distributed_tensor<bool, PeakDistribution> large;
     tile_elementwise_inout([&](bool& large, float shift) { large = !(fabsf(shift) <= 64.0f); }, large, shift);
     static_distributed_tensor<float, PeakDistribution> slope;
-    set_tile(slope, times(chosen, 1.442695f));
+    set_tile(slope, times(chosen_1, 1.442695f));
     auto start = tile_elementwise_in([&](float shift) { return times(shift, -1.442695f); }, shift);
     const bool in_any_lane_2 = any_lane(any_of(large.thread_buf_));
     if (in_any_lane_2) {
-      tile_elementwise_inout([&](float& scores) {
-        scores = large.thread_buf_[0] ? (times(scores, chosen) - shift.thread_buf_[0]) : scores;
-      }, scores);
+      tile_elementwise_inout([&](float& unscaled_s) {
+        unscaled_s = large.thread_buf_[0] ? (times(unscaled_s, chosen_1) - shift.thread_buf_[0]) : unscaled_s;
+      }, unscaled_s);
       tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
       tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
-    auto exponents = tile_elementwise_in([&](float scores) {
-      return fmaf(scores, slope.thread_buf_[0], start.thread_buf_[0]);
-    }, scores);
-    // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
-    static_for<0, 16, 1>{}([&](int r) { keep_here(exponents.thread_buf_[r]); });
-    set_tile(scores, zero_in_lanes());
-    static_distributed_tensor<float, ScoresDistribution> p;
-    static_for<0, 8, 1>{}([&](int ik) {
-      in_order();
-      auto sums = part_of<WarpGemm::CWarpTensor>(scores, 0);
-      WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part_1, ik * 8), part_of<WarpGemm::BWarpTensor>(qt, ik * 8));
-      set_part(scores, sums, 0);
-      in_order();
-      static_for<0, 16, 1>{}([&](int r) {
-        if (r * 8 / 16 == ik) keep_here(p.thread_buf_[r] = power_of_2(exponents.thread_buf_[r]));
-      });
-    });
+    auto p = tile_elementwise_in([&](float unscaled_s) {
+      return power_of_2(fmaf(unscaled_s, slope.thread_buf_[0], start.thread_buf_[0]));
+    }, unscaled_s);
     // softmax.ckd:55: total = total * decay + sum(p, 1)
+    Pair halves[1];
+    halves[0] = -0.0f;
+    static_for<0, 16, 2>{}([&](int r) { add_pair(halves[0], pair_at(p, r)); });
     static_distributed_tensor<float, PeakDistribution> add;
-    set_tile(add, -0.0f);
-    static_for<0, 16, 1>{}([&](int r) { add.thread_buf_[0] = add.thread_buf_[0] + p.thread_buf_[r]; });
+    set_tile(add, add_of(halves[0]));
     tile_elementwise_inout([&](float& total, float add) { total = total + add; }, total, add);
     // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
     static_distributed_tensor<f16, ScoresDistribution> p_f16;
@@ -309,26 +322,27 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
       load_transposed<4, 1>(&vt_part.thread_buf_[r], vt_read(uniform(vt_stage_1), 0, r));
     });
     end_phase();
-    static_for<0, 2, 1>{}([&](int ik) {
-      static_for<0, 4, 1>{}([&](int im) {
+    interleave(
+      spread<0, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
+      spread<0, 8, 8>([&](int n) {
+        const int ik = n / 4, im = n % 4;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(vt_part, im * 16 + ik * 8),
             part_of<WarpGemm::BWarpTensor>(p_f16, ik * 8));
         set_part(acc, sums, im * 16);
-      });
-    });
+      }));
   }
   // softmax.ckd:36: for step in range(lo, hi, BN):
   if (wave < 4) end_phase();
   // forward.ckd:145: return k[source, g, slots], read(v)
-  s_waitcnt<1>();  // kt_buffer
+  s_waitcnt<1>();  /* kt_buffer */
   // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  s_waitcnt<0>();  // vt_buffer
+  s_waitcnt<0>();  /* vt_buffer */
   // softmax.ckd:36: for step in range(lo, hi, BN):
   tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<32>(total)); }, total);
   // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
-  auto t_9 = tile_elementwise_in([&](float total) { return 1.0f / ((total != 0.0f) ? total : 1.0f); }, total);
-  auto out = tile_elementwise_in([&](float acc) { return times(acc, t_9.thread_buf_[0]); }, acc);
+  auto t_11 = tile_elementwise_in([&](float total) { return 1.0f / ((total != 0.0f) ? total : 1.0f); }, total);
+  auto out = tile_elementwise_in([&](float acc) { return times(acc, t_11.thread_buf_[0]); }, acc);
   // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
   static_distributed_tensor<f16, AccDistribution> out_f16;
   static_for<0, 64, 2>{}([&](int r) { set_pair(out_f16, r, pair_to_f16(pair_at(out, r))); });

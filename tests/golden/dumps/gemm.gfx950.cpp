@@ -11,12 +11,12 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     i64 c_stride0,
     i64 c_stride1,
     i64 c_stride2,
-    float scale,
-    int E,
-    int F,
     int M,
-    int K,
-    int N) {
+    int N,
+    int F,
+    int E,
+    float scale,
+    int K) {
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 3;
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 68096 bytes
@@ -37,36 +37,43 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         + r / 8 % 2 * 16 + r / 16 * 256;
   };
   // gemm.ckd:11: kernel gemm[
-  __builtin_assume(E >= 0);
-  __builtin_assume(F >= 0);
   __builtin_assume(M >= 0);
-  __builtin_assume(K >= 0);
-  __builtin_assume(N >= 0);
-  // gemm.ckd:27: rows, columns = cdiv(M, BM), cdiv(N, BN)
   const int rows = (M + 127) >> 7;
+  __builtin_assume(N >= 0);
   const int columns = (N + 127) >> 7;
-  // gemm.ckd:28: grid cell in range(rows * columns), part in range(splits), f in range(F), e in range(E)
   const int t = rows * columns;
+  __builtin_assume(F >= 0);
+  __builtin_assume(E >= 0);
   const int linear_id = blockIdx.x;
-  const int ratio = uniform<int>(are_small(linear_id, t) ? small_quotient(linear_id, t) : u32(linear_id) / u32(t));
-  const int cell = remainder_of(linear_id, t, ratio);
+  const int ratio = (t * (F * E)) >> 3;
+  const int t_1 = larger<int>(smaller<int>(t, ratio), 1);
+  const int ratio_1 = linear_id >> 3;
+  const int ratio_2 = uniform<int>(are_small(ratio_1, t_1) ? small_quotient(ratio_1, t_1)
+      : floor_div<int>(ratio_1, t_1));
+  const int t_2 = remainder_of(ratio_1, t_1, ratio_2);
+  const int ratio_3 = uniform<int>(are_small(ratio, t_1) ? small_quotient(ratio, t_1) : int(quotient<u32>(ratio, t_1)));
+  const int chosen = (ratio_2 < ratio_3) ? ((((ratio_2 * 8) + (linear_id & 7)) * t_1) + t_2) : linear_id;
+  __builtin_assume(K >= 0);
+  // gemm.ckd:28: grid cell in range(rows * columns), part in range(splits), f in range(F), e in range(E)
+  const int ratio_4 = uniform<int>(are_small(chosen, t) ? small_quotient(chosen, t) : u32(chosen) / u32(t));
+  const int cell = remainder_of(chosen, t, ratio_4);
   __builtin_assume(cell >= 0);
-  const int e = uniform<int>(are_small(ratio, F) ? small_quotient(ratio, F) : u32(ratio) / u32(F));
-  const int f = remainder_of(ratio, F, e);
+  const int e = uniform<int>(are_small(ratio_4, F) ? small_quotient(ratio_4, F) : u32(ratio_4) / u32(F));
+  const int f = remainder_of(ratio_4, F, e);
   __builtin_assume(f >= 0);
   __builtin_assume(e >= 0);
   // gemm.ckd:7: top, within = cell // (BAND * columns) * BAND, cell % (BAND * columns)
-  const int t_1 = 8 * columns;
-  const int ratio_1 = uniform<int>(are_small(cell, t_1) ? small_quotient(cell, t_1) : int(quotient<u32>(cell, t_1)));
-  const int within_1 = remainder_of(cell, t_1, ratio_1);
-  const int top = ratio_1 * 8;
+  const int t_3 = 8 * columns;
+  const int ratio_5 = uniform<int>(are_small(cell, t_3) ? small_quotient(cell, t_3) : int(quotient<u32>(cell, t_3)));
+  const int within_1 = remainder_of(cell, t_3, ratio_5);
+  const int top = ratio_5 * 8;
   // gemm.ckd:8: height = minimum(BAND, rows - top)
   const int height = smaller<int>(8, rows - top);
   // gemm.ckd:9: return top + within % height, within // height
   const int column = uniform<int>(are_small(within_1, height) ? small_quotient(within_1, height)
       : floor_div<int>(within_1, height));
-  const int t_2 = remainder_of(within_1, height, column);
-  const int row = top + t_2;
+  const int t_4 = remainder_of(within_1, height, column);
+  const int row = top + t_4;
   // gemm.ckd:30: i, j = row * BM, column * BN
   const int i = row * 128;
   const int j = column * 128;
@@ -76,9 +83,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const int k = 0 * depth;
   const int iterations = larger<int>(((smaller<int>((0 + 1) * depth, K) - k) + 63) >> 6, 0);
   // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
-  const int t_3 = smaller<int>(K, k + (iterations * 64));
+  const int t_5 = smaller<int>(K, k + (iterations * 64));
   const auto a_rows = Interval(i, 128).from(0).below(M);
-  const auto a_columns = Interval(k, 64).below(t_3);
+  const auto a_columns = Interval(k, 64).below(t_5);
   const auto a_view = dense_rows<8>(a, u64(u32(e) * a_stride0 + u32(f) * a_stride1 + u32(larger(i, 0)) * a_stride2) * 2,
       true, a_rows, a_stride2, a_columns);
   const auto a_window = make_tile_window(a_view, AVector::get_lengths(), {wave - a_rows.skipped, 0}, AVector{});
@@ -90,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
   const auto b_columns = Interval(j, 128).from(0).below(N);
   const auto b_view = dense_rows<8>(b, u64(u32(e) * b_stride0 + u32(f) * b_stride1 + u32(k) * b_stride2) * 2, true,
-      Interval(k, 64).below(t_3), b_stride2, b_columns);
+      Interval(k, 64).below(t_5), b_stride2, b_columns);
   const auto b_window = make_tile_window(b_view, BVector::get_lengths(), {wave, 0 - b_columns.skipped}, BVector{});
   static_for<0, 32, 8>{}([&](int r) {
     auto window = b_window;
@@ -105,71 +112,86 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   for (int k_iteration = 0; k_iteration < iterations; ++k_iteration) {
     // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
     const int at_stage = k_iteration & 1;
-    s_waitcnt<4>();  // at_buffer
-    // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
-    s_waitcnt<0>();  // bt_buffer
     // gemm.ckd:41: for k in range(part * depth, minimum((part + 1) * depth, K), BK):
-    const int t_4 = k_iteration + 1;
-    const int k_1 = k + (t_4 * 64);
+    const int t_6 = k_iteration + 1;
+    const int k_1 = k + (t_6 * 64);
     // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
-    const int bt_stage = t_4 & 1;
-    sync_shared();
+    const int bt_stage = t_6 & 1;
     const auto a_rows_1 = Interval(i, 128).from(0).below(M);
-    const auto a_columns_1 = Interval(k_1, 64).below(t_3);
+    const auto a_columns_1 = Interval(k_1, 64).below(t_5);
     const auto a_view_1 = dense_rows<8>(a, u64(u32(e) * a_stride0 + u32(f) * a_stride1 + u32(larger(i, 0)) * a_stride2)
         * 2, true, a_rows_1, a_stride2, a_columns_1);
     const auto a_window_1 = make_tile_window(a_view_1, AVector::get_lengths(), {wave - a_rows_1.skipped, 0}, AVector{});
-    static_for<0, 32, 8>{}([&](int r) {
-      auto window = a_window_1;
-      move_tile_window(window, {r / 8 * 4, step_or_leave<2>(0, a_columns_1.holds(lane % 8 * 8))});
-      async_load_unseen(at_copy(bt_stage, 0, r), window);
-    });
     // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
     const auto b_columns_1 = Interval(j, 128).from(0).below(N);
     const auto b_view_1 = dense_rows<8>(b,
         u64(u32(e) * b_stride0 + u32(f) * b_stride1 + (i64(k) + i64(k_iteration) * 64 + 64) * b_stride2) * 2, true,
-        Interval(k_1, 64).below(t_3), b_stride2, b_columns_1);
+        Interval(k_1, 64).below(t_5), b_stride2, b_columns_1);
     const auto b_window_1 = make_tile_window(b_view_1, BVector::get_lengths(), {wave, 0 - b_columns_1.skipped},
         BVector{});
-    static_for<0, 32, 8>{}([&](int r) {
-      auto window = b_window_1;
-      move_tile_window(window, {r / 8 * 4, step_or_leave<2>(0, b_columns_1.holds(lane % 16 * 8))});
-      async_load_unseen(bt_copy(bt_stage, 0, r), window);
-    });
     // gemm.ckd:44: acc += scaled(dot(at, bt), k // SCALE_BLOCK) if BLOCKS else dot(at, bt)
     static_distributed_tensor<f16, BtPartDistribution> bt_part;
-    static_for<0, 32, 4>{}([&](int r) { load_transposed<4, 1>(&bt_part.thread_buf_[r], bt_read(at_stage, 0, r)); });
     static_distributed_tensor<f16, AtPartDistribution> at_part;
-    static_for<0, 32, 8>{}([&](int r) { load_vector<8, 1>(&at_part.thread_buf_[r], at_read(at_stage, 0, r)); });
-    static_for<0, 2, 1>{}([&](int ik) {
-      static_for<0, 2, 1>{}([&](int jn) {
-        static_for<0, 2, 1>{}([&](int im) {
-          auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 32 + im * 16);
-          WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(bt_part, im * 16 + ik * 8),
-              part_of<WarpGemm::BWarpTensor>(at_part, jn * 16 + ik * 8));
-          set_part(acc, sums, jn * 32 + im * 16);
-        });
-      });
-    });
     static_distributed_tensor<f16, BtPartDistribution> bt_part_1;
-    static_for<0, 32, 4>{}([&](int r) { load_transposed<4, 1>(&bt_part_1.thread_buf_[r], bt_read(at_stage, 256, r)); });
     static_distributed_tensor<f16, AtPartDistribution> at_part_1;
-    static_for<0, 32, 8>{}([&](int r) { load_vector<8, 1>(&at_part_1.thread_buf_[r], at_read(at_stage, 32, r)); });
-    static_for<0, 2, 1>{}([&](int ik) {
-      static_for<0, 2, 1>{}([&](int jn) {
-        static_for<0, 2, 1>{}([&](int im) {
-          auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 32 + im * 16);
-          WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(bt_part_1, im * 16 + ik * 8),
-              part_of<WarpGemm::BWarpTensor>(at_part_1, jn * 16 + ik * 8));
-          set_part(acc, sums, jn * 32 + im * 16);
-        });
-      });
-    });
+    interleave(
+      // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
+      spread<0>([&](int) { s_waitcnt<4>();  /* at_buffer */ }),
+      // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
+      spread<1>([&](int) { s_waitcnt<0>();  /* bt_buffer */ }),
+      // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
+      spread<2>([&](int) { sync_shared(); }),
+      spread<3, 4, 4>([&](int n) {
+        const int r = n * 8;
+        auto window = a_window_1;
+        move_tile_window(window, {r / 8 * 4, step_or_leave<2>(0, a_columns_1.holds(lane % 8 * 8))});
+        async_load_unseen(at_copy(bt_stage, 0, r), window);
+      }),
+      // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
+      spread<7, 4, 4>([&](int n) {
+        const int r = n * 8;
+        auto window = b_window_1;
+        move_tile_window(window, {r / 8 * 4, step_or_leave<2>(0, b_columns_1.holds(lane % 16 * 8))});
+        async_load_unseen(bt_copy(bt_stage, 0, r), window);
+      }),
+      // gemm.ckd:44: acc += scaled(dot(at, bt), k // SCALE_BLOCK) if BLOCKS else dot(at, bt)
+      spread<3, 6, 8>([&](int n) {
+        const int r = n % 2 * 4 + n / 2 % 2 * 16 + n / 4 * 8;
+        load_transposed<4, 1>(&bt_part.thread_buf_[r], bt_read(at_stage, 0, r));
+      }),
+      spread<4, 8, 4>([&](int n) {
+        const int r = n % 2 * 16 + n / 2 * 8;
+        load_vector<8, 1>(&at_part.thread_buf_[r], at_read(at_stage, 0, r));
+      }),
+      spread<9, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
+      spread<9, 8, 8>([&](int n) {
+        const int ik = n / 4, jn = n / 2 % 2, im = n % 2;
+        auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 32 + im * 16);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(bt_part, im * 16 + ik * 8),
+            part_of<WarpGemm::BWarpTensor>(at_part, jn * 16 + ik * 8));
+        set_part(acc, sums, jn * 32 + im * 16);
+      }),
+      spread<11, 6, 8>([&](int n) {
+        const int r = n % 2 * 4 + n / 2 % 2 * 16 + n / 4 * 8;
+        load_transposed<4, 1>(&bt_part_1.thread_buf_[r], bt_read(at_stage, 256, r));
+      }),
+      spread<12, 8, 4>([&](int n) {
+        const int r = n % 2 * 16 + n / 2 * 8;
+        load_vector<8, 1>(&at_part_1.thread_buf_[r], at_read(at_stage, 32, r));
+      }),
+      spread<17, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
+      spread<17, 8, 8>([&](int n) {
+        const int ik = n / 4, jn = n / 2 % 2, im = n % 2;
+        auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 32 + im * 16);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(bt_part_1, im * 16 + ik * 8),
+            part_of<WarpGemm::BWarpTensor>(at_part_1, jn * 16 + ik * 8));
+        set_part(acc, sums, jn * 32 + im * 16);
+      }));
   }
   // gemm.ckd:42: at = a[e, f, i:i + BM, k:k + BK]
-  s_waitcnt<4>();  // at_buffer
+  s_waitcnt<4>();  /* at_buffer */
   // gemm.ckd:43: bt = b[e, f, k:k + BK, j:j + BN]
-  s_waitcnt<0>();  // bt_buffer
+  s_waitcnt<0>();  /* bt_buffer */
   // gemm.ckd:45: result = (acc if BLOCKS else scaled(acc, 0)) * scale
   auto result = tile_elementwise_in([&](float acc) { return times(acc, scale); }, acc);
   // gemm.ckd:49: c[e, f, i:i + BM, j:j + BN] = OUT(result)

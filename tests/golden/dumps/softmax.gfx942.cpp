@@ -53,13 +53,12 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     }, peak, maximum);
     // softmax.ckd:8: total = total * exp(peak - next_peak) + sum(exp(s - next_peak[:, None]), 1)
     static_distributed_tensor<float, SDistribution> t_1;
-    static_for<0, 16, 2>{}([&](int r) {
-      set_pair(t_1, r, pair_at(s, r) - Pair{next_peak.thread_buf_[r / 4], next_peak.thread_buf_[(r + 1) / 4]});
+    static_for<0, 16, 1>{}([&](int r) {
+      t_1.thread_buf_[r] = power_of_2((s.thread_buf_[r] - next_peak.thread_buf_[r / 4]) * 1.442695f);
     });
-    auto t_2 = tile_elementwise_in([&](float t_1) { return power_of_2(t_1 * 1.442695f); }, t_1);
     static_distributed_tensor<float, SDistribution> chosen_1;
     static_for<0, 16, 1>{}([&](int r) {
-      chosen_1.thread_buf_[r] = t.thread_buf_[r % 4] ? t_2.thread_buf_[r] : (-0.0f);
+      chosen_1.thread_buf_[r] = t.thread_buf_[r % 4] ? t_1.thread_buf_[r] : (-0.0f);
     });
     Pair halves[4];
     static_for<0, 4, 1>{}([&](int r) { halves[r] = -0.0f; });
@@ -93,13 +92,10 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
       move_tile_window(window, {r / 4, step_or_leave<4>(0, x_columns.holds(lane * 4))});
       set_part(x_tile, load_tile(window), r);
     });
-    static_distributed_tensor<float, SDistribution> t_3;
-    static_for<0, 16, 2>{}([&](int r) {
-      set_pair(t_3, r, pair_at(x_tile, r) - Pair{peak.thread_buf_[r / 4], peak.thread_buf_[(r + 1) / 4]});
-    });
-    static_distributed_tensor<float, SDistribution> t_4;
+    static_distributed_tensor<float, SDistribution> t_2;
     static_for<0, 16, 1>{}([&](int r) {
-      t_4.thread_buf_[r] = power_of_2(t_3.thread_buf_[r] * 1.442695f) / total.thread_buf_[r / 4];
+      t_2.thread_buf_[r] = power_of_2((x_tile.thread_buf_[r] - peak.thread_buf_[r / 4]) * 1.442695f) /
+          total.thread_buf_[r / 4];
     });
     __syncthreads();
     const auto y_columns = Interval(j_1, 200).below(N);
@@ -109,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     static_for<0, 16, 4>{}([&](int r) {
       auto window = y_window;
       move_tile_window(window, {r / 4, step_or_leave<4>(0, y_columns.holds(lane * 4))});
-      store_tile(window, part_of<static_distributed_tensor<float, XVector>>(t_4, r));
+      store_tile(window, part_of<static_distributed_tensor<float, XVector>>(t_2, r));
     });
   }
 }
