@@ -97,9 +97,9 @@ def disassemble(built: Build) -> str:
 
 def locator(built: Build) -> Callable[[int], Span | None]:
     """Finds the .ckd line of an instruction in an AMD binary."""
-    from ckdsl.backends.ck.lines import source_line
+    from ckdsl.backends.ck.line_table import source_lines
 
-    return functools.partial(source_line, built)
+    return lambda address: source_lines(built, [address])[address]
 
 
 def _backend(arch: str) -> Backend:

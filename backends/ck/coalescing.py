@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
 import networkx as nx
@@ -48,19 +49,24 @@ class Coalescer:
                 self.copies.append((target, self.carried.get(origin, origin)))
         return live - set(targets) | self._reads(sources)
 
-    def _interleaved_reads(self, ops: list[Op]) -> Iterator[tuple[Op, set[Value]]]:
-        """Interleaved operations run together, so all that they read is live to the last. A dot's sum is its own."""
+    def _late_reads(self, ops: list[Op]) -> dict[Op, set[Value]]:
+        """What an interleaved operation reads is live through each later one that starts before it ends.
+
+        A dot's sum is its own.
+        """
+        held = defaultdict[Op, set[Value]](set)
         for position, op in enumerate(ops):
             if isinstance(op, Interleave):
-                members = ops[position + 1 : position + 1 + len(op.paces)]
-                paced = itertools.compress(members, op.paces)
-                operands = (x for op in paced for x in (op.factors if isinstance(op, Dot) else op.operands))
-                yield members[-1], self._reads(operands)
+                paced = [(x, pace) for x, pace in zip(ops[position + 1 :], op.paces, strict=False) if pace]
+                for (reader, own), (later, pace) in itertools.combinations(paced, 2):
+                    if pace.first < own.first + own.slots:
+                        held[later] |= self._reads(reader.factors if isinstance(reader, Dot) else reader.operands)
+        return held
 
     def _walk(self, block: Block, live: set[Value]) -> set[Value]:
-        read_together = dict(self._interleaved_reads(block.ops))
+        late_reads = self._late_reads(block.ops)
         for op in reversed(block.ops):
-            live = live | read_together.get(op, set())
+            live = live | late_reads[op]
             if isinstance(op, For):
                 inside = {self.carried.get(x, x) for inner in op.body.walk() for x in inner.results}
                 carried = op.body.args[1:]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import replace
-
-import ml_dtypes
 
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
@@ -41,7 +40,8 @@ class CkEmitter(Emitter):
 
     def header(self) -> str:
         usual, pinned = " ".join(flags(self.target.name)), " ".join(PINNED_FLAGS)
-        return f"// Build it with\n// {usual}\n// For clang {LLVM.version} alone, add {pinned}\n{PRELUDE}"
+        usual = textwrap.fill(usual, 120, initial_indent="// ", subsequent_indent="// ", break_on_hyphens=False)
+        return f"// Build it with\n{usual}\n// For clang {LLVM.version} alone, add {pinned}\n{PRELUDE}"
 
     def launch_bounds(self) -> str:
         return f"{self.threads}) __attribute__((amdgpu_waves_per_eu{self.function.occupancy})"
@@ -95,7 +95,7 @@ class CkEmitter(Emitter):
         elif isinstance(op, Division):
             self._divide(op)
         elif isinstance(op, PackedCast) and result.dtype.is_fp8:
-            source, largest = tensor(values.array(op.operands[0])), int(ml_dtypes.finfo(result.dtype.numpy).max)
+            source, largest = tensor(values.array(op.operands[0])), int(result.dtype.largest)
             form = f"<{result.dtype.name.upper()}, {largest}>"
             self.out.line(f"convert_to_fp8{form}({tensor(values.declare(result))}, {source});")
         elif isinstance(op, PackedCast):

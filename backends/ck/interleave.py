@@ -26,7 +26,7 @@ from ckdsl.backends.ck.streams import Stream, is_matrix, is_renaming, streams_of
 from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.ir import ops
-from ckdsl.ir.nodes import Function, Op, Value, View
+from ckdsl.ir.nodes import Block, Function, Op, Value, View
 from ckdsl.ir.types import Data, cdiv
 from ckdsl.targets import LATENCY_CYCLES
 
@@ -47,9 +47,23 @@ _ORDERED: tuple[tuple[tuple[type[Op], ...], tuple[type[Op], ...]], ...] = (
 def interleave(function: Function, context: Context) -> Function:
     for loop in function.body.find(ops.For) if context.target.overlaps_vector_work else ():
         for block in (x for op in [loop, *loop.body.find(ops.If)] for x in op.blocks if not loop.body.find(ops.For)):
+            _sink_dots(block)
             runs = [list(run) for _, run in itertools.groupby(block.ops, _may_interleave)]
             block.ops = [op for run in runs for op in (_interleaved(run) if any(map(is_matrix, run)) else run)]
     return function
+
+
+def _sink_dots(block: Block) -> None:
+    """A dot that its ping-pong phase does not need goes to the phase's end, past the branches of a softmax."""
+    for dot in list(filter(is_matrix, block.ops)):
+        moved, passed = [dot], list[Op]()
+        for op in block.ops[(start := block.ops.index(dot)) + 1 :]:
+            if isinstance(op, ops.Barrier) and op.phase:
+                block.ops[start : block.ops.index(op)] = passed + moved
+            needs_it = any(x.op in moved for x in op.inputs())
+            if isinstance(op, ops.Barrier | ops.Dot) or (needs_it and not is_renaming(op)):
+                break
+            (moved if needs_it else passed).append(op)
 
 
 def _is_free(op: Op) -> bool:
@@ -119,7 +133,7 @@ class _Scheduler:
         return () if is_whole else tuple(stream.registers[self.order[stream], 0].tolist())
 
     def _nominal_times(self) -> tuple[dict[Stream, Data], dict[Stream, Data]]:
-        """By when each item is needed, and when it could run, if the matrix instructions followed each other at once."""
+        """By when each item is needed, and when it could run, if the matrix instructions ran back to back."""
         starts = itertools.accumulate(map(len, self.dots), initial=0)
         fixed = {dot: start + np.arange(len(dot)) for dot, start in zip(self.dots, starts, strict=False)}
         due = {x: np.full(len(x), _NEVER) for x in self.streams} | fixed
@@ -189,7 +203,7 @@ def _stays_before(earlier: Stream, later: Stream) -> bool:
 
 
 def _moved(op: Op) -> Value:
-    return op.operands[1] if isinstance(op, ops.Write) else tile_of(op)
+    return tile_of(op) if isinstance(op, ops.Access) else op.operands[1]
 
 
 def _bytes(op: Op) -> int:

@@ -1,4 +1,4 @@
-"""Traces all the instructions of an AMD binary back to their .ckd lines."""
+"""Traces the instructions of an AMD binary back to their .ckd lines."""
 
 from __future__ import annotations
 

@@ -252,7 +252,7 @@ DEV float add_of(Pair x) { return x.x + x.y; }
 // A NaN changes nothing. LLVM quietens each operand of a two-way maximum first, but not those of a three-way one.
 DEV float neutral() { return unknown(not_a_number()); }
 
-// The conversion does not saturate, and a clamp that keeps NaNs takes three instructions, so a wave clamps only if it must.
+// The conversion does not saturate. A clamp that keeps NaNs takes three instructions, so a wave clamps only if it must.
 template <class Format, int Largest, class To, class From> DEV void convert_to_fp8(To& to, const From& from) {
   constexpr int size = To::get_thread_buffer_size();
   u32 words[size / 4];
@@ -424,7 +424,8 @@ template <class Part, class Tile> DEV const Part& part_of(const Tile& tile, int 
 #endif
   if constexpr (by_words && sizeof(part) >= 4) {
     ck_tile::ext_vector_t<u32, sizeof(part) / 4> words;
-    for (int i = 0; i < sizeof(part) / 4; ++i) words[i] = word_of(&tile.thread_buf_[r + i * 4 / sizeof(T) * step], step);
+    for (int i = 0; i < sizeof(part) / 4; ++i)
+      words[i] = word_of(&tile.thread_buf_[r + i * 4 / sizeof(T) * step], step);
     __builtin_memcpy(&part.thread_buf_, &words, sizeof(part));
   } else {
     for (int i = 0; i < part.thread_buf_.N; ++i) part.thread_buf_[i] = reinterpret<T>(tile.thread_buf_[r + i * step]);
@@ -533,7 +534,8 @@ template <class... Spreads> struct Merged {
 template <class... Spreads, int... N> DEV void run_merged(tuple<Spreads...> spreads, sequence<N...>) {
   constexpr Merged<Spreads...> order;
   in_order();
-  (void)(const int[]){(spreads.template at<order.at[N].spread>().run(order.at[N].item), order.at[N].is_last ? in_order() : void(), 0)...};
+  (void)(const int[]){(spreads.template at<order.at[N].spread>().run(order.at[N].item),
+                       order.at[N].is_last ? in_order() : void(), 0)...};
 }
 
 // Runs them all, slot by slot. Within a slot the order is LLVM's.

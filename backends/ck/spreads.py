@@ -23,7 +23,7 @@ class Spreads:
     def gathering(self, pace: Pace | None) -> Iterator[None]:
         """Takes one operation's loops, while its declarations are printed. Those before and after its main one, such
         as a reduction's start and its exchange between lanes, go whole into its first and its last slot."""
-        self.tiles.gathered = loops = []
+        self.tiles.gathered = loops = list[tuple[Levels, str]]()
         yield
         self.tiles.gathered = None
         if not loops:
@@ -54,5 +54,6 @@ class Spreads:
     def print(self) -> None:
         self.out.line("interleave(")
         with self.out.indented():
-            for number, (self.out.span, head, statements) in enumerate(self.spreads, 1):
+            for number, (span, head, statements) in enumerate(self.spreads, 1):
+                self.out.span = span
                 self.out.enclosed(head, statements, "));" if number == len(self.spreads) else "),")

@@ -109,13 +109,15 @@ class Tiles(Values):
         r, own = nest(r=like.distribution.size)[1], tensor(name)
         body, inputs = self._on_elements(like, f"{name}[{r}] = {bare(element(r))}")
         value = body.partition(" = ")[2]
+        if bare(element(r)) == f"{name}[{r}]":
+            return None
         if not inputs:
             self.loops(
                 [(r, like.distribution.size, 1)] * (r == "r"), f"{name}[{r}] = {bare(element(r))};", like.dtype is I32
             )
         elif value in inputs:
             member = REGISTERS * (self.tensors[value].layout != self.tensors[own].layout)
-            self.out.each([f"{own}{member} = {value}{member};"] * (value != own))
+            self.out.line(f"{own}{member} = {value}{member};")
         elif _ELEMENT.search(element(r)) is None:
             self.out.line(f"clear_tile({own});" if value == "0.0f" else f"set_tile({own}, {value});")
         else:

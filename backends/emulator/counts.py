@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 from ckdsl.backends.emulator.launcher import Launch
 from ckdsl.backends.emulator.program import program_of
@@ -68,5 +68,15 @@ def count(launch: Launch) -> Counts:
     )
 
 
-def main_launch(launches: list[Launch]) -> Launch:
-    return max(launches, key=lambda launch: (count(launch).multiply_adds, launch.report.executed.total()))
+def main_launches(launches: list[Launch]) -> list[Launch]:
+    """Those with a real share of the matrix work, the largest first."""
+    work = [count(launch).multiply_adds for launch in launches]
+    ranked = sorted(zip(work, launches, strict=True), key=lambda pair: -pair[0])
+    return [launch for own, launch in ranked if 10 * own >= max(work)]
+
+
+def count_together(launches: list[Launch]) -> Counts:
+    """Their sum, with the first one's resources."""
+    first, *others = map(count, launches)
+    events = [x.name for x in fields(Counts) if x.name not in ("registers", "scratch_bytes", "waves_per_simd")]
+    return replace(first, **{name: sum(getattr(x, name) for x in (first, *others)) for name in events})

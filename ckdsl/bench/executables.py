@@ -80,7 +80,7 @@ def _ck_name(dtype: DType) -> str:
 
 def _traits(kernel: Kernel) -> str:
     """CK's nearest words for how the kernel runs. Every axis may be ragged, which CK calls padded."""
-    lowered = compiler.lower(*kernel.compiler_inputs)
+    lowered = compiler.lower_as_built(*kernel.compiler_inputs)
     plan = next(op.planned for op in lowered.body.find(Dot))
     unit, tile = plan.instruction, [kernel.schedule.constants[name].value for name in ("BM", "BN", "BK")]
     order = 1 if [plan.m, plan.n] == tile[:2] else -1

@@ -46,7 +46,7 @@ class Explanation:
         if kernel.arch == "cpu":
             raise ArgumentError("the interpreter has no schedule to explain; choose a GPU target with --arch")
         self.kernel, self.build, self._call = kernel, kernel.build, call
-        self.function = compiler.lower(kernel.function, kernel.schedule, kernel.arch, kernel.variant)
+        self.function = compiler.lower_as_built(*kernel.compiler_inputs)
         self.target = TARGETS[kernel.arch]
         used = self.build.resources
         room = self.target.room(used.registers, used.shared_bytes, used.waves)

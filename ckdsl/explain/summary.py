@@ -17,7 +17,7 @@ _BAR_COLUMNS = 24
 _MOST_REGIONS, _MOST_LINES = 3, 5
 _SOURCE_COLUMNS = 56
 _LEAST_SHARE = 0.01
-_PARTS = {"matrix": UNITS["matrix"], "vector": UNITS["vector"], "L2 and memory": "L2 and memory bandwidth"}
+_PARTS = {"matrix": UNITS["matrix"], "vector": UNITS["vector"], "L2": "L2 bandwidth", "memory": "memory bandwidth"}
 
 
 def to_summary(explanation: Explanation) -> str:

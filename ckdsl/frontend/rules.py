@@ -39,7 +39,7 @@ def fits(number: Number, dtype: DType) -> bool:
 @functools.cache
 def _overflow_threshold(dtype: DType) -> float:
     finfo: Any = ml_dtypes.finfo
-    return float(finfo(dtype.numpy).max) * (1 + float(finfo(dtype.numpy).eps) / 4)
+    return dtype.largest * (1 + float(finfo(dtype.numpy).eps) / 4)
 
 
 def natural_dtype(operand: Operand) -> DType:

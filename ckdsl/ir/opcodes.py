@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ckdsl.ir.host import Number
@@ -93,7 +92,7 @@ def cast(x: Data, to: DType) -> Data:
         inside = np.where(too_big, 0, np.maximum(rounded, limits.min)).astype(to.numpy)
         return np.where(too_big, to.numpy.type(limits.max), inside)
     if to.is_fp8:
-        largest = float(ml_dtypes.finfo(to.numpy).max)  # type: ignore[no-untyped-call]
+        largest = to.largest
         x = np.clip(x, -largest, largest)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(x).astype(to.numpy)

@@ -52,6 +52,11 @@ class DType:
         """Narrow floats are stored, selected and multiplied by `dot`; all other arithmetic on them goes through f32."""
         return self.is_float and self.bits < 32
 
+    @property
+    def largest(self) -> float:
+        """A float type's largest finite value."""
+        return float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call]
+
     def __repr__(self) -> str:
         return self.name
 

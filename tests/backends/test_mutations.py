@@ -7,9 +7,10 @@ check on the scheduled IR, and the emulator on the binary.
 import pytest
 
 import ckdsl
-from ckdsl import compiler
+from ckdsl import compiler, spills
 from ckdsl.analysis.races import Race, check_races
 from ckdsl.backends import emulator
+from ckdsl.backends.ck.ops import Interleave
 from ckdsl.builds import cache
 from ckdsl.ir.ops import Acquire, Barrier, PhaseShift, Release, Wait
 from support import F16, ROOT, normal, on, slow
@@ -47,10 +48,18 @@ def synchronisation(function):
     return [(block, op) for block in blocks for op in block.ops if isinstance(op, Wait | Barrier | PhaseShift)]
 
 
+def delete(block, op):
+    position = block.ops.index(op)
+    del block.ops[position]
+    for start, marker in enumerate(block.ops[:position], 1):
+        if isinstance(marker, Interleave) and position < start + len(marker.paces):
+            marker.paces = marker.paces[: position - start] + marker.paces[position - start + 1 :]
+
+
 class Mutator:
     def __init__(self, monkeypatch):
-        self.lower, self.victim, self.count, self.matters = compiler.lower, None, None, False
-        monkeypatch.setattr(compiler, "lower", self.lower_and_delete)
+        self.lower, self.victim, self.count, self.matters = spills.run_passes, None, None, False
+        monkeypatch.setattr(spills, "run_passes", self.lower_and_delete)
         monkeypatch.setattr(compiler, "locator", lambda build: lambda address: None)
         monkeypatch.setattr(cache, "get_or_build", lambda key, build: build())
 
@@ -61,7 +70,7 @@ class Mutator:
         if self.victim is not None:
             block, self.op = places[self.victim]
             following = [*block.ops, self.op][block.ops.index(self.op) + 1]
-            block.ops.remove(self.op)
+            delete(block, self.op)
             try:
                 check_races(function)
                 self.matters = isinstance(self.op, PhaseShift)  # the groups then pass unequal numbers of barriers

@@ -29,7 +29,7 @@ kernel main(float: f32[NULL], größe: f32[NULL], lane: f32, errno: i32) -> (sha
 KERNELS = {
     ("examples/attention.ckd", "attention", "gfx942", "qr_async"): ["peak = next_peak"],
     ("examples/attention.ckd", "attention", "gfx1201", None): ["peak = next_peak"],
-    ("kernels/attention.ckd", "attention", "gfx950", "v3"): [],
+    ("kernels/attention.ckd", "attention", "gfx950", "v3"): ["unscaled_s = scores"],  # two are in flight
     ("kernels/gemm.ckd", "gemm", "gfx90a", None): [],
     ("examples/linear_gelu.ckd", "linear_gelu", "gfx1100", None): [],
 }

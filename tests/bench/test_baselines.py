@@ -40,7 +40,7 @@ def test_stock_ck(problem):
 
 @pytest.mark.parametrize("problem", cases())
 def test_the_library(problem):
-    implementations.our_launch(problem, "gfx942")
+    implementations.our_launches(problem, "gfx942")
 
 
 @pytest.mark.slow

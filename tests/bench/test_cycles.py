@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import ckdsl
 from ckdsl.backends.emulator import counts as measure
+from ckdsl.backends.emulator.timing.chips import chip_of
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import implementations, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
@@ -39,8 +40,13 @@ def small(name):
 
 
 @cache
+def launches_of(name, arch, **options):
+    return implementations.our_launches(small(name), arch, check=name != "gemm", **options)
+
+
 def launch_of(name, arch, **options):
-    return implementations.our_launch(small(name), arch, check=name != "gemm", **options)
+    (launch,) = launches_of(name, arch, **options)
+    return launch
 
 
 def mnemonics(launch, wave=0):
@@ -49,7 +55,8 @@ def mnemonics(launch, wave=0):
 
 @pytest.mark.parametrize(("name", "arch"), MAIN)
 def test_no_kernel_has_slowed(name, arch, request):
-    cycles, compiler = launch_of(name, arch).report.timing.work, find_toolchain().hipcc.version
+    cycles = sum(launch.report.timing.work for launch in launches_of(name, arch))
+    compiler = find_toolchain().hipcc.version
     stored = json.loads(STORED.read_bytes())
     if request.config.getoption("--refresh-cycles"):
         stored |= {"compiler": compiler, f"{name} {arch}": cycles}
@@ -61,9 +68,23 @@ def test_no_kernel_has_slowed(name, arch, request):
 
 @pytest.mark.parametrize(("name", "arch"), MAIN)
 def test_nothing_spills_and_waves_share_each_simd(name, arch):
-    counts = measure.count(launch_of(name, arch))
-    assert counts.scratch_bytes == 0
-    assert counts.waves_per_simd >= 2
+    for counts in map(measure.count, launches_of(name, arch)):
+        assert counts.scratch_bytes == 0
+        assert counts.waves_per_simd >= 2
+
+
+def test_both_of_backwards_kernels_count():
+    problem, entry = small("backward"), implementations.Entry.of("ckdsl", "", launches_of("backward", "gfx942"))
+    assert entry.counts.multiply_adds == 7 * problem.length**2 * problem.size
+    assert entry.busy["matrix"] * entry.cycles == pytest.approx(entry.counts.multiply_adds / 1024, rel=0.05)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx950", marks=pytest.mark.slow)])
+def test_causal_tiles_are_dealt_evenly_to_the_chiplets(arch):
+    """In the plain order one chiplet would get the longest of each head's eight tiles."""
+    launch = implementations.our_launches(Forward(size=64, causal=True, heads=8), arch, num_splits=1)[0]
+    timing, units = launch.report.timing, chip_of(arch).units
+    assert timing.cycles_of(units) < 1.1 * timing.work
 
 
 def test_v3s_groups_take_turns_at_the_matrix_unit():

@@ -221,17 +221,18 @@ def test_deterministic_runs_are_bit_equal(size, features):
     assert len(runs) == 1
 
 
-def plan_for(length, **options):
+def plan_for(length, arch="gfx90a", **options):
     q, lse = np.broadcast_to(F16.type(0), (2, 4, length, 64)), np.broadcast_to(F32.type(0), (2, 4, length))
-    return ckdsl.attention_backward.plan(q, q, q, q, q, lse, arch="gfx942", **options)
+    return ckdsl.attention_backward.plan(q, q, q, q, q, lse, arch=arch, **options)
 
 
 def test_deterministic_kernels_have_no_atomics():
-    def has_atomics(deterministic):
-        call = plan_for(256, deterministic=deterministic, bias=np.zeros((256, 256), F16), dbias=True)
+    def has_atomics(deterministic, arch="gfx90a"):
+        call = plan_for(256, arch, deterministic=deterministic, bias=np.zeros((256, 256), F16), dbias=True)
         return any(isinstance(op, AtomicAdd) for kernel in call.kernels() for op in kernel.function.body.walk())
 
     assert has_atomics(False) and not has_atomics(True)
+    assert not has_atomics(False, "gfx942") and not has_atomics(False, "gfx950")  # they cost more than they save there
 
 
 @both_modes

@@ -10,7 +10,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.ir.ops import Copy, Dot, For, TensorAccess, Write
-from support import AMD, BF16, F16, F32, needs_hopper, normal
+from support import AMD, BF16, F16, F32, needs_hopper, normal, on
 
 from .features import combined
 from .reference import E4M3, E4M3FNUZ, E5M2
@@ -145,6 +145,24 @@ def test_the_tile_follows_the_dots_that_it_would_waste(arch, length, mask, rows)
     q = np.empty((4, 16, length, 64), F16)
     (kernel,) = ckdsl.attention.plan(q, q, q, mask=mask, arch=arch).kernels()
     assert {op.result.shape[0] for op in kernel.function.body.find(Dot)} == {rows}
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_cdna_takes_a_tall_tile_for_large_heads_if_it_fills_the_gpu(arch):
+    def schedule(heads, length, size=256, **options):
+        q = np.empty((1, heads, length, size), F16)
+        return ckdsl.attention.plan(q, q, q, arch=arch, **options).kernels()[0].schedule.name
+
+    assert schedule(16, 2048) == "tall"
+    assert schedule(1, 512) == schedule(64, 64) == schedule(16, 2048, softcap=30.0) == "default"
+    assert schedule(16, 2048, 128) == "wide"
+
+
+@on("gfx942", "gfx950")
+def test_a_tall_tile_with_heads_that_are_no_power_of_two(arch):
+    scenario = Scenario(queries=(250,), keys=(70,), heads=17, kv_heads=1, size=192, dtype=BF16)
+    assert scenario.kernels(arch)[0].schedule.name == "tall"
+    scenario.check(arch)
 
 
 # Each type, head size and pair of lengths, with the schedule that Hopper gives it.

@@ -25,6 +25,15 @@ kernel triangle(x: f16[N, 64]) -> (y: f32[N, 64]):
         acc += dot(x[i:i + 64], x[j:j + 64])
     y[i:i + 64] = acc
 """
+HEADS = """
+kernel heads(x: f16[N, 64], inout visits: i32[H, N]) -> (y: f32[H, N, 64]):
+    grid i in range(0, N, 64), h in range(H)
+    acc = zeros([64, 64])
+    for j in range(RANGE, 64):
+        acc += dot(x[i:i + 64], x[j:j + 64])
+    y[h, i:i + 64] = acc
+    atomic_add(visits[h, i], 1)
+"""
 
 
 @on("gfx942", "sm_90")
@@ -68,3 +77,23 @@ def test_the_longest_programs_start_first(steps, order):
         return compiler.generate(kernel.function, kernel.schedule, "sm_90", kernel.variant)
 
     assert [each for each in ("plain", "ascending", "descending") if source(f"order {each}") == source(None)] == [order]
+
+
+@pytest.mark.parametrize(("arch", "order"), [("gfx942", "chiplets"), ("gfx950", "chiplets"), ("gfx90a", "plain")])
+def test_a_loop_of_dots_keeps_to_its_chiplet_unasked(arch, order):
+    def source(kernel, schedule):
+        return compiler.generate(*kernel.specialize(arch=arch, schedule=schedule).compiler_inputs)
+
+    triangle, count = ckdsl.loads(TRIANGLE.replace("RANGE", "0, N"))["triangle"], ckdsl.loads(COUNT)["count"]
+    assert source(triangle, None) == source(triangle, f"order {order}")
+    assert (source(triangle, None) == source(triangle, "order plain")) == (order == "plain")
+    assert source(count, None) == source(count, "order plain")
+
+
+@on("gfx942")
+@pytest.mark.parametrize("steps", ["0, i + 64", "i, N"])
+@pytest.mark.parametrize("heads", [3, 8, 11])
+def test_every_program_of_uneven_rows_runs_once(arch, steps, heads):
+    kernel, visits = ckdsl.loads(HEADS.replace("RANGE", steps))["heads"], np.zeros((heads, 192), np.int32)
+    kernel(np.ones((192, 64), np.float16), visits, arch=arch)
+    assert (visits[:, ::64] == 1).all()

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,8 +14,8 @@ from importlib import resources
 from typing import Any
 
 import ckdsl
-from ckdsl.backends.emulator import Launch, watch
-from ckdsl.backends.emulator.counts import Counts, count, main_launch
+from ckdsl.backends.emulator import Launch, Stall, watch
+from ckdsl.backends.emulator.counts import Counts, count_together, main_launches
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import aiter, stock_ck, triton_baseline
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Problem
@@ -31,21 +32,22 @@ class Entry:
     counts: Counts
 
     @staticmethod
-    def of(implementation: str, setting: str, launch: Launch) -> Entry:
-        timing = launch.report.timing
-        assert timing
-        stalls = {str(cause): cycles for cause, cycles in timing.stalls.most_common()}
-        return Entry(implementation, setting, timing.work, timing.busy, stalls, count(launch))
+    def of(implementation: str, setting: str, launches: list[Launch]) -> Entry:
+        timings = [launch.report.timing for launch in launches if launch.report.timing]
+        cycles = sum(x.work for x in timings)
+        busy = {part: sum(x.busy[part] * x.work for x in timings) / cycles for part in timings[0].busy}
+        stalls = {str(cause): n for cause, n in sum((x.stalls for x in timings), Counter[Stall]()).most_common()}
+        return Entry(implementation, setting, cycles, busy, stalls, count_together(launches))
 
 
-def our_launch(problem: Problem, arch: str, *, check: bool = False, **options: Any) -> Launch:
+def our_launches(problem: Problem, arch: str, *, check: bool = False, **options: Any) -> list[Launch]:
     """Through the library's functions, as a user calls them. `check` also looks for hazards."""
     return _watched(problem, "ckdsl", partial(_call_library, problem, arch=arch, device="emulator", **options), check)
 
 
 def ours(problem: Problem, arch: str, pipeline: str | None) -> Entry:
     options: dict[str, Any] = {} if pipeline is None else {"pipeline": pipeline}
-    return Entry.of("ckdsl", pipeline or "default", our_launch(problem, arch, **options))
+    return Entry.of("ckdsl", pipeline or "default", our_launches(problem, arch, **options))
 
 
 def stock(problem: Problem, arch: str, pipeline: str | None = None) -> list[Entry]:
@@ -89,10 +91,10 @@ def _model_identity() -> str:
     return cache.digest(*sorted(file.read_text(encoding="utf-8") for file in files if file.is_file()))
 
 
-def _watched(problem: Problem, implementation: str, run: Callable[[], Arrays], check: bool = False) -> Launch:
+def _watched(problem: Problem, implementation: str, run: Callable[[], Arrays], check: bool = False) -> list[Launch]:
     with watch(check=check, timing=True) as launches:
         problem.check(implementation, run())
-    return main_launch(launches)
+    return main_launches(launches)
 
 
 def _call_library(problem: Problem, **options: Any) -> Arrays:

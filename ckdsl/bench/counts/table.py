@@ -14,7 +14,7 @@ from ckdsl.bench.counts.problems import Forward, Problem
 
 FORMAT_VERSION = 2
 LEGEND = """\
-These are modelled cycles and counts from the emulator, and not times. Both are in thousands, for the main kernel.
+These are modelled cycles and counts from the emulator, and not times. Both are in thousands, for the main kernels.
 `cycles` is what one full compute unit takes for all the work, and `ratio` is ours over the best baseline's.
 `busy` is the share of them in which the matrix units work. Instructions are summed over all waves."""
 HEADINGS = (

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -17,6 +18,12 @@ kernel divide(x: i32[A, B, C], n: i32) -> (y: i32[A, B, C]):
 
 kernel weights[ROWS = 64, COLUMNS = 256, FIRST = false](x: f32[ROWS, COLUMNS], m: f32[ROWS]) -> (y: f32[ROWS, COLUMNS]):
     y[:] = exp((x[:] - m[:][:, None]) * 0.25 if FIRST else x[:] * 0.25 - m[:][:, None])
+
+kernel powers(x: f32[64, 256]) -> (y: bf16[64, 256]):
+    y[:] = bf16(exp2(x[:]))
+
+kernel narrow[T = e4m3](x: f32[64, 256]) -> (y: T[64, 256]):
+    y[:] = T(x[:])
 """)
 
 
@@ -33,6 +40,7 @@ def around(name, kernel, arch="gfx942", **options):
 
 ATTENTION = ckdsl.load(ROOT / "examples/attention.ckd")["attention"]
 LIBRARY = ckdsl.load(ROOT / "kernels/attention.ckd")["attention"]
+GEMM = ckdsl.load(ROOT / "kernels/gemm.ckd")["gemm"]
 
 
 @pytest.mark.parametrize(
@@ -74,24 +82,81 @@ def test_each_form_of_an_exponential_keeps_large_shifts_exact(arch, shape, form,
     assert_close(y, np.exp(wide(exponents)))
 
 
-def test_exponentials_join_the_dot_that_their_phase_does_not_need():
-    before, after = around("interleave_exponentials", LIBRARY, "gfx950", schedule="v3")
-    assert "shares" not in before
-    assert re.search(
-        r"(?s)(%scores\S*): [^\n]* = dot (\S+), (\S+), .*%p: [^\n]* = exp2 \S+, \1, \2, \3, shares=8", after
+def paces_of(text):
+    """For each interleaved operation that has instructions, its line, its first slot and its number of slots."""
+    lines = text.splitlines()
+    return [
+        (line, *map(int, pace.split("+")))
+        for number, head in enumerate(lines)
+        if (found := re.search(r"interleave paces=\((.*)\)", head))
+        for pace, line in zip(found[1].split(", "), lines[number + 1 :], strict=False)
+        if pace != "None"
+    ]
+
+
+def test_reads_start_ahead_of_their_dot_and_go_on_under_it():
+    before, after = around("interleave", ATTENTION, "gfx950")
+    assert "interleave" not in before
+    (_, read, reads), (_, dot, dots) = (
+        next(x for x in paces_of(after) if word in x[0]) for word in (" = read @kt", " = dot ")
     )
-    before, after = around("interleave_exponentials", LIBRARY, "gfx950")
+    assert read < dot < read + reads <= dot + dots
+
+
+def test_exponentials_join_the_dot_that_their_phase_does_not_need():
+    before, after = around("interleave", LIBRARY, "gfx950", schedule="v3")
+    assert re.search(r"(?s) = for .*%scores\S*: [^\n]* = dot .*%p: [^\n]* = exp2", before)
+    (_, first, slots), (_, dot, dots) = (
+        next(x for x in paces_of(after) if re.search(pattern, x[0])) for pattern in ("%p: .* exp2", "%scores.* dot")
+    )
+    assert min(first + slots, dot + dots) - max(first, dot) >= dots - 1
+
+
+def test_rdna_is_not_interleaved():
+    before, after = around("interleave", ATTENTION, "gfx1201")
     assert before == after
 
 
-@pytest.mark.parametrize(
-    ("arch", "packed"), [("gfx942", {"mul", "add", "cast", "reduce"}), ("gfx950", {"cast", "reduce"})]
-)
-def test_pairs_need_the_targets_instructions(arch, packed):
-    before, after = around("pack_pairs", ATTENTION, arch)
+def test_the_softmax_has_the_lowest_priority():
+    before, after = around("prioritize", ATTENTION)
+    assert "priority" not in before
+    order = [word for word, _ in groupby(re.findall(r"level=\d|= dot|%p: ", after))]
+    assert order == ["level=2", "= dot", "level=0", "%p: ", "level=1", "= dot"]
+
+
+def test_a_gemms_copies_go_first_where_two_of_its_waves_share_a_simd():
+    after = around("prioritize", GEMM, "gfx950", schedule="large")[1].partition(" = for ")[2]
+    assert re.findall(r"priority level=\d|copy", after) == ["priority level=1", "copy", "copy", "priority level=0"]
+
+
+def test_casts_and_sums_go_in_pairs():
+    before, after = around("pack_pairs", ATTENTION)
     assert "registers=2" not in before
-    assert set(re.findall(r"= (\w+) .*registers=2", after)) == packed
+    assert set(re.findall(r"= (\w+) .*registers=2", after)) == {"cast", "reduce"}
     assert after.count("signs_zero=False") == 1  # the weights, and not the result
+
+
+@on("gfx942", "gfx1100")
+def test_exponentials_round_to_the_nearest_bf16(arch):
+    assert "of_powers=True" in around("pack_pairs", MODULE["powers"], arch)[1]
+    x = normal(0, F32, (64, 256))
+    x[0, :6] = np.inf, -np.inf, 127.999, 128, 0, -200
+    x.view(np.uint32)[1, :4] = 0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0xFFC00000
+    y = wide(MODULE["powers"](x, arch=arch))
+    np.testing.assert_array_equal(y[0, :6], [np.inf, 0, np.inf, np.inf, 1, 0])
+    assert np.isnan(y[1, :4]).all()
+    exact = np.exp2(wide(x[2:]))
+    assert (abs(y[2:] - exact) <= 2 ** np.floor(np.log2(exact)) * (2**-8 + 2**-23)).all()  # and exp2's own last bit
+
+
+@on("gfx942", "gfx950")
+@pytest.mark.parametrize("largest", [1.0, 1e6])
+def test_four_at_a_time_become_fp8_as_in_the_interpreter(arch, largest):
+    kernel, kind = MODULE["narrow"], "e4m3fnuz" if arch == "gfx942" else "e4m3"
+    assert "registers=4" in around("pack_pairs", kernel, arch, T=kind)[1]
+    x = normal(0, F32, (64, 256))
+    x[0, :3], x[40, 7] = (largest, -largest, 2.0**-10), np.nan
+    np.testing.assert_array_equal(wide(kernel(x, T=kind, arch=arch)), wide(kernel(x, T=kind, arch="cpu")))
 
 
 def test_a_rescaling_becomes_a_branch():

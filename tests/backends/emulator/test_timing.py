@@ -53,6 +53,9 @@ KERNEL stream(const vec<f32, 4>* x, vec<f32, 4>* y, i32 n, i32 apart) {
     _Pragma("unroll 8") for (int i = 0; i < n; ++i) sum += x[blockIdx.x * apart + i * 256 + threadIdx.x];
     y[THREAD] = sum;
 }
+KERNEL uneven(i32 period) {
+    for (int i = 0; i < (blockIdx.x % period ? 1 : 2000); ++i) asm volatile("s_nop 7");
+}
 """
 
 
@@ -133,6 +136,12 @@ def test_the_last_partial_wave_of_workgroups_costs_a_whole_one():
     assert one.cycles_of(5 * units) == pytest.approx(5 * one.cycles, rel=0.01)
     assert more.work == pytest.approx((units + 1) * one.cycles, rel=0.02)  # a full unit has its scalar cache warm
     assert one.matrix_busy == pytest.approx(1 / 4, abs=0.02)  # one of the four SIMDs has a wave
+
+
+def test_no_chiplet_takes_over_anothers_workgroups():
+    """One workgroup in 7 or 8 is long. With 8, they all go to the same chiplet."""
+    spread, piled = (timing_of("gfx942", "uneven", [np.int32(n)], 56, shared_bytes=40_000) for n in (7, 8))
+    assert piled.cycles_of(304) == pytest.approx(7 * spread.cycles_of(304), rel=0.1)
 
 
 def test_memory_bounds_a_launch_unless_its_workgroups_share_their_lines():

@@ -145,7 +145,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         const int r = n % 2 * 32 + n / 2 * 8;
         load_vector<8, 1>(&kt_part_1.thread_buf_[r], kt_read(64, r));
       }),
-      spread<55, 1, 32>([&](int r) { unscaled_s.thread_buf_[r] = unscaled_s.thread_buf_[r]; }),
       spread<55, 16, 16>([&](int n) {
         const int ik = n / 2, im = n % 2;
         auto sums = part_of<WarpGemm::CWarpTensor>(unscaled_s, im * 16);
@@ -243,7 +242,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         const int r = n % 4 * 16 + n / 4 * 8;
         load_vector<8, 1>(&vt_part.thread_buf_[r], vt_read(0, r));
       }),
-      spread<14, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
       spread<14, 16, 16>([&](int n) {
         const int ik = n / 4, im = n % 4;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
@@ -255,7 +253,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         const int r = n % 4 * 16 + n / 4 * 8;
         load_vector<8, 1>(&vt_part_1.thread_buf_[r], vt_read(32, r));
       }),
-      spread<30, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
       spread<30, 16, 16>([&](int n) {
         const int ik = n / 4, im = n % 4;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);

@@ -225,35 +225,21 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     end_phase();
     // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
     static_distributed_tensor<float, PeakDistribution> maximum;
-    static_distributed_tensor<float, PeakDistribution> t_8;
+    set_tile(maximum, neutral());
+    static_for<0, 16, 1>{}([&](int r) {
+      maximum.thread_buf_[0] = fmaxf(maximum.thread_buf_[0], unscaled_s.thread_buf_[r]);
+    });
+    auto t_8 = tile_elementwise_in([&](float maximum) { return times(maximum, chosen_1); }, maximum);
     // softmax.ckd:17: low = top - gap
-    static_distributed_tensor<float, PeakDistribution> t_9;
+    auto t_9 = tile_elementwise_in([&](float t_8) { return t_8 - 5.5451775f; }, t_8);
     // softmax.ckd:43: rises = top > peak
     static_distributed_tensor<bool, PeakDistribution> t_10;
-    interleave(
-      // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
-      spread<0, 1, 16>([&](int r) { scores.thread_buf_[r] = zero_in_lanes(); }),
-      spread<0, 8, 8>([&](int n) {
-        const int ik = n;
-        auto sums = part_of<WarpGemm::CWarpTensor>(scores, 0);
-        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part_1, ik * 8), part_of<WarpGemm::BWarpTensor>(qt, ik * 8));
-        set_part(scores, sums, 0);
-      }),
-      // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
-      spread<0>([&](int) { maximum.thread_buf_[0] = neutral(); }),
-      spread<0, 8, 16>([&](int r) {
-        maximum.thread_buf_[0] = fmaxf(maximum.thread_buf_[0], unscaled_s.thread_buf_[r]);
-      }),
-      spread<7>([&](int) { t_8.thread_buf_[0] = times(maximum.thread_buf_[0], chosen_1); }),
-      // softmax.ckd:17: low = top - gap
-      spread<7>([&](int) { t_9.thread_buf_[0] = t_8.thread_buf_[0] - 5.5451775f; }),
-      // softmax.ckd:43: rises = top > peak
-      spread<7>([&](int) {
-        t_10.thread_buf_[0] = peak.thread_buf_[0] < (((t_8.thread_buf_[0] - t_9.thread_buf_[0]) < 5.7951775f)
-            ? t_9.thread_buf_[0] : t_8.thread_buf_[0]);
-      }));
+    tile_elementwise_inout([&](bool& t_10, float peak, float t_8, float t_9) {
+      t_10 = peak < (((t_8 - t_9) < 5.7951775f) ? t_9 : t_8);
+    }, t_10, peak, t_8, t_9);
     // softmax.ckd:45: next_peak, shift = where(rises, top + SLACK, peak), where(rises, top, shift)
     const bool in_any_lane = any_lane(any_of(t_10.thread_buf_));
+    static_distributed_tensor<float, PeakDistribution> t_11;
     if (in_any_lane) {
       tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
       // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
@@ -279,7 +265,9 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
         shift = rises ? top_1 : shift;
       }, shift, rises, top_1);
       // softmax.ckd:55: total = total * decay + sum(p, 1)
-      tile_elementwise_inout([&](float& total, float decay) { total = times(total, decay); }, total, decay);
+      tile_elementwise_inout([&](float& t_11, float total, float decay) {
+        t_11 = times(total, decay);
+      }, t_11, total, decay);
       // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
       static_distributed_tensor<bool, PeakDistribution> changes;
       tile_elementwise_inout([&](bool& changes, float decay) { changes = decay != 1.0f; }, changes, decay);
@@ -287,6 +275,8 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
       if (in_any_lane_1) {
         tile_elementwise_inout([&](float& acc) { acc = times(acc, decay.thread_buf_[0]); }, acc);
       }
+    } else {
+      t_11 = total;
     }
     // softmax.ckd:46: p = exp(s - shift[:, None])
     static_distributed_tensor<bool, PeakDistribution> large;
@@ -302,19 +292,39 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
       tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
       tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
-    auto p = tile_elementwise_in([&](float unscaled_s) {
-      return power_of_2(fmaf(unscaled_s, slope.thread_buf_[0], start.thread_buf_[0]));
-    }, unscaled_s);
+    static_distributed_tensor<float, ScoresDistribution> p;
     // softmax.ckd:55: total = total * decay + sum(p, 1)
     Pair halves[1];
-    halves[0] = -0.0f;
-    static_for<0, 16, 2>{}([&](int r) { add_pair(halves[0], pair_at(p, r)); });
     static_distributed_tensor<float, PeakDistribution> add;
-    set_tile(add, add_of(halves[0]));
-    tile_elementwise_inout([&](float& total, float add) { total = total + add; }, total, add);
     // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
     static_distributed_tensor<f16, ScoresDistribution> p_f16;
-    static_for<0, 16, 2>{}([&](int r) { set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r))); });
+    // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
+    interleave(
+      // softmax.ckd:46: p = exp(s - shift[:, None])
+      spread<0, 8, 16>([&](int r) {
+        p.thread_buf_[r] = power_of_2(fmaf(unscaled_s.thread_buf_[r], slope.thread_buf_[0], start.thread_buf_[0]));
+      }),
+      // softmax.ckd:55: total = total * decay + sum(p, 1)
+      spread<0>([&](int) { halves[0] = -0.0f; }),
+      spread<0, 8, 8>([&](int n) {
+        const int r = n * 2;
+        add_pair(halves[0], pair_at(p, r));
+      }),
+      spread<7>([&](int) { add.thread_buf_[0] = add_of(halves[0]); }),
+      spread<7>([&](int) { total.thread_buf_[0] = t_11.thread_buf_[0] + add.thread_buf_[0]; }),
+      // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
+      spread<0, 8, 8>([&](int n) {
+        const int r = n * 2;
+        set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r)));
+      }),
+      // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
+      spread<0, 1, 16>([&](int r) { scores.thread_buf_[r] = zero_in_lanes(); }),
+      spread<0, 8, 8>([&](int n) {
+        const int ik = n;
+        auto sums = part_of<WarpGemm::CWarpTensor>(scores, 0);
+        WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(kt_part_1, ik * 8), part_of<WarpGemm::BWarpTensor>(qt, ik * 8));
+        set_part(scores, sums, 0);
+      }));
     // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
     end_phase();
     static_distributed_tensor<f16, VtPartDistribution> vt_part;
@@ -323,7 +333,6 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     });
     end_phase();
     interleave(
-      spread<0, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
       spread<0, 8, 8>([&](int n) {
         const int ik = n / 4, im = n % 4;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, im * 16);
@@ -341,8 +350,8 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   // softmax.ckd:36: for step in range(lo, hi, BN):
   tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<32>(total)); }, total);
   // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
-  auto t_11 = tile_elementwise_in([&](float total) { return 1.0f / ((total != 0.0f) ? total : 1.0f); }, total);
-  auto out = tile_elementwise_in([&](float acc) { return times(acc, t_11.thread_buf_[0]); }, acc);
+  auto t_12 = tile_elementwise_in([&](float total) { return 1.0f / ((total != 0.0f) ? total : 1.0f); }, total);
+  auto out = tile_elementwise_in([&](float acc) { return times(acc, t_12.thread_buf_[0]); }, acc);
   // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
   static_distributed_tensor<f16, AccDistribution> out_f16;
   static_for<0, 64, 2>{}([&](int r) { set_pair(out_f16, r, pair_to_f16(pair_at(out, r))); });

@@ -163,7 +163,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         const int r = n % 2 * 16 + n / 2 * 8;
         load_vector<8, 1>(&at_part.thread_buf_[r], at_read(at_stage, 0, r));
       }),
-      spread<9, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
       spread<9, 8, 8>([&](int n) {
         const int ik = n / 4, jn = n / 2 % 2, im = n % 2;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 32 + im * 16);
@@ -179,7 +178,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         const int r = n % 2 * 16 + n / 2 * 8;
         load_vector<8, 1>(&at_part_1.thread_buf_[r], at_read(at_stage, 32, r));
       }),
-      spread<17, 1, 64>([&](int r) { acc.thread_buf_[r] = acc.thread_buf_[r]; }),
       spread<17, 8, 8>([&](int n) {
         const int ik = n / 4, jn = n / 2 % 2, im = n % 2;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 32 + im * 16);
