@@ -185,7 +185,6 @@ GFX942 = replace(
     name="gfx942",
     rates=Rates("MI300X", {1: 2048, 2: 1024, 4: 128}, 64, 16, 128, 32, 5300 / 304 / 2.1),
     instructions=(*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16))),
-    avoids_spills=False,
     chiplets=8,
     slow_atomics=True,
 )
