@@ -77,6 +77,8 @@ def library_calls(size, dtype):
         },
         **{x: partial(attend_paged, q, *paged, pipeline=x) for x in ("qr_pagedkv", "batch_prefill_async")},
         "decode": partial(attend_paged, q[:, :, 0], *paged, num_splits=2),
+        "dense decode": partial(attend, q[:, :, :1], q[:, :2], q[:, :2], num_splits=2),
+        "long pages": partial(attend_paged, q, *[np.empty((64, 128, 2, size), dtype)] * 2, *paged[2:]),
         "backward": partial(ckdsl.attention_backward.plan, *gradients, mask="top_left"),
         "deterministic": partial(ckdsl.attention_backward.plan, *gradients, deterministic=True),
         "backward features": partial(ckdsl.attention_backward.plan, *gradients, **features),
