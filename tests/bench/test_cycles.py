@@ -41,7 +41,7 @@ def small(name):
 
 @cache
 def launches_of(name, arch, **options):
-    return implementations.our_launches(small(name), arch, check=name != "gemm", **options)
+    return implementations.our_launches(small(name), arch, check="gemm" not in name, **options)
 
 
 def launch_of(name, arch, **options):
@@ -71,6 +71,17 @@ def test_nothing_spills_and_waves_share_each_simd(name, arch):
     for counts in map(measure.count, launches_of(name, arch)):
         assert counts.scratch_bytes == 0
         assert counts.waves_per_simd >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_a_large_gemms_main_loop_keeps_the_matrix_units_busy(arch):
+    """Over the middle half of one wave's matrix instructions. It shares its SIMD with one other."""
+    wave = launch_of("gemm-k4096", arch).report.timing.waves[-1]
+    issues = [(cycle, step.cycles) for cycle, step in zip(wave.issued, wave.steps, strict=True) if "mfma" in step.name]
+    starts, lengths = np.array(issues[len(issues) // 4 : -len(issues) // 4]).T
+    print(busy := 2 * lengths[:-1].sum() / np.ptp(starts))
+    assert 0.9 <= busy <= 1
 
 
 def test_both_of_backwards_kernels_count():

@@ -241,5 +241,5 @@ PROBLEMS |= {
     "decode-page128": Decode(128),
     "decode-page16": Decode(16),
     "gemm": Gemm(),
-    "gemm-k4096": Gemm(512, 512, 4096),
+    "gemm-k4096": Gemm(k=4096),
 }
