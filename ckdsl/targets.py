@@ -187,6 +187,7 @@ GFX942 = replace(
     instructions=(*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16))),
     chiplets=8,
     slow_atomics=True,
+    shortest_store=64,
 )
 GFX950 = replace(
     GFX942,

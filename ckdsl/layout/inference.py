@@ -136,8 +136,9 @@ class Inference:
         size = tile.dtype.size
         run, best_run = (layout.run(inner, across_lanes=True) * size for layout in (anchor, best))
         piecemeal = anchor.run(inner) * size < 4 and best.run(inner) * size == VECTOR_BYTES
-        # After its loops a kernel has shared memory to spare.
-        last = op.code == "store" and not self.graph.loops(op)
+        # After its loops a kernel has its share of shared memory to spare.
+        fits = tile.type.elements * size <= self.context.shared_budget(self.waves)
+        last = op.code == "store" and not self.graph.loops(op) and fits
         shortest = self.context.target.shortest_store if last else VECTOR_BYTES
         scattered = piecemeal or (run < shortest and best_run >= 4 * VECTOR_BYTES)
         worthwhile = scattered and sum(extent > 1 for extent in tile.shape) > 1 and not op.staging

@@ -1,4 +1,4 @@
-extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_per_eu(2, 6))) ckd_attention(
+extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_per_eu(2, 4))) ckd_attention(
     const f16* __restrict__ q,
     const f16* __restrict__ k,
     const f16* __restrict__ v,
@@ -24,9 +24,10 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     int Nk) {
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 7;
-  extern __shared__ __attribute__((aligned(16))) char shared[];  // 51072 bytes
+  extern __shared__ __attribute__((aligned(16))) char shared[];  // 67584 bytes
   const auto kt_buffer = [] { return reinterpret_cast<f16*>(shared + 26112); };
   const auto vt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
+  const auto scratch_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
   const auto kt_copy = [&](int stage, int start) { return kt_buffer() + stage * 4160 + wave * 520 + start; };
   const auto vt_copy = [&](int stage, int start) { return vt_buffer() + stage * 4352 + wave * 544 + start; };
   const auto kt_read = [&](int stage, int start, int r) {
@@ -35,6 +36,12 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   const auto vt_read = [&](int stage, int start, int r) {
     return vt_buffer() + stage * 4352 + lane % 4 * 4 + lane / 4 % 4 * 544 + lane / 16 % 2 * 16 + lane / 32 * 2176
         + start + r / 4 % 4 * 128 + r / 16 * 32;
+  };
+  const auto scratch_write = [&](int start, int r) {
+    return scratch_buffer() + wave * 4224 + lane % 32 * 132 + lane / 32 * 4 + start + r / 4 * 8;
+  };
+  const auto scratch_read = [&](int start, int r) {
+    return scratch_buffer() + wave * 528 + lane % 16 * 8 + lane / 16 * 132 + start + r / 4 % 2 * 4 + r / 8 * 4224;
   };
   // forward.ckd:24: kernel attention[
   __builtin_assume(Nq >= 0);
@@ -355,13 +362,18 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
   static_distributed_tensor<f16, AccDistribution> out_f16;
   static_for<0, 64, 2>{}([&](int r) { set_pair(out_f16, r, pair_to_f16(pair_at(out, r))); });
-  const auto o_view = dense_rows<4>(o, u64(u32(e) * o_stride0 + u32(unit) * o_stride1 + u32(first) * o_stride2) * 2,
+  sync_shared();
+  static_for<0, 64, 4>{}([&](int r) { store_vector<4, 1>(scratch_write(0, r), &out_f16.thread_buf_[r]); });
+  sync_shared();
+  static_distributed_tensor<f16, ScratchPartDistribution> scratch_part;
+  static_for<0, 64, 4>{}([&](int r) { load_vector<4, 1>(&scratch_part.thread_buf_[r], scratch_read(0, r)); });
+  const auto o_view = dense_rows<8>(o, u64(u32(e) * o_stride0 + u32(unit) * o_stride1 + u32(first) * o_stride2) * 2,
       true, Interval(first, 256).below(Nq), o_stride2, Interval(0, 128));
-  const auto o_window = make_tile_window(o_view, OVector::get_lengths(), {wave * 32, 0}, OVector{});
-  static_for<0, 64, 4>{}([&](int r) {
+  const auto o_window = make_tile_window(o_view, OVector::get_lengths(), {wave * 4, 0}, OVector{});
+  static_for<0, 64, 8>{}([&](int r) {
     auto window = o_window;
-    move_tile_window(window, {0, r / 4 * 8});
-    store_tile(window, part_of<static_distributed_tensor<f16, OVector>>(out_f16, r));
+    move_tile_window(window, {r / 8 * 32, 0});
+    store_tile(window, part_of<static_distributed_tensor<f16, OVector>>(scratch_part, r));
   });
 }
 

@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 68096 bytes
   const auto at_buffer = [] { return reinterpret_cast<f16*>(shared + 34816); };
   const auto bt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
+  const auto scratch_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
   const auto at_copy = [&](int stage, int start, int r) {
     return at_buffer() + stage * 8320 + wave * 520 + start + r / 8 * 2080;
   };
@@ -35,6 +36,13 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const auto at_read = [&](int stage, int start, int r) {
     return at_buffer() + stage * 8320 + wave / 2 * 128 + lane % 16 * 520 + lane / 16 % 2 * 64 + lane / 32 * 8 + start
         + r / 8 % 2 * 16 + r / 16 * 256;
+  };
+  const auto scratch_write = [&](int start, int r) {
+    return scratch_buffer() + wave % 2 * 32 + wave / 2 * 4224 + lane % 32 * 132 + lane / 32 * 4 + start + r / 4 % 4 * 8
+        + r / 16 % 2 * 64 + r / 32 * 8448;
+  };
+  const auto scratch_read = [&](int start, int r) {
+    return scratch_buffer() + wave * 528 + lane % 16 * 8 + lane / 16 * 132 + start + r / 4 % 2 * 4 + r / 8 * 2112;
   };
   // gemm.ckd:11: kernel gemm[
   __builtin_assume(M >= 0);
@@ -195,18 +203,21 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   // gemm.ckd:49: c[e, f, i:i + BM, j:j + BN] = OUT(result)
   static_distributed_tensor<f16, AccDistribution> result_f16;
   static_for<0, 64, 2>{}([&](int r) { set_pair(result_f16, r, pair_to_f16(pair_at(result, r))); });
+  sync_shared();
+  static_for<0, 64, 4>{}([&](int r) { store_vector<4, 1>(scratch_write(0, r), &result_f16.thread_buf_[r]); });
+  sync_shared();
+  static_distributed_tensor<f16, ScratchPartDistribution> scratch_part;
+  static_for<0, 64, 4>{}([&](int r) { load_vector<4, 1>(&scratch_part.thread_buf_[r], scratch_read(0, r)); });
   const auto c_rows = Interval(i, 128).from(0).below(M);
   const auto c_columns = Interval(j, 128).from(0).below(N);
-  const auto c_view = dense_rows<4>(c, u64(u32(e) * c_stride0 + u32(f) * c_stride1 + u32(larger(i, 0)) * c_stride2) * 2,
+  const auto c_view = dense_rows<8>(c, u64(u32(e) * c_stride0 + u32(f) * c_stride1 + u32(larger(i, 0)) * c_stride2) * 2,
       true, c_rows, c_stride2, c_columns);
   const auto c_window = make_tile_window(c_view, CVector::get_lengths(),
-      {wave / 2 * 32 - c_rows.skipped, wave % 2 * 32 - c_columns.skipped}, CVector{});
-  static_for<0, 64, 4>{}([&](int r) {
+      {wave * 4 - c_rows.skipped, 0 - c_columns.skipped}, CVector{});
+  static_for<0, 64, 8>{}([&](int r) {
     auto window = c_window;
-    move_tile_window(window,
-        {r / 32 * 64, step_or_leave<2>(r / 4 % 4 * 8 + r / 16 % 2 * 64,
-        c_columns.holds(wave % 2 * 32 + lane / 32 * 4 + r / 4 % 4 * 8 + r / 16 % 2 * 64))});
-    store_tile(window, part_of<static_distributed_tensor<f16, CVector>>(result_f16, r));
+    move_tile_window(window, {r / 8 * 16, step_or_leave<2>(0, c_columns.holds(lane % 16 * 8))});
+    store_tile(window, part_of<static_distributed_tensor<f16, CVector>>(scratch_part, r));
   });
 }
 
