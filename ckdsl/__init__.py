@@ -34,6 +34,7 @@ _EXPORTS = {
     "attention_varlen": "ckdsl.library.attention",
     "attention_varlen_backward": "ckdsl.library.backward",
     "gemm": "ckdsl.library.gemm",
+    "merge_attention": "ckdsl.library.merge",
     "quantize": "ckdsl.library.quantization",
     "build_all": "ckdsl.tuning.building",
     "tune": "ckdsl.tuning.tuner",

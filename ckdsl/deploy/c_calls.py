@@ -99,8 +99,10 @@ class CCall(CFunction):
             return f"{{{', '.join(f'(int64_t)({self.text(expression(x))})' for x in numbers)}}}"
 
         if view.name in self.tensors:
-            rank = len(self.signature.tensors[view.name].shape)
-            strides: Any = [f"{view.name}.strides[{axis}]" for axis in range(rank)]
+            given = self.signature.tensors[view.name]
+            strides: Any = [f"{view.name}.strides[{axis}]" for axis in range(len(given.shape))]
+            if (step := given.dtype.size // view.dtype.size) > 1:
+                strides = [("mul", stride, step) for stride in strides]
         else:
             strides = c_strides(self.checked.buffers[view.name].shape)
         axes = f", {listed(view.shape)}, {variable}_strides" if view.shape else ""

@@ -73,7 +73,7 @@ def append_kv(
         raise ArgumentError(f"'k_new' is {keys.dtype}, so 'k_pool' must be that or, for wider keys, fp8; not {k.dtype}")
 
     tokens: Arguments = {"starts": None if cu_seqlens is None else take_starts(planner, "cu_seqlens", cu_seqlens)}
-    tokens["lengths"] = planner.optional("seqlens_k", seqlens_k, "B", [I32])
+    tokens["lengths"] = planner.optional_indices("seqlens_k", seqlens_k, "B")
     tokens["positions"] = _for_each_token(planner, "positions", positions, form)
     if slot_mapping is None:
         places = _places(planner, block_table, seqlens_k, kv_indptr, cache_batch_idx)
@@ -82,7 +82,9 @@ def append_kv(
     elif not planner.sizes["page"]:
         raise ArgumentError("a page must hold at least one token")
     else:
-        places = {"slots": _for_each_token(planner, "slot_mapping", slot_mapping, form)}
+        places = {"slots": _for_each_token(planner, "slot_mapping", slot_mapping, form, packed_axis="slots")}
+        if is_packed and planner.sizes["slots"] > planner.sizes["S"]:
+            raise ArgumentError(f"'slot_mapping' has {planner.sizes['slots']} slots, for {planner.sizes['S']} tokens")
 
     constants: dict[str, object] = {}
     if one_of("rope", "none" if rope is None else rope, [*_IS_INTERLEAVED, *_NO_ROPE]) in _NO_ROPE:
@@ -107,9 +109,9 @@ def append_kv(
     return planner.finish()
 
 
-def _for_each_token(planner: Planner, name: str, given: object, form: AxisOrder) -> View | None:
+def _for_each_token(planner: Planner, name: str, given: object, form: AxisOrder, packed_axis: str = "S") -> View | None:
     """An array of integers with the axes of the new tokens, as [entries, tokens]."""
-    axes, order = {BATCH: ("B S", (0, 1)), GROUP: ("S", (None, 0)), ONE_TOKEN: ("B", (0, None))}[form]
+    axes, order = {BATCH: ("B S", (0, 1)), GROUP: (packed_axis, (None, 0)), ONE_TOKEN: ("B", (0, None))}[form]
     view = planner.optional(name, given, axes, [I32, I64])
     return view and view.arranged(*order)
 
@@ -123,7 +125,7 @@ def _places(planner: Planner, table: object, lengths: object, kv_indptr: object,
         return take_table(planner, table, kv_indptr)
     if cache_batch_idx is not None:
         # A dense cache is a pool with one page for each sequence.
-        return {"table": planner.take("cache_batch_idx", cache_batch_idx, "B", [I32]).arranged(0, None)}
+        return {"table": planner.indices("cache_batch_idx", cache_batch_idx, "B").arranged(0, None)}
     if planner.sizes["pages"] < planner.sizes["B"]:
         raise ArgumentError(f"with no 'block_table', the cache needs a row for each of {planner.sizes['B']} sequences")
     return {}
@@ -150,7 +152,7 @@ def _descales(planner: Planner, is_rounded: bool, **given: object) -> Arguments:
             if not descale:
                 raise ArgumentError(f"'{name}' cannot be 0")
             arguments[name] = descale
-        elif descale.shape:
+        elif len(descale.shape) > 1:
             arguments[f"{name}s"] = planner.take(name, value, "pages Hk", [F32])
         else:
             arguments[f"{name}s"] = descale.broadcast((planner.sizes["pages"], planner.sizes["Hk"]))

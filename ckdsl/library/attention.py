@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ckdsl.errors import ArgumentError
-from ckdsl.ir.types import I32, cdiv
+from ckdsl.ir.types import cdiv
 from ckdsl.library.forward import plan_forward
 from ckdsl.library.function import LibraryFunction
 from ckdsl.library.layouts import BATCH, GROUP, ONE_TOKEN, Keys, take_lengths, take_pools, take_starts, take_table
@@ -33,7 +33,7 @@ def attention(
     values = planner.take("v", v, f"{entries} Hk Sk Dv", [keys.dtype])
     arguments: Arguments = {
         "lengths_k": take_lengths(planner, "seqlens_k", seqlens_k),
-        "entries_k": planner.optional("cache_batch_idx", cache_batch_idx, "B", [I32]),
+        "entries_k": planner.optional_indices("cache_batch_idx", cache_batch_idx, "B"),
     }
     length = planner.sizes["Sk"]
     return plan_forward(planner, options, queries, _BATCH, None, Keys(keys, values, length, length, None, arguments))
@@ -92,7 +92,7 @@ def attention_paged(
         raise ArgumentError("the lengths come either from 'seqlens_k', or from 'kv_indptr' and 'kv_last_page_lens'")
     arguments = take_table(planner, block_table, kv_indptr) | {
         "lengths_k": take_lengths(planner, "seqlens_k", seqlens_k),
-        "last_page_lengths": planner.optional("kv_last_page_lens", kv_last_page_lens, "B", [I32]),
+        "last_page_lengths": planner.optional_indices("kv_last_page_lens", kv_last_page_lens, "B"),
     }
     sizes = planner.sizes
     capacity = sizes["page"] * sizes["max_pages" if kv_indptr is None else "listed_pages"]

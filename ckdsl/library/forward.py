@@ -27,7 +27,7 @@ TRANSPOSE_ROWS = 256  # fp8 values that so many rows read are worth transposing 
 _FOR_COMBINE = ("starts_q", "lengths_q", "skip_up_to", "sink_logits")
 _HEAVY = ("bias", "slopes", "softcap", "drop_rate", "q_descales", "k_descales", "v_descales")  # on registers
 # Small tensors whose alignment follows the lengths, and is not worth a build.
-_GENERAL = ("lse", "table", "randval", "q_descales", "k_descales", "v_descales")
+_GENERAL = ("lse", "table", "randval", *(f"{x}_{kind}" for kind in ("descales", "head_descales") for x in "qkv"))
 
 
 def plan_forward(
@@ -49,8 +49,9 @@ def plan_forward(
         **keys.arguments,
         **scores.score_arguments(planner, options, q.shape[:3], keys.capacity, has_exact_keys),
         **scores.dropout_arguments(planner, options),
-        **descale_arguments(planner, options, q, is_group, keys),
     }
+    granularities, descales = descale_arguments(planner, options, q, is_group, keys)
+    constants, arguments = constants | granularities, arguments | descales
     is_square = partial(masks.is_square, planner, arguments, q.shape[2], keys.capacity if has_exact_keys else None)
     arguments |= masks.band(options.mask, options.window, options.sink_tokens, is_square)
     results = _results(planner, options, q.dtype, layout, keys, is_group)
@@ -59,7 +60,8 @@ def plan_forward(
     if has_exact_keys and arguments["lengths_q"] is None and arguments.get("lengths_k") is None:
         keys = keys.first(masks.keys_seen(arguments, q.shape[2], keys.capacity)[1])
     arguments |= pool_arguments(keys.k, None if is_latent else keys.v)
-    problem = _problem(planner, options, q, keys, arguments, is_latent)
+    # Values with a descale for each token are multiplied in bf16, which needs no transpose.
+    problem = _problem(planner, options, q, keys, arguments, may_transpose=not (is_latent or "V_EACH" in constants))
     schedule, tuned, splits = pipelines.choose(problem, options, planner.arch, planner.processors)
     constants |= {**tuned, "general": _GENERAL, "DV": problem.value_size}
     constants |= {"PAGE": keys.page_size, "VECTORIZED": keys.is_vectorized, "LATENT": is_latent}
@@ -148,7 +150,7 @@ def _hint(name: str, given: object, otherwise: int) -> int:
 
 
 def _problem(
-    planner: Planner, options: Options, q: View, keys: Keys, arguments: Arguments, is_latent: bool
+    planner: Planner, options: Options, q: View, keys: Keys, arguments: Arguments, may_transpose: bool
 ) -> pipelines.AttentionShape:
     sizes = {name: estimate(size) for name, size in planner.sizes.items()}
     queries = _hint("max_seqlen_q", options.max_seqlen_q, cdiv(estimate(q.shape[0] * q.shape[2]), max(sizes["B"], 1)))
@@ -157,7 +159,7 @@ def _problem(
     band = left + 1 + right if isinstance(left, Integral) and isinstance(right, Integral) else None
     if band is not None:
         length = min(length, band + queries - 1)
-    transposes_values = not is_latent and _gains_by_transposing(planner, options, q, queries, keys, arguments)
+    transposes_values = may_transpose and _gains_by_transposing(planner, options, q, queries, keys, arguments)
     extras = [options.score_fn, options.mask_fn, *map(arguments.get, _HEAVY)]
     return pipelines.AttentionShape(
         dtype=q.dtype,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from ckdsl.errors import ArgumentError
-from ckdsl.ir.types import I32
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.planner import FLOATS, Arguments, Planner, rank
 from ckdsl.runtime.plan import View
@@ -57,7 +56,7 @@ class Keys:
 
 def take_starts(planner: Planner, name: str, starts: object) -> View:
     """Prefix sums, which also settle the batch size."""
-    view = planner.take(name, starts, "B+1", [I32])
+    view = planner.indices(name, starts, "B+1")
     if not view.shape[0]:
         raise ArgumentError(f"'{name}' is empty; it holds B + 1 numbers")
     if planner.sizes.get("B", view.shape[0] - 1) != view.shape[0] - 1:
@@ -68,7 +67,7 @@ def take_starts(planner: Planner, name: str, starts: object) -> View:
 
 def take_lengths(planner: Planner, name: str, lengths: object) -> View | None:
     """Lengths, or their prefix sums."""
-    view, batch = planner.optional(name, lengths, None, [I32]), planner.sizes["B"]
+    view, batch = planner.optional_indices(name, lengths, None), planner.sizes["B"]
     if view is not None and view.shape not in ((batch,), (batch + 1,)):
         raise ArgumentError(
             f"'{name}' must hold B = {batch} lengths or their prefix sums, but its shape is {view.shape}"
@@ -100,8 +99,8 @@ def take_table(planner: Planner, block_table: object, kv_indptr: object) -> Argu
     if kv_indptr is None:
         if rank(block_table) == 1:
             raise ArgumentError("a 'block_table' with one axis needs 'kv_indptr', to say where each sequence begins")
-        return {"table": planner.take("block_table", block_table, "B max_pages", [I32])}
-    table = planner.take("block_table", block_table, "listed_pages", [I32])
+        return {"table": planner.indices("block_table", block_table, "B max_pages")}
+    table = planner.indices("block_table", block_table, "listed_pages")
     return {"table": table.arranged(None, 0), "page_starts": take_starts(planner, "kv_indptr", kv_indptr)}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend.elaborator import as_dtype
 from ckdsl.ir.host import Number
-from ckdsl.ir.types import DTYPES, FROM_NUMPY, DType, Shape
+from ckdsl.ir.types import DTYPES, FROM_NUMPY, I32, I64, DType, Shape
 from ckdsl.library.sources import library_file
 from ckdsl.runtime import devices
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
@@ -74,6 +74,13 @@ class Planner:
 
     def optional(self, name: str, obj: object, axes: str | None, dtypes: Collection[DType]) -> View | None:
         return None if obj is None else self.take(name, obj, axes, dtypes)
+
+    def indices(self, name: str, obj: object, axes: str | None) -> View:
+        """Lengths or a table. The kernels read int64 ones in place, by their low words."""
+        return self.take(name, obj, axes, [I32, I64])._replace(dtype=I32)
+
+    def optional_indices(self, name: str, obj: object, axes: str | None) -> View | None:
+        return None if obj is None else self.indices(name, obj, axes)
 
     def make(
         self, name: str, dtype: DType, shape: Shape, fill: Number | None = None, within: str | None = None

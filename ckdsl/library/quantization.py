@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
-
 from ckdsl.errors import ArgumentError, one_of
 from ckdsl.ir.types import DTYPES, F32, I32, DType, cdiv
 from ckdsl.library.function import LibraryFunction
@@ -57,8 +55,7 @@ def quantize(
         block_starts = planner.make("block_starts", I32, starts.shape)
 
     shared: Arguments = {"x": layout.rows(source), "size": size, "starts": starts}
-    largest = float(ml_dtypes.finfo(narrow.numpy).max)  # type: ignore[no-untyped-call]
-    measured: Arguments = {"largest": largest, "descales": descales, "block_starts": block_starts}
+    measured: Arguments = {"largest": narrow.largest, "descales": descales, "block_starts": block_starts}
     planner.launch("quantize", "measure", None, {}, shared | measured)
     if per == "tensor":
         descale = planner.make("tensor_descale", F32, ())
@@ -83,33 +80,40 @@ def take_descale(planner: Planner, name: str, descale: object) -> View | float:
     return view.arranged() if view.shape == (1,) else view
 
 
-def descale_arguments(planner: Planner, options: Options, q: View, is_group: bool, keys: Keys) -> Arguments:
-    """The scale and the descales. Numbers are folded together here, so that they need no memory on a GPU."""
+def descale_arguments(
+    planner: Planner, options: Options, q: View, is_group: bool, keys: Keys
+) -> tuple[dict[str, object], Arguments]:
+    """The scale and the descales, with their constants. Numbers are folded together, and so need no memory on a GPU."""
+    constants: dict[str, object] = {}
     arguments: Arguments = {}
     numbers = dict.fromkeys("qkv", 1.0)
     for name, given in (("q", options.q_descale), ("k", options.k_descale), ("v", options.v_descale)):
         descale = take_descale(planner, f"{name}_descale", given)
-        side = "q" if name == "q" else "k"
+        side, heads = ("q", "H") if name == "q" else ("k", "Hk")
+        is_paged, starts = side == "k" and keys.page_size is not None, getattr(options, f"block_starts_{side}")
+        is_packed = is_group and not is_paged
         if not isinstance(descale, View):
             numbers[name] = descale
-        elif not descale.shape:
+        elif not (axes := len(descale.shape)):
             arguments[f"{name}_descale"] = descale
-        elif side == "k" and keys.page_size is not None:
+        elif axes == 4 - is_packed:
+            layout = _POOL if is_paged else GROUP if is_packed else BATCH
+            arguments[f"{name}_descales"] = _for_each_token(descale, layout, q if side == "q" else keys.k)
+            constants[f"{name.upper()}_EACH"] = True
+        elif axes == 1 or (axes == 3 if is_paged else axes == 2 and starts is None):
+            arguments[f"{name}_head_descales"] = _for_each_head(planner, descale, heads, is_packed)
+        elif is_paged:
             arguments[f"{name}_descales"] = planner.take(descale.name, given, "pages Hk", [F32]).arranged(0, 1, None)
-        elif is_group:
-            heads = "H" if side == "q" else "Hk"
+        elif is_packed:
             packed = planner.take(descale.name, given, f"{heads} blocks_{side}", [F32])
             arguments[f"{name}_descales"] = GROUP_STATISTICS.rows(packed)
-            option = f"block_starts_{side}"
-            if (starts := getattr(options, option)) is None:
-                raise ArgumentError(f"with a descale for each block, '{option}' must give each sequence's first block")
-            arguments[option] = take_starts(planner, option, starts)
+            arguments[f"block_starts_{side}"] = take_starts(planner, f"block_starts_{side}", starts)
         else:
             entries, heads_count, tokens, _ = (q if side == "q" else keys.k).shape
             if descale.shape != (expected := (entries, heads_count, cdiv(tokens, SCALE_BLOCK))):
                 raise ArgumentError(
-                    f"'{descale.name}' must be one number, or one for each {SCALE_BLOCK} tokens of each head, "
-                    f"{expected}; its shape is {descale.shape}"
+                    f"'{descale.name}' has the shape {descale.shape}; with blocks it must hold one for each "
+                    f"{SCALE_BLOCK} tokens of each head, {expected}"
                 )
             arguments[f"{name}_descales"] = descale
     for option in ("block_starts_q", "block_starts_k"):
@@ -121,4 +125,29 @@ def descale_arguments(planner: Planner, options: Options, q: View, is_group: boo
     if options.out_scale is not None or (options.v_descale is not None and rank(options.v_descale) is None):
         out_scale = 1.0 if options.out_scale is None else real("out_scale", options.out_scale)
         arguments["out_scale"] = real("out_scale * v_descale", out_scale * numbers["v"])
-    return arguments
+    return constants, arguments
+
+
+def _for_each_head(planner: Planner, descale: View, heads: str, is_packed: bool) -> View:
+    """As [B, heads]. Queries may have one for each KV head."""
+    batch, counts = planner.sizes["B"], (planner.sizes[heads], planner.sizes["Hk"])
+    for count in counts:
+        if descale.shape in ((count,), (batch, count), (batch, count, 1)):
+            return descale.arranged(*range(min(len(descale.shape), 2))).broadcast((batch, count))
+    hint = f". With one for each block, 'block_starts_{'q' if heads == 'H' else 'k'}' must give each sequence's first"
+    raise ArgumentError(
+        f"'{descale.name}' has the shape {descale.shape}; one for each head is [{counts[0]}], or "
+        f"[{batch}, {counts[0]}] with each sequence's own{hint * is_packed}"
+    )
+
+
+def _for_each_token(descale: View, layout: AxisOrder, tensor: View) -> View:
+    """As [entries, heads, tokens]. The caller's is shaped like its tensor, with one channel."""
+    rows = layout.rows(descale)
+    tokens = tensor.shape[3 if len(tensor.shape) == 5 else 2]  # of a vectorized pool
+    if rows.shape != (*tensor.shape[:2], tokens, 1):
+        raise ArgumentError(
+            f"'{descale.name}' has the shape {descale.shape}; one for each token has its tensor's shape, with a last "
+            "axis of 1"
+        )
+    return rows.arranged(0, 1, 2)

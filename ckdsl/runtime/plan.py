@@ -22,7 +22,7 @@ class View(NamedTuple):
     """One of the call's arrays, with its axes rearranged. Nothing is copied."""
 
     name: str
-    dtype: DType
+    dtype: DType  # if it is narrower than the array's, the view takes each element's low bytes
     shape: Shape
     axes: tuple[int | None, ...]  # the array's axis that each runs along, or None for a stride of 0
 
@@ -45,7 +45,8 @@ class View(NamedTuple):
         return View(self.name, self.dtype, shape, axes)
 
     def of(self, array: Array) -> Array:
-        strides = tuple([0 if axis is None else array.strides[axis] for axis in self.axes])
+        step = array.dtype.itemsize // self.dtype.size
+        strides = tuple([0 if axis is None else array.strides[axis] * step for axis in self.axes])
         return Array(self.dtype.numpy, self.shape, strides, array.address, array.gpu, array.writable, array.owner)
 
 

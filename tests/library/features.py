@@ -2,6 +2,8 @@
 
 import itertools
 
+import numpy as np
+
 from support import BF16, F16, F32
 
 from .reference import E4M3, E4M3FNUZ, E5M2
@@ -14,6 +16,10 @@ FEATURES = {
     "bf8": {"dtype": E5M2, "out_dtype": F16, "descales": "tensor"},
     "fp8 blocks": {"dtype": E4M3FNUZ, "out_dtype": BF16, "descales": "block"},
     "fp8 cache": {"kv_dtype": E4M3, "descales": "block"},
+    "head descales": {"kv_dtype": E4M3, "descales": "head"},
+    "sequence descales": {"dtype": E4M3, "out_dtype": BF16, "descales": "sequence"},
+    "token descales": {"dtype": E4M3, "out_dtype": BF16, "descales": "token"},
+    "int64": {"index": np.int64},
     "odd sizes": {"size": 59, "value_size": 24},
     "latent": {"size": 96, "value_size": 64, "latent": True},
     "decode": {"queries": (1, 3), "heads": 6},
@@ -42,6 +48,7 @@ FEATURES = {
 BACKWARD_FEATURES = [
     *("bf16", "f32", "odd sizes", "decode", "bshd", "v by columns", "varlen", "gaps", "top left", "bottom right"),
     *("window", "sink tokens", "sink logits", "softcap", "bias", "alibi", "dropout", "score_fn", "mask_fn"),
+    "int64",
 ]
 
 

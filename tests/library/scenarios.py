@@ -68,7 +68,8 @@ class Scenario:
     seed: int = 2**40 + 5
     offset: int = 2**32 - 70
     seed_in_memory: bool = False
-    descales: str | None = None  # "numbers", "tensor" or "block"
+    descales: str | None = None  # "numbers", "tensor", "head", "sequence", "block" or "token"
+    index: type = np.int32  # of the lengths and tables
     score_fn: bool = False
     documents: bool = False
     lse: bool = True
@@ -110,6 +111,12 @@ class Trial:
         self._add_functions()
         self._add_results()
 
+        def retyped(x):
+            return x.astype(s.index) if getattr(x, "dtype", None) == np.int32 else x
+
+        self.arguments = tuple(map(retyped, self.arguments))
+        self.options = {name: retyped(x) for name, x in self.options.items()}
+
     def normal(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
 
@@ -127,11 +134,25 @@ class Trial:
             blocks = [base * self.rng.uniform(1, 3, (heads, -(-n // block))).astype(F32) for n in lengths]
             descales = [np.repeat(x, block, 1)[:, :n, None] for x, n in zip(blocks, lengths, strict=True)]
             self.options[f"{name}_descale"] = self._block_descales(name, blocks)
+        elif s.descales == "token":
+            descales = [base * self.rng.uniform(1, 3, (heads, n, 1)).astype(F32) for n in lengths]
+            self.options[f"{name}_descale"] = self._token_descales(name, descales)
+        elif s.descales in ("head", "sequence"):
+            # With one for each sequence, a group's queries share theirs, as in FlashAttention-3.
+            own = base * self.rng.uniform(1, 3, heads if s.descales == "head" else (self.batch, s.kv_heads)).astype(F32)
+            descales = np.broadcast_to(np.repeat(own, heads // own.shape[-1], -1), (self.batch, heads))[..., None, None]
+            self.options[f"{name}_descale"] = own[..., None] if s.page and name != "q" and own.ndim == 2 else own
         else:
             descales = [base] * self.batch
             self.options[f"{name}_descale"] = float(base) if s.descales == "numbers" else np.array(base)
         stored = [(x / descale).astype(dtype) for x, descale in zip(values, descales, strict=True)]
         return [wide(x) * descale for x, descale in zip(stored, descales, strict=True)], stored
+
+    def _token_descales(self, name, descales):
+        if self.s.page and name != "q":
+            return self._pool(descales, self.s.page)
+        laid_out = self._lay_out(descales, self.query_room if name == "q" else self.key_room)
+        return self._for_caller(laid_out if name == "q" else self._cache_rows(laid_out), False)
 
     def _block_descales(self, name, blocks):
         if self.s.page and name != "q":

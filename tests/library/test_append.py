@@ -83,6 +83,28 @@ def test_a_slot_mapping_skips_its_negative_slots(arch, index):
     np.testing.assert_array_equal(v_pool.reshape(values.shape), values)
 
 
+@on("cpu", "gfx942", "sm_90")
+def test_tokens_past_a_slot_mapping_are_padding(arch):
+    k_new, v_new = normal(4, F16, (40, 2, 48), (40, 2, 32))
+    slots, descales, (k_pool, v_pool) = np.array([191, 5, 17]), np.array([0.5, 2.0], F32), pools(E4M3)
+    expected = [pool.reshape(192, 2, -1).copy() for pool in (k_pool, v_pool)]
+    for pool, new in zip(expected, (k_new, v_new), strict=True):
+        pool[slots] = new[:3] / descales[:, None]
+    ckdsl.append_kv(k_new, v_new, k_pool, v_pool, slot_mapping=slots, k_descale=descales, v_descale=descales, arch=arch)
+    for pool, right in zip((k_pool, v_pool), expected, strict=True):
+        np.testing.assert_array_equal(wide(pool).reshape(right.shape), wide(right))
+    with pytest.raises(ckdsl.ArgumentError, match="3 slots, for 2 tokens"):
+        ckdsl.append_kv(k_new[:2], v_new[:2], k_pool, v_pool, slot_mapping=slots, arch=arch)
+
+
+@on("cpu", "sm_90")
+def test_int64_tables_and_lengths(arch):
+    k_new, v_new = normal(4, F16, (3, 2, 48), (3, 2, 32))
+    k_pool, v_pool = pools(F16)
+    ckdsl.append_kv(k_new, v_new, k_pool, v_pool, TABLE.astype(np.int64), CACHED.astype(np.int64), arch=arch)
+    np.testing.assert_array_equal(np.concatenate([k_pool[places(b, 1)] for b in range(3)]), k_new)
+
+
 @on("cpu", "sm_90")
 @pytest.mark.parametrize("rows", [None, [4, 0, 2]])
 def test_one_token_each_into_a_dense_cache_of_keys_alone(arch, rows):

@@ -50,7 +50,9 @@ STARTS, TABLE = integers([0, 4, 9]), integers([[0, 1], [2, 3]])
         ({"mask_fn": lambda b, h, i, j: i > j}, r"must be a fn\(b, h, i, j\) written in \.ckd"),
         ({"mask_fn": functions()["same_document"]}, r"bind\(table=\.\.\.\)"),
         ({"seqlens_k": integers([1])}, "B = 2 lengths"),
-        ({"seqlens_k": np.array([1, 2])}, "'seqlens_k' must be i32, not i64"),
+        ({"seqlens_k": np.array([1.0, 2.0], F32)}, "'seqlens_k' must be i32 or i64, not f32"),
+        ({"k_descale": np.ones(4, F32)}, r"one for each head is \[2\], or \[2, 2\]"),
+        ({"v_descale": np.ones((2, 2, 3, 1), F32)}, "its tensor's shape, with a last axis of 1"),
         ({"seqlens_k": integers([1, 8])}, "more than its sequence has room for"),
         ({"cache_batch_idx": integers([0, 2])}, "a row that the cache does not have"),
         ({"skip_min_seqlen_q": 1}, "for packed sequences"),
@@ -80,7 +82,7 @@ def test_batches(changes, message):
         ({"cu_seqlens_q": integers([0, 5, 4])}, "must not fall"),
         ({"cu_seqlens_k": integers([0, 5, 4])}, "must rise"),
         ({"bias": np.ones((9, 4), F16)}, "fewer columns"),
-        ({"q_descale": np.ones((2, 2), F32)}, "'block_starts_q' must give"),
+        ({"q_descale": np.ones((4, 3), F32)}, "'block_starts_q' must give"),
     ],
 )
 def test_packed_sequences(changes, message):
