@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
 import networkx as nx
@@ -49,24 +48,19 @@ class Coalescer:
                 self.copies.append((target, self.carried.get(origin, origin)))
         return live - set(targets) | self._reads(sources)
 
-    def _late_reads(self, ops: list[Op]) -> dict[Op, set[Value]]:
-        """What an interleaved operation reads is live through each later one that starts before it ends.
-
-        A dot's sum is its own.
-        """
-        held = defaultdict[Op, set[Value]](set)
+    def _overlaps(self, ops: list[Op]) -> Iterator[tuple[Value, Value]]:
+        """An interleaved operation's result conflicts with what an earlier one still reads. A dot's sum is its own."""
         for position, op in enumerate(ops):
             if isinstance(op, Interleave):
                 paced = [(x, pace) for x, pace in zip(ops[position + 1 :], op.paces, strict=False) if pace]
                 for (reader, own), (later, pace) in itertools.combinations(paced, 2):
                     if pace.first < own.first + own.slots:
-                        held[later] |= self._reads(reader.factors if isinstance(reader, Dot) else reader.operands)
-        return held
+                        reads = self._reads(reader.factors if isinstance(reader, Dot) else reader.operands)
+                        yield from itertools.product(later.results, reads)
 
     def _walk(self, block: Block, live: set[Value]) -> set[Value]:
-        late_reads = self._late_reads(block.ops)
+        self.conflicts.add_edges_from(self._overlaps(block.ops))
         for op in reversed(block.ops):
-            live = live | late_reads[op]
             if isinstance(op, For):
                 inside = {self.carried.get(x, x) for inner in op.body.walk() for x in inner.results}
                 carried = op.body.args[1:]

@@ -10,6 +10,7 @@ import pytest
 import ckdsl
 from ckdsl import compiler
 from ckdsl.ir.ops import Copy, Dot, For, TensorAccess, Write
+from ckdsl.ir.views import buffer_of, views_of
 from support import AMD, BF16, F16, F32, needs_hopper, normal, on
 
 from .features import combined
@@ -238,7 +239,8 @@ def test_a_page_is_looked_up_for_each_tile_or_for_each_token(pipeline, page, per
 
 @pytest.mark.parametrize("pipeline", ["qr", "qr_async"])
 def test_the_weights_stay_in_registers_and_nothing_spills(pipeline):
-    assert {buffer.name for buffer in lowered("gfx942", pipeline).buffers()} == {"kt", "vt"}
+    loop = lowered("gfx942", pipeline).body.find(For)[-1]
+    assert {buffer_of(view).name for op in loop.walk() for view in views_of(op)} == {"kt", "vt"}
     assert scenario(pipeline).kernels("gfx942")[0].resources.spilled_bytes == 0
 
 

@@ -57,7 +57,7 @@ def test_async_says_when_it_falls_back():
 
 
 def test_slices_share_their_bytes():
-    whole, sliced = (lowered("gfx942", f"kt, vt in shared, slices {n}") for n in (1, 4))
+    whole, sliced = (lowered("gfx90a", f"kt, vt in shared, slices {n}") for n in (1, 4))
     assert shared_bytes(sliced) < shared_bytes(whole) / 2
 
 

@@ -45,22 +45,22 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
     if (wave == 8 && elected()) {
       const int ratio = (Nq + 127) >> 7;
       const int t = (ratio * H) * Bq;
-      // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+      // forward.ckd:233: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       #pragma unroll 1
       for (u32 linear_id = blockIdx.x; linear_id < u32(t); linear_id = tile_scheduler.draw(counter, t)) {
-        // forward.ckd:66: G, splits = H // Hk, Z if SPLIT else 1
+        // forward.ckd:68: G, splits = H // Hk, Z if SPLIT else 1
         const int G = int(quotient<u32>(H, Hk));
-        // forward.ckd:69: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
+        // forward.ckd:71: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
         const int tile = linear_id % u32(ratio);
-        // forward.ckd:70: unit in range(Hk if PACK else H), e in range(Bq),
+        // forward.ckd:72: unit in range(Hk if PACK else H), e in range(Bq),
         const int unit = linear_id / u32(ratio) % u32(H);
         const int t_1 = H * ratio;
         const int e = linear_id / u32(t_1);
         // sequences.ckd:35: return entry, tile * TILE
         const int first = tile * 128;
-        // forward.ckd:82: g, h, i = (unit, unit * G + rows % G, rows // G) if PACK else (unit // G, unit, rows)
+        // forward.ckd:84: g, h, i = (unit, unit * G + rows % G, rows // G) if PACK else (unit // G, unit, rows)
         const int g = int(quotient<u32>(unit, G));
-        // forward.ckd:206: qt = q[e, :, q0:q0 + Sq][h, i]
+        // forward.ckd:215: qt = q[e, :, q0:q0 + Sq][h, i]
         const int qt_stage = qt_full.next_stage();
         qt_free.wait(qt_stage);
         qt_full.expect(qt_stage, 16384);
@@ -70,12 +70,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         #pragma unroll 1
         for (int step_iteration = 0; step_iteration < ratio_1; ++step_iteration) {
           const int step = step_iteration * 256;
-          // forward.ckd:145: return k[source, g, slots], read(v)
+          // forward.ckd:147: return k[source, g, slots], read(v)
           const int kt_stage = kt_full.next_stage();
           kt_free.wait(kt_stage);
           kt_full.expect(kt_stage, 32768);
           tma_load_4d(kt_buffer + kt_stage * 16384, k_map, kt_full.of(kt_stage), 0, step, g, e);
-          // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+          // forward.ckd:143: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
           const int vt_stage = vt_full.next_stage();
           vt_free.wait(vt_stage);
           vt_full.expect(vt_stage, 32768);
@@ -89,22 +89,22 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
     // forward.ckd:24: kernel attention[
     const int ratio_2 = (Nq + 127) >> 7;
     const int t_2 = (ratio_2 * H) * Bq;
-    // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+    // forward.ckd:233: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
     #pragma unroll 1
     for (u32 linear_id_1 = blockIdx.x; linear_id_1 < u32(t_2); linear_id_1 = tile_scheduler.receive(lane)) {
-      // forward.ckd:69: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
+      // forward.ckd:71: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
       const int tile_1 = linear_id_1 % u32(ratio_2);
-      // forward.ckd:70: unit in range(Hk if PACK else H), e in range(Bq),
+      // forward.ckd:72: unit in range(Hk if PACK else H), e in range(Bq),
       const int unit_1 = linear_id_1 / u32(ratio_2) % u32(H);
       const int t_3 = H * ratio_2;
       const int e_1 = linear_id_1 / u32(t_3);
       // sequences.ckd:35: return entry, tile * TILE
       const int first_1 = tile_1 * 128;
-      // forward.ckd:206: qt = q[e, :, q0:q0 + Sq][h, i]
+      // forward.ckd:215: qt = q[e, :, q0:q0 + Sq][h, i]
       const int qt_stage_1 = qt_full.next_stage();
       // softmax.ckd:36: for step in range(lo, hi, BN):
       const int ratio_3 = (Nk + 255) >> 8;
-      // forward.ckd:206: qt = q[e, :, q0:q0 + Sq][h, i]
+      // forward.ckd:215: qt = q[e, :, q0:q0 + Sq][h, i]
       qt_full.wait(qt_stage_1);
       // softmax.ckd:36: for step in range(lo, hi, BN):
       float peak[2];
@@ -115,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       FOR(r, 32) acc[r] = 0.0f;
       #pragma unroll 1
       for (int step_iteration_1 = 0; step_iteration_1 < ratio_3; ++step_iteration_1) {
-        // forward.ckd:145: return k[source, g, slots], read(v)
+        // forward.ckd:147: return k[source, g, slots], read(v)
         const int kt_stage_1 = kt_full.next_stage();
         kt_full.wait(kt_stage_1);
         // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
@@ -127,12 +127,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         wgmma_commit();
         // softmax.ckd:36: for step in range(lo, hi, BN):
         const int step_1 = step_iteration_1 * 256;
-        // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+        // forward.ckd:143: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
         const int vt_stage_1 = vt_full.next_stage();
         // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
         const bool t_4 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
         const float chosen = t_4 ? scale : 1.0f;
-        // forward.ckd:176: return where(seen, s, -inf)
+        // forward.ckd:185: return where(seen, s, -inf)
         const bool t_5 = (step_1 + 255) < Nk;
         // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
         wgmma_wait<0>(); pin(scores);
@@ -146,20 +146,20 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           FOR(r, 128) s[r] = times(scores[r], scale);
           FOR(r, 128) unscaled_s[r] = s[r];
         }
-        // forward.ckd:176: return where(seen, s, -inf)
+        // forward.ckd:185: return where(seen, s, -inf)
         float unscaled_s_1[128];
         if (t_5) {
           FOR(r, 128) unscaled_s_1[r] = unscaled_s[r];
         } else {
-          // forward.ckd:123: return entry, k0 + j + arange(BN), k0 + begin, k0 + end
+          // forward.ckd:125: return entry, k0 + j + arange(BN), k0 + begin, k0 + end
           int slots[64];
           FOR(r, 64) slots[r] = step_1 + (lane % 4 * 2 + r % 2 + r / 2 * 8);
-          // forward.ckd:170: seen = key < Sk if sink_tokens is None else between(key, begin, end)
+          // forward.ckd:179: seen = key < Sk if sink_tokens is None else between(key, begin, end)
           bool t_6[64];
           FOR(r, 64)
               t_6[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Nk) + i64(step_iteration_1) * -256 + (lane % 4 * 2) * -1
               + -1));
-          // forward.ckd:176: return where(seen, s, -inf)
+          // forward.ckd:185: return where(seen, s, -inf)
           float chosen_1[128];
           FOR(r, 128) chosen_1[r] = t_6[r % 2 + r / 4 * 2] ? unscaled_s[r] : (-infinity());
           FOR(r, 128) unscaled_s_1[r] = chosen_1[r];
@@ -215,14 +215,14 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
         float t_7[32];
         FOR(r, 32) t_7[r] = times(acc[r], decay[r / 2 % 2]);
-        // forward.ckd:186: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
+        // forward.ckd:195: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
         f16 p_f16[128];
         FOR(r, 64) pair_to_f16(&p_f16[2 * r], p[2 * r], p[2 * r + 1]);
-        // forward.ckd:141: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+        // forward.ckd:143: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
         vt_full.wait(vt_stage_1);
         // softmax.ckd:53: p = exp(s - finite(next_peak)[:, None])
         pingpong_arrive(wave / 4);
-        // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
+        // forward.ckd:210: return dot(as_weights(p), WEIGHT(vt)) * descale
         u32 p_f16_words[64]; pack(p_f16_words, p_f16);
         pin(p_f16_words);
         const Panels<128, 32768> vt_matrix(vt_buffer + vt_stage_1 * 16384);
@@ -236,7 +236,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         FOR(r, 2) total[r] = total_1[r];
         FOR(r, 32) acc[r] = t_7[r];
       }
-      // forward.ckd:201: return dot(as_weights(p), WEIGHT(vt)) * descale
+      // forward.ckd:210: return dot(as_weights(p), WEIGHT(vt)) * descale
       qt_free.arrive_if(lane == 0, qt_stage_1);
       // softmax.ckd:36: for step in range(lo, hi, BN):
       float total_2[2];
@@ -248,7 +248,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       FOR(r, 2) t_8[r] = 1.0f / ((total_2[r] != 0.0f) ? total_2[r] : 1.0f);
       float out[32];
       FOR(r, 32) out[r] = times(acc[r], t_8[r / 2 % 2]);
-      // forward.ckd:223: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+      // forward.ckd:233: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       f16 out_f16[32];
       FOR(r, 16) pair_to_f16(&out_f16[2 * r], out[2 * r], out[2 * r + 1]);
       const bool t_9 = first_1 < Nq;
