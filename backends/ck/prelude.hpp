@@ -134,6 +134,9 @@ template <class T> DEV T opaque(T x) {
   return x;
 }
 
+// LLVM would accumulate into a temporary `c` by v_fmac, and then copy the result. That has no form with `c` negated.
+DEV float fma_anywhere(float a, float b, float c) { return fmaf(a, b, -opaque(-c)); }
+
 // Saturates short of the least int, since `at_most` subtracts from it. Hidden, two bounds on one position become one.
 DEV int room(int large, int small, int gap) {
   return opaque(larger(__builtin_elementwise_sub_sat(large, small), -2147483647 + 1024) - gap);

@@ -81,6 +81,9 @@ class Tiles(Values):
     def _fills(tile: Value, other: Value) -> bool:
         return bool(other.shape) and tile.distribution.size == other.distribution.size
 
+    def multiply_add(self, addend: Value) -> str:
+        return "fma_anywhere" if addend.shape and addend.op.code == "where" and addend in self.inline else "fmaf"
+
     def accumulator(self, result: Value, initial: Value) -> str:
         return self.declare(result, partial(self.element, initial))
 

@@ -95,8 +95,12 @@ class Values:
         if op.code == "add" and result.dtype is F32:
             for product, other in (op.operands, op.operands[::-1]):
                 if product.op.code == "mul" and product in self.inline:
-                    return f"fmaf({', '.join(bare(self.element(x, r)) for x in [*product.op.operands, other])})"
+                    terms = ", ".join(bare(self.element(x, r)) for x in [*product.op.operands, other])
+                    return f"{self.multiply_add(other)}({terms})"
         return expressions.elementwise(op, [self.element(operand, r) for operand in op.operands])
+
+    def multiply_add(self, addend: Value) -> str:
+        return "fmaf"
 
     def _against_register(self, op: Op, r: str) -> str | None:
         """Compares positions as a constant for each register against one number for the lane. Left as they are, the

@@ -12,7 +12,7 @@ from ckdsl.analysis.races import Race, check_races
 from ckdsl.backends import emulator
 from ckdsl.backends.ck.ops import Interleave
 from ckdsl.builds import cache
-from ckdsl.ir.ops import Acquire, Barrier, PhaseShift, Release, Wait
+from ckdsl.ir.ops import Acquire, Barrier, For, Load, PhaseShift, Read, Release, Wait
 from support import F16, ROOT, normal, on, slow
 
 # The result is reversed in the bytes that the loop's buffers had, so even the wait after the loop matters.
@@ -59,6 +59,7 @@ def delete(block, op):
 class Mutator:
     def __init__(self, monkeypatch):
         self.lower, self.victim, self.count, self.matters = spills.run_passes, None, None, False
+        self.may_be_covered = []
         monkeypatch.setattr(spills, "run_passes", self.lower_and_delete)
         monkeypatch.setattr(compiler, "locator", lambda build: lambda address: None)
         monkeypatch.setattr(cache, "get_or_build", lambda key, build: build())
@@ -80,6 +81,14 @@ class Mutator:
             # group's extra barrier meets the other's first, and both have done all that came before.
             if isinstance(self.op, Barrier) and isinstance(following, PhaseShift) and following.begins:
                 self.matters = False
+            # LLVM does not count direct loads that it cannot see, so its own wait for a load in the loop covers them.
+            is_unseen = any(op.transposing for op in function.body.find(Read))
+            if (
+                isinstance(self.op, Wait)
+                and is_unseen
+                and any(loop.body.find(Load) for loop in function.body.find(For))
+            ):
+                self.may_be_covered.append(self.op)
         return function
 
 
@@ -97,7 +106,8 @@ def test_the_emulator_catches_each_deletion_that_matters(monkeypatch, arch, sche
             caught = True
         verdicts.append((mutator.op, mutator.matters, caught))
     assert sum(matters for _, matters, _ in verdicts) >= 2
-    assert [op for op, matters, caught in verdicts if matters != caught] == []
+    assert [op for op, matters, caught in verdicts if caught and not matters] == []
+    assert [op for op, matters, caught in verdicts if matters and not caught and op not in mutator.may_be_covered] == []
 
 
 def test_a_report_names_the_line(monkeypatch):
