@@ -77,7 +77,7 @@ class Target:
     has_tma: bool = False
     checks_bounds: bool = True  # a buffer instruction checks a range at no cost, and adds a short offset
     vector_atomics: bool = False  # of f32
-    slow_atomics: bool = False  # making attention's scores again costs less than adding to dQ with them
+    slow_atomics: bool = False  # so slow that repeating a dot costs less than adding its result with them
     shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better transposed in shared memory first
 
     # Issue.

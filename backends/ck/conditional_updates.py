@@ -1,4 +1,4 @@
-"""Conditional rescaling, as in FlashAttention-4: a wave skips a loop's updates when they change none of its lanes.
+"""Conditional updates, such as a rescaling: a wave skips a loop's updates when they change none of its lanes.
 
     m = where(rises, top, m)                    if any_lane(rises):
     acc = acc * where(rises, f, 1)      ->          m = where(rises, top, m); acc = acc * where(rises, f, 1)

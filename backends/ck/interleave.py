@@ -54,7 +54,7 @@ def interleave(function: Function, context: Context) -> Function:
 
 
 def _sink_dots(block: Block) -> None:
-    """A dot that its ping-pong phase does not need goes to the phase's end, past the branches of a softmax."""
+    """A dot that its ping-pong phase does not need goes to the phase's end, past any branches, to the vector work."""
     for dot in list(filter(is_matrix, block.ops)):
         moved, passed = [dot], list[Op]()
         for op in block.ops[(start := block.ops.index(dot)) + 1 :]:

@@ -1,8 +1,8 @@
 """Ping-pong between the workgroups that share a compute unit, by `s_setprio` and with no barrier.
 
-    s = dot q, k                priority 2; s = dot q, k
-    p = softmax s       ->      priority 0; p = softmax s
-    acc = dot p, v, acc         priority 1; acc = dot p, v, acc
+    x = dot a, b                priority 2; x = dot a, b
+    y = exp x           ->      priority 0; y = exp x
+    acc = dot y, c, acc         priority 1; acc = dot y, c, acc
 
 A wave's matrix phase here runs from one iteration's second dot through the next one's first. Its priority rises along
 the way, so a wave that has begun the phase ends it before its neighbour on the SIMD can begin. The two then alternate,

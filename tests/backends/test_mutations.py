@@ -56,10 +56,14 @@ def delete(block, op):
             marker.paces = marker.paces[: position - start] + marker.paces[position - start + 1 :]
 
 
+def drains_its_copies(function):
+    is_unseen = any(op.transposing for op in function.body.find(Read))
+    return is_unseen and any(loop.body.find(Load) for loop in function.body.find(For))
+
+
 class Mutator:
     def __init__(self, monkeypatch):
         self.lower, self.victim, self.count, self.matters = spills.run_passes, None, None, False
-        self.may_be_covered = []
         monkeypatch.setattr(spills, "run_passes", self.lower_and_delete)
         monkeypatch.setattr(compiler, "locator", lambda build: lambda address: None)
         monkeypatch.setattr(cache, "get_or_build", lambda key, build: build())
@@ -81,14 +85,10 @@ class Mutator:
             # group's extra barrier meets the other's first, and both have done all that came before.
             if isinstance(self.op, Barrier) and isinstance(following, PhaseShift) and following.begins:
                 self.matters = False
-            # LLVM does not count direct loads that it cannot see, so its own wait for a load in the loop covers them.
-            is_unseen = any(op.transposing for op in function.body.find(Read))
-            if (
-                isinstance(self.op, Wait)
-                and is_unseen
-                and any(loop.body.find(Load) for loop in function.body.find(For))
-            ):
-                self.may_be_covered.append(self.op)
+            # Beside transposing reads LLVM cannot see the copies, so its own wait for a load in the last iteration
+            # drains them too. A wait after that loop then has nothing left to wait for.
+            if isinstance(self.op, Wait) and block is function.body and drains_its_copies(function):
+                self.matters = False
         return function
 
 
@@ -106,8 +106,7 @@ def test_the_emulator_catches_each_deletion_that_matters(monkeypatch, arch, sche
             caught = True
         verdicts.append((mutator.op, mutator.matters, caught))
     assert sum(matters for _, matters, _ in verdicts) >= 2
-    assert [op for op, matters, caught in verdicts if caught and not matters] == []
-    assert [op for op, matters, caught in verdicts if matters and not caught and op not in mutator.may_be_covered] == []
+    assert [op for op, matters, caught in verdicts if matters != caught] == []
 
 
 def test_a_report_names_the_line(monkeypatch):
