@@ -82,6 +82,7 @@ class Target:
 
     # Issue.
     overlaps_vector_work: bool = False  # a SIMD runs vector instructions under a matrix one
+    alternates_waves: bool = False  # its dots are too short to hide their own wave's vector work; see ck/priorities.py
     joins_branches: bool = True  # a scalar branch costs more than a few scalar instructions
     split_barriers: bool = False  # a wave can arrive at a barrier and not wait
     orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed
@@ -187,6 +188,7 @@ GFX942 = replace(
     instructions=(*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16))),
     chiplets=8,
     slow_atomics=True,
+    alternates_waves=True,
     shortest_store=64,
 )
 GFX950 = replace(

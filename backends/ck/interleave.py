@@ -22,7 +22,7 @@ import numpy as np
 
 from ckdsl.analysis.context import Context
 from ckdsl.backends.ck.ops import Interleave, Pace, PackedCast, Priority
-from ckdsl.backends.ck.streams import Stream, is_matrix, is_renaming, streams_of
+from ckdsl.backends.ck.streams import Stream, before_renaming, is_bound_by_loads, is_matrix, is_renaming, streams_of
 from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.ir import ops
@@ -46,10 +46,12 @@ _ORDERED: tuple[tuple[tuple[type[Op], ...], tuple[type[Op], ...]], ...] = (
 
 def interleave(function: Function, context: Context) -> Function:
     for loop in function.body.find(ops.For) if context.target.overlaps_vector_work else ():
-        for block in (x for op in [loop, *loop.body.find(ops.If)] for x in op.blocks if not loop.body.find(ops.For)):
+        if loop.body.find(ops.For) or is_bound_by_loads(loop, context.target.rates):
+            continue
+        for block in (x for op in [loop, *loop.body.find(ops.If)] for x in op.blocks):
             _sink_dots(block)
             runs = [list(run) for _, run in itertools.groupby(block.ops, _may_interleave)]
-            block.ops = [op for run in runs for op in (_interleaved(run) if any(map(is_matrix, run)) else run)]
+            block.ops = [op for run in runs for op in (_interleaved(run, loop) if any(map(is_matrix, run)) else run)]
     return function
 
 
@@ -82,9 +84,9 @@ def _may_interleave(op: Op) -> bool:
     return isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op) or is_renaming(op)
 
 
-def _interleaved(run: list[Op]) -> list[Op]:
+def _interleaved(run: list[Op], loop: ops.For) -> list[Op]:
     rest = [op for op in run if not _is_free(op)]
-    paces = _Scheduler(streams_of(rest)).paces()
+    paces = _Scheduler(streams_of(rest), loop).paces()
     marker = Interleave([], tuple(map(paces.get, rest)), span=next(filter(is_matrix, rest)).span)
     return [*filter(_is_free, run), marker, *rest]
 
@@ -99,7 +101,8 @@ class _Edge:
 
 
 class _Scheduler:
-    def __init__(self, streams: list[Stream]) -> None:
+    def __init__(self, streams: list[Stream], loop: ops.For) -> None:
+        self.carried = {new.op: old for new, old in zip(loop.body.yields, loop.body.args[1:], strict=True)}
         self.streams, self.dots = streams, [x for x in streams if isinstance(x.op, ops.Dot)]
         units = [dot.op.planned.instruction for dot in self.dots if isinstance(dot.op, ops.Dot)]
         self.slot_cycles = min(unit.m * unit.n * unit.k // unit.rate for unit in units)
@@ -190,9 +193,14 @@ class _Scheduler:
             gap = np.max(theirs - (0 if is_sum else self._offsets(stream)[need.ours]))
             yield _Edge(source, stream, int(gap) + self._latency(source, stream))
         for earlier in self.streams[: self.streams.index(stream)]:
-            if _stays_before(earlier, stream):
+            if _stays_before(earlier, stream) or self._takes_registers(stream, earlier):
                 drains = isinstance(earlier.op, ops.Read | ops.Write) and isinstance(stream.op, ops.Barrier)
                 yield _Edge(earlier, stream, self.slots[earlier] + drains * cdiv(LDS_CYCLES, 2 * self.slot_cycles))
+
+    def _takes_registers(self, later: Stream, earlier: Stream) -> bool:
+        """A prefetch that overtook a reader of the last one would be copied at the loop's end, and so waited for."""
+        last = self.carried.get(later.op) if isinstance(later.op, ops.Load) else None
+        return any(before_renaming(x) is last for x in earlier.op.operands)
 
 
 def _stays_before(earlier: Stream, later: Stream) -> bool:

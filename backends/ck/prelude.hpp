@@ -544,6 +544,7 @@ template <class... Spreads, int... N> DEV void run_merged(tuple<Spreads...> spre
 // Runs them all, slot by slot. Within a slot the order is LLVM's.
 template <class... Spreads> DEV void interleave(Spreads... spreads) {
   run_merged(tuple<Spreads...>(spreads...), ck_tile::make_index_sequence<(Spreads::count + ...)>{});
+  asm volatile("" ::: "memory");  // or LLVM may sink the last loads out of the block
 }
 
 DEV void end_phase() {

@@ -16,7 +16,7 @@ from collections import defaultdict
 
 from ckdsl.analysis.context import Context
 from ckdsl.backends.ck.ops import Priority
-from ckdsl.backends.ck.streams import is_matrix
+from ckdsl.backends.ck.streams import is_bound_by_loads, is_matrix
 from ckdsl.ir.nodes import Block, Function, Op
 from ckdsl.ir.ops import Copy, Dot, Elementwise, For, PhaseShift, Reduce, ScaledExp
 from ckdsl.ir.views import views_of
@@ -32,7 +32,7 @@ def prioritize(function: Function, context: Context) -> Function:
             break
         if function.waves > SIMDS:
             _hasten_copies(loop.body)
-        elif has_neighbour:
+        elif target.alternates_waves and has_neighbour and not is_bound_by_loads(loop, target.rates):
             _alternate(loop.body, target.rates)
     return function
 

@@ -9,12 +9,14 @@ import numpy as np
 
 from ckdsl.backends.ck.ops import PackedCast, PackedSum
 from ckdsl.backends.cxx.expressions import fitted, fragments
+from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.ir.nodes import Op, Value
-from ckdsl.ir.ops import Broadcast, Dot, Elementwise, Pad, Permute, Read, Reduce
+from ckdsl.ir.ops import Broadcast, Copy, Dot, Elementwise, For, Load, Pad, Permute, Read, Reduce
 from ckdsl.ir.registers import with_places
 from ckdsl.ir.types import Data
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.buffers import coordinates_of, vectors_of
+from ckdsl.targets import Rates
 
 
 @dataclass(eq=False)
@@ -62,11 +64,22 @@ def is_matrix(op: Op) -> bool:
     return isinstance(op, Dot) and op.planned.instruction.kind != "fma"
 
 
+def is_bound_by_loads(loop: For, rates: Rates) -> bool:
+    """Whether the cache takes over twice as long for its tiles as its dots do. Loads then cannot wait for a slot."""
+    tiles = [tile_of(op) for op in loop.body.walk() if isinstance(op, Load | Copy)]
+    dot_cycles = sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in loop.body.find(Dot))
+    return sum(x.type.elements * x.dtype.size for x in tiles) >= 2 * dot_cycles * rates.cache_rate
+
+
 def is_renaming(op: Op) -> bool:
     """Whether its result is its operand's registers under other numbers."""
     if isinstance(op, Permute):
         return len(op.operands) == 1 and fitted([register for _, register in op.sources], "r") is not None
     return isinstance(op, Broadcast | Pad)
+
+
+def before_renaming(tile: Value) -> Value:
+    return before_renaming(tile.op.operands[0]) if is_renaming(tile.op) else tile
 
 
 def streams_of(ops: list[Op]) -> list[Stream]:

@@ -28,7 +28,7 @@ QUICK = [
 MORE = [
     *((name, "gfx950") for name in ("backward", "decode", "decode-page16", "decode-page128", "gemm")),
     *((name, "gfx942") for name in ("decode-page16", "decode-page128")),
-    ("forward-bf16-d64-causal", "gfx90a"),
+    *((name, "gfx90a") for name in ("forward-f16-d128", "forward-bf16-d64-causal", "decode")),
     ("forward-f16-d128", "gfx1100"),
     ("forward-f16-d128-causal", "gfx1100"),
 ]
@@ -53,17 +53,19 @@ def mnemonics(launch, wave=0):
     return [step.name for step in launch.report.timing.waves[wave].steps]
 
 
+@pytest.mark.parametrize("measured", ["work", "cycles"])
 @pytest.mark.parametrize(("name", "arch"), MAIN)
-def test_no_kernel_has_slowed(name, arch, request):
-    cycles = sum(launch.report.timing.work for launch in launches_of(name, arch))
+def test_no_kernel_has_slowed(name, arch, measured, request):
+    """On a full card, and in a launch so small that each workgroup is alone."""
+    cycles = sum(getattr(launch.report.timing, measured) for launch in launches_of(name, arch))
     compiler = find_toolchain().hipcc.version
     stored = json.loads(STORED.read_bytes())
     if request.config.getoption("--refresh-cycles"):
-        stored |= {"compiler": compiler, f"{name} {arch}": cycles}
+        stored |= {"compiler": compiler, f"{name} {arch} {measured}": cycles}
         STORED.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
     if stored["compiler"] != compiler:
         pytest.skip(f"the stored cycles are those of {stored['compiler']}")
-    assert cycles <= DRIFT * stored[f"{name} {arch}"]
+    assert cycles <= DRIFT * stored[f"{name} {arch} {measured}"]
 
 
 @pytest.mark.parametrize(("name", "arch"), MAIN)

@@ -87,10 +87,12 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   opaque_tile(acc);
   #pragma unroll 1
   for (int j_iteration = 0; j_iteration < iterations; ++j_iteration) {
-    // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-    set_priority<2>();
-    // attention.ckd:20: for j in range(0, end, BN):
     const int j = j_iteration * 64;
+    // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+    const bool t_1 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+    const float chosen = t_1 ? scale : 1.0f;
+    const int chosen_1 = uniform(t_1 ? Sk : (-2147483647 - 1));
+    const bool t_2 = (j + 63) < chosen_1;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     static_distributed_tensor<f16, KtDistribution> kt;
     const auto k_view = dense_rows<8>(k,
@@ -152,11 +154,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
             part_of<WarpGemm::BWarpTensor>(qt, 32 + ik * 4));
         set_part(unscaled_s, sums, im * 16);
       }));
-    set_priority<0>();
-    const bool t_1 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen = t_1 ? scale : 1.0f;
-    const int chosen_1 = uniform(t_1 ? Sk : (-2147483647 - 1));
-    const bool t_2 = (j + 63) < chosen_1;
     if (!t_2) {
       if (!t_1) {
         tile_elementwise_inout([&](float& unscaled_s) { unscaled_s = times(unscaled_s, scale); }, unscaled_s);
@@ -223,13 +220,13 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
       tile_elementwise_inout([&](float& acc) { acc = times(acc, decay.thread_buf_[0]); }, acc);
     }
     static_distributed_tensor<f16, UnscaledSDistribution> p_f16;
-    static_for<0, 32, 2>{}([&](int r) { set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r))); });
-    // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-    set_priority<1>();
-    // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
     static_distributed_tensor<f16, VtPartDistribution> vt_part;
     static_distributed_tensor<f16, VtPartDistribution> vt_part_1;
     interleave(
+      spread<0, 32, 16>([&](int n) {
+        const int r = n * 2;
+        set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r)));
+      }),
       // attention.ckd:22: vt = v[b, g, j:j + BN, :]
       spread<0, 4, 8>([&](int n) {
         const int im = n;
