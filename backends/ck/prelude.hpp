@@ -24,7 +24,8 @@ template <class T> DEV T unknown(T x) {
   return reinterpret<T>(reinterpret<u32>(x) ^ __builtin_amdgcn_groupstaticsize());
 }
 
-DEV f16 to_f16(float x) { return f16(x); }
+// Hidden, or LLVM may fuse the product that made it, and round that only once.
+DEV f16 to_f16(float x) { return f16(opaque(x)); }
 
 DEV float from_bf16(bf16 x) { return float_bits(u32(reinterpret<u16>(x)) << 16); }
 

@@ -49,7 +49,7 @@ class CudaEmitter(Emitter):
 
     def begin(self) -> None:
         function, out, creations = self.function, self.out, []
-        out.line("extern __shared__ __align__(1024) char shared[];")
+        out.each(["char* const shared = checked_shared_memory();"] * bool(function.shared_bytes))
         self.dynamic_shared_bytes = function.shared_bytes
         self.persistent_workgroups = function.occupancy[0] if function.persistent else 0
         for op in function.body.find(Mbarriers):
@@ -64,6 +64,10 @@ class CudaEmitter(Emitter):
             creations.append(f"{name}.create({op.arrivals});")
         if "tma_store" in self.codes:
             out.line("const SubtileGuard subtile_guard;")
+        self.prefetches = len(out.lines)
+        out.lines += [""] * any(
+            op.code == "tma_store" or (isinstance(op, ops.Copy) and op.engine == "tma") for op in function.body.walk()
+        )
         if creations:
             with out.braces("if (threadIdx.x == 0)"):
                 out.each([*creations, "fence_async_proxy();"])
@@ -72,16 +76,29 @@ class CudaEmitter(Emitter):
         if "ping_pong" in self.codes:
             out.line(f"if (wave / {WARPGROUP} == 1) pingpong_arrive(1);")
 
+    def end(self) -> None:
+        """Fills in the line that `begin` left: a tensor map's first use would otherwise wait for memory."""
+        if self.tensor_maps:
+            self.out.lines[self.prefetches] = f"  prefetch_tensor_maps({', '.join(self.tensor_maps.values())});"
+
     def op_mbarriers(self, op: Mbarriers) -> None:
         """`begin` has created them all, under one barrier."""
 
     def op_cast(self, op: ops.Elementwise) -> None:
         result = op.result
+        source = op.operands[0]
         if not (result.shape and result.dtype in (F16, BF16, E4M3, E5M2) and result.distribution.size % 2 == 0):
             return self.op_elementwise(op)
-        low, high = (bare(self.element(op.operands[0], r)) for r in ("(2 * r)", "(2 * r + 1)"))
+        size = result.distribution.size
+        is_widened = source in self.values.inline and source.op.code == "cast" and source.op.operands[0].dtype is E4M3
+        if is_widened and result.dtype.size == 2 and size % 4 == 0:
+            narrow = self.values.array(source.op.operands[0])
+            return self.values.each(
+                size // 4, f"e4m3s_to_{result.dtype}(&{self.values.declare(result)}[4 * r], &{narrow}[4 * r]);"
+            )
+        low, high = (bare(self.element(source, r)) for r in ("(2 * r)", "(2 * r + 1)"))
         name = self.values.declare(result)
-        self.out.line(f"FOR(r, {result.distribution.size // 2}) pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});")
+        self.values.each(size // 2, f"pair_to_{result.dtype}(&{name}[2 * r], {low}, {high});")
         # Within one basic block, the conversions also join their pairs of bytes.
         if result.dtype.size == 1 and (dot := self._only_dot_of(result)):
             self.batches[dot].words()

@@ -42,6 +42,26 @@ DEV float from_e4m3(fp8 x) {
   return from_f16(both);
 }
 
+// Four at a time. Left to the compiler, taking a word apart costs more than converting it.
+DEV void e4m3s_to_f16(f16* to, const fp8* from) {
+  u32 word, pairs[2];
+  memcpy(&word, from, 4);
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+      : "=r"(pairs[0]), "=r"(pairs[1]) : "r"(word));
+  memcpy(to, pairs, 8);
+}
+
+DEV void e4m3s_to_bf16(bf16* to, const fp8* from) {
+  f16 halves[4];
+  u32 pairs[2];
+  e4m3s_to_f16(halves, from);
+  memcpy(pairs, halves, 8);
+  FOR(i, 2)
+    asm("{.reg .b16 a, b; .reg .f32 x, y; mov.b32 {a, b}, %0; cvt.f32.f16 x, a; cvt.f32.f16 y, b;"
+        "cvt.rn.bf16x2.f32 %0, y, x;}" : "+r"(pairs[i]));
+  memcpy(to, pairs, 8);
+}
+
 DEV void pair_to_e4m3(fp8* to, float low, float high) {
   u16 both;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
@@ -173,7 +193,20 @@ template <int Width, int Step> DEV void add_vector(float* to, const float* x) {
   }
 }
 
-DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+DEV char* shared_memory() {
+  extern __shared__ __align__(1024) char bytes[];
+  return bytes;
+}
+
+// A constant for a fixed place. ptxas would hold a base in a uniform register, and when it runs short of those it moves
+// every wgmma descriptor into the lanes' own registers.
+DEV u32 shared_address(const void* pointer) { return u32(static_cast<const char*>(pointer) - shared_memory()) + 1024; }
+
+// Only the driver's reserved KiB lies before it.
+DEV char* checked_shared_memory() {
+  if (u32(__cvta_generic_to_shared(shared_memory())) != shared_address(shared_memory())) __trap();
+  return shared_memory();
+}
 
 // 16 bytes straight into shared memory; zeros where the lane is outside.
 template <class T> DEV void copy_direct(T* to, const T* tensor, i64 offset, bool inside) {
@@ -217,6 +250,11 @@ template <int Count> DEV void give_up_registers() { asm volatile("setmaxnreg.dec
 template <int Count> DEV void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
+
+template <class... Maps> DEV void prefetch_tensor_maps(const Maps&... maps) {
+  const auto prefetch = [](const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); };
+  if (threadIdx.x == blockDim.x - 1) (prefetch(maps), ...);
+}
 
 // An mbarrier for each stage of a buffer. Bit s of `phases` is the parity that stage s is next waited for with.
 template <int Stages> struct Mbarriers {
@@ -312,7 +350,8 @@ template <int RowBytes, class T> DEV void fill_subtile(u32 subtile, const T* fro
     FOR(i, RowBytes / 32) store_matrices(at(lane % 16, lane / 16 * 16) ^ 32 * i, &from[8 * i]);
   } else {
     FOR(i, RowBytes / 16)
-      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"((at(lane / 4, lane % 4 * 8) ^ i / 2 * 32) + i % 2 * 8 * RowBytes),
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
+                   ::"r"((at(lane / 4, lane % 4 * 8) ^ i / 2 * 32) + i % 2 * 8 * RowBytes),
                    "r"(reinterpret<u32>(from[2 * i])), "r"(reinterpret<u32>(from[2 * i + 1])) : "memory");
   }
 }
@@ -320,7 +359,9 @@ template <int RowBytes, class T> DEV void fill_subtile(u32 subtile, const T* fro
 // A matrix in swizzled panels whose rows are RowBytes long, for wgmma.
 template <int RowBytes, int PanelBytes> struct Panels {
   u32 low;
-  DEV explicit Panels(const void* start) : low((shared_address(start) & 0x3ffff) >> 4 | PanelBytes >> 4 << 16) {}
+  DEV explicit Panels(const void* start) : low((shared_address(start) >> 4) + (PanelBytes >> 4 << 16)) {
+    asm volatile("" : "+r"(low));  // or each piece's descriptor would be made before the loop, and held through it
+  }
   DEV u64 at(int bytes) const {
     constexpr u32 mode = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
     return u64(mode << 30 | 8 * RowBytes >> 4) << 32 | (low + (bytes >> 4));

@@ -13,7 +13,7 @@ from ckdsl.ir.views import buffer_of
 from ckdsl.schedule.allocate import planned_bytes
 from ckdsl.schedule.warp_specialize import produced_buffers
 
-MOST_STAGES = 6
+MOST_STAGES = 8
 
 
 def choose_stage_counts(function: Function, context: Context) -> Function:

@@ -23,19 +23,21 @@ SWIZZLE_PERIOD = 1024
 
 def use_tma_stores(function: Function, context: Context) -> Function:
     stores = boxed_stores(function, context)
-    widths = {op: width for op in stores if (width := subtile_columns(op, op.operands[0].distribution, context))}
-    if not widths:
-        return function
-    stored_by_tma = _TmaStores(function, widths).run()
-    return stored_by_tma if planned_bytes(stored_by_tma) <= context.target.shared_bytes else function
+    for row_bytes in (WIDEST_SUBTILE_BYTES, WIDEST_SUBTILE_BYTES // 2):
+        widths = {op: subtile_columns(op, op.operands[0].distribution, context, row_bytes) for op in stores}
+        if fitting := {op: width for op, width in widths.items() if width}:
+            stored_by_tma = _TmaStores(function, fitting, row_bytes).run()
+            if planned_bytes(stored_by_tma) <= context.target.shared_bytes:
+                return stored_by_tma
+    return function
 
 
 class _TmaStores(Rewriter):
-    def __init__(self, source: Function, widths: dict[Store, int]) -> None:
+    def __init__(self, source: Function, widths: dict[Store, int], row_bytes: int) -> None:
         super().__init__(source)
         self.widths = widths
         shape, first = (
-            (source.waves, SUBTILE_ROWS * WIDEST_SUBTILE_BYTES),
+            (source.waves, SUBTILE_ROWS * row_bytes),
             next(op for op in source.body.walk() if op in widths),
         )
         self.epilogue_buffer = Buffer(

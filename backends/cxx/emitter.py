@@ -77,6 +77,9 @@ class Emitter(ABC):
     def begin(self) -> None:
         """Declares `shared`, the bytes that hold all buffers."""
 
+    def end(self) -> None:  # noqa: B027
+        """Called once the body is printed."""
+
     def emit(self) -> tuple[str, LaunchConfig]:
         function, out = self.function, self.out
         mask = 2 ** (self.threads // self.target.lanes - 1).bit_length() - 1
@@ -85,6 +88,7 @@ class Emitter(ABC):
         self.begin()
         self.memory.declare_buffers(function)
         self.block(function.body)
+        self.end()
 
         symbol, parameters = f"ckd_{identifier(function.name)}", self._parameters()
         head = "\n".join(wrapped(f'extern "C" __global__ void __launch_bounds__({self.launch_bounds()}) {symbol}(', ""))

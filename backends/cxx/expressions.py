@@ -97,7 +97,10 @@ def _division(op: Op, a: str, b: str) -> str:
     if divisor > 0 and divisor.bit_count() == 1:
         return _narrowed(f"({a} >> {divisor.bit_length() - 1})" if divides else f"({a} & {divisor - 1})", dtype)
     if dtype.kind == "signed" and not all(map(affine.is_never_negative, op.operands)):
-        return f"{'floor_div' if divides else 'floor_mod'}<{c_type(dtype)}>({bare(a)}, {bare(b)})"
+        name, types = "floor_div" if divides else "floor_mod", c_type(dtype)
+        if affine.is_never_negative(op.operands[1]):
+            name, types = f"{name}_by_size", f"{types}, u{8 * dtype.size}"
+        return f"{name}<{types}>({bare(a)}, {bare(b)})"
     return f"{c_type(dtype)}({'quotient' if divides else 'leftover'}<u{8 * dtype.size}>({bare(a)}, {bare(b)}))"
 
 

@@ -33,10 +33,21 @@ template <class T> DEV T larger(T a, T b) { return a > b ? a : b; }
 
 template <class T> DEV T smaller(T a, T b) { return a < b ? a : b; }
 
-// Division by zero gives zero, so that it cannot carry an index past a bounds check.
-template <class T> DEV T quotient(T a, T b) { return b == 0 ? T(0) : T(a / b); }
+// A divisor of 0 counts as 1, so that it cannot carry an index past a bounds check. With no branch, a division can
+// leave its loop.
+template <class T> DEV T nonzero(T b) { return T(-1) < T(0) ? b + (b == 0) : larger(b, T(1)); }
 
-template <class T> DEV T leftover(T a, T b) { return b == 0 ? T(0) : T(a % b); }
+template <class T> DEV T quotient(T a, T b) { return a / nonzero(b); }
+
+template <class T> DEV T leftover(T a, T b) { return a % nonzero(b); }
+
+// For a divisor that is not negative. U is T without its sign.
+template <class T, class U> DEV T floor_div_by_size(T a, T b) {
+  const T sign = a >> (8 * sizeof(T) - 1);
+  return T(quotient<U>(a ^ sign, b)) ^ sign;
+}
+
+template <class T, class U> DEV T floor_mod_by_size(T a, T b) { return U(a) - U(floor_div_by_size<T, U>(a, b)) * U(b); }
 
 template <class T> DEV T floor_div(T a, T b) {
   const T rest = leftover(a, b);

@@ -16,6 +16,7 @@ from ckdsl.ir.types import Dims
 from ckdsl.ir.views import inverse, is_transpose, slice_origin
 
 ITERATIONS_ASSUMED = 16
+DEEPEST_FREE = 20  # operations in a chain
 
 
 @dataclass(frozen=True)
@@ -36,25 +37,35 @@ class LayoutGraph:
     """Edges lead from a tile to those whose layouts follow from its own.
 
     A *free* tile has no layout of its own: it is computed afresh in each layout that is wanted. So a layout passes
-    through it to its operands, but not to its other users.
+    through it to its operands, but not to its other users. A *costly* tile, such as a hash, would be free but for the
+    work of repeating it in every lane that it is broadcast to. It is computed once, in a layout of its own.
     """
 
     def __init__(self, function: Function, is_free: Callable[[Op], bool] = lambda op: False) -> None:
         self.edges: nx.DiGraph[Value] = nx.DiGraph()
         self.free: set[Value] = set()
+        self.costly: set[Value] = set()
+        depths: dict[Value, int] = {}
         self.users = users(function.body)
         self.parents = parents(function.body)
         for op in function.body.walk():
             tiles = [value for value in op.operands if value.shape]
             self.edges.add_nodes_from([*tiles, *(value for value in op.results if value.shape)])
             derived = isinstance(op, Elementwise | Arange | Broadcast | Pad)
-            grows = isinstance(op, Broadcast) and not is_transpose(op)
-            if (is_free(op) or grows or (derived and self.free.issuperset(tiles))) and op.result.shape:
-                self.free.add(op.result)
+            if (is_free(op) or _grows(op) or (derived and self.free.issuperset(tiles))) and op.result.shape:
+                depths[op.result] = isinstance(op, Elementwise) + max((depths.get(x, 0) for x in tiles), default=0)
+                is_costly = depths[op.result] > DEEPEST_FREE and any(map(_grows, self.users[op.result]))
+                (self.costly if is_costly else self.free).add(op.result)
+                depths[op.result] *= not is_costly
         for op in function.body.walk():
             for source, target, link in _links(op):
                 backwards = source.op is op
-                if source.shape and target.shape and (backwards or source not in self.free):
+                if (
+                    source.shape
+                    and target.shape
+                    and (backwards or source not in self.free)
+                    and target not in self.costly
+                ):
                     self.edges.add_edge(source, target, link=link)
 
     def neighbours(self, value: Value) -> Iterator[tuple[Value, Link]]:
@@ -83,6 +94,10 @@ class LayoutGraph:
         """Whether the value is made outside the innermost loop around its user."""
         loops = self.loops(user)
         return bool(loops) and loops[-1] is not value.op and loops[-1] not in self.parents[value.op]
+
+
+def _grows(op: Op) -> bool:
+    return isinstance(op, Broadcast) and not is_transpose(op)
 
 
 def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:

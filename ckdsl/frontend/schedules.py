@@ -55,7 +55,7 @@ SETTINGS: dict[str, Reader] = {
     "producer": _switch,
     "persistent": _switch,
     "overlap": _switch,
-    "order": _word("plain", "ascending", "descending", "chiplets"),
+    "order": _word("plain", "ascending", "descending", "grouped", "chiplets"),
     "groups": _count(2),
 }
 # An option of a placement sets a field of `Placement`.

@@ -113,7 +113,10 @@ class _Machine:
             case ops.Reduce():
                 return arithmetic.reduce(op.combine, operands[0], op.axis, dtype)
             case ops.Dot():
-                return operands[0].astype(np.float32) @ operands[1].astype(np.float32) + operands[2]
+                # In f32, BLAS would round a row differently by its place in the tile.
+                return (operands[0].astype(np.float64) @ operands[1].astype(np.float64)).astype(np.float32) + operands[
+                    2
+                ]
             case ops.Load() | ops.Extract():
                 selection = select(op.axes, operands[1:], shape)
                 if selection is None:

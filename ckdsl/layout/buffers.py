@@ -137,12 +137,17 @@ class _Chooser:
         else:
             inner = max((1, 0), key=moved_layout(self.moves[0]).run)
         # An operand that runs along the rows must start at the edge of a panel, for every warpgroup and repeat.
-        edges = [self.extents[inner]]
+        narrowest, extent = NARROWEST_PANEL_BYTES // buffer.dtype.size, self.extents[inner]
+        # TMA is slow to fill the narrowest panels, so it is given wider ones, and part of the last stays unused.
+        is_odd = self.engine == "tma" and extent > 4 * narrowest and cdiv(extent, narrowest) % 2
+        widens = is_odd and self.context.is_roomy
+        edges = [round_up(extent, 2 * narrowest) if widens else extent]
         for dot, index in self.dots:
-            view, unit = dot.operands[index], dot.planned.instruction
+            view, plan = dot.operands[index], dot.planned
             if dims_of(view)[index] == inner:
-                edges += [view.made_by(View).origin[inner], (unit.m, unit.n)[index]]
-        narrowest = NARROWEST_PANEL_BYTES // buffer.dtype.size
+                edges.append(view.made_by(View).origin[inner])
+                if plan.repeats[index] * plan.wave_grid[index] > 1 or not widens:
+                    edges.append((plan.instruction.m, plan.instruction.n)[index])
         width = math.gcd(4 * narrowest, *(round_up(edge, narrowest) for edge in edges))
         return shared.panels(self.extents, inner, width, buffer.dtype)
 

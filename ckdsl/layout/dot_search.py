@@ -25,6 +25,7 @@ from ckdsl.ir.registers import Digits, Layout, count
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.types import Dims, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.targets import SIMDS
 from ckdsl.transforms.placements import root_of
 
 SHARED_BYTES_PER_CYCLE = 32
@@ -160,9 +161,11 @@ def accumulated_dots(dot: Dot) -> Iterator[Dot]:
 def _choices(dot: Dot, depth: int, context: Context, waves: int) -> Iterator[DotChoice]:
     """`depth` is the longest contraction among the dots that share its accumulator, so all take one instruction."""
     units, k = _instructions(dot, context), dot.operands[0].shape[1]
+    # ptxas refuses a wgmma whose sums do not fit in the registers that a lane has before the producer gives any up.
+    most_sums = context.target.most_registers(waves + SIMDS) - 32
     for transposed, rows in itertools.product((False, True), sorted({unit.m for unit in units})):
         m, n = dot.result.shape[::-1] if transposed else dot.result.shape
-        family = [unit for unit in units if unit.m == rows]
+        family = [unit for unit in units if unit.m == rows and (unit.c.size <= most_sums or not unit.reads_shared)]
         groups = waves // family[0].waves
         for along_m in (d for d in range(groups, 0, -1) if groups % d == 0):
             share = cdiv(n, groups // along_m)

@@ -14,9 +14,9 @@ from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.ops import Dot, Pad
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import BF16, F32, Type
-from ckdsl.ir.views import is_transpose
+from ckdsl.ir.views import cut, is_transpose
 from ckdsl.layout.dot_search import accumulated_dots, choose_dots, choose_waves
-from ckdsl.transforms.placements import root_of
+from ckdsl.transforms.placements import dim_in_root, root_of
 from ckdsl.transforms.reload import can_extend, reload
 
 
@@ -49,8 +49,24 @@ class _Orienter(Rewriter):
         super().__init__(source)
         self.target = context.target
         self.choices = choose_dots(source, context)
+        # A load that one dot needs padded is padded for all that read it in place, so that they share one buffer.
+        self.paddings: dict[Op, tuple[int, int]] = {}
+        self.padded: dict[tuple[Value, int, int], Value] = {}
+        for dot, choice in self.choices.items():
+            for along_k, operand in zip((1, 0), dot.factors, strict=True):
+                load, dim, depth = root_of(operand).op, dim_in_root(operand, along_k), choice.plan.depth(choice.k)
+                is_short = dim is not None and load.results[0].shape[dim] == choice.k < depth
+                if choice.plan.instruction.reads_shared and dim is not None and is_short and can_extend(load, dim):
+                    self.paddings[load] = dim, depth
 
     def visit(self, op: Op) -> None:
+        if op in self.paddings:
+            dim, depth = self.paddings[op]
+            self.copy(op)
+            whole = self._padded(self.get(op.result), dim, depth)
+            self.new[op.result] = tile = cut(self.b, whole, dim, 0, op.result.shape[dim])
+            self.padded[tile, dim, depth] = whole
+            return None
         if not isinstance(op, Dot):
             return self.copy(op)
         choice, builder = self.choices[op], self.b
@@ -83,6 +99,8 @@ class _Orienter(Rewriter):
         # What a loop or a branch gives cannot be staged, so even if it is long enough it gets an operation that can be.
         if tile.shape[dim] == extent and not root_of(tile).op.blocks:
             return tile
+        if (tile, dim, extent) in self.padded:
+            return self.padded[tile, dim, extent]
         op, shape = tile.op, (*tile.shape[:dim], extent, *tile.shape[dim + 1 :])
         with self.b.beside(tile):
             if is_transpose(op) and dim in op.dims:

@@ -65,6 +65,7 @@ class _Materializer(Rewriter):
                 self.get(tile).op.staging = op.staging  # it is computed ahead
         is_vector = can_reload(op) and max(tile.shape, default=1) == tile.type.elements
         is_cheap = (is_vector or isinstance(op, ops.Elementwise | ops.Broadcast | ops.Arange)) and not op.staging
+        is_cheap &= tile not in self.inference.graph.costly
         if is_cheap and self.cheap.issuperset(operand for operand in op.operands if operand.shape):
             self.cheap.add(tile)
         if tile in self.inference.in_shared:

@@ -37,17 +37,22 @@ def boxed_stores(function: Function, context: Context) -> set[Store]:
     return {op for op in function.body.find(Store) if qualifies(op)}
 
 
-def subtile_columns(op: TensorAccess, layout: Layout, context: Context) -> int | None:
+def subtile_columns(
+    op: TensorAccess, layout: Layout, context: Context, row_bytes: int = WIDEST_SUBTILE_BYTES
+) -> int | None:
     """The width of a boxed store's subtiles, if its tile has no padding and lies as wgmma leaves its result."""
     tile, columns = op.tile, context.inner_dim(op)
     rows = next(index.dim for index in op.indices if index.dim not in (None, columns))
+    dense = next(axis for axis, index in enumerate(op.indices) if index.dim == columns)
+    # Padding that lies past the tensor's end is never stored.
+    fills_rows = op.indices[dense].offset.constant == 0 and op.tensor.shape[dense] == tile.shape[columns]
     if (
-        layout.extents != tile.shape
+        any(layout.extents[dim] != tile.shape[dim] for dim in ([rows] if fills_rows else [rows, columns]))
         or any(digit.dim is None for digit in layout.waves)
         or layout.lanes != (Digit(4, columns, 2), Digit(8, rows, 1))
         or layout.registers[:2] != (Digit(2, columns, 1), Digit(2, rows, 8))
         or [(digit.dim, digit.stride) for digit in layout.registers[2:3]] != [(columns, 8)]
     ):
         return None
-    width = math.gcd(8 * layout.registers[2].size, WIDEST_SUBTILE_BYTES // tile.dtype.size)
+    width = math.gcd(8 * layout.registers[2].size, row_bytes // tile.dtype.size)
     return width if width * tile.dtype.size >= NARROWEST_PANEL_BYTES else None

@@ -91,7 +91,7 @@ class _Stager(Rewriter):
         if plan.instruction.reads_shared and isinstance(root.op, Load):
             return True
         if self.graph.is_invariant(root, dot):
-            return not fits_in_registers(layout, root)
+            return not fits_in_registers(layout, root) or (plan.instruction.reads_shared and self.context.is_roomy)
         along_k = self._source_dim(root) in (None, dim_in_root(operand, 1 - index))
         return is_replicated(layout) or not along_k or not fits_in_registers(layout, root)
 

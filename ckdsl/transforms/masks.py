@@ -19,6 +19,7 @@ from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View, look_through
 from ckdsl.ir.ops import Broadcast, Dot, Elementwise, For, If, Param
 from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.types import I32, Dims, Type
+from ckdsl.transforms.reload import can_reload
 
 SMALLEST_SHARE = 256  # of a tile, for each wave: below this, the test costs as much as the mask
 _IDENTITIES = {"add": -0.0, "mul": 1.0}
@@ -31,7 +32,7 @@ def smallest_tile(context: Context) -> int:
 
 
 def guard_masks(function: Function, context: Context) -> Function:
-    return _Guard(function, context).run()
+    return sink_into_branches(_Guard(function, context).run(), context)
 
 
 class Mask(NamedTuple):
@@ -67,11 +68,30 @@ def all_true(b: Builder, mask: Value) -> Value | None:
         if left is not None and right is not None:
             return b.apply(op.code, left, right)
         return left or right if op.code == "or" else None
-    if op.code in ("lt", "le"):
-        small, large = map(affine.linear, op.operands)
-        if small is not None and large is not None:
-            return b.apply(op.code, b.linear((small * -1).least(mask.shape) * -1), b.linear(large.least(mask.shape)))
+    if op.code in ("lt", "le") and all(map(_is_monotonic, op.operands)):
+        return b.apply(op.code, _extreme(b, op.operands[0], highest=True), _extreme(b, op.operands[1], highest=False))
     return None
+
+
+def _is_monotonic(value: Value) -> bool:
+    """Whether it is linear in positions, or rises with something that is, as a quotient does."""
+    op = value.op
+    if affine.linear(value) is not None:
+        return True
+    if value.dtype is not I32 or op.code not in ("broadcast", "add", "sub", "floordiv", "minimum", "maximum"):
+        return False
+    tiles = [x for x in op.operands if x.shape]
+    if op.code == "floordiv" and (op.operands[1].shape or not affine.is_never_negative(op.operands[1])):
+        return False
+    return len(tiles) == 1 and _is_monotonic(tiles[0])
+
+
+def _extreme(b: Builder, value: Value, highest: bool) -> Value:
+    op = value.op
+    if (form := affine.linear(value)) is not None:
+        return b.linear((form * -1).least(value.shape) * -1 if highest else form.least(value.shape))
+    operands = [_extreme(b, x, highest != (op.code == "sub" and place == 1)) for place, x in enumerate(op.operands)]
+    return operands[0] if isinstance(op, Broadcast) else b.apply(op.code, *operands)
 
 
 class _Guard(Rewriter):
@@ -154,7 +174,11 @@ class _Guard(Rewriter):
 
 
 def _may_sink(op: Op) -> bool:
-    is_pure = all(inner.effect == "none" and not isinstance(inner, Dot | View | For) for inner in op.walk())
+    is_pure = all(
+        (inner.effect == "none" and not isinstance(inner, Dot | View | For))
+        or (can_reload(inner) and inner.result.shape)
+        for inner in op.walk()
+    )
     return is_pure and len(op.results) == 1 and not op.is_placed and not isinstance(op, Const | Param)
 
 

@@ -31,7 +31,7 @@ KNOBS = {
     "producer": Knob(amd=(), nvidia=("on", "off")),
     "persistent": Knob(amd=(), nvidia=("on", "off")),
     "overlap": Knob(amd=(), nvidia=("on", "off")),
-    "order": Knob(amd=(*_ORDERS, "chiplets"), nvidia=_ORDERS),
+    "order": Knob(amd=(*_ORDERS, "chiplets"), nvidia=(*_ORDERS, "grouped")),
     "groups": Knob(amd=(1, 2), nvidia=(1, 2)),
     STAGES: Knob(amd=(1, 2, 3), nvidia=(2, 3, 4, 6)),
 }

@@ -47,7 +47,7 @@ def settings(draft):
     elif draft.chance(0.35):
         lines.append(f"waves {draft.pick(4, 8) if draft.is_hopper else draft.pick(2, 2, 4, 4, 8)}")
     if draft.chance(0.3):
-        lines.append(f"order {draft.pick('plain', 'ascending', 'descending', 'chiplets')}")
+        lines.append(f"order {draft.pick('plain', 'ascending', 'descending', 'grouped', 'chiplets')}")
     if draft.arch.startswith("gfx9") and draft.chance(0.25):
         lines.append(f"matrix {draft.pick(16, 32)}")
     for switch in ("producer", "persistent", "overlap") if draft.is_hopper else ():

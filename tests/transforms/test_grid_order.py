@@ -25,6 +25,14 @@ kernel triangle(x: f16[N, 64]) -> (y: f32[N, 64]):
         acc += dot(x[i:i + 64], x[j:j + 64])
     y[i:i + 64] = acc
 """
+PRODUCT = """
+kernel product(a: f16[E, M, 64, K], b: f16[E, N, 64, K]) -> (c: f32[E, M, N, 64, 64]):
+    grid j in range(N), i in range(M), e in range(E)
+    acc = zeros([64, 64])
+    for k in range(0, K, 64):
+        acc += dot(a[e, i, :, k:k + 64], b[e, j, :, k:k + 64].T)
+    c[e, i, j] = acc
+"""
 HEADS = """
 kernel heads(x: f16[N, 64], inout visits: i32[H, N]) -> (y: f32[H, N, 64]):
     grid i in range(0, N, 64), h in range(H)
@@ -46,12 +54,11 @@ def test_every_program_runs_once(arch, order):
         assert (visits == 1).all()
 
 
-@pytest.mark.parametrize(("rows", "first"), [(16, 5), (19, 3), (8, 1), (1, 43), (3, 16), (2, 3)])
-def test_neighbours_share_a_chiplet(rows, first):
-    kernel = ckdsl.loads(COUNT)["count"].specialize(arch="gfx942", schedule="order chiplets")
+def programs_in_order(kernel, count, **sizes):
+    """The number, in the plain order, of the program that each workgroup runs."""
     after = {}
-    run_passes(kernel.function, kernel.schedule, TARGETS["gfx942"], kernel.variant, after.__setitem__)
-    known = {"linear_id": np.arange(rows * first), "A": 1, "B": rows, "C": first}
+    run_passes(kernel.function, kernel.schedule, TARGETS[kernel.arch], kernel.variant, after.__setitem__)
+    known = {"linear_id": np.arange(count), **sizes}
 
     def evaluate(value):
         op = value.op
@@ -60,7 +67,24 @@ def test_neighbours_share_a_chiplet(rows, first):
         return value.constant if isinstance(op, Const) else known[getattr(op, "name", op.code)]
 
     programs = evaluate(after["order_grid"].body.find(ProgramId)[0].operands[2])
-    assert sorted(programs) == list(known["linear_id"])
+    assert sorted(programs) == list(range(count))
+    return programs
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(("entries", "rows", "columns"), [(1, 64, 64), (2, 19, 70), (3, 1, 5), (1, 5, 1)])
+def test_programs_that_run_together_share_both_operands(arch, entries, rows, columns):
+    kernel = ckdsl.loads(PRODUCT)["product"].specialize(arch=arch)
+    programs = programs_in_order(kernel, entries * rows * columns, E=entries, M=rows, N=columns)
+    together = programs[:64] if arch == "sm_90" else programs[::8][:64]  # those of one L2
+    if min(rows, columns) > 8:
+        assert len(set(together // columns)) == len(set(together % columns)) == 8
+
+
+@pytest.mark.parametrize(("rows", "first"), [(16, 5), (19, 3), (8, 1), (1, 43), (3, 16), (2, 3)])
+def test_neighbours_share_a_chiplet(rows, first):
+    kernel = ckdsl.loads(COUNT)["count"].specialize(arch="gfx942", schedule="order chiplets")
+    programs = programs_in_order(kernel, rows * first, A=1, B=rows, C=first)
     run = first if rows >= 8 else rows * first // 8
     dealt = rows // 8 * 8 * first if rows >= 8 else 8 * run
     chiplet_of_program = np.argsort(programs)[:dealt] % 8
@@ -69,7 +93,10 @@ def test_neighbours_share_a_chiplet(rows, first):
 
 @pytest.mark.parametrize(
     ("steps", "order"),
-    [("0, minimum(i + 64, N)", "descending"), ("i, N", "ascending"), ("0, N", "plain"), ("i // 2, i", "plain")],
+    [
+        *[("0, minimum(i + 64, N)", "descending"), ("i, N", "ascending"), ("0, cdiv(N - i, 3)", "ascending")],
+        *[("0, N", "plain"), ("i // 2, i", "plain")],
+    ],
 )
 def test_the_longest_programs_start_first(steps, order):
     def source(schedule):

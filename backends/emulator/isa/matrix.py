@@ -68,15 +68,20 @@ def bind(statement: Statement) -> Run | None:
     accumulate = _accumulator(statement, d, c, name["result"], layout)
 
     def multiply(waves: Waves) -> None:
-        accumulate(waves, read_a(waves) @ read_b(waves).swapaxes(-1, -2))
+        accumulate(waves, _product(read_a(waves), read_b(waves)))
 
     def multiply_by_halves(waves: Waves) -> None:
         # On gfx11 both half-waves must hold all of A and B. Each makes its rows of D from its own copy.
         rows = read_a(waves)
         own_rows = np.stack([rows[:, 0, 0::2], rows[:, 1, 1::2]], axis=1)
-        accumulate(waves, (own_rows @ read_b(waves).swapaxes(-1, -2)).swapaxes(1, 2))
+        accumulate(waves, _product(own_rows, read_b(waves)).swapaxes(1, 2))
 
     return multiply_by_halves if replicated else multiply
+
+
+def _product(a: Array, b: Array) -> Array:
+    """a @ b.T. In f32, BLAS would round an element differently by its place in the tile, which no chip does."""
+    return np.asarray(np.matmul(a, b.swapaxes(-1, -2), dtype=np.float64), a.dtype)
 
 
 def _decoders(statement: Statement, *formats: str) -> list[Decode]:

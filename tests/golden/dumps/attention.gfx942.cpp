@@ -61,7 +61,8 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const int ratio_1 = (ratio * (H * B)) >> 3;
   const int t = larger<int>(ratio, 1);
   const int ratio_2 = linear_id >> 3;
-  const int ratio_3 = uniform<int>(are_small(ratio_2, t) ? small_quotient(ratio_2, t) : floor_div<int>(ratio_2, t));
+  const int ratio_3 = uniform<int>(are_small(ratio_2, t) ? small_quotient(ratio_2, t) : floor_div_by_size<int,
+      u32>(ratio_2, t));
   const int t_1 = remainder_of(ratio_2, t, ratio_3);
   const int ratio_4 = uniform<int>(are_small(ratio_1, t) ? small_quotient(ratio_1, t) : int(quotient<u32>(ratio_1, t)));
   const int chosen = (ratio_3 < ratio_4) ? ((((ratio_3 * 8) + (linear_id & 7)) * t) + ((t - 1) - t_1)) : linear_id;

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
     float scale) {
   const int lane = threadIdx.x % 32;
   const int wave = wave_number() & 15;
-  extern __shared__ __align__(1024) char shared[];
+  char* const shared = checked_shared_memory();
   Mbarriers<2> qt_full{shared_address(shared) + 229376, 0};
   Mbarriers<4> kt_full{shared_address(shared) + 229392, 0};
   Mbarriers<4> vt_full{shared_address(shared) + 229424, 0};
@@ -21,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
   Mbarriers<4> vt_free{shared_address(shared) + 229504, ~0u};
   TileScheduler tile_scheduler(shared_address(shared) + 229536);
   const SubtileGuard subtile_guard;
+  prefetch_tensor_maps(q_map, k_map, v_map, o_map);
   if (threadIdx.x == 0) {
     qt_full.create(1);
     kt_full.create(1);

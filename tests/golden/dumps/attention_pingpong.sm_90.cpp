@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
     float scale) {
   const int lane = threadIdx.x % 32;
   const int wave = wave_number() & 15;
-  extern __shared__ __align__(1024) char shared[];
+  char* const shared = checked_shared_memory();
   Mbarriers<2> qt_full{shared_address(shared) + 196608, 0};
   Mbarriers<2> kt_full{shared_address(shared) + 196624, 0};
   Mbarriers<2> vt_full{shared_address(shared) + 196640, 0};
@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
   Mbarriers<2> vt_free{shared_address(shared) + 196688, ~0u};
   TileScheduler tile_scheduler(shared_address(shared) + 196704);
   const SubtileGuard subtile_guard;
+  prefetch_tensor_maps(q_map, k_map, v_map, o_map);
   if (threadIdx.x == 0) {
     qt_full.create(1);
     kt_full.create(1);
@@ -39,43 +40,42 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
   auto* const kt_buffer = reinterpret_cast<f16*>(shared + 0);
   auto* const vt_buffer = reinterpret_cast<f16*>(shared + 65536);
   auto* const epilogue_buffer_buffer = reinterpret_cast<u8*>(shared + 163840);
-  // forward.ckd:24: kernel attention[
+  // forward.ckd:26: kernel attention[
   if (wave >= 8) {
     give_up_registers<40>();
     if (wave == 8 && elected()) {
       const int ratio = (Nq + 127) >> 7;
       const int t = (ratio * H) * Bq;
-      // forward.ckd:233: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+      // softmax.ckd:80: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       #pragma unroll 1
       for (u32 linear_id = blockIdx.x; linear_id < u32(t); linear_id = tile_scheduler.draw(counter, t)) {
-        // forward.ckd:68: G, splits = H // Hk, Z if SPLIT else 1
+        // forward.ckd:78: G, units, splits = H // Hk, Hk if PACK else H, Z if SPLIT else 1
         const int G = int(quotient<u32>(H, Hk));
-        // forward.ckd:71: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
+        // forward.ckd:81: grid tile in range(counts[0]), part in range(splits), unit in range(counts[1]), e in range...
         const int tile = linear_id % u32(ratio);
-        // forward.ckd:72: unit in range(Hk if PACK else H), e in range(Bq),
         const int unit = linear_id / u32(ratio) % u32(H);
         const int t_1 = H * ratio;
         const int e = linear_id / u32(t_1);
         // sequences.ckd:35: return entry, tile * TILE
         const int first = tile * 128;
-        // forward.ckd:84: g, h, i = (unit, unit * G + rows % G, rows // G) if PACK else (unit // G, unit, rows)
+        // forward.ckd:98: rows, g = first + arange(BM), unit if PACK else unit // G
         const int g = int(quotient<u32>(unit, G));
-        // forward.ckd:215: qt = q[e, :, q0:q0 + Sq][h, i]
+        // forward.ckd:205: qt = q[e, :, q0:q0 + Sq][h, i]
         const int qt_stage = qt_full.next_stage();
         qt_free.wait(qt_stage);
         qt_full.expect(qt_stage, 16384);
         tma_load_4d(qt_buffer + qt_stage * 8192, q_map, qt_full.of(qt_stage), 0, first, unit, e);
-        // softmax.ckd:36: for step in range(lo, hi, BN):
+        // softmax.ckd:38: for step in range(lo, hi, BN):
         const int ratio_1 = (Nk + 255) >> 8;
         #pragma unroll 1
         for (int step_iteration = 0; step_iteration < ratio_1; ++step_iteration) {
           const int step = step_iteration * 256;
-          // forward.ckd:147: return k[source, g, slots], read(v)
+          // forward.ckd:175: return k[source, g, slots], read(v)
           const int kt_stage = kt_full.next_stage();
           kt_free.wait(kt_stage);
           kt_full.expect(kt_stage, 32768);
           tma_load_4d(kt_buffer + kt_stage * 16384, k_map, kt_full.of(kt_stage), 0, step, g, e);
-          // forward.ckd:143: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+          // forward.ckd:171: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
           const int vt_stage = vt_full.next_stage();
           vt_free.wait(vt_stage);
           vt_full.expect(vt_stage, 32768);
@@ -84,29 +84,28 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       }
     }
   } else {
-    // softmax.ckd:36: for step in range(lo, hi, BN):
+    // softmax.ckd:38: for step in range(lo, hi, BN):
     take_registers<232>();
-    // forward.ckd:24: kernel attention[
+    // forward.ckd:26: kernel attention[
     const int ratio_2 = (Nq + 127) >> 7;
     const int t_2 = (ratio_2 * H) * Bq;
-    // forward.ckd:233: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+    // softmax.ckd:80: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
     #pragma unroll 1
     for (u32 linear_id_1 = blockIdx.x; linear_id_1 < u32(t_2); linear_id_1 = tile_scheduler.receive(lane)) {
-      // forward.ckd:71: tile in range(count_tiles(Nq, starts_q, BM, heads)), part in range(splits),
+      // forward.ckd:81: grid tile in range(counts[0]), part in range(splits), unit in range(counts[1]), e in range(c...
       const int tile_1 = linear_id_1 % u32(ratio_2);
-      // forward.ckd:72: unit in range(Hk if PACK else H), e in range(Bq),
       const int unit_1 = linear_id_1 / u32(ratio_2) % u32(H);
       const int t_3 = H * ratio_2;
       const int e_1 = linear_id_1 / u32(t_3);
       // sequences.ckd:35: return entry, tile * TILE
       const int first_1 = tile_1 * 128;
-      // forward.ckd:215: qt = q[e, :, q0:q0 + Sq][h, i]
+      // forward.ckd:205: qt = q[e, :, q0:q0 + Sq][h, i]
       const int qt_stage_1 = qt_full.next_stage();
-      // softmax.ckd:36: for step in range(lo, hi, BN):
+      // softmax.ckd:38: for step in range(lo, hi, BN):
       const int ratio_3 = (Nk + 255) >> 8;
-      // forward.ckd:215: qt = q[e, :, q0:q0 + Sq][h, i]
+      // forward.ckd:205: qt = q[e, :, q0:q0 + Sq][h, i]
       qt_full.wait(qt_stage_1);
-      // softmax.ckd:36: for step in range(lo, hi, BN):
+      // softmax.ckd:38: for step in range(lo, hi, BN):
       float peak[2];
       FOR(r, 2) peak[r] = -infinity();
       float total[2];
@@ -115,26 +114,26 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       FOR(r, 32) acc[r] = 0.0f;
       #pragma unroll 1
       for (int step_iteration_1 = 0; step_iteration_1 < ratio_3; ++step_iteration_1) {
-        // forward.ckd:147: return k[source, g, slots], read(v)
+        // forward.ckd:175: return k[source, g, slots], read(v)
         const int kt_stage_1 = kt_full.next_stage();
         kt_full.wait(kt_stage_1);
-        // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
+        // softmax.ckd:41: scores = dot(qt, qt.dtype(kt).T)
         const Panels<128, 16384> qt_matrix(qt_buffer + qt_stage_1 * 8192 + (wave / 4 % 2) * 4096);
         const Panels<128, 32768> kt_matrix(kt_buffer + kt_stage_1 * 16384);
         float scores[128];
         wgmma_fence();
         FOR(ik, 4) wgmma_n256_f16_ss00(&scores[0], qt_matrix.at(ik * 32), kt_matrix.at(ik * 32), ik > 0);
         wgmma_commit();
-        // softmax.ckd:36: for step in range(lo, hi, BN):
+        // softmax.ckd:38: for step in range(lo, hi, BN):
         const int step_1 = step_iteration_1 * 256;
-        // forward.ckd:143: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+        // forward.ckd:171: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
         const int vt_stage_1 = vt_full.next_stage();
         // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
         const bool t_4 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
         const float chosen = t_4 ? scale : 1.0f;
-        // forward.ckd:185: return where(seen, s, -inf)
+        // forward.ckd:225: return where(seen, s, -inf)
         const bool t_5 = (step_1 + 255) < Nk;
-        // softmax.ckd:39: scores = dot(qt, qt.dtype(kt).T)
+        // softmax.ckd:41: scores = dot(qt, qt.dtype(kt).T)
         wgmma_wait<0>(); pin(scores);
         kt_free.arrive_if(lane == 0, kt_stage_1);
         // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))
@@ -146,25 +145,25 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           FOR(r, 128) s[r] = times(scores[r], scale);
           FOR(r, 128) unscaled_s[r] = s[r];
         }
-        // forward.ckd:185: return where(seen, s, -inf)
+        // forward.ckd:225: return where(seen, s, -inf)
         float unscaled_s_1[128];
         if (t_5) {
           FOR(r, 128) unscaled_s_1[r] = unscaled_s[r];
         } else {
-          // forward.ckd:125: return entry, k0 + j + arange(BN), k0 + begin, k0 + end
+          // forward.ckd:148: return j + arange(BN) if key_indices is None else load(key_indices[e, q0 + first_i, j:j...
           int slots[64];
           FOR(r, 64) slots[r] = step_1 + (lane % 4 * 2 + r % 2 + r / 2 * 8);
-          // forward.ckd:179: seen = key < Sk if sink_tokens is None else between(key, begin, end)
+          // forward.ckd:219: seen = key < Sk if sink_tokens is None and key_indices is None else between(key, begin,...
           bool t_6[64];
           FOR(r, 64)
               t_6[r] = at_most(r % 2 + r / 2 * 8, saturated(i64(Nk) + i64(step_iteration_1) * -256 + (lane % 4 * 2) * -1
               + -1));
-          // forward.ckd:185: return where(seen, s, -inf)
+          // forward.ckd:225: return where(seen, s, -inf)
           float chosen_1[128];
           FOR(r, 128) chosen_1[r] = t_6[r % 2 + r / 4 * 2] ? unscaled_s[r] : (-infinity());
           FOR(r, 128) unscaled_s_1[r] = chosen_1[r];
         }
-        // softmax.ckd:41: top = lowered(max(s, 1), qt.dtype, SLACK)
+        // softmax.ckd:43: top = lowered(max(s, 1), WEIGHT, SLACK)
         float maximum[2];
         FOR(r, 2) maximum[r] = not_a_number();
         float odd_maximum[2];
@@ -182,13 +181,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         // softmax.ckd:18: return where(top - low < gap + 0.25, low, top)  # a huge score may round further down than...
         float top_1[2];
         FOR(r, 2) top_1[r] = ((top[r] - low[r]) < 5.7951775f) ? low[r] : top[r];
-        // softmax.ckd:48: next_peak = maximum(peak, top)
+        // softmax.ckd:50: next_peak = maximum(peak, top)
         float next_peak[2];
         FOR(r, 2) next_peak[r] = fmaxf(peak[r], top_1[r]);
         // softmax.ckd:7: return where(x == -inf, 0.0, x)
         float chosen_2[2];
         FOR(r, 2) chosen_2[r] = (next_peak[r] != (-infinity())) ? next_peak[r] : 0.0f;
-        // softmax.ckd:53: p = exp(s - finite(next_peak)[:, None])
+        // softmax.ckd:55: p = exp(s - finite(next_peak)[:, None])
         pingpong_wait(wave / 4, chosen_2[127 / 2 % 2]);
         bool large[2];
         FOR(r, 2) large[r] = is_large(chosen_2[r]);
@@ -203,26 +202,26 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           FOR(r, 2) if (large[r]) slope[r] = 1.442695f, start[r] = 0.0f;
         }
         FOR(r, 128) p[r] = power_of_2(fmaf(p[r], slope[r / 2 % 2], start[r / 2 % 2]));
-        // softmax.ckd:54: decay = exp(peak - finite(next_peak))
+        // softmax.ckd:56: decay = exp(peak - finite(next_peak))
         float decay[2];
         FOR(r, 2) decay[r] = power_of_2((peak[r] - chosen_2[r]) * 1.442695f);
-        // softmax.ckd:55: total = total * decay + sum(p, 1)
+        // softmax.ckd:57: total = total * decay + sum(p, 1)
         float add[2];
         FOR(r, 2) add[r] = -0.0f;
         FOR(r, 128) add[r / 2 % 2] = add[r / 2 % 2] + p[r];
         float total_1[2];
         FOR(r, 2) total_1[r] = fmaf(total[r], decay[r], add[r]);
-        // softmax.ckd:59: acc = acc * decay[:, None] + mix(p, vt, j)
+        // softmax.ckd:61: acc = acc * decay[:, None] + mix(p, vt, j)
         float t_7[32];
         FOR(r, 32) t_7[r] = times(acc[r], decay[r / 2 % 2]);
-        // forward.ckd:195: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
+        // forward.ckd:233: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
         f16 p_f16[128];
         FOR(r, 64) pair_to_f16(&p_f16[2 * r], p[2 * r], p[2 * r + 1]);
-        // forward.ckd:143: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+        // forward.ckd:171: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
         vt_full.wait(vt_stage_1);
-        // softmax.ckd:53: p = exp(s - finite(next_peak)[:, None])
+        // softmax.ckd:55: p = exp(s - finite(next_peak)[:, None])
         pingpong_arrive(wave / 4);
-        // forward.ckd:210: return dot(as_weights(p), WEIGHT(vt)) * descale
+        // forward.ckd:250: return dot(as_weights(p), WEIGHT(vt)) * descale
         u32 p_f16_words[64]; pack(p_f16_words, p_f16);
         pin(p_f16_words);
         const Panels<128, 32768> vt_matrix(vt_buffer + vt_stage_1 * 16384);
@@ -231,24 +230,24 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         wgmma_commit();
         wgmma_wait<0>(); pin(t_7);
         vt_free.arrive_if(lane == 0, vt_stage_1);
-        // softmax.ckd:36: for step in range(lo, hi, BN):
+        // softmax.ckd:38: for step in range(lo, hi, BN):
         FOR(r, 2) peak[r] = next_peak[r];
         FOR(r, 2) total[r] = total_1[r];
         FOR(r, 32) acc[r] = t_7[r];
       }
-      // forward.ckd:210: return dot(as_weights(p), WEIGHT(vt)) * descale
+      // forward.ckd:250: return dot(as_weights(p), WEIGHT(vt)) * descale
       qt_free.arrive_if(lane == 0, qt_stage_1);
-      // softmax.ckd:36: for step in range(lo, hi, BN):
+      // softmax.ckd:38: for step in range(lo, hi, BN):
       float total_2[2];
       FOR(r, 2) total_2[r] = total[r];
       FOR(r, 2) total_2[r] = total_2[r] + other_lane<1>(total_2[r]);
       FOR(r, 2) total_2[r] = total_2[r] + other_lane<2>(total_2[r]);
-      // softmax.ckd:74: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
+      // softmax.ckd:76: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
       float t_8[2];
       FOR(r, 2) t_8[r] = 1.0f / ((total_2[r] != 0.0f) ? total_2[r] : 1.0f);
       float out[32];
       FOR(r, 32) out[r] = times(acc[r], t_8[r / 2 % 2]);
-      // forward.ckd:233: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+      // softmax.ckd:80: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       f16 out_f16[32];
       FOR(r, 16) pair_to_f16(&out_f16[2 * r], out[2 * r], out[2 * r + 1]);
       const bool t_9 = first_1 < Nq;

@@ -56,8 +56,8 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const int ratio = (t * (F * E)) >> 3;
   const int t_1 = larger<int>(smaller<int>(t, ratio), 1);
   const int ratio_1 = linear_id >> 3;
-  const int ratio_2 = uniform<int>(are_small(ratio_1, t_1) ? small_quotient(ratio_1, t_1)
-      : floor_div<int>(ratio_1, t_1));
+  const int ratio_2 = uniform<int>(are_small(ratio_1, t_1) ? small_quotient(ratio_1, t_1) : floor_div_by_size<int,
+      u32>(ratio_1, t_1));
   const int t_2 = remainder_of(ratio_1, t_1, ratio_2);
   const int ratio_3 = uniform<int>(are_small(ratio, t_1) ? small_quotient(ratio, t_1) : int(quotient<u32>(ratio, t_1)));
   const int chosen = (ratio_2 < ratio_3) ? ((((ratio_2 * 8) + (linear_id & 7)) * t_1) + t_2) : linear_id;

@@ -15,13 +15,14 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_gemm(
     float scale) {
   const int lane = threadIdx.x % 32;
   const int wave = wave_number() & 15;
-  extern __shared__ __align__(1024) char shared[];
+  char* const shared = checked_shared_memory();
   Mbarriers<4> at_full{shared_address(shared) + 229376, 0};
   Mbarriers<4> bt_full{shared_address(shared) + 229408, 0};
   Mbarriers<4> at_free{shared_address(shared) + 229440, ~0u};
   Mbarriers<4> bt_free{shared_address(shared) + 229472, ~0u};
   TileScheduler tile_scheduler(shared_address(shared) + 229504);
   const SubtileGuard subtile_guard;
+  prefetch_tensor_maps(a_map, b_map, c_map);
   if (threadIdx.x == 0) {
     at_full.create(1);
     bt_full.create(1);

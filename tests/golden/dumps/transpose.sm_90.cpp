@@ -7,7 +7,7 @@ extern "C" __global__ void __launch_bounds__(256) ckd_transpose(
     int N) {
   const int lane = threadIdx.x % 32;
   const int wave = wave_number() & 7;
-  extern __shared__ __align__(1024) char shared[];
+  char* const shared = checked_shared_memory();
   wait_for_prior_launch();
   auto* const scratch_buffer = reinterpret_cast<f16*>(shared + 0);
   // transpose.ckd:3: grid j in range(0, N, BN), i in range(0, M, BM)
