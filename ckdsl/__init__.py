@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # The module that defines each name. It is imported when the name is first used.
 _EXPORTS = {
     "ARCHS": "ckdsl.runtime.devices",
+    "BlockMask": "ckdsl.library.blocks",
     "Helper": "ckdsl.runtime.helper",
     "Kernel": "ckdsl.runtime.kernel",
     "KernelTemplate": "ckdsl.runtime.module",
@@ -33,6 +34,7 @@ _EXPORTS = {
     "attention_paged": "ckdsl.library.attention",
     "attention_varlen": "ckdsl.library.attention",
     "attention_varlen_backward": "ckdsl.library.backward",
+    "block_mask": "ckdsl.library.blocks",
     "gemm": "ckdsl.library.gemm",
     "merge_attention": "ckdsl.library.merge",
     "quantize": "ckdsl.library.quantization",

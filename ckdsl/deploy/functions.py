@@ -22,8 +22,10 @@ from ckdsl.runtime.plan import Plan, Step, View
 CONTRACT = 1
 # Options that bear on speed alone. A call that leaves them out may take any that lead to kernels in the library.
 _OTHER_WAYS: list[Mapping[str, object]] = [
-    *({"pack_heads": packs, "num_splits": splits} for splits in (None, 1, 2) for packs in (None, False, True)),
+    *({"pack_heads": packs, "num_splits": splits} for splits in (None, 0, 1, 2) for packs in (None, False, True)),
+    *({"work_list": is_listed, "pack_heads": packs} for is_listed in (True, False) for packs in (None, False, True)),
     *({"split_k": splits} for splits in (1, 2)),
+    *({"atomics": atomics, "num_splits": splits} for atomics in (True, False) for splits in (None, 1)),
 ]
 _HOW_IT_RUNS = ("arch", "device", "debug")
 

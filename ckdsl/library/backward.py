@@ -11,23 +11,29 @@ from typing import Any
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import F32
 from ckdsl.library import forward, masks, pipelines, scores
+from ckdsl.library.backward_splits import MOST_SPLITS, Walk, choose_splits
+from ckdsl.library.blocks import take_blocks, within_block
+from ckdsl.library.costs import Gpu, coarse
 from ckdsl.library.function import LibraryFunction
 from ckdsl.library.layouts import BATCH, GROUP, GROUP_STATISTICS, AxisOrder, Keys, take_lengths, take_starts
 from ckdsl.library.options import Options
-from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, flag, real
+from ckdsl.library.planner import FLOATS, WIDE_FLOATS, Arguments, Planner, flag, integer, real
+from ckdsl.library.sources import tile_of
 from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
+from ckdsl.runtime.symbols import estimate
 from ckdsl.targets import TARGETS
 
 # The forward's options that bear on gradients, or that are only hints.
 _SHARED = (
     *("scale", "mask", "window", "sink_tokens", "softcap", "bias", "alibi", "sink_logits"),
     *("score_fn", "mask_fn", "keys_fn", "dropout", "seed", "offset", "seqlens_q", "max_seqlen_q", "max_seqlen_k"),
-    *("tile", "arch", "device", "debug"),
+    *("blocks_by_rows", "blocks_by_keys", "block_size"),
+    *("tile", "num_splits", "arch", "device", "debug"),
 )
 # These hold one number for each row, so their alignment is not worth a build.
-_ALWAYS_GENERAL = ("lse", "dlse")
+_ALWAYS_GENERAL = ("lse", "dlse", "blocks")
 STATS = 4  # as in backward.ckd
 
 
@@ -37,6 +43,7 @@ class BackwardOptions(Options):
 
     seqlens_k: Any = None
     deterministic: bool = False
+    atomics: bool | None = None
     dlse: Any = None
     dq: Any = None
     dk: Any = None
@@ -92,6 +99,10 @@ class _Backward:
         is_square = partial(masks.is_square, planner, self.rows | self.keys, self.q.shape[2], self.k.shape[2])
         self.constants, self.arguments = scores.user_functions(planner, options)
         self.constants |= pipelines.tile_constants(options.tile)
+        self.blocks: dict[bool, View] = {}  # by whether they are listed by keys
+        if options.block_size is not None:
+            lengths = [None if any(x.values()) else of.shape[2] for x, of in ((self.rows, self.q), (self.keys, self.k))]
+            self.blocks[False], self.blocks[True], self.constants["BLOCK"] = take_blocks(planner, options, *lengths)
         self.arguments |= {
             "q": self.q,
             "k": self.k,
@@ -121,16 +132,72 @@ class _Backward:
         dq = self._gradient("dq", self.options.dq, self.query_axes, "D", self.rows)
         dk = self._gradient("dk", self.options.dk, self.key_axes, "D", self.keys)
         dv = self._gradient("dv", self.options.dv, self.key_axes, "Dv", self.keys)
-        target = TARGETS.get(self.planner.arch)
-        if flag("deterministic", self.options.deterministic) or (target and target.slow_atomics):
+        if not self._uses_atomics():
             # The scores are made twice, which needs no memory and no order among programs.
-            self._walk("keys", {"dk": dk, "dv": dv})
+            self._walk_keys(dk, dv, None)
             self._walk("rows", {"dq": dq})
         else:
             dq_sum = self.planner.make("dq_sum", F32, dq.shape, 0.0)
-            self._walk("keys", {"dk": dk, "dv": dv, "dq_sum": dq_sum})
+            self._walk_keys(dk, dv, dq_sum)
             self._launch("convert_dq", {}, {"dq_sum": dq_sum, "dq": dq, "scale": self.arguments["scale"], **self.rows})
         return dq, dk, dv
+
+    def _uses_atomics(self) -> bool:
+        options, target = self.options, TARGETS.get(self.planner.arch)
+        is_deterministic = flag("deterministic", options.deterministic)
+        if options.atomics is None:
+            # With large heads, dQ leaves no registers for a tile of keys that is long enough to hide its atomics.
+            is_large = self.q.dtype.size == 2 and self.q.shape[3] + self.v.shape[3] > 256
+            return not (is_deterministic or (target and (target.slow_atomics or (target.async_dots and is_large))))
+        if flag("atomics", options.atomics) and is_deterministic:
+            raise ArgumentError("'atomics' add in no fixed order, so they do not go with 'deterministic'")
+        return bool(options.atomics)
+
+    def _walk_keys(self, dk: View, dv: View, dq_sum: View | None) -> None:
+        planner, sizes, asked = self.planner, self.planner.sizes, self.options.num_splits
+        differs_by_head = self.options.keys_fn is not None or (self.blocks and sizes["Hk"] % sizes["mask_H"])
+        together = estimate(sizes["H"]) > estimate(sizes["Hk"]) and not differs_by_head
+        splits = (asked is not None and integer("num_splits", asked, 0, MOST_SPLITS)) or self._splits(
+            dq_sum is not None
+        )
+        parts = totals = {"dk": dk, "dv": dv}
+        if splits > 1:
+            parts = {
+                name: planner.make(f"{name}_parts", x.dtype, (splits * x.shape[0], *x.shape[1:]))
+                for name, x in totals.items()
+            }
+        self._walk("keys", {**parts, "dq_sum": dq_sum}, TOGETHER=together)
+        for name in totals if splits > 1 else ():
+            self._launch("add_parts", {}, {"parts": parts[name], "total": totals[name], **self.keys})
+
+    def _splits(self, has_dq: bool) -> int:
+        planner, bounds = self.planner, (self.arguments["left"], self.arguments["right"])
+        batch, group = coarse(planner.sizes["B"], 1), coarse(planner.sizes["H"] // planner.sizes["Hk"], 1)
+        queries, keys = (coarse(x.shape[0] * x.shape[2] // max(batch, 1), 64) for x in (self.q, self.k))
+        walk = Walk(
+            groups=batch * coarse(planner.sizes["Hk"], 1),
+            group=group,
+            queries=queries,
+            keys=keys,
+            sizes=(int(self.q.shape[3]), int(self.v.shape[3])),
+            itemsize=self.q.dtype.size,
+            tile=self._tile("keys"),
+            has_dq=has_dq,
+            is_triangle=sum(bound is not None for bound in bounds) == 1,
+            is_sparse=bool(self.blocks) or self.options.keys_fn is not None,
+            is_ragged=any(self.rows.values()),
+        )
+        return choose_splits(walk, Gpu.of(planner.arch, planner.processors))
+
+    def _tile(self, owns: str) -> tuple[int, int]:
+        sizes = {"T": self.q.dtype, "D": int(self.q.shape[3]), "DV": int(self.v.shape[3])}
+        tile = self.options.tile or tile_of(
+            "backward", "dq_dk_dv", self._schedule(owns), self.planner.arch, OWNS=owns, **sizes
+        )
+        return within_block(tile, self.options.block_size)
+
+    def _schedule(self, owns: str) -> str | None:
+        return "low" if owns == "keys" and "drop_rate" in self.arguments else None
 
     def _gradient(self, name: str, given: object, layout: AxisOrder, size: str, sequences: Arguments) -> View:
         """The kernels leave what lies outside every sequence alone, so a new array that may have any starts at 0."""
@@ -161,11 +228,18 @@ class _Backward:
         return dsink
 
     def _walk(self, owns: str, results: Arguments, **constants: object) -> None:
-        self._launch("dq_dk_dv", {**self.constants, "OWNS": owns, **constants}, self.arguments | results)
+        if self.blocks:
+            constants |= dict(zip(("BM", "BN"), self._tile(owns), strict=True))
+            results = results | {"blocks": self.blocks[owns == "keys"]}
+        self._launch(
+            "dq_dk_dv", {**self.constants, "OWNS": owns, **constants}, self.arguments | results, self._schedule(owns)
+        )
 
-    def _launch(self, kernel: str, constants: Mapping[str, object], arguments: Arguments) -> None:
+    def _launch(
+        self, kernel: str, constants: Mapping[str, object], arguments: Arguments, schedule: str | None = None
+    ) -> None:
         general = tuple(name for name in _ALWAYS_GENERAL if arguments.get(name))
-        self.planner.launch("backward", kernel, None, {**constants, "general": general}, arguments)
+        self.planner.launch("backward", kernel, schedule, {**constants, "general": general}, arguments)
 
 
 def _is_wanted(name: str, request: object, source_name: str, source: object) -> bool:

@@ -10,10 +10,12 @@ from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import BF16, DTYPES, F32, U8, DType, Shape, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library import masks, pipelines, scores
+from ckdsl.library.blocks import take_blocks
 from ckdsl.library.layouts import GROUP_STATISTICS, AxisOrder, Keys, pool_arguments, take_lengths
 from ckdsl.library.options import Options
 from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, flag, integer
 from ckdsl.library.quantization import descale_arguments
+from ckdsl.library.work_list import PARTIAL_EXTRAS, SEGMENT, launch_listed
 from ckdsl.runtime.aliasing import is_gapless
 from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
@@ -21,13 +23,16 @@ from ckdsl.runtime.plan import View
 from ckdsl.runtime.symbols import estimate
 from ckdsl.targets import architecture_of
 
-# A row of partial results holds its sums, its peak and its total, and is padded to keep its alignment.
-PARTIAL_EXTRAS = 4
 TRANSPOSE_ROWS = 256  # fp8 values that so many rows read are worth transposing first
 _FOR_COMBINE = ("starts_q", "lengths_q", "skip_up_to", "sink_logits")
 _HEAVY = ("bias", "slopes", "softcap", "drop_rate", "q_descales", "k_descales", "v_descales")  # on registers
 # Small tensors whose alignment follows the lengths, and is not worth a build.
-_GENERAL = ("lse", "table", "randval", *(f"{x}_{kind}" for kind in ("descales", "head_descales") for x in "qkv"))
+_GENERAL = (
+    *("lse", "table", "randval", "blocks", "key_indices"),
+    *(f"{x}_{kind}" for kind in ("descales", "head_descales") for x in "qkv"),
+)
+# Each of these would let a row's bits depend on something other than the row.
+_NOT_INVARIANT = ("dropout", "pipeline", "tile", "pack_heads", "num_splits", "workspace")
 
 
 def plan_forward(
@@ -57,27 +62,80 @@ def plan_forward(
     results = _results(planner, options, q.dtype, layout, keys, is_group)
     randval = results.pop("randval", None)
 
+    sparsity, lists = _sparsity(planner, options, q, layout, keys, arguments, has_exact_keys)
+    constants, arguments = constants | sparsity | _invariance(options, arguments, keys), arguments | lists
+
     if has_exact_keys and arguments["lengths_q"] is None and arguments.get("lengths_k") is None:
         keys = keys.first(masks.keys_seen(arguments, q.shape[2], keys.capacity)[1])
     arguments |= pool_arguments(keys.k, None if is_latent else keys.v)
     # Values with a descale for each token are multiplied in bf16, which needs no transpose.
-    problem = _problem(planner, options, q, keys, arguments, may_transpose=not (is_latent or "V_EACH" in constants))
-    schedule, tuned, splits = pipelines.choose(problem, options, planner.arch, planner.processors)
-    constants |= {**tuned, "general": _GENERAL, "DV": problem.value_size}
+    may_transpose = not (is_latent or lists or options.batch_invariant or "V_EACH" in constants)
+    problem = _problem(planner, options, q, keys, arguments, may_transpose)
+    constants |= {"general": _GENERAL, "DV": problem.value_size}
     constants |= {"PAGE": keys.page_size, "VECTORIZED": keys.is_vectorized, "LATENT": is_latent}
     arguments["randval"] = randval
     if problem.transposes_values:
         constants["TURNED"] = True
         arguments |= {"v": None, "v_turned": _transposed_values(planner, keys.v)}
-    partials = _partials(planner, options, splits, (*q.shape[:3], problem.value_size + PARTIAL_EXTRAS))
+    choice = pipelines.choose(problem, options, planner.arch, planner.processors)
+    constants |= choice.constants
+    if options.batch_invariant:
+        units = planner.sizes["Hk" if choice.constants["PACK"] else "H"]
+        shape = (q.shape[0], units, 0 if lists else q.shape[2] * (q.shape[1] // units))
+        arguments["running"] = planner.make("running", F32, (*shape, problem.value_size + PARTIAL_EXTRAS))
+
+    if choice.is_listed and planner.sizes["B"]:
+        launch_listed(planner, choice, constants, arguments | results, keys.capacity)
+        return planner.finish(*results.values(), randval)
+    partials = _partials(planner, options, choice.splits, (*q.shape[:3], problem.value_size + PARTIAL_EXTRAS))
     if partials is None:
-        planner.launch("attention", "attention", schedule, constants, arguments | results)
+        planner.launch("attention", "attention", choice.schedule, constants, arguments | results)
     else:
         final = {name: arguments.get(name) for name in _FOR_COMBINE} | results | {"partials": partials}
         arguments |= {"partials": partials, "sink_logits": None}
-        planner.launch("attention", "attention", schedule, constants | {"SPLIT": True}, arguments)
+        planner.launch("attention", "attention", choice.schedule, constants | {"SPLIT": True}, arguments)
         planner.launch("attention", "combine", None, {"general": ("lse",)}, final)
     return planner.finish(*results.values(), randval)
+
+
+def _sparsity(
+    planner: Planner, options: Options, q: View, layout: AxisOrder, keys: Keys, given: Arguments, has_exact_keys: bool
+) -> tuple[dict[str, object], Arguments]:
+    if given["sink_tokens"] is not None and (options.key_indices is not None or options.block_size is not None):
+        raise ArgumentError("'sink_tokens' does not go with a block mask or 'key_indices', which can list those keys")
+    if options.key_indices is not None:
+        has_blocks = keys.page_size is None and any(
+            isinstance(x := given.get(name), View) and x.shape[2] != keys.k.shape[2]
+            for name in ("k_descales", "v_descales")
+        )
+        obstacles = {
+            "a block mask": options.block_size is not None,
+            "dropout": "drop_rate" in given,
+            "vectorized pools": keys.is_vectorized,
+            "descales for blocks of keys": has_blocks,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise ArgumentError(f"'key_indices' does not go with {obstacle}")
+        tokens = layout.without_heads()
+        indices = tokens.rows(planner.indices("key_indices", options.key_indices, f"{tokens.axes} listed_keys"))
+        return {}, {"key_indices": indices.arranged(0, 2, 3)}
+    if options.block_size is None:
+        return {}, {}
+    queries = None if given["starts_q"] or given["lengths_q"] else q.shape[2]
+    length = keys.capacity if has_exact_keys and not given.get("lengths_k") else None
+    by_rows, _, block = take_blocks(planner, options, queries, length)
+    return {"BLOCK": block}, {"blocks": by_rows}
+
+
+def _invariance(options: Options, arguments: Arguments, keys: Keys) -> dict[str, object]:
+    if not flag("batch_invariant", options.batch_invariant):
+        return {}
+    for name in _NOT_INVARIANT:
+        if is_array(value := getattr(options, name)) or (value is not None and (value or name == "pack_heads")):
+            raise ArgumentError(f"'batch_invariant' does not go with '{name}'")
+    if arguments.get("v_descales") and keys.v.dtype is DTYPES["f16"]:
+        raise ArgumentError("'batch_invariant' takes only one descale for each head of f16 values")
+    return {"SEGMENT": SEGMENT}
 
 
 def check_operands(planner: Planner, q: View, keys: Keys) -> None:
@@ -153,13 +211,16 @@ def _problem(
     planner: Planner, options: Options, q: View, keys: Keys, arguments: Arguments, may_transpose: bool
 ) -> pipelines.AttentionShape:
     sizes = {name: estimate(size) for name, size in planner.sizes.items()}
-    queries = _hint("max_seqlen_q", options.max_seqlen_q, cdiv(estimate(q.shape[0] * q.shape[2]), max(sizes["B"], 1)))
+    mean = cdiv(estimate(q.shape[0] * q.shape[2]), max(sizes["B"], 1))
+    queries = _hint("max_seqlen_q", options.max_seqlen_q, mean)
     length = _hint("max_seqlen_k", options.max_seqlen_k, estimate(keys.typical))
     left, right = arguments["left"], arguments["right"]
     band = left + 1 + right if isinstance(left, Integral) and isinstance(right, Integral) else None
     if band is not None:
         length = min(length, band + queries - 1)
+    length, tokens = sizes.get("listed_keys", length), estimate(q.shape[2])
     transposes_values = may_transpose and _gains_by_transposing(planner, options, q, queries, keys, arguments)
+    is_ragged = any(arguments.get(name) for name in ("starts_k", "lengths_k", "table"))
     extras = [options.score_fn, options.mask_fn, *map(arguments.get, _HEAVY)]
     return pipelines.AttentionShape(
         dtype=q.dtype,
@@ -176,6 +237,17 @@ def _problem(
         band=band,
         is_plain=(keys.k.dtype.size == 2 or transposes_values) and all(extra is None for extra in extras),
         transposes_values=transposes_values,
+        kv_dtype=keys.k.dtype,
+        mean_queries=mean,
+        most_queries=_hint(
+            "max_seqlen_q", options.max_seqlen_q, tokens - sizes["B"] + 1 if arguments["starts_q"] else tokens
+        ),
+        most_keys=_hint("max_seqlen_k", options.max_seqlen_k, estimate(keys.capacity)),
+        is_ragged=is_ragged and not masks.is_square(planner, arguments, 0, None),
+        block=options.block_size,
+        block_heads=sizes.get("mask_H", 1),
+        is_latent=arguments.get("v") is None and not keys.is_vectorized,
+        lists_keys=options.key_indices is not None,
     )
 
 

@@ -11,24 +11,16 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.ir.types import F16, F32, DType, Shape, cdiv
 from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.library.costs import coarse
 from ckdsl.library.function import LibraryFunction
-from ckdsl.library.pipelines import NOMINAL_PROCESSORS
+from ckdsl.library.gemm_tiles import MOST_SPLITS, SKINNY, Product, choose
 from ckdsl.library.planner import FLOATS, Arguments, Planner, element_type, integer, real
-from ckdsl.library.sources import tile_of
 from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
-from ckdsl.runtime.symbols import estimate
-from ckdsl.targets import architecture_of
+from ckdsl.runtime.symbols import concrete, estimate
 
 BATCH_AXES, SCALE_BLOCK = 2, 128  # as in gemm.ckd
-SKINNY = 16  # a side up to this long gets a tile of this extent
-MOST_SPLITS = 128
-BROAD_PROGRAMS = 32  # for each multiprocessor
-# An automatic split keeps this much of K in each part, and aims for this many programs on each multiprocessor. On
-# Hopper, one program that TMA feeds keeps a multiprocessor busy, while rows that TMA cannot take come a slow iteration
-# at a time.
-_SPLITTING = {"tma": (1024, 1), "ragged": (96, 2), "other": (512, 2)}
 
 
 @dataclass(frozen=True)
@@ -149,9 +141,14 @@ def _plan_product(planner: Planner, rows: _Factor, columns: _Factor, c: View, sp
         "a_scales": rows.scales_for(blocks),
         "b_scales": b_scales and _transposed(b_scales),
     }
-    schedule, splits = _choose(planner, rows.data.dtype, has_blocks, tuple(map(estimate, c.shape)), estimate(depth))
-    if split_k is not None:
-        splits = integer("split_k", split_k, 1, MOST_SPLITS)
+    asked = None if split_k is None else concrete(integer("split_k", split_k, 1, MOST_SPLITS))
+    *batch, height, width = c.shape
+    # It is the rows that vary from call to call. If they are few, they have become the columns.
+    sides = coarse(height), concrete(estimate(width)) if estimate(width) > SKINNY else SKINNY
+    is_aligned = estimate(depth) * rows.data.dtype.size % VECTOR_BYTES == 0
+    product = Product(coarse(math.prod(batch), 1), *sides, coarse(depth), rows.data.dtype, has_blocks, is_aligned)
+    choice = choose(product, asked, planner.arch, planner.processors)
+    schedule, splits = choice.text, choice.splits
     # A skinny tensor gains little from its alignment, and each alignment would be another build.
     skinny = {"a": depth, "b": depth, "c": columns.lines, "parts": columns.lines}
     constants = {
@@ -167,29 +164,7 @@ def _plan_product(planner: Planner, rows: _Factor, columns: _Factor, c: View, sp
         arguments["parts"] = planner.make("parts", F32, (0, *c.shape), within=c.name)
     planner.launch("gemm", "gemm", schedule, constants, arguments)
     if splits > 1:
-        planner.launch("gemm", "sum_parts", None, {"general": ("parts", "c")}, {"parts": arguments["parts"], "c": c})
-
-
-def _choose(planner: Planner, dtype: DType, has_blocks: bool, shape: Shape, depth: int) -> tuple[str, int]:
-    """The schedule for a result of this shape, and the number of ways to split K."""
-    *batch, rows, columns = shape
-    processors = planner.processors or NOMINAL_PROCESSORS
-
-    def programs(schedule: str) -> int:
-        tile_rows, tile_columns = tile_of("gemm", schedule, planner.arch, T=dtype, BLOCKS=has_blocks)
-        return math.prod(batch) * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)
-
-    is_hopper = architecture_of(planner.arch) == "Hopper"
-    if depth <= SKINNY:
-        is_broad = is_hopper and columns > 64 and programs("shallow") >= BROAD_PROGRAMS * processors
-        return "narrow_and_shallow" if columns <= SKINNY else "broad_and_shallow" if is_broad else "shallow", 1
-    is_cdna = architecture_of(planner.arch) == "CDNA"
-    if is_cdna and dtype.size == 2 and not has_blocks and min(rows, columns) > 128 and programs("large") >= processors:
-        return "large", 1
-    if min(rows, columns) > 64 and 2 * programs("default") >= processors:
-        return "default", 1
-    feed = "other" if not is_hopper else "ragged" if depth * dtype.size % VECTOR_BYTES else "tma"
-    schedule = "small" if columns > SKINNY else "narrow_and_ragged" if feed == "ragged" else "narrow"
-    least_depth, programs_per_processor = _SPLITTING[feed]
-    to_fill = programs_per_processor * processors // max(programs(schedule), 1)
-    return schedule, max(min(to_fill, depth // least_depth, MOST_SPLITS), 1)
+        is_narrow = estimate(columns.lines) <= SKINNY
+        hints = {"general": ("parts", "c")} if is_narrow else {}
+        adding = None if is_narrow else "long_rows"
+        planner.launch("gemm", "sum_parts", adding, hints, {"parts": arguments["parts"], "c": c})

@@ -21,6 +21,13 @@ class AxisOrder:
     def renamed(self, heads: str, tokens: str) -> AxisOrder:
         return AxisOrder(self.axes.format(heads=heads, tokens=tokens), self.order)
 
+    def without_heads(self) -> AxisOrder:
+        """For an array that is the same for every head. `rows` gives it one head."""
+        heads, names = self.order[1], self.axes.split()
+        assert heads is not None
+        order = tuple(None if axis is None or axis == heads else axis - (axis > heads) for axis in self.order)
+        return AxisOrder(" ".join(names[:heads] + names[heads + 1 :]), order)
+
     def rows(self, view: View) -> View:
         """Arranges an array that has these axes, and perhaps more."""
         return view.arranged(*self.order, *range(len(self.axes.split()), len(view.shape)))

@@ -25,6 +25,11 @@ class Options:
     score_fn: Any = None
     mask_fn: Any = None
     keys_fn: Any = None
+    # Sparsity. A `block_mask` comes apart into the first three.
+    blocks_by_rows: Any = None
+    blocks_by_keys: Any = None
+    block_size: tuple[int, int] | None = None
+    key_indices: Any = None
     # Dropout.
     dropout: float = 0.0
     seed: Any = None
@@ -48,6 +53,8 @@ class Options:
     return_lse: bool = False
     lse: Any = None
     # How it runs.
+    batch_invariant: bool = False
+    work_list: bool | None = None
     pipeline: str | None = None
     tile: tuple[int, int] | None = None
     pack_heads: bool | None = None
@@ -62,7 +69,11 @@ class Options:
         """`known` names the options that the function takes, if those are not the forward's."""
         if unknown := given.keys() - (known or _NAMES):
             name = min(unknown)
-            hint = "; it is for the forward alone" if name in _NAMES else did_you_mean(name, known or _NAMES)
+            hint = (
+                "; it is for the forward alone"
+                if name in _NAMES
+                else did_you_mean(name, [*(known or _NAMES), "block_mask"])
+            )
             raise ArgumentError(f"{function} has no option '{name}'{hint}")
         return cls(**{name: value for name, value in given.items() if value is not None})
 

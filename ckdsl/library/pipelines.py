@@ -2,41 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ckdsl.errors import ArgumentError, one_of
-from ckdsl.ir.types import BF16, DType, cdiv, round_up
+from ckdsl.ir.types import DType, cdiv
 from ckdsl.ir.variants import VECTOR_BYTES
+from ckdsl.library.blocks import within_block
+from ckdsl.library.costs import CHAIN_CYCLES, Gpu, Loop, coarse, with_a_build
 from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer
 from ckdsl.library.sources import tile_of
 from ckdsl.runtime.devices import ARCHS
 from ckdsl.targets import TARGETS, architecture_of
 
-MOST_SPLITS = 128  # as in attention.ckd
+MOST_SPLITS = 128  # as in work_list.ckd
 # Tiles for calls that have only a few rows for each KV head.
-SHORT_TILES = (16, 64)
-# Schedules with larger tiles, by an element's bytes and the largest head. Each has its speed for each score, as a
-# percentage of the usual one's, without a mask and with one. Hopper's are timed, and AMD's are modelled.
-LARGER_TILES: dict[str, dict[tuple[int, int], dict[str, tuple[int, int]]]] = {
-    "sm_90": {
-        (2, 64): {"tall": (115, 108), "long": (109, 112)},
-        (2, 96): {"long": (105, 107)},
-        (1, 64): {"tall": (128, 116), "long": (112, 108)},
-        (1, 128): {"long": (107, 107)},
-        (1, 256): {"long": (135, 130)},
-    },
-    "gfx942": {(2, 128): {}, (2, 256): {"tall": (114, 103)}},
-    "gfx950": {(2, 128): {}, (2, 256): {"tall": (150, 130)}},
-}
-# For a Hopper call to be worth such a build. Elsewhere it is half the processors. A taller tile needs twice as many.
-FEWEST_PROGRAMS = 128
-WIDEST_TILE = 128  # the most keys in a tile of `wide`, which must lie within a page
-LOW_GAIN = 97  # the speed of RDNA's `low`, as a percentage of `wide`'s
+SHORT_TILES = (16, 32, 64)
 # A split is worth combining if it has so many keys, and so many for each row of its tile.
 FEWEST_KEYS, KEYS_PER_ROW = 256, 8
-# Stands in for the multiprocessors of a GPU, in a call with host arrays.
-NOMINAL_PROCESSORS = 16
+MOST_SEQUENCES = 2048  # to list on the device. That takes time as their square, and so many fill a GPU with no splits
+MOST_PACKED_QUERIES = 1024  # of a mean sequence. Past that, packing slows its prefills more than it saves on padding
+WIDEST_TILE = 128  # the most keys in a tile of `wide`, which must lie within a page
+PING_PONG_WAITING = 1.3  # times the usual: a warpgroup then overlaps nothing with its own dots
 
 
 @dataclass(frozen=True)
@@ -89,85 +77,204 @@ class AttentionShape:
     band: int | None  # its width, if it has two
     is_plain: bool  # a band is all that it has besides the products and their softmax
     transposes_values: bool  # with turning.ckd, beforehand
+    kv_dtype: DType
+    mean_queries: int
+    most_queries: int  # that one sequence may have
+    most_keys: int
+    is_ragged: bool  # only the device knows how many keys each sequence has, and they are not its queries
+    block: tuple[int, int] | None = None  # of a block mask
+    block_heads: int = 1  # that have a mask of their own
+    lists_keys: bool = False  # for each query
+    is_latent: bool = False
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.block is not None or self.lists_keys
 
 
-def choose(
-    problem: AttentionShape, options: Options, arch: str, processors: int | None
-) -> tuple[str | None, dict[str, object], int]:
-    """The schedule, the constants that go with it, and the number of splits."""
-    pipeline, architecture = _pipeline(options.pipeline, problem, arch), architecture_of(arch)
-    group = problem.heads // problem.kv_heads
-    is_short = pipeline.is_for_decode and problem.queries <= SHORT_TILES[0]
-    if options.pack_heads is None:
-        packs = is_short and group > 1 and not problem.has_dropout
-    else:
-        packs = flag("pack_heads", options.pack_heads)
-    if packs and problem.has_dropout:
-        raise ArgumentError("'pack_heads' does not go with dropout, whose bytes are drawn for the rows of one head")
-    rows = problem.queries * (group if packs else 1)
+@dataclass(frozen=True)
+class Choice:
+    schedule: str | None
+    constants: dict[str, object]
+    rows: int  # of a tile
+    keys: int
+    resident: int  # programs that it takes to keep a multiprocessor busy
+    splits: int = 1
+    is_listed: bool = False  # work_list.ckd splits the keys, on the device
 
+
+def choose(problem: AttentionShape, options: Options, arch: str, processors: int) -> Choice:
+    pipeline, is_invariant = _pipeline(options.pipeline, problem, arch), options.batch_invariant
+    group, gpu = problem.heads // problem.kv_heads, Gpu.of(arch, processors)
+    queries = problem.most_queries if problem.is_ragged else problem.queries
+    is_short = pipeline.is_for_decode and queries <= SHORT_TILES[0]
+    is_ragged = pipeline.is_for_decode and problem.is_ragged
+    may_decode = is_ragged and problem.batch > 1
+    is_ragged = is_ragged and problem.mean_queries < MOST_PACKED_QUERIES
+    packs = _packs(problem, options, gains=group > 1 and (is_short or is_invariant or is_ragged))
+    rows = group if problem.lists_keys else queries * (group if packs else 1)
+
+    # Only the sum of a row's weights would depend on the tile's height, and wgmma sums alike in any.
+    sums_by_matrix = is_invariant and architecture_of(arch) == "Hopper" and problem.dtype.size == 2
     tile = tile_constants(options.tile)
-    schedule = pipeline.schedule
     # With few keys and no heads to pack, a short tile would save less than its build costs.
-    if not tile and is_short and (packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS):
-        tile = {"BM": min(_tile(schedule, arch, problem)[0], SHORT_TILES[rows > SHORT_TILES[0]])}
-    elif not tile and options.pipeline is None and problem.is_plain and not problem.page_size:
-        fewest = FEWEST_PROGRAMS if architecture == "Hopper" else (processors or NOMINAL_PROCESSORS) // 2
-        schedule = _fastest_tile(problem, rows, arch, fewest)
-    tile_rows = tile.get("BM") or _tile(schedule, arch, problem)[0]
-    has_small_heads = problem.dtype.size <= 2 and problem.size + problem.value_size <= 256
-    if schedule is None and architecture in ("CDNA", "RDNA") and has_small_heads and options.tile is None:
-        is_wide = problem.is_plain and not tile and (problem.page_size or 0) % WIDEST_TILE == 0
-        schedule = "decode" if tile_rows == SHORT_TILES[0] else "wide" if is_wide else None
-        is_crowded = schedule is None and not tile and problem.has_dropout and architecture == "RDNA"
-        if is_crowded or (schedule == "wide" and _gains_by_a_low_tile(problem, rows, arch)):
-            schedule, tile_rows = "low", _tile("low", arch, problem)[0]
+    is_short = problem.lists_keys or (is_short and bool(packs or problem.page_size or problem.keys >= 4 * FEWEST_KEYS))
+    if is_short and not tile:
+        heights = () if is_invariant and not sums_by_matrix else SHORT_TILES[:: 1 if gpu.target.async_dots else 2]
+        usual = _tile(pipeline.schedule, arch, problem)[0]
+        if sums_by_matrix and problem.kv_dtype.size == 1 and rows <= SHORT_TILES[1]:
+            heights = SHORT_TILES[:1]  # two workgroups fit, with the same keys in a tile
+            usual = heights[0]
+        tile = {"BM": min([usual, *(height for height in heights if rows <= height)])}
+    schedules = (
+        [pipeline.schedule]
+        if pipeline.schedule or options.tile
+        else _schedules(problem, tile, arch, is_invariant, processors)
+    )
+    constants = {"PACK": packs, **({"MATRIX_SUM": True} if sums_by_matrix else {})}
+    choices = [_choice(problem, schedule, tile, constants, arch) for schedule in schedules]
 
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
-    if not splits and (pipeline.is_for_decode or options.num_splits is not None):
-        programs = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, tile_rows)
-        # Fed by TMA, one program keeps a multiprocessor busy. Otherwise it takes two.
-        gathers = (problem.page_size or 0) % 8
-        resident = 1 if architecture == "Hopper" and not gathers else 8 if schedule == "decode" else 2
-        to_fill = resident * (processors or NOMINAL_PROCESSORS) // max(programs, 1)
-        worthwhile = problem.keys // max(FEWEST_KEYS, KEYS_PER_ROW * tile_rows)
-        splits = max(min(to_fill, worthwhile, MOST_SPLITS), 2 if options.pipeline == "splitkv" else 1)
-    return schedule, {"PACK": packs, **tile}, max(splits, 1)
+    is_automatic = not splits and (pipeline.is_for_decode or options.num_splits is not None)
+    is_listed = _is_listed(problem, options, is_invariant or (may_decode and problem.most_keys >= 2 * FEWEST_KEYS))
+    fewest = 2 if is_automatic and options.pipeline == "splitkv" else 1
+    most = MOST_SPLITS if is_automatic and not (is_listed or is_invariant) else 1
+    if len(choices) == most == 1:
+        return replace(choices[0], splits=max(splits, 1), is_listed=is_listed)
+    sizes = _Sizes(
+        coarse(problem.batch * (problem.kv_heads if packs else problem.heads), 1),
+        coarse(rows),
+        coarse(problem.keys, FEWEST_KEYS, 2) if is_short else coarse(problem.keys, 64),
+    )
+    if problem.lists_keys:
+        sizes = sizes._replace(walks=sizes.walks * coarse(problem.queries, 1))
+    costs = [_fastest_split(problem, sizes, choice, most, gpu) for choice in choices]
+    best = min(range(len(choices)), key=lambda n: with_a_build(costs[n][0]) if n else costs[n][0])
+    return replace(choices[best], splits=splits or max(costs[best][1], fewest), is_listed=is_listed)
 
 
-def _fastest_tile(problem: AttentionShape, rows: int, arch: str, fewest: int) -> str | None:
-    itemsize, sizes = problem.dtype.size, (problem.size, problem.value_size)
-    kinds = [x for (size, head), x in LARGER_TILES.get(arch, {}).items() if size == itemsize and max(sizes) <= head]
-    if not kinds or any(size * itemsize % VECTOR_BYTES for size in sizes):  # only aligned copies feed such tiles
-        return None
+def _packs(problem: AttentionShape, options: Options, gains: bool) -> bool:
+    obstacle = _obstacle_to_packing(problem)
+    if options.pack_heads is None:
+        return problem.lists_keys or (gains and not obstacle)
+    if not (packs := flag("pack_heads", options.pack_heads)) and problem.lists_keys:
+        raise ArgumentError("'key_indices' serves all the heads of a group, so 'pack_heads' cannot be False")
+    if packs and obstacle:
+        raise ArgumentError(f"'pack_heads' does not go with {obstacle}")
+    return packs
+
+
+def _is_listed(problem: AttentionShape, options: Options, gains: bool) -> bool:
+    given = {"'pipeline'": options.pipeline, "'num_splits'": options.num_splits, "'workspace'": options.workspace}
+    obstacles = [name for name, value in given.items() if value is not None] + ["sparse keys"] * problem.is_sparse
+    if options.work_list is None:
+        return gains and not obstacles and problem.batch <= MOST_SEQUENCES
+    if flag("work_list", options.work_list) and obstacles:
+        raise ArgumentError(f"'work_list' does not go with {obstacles[0]}")
+    return bool(options.work_list)
+
+
+def _schedules(
+    problem: AttentionShape, tile: dict[str, int], arch: str, is_invariant: bool, processors: int
+) -> list[str | None]:
+    """Those that have the registers for this call, the usual one first."""
+    architecture, itemsize, sizes = architecture_of(arch), problem.dtype.size, (problem.size, problem.value_size)
+    is_plain = problem.is_plain and not tile
+    may_vary = is_plain and not (is_invariant or problem.is_sparse)
+    if architecture in ("CDNA", "RDNA") and itemsize <= 2 and sum(sizes) <= 256:
+        if tile.get("BM") == SHORT_TILES[0]:
+            return ["decode"]
+        if problem.is_plain and (is_invariant or not tile) and (problem.page_size or 0) % WIDEST_TILE == 0:
+            return ["wide", "low"] if may_vary and architecture == "RDNA" else ["wide"]
+        return ["low" if not tile and problem.has_dropout and architecture == "RDNA" else None]
+    # Only aligned copies feed the larger tiles.
+    is_fed = (
+        itemsize <= 2
+        and not problem.page_size
+        and max(sizes) <= 256
+        and not any(x * itemsize % VECTOR_BYTES for x in sizes)
+    )
     usual = _tile(None, arch, problem)
-    best, least, speed = None, _work(problem, rows, *usual), 100
-    for name, gains in kinds[0].items():
-        height, width = _tile(name, arch, problem)
-        if problem.batch * problem.heads * rows >= fewest * height * (1 + (height > usual[0])):
-            work, gain = _work(problem, rows, height, width), gains[problem.mask_edges > 0]
-            if work * speed < least * gain:
-                best, least, speed = name, work, gain
-    return best
+    fills_the_gpu = may_vary and problem.batch * problem.heads * problem.queries >= usual[0] * processors
+    larger = ("tall", "long") if fills_the_gpu and is_fed else ()
+    return [None, *(name for name in larger if _tile(name, arch, problem) != usual)]
 
 
-def _gains_by_a_low_tile(problem: AttentionShape, rows: int, arch: str) -> bool:
-    """It wastes fewer scores. They are dear where the dots are slow, and where each takes several steps to round."""
-    target = TARGETS[arch]
-    has_slow_dots = any(unit.repeats_halves for unit in target.instructions)
-    if target.architecture != "RDNA" or not (has_slow_dots or problem.dtype is BF16):
-        return False
-    low, wide = (_work(problem, rows, _tile(name, arch, problem)[0], 1) for name in ("low", "wide"))
-    return 100 * low <= LOW_GAIN * wide
+def _choice(
+    problem: AttentionShape, schedule: str | None, tile: dict[str, int], given: dict[str, bool], arch: str
+) -> Choice:
+    usual = _tile(schedule, arch, problem)
+    rows, keys = tile.get("BM", usual[0]), tile.get("BN", usual[1])
+    constants: dict[str, object] = {**given, **tile}
+    if problem.block:
+        rows, keys = within_block((rows, keys), (rows, problem.block[1]) if given["PACK"] else problem.block)
+        constants |= {"BM": rows, "BN": keys}
+    if problem.lists_keys:
+        constants["HOP"] = False
+    if architecture_of(arch) != "Hopper":
+        return Choice(schedule, constants, rows, keys, 8 if schedule == "decode" else 1 if schedule == "tall" else 2)
+    # Fed by TMA, one program keeps a multiprocessor busy, unless it is small and has much else to do.
+    gathers = (problem.page_size or 0) % 8 or problem.lists_keys
+    is_small = rows < 64 and (problem.size + problem.value_size) * problem.kv_dtype.size <= 256
+    return Choice(schedule, constants, rows, keys, 2 if gathers or is_small else 1)
 
 
-def _work(problem: AttentionShape, rows: int, height: int, width: int) -> int:
-    """In proportion to the scores that such tiles hold, with padding and what lies beyond a mask's edges."""
-    if not problem.mask_edges:
-        return round_up(rows, height) * round_up(problem.keys, width)
-    # Twice the keys of an average row, which sees half of them under a diagonal.
-    seen = problem.keys if problem.band is None else min(problem.keys, 2 * problem.band)
-    return round_up(rows, height) * (seen + problem.mask_edges * (height + width))
+class _Sizes(NamedTuple):
+    walks: int  # sequences times heads, or groups of heads
+    rows: int
+    keys: int
+
+
+def _fastest_split(problem: AttentionShape, sizes: _Sizes, choice: Choice, most: int, gpu: Gpu) -> tuple[float, int]:
+    """The fewest cycles, and the number of splits that takes them."""
+    channels, rows, keys = problem.size + problem.value_size, choice.rows, choice.keys
+    key_bytes = (problem.size if problem.is_latent else channels) * problem.kv_dtype.size
+    is_ping_pong = choice.schedule == "long" and channels * problem.dtype.size <= 512
+    # Without wgmma, each wave reads the whole of K and V, for 16 rows or with a tall tile for 32.
+    readers = 0 if gpu.target.async_dots else cdiv(rows, 32 if rows >= 128 and gpu.target.lanes == 64 else 16)
+    loop = Loop(
+        (rows, keys),
+        channels,
+        problem.dtype.size,
+        loaded=keys * key_bytes,
+        ends=min(rows, sizes.rows) * channels * problem.dtype.size // 6,  # most of which overlaps the next program
+        has_softmax=True,
+        shared_bytes=readers * keys * channels * problem.dtype.size,
+        waiting=int(CHAIN_CYCLES * (PING_PONG_WAITING if is_ping_pong else 1))
+        * (gpu.target.async_dots or rows == SHORT_TILES[0]),
+        resident=choice.resident,
+    )
+    iterations, longest = float(cdiv(sizes.keys, keys)), 1.0
+    if problem.mask_edges:
+        # A diagonal hides half of a square, and each edge cuts some tiles.
+        seen = (
+            sizes.keys - min(sizes.rows, sizes.keys) / 2
+            if problem.band is None
+            else min(sizes.keys, coarse(problem.band))
+        )
+        mean = min(iterations, (seen + problem.mask_edges * (rows + keys) / 2) / keys)
+        iterations, longest = mean, iterations / mean if problem.band is None and mean else 1.0
+    programs = sizes.walks * cdiv(sizes.rows, rows)
+    sharers = 1 if choice.constants["PACK"] else problem.heads // problem.kv_heads
+    memory = sizes.walks // max(coarse(sharers, 1), 1) * sizes.keys * key_bytes
+    partial_bytes = sizes.walks * sizes.rows * problem.value_size * 4
+    worthwhile = sizes.keys // max(FEWEST_KEYS, KEYS_PER_ROW * min(rows, sizes.rows))
+
+    def cycles(splits: int) -> float:
+        walk = gpu.cycles(loop, programs * splits, iterations / splits, memory, longest)
+        return walk + gpu.merge_cycles(splits, partial_bytes)
+
+    return min(
+        (cycles(splits), splits) for splits in gpu.split_counts(programs, choice.resident, min(most, worthwhile))
+    )
+
+
+def _obstacle_to_packing(problem: AttentionShape) -> str | None:
+    if problem.has_dropout:
+        return "dropout, whose bytes are drawn for the rows of one head"
+    if problem.block and (problem.kv_heads % problem.block_heads or problem.most_queries > problem.block[0]):
+        return "a block mask that differs within a group of heads, or has several blocks of rows"
+    return None
 
 
 def _pipeline(name: str | None, problem: AttentionShape, arch: str) -> Pipeline:
@@ -206,5 +313,5 @@ def tile_constants(tile: object) -> dict[str, int]:
 
 
 def _tile(schedule: str | None, arch: str, problem: AttentionShape) -> tuple[int, int]:
-    sizes = {"D": problem.size, "DV": problem.value_size, "PAGE": problem.page_size}
-    return tile_of("attention", schedule, arch, T=problem.dtype, **sizes)
+    sizes = {"D": problem.size, "DV": problem.value_size, "PAGE": problem.page_size, "LATENT": problem.is_latent}
+    return tile_of("attention", "attention", schedule, arch, T=problem.dtype, **sizes)

@@ -26,6 +26,8 @@ from ckdsl.runtime.symbols import concrete
 FLOATS = tuple(dtype for dtype in DTYPES.values() if dtype.is_float)
 FP8 = tuple(dtype for dtype in FLOATS if dtype.size == 1)
 WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype.size > 1)
+# Stands in for the multiprocessors of a GPU, in a call with host arrays.
+NOMINAL_PROCESSORS = 16
 
 Arguments = dict[str, View | Number | None]
 
@@ -48,12 +50,10 @@ class Planner:
         return devices.choose_arch(self._arch, devices.requested_device(self.device), self._gpu)
 
     @property
-    def processors(self) -> int | None:
-        """The multiprocessors of the GPU that holds the arrays, if one does."""
-        if self._gpu is None:
-            return None
-        gpu = devices.choose_device(self.arch, self.device, self._gpu)
-        return gpu.multiprocessors if isinstance(gpu, Driver) else None
+    def processors(self) -> int:
+        """The multiprocessors of the GPU that holds the arrays."""
+        gpu = None if self._gpu is None else devices.choose_device(self.arch, self.device, self._gpu)
+        return gpu.multiprocessors if isinstance(gpu, Driver) else NOMINAL_PROCESSORS
 
     def take(self, name: str, obj: object, axes: str | None, dtypes: Collection[DType]) -> View:
         """One of the caller's arrays. `axes` names its sizes, which must agree with those of the arrays before it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from importlib import resources
 
 from ckdsl.runtime.module import Module, load
@@ -14,7 +15,12 @@ def library_file(name: str) -> Module:
 
 
 @functools.cache
-def tile_of(kernel: str, schedule: str | None, arch: str, **constants: object) -> tuple[int, int]:
-    """The BM and BN that a schedule gives the kernel, which is named as its file is."""
-    tuned = library_file(kernel).source.schedule(kernel, schedule, arch, constants).constants
-    return int(tuned["BM"].value), int(tuned["BN"].value)
+def constants_of(file: str, kernel: str, schedule: str | None, arch: str, **given: object) -> Mapping[str, int]:
+    """Those that a schedule sets."""
+    tuned = library_file(file).source.schedule(kernel, schedule, arch, given).constants
+    return {name: int(setting.value) for name, setting in tuned.items()}
+
+
+def tile_of(file: str, kernel: str, schedule: str | None, arch: str, **given: object) -> tuple[int, int]:
+    tuned = constants_of(file, kernel, schedule, arch, **given)
+    return tuned["BM"], tuned["BN"]

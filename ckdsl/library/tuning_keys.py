@@ -53,6 +53,7 @@ def _is_by_columns(array: Array) -> bool:
 
 
 def _step_key(step: Step) -> str:
-    """Leaves out the library's text, so that a result outlives a release."""
+    """Leaves out the library's text and its choice of schedule, so that a result outlives a release, and serves all
+    the shapes of its class."""
     constants = {name: value for name, value in step.constants.items() if name != "general"}
-    return f"{step.kernel} {_STEP}{autotune_cache.constants_key([step.schedule or ''], constants)}"
+    return f"{step.kernel} {_STEP}{autotune_cache.constants_key([], constants)}"

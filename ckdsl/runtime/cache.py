@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 MISS = object()  # the executor must make the call, or say what is wrong with it
 MOST_ENTRIES = 1024  # in each dictionary, which is then emptied
-MOST_SYMBOLIC_PLANS = 32  # for one key. A miss tries them all, so further plans are for exact numbers.
+MOST_SYMBOLIC_PLANS = 64  # for one key. A miss tries them all, so further plans are for exact numbers.
 
 T = TypeVar("T")
 Numbers = tuple[int | float, ...]

@@ -1,6 +1,6 @@
 """ckdsl for PyTorch: attention with autograd, and any kernel as a custom operator. It needs the extra `torch`."""
 
-from ckdsl.torch.functions import Attention, append_kv, attention, attention_paged, attention_varlen
+from ckdsl.torch.functions import Attention, append_kv, attention, attention_paged, attention_varlen, merge_attention
 from ckdsl.torch.huggingface import register_with_transformers
 from ckdsl.torch.kernels import op
 from ckdsl.torch.sdpa import scaled_dot_product_attention
@@ -11,6 +11,7 @@ __all__ = [
     "attention",
     "attention_paged",
     "attention_varlen",
+    "merge_attention",
     "op",
     "register_with_transformers",
     "scaled_dot_product_attention",

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ckdsl.errors import ArgumentError
+from ckdsl.library.blocks import BlockMask
 from ckdsl.runtime.helper import Helper
 from ckdsl.torch.dispatch import Operator
-from ckdsl.torch.operators import APPEND, BATCH, DESCALES, PAGED, VARLEN, AttentionOperators
+from ckdsl.torch.operators import APPEND, BATCH, DESCALES, MERGE, PAGED, VARLEN, AttentionOperators
 
 
 class Attention:
@@ -77,6 +78,11 @@ def append_kv(
     APPEND.call({**given, **_descales(given, k_pool)})
 
 
+def merge_attention(o1: Tensor, lse1: Tensor, o2: Tensor, lse2: Tensor, **options: Any) -> Any:
+    """`ckdsl.merge_attention`, with autograd."""
+    return MERGE.call({"o1": o1, "lse1": lse1, "o2": o2, "lse2": lse2, **options})
+
+
 def autocast(x: Any, pool: Any = None) -> Any:
     """`x` in the type that autocast asks for. A pool is too large to convert, so `x` takes its type instead."""
     if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
@@ -89,6 +95,12 @@ def autocast(x: Any, pool: Any = None) -> Any:
 
 def _call(operator: Operator, given: dict[str, Any]) -> Any:
     q, return_lse = given["q"], given.pop("return_lse", False)
+    if (blocks := given.pop("block_mask", None)) is not None and isinstance(q, Tensor):
+        if not isinstance(blocks, BlockMask):
+            raise ArgumentError(f"'block_mask' must come from ckdsl.block_mask, not be a {type(blocks).__name__}")
+        if not (isinstance(blocks.by_rows, Tensor) and blocks.by_rows.device == q.device):
+            blocks = blocks.to(q)
+        given.update(blocks_by_rows=blocks.by_rows, blocks_by_keys=blocks.by_keys, block_size=list(blocks.block))
     if isinstance(q, Tensor):
         given.update(_descales(given, q))
         given.update(_dropout(given.get("dropout"), given.get("seed"), q))

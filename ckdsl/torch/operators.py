@@ -20,12 +20,14 @@ from ckdsl.torch.visibility import mask_functions
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
 _TENSORS = ("bias", "sink_logits", "seed", "seqlens_q", "seqlens_k", "alibi", *DESCALES)
+_SPARSITY = ("blocks_by_rows", "blocks_by_keys", "key_indices")
 _SCORES = {
     "scale": "float",
     "mask": "str",
     "window": "SymInt[]",
     "sink_tokens": "SymInt",
     "softcap": "float",
+    "block_size": "int[]",
     "dropout": "float",
     "out_scale": "float",
     "arch": "str",
@@ -40,6 +42,8 @@ _FORWARD_ONLY = {
     "tile": "int[]",
     "pack_heads": "bool",
     "num_splits": "SymInt",
+    "batch_invariant": "bool",
+    "work_list": "bool",
 }
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sink_logits")
 _GRADIENTS = ("dq", "dk", "dv", "dbias", "dsink")
@@ -57,17 +61,17 @@ class Form:
     has_backward: bool = True
 
 
-BATCH = Form("attention", ("q", "k", "v"), ("visible", *_TENSORS, "cache_batch_idx"), (4,))
+BATCH = Form("attention", ("q", "k", "v"), ("visible", *_TENSORS, "cache_batch_idx", *_SPARSITY), (4,))
 VARLEN = Form(
     "attention_varlen",
     ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
-    (*_TENSORS, "block_starts_q", "block_starts_k"),
+    (*_TENSORS, "block_starts_q", "block_starts_k", *_SPARSITY),
     (3,),
 )
 PAGED = Form(
     "attention_paged",
     ("q", "k_pool", "v_pool", "block_table"),
-    (*_TENSORS, "cu_seqlens_q", "kv_indptr", "kv_last_page_lens", "block_starts_q"),
+    (*_TENSORS, "cu_seqlens_q", "kv_indptr", "kv_last_page_lens", "block_starts_q", *_SPARSITY),
     (3, 4),
     has_backward=False,
 )
@@ -203,4 +207,40 @@ APPEND = Operator(
     run=_append,
     trace=lambda given: None,
     written=("k_pool", "v_pool", "q"),
+)
+
+
+def _merged(given: Given) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(given["o1"]), torch.empty_like(given["lse1"])
+
+
+def _merge(given: Given) -> tuple[Tensor, Tensor]:
+    o, lse = _merged(given)
+    ckdsl.merge_attention(**{**given, "arch": target(given.get("arch"), [o])}, out=o, lse=lse)
+    return o, lse
+
+
+def _merge_derivative(
+    given: Given, results: Sequence[Tensor], gradients: Sequence[Tensor | None], wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """Each side has the share exp(its lse - lse) of the result."""
+    o, lse = results
+    do, dlse = (torch.zeros_like(x) if grad is None else grad for x, grad in zip(results, gradients, strict=True))
+    is_packed = given.get("packed", o.shape[:-1] != lse.shape) and o.ndim == 3
+    found = {}
+    for side in "12":
+        own, own_lse = given[f"o{side}"], given[f"lse{side}"]
+        share = torch.where(own_lse.isinf(), 0, (own_lse - lse).exp())
+        by_rows = (share.T if is_packed else share)[..., None]
+        pull = torch.where(by_rows == 0, 0, do.float() * (own.float() - o.float())).sum(-1)
+        found[f"o{side}"] = (by_rows * do).to(own.dtype)
+        found[f"lse{side}"] = share * ((pull.T if is_packed else pull) + dlse)
+    return found
+
+
+MERGE = Operator(
+    *("merge_attention", ("o1", "lse1", "o2", "lse2"), (), {"packed": "bool", "arch": "str"}, "(Tensor, Tensor)"),
+    run=_merge,
+    trace=_merged,
+    derivative=_merge_derivative,
 )

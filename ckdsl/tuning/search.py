@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ckdsl.errors import ArgumentError, CompileError, Error
@@ -86,11 +86,11 @@ class Search:
     def pin_choices(self) -> None:
         """Makes a plan for any number of processors come to the one that was measured."""
         workload = self.harness.workload
-        if workload.assumes_processors and workload.splits:
+        if workload.splits and (workload.assumes_processors or self.schedules):
             self.options = {workload.splits[0]: self._splits()}
-        for name in self._bases:
-            step = self.best.plan.steps[0]
-            self.schedules[workload.key.of_step(replace(step, schedule=name))] = str(step.schedule)
+        step = self.best.plan.steps[0]
+        if step.schedule and (self._bases or self.options):
+            self.schedules[workload.key.of_step(step)] = step.schedule
 
     def tune_launches(self, choices: Mapping[str, Collection[object]] | None) -> None:
         shares = self.harness.shares(self.best)

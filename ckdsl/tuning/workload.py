@@ -32,16 +32,22 @@ class Workload:
             takes = "a kernel, as ckdsl.load(path)[name] gives, or a function of the library"
             raise ArgumentError(f"tune takes {takes}, not {function!r:.60}")
         self.function, self.name, self.call = function, function.name, function.untuned_plan(*arguments, **keywords)
+        if isinstance(function, LibraryFunction) and keywords.get("batch_invariant"):
+            raise ArgumentError("a call with 'batch_invariant' cannot be tuned, as a schedule may change its bits")
         if (key := function.tuning_key(self.call)) is None:
             raise ArgumentError("tune starts from a schedule's name; put the lines in a schedule of the file")
         self.key = key
         splits = _SPLITS.get(self.name) if isinstance(function, LibraryFunction) else None
-        self.splits = splits if splits and keywords.get(splits[0]) is None else None
+        # A work list splits each batch by its own lengths, which a count fixed for this one would not suit.
+        is_open = splits and keywords.get(splits[0]) is None and "items" not in self.call.plan.buffers
+        self.splits = splits if is_open else None
         # A plan for host arrays assumes few processors, yet its winner also serves arrays on the GPU.
         self.assumes_processors = isinstance(function, LibraryFunction) and self.call.gpu is None
         names = _BY_PROCESSORS.get(self.name, ()) if self.assumes_processors else ()
-        own = next((step.schedule for step in self.call.plan.steps), None)
-        self.bases = names[names.index(own) :] if own in names else ()  # the schedules that those may start from
+        own = next((str(step.schedule) for step in self.call.plan.steps), "")
+        # The schedules that those may start from.
+        base = own.partition(";")[0].replace("deep", "default")
+        self.bases = (own, *names[names.index(base) + 1 :]) if base in names else ()
 
     def __str__(self) -> str:
         inputs = (f"{name}: {Type(FROM_NUMPY[x.dtype], x.shape)}" for name, x in self.key.inputs.items())

@@ -171,6 +171,20 @@ def test_split_attention_serves_other_lengths_and_options(reopen, monkeypatch):
         attention(*decode(1000))
 
 
+@pytest.mark.parametrize("saved", [1, 2], ids=["split alike", "listed"])
+def test_a_cache_serves_any_batch(reopen, saved):
+    def arguments(batch):
+        return *normal(0, F16, (batch, 4, 1, 16), *[(batch, 2, 700, 16)] * 2), np.arange(650, 0, -300)[:batch]
+
+    library, (*arrays, lengths) = ckdsl.Library(), arguments(saved)
+    library.add(ckdsl.attention.plan(*arrays, seqlens_k=lengths.astype(np.int32), arch="gfx942"), general=False)
+    attention = reopen(library).function(ckdsl.attention)
+    for q, k, v, lengths in map(arguments, (1, 3)):
+        o = attention(q, k, v, seqlens_k=lengths.astype(np.int32))
+        for b, length in enumerate(lengths):
+            assert_close(o[b, None], reference_attention(q[b, None], k[b, None, :, :length], v[b, None, :, :length]))
+
+
 def test_backward_and_split_gemm_give_what_they_give_without_a_library(reopen):
     do, q, k, v = normal(0, F16, *[(1, 1, 40, 16)] * 4)
     saved = (do, q, k, v, *ckdsl.attention(q, k, v, return_lse=True, arch="cpu"))

@@ -43,12 +43,16 @@ FEATURES = {
     "dropout": {"dropout": 0.2},
     "score_fn": {"score_fn": True},
     "mask_fn": {"documents": True},
+    "block mask": {"block": (32, 64)},
+    "key indices": {"listed_keys": 70},
+    "invariant": {"batch_invariant": True},
+    "long and skewed": {"keys": (4500, 97)},
     "splits": {"options": {"num_splits": 3}},
 }
 BACKWARD_FEATURES = [
     *("bf16", "f32", "odd sizes", "decode", "bshd", "v by columns", "varlen", "gaps", "top left", "bottom right"),
     *("window", "sink tokens", "sink logits", "softcap", "bias", "alibi", "dropout", "score_fn", "mask_fn"),
-    "int64",
+    *("int64", "block mask"),
 ]
 
 
@@ -65,6 +69,10 @@ def combined(*names, **changes):
         s.packed and s.cache_batch_idx,
         s.latent and (s.vectorized or s.v_by_columns),
         s.vectorized and s.size % 16,
+        s.key_room and max(s.keys) > max(s.key_room),
+        s.listed_keys and (s.block or s.dropout or s.vectorized or (s.descales == "block" and not s.page)),
+        (s.block or s.listed_keys) and s.sink_tokens,
+        s.batch_invariant and (s.dropout or s.options),
         s.kv_dtype and s.dtype.itemsize == 1 and s.kv_dtype != s.dtype,
     ]
     return None if any(contradictions) else s

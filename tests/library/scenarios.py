@@ -72,6 +72,9 @@ class Scenario:
     index: type = np.int32  # of the lengths and tables
     score_fn: bool = False
     documents: bool = False
+    block: tuple | None = None  # of a random block mask
+    listed_keys: int = 0  # for each query
+    batch_invariant: bool = False
     lse: bool = True
     options: dict = field(default_factory=dict)
 
@@ -109,6 +112,7 @@ class Trial:
             self.options["seqlens_q"] = integers(s.queries)
         self._add_scores()
         self._add_functions()
+        self._add_sparsity()
         self._add_results()
 
         def retyped(x):
@@ -242,6 +246,7 @@ class Trial:
         s, options = self.s, self.options
         options.update(mask=s.mask, window=s.window, sink_tokens=s.sink_tokens, softcap=s.softcap)
         options["skip_min_seqlen_q"] = s.skip
+        options |= {"batch_invariant": True} if s.batch_invariant else {}
         self.rows_shape = (1, s.heads, sum(self.query_room)) if s.packed else (self.batch, s.heads, self.query_room[0])
         if s.sink_logits:
             options["sink_logits"] = 2 * self.normal(s.heads) + 2
@@ -270,6 +275,23 @@ class Trial:
             begin, end = (integers([np.searchsorted(row, row, side) for row in ids]) for side in ("left", "right"))
             self.options["mask_fn"] = functions()["same_document"].bind(table=ids)
             self.options["keys_fn"] = functions()["document_keys"].bind(begin=begin, end=end)
+
+    def _add_sparsity(self):
+        s, rng = self.s, self.rng
+        self.listed = [np.ones(shape, bool) for shape in zip(s.queries, s.keys, strict=True)]
+        if s.block:
+            shape = (-(-max(self.query_room) // s.block[0]), -(-max(self.key_room) // s.block[1]))
+            is_listed = rng.random((self.batch, 1, *shape)) < 0.6
+            lists = {"counts": is_listed.sum(-1), "indices": np.argsort(~is_listed + rng.random(is_listed.shape), -1)}
+            self.options["block_mask"] = ckdsl.block_mask(**lists, block=s.block, arch="cpu")
+            for seen, (blocks,) in zip(self.listed, is_listed, strict=True):
+                seen[:] = np.kron(blocks, np.ones(s.block))[: len(seen), : seen.shape[1]]
+        if s.listed_keys:
+            # In any order, and some are negative or past the sequence.
+            tables = [rng.random((n, max(s.keys) + 9)).argsort()[:, : s.listed_keys] - 4 for n in self.query_room]
+            self.options["key_indices"] = integers(np.concatenate(tables) if s.packed else tables)
+            for seen, table in zip(self.listed, tables, strict=True):
+                seen[:] = (table[: len(seen), :, None] == np.arange(seen.shape[1])).any(1)
 
     def _add_results(self):
         s = self.s
@@ -317,7 +339,7 @@ class Trial:
         return ids[:rows, None] == ids[:keys]
 
     def seen(self, b):
-        return self.band(b) & self.same_document(b)
+        return self.band(b) & self.same_document(b) & self.listed[b]
 
     def verify(self):
         s = self.s

@@ -199,6 +199,13 @@ def test_dropout_is_replayed_at_any_tile_size(arch, tile):
     BackwardTrial(Scenario(dropout=0.5, seed_in_memory=True, mask="bottom_right")).check(arch, tile=tile)
 
 
+@on("cpu", "gfx942", "sm_90")
+@pytest.mark.parametrize("splits", [1, 2, 5, 128])
+def test_any_number_of_programs_shares_a_tile_of_keys(arch, splits):
+    trial = BackwardTrial(combined("gaps", "bottom right", heads=3, kv_heads=1, size=32))
+    trial.check(arch, num_splits=splits, atomics=True)
+
+
 def test_new_results_are_zero_outside_every_sequence():
     trial = BackwardTrial(combined("gaps", "bias", "sink logits")).forward().backward("cpu")
     given = trial.results
@@ -289,7 +296,9 @@ def zeros(*shape, dtype=F16):
         ({"dsink": True}, "gradient of 'sink_logits'"),
         ({"deterministic": "yes"}, "'deterministic' must be True or False"),
         ({"determinstic": True}, "did you mean 'deterministic'"),
-        ({"num_splits": 2}, "it is for the forward alone"),
+        ({"pack_heads": True}, "it is for the forward alone"),
+        ({"num_splits": 129}, "'num_splits'"),
+        ({"atomics": True, "deterministic": True}, "do not go with 'deterministic'"),
     ],
 )
 def test_mistakes(changes, message):

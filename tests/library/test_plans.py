@@ -30,8 +30,9 @@ def lengths(**fields):
 @pytest.mark.parametrize("fields", [{}, {"page": 16}, {"page": 16, "sglang": True}], ids=["varlen", "vllm", "sglang"])
 def test_lengths_choose_among_a_few_builds(fields):
     assert len(builds(lengths(**fields), pipeline="qr_async")) == 1
-    # Left to choose, there are three tiles, each split or not, and `combine`.
-    assert len(builds(lengths(**fields))) <= 7
+    # Left to choose, there are three tiles, each whole, split or listed.
+    attentions = [function for function, *_ in builds(lengths(**fields)) if function.name == "attention"]
+    assert len(attentions) <= 6
 
 
 def test_split_counts_share_their_builds():

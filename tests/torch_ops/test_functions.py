@@ -137,3 +137,32 @@ X = torch.zeros(2, 4, 5, 8)
 def test_mistakes(options, message):
     with pytest.raises(ckdsl.ArgumentError, match=message):
         ckdsl.torch.attention(**{"q": X, "k": X, "v": X} | options).sum().backward()
+
+
+@devices
+@pytest.mark.parametrize("packed", [False, True])
+def test_merging_has_gradients(device, packed):
+    def merged(q, k, v):
+        halves = zip(k.chunk(2, 2), v.chunk(2, 2), strict=True)
+        (o1, lse1), (o2, lse2) = (ckdsl.torch.attention(q, *half, return_lse=True) for half in halves)
+        if not packed:
+            return ckdsl.torch.merge_attention(o1, lse1, o2, lse2)[0]
+        o, _ = ckdsl.torch.merge_attention(o1[0].transpose(0, 1), lse1[0], o2[0].transpose(0, 1), lse2[0])
+        return o.transpose(0, 1)[None]
+
+    compare(merged, reference, *randn((1, 2, 30, 32), (1, 2, 64, 32), (1, 2, 64, 32), device=device))
+
+
+@devices
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_block_mask(device, compiles):
+    prefix = ints([40], device)
+    mask_fn, mine = FUNCTIONS["prefix_lm"], ckdsl.torch.Attention(mask_fn=FUNCTIONS["prefix_lm"])
+    blocks = ckdsl.block_mask(mask_fn.bind(prefix=prefix.cpu().numpy()), 1, 1, 100, 100, 32, "cpu")
+    attend = partial(mine.attention, prefix=prefix, block_mask=blocks.to(prefix) if compiles else blocks)
+    visible = band(100, 100, device) | (torch.arange(100, device=device) < 40)
+    compare(
+        torch.compile(attend, fullgraph=True, backend="aot_eager") if compiles else attend,
+        lambda q, k, v: softmax_attention(q, k, v, visible)[0],
+        *randn(*[(1, 2, 100, 32)] * 3, device=device),
+    )

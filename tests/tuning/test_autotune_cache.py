@@ -50,14 +50,15 @@ def test_a_library_call_takes_its_options_and_schedules():
     plan = ckdsl.gemm.plan(a[:90], b, arch="sm_90", out=np.empty((90, 100), "f2")).plan
     assert plan.steps[0].schedule == "small; BK = 32" and plan.buffers["parts"].shape[0] == 3
     for other in (ckdsl.gemm.plan(a, b, arch="sm_90", split_k=2), ckdsl.gemm.plan(a, b.T.copy().T, arch="sm_90")):
-        assert other.plan.steps[0].schedule == "small"
+        assert "BK = 32" not in other.plan.steps[0].schedule
 
 
 def test_a_winner_that_no_longer_builds_is_passed_over(caplog):
     a = np.zeros((64, 64), "f2")
+    untuned = ckdsl.gemm.plan(a, a, arch="sm_90").plan.steps[0].schedule
     save(ckdsl.loads(SOURCE)["double"], (X,), "default; BM = 256; retired on")
     save(ckdsl.gemm, (a, a), "small; at in shared, async, stages 8; BK = 2048")
-    assert tile() is None and ckdsl.gemm.plan(a, a, arch="sm_90").plan.steps[0].schedule == "small"
+    assert tile() is None and ckdsl.gemm.plan(a, a, arch="sm_90").plan.steps[0].schedule == untuned
     assert caplog.text.count("runs untuned") == 2 and "no setting 'retired'" in caplog.text
 
 
