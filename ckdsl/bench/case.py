@@ -37,9 +37,11 @@ class Trial:
     check: Callable[..., float]  # gives the error of such outputs, or raises
     amount: float  # operations or bytes
     baseline_name: str
-    make_baseline: Callable[[], Work]  # the work returns what `check` takes, or None if it is only launched
+    make_baseline: Callable[[], Work] | None  # the work returns what `check` takes, or None if it is only launched
     before: Sequence[functools.partial[Any]] = ()  # other calls of ours, which are built and run first
     check_baseline: Callable[..., float] | None = None  # if its inputs are not ours
+    checks_baseline: bool = True  # not if it draws random numbers of its own
+    make_operator: Callable[[], Work] | None = None  # the same call, as a user of torch makes it
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Case:
     goals: tuple[Goal, ...]
     trial: Callable[[str], Trial]  # makes the data, on a device
     limit: Limit = "compute"
+    compiles_baseline: bool = False  # which takes so long that it is done in parallel
 
 
 def normal(shape: Sequence[int], device: str, dtype: Any = torch.bfloat16) -> Tensor:

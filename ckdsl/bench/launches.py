@@ -11,6 +11,7 @@ import torch
 
 from ckdsl.bench.attention import Shape, forward
 from ckdsl.bench.case import Case, Goal, Trial, Work, checked_error, normal
+from ckdsl.bench.models import Model
 from ckdsl.bench.products import product
 from ckdsl.bench.variants import functions
 
@@ -31,8 +32,9 @@ def _gemm(device: str) -> tuple[Trial, Callable[[], tuple[object, ...]]]:
 
 
 def _attention(device: str) -> tuple[Trial, Callable[[], tuple[object, ...]]]:
-    trial = forward(Shape(1, 2, 128, 128)).trial(device)
+    trial = forward(Shape(Model("tiny", 2, 2, 128, 128, is_causal=False), 1, 128)).trial(device)
     (q, k, v), (o,) = trial.call.args, trial.outputs
+    trial = replace(trial, call=partial(trial.call.func, q, k, v, out=o), make_operator=None)
     return trial, lambda: (
         *(q, k, v, o, *q.shape[1:3], k.shape[2]),
         *(*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *o.stride()[:3], 1.0),

@@ -16,7 +16,6 @@ import torch
 from ckdsl.bench.case import Case, Trial, Work
 from ckdsl.bench.clock import Clock
 from ckdsl.bench.results import Entry, Result
-from ckdsl.bench.variants import VARIANTS
 from ckdsl.errors import Error, KernelError
 from ckdsl.frontend.overrides import override
 from ckdsl.runtime.execute import PlannedCall
@@ -34,7 +33,7 @@ class Runner:
 
     def build(self, cases: Collection[Case], executor: Executor, compiles_baselines: bool) -> None:
         """Fills the caches. A failure here is met again, and reported, when its case runs."""
-        slow = [case for case in cases if VARIANTS in case.goals and self.has_baselines and compiles_baselines]
+        slow = [case for case in cases if case.compiles_baseline and self.has_baselines and compiles_baselines]
         compiling = [executor.submit(_compile_baseline, case, self.device) for case in slow]
         build_all(self._kernels(cases), executor)
         wait(compiling)
@@ -75,15 +74,21 @@ class Runner:
                 if count := sum(int((~output.isfinite()).sum()) for output in trial.outputs):
                     raise KernelError(f"{count} elements are not finite, or were not written")
                 result.ours[label].error = trial.check(*trial.outputs)
-                works[label] = call
-        if self.has_baselines:
+                if trial.make_operator and not options:
+                    result.ours[label].error = trial.check(*_several((work := trial.make_operator())()))
+                works[label] = work if trial.make_operator and not options else call
+        if self.has_baselines and trial.make_baseline:
             with _blaming(result.baseline):
                 work = trial.make_baseline()
-                if (got := work()) is not None:
-                    check = trial.check_baseline or trial.check
-                    result.baseline.error = check(*got) if isinstance(got, tuple) else check(got)
+                if (got := work()) is not None and trial.checks_baseline:
+                    result.baseline.error = (trial.check_baseline or trial.check)(*_several(got))
+                result.baseline_name += getattr(work, "variant", "")
                 works[""] = work
         return works
+
+
+def _several(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _implementation(call: partial[Any], /, schedule: str | None = None, **options: Any) -> partial[Any]:
@@ -110,7 +115,8 @@ def _compile_baseline(case: Case, device: str) -> None:
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = 1  # or each of our processes would start a pool of its own
-    case.trial(device).make_baseline()()
+    if make_baseline := case.trial(device).make_baseline:
+        make_baseline()()
 
 
 @contextlib.contextmanager

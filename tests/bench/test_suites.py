@@ -9,9 +9,11 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from ckdsl.bench.attention import Shape, backward, decode, forward, fp8_forward
+from ckdsl.bench import serving, sparse
+from ckdsl.bench.attention import Shape, backward, forward, fp8_forward
 from ckdsl.bench.clock import Clock
 from ckdsl.bench.launches import CALLS, launch
+from ckdsl.bench.models import Model, latent
 from ckdsl.bench.products import product
 from ckdsl.bench.runner import Runner
 from ckdsl.bench.suites import SUITES, select
@@ -19,17 +21,20 @@ from ckdsl.bench.variants import KINDS, variant
 from ckdsl.cli import main
 from support import needs_hopper
 
-SHAPE = Shape(2, 2, 150, 64, is_causal=True, is_bshd=True)
+SHAPE = Shape(Model("grouped", 4, 2, 64, 64), 2, 150)
+ENCODER = Shape(Model("encoder", 2, 2, 32, 32, is_causal=False), 1, 300)
+STEP = serving.Step("mixed", SHAPE.model, [1, 3, 40], [700, 20, 150])
 SMALL = [
     forward(SHAPE),
-    forward(Shape(1, 2, 128, 32)),
+    forward(ENCODER, has_bias=True),
     fp8_forward(SHAPE, by_columns=True),
-    decode(Shape(2, 2, 150, 128), 4),
-    decode(Shape(2, 2, 150, 128, is_bshd=True), 4, page=16),
+    serving.invariant_case(STEP, is_fp8=True),
+    serving.invariant_case(serving.Step("q2", latent(16), [2, 2], [70, 200], page=64), is_fp8=False),
     backward(SHAPE),
-    product(200, 32, 144),
+    product(300, 32, 144),
     product(1, 32, 144, is_fp8=True),
     *(variant(kind, SHAPE) for kind in KINDS),
+    *(sparse.case(x, False) for x in (sparse.random_blocks(ENCODER, 25), sparse.near_frames(ENCODER, 40, 1))),
 ]
 
 
@@ -56,6 +61,20 @@ def test_the_calls_whose_host_time_is_measured(name, on_the_cpu):
     assert run(launch(name), has_baselines=False).ours["default"].error < 1e-2
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        serving.case(STEP, False, None),
+        backward(replace(SHAPE, model=SHAPE.model._replace(dropout=0.1))),
+        sparse.case(sparse.documents(SHAPE, 3), is_backward=True),
+    ],
+    ids=lambda case: case.goals[0].name,
+)
+def test_cases_whose_baselines_need_a_gpu(case, on_the_cpu):
+    entry = run(case, has_baselines=False).ours["default"]
+    assert entry.failure is None and 1e-4 < entry.error < 1e-2
+
+
 def test_a_schedule_is_another_implementation(on_the_cpu):
     result = run(backward(SHAPE), False, short={"schedule": "BM = 32"}, wrong={"schedule": "BX = 32"})
     assert result.ours["short"].error < 1e-2 and "'dq_dk_dv' has no constant 'BX'" in result.ours["wrong"].failure
@@ -70,7 +89,7 @@ def spoiled_trial(device):
             trial.call()
         spoil(trial.outputs[0])
 
-    return replace(trial, call=partial(call))
+    return replace(trial, call=partial(call), make_operator=None)
 
 
 def test_wrong_results_are_caught(on_the_cpu):
@@ -92,9 +111,9 @@ def test_wrong_results_are_caught(on_the_cpu):
 
 def test_selection():
     assert len(select([], [])) == sum(map(len, SUITES.values()))
-    assert list(select(["gemm", "fp8"], ["fp8-4096", "bshd"])) == [
+    assert list(select(["gemm", "fp8"], ["fp8-4096", "vcol"])) == [
         "gemm/fp8-4096x4096x4096",
-        "fp8/d128-s16001-causal-bshd",
+        "fp8/llama3-8b-b1-s16384-vcol",
     ]
 
 
@@ -112,7 +131,7 @@ def test_the_report(on_the_cpu, monkeypatch, tmp_path):
         def race(self, works, limit, rounds, budget):
             return {name: [2e-6 if name else next(self.baselines), 0, 1] for name in works}
 
-    cases = [forward(Shape(1, 1, 64, size)) for size in (32, 128)]
+    cases = [forward(Shape(Model(f"d{size}", 1, 1, size, size, False), 1, 64)) for size in (32, 128)]
     monkeypatch.setitem(SUITES, "forward", cases)
     monkeypatch.setitem(SUITES, "gemm", [product(-1, 32, 32)])
     monkeypatch.setattr("ckdsl.cli.bench._machine", lambda _: ("cpu", {"device": "a stand-in"}))
@@ -123,8 +142,8 @@ def test_the_report(on_the_cpu, monkeypatch, tmp_path):
     assert [case["ours"]["default"]["ratio"] for case in report["cases"]] == [None, 0.5, 8]
     assert report["cases"][1]["ours"]["default"]["rate"] == pytest.approx(4 * 64 * 64 * 32 / 2e6)
     goals = [(x["goal"]["name"], x["mean"] and round(x["mean"], 6), x["met"]) for x in report["goals"]]
-    assert goals == [("skinny GEMM", None, False), ("forward", 2, False), ("forward, D=128", 8, True)]
-    assert "2.00   0.50  1.00, none under 0.85: short" in result.stdout
+    assert goals == [("skinny GEMM", None, False), ("forward", 2, False)]
+    assert "2.00   0.50  1.08, none under 0.95: short" in result.stdout
     assert "forward / torch flash: 2.00" in (tmp_path / "a.svg").read_text()
 
 
