@@ -39,6 +39,7 @@ _EXPORTS = {
     "merge_attention": "ckdsl.library.merge",
     "quantize": "ckdsl.library.quantization",
     "build_all": "ckdsl.tuning.building",
+    "trap": "ckdsl.interpreter.traps",
     "tune": "ckdsl.tuning.tuner",
 }
 

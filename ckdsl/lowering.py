@@ -31,6 +31,8 @@ from ckdsl.transforms.debugging import drop_prints, lower_asserts
 from ckdsl.transforms.exponentials import fuse_exponentials
 from ckdsl.transforms.grid_order import order_grid
 from ckdsl.transforms.masks import guard_masks, sink_into_branches
+from ckdsl.transforms.packed_bits import expand_bitcasts
+from ckdsl.transforms.pairs import pair_halves
 from ckdsl.transforms.placements import attach_placements
 from ckdsl.transforms.reductions import defer_reductions
 
@@ -46,6 +48,8 @@ PREPARE: tuple[Pass, ...] = (
     fuse_exponentials,  # a scale and a shift before an exponential cost one multiply-add
     guard_masks,  # interior tiles skip their masks
     widen_dots,  # the target has an instruction for each dot's type
+    expand_bitcasts,  # no bitcast changes a shape
+    pair_halves,  # f16 and bf16 are made two at a time, where that is exact
     plan_dots,  # the waves are counted, and each dot has an instruction and a k that it divides
 )
 # If shared memory overflows, all the rest run again at the next `Context.fallback` level.

@@ -78,7 +78,7 @@ def _held_operands(staged: Function) -> list[Hashable]:
     for dot, index in itertools.product(staged.body.find(Dot), (0, 1)):
         root = root_of(dot.factors[index])
         if root.op.staging is None and (isinstance(root.op, Load) or graph.is_invariant(root, dot)):
-            sizes[_origin(root)].append(dot.planned.operand(index, dot.factors[0].shape[1]).size)
+            sizes[_origin(root)].append(dot.planned.operand(index, dot.depth).size)
     return sorted(sizes, key=lambda tile: (len(sizes[tile]), -sum(sizes[tile])))
 
 
@@ -89,4 +89,4 @@ def _origin(tile: Value) -> Hashable:
 
 
 def _dot_cycles(function: Function, target: Target) -> int:
-    return sum(target.rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in function.body.find(Dot))
+    return sum(target.rates.dot_cycles(dot) for dot in function.body.find(Dot))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ckdsl.ir.matrix import DotPlan, Instruction
+from ckdsl.ir.matrix import Instruction
+from ckdsl.ir.ops import Dot
 from ckdsl.ir.registers import Digit, Layout
-from ckdsl.ir.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, DType, cdiv, round_up
+from ckdsl.ir.types import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, I8, TF32, DType, cdiv, round_up
 
 KIB = 1024
 SIMDS = 4  # in a multiprocessor, on every target
@@ -41,9 +43,11 @@ class Rates:
     cache_rate: int  # bytes
     memory_rate: float  # bytes: the card's GB/s, over its multiprocessors and its GHz
 
-    def dot_cycles(self, plan: DotPlan, k: int) -> int:
-        rows, columns = plan.c.extents
-        return cdiv(rows * columns * k, self.multiply_adds[plan.instruction.dtype.size])
+    def dot_cycles(self, dot: Dot) -> int:
+        (rows, columns), unit = dot.planned.c.extents, dot.planned.instruction
+        rate = self.multiply_adds.get(unit.size, self.multiply_adds[2])
+        special = {(TF32, TF32): self.multiply_adds[2] // 2, (E2M1, E2M1): 2 * rate}
+        return cdiv(rows * columns * dot.depth, special.get((unit.dtypes[0], unit.dtypes[1]), rate))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +80,13 @@ class Target:
     direct_scatters: bool = False  # each lane says where its piece goes; otherwise they lie end to end
     has_tma: bool = False
     checks_bounds: bool = True  # a buffer instruction checks a range at no cost, and adds a short offset
-    vector_atomics: bool = False  # of f32
+    atomic_bytes: int = 4  # of floats that one lane adds at once
     slow_atomics: bool = False  # so slow that repeating a dot costs less than adding its result with them
     shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better transposed in shared memory first
+
+    # Arithmetic.
+    paired: tuple[DType, ...] = (F16,)  # the types that it adds and multiplies two at a time
+    rounds_pairs: bool = False  # one instruction rounds two f32 to 16 bits
 
     # Issue.
     overlaps_vector_work: bool = False  # a SIMD runs vector instructions under a matrix one
@@ -99,6 +107,9 @@ class Target:
     def async_dots(self) -> bool:
         """Whether a dot reads shared memory by itself, and runs on while the wave does other work."""
         return any(unit.reads_shared for unit in self.instructions)
+
+    def multiplies(self, dtype: DType) -> bool:
+        return any(unit.dtypes == (dtype, dtype) for unit in self.instructions)
 
     @property
     def reads_transposed(self) -> bool:
@@ -130,19 +141,25 @@ def mfma(dtype: DType, m: int, k: int, rate: int) -> Instruction:
     groups = 64 // m
     a = Layout(2, (), (Digit(m, 0, 1), Digit(groups, 1, k // groups)), (Digit(k // groups, 1, 1),))
     c = Layout(2, (), (Digit(m, 1, 1), Digit(groups, 0, 4)), (Digit(4, 0, 1), Digit(m // 4 // groups, 0, 4 * groups)))
-    return Instruction("mfma", dtype, a, a.projected((1, 0)), c, rate)
+    return Instruction("mfma", (dtype, dtype), a, a.projected((1, 0)), c, rate)
+
+
+def scaled_mfma(dtypes: tuple[DType, ...], m: int) -> Instruction:
+    """A lane holds 32 terms of each operand, which for e2m1 are 16 bytes."""
+    a, b = (mfma(dtype, m, 256 * dtype.bits // m, 2048 if dtypes == (E2M1, E2M1) else 1024) for dtype in dtypes)
+    return replace(a, dtypes=dtypes, b=b.b, is_scaled=True)
 
 
 def wmma_gfx11(dtype: DType) -> Instruction:
     a = Layout(2, (), (Digit(16, 0, 1), Digit(2)), (Digit(16, 1, 1),))
     c = Layout(2, (), (Digit(16, 1, 1), Digit(2, 0, 1)), (Digit(8, 0, 2),))
-    return Instruction("wmma", dtype, a, a.projected((1, 0)), c, 128)
+    return Instruction("wmma", (dtype, dtype), a, a.projected((1, 0)), c, 128)
 
 
 def wmma_gfx12(dtype: DType) -> Instruction:
     a = Layout(2, (), (Digit(16, 0, 1), Digit(2, 1, 8)), (Digit(8, 1, 1),))
     b = c = a.projected((1, 0))
-    return Instruction("wmma", dtype, a, b, c, 512 // dtype.size)
+    return Instruction("wmma", (dtype, dtype), a, b, c, 512 // dtype.size)
 
 
 def wgmma(dtype: DType, n: int) -> Instruction:
@@ -152,18 +169,24 @@ def wgmma(dtype: DType, n: int) -> Instruction:
 
     k = 32 // dtype.size
     whole = Layout(2, (Digit(4),), (Digit(32),), (Digit(k, 0, 1), Digit(n, 1, 1)))
-    return Instruction("wgmma", dtype, fragment(4 // dtype.size, k), whole, fragment(2, n), 2048 // dtype.size)
+    return Instruction("wgmma", (dtype, dtype), fragment(4 // dtype.size, k), whole, fragment(2, n), 2048 // dtype.size)
 
 
 def fma(lanes: int) -> Instruction:
     """One multiply-add in each lane is an outer product."""
     columns, rows = Digit(8, 1, 1), Digit(lanes // 8, 0, 1)
     a, b = Layout(2, (), (Digit(8), rows)), Layout(2, (), (columns, Digit(rows.size)))
-    return Instruction("fma", F32, a, b, Layout(2, (), (columns, rows)), 32)
+    return Instruction("fma", (F32, F32), a, b, Layout(2, (), (columns, rows)), 32)
 
 
-_HALVES = (F16, BF16)
+def of_fp8(formats: tuple[DType, DType], *units: Instruction) -> Iterator[Instruction]:
+    """Each instruction for either format of a with either of b."""
+    return (replace(unit, dtypes=pair) for pair in itertools.product(formats, repeat=2) for unit in units)
+
+
+_HALVES, _OCP, _FNUZ = (F16, BF16), (E4M3, E5M2), (E4M3FNUZ, E5M2FNUZ)
 _CDNA2 = (*(mfma(t, m, 256 // m, 256) for t in _HALVES for m in (32, 16)), mfma(F32, 16, 4, 32))
+_BYTE_MFMAS = tuple(mfma(I8, m, 512 // m, 512) for m in (32, 16))
 
 GFX90A = Target(
     "gfx90a",
@@ -173,7 +196,7 @@ GFX90A = Target(
     64,
     Processor("compute unit", 512, 8, 512, 8, 64 * KIB),
     Rates("MI250X", {2: 512, 4: 128}, 64, 16, 128, 32, 3200 / 220 / 1.7),
-    _CDNA2,
+    (*_CDNA2, *(mfma(I8, m, 256 // m, 256) for m in (32, 16))),
     avoids_spills=True,
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
     direct_bytes=4,
@@ -185,7 +208,12 @@ GFX942 = replace(
     GFX90A,
     name="gfx942",
     rates=Rates("MI300X", {1: 2048, 2: 1024, 4: 128}, 64, 16, 128, 32, 5300 / 304 / 2.1),
-    instructions=(*_CDNA2, *(mfma(t, m, 512 // m, 512) for t in (E4M3FNUZ, E5M2FNUZ) for m in (32, 16))),
+    instructions=(
+        *_CDNA2,
+        *of_fp8(_FNUZ, *_BYTE_MFMAS),
+        *_BYTE_MFMAS,
+        *(mfma(TF32, m, 128 // m, 128) for m in (32, 16)),
+    ),
     chiplets=8,
     slow_atomics=True,
     alternates_waves=True,
@@ -198,10 +226,12 @@ GFX950 = replace(
     rates=Rates("MI355X", {1: 4096, 2: 2048, 4: 128}, 64, 32, 256, 64, 8000 / 256 / 2.4),
     instructions=(
         *(mfma(t, m, 512 // m, 512) for t in _HALVES for m in (32, 16)),
-        *(mfma(t, m, 2048 // m, 1024) for t in (E4M3, E5M2) for m in (32, 16)),
+        *of_fp8(_OCP, *(mfma(E4M3, m, 2048 // m, 1024) for m in (32, 16))),
+        *(mfma(I8, m, 1024 // m, 1024) for m in (32, 16)),
+        *(scaled_mfma(pair, m) for pair in itertools.product((*_OCP, E2M1), repeat=2) for m in (32, 16)),
         # At half the rate, for a contraction that would be half padding.
         *(mfma(t, 16, 16, 256) for t in _HALVES),
-        *(mfma(t, m, 512 // m, 512) for t in (E4M3, E5M2) for m in (32, 16)),
+        *of_fp8(_OCP, *_BYTE_MFMAS),
         mfma(F32, 16, 4, 32),
     ),
     shared_bytes=160 * KIB,
@@ -209,6 +239,7 @@ GFX950 = replace(
     wide_read_order=(0, 3, 5, 6, 1, 2, 4, 7),
     transposing_reads=True,
     direct_bytes=16,
+    rounds_pairs=True,
 )
 GFX1100 = Target(
     "gfx1100",
@@ -218,7 +249,7 @@ GFX1100 = Target(
     32,
     Processor("workgroup processor", 1536, 24, 256, 16, 128 * KIB),
     Rates("RX 7900 XTX", {2: 512, 4: 128}, 128, 32, 256, 64, 960 / 48 / 2.5),
-    (*map(wmma_gfx11, _HALVES), fma(32)),
+    (*map(wmma_gfx11, (*_HALVES, I8)), fma(32)),
     max_waves=32,
     avoids_spills=True,
     # With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
@@ -233,7 +264,7 @@ GFX1201 = replace(
     GFX1100,
     name="gfx1201",
     rates=Rates("RX 9070 XT", {1: 2048, 2: 1024, 4: 128}, 128, 32, 256, 64, 640 / 32 / 2.97),
-    instructions=(*map(wmma_gfx12, (*_HALVES, E4M3, E5M2)), fma(32)),
+    instructions=(*map(wmma_gfx12, (*_HALVES, I8)), *of_fp8(_OCP, wmma_gfx12(E4M3)), fma(32)),
     features_off=(),
 )
 GFX1200 = GFX1201.sibling("gfx1200", "RX 9060 XT", 320 / 16 / 3.13)
@@ -245,16 +276,22 @@ SM_90 = Target(
     32,
     Processor("multiprocessor", 512, 8, 255, 16, 228 * KIB, KIB, most_workgroups=32),
     Rates("H100 SXM", {1: 4096, 2: 2048, 4: 128}, 128, 16, 128, 64, 3350 / 132 / 1.83),
-    # An fp8 product needs registers beside its sum's, so it is no wider than 128.
-    (*(wgmma(t, n) for t in (*_HALVES, E4M3, E5M2) for n in range(16, 128 * t.size + 1, 16)), fma(32)),
+    (
+        *(wgmma(t, n) for t in (*_HALVES, TF32, I8) for n in range(16, 257, 16)),
+        # An fp8 product needs registers beside its sum's, so it is no wider than 128.
+        *of_fp8(_OCP, *(wgmma(E4M3, n) for n in range(16, 129, 16))),
+        fma(32),
+    ),
     max_waves=32,
     shared_bytes=226 * KIB,  # of its 227, one holds the mbarriers
     direct_bytes=16,
     direct_scatters=True,
     has_tma=True,
     checks_bounds=False,
-    vector_atomics=True,
+    atomic_bytes=16,
     shortest_store=32,
+    paired=_HALVES,
+    rounds_pairs=True,
     joins_branches=False,
     split_barriers=True,
     orders_grid=True,

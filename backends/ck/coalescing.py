@@ -55,7 +55,9 @@ class Coalescer:
                 paced = [(x, pace) for x, pace in zip(ops[position + 1 :], op.paces, strict=False) if pace]
                 for (reader, own), (later, pace) in itertools.combinations(paced, 2):
                     if pace.first < own.first + own.slots:
-                        reads = self._reads(reader.factors if isinstance(reader, Dot) else reader.operands)
+                        reads = self._reads(
+                            reader.factors + reader.scales if isinstance(reader, Dot) else reader.operands
+                        )
                         yield from itertools.product(later.results, reads)
 
     def _walk(self, block: Block, live: set[Value]) -> set[Value]:

@@ -29,8 +29,8 @@ class _Loader(Rewriter):
     def visit(self, op: Op) -> None:
         if not isinstance(op, Dot):
             return self.copy(op)
-        a, b, c = map(self.get, op.operands)
-        operands = [self._own(a, 1), self._own(b, 0), c]
+        a, b, *others = map(self.get, op.operands)
+        operands = [self._own(a, 1), self._own(b, 0), *others]
         return self.define(op.result, self.b.value(op.with_operands(operands), op.result.type))
 
     def _own(self, operand: Value, along_k: int) -> Value:

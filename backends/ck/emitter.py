@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from dataclasses import replace
 
+from ckdsl.backends.ck import warp_gemms
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
 from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, Interleave, PackedCast, PackedSum, Priority
@@ -13,13 +14,14 @@ from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.ck.windows import Windows
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import c_type, first_replica, fragments, nest, projected_register
+from ckdsl.backends.cxx.expressions import first_replica, fragments, nest, projected_register
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.backends.rocm.hipcc import PRELUDE
 from ckdsl.backends.rocm.install import LLVM
 from ckdsl.ir import ops
+from ckdsl.ir.matrix import Instruction
 from ckdsl.ir.nodes import Block, Function, Op, Value, is_zero
 from ckdsl.ir.types import BOOL, F32
 from ckdsl.ir.variants import Variant
@@ -35,7 +37,7 @@ class CkEmitter(Emitter):
         super().__init__(function, target, variant, prelude.load("ckdsl.backends.ck", "prelude.hpp"))
         self.windows = Windows(self.memory, self.values)
         self.quotients: dict[tuple[Value | Op, ...], str] = {}
-        self.gemms: dict[str, str] = {}
+        self.gemms: dict[Instruction, str] = {}
         self.transposes = any(op.transposing for op in function.body.find(ops.Read))
 
     def header(self) -> str:
@@ -101,12 +103,9 @@ class CkEmitter(Emitter):
         elif isinstance(op, PackedCast):
             rounding = "powers_to_bf16" if op.of_powers else f"pair_to_{result.dtype}{'<false>' * (not op.signs_zero)}"
             pair = f"{rounding}({bare(values.pair(op.operands[0]))})"
-            self._each_pair(result, f"set_pair({tensor(values.declare(result))}, r, {pair});")
+            values.each_pair(result.distribution.size, f"set_pair({tensor(values.declare(result))}, r, {pair});")
         else:
             super().op_elementwise(op)
-
-    def _each_pair(self, tile: Value, statement: str) -> None:
-        self.values.loops([("r", tile.distribution.size, 2)], statement)
 
     def op_any_lane(self, op: AnyLane) -> None:
         truths = self.values.array(op.operands[0])
@@ -120,7 +119,7 @@ class CkEmitter(Emitter):
             halves, rows = self.names.fresh("halves"), result.distribution.size
             self.out.line(f"Pair {halves}[{rows}];")
             values.repeat(lambda r: f"{halves}[{r}] = -0.0f;", r=rows)
-            self._each_pair(source, f"add_pair({halves}[{row}], {bare(values.pair(source))});")
+            values.each_pair(layout.size, f"add_pair({halves}[{row}], {bare(values.pair(source))});")
             values.declare(result, lambda r: f"add_of({halves}[{r}])")
             if op.early:
                 values.repeat(lambda r: f"keep_here({self.element(result, r)});", r=rows)
@@ -151,35 +150,34 @@ class CkEmitter(Emitter):
         return f"to_words({words}, {name}.data);", f"from_words({name}.data, {words});"
 
     def op_join_halves(self, op: ops.JoinHalves) -> None:
-        source = self.values.run(op.operands[0], 2)("r")
-        self._each_pair(op.operands[0], f"join_halves(&{self.values.declare(op.result)}[2 * r], {source});")
+        source, size = self.values.run(op.operands[0], 2)("r"), op.operands[0].distribution.size
+        self.values.each_pair(size, f"join_halves(&{self.values.declare(op.result)}[2 * r], {source});")
 
     def op_dot(self, op: ops.Dot) -> None:
         values, unit, (counts, starts) = self.values, op.planned.instruction, fragments(op)
         if unit.kind == "fma":
             return super().op_dot(op)
-        gemm, runs = self._gemm(op), (values.run(op.operands[0], unit.a.size), values.run(op.operands[1], unit.b.size))
+        gemm, runs = (
+            self._gemm(unit),
+            (values.run(op.operands[0], unit.a.size), values.run(op.operands[1], unit.b.size)),
+        )
         a, b = (f"part_of<{gemm}::{x}WarpTensor>({run(r)})" for x, run, r in zip("AB", runs, starts, strict=False))
-        zero = is_zero(op.acc)
+        zero = is_zero(op.acc) and op.result.dtype is F32
         sums = values.declare(op.result, lambda r: "zero_in_lanes()" if zero else self.element(op.acc, r))
         name, first = tensor(sums), bare(starts[2])
-        lines = [f"auto sums = part_of<{gemm}::CWarpTensor>({name}, {first});", f"{gemm}{{}}(sums, {a}, {b});"]
+        arguments = ", ".join([a, b, *map(self.element, op.scales, starts[3:])])
+        lines = [f"auto sums = part_of<{gemm}::CWarpTensor>({name}, {first});", f"{gemm}{{}}(sums, {arguments});"]
         lines.append(f"set_part({name}, sums, {first});")
         values.loops([(x, n, 1) for x, n in counts.items() if n > 1] or [("ik", 1, 1)], "\n".join(lines))
         if unit.kind == "wmma":
             values.loops([("r", op.result.distribution.size, unit.c.size)], f"keep_here({sums}[r]);")
         return None
 
-    def _gemm(self, dot: ops.Dot) -> str:
-        unit = dot.planned.instruction
-        element = (
-            f"ck_tile::{'fp8' if 'e4m3' in unit.dtype.name else 'bf8'}_t" if unit.dtype.is_fp8 else c_type(unit.dtype)
-        )
-        gemm = f"WarpGemmDispatcher<{element}, {element}, float, {unit.m}, {unit.n}, {unit.k}, false>"
-        if gemm not in self.gemms:
-            self.gemms[gemm] = self.names.fresh("WarpGemm")
-            self.values.declarations.append(f"using {self.gemms[gemm]} = {gemm};")
-        return self.gemms[gemm]
+    def _gemm(self, unit: Instruction) -> str:
+        if unit not in self.gemms:
+            self.gemms[unit] = self.names.fresh("WarpGemm")
+            self.values.declarations.append(warp_gemms.definition(self.gemms[unit], unit))
+        return self.gemms[unit]
 
     # Global memory.
 
@@ -202,16 +200,17 @@ class CkEmitter(Emitter):
 
     op_store = op_load
 
-    def op_atomic_add(self, op: ops.AtomicAdd) -> None:
+    def op_atomic(self, op: ops.Atomic) -> None:
         tile = op.tile
         if (
-            tile.dtype is F32
+            op.only_adds
+            and tile.dtype is F32
             and tile.shape
             and not first_replica(tile.distribution)
             and (rows := self.windows.rows_of(op))
         ):
             return self.windows.each(op, rows, f"atomic_add_window(window, {bare(self.element(tile, 'r'))});")
-        return super().op_atomic_add(op)
+        return super().op_atomic(op)
 
     def op_copy(self, op: ops.Copy) -> None:
         tile, when, to = tile_of(op), op.operands[1], self.memory.address(op)

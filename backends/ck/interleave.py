@@ -33,7 +33,7 @@ from ckdsl.targets import LATENCY_CYCLES
 LDS_CYCLES = 160  # from a read to its use, with other waves' reads ahead of it
 RESULT_CYCLES = 64  # from a matrix instruction to the use of its result
 _NEVER = 1 << 20
-_GLOBAL = (ops.Load, ops.Copy, ops.AtomicAdd)
+_GLOBAL = (ops.Load, ops.Copy, ops.Atomic)
 _LATE = (ops.Read, ops.Write, ops.Wait, ops.Barrier)
 # The kinds of operation that keep their order, whatever they touch.
 _ORDERED: tuple[tuple[tuple[type[Op], ...], tuple[type[Op], ...]], ...] = (
@@ -78,7 +78,11 @@ def _may_interleave(op: Op) -> bool:
     if isinstance(op, ops.Barrier | Priority):
         return not (op.phase or (isinstance(op, ops.Barrier) and op.tensors))
     if isinstance(op, ops.Elementwise | ops.Reduce | ops.JoinHalves | ops.Read) and op.result.shape:
+        if isinstance(op, ops.Paired):
+            return op.result.distribution.size % 2 == 0
         return op.code != "tanh" and not (isinstance(op, PackedCast) and op.result.dtype.is_fp8)  # those branch
+    if isinstance(op, ops.Atomic) and not op.only_adds:
+        return False
     if isinstance(op, (*_GLOBAL, ops.Write)):
         return bool(_moved(op).shape) or _is_free(op)
     return isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op) or is_renaming(op)
@@ -154,7 +158,7 @@ class _Scheduler:
         op, start = stream.op, int(self.release[stream].min())
         if stream in self.dots:
             return len(stream)
-        if isinstance(op, ops.AtomicAdd):
+        if isinstance(op, ops.Atomic):
             return self.length - start
         if isinstance(op, (ops.Load, ops.Copy)):  # all of them share the first half, and so have time to land
             loaded = sum(_bytes(x.op) for x in self.streams if isinstance(x.op, (ops.Load, ops.Copy)))

@@ -21,7 +21,7 @@ CROWDED = 200  # registers. LLVM would finish a sum last, and hold its whole til
 
 def pack_pairs(function: Function, context: Context) -> Function:
     used_by, is_crowded = users(function.body), peak_registers(function) > CROWDED
-    converted = {unit.dtype for unit in context.target.instructions if unit.dtype.is_fp8}  # by the chip itself
+    converted = {t for unit in context.target.instructions for t in unit.dtypes if t.is_fp8}  # by the chip itself
 
     def only_multiplied(tile: Value) -> bool:
         moves = Permute | Broadcast | JoinHalves

@@ -60,17 +60,17 @@ template <bool SignsZero = true> DEV auto pair_to_f16(Pair x) {
 // Rounds to nearest even, in about half the instructions of LLVM's integer sequence. Rounding x * (1 - 2^-16) to f32
 // drops the low 16 bits of x * 2^-16, which the difference then lacks. The clamp keeps an infinity from becoming NaN.
 template <bool SignsZero = true> DEV auto pair_to_bf16(Pair x) {
-  using Halves = ck_tile::ext_vector_t<bf16, 2>;
+  using Rounded = ck_tile::ext_vector_t<bf16, 2>;
 #if defined(__gfx950__)
   using Two = __bf16 __attribute__((ext_vector_type(2)));
-  return reinterpret<Halves>(__builtin_convertvector(x, Two));
+  return reinterpret<Rounded>(__builtin_convertvector(x, Two));
 #else
   Pair most = times_pair(x, Pair(1.0f - 0x1p-16f));
   for (int i = 0; i < 2; ++i) most[i] = __builtin_amdgcn_fmed3f(most[i], -0x1.fffffep127f, 0x1.fffffep127f);
   Pair rounded = times_pair(x - most, Pair(0x1p16f));
   if (SignsZero) for (int i = 0; i < 2; ++i) rounded[i] = copysignf(rounded[i], x[i]);
   const u32 word = __builtin_amdgcn_perm(reinterpret<u32>(rounded.y), reinterpret<u32>(rounded.x), 0x07060302);
-  return reinterpret<Halves>(word);
+  return reinterpret<Rounded>(word);
 #endif
 }
 
@@ -82,6 +82,37 @@ DEV auto powers_to_bf16(Pair x) {
   const auto rounded = [](float y) { return smaller(reinterpret<u32>(y), 0x7fc00000u) + 0x8000; };
   return reinterpret<ck_tile::ext_vector_t<bf16, 2>>(__builtin_amdgcn_perm(rounded(x.y), rounded(x.x), 0x07060302));
 #endif
+}
+
+DEV float to_tf32(float x) {
+  const u32 bits = reinterpret<u32>(x);
+  return x != x ? not_a_number() : float_bits((bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000);
+}
+
+using Halves = ck_tile::ext_vector_t<f16, 2>;
+
+template <class T> DEV u32 two_halves(T low, T high) { return reinterpret<u32>(ck_tile::ext_vector_t<T, 2>{low, high}); }
+
+DEV u32 add_f16s(u32 a, u32 b) {
+#pragma clang fp contract(off)
+  return reinterpret<u32>(reinterpret<Halves>(a) + reinterpret<Halves>(b));
+}
+
+DEV u32 sub_f16s(u32 a, u32 b) {
+#pragma clang fp contract(off)
+  return reinterpret<u32>(reinterpret<Halves>(a) - reinterpret<Halves>(b));
+}
+
+DEV u32 mul_f16s(u32 a, u32 b) {
+#pragma clang fp contract(off)
+  return reinterpret<u32>(reinterpret<Halves>(a) * reinterpret<Halves>(b));
+}
+
+// For numbers that need no rounding.
+DEV u32 exactly_f16s(float low, float high) { return reinterpret<u32>(__builtin_amdgcn_cvt_pkrtz(low, high)); }
+
+DEV u32 exactly_bf16s(float low, float high) {
+  return __builtin_amdgcn_perm(reinterpret<u32>(high), reinterpret<u32>(low), 0x07060302);
 }
 
 DEV float clamped(float x, float largest) { return x != x ? x : __builtin_amdgcn_fmed3f(x, largest, -largest); }
@@ -163,6 +194,16 @@ template <class Tile> DEV void opaque_tile(Tile& tile) {
 
 DEV bool any_lane(bool x) { return __builtin_amdgcn_ballot_w64(x) != 0; }
 
+DEV auto ballot(bool x) {
+#if defined(__GFX9__)
+  return u64(__builtin_amdgcn_ballot_w64(x));
+#else
+  return u32(__builtin_amdgcn_ballot_w32(x));
+#endif
+}
+
+template <class T> DEV int set_bits(T x) { return __builtin_popcountll(x); }
+
 DEV float power_of_2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 DEV float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
@@ -183,8 +224,18 @@ DEV int small_quotient(int a, int b) { return (float(a) + 0.5f) * reciprocal(flo
 
 DEV int remainder_of(int a, int b, int ratio) { return u32(a) - u32(ratio) * u32(b); }
 
+template <class T> DEV T from_lane(T x, int lane) {
+  return by_words(x, [=](u32 word) -> u32 { return ck_tile::warp_shuffle(word, lane); });
+}
+
+template <int Control> DEV u32 by_dpp(u32 word) { return __builtin_amdgcn_update_dpp(0u, word, Control, 15, 15, true); }
+
+// Within a row of 16 lanes, DPP needs no trip through the LDS's crossbar.
 template <int Mask, class T> DEV T other_lane(T x) {
   return by_words(x, [](u32 word) -> u32 {
+    if constexpr (Mask < 4) return by_dpp<0xe4 ^ 0x55 * Mask>(word);
+    if constexpr (Mask == 4) return by_dpp<0x1b>(by_dpp<0x141>(word));  // mirrors 8 lanes, and then each 4
+    if constexpr (Mask == 8) return by_dpp<0x128>(word);  // rotates the row by half
 #if !defined(__GFX9__)
     if constexpr (Mask == 16) return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, true, false);
 #endif
@@ -353,10 +404,61 @@ template <class T> DEV T load_scalar(const T* tensor, u64 bytes, bool inside, T 
   return uniform(inside ? loaded : fill);
 }
 
-template <class T> DEV void atomic_add(T* to, T x) {
-  if constexpr (std::is_same_v<T, float>) unsafeAtomicAdd(to, x);
-  else __hip_atomic_fetch_add(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+template <class T> DEV T atomic_add(T* to, T x) {
+  if constexpr (std::is_same_v<T, float>) return unsafeAtomicAdd(to, x);
+  else return __hip_atomic_fetch_add(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
+
+template <class T> DEV T atomic_exchange(T* to, T x) {
+  return __hip_atomic_exchange(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+template <class T> DEV T atomic_cas(T* to, T x, T expected) {
+  using Word = std::conditional_t<sizeof(T) == 8, u64, u32>;
+  Word old = reinterpret<Word>(expected);
+  __hip_atomic_compare_exchange_strong(reinterpret_cast<Word*>(to), &old, reinterpret<Word>(x), __ATOMIC_RELAXED,
+                                       __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  return reinterpret<T>(old);
+}
+
+template <class T> DEV T atomic_maximum(T* to, T x) {
+  if constexpr (std::is_same_v<T, float>) return atomic_update(to, [=](float old) { return fmaxf(old, x); });
+  else return __hip_atomic_fetch_max(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+template <class T> DEV T atomic_minimum(T* to, T x) {
+  if constexpr (std::is_same_v<T, float>) return atomic_update(to, [=](float old) { return fminf(old, x); });
+  else return __hip_atomic_fetch_min(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+DEV f16 atomic_add_f16(f16* to, f16 x) { return atomic_update(to, [=](f16 old) { return f16(old + x); }); }
+
+DEV bf16 atomic_add_bf16(bf16* to, bf16 x) {
+  return atomic_update(to, [=](bf16 old) { return to_bf16(from_bf16(old) + from_bf16(x)); });
+}
+
+template <int Width, int Step> DEV void add_vector_f16(f16* to, const f16* x) {
+#if defined(__gfx11__)
+  atomic_update(reinterpret_cast<u32*>(to), [=](u32 old) { return add_f16s(old, two_halves(x[0], x[Step])); });
+#else
+  __builtin_amdgcn_global_atomic_fadd_v2f16((__attribute__((address_space(1))) Halves*)to, Halves{x[0], x[Step]});
+#endif
+}
+
+template <int Width, int Step> DEV void add_vector_bf16(bf16* to, const bf16* x) {
+#if defined(__gfx11__) || defined(__gfx90a__)
+  atomic_update(reinterpret_cast<u32*>(to), [=](u32 old) {
+    return two_halves(to_bf16(float_bits(old << 16) + from_bf16(x[0])), to_bf16(float_bits(old & ~0xffff) + from_bf16(x[Step])));
+  });
+#else
+  using Two = ck_tile::ext_vector_t<short, 2>;
+  __builtin_amdgcn_global_atomic_fadd_v2bf16((__attribute__((address_space(1))) Two*)to, reinterpret<Two>(two_halves(x[0], x[Step])));
+#endif
+}
+
+DEV void release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
+
+DEV void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
 
 // The part of a tile's axis that is inside: `count` coordinates from `first`, which is `skipped` into the tile.
 struct Interval {
@@ -453,6 +555,26 @@ template <class Tile, class Part> DEV void set_part(Tile& tile, const Part& part
     for (int i = 0; i < part.thread_buf_.N; ++i) tile.thread_buf_[r + i * step] = part.thread_buf_[i];
   }
 }
+
+template <class T, int Count> struct Fragment {
+  using DataType = T;
+  ck_tile::thread_buffer<T, Count> thread_buf_;
+  // As one operand of a builtin. Those for e2m1 are twice as long as their data.
+  template <class Word, int Words = Count * sizeof(T) / sizeof(Word)> DEV auto as() const {
+    ck_tile::ext_vector_t<Word, Words> words = __builtin_nondeterministic_value(words);
+    __builtin_memcpy(&words, &thread_buf_, sizeof thread_buf_);
+    if constexpr (Words == 1) return words[0];
+    else return words;
+  }
+  template <class Vector> DEV void set(Vector all) { __builtin_memcpy(&thread_buf_, &all, sizeof all); }
+};
+
+// What a WarpGemm has, for the matrix instructions that CK lacks.
+template <class T, int A, int B, class Sum, int C> struct Fragments {
+  using AWarpTensor = Fragment<T, A>;
+  using BWarpTensor = Fragment<T, B>;
+  using CWarpTensor = Fragment<Sum, C>;
+};
 
 // Where a direct load goes. It is one address for all lanes: the hardware adds each lane's place.
 template <class T> DEV auto lds_window(T* first) {
@@ -556,4 +678,4 @@ DEV void end_phase() {
 
 // Emits nothing, but needs its operand now. LLVM 21 does not know that WMMA needs every lane, and would
 // sink it into a branch that stores its result.
-DEV void keep_here(float x) { asm volatile("" ::"v"(x)); }
+template <class T> DEV void keep_here(T x) { asm volatile("" ::"v"(x)); }

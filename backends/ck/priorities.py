@@ -46,7 +46,7 @@ def _hasten_copies(body: Block) -> None:
 
 def _alternate(body: Block, rates: Rates) -> None:
     dots = [op for op in body.ops if isinstance(op, Dot) and is_matrix(op)]
-    least = LEAST_SHARE * sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in dots)
+    least = LEAST_SHARE * sum(rates.dot_cycles(dot) for dot in dots)
     follows: dict[Op, int] = {}  # for each operation that needs a dot's result, the last such dot
     gaps: dict[int, list[Op]] = defaultdict(list)
     for op in body.ops:

@@ -11,7 +11,7 @@ from ckdsl.backends.ck.ops import PackedCast, PackedSum
 from ckdsl.backends.cxx.expressions import fitted, fragments
 from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.ir.nodes import Op, Value
-from ckdsl.ir.ops import Broadcast, Copy, Dot, Elementwise, For, Load, Pad, Permute, Read, Reduce
+from ckdsl.ir.ops import Broadcast, Copy, Dot, Elementwise, For, Load, Pad, Paired, Permute, Read, Reduce
 from ckdsl.ir.registers import with_places
 from ckdsl.ir.types import Data
 from ckdsl.ir.views import buffer_of
@@ -67,7 +67,7 @@ def is_matrix(op: Op) -> bool:
 def is_bound_by_loads(loop: For, rates: Rates) -> bool:
     """Whether the cache takes over twice as long for its tiles as its dots do. Loads then cannot wait for a slot."""
     tiles = [tile_of(op) for op in loop.body.walk() if isinstance(op, Load | Copy)]
-    dot_cycles = sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in loop.body.find(Dot))
+    dot_cycles = sum(rates.dot_cycles(dot) for dot in loop.body.find(Dot))
     return sum(x.type.elements * x.dtype.size for x in tiles) >= 2 * dot_cycles * rates.cache_rate
 
 
@@ -98,7 +98,7 @@ def streams_of(ops: list[Op]) -> list[Stream]:
 
 
 def _items(op: Op) -> Data:
-    width = 2 if isinstance(op, PackedCast | PackedSum) else 1
+    width = 2 if isinstance(op, PackedCast | PackedSum | Paired) else 1
     if isinstance(op, Dot):
         return _fragments(op)[2]
     if isinstance(op, Read):
@@ -112,11 +112,11 @@ def _items(op: Op) -> Data:
 
 
 def _fragments(dot: Dot) -> list[Data]:
-    """The registers of a, b and the sum that each matrix instruction takes."""
+    """The registers of each operand that each matrix instruction takes."""
     unit, counts = dot.planned.instruction, fragments(dot)[0]
     ik, jn, im = np.unravel_index(np.arange(math.prod(counts.values())), list(counts.values()))
     numbers = (im * counts["ik"] + ik, jn * counts["ik"] + ik, jn * counts["im"] + im)
-    parts = zip(numbers, (unit.a.size, unit.b.size, unit.c.size), strict=True)
+    parts = zip(numbers + numbers[:2], (unit.a.size, unit.b.size, unit.c.size, 1, 1), strict=True)
     return [np.add.outer(number * size, np.arange(size)) for number, size in parts]
 
 

@@ -145,6 +145,9 @@ class Tiles(Values):
     def each(self, count: int, statement: str) -> None:
         self.loops([("r", count, 1)], statement)
 
+    def each_pair(self, count: int, statement: str) -> None:
+        self.loops([("r", count, 2)], statement)
+
     def loops(self, levels: Levels, statements: str, plain: bool = False) -> None:
         """With `int` for CK's `auto`, a body is compiled just once.
 

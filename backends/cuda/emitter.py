@@ -129,7 +129,7 @@ class CudaEmitter(Emitter):
     def between_iterations(self, carried: Value) -> tuple[str, str] | None:
         """A narrow tile would otherwise take a register for each element."""
         nbytes = carried.distribution.size * carried.dtype.size if carried.shape else 0
-        if not (carried.dtype.is_narrow and nbytes and nbytes % 4 == 0):
+        if not (carried.dtype.is_narrow and carried.dtype.size < 4 and nbytes and nbytes % 4 == 0):
             return None
         tile = self.values.variables[carried]
         words = self.names.fresh(f"{tile}_carried")

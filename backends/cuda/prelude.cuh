@@ -100,14 +100,56 @@ DEV float from_e5m2fnuz(fp8 x) { return E5M2FNUZ::decode(x); }
 
 DEV fp8 to_e5m2fnuz(float x) { return E5M2FNUZ::encode(x); }
 
+DEV float to_tf32(float x) {
+  u32 y;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));
+  return float_bits(y);
+}
+
+template <class T> DEV u32 two_halves(T low, T high) { return u32(low) | u32(high) << 16; }
+
+DEV void set_word(u16* to, u32 word) { to[0] = word, to[1] = word >> 16; }
+
+DEV u32 add_f16s(u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEV u32 sub_f16s(u32 a, u32 b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEV u32 mul_f16s(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEV u32 add_bf16s(u32 a, u32 b) {
+  asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEV u32 sub_bf16s(u32 a, u32 b) {
+  asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEV u32 mul_bf16s(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 template <int N> DEV void pack(u32 (&words)[N], const u16* from) {
   FOR(i, N) words[i] = u32(from[2 * i]) | u32(from[2 * i + 1]) << 16;
 }
+template <int N> DEV void pack(u32 (&words)[N], const float* from) { FOR(i, N) words[i] = reinterpret<u32>(from[i]); }
 template <int N> DEV void pack(u32 (&words)[N], const u8* from) {
   u16 halves[2 * N];
   FOR(i, 2 * N) halves[i] = from[2 * i] | from[2 * i + 1] << 8;
   pack(words, halves);
 }
+template <int N> DEV void pack(u32 (&words)[N], const i8* from) { pack(words, reinterpret_cast<const u8*>(from)); }
 
 template <int N> DEV void unpack(u16* to, const u32 (&words)[N]) { FOR(i, 2 * N) to[i] = words[i / 2] >> i % 2 * 16; }
 template <int N> DEV void unpack(u8* to, const u32 (&words)[N]) {
@@ -127,6 +169,10 @@ template <class T> DEV T opaque(T x) {
 }
 
 DEV bool any_lane(bool x) { return __any_sync(~0u, x); }
+
+DEV u32 ballot(bool x) { return __ballot_sync(~0u, x); }
+
+DEV int set_bits(u32 x) { return __popc(x); }
 
 DEV float power_of_2(float x) {
   float y;
@@ -149,6 +195,10 @@ template <class T> DEV T uniform(T x) { return x; }
 
 template <int Mask, class T> DEV T other_lane(T x) {
   return by_words(x, [](u32 word) { return __shfl_xor_sync(~0u, word, Mask); });
+}
+
+template <class T> DEV T from_lane(T x, int lane) {
+  return by_words(x, [=](u32 word) { return __shfl_sync(~0u, word, lane); });
 }
 
 template <class T, int Width> struct alignas(sizeof(T) * Width) Vector {
@@ -181,8 +231,61 @@ template <int Width, int Step, class T> DEV void store_vector(T* to, const T* fr
   copy_vector(reinterpret_cast<Vector<T, Width>*>(to), &vector);
 }
 
-template <class T> DEV void atomic_add(T* to, T x) { atomicAdd(to, x); }
-DEV void atomic_add(i64* to, i64 x) { atomicAdd(reinterpret_cast<u64*>(to), u64(x)); }
+template <class T> DEV auto bits_of(T x) {
+  if constexpr (sizeof(T) == 8) return reinterpret<u64>(x);
+  else return reinterpret<u32>(x);
+}
+
+template <class T> DEV T atomic_add(T* to, T x) { return atomicAdd(to, x); }
+DEV i64 atomic_add(i64* to, i64 x) { return atomicAdd(reinterpret_cast<u64*>(to), u64(x)); }
+
+template <class T> DEV T atomic_exchange(T* to, T x) {
+  return reinterpret<T>(atomicExch(reinterpret_cast<decltype(bits_of(x))*>(to), bits_of(x)));
+}
+
+template <class T> DEV T atomic_cas(T* to, T x, T expected) {
+  return reinterpret<T>(atomicCAS(reinterpret_cast<decltype(bits_of(x))*>(to), bits_of(expected), bits_of(x)));
+}
+
+template <class T> DEV T atomic_maximum(T* to, T x) { return atomicMax(to, x); }
+DEV float atomic_maximum(float* to, float x) { return atomic_update(to, [=](float old) { return fmaxf(old, x); }); }
+
+template <class T> DEV T atomic_minimum(T* to, T x) { return atomicMin(to, x); }
+DEV float atomic_minimum(float* to, float x) { return atomic_update(to, [=](float old) { return fminf(old, x); }); }
+
+DEV void release_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+DEV void acquire_fence() { release_fence(); }
+
+DEV f16 atomic_add_f16(f16* to, f16 x) {
+  asm volatile("atom.relaxed.gpu.global.add.noftz.f16 %0, [%1], %0;" : "+h"(x) : "l"(to) : "memory");
+  return x;
+}
+
+template <int Width, int Step> DEV void add_vector_f16(f16* to, const f16* from) {
+  u32 x[4] = {};
+  FOR(i, Width / 2) x[i] = two_halves(from[2 * i * Step], from[(2 * i + 1) * Step]);
+  if constexpr (Width == 8)
+    asm volatile("red.relaxed.gpu.global.add.noftz.v4.f16x2 [%0], {%1, %2, %3, %4};"
+                 ::"l"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+  else FOR(i, Width / 2)
+    asm volatile("red.relaxed.gpu.global.add.noftz.f16x2 [%0], %1;" ::"l"(to + 2 * i), "r"(x[i]) : "memory");
+}
+
+DEV bf16 atomic_add_bf16(bf16* to, bf16 x) {
+  asm volatile("atom.relaxed.gpu.global.add.noftz.bf16 %0, [%1], %0;" : "+h"(x) : "l"(to) : "memory");
+  return x;
+}
+
+template <int Width, int Step> DEV void add_vector_bf16(bf16* to, const bf16* from) {
+  u32 x[4] = {};
+  FOR(i, Width / 2) x[i] = two_halves(from[2 * i * Step], from[(2 * i + 1) * Step]);
+  if constexpr (Width == 8)
+    asm volatile("red.relaxed.gpu.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};"
+                 ::"l"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+  else FOR(i, Width / 2)
+    asm volatile("red.relaxed.gpu.global.add.noftz.bf16x2 [%0], %1;" ::"l"(to + 2 * i), "r"(x[i]) : "memory");
+}
 
 template <int Width, int Step> DEV void add_vector(float* to, const float* x) {
   if constexpr (Width == 2) {
@@ -370,6 +473,7 @@ template <int RowBytes, int PanelBytes> struct Panels {
 
 // Emits nothing, but stops the compiler from moving work on these registers across a fence or a wait.
 template <int N> DEV void pin(float (&x)[N]) { FOR(i, N) asm volatile("" : "+f"(x[i])::"memory"); }
+template <int N> DEV void pin(int (&x)[N]) { FOR(i, N) asm volatile("" : "+r"(x[i])::"memory"); }
 template <int N> DEV void pin(u32 (&x)[N]) { FOR(i, N) asm volatile("" : "+r"(x[i])::"memory"); }
 
 // Before CUDA 13.3, ptxas may lift the copy of a wgmma's operand out of a loop, and then let another wgmma's operand

@@ -14,22 +14,24 @@ def _wrapped(items: Iterable[str], indent: int) -> str:
 
 def wgmma(unit: Instruction, a_in_registers: bool, transposes: list[bool]) -> tuple[str, str]:
     """A function's name and definition. `transposes` has a flag for each operand in shared memory."""
-    flags = [str(int(flag)) for flag in transposes if unit.dtype.size == 2]
-    name = f"wgmma_n{unit.n}_{unit.dtype}_{'r' if a_in_registers else 's'}s{''.join(flags)}"
+    flags = [str(int(flag)) for flag in transposes if unit.size == 2]
+    formats, is_integer = [dtype.name.replace("i8", "s8") for dtype in unit.dtypes], unit.dtypes[0].is_integer
+    name = f"wgmma_n{unit.n}_{'_'.join(dict.fromkeys(formats))}_{'r' if a_in_registers else 's'}s{''.join(flags)}"
     count = unit.c.size
     inputs = [*([f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']), '"l"(b)', '"r"(u32(adds))']
     *a, b, adds = (f"%{count + i}" for i in range(len(inputs)))
     sums = textwrap.wrap(", ".join(f"%{i}" for i in range(count)), 110)
-    tail = [f"{{{', '.join(a)}}}" if a_in_registers else a[0], b, "p", "1", "1", *flags]
+    tail = [f"{{{', '.join(a)}}}" if a_in_registers else a[0], b, "p", *["1", "1"] * (not is_integer), *flags]
     lines = [
         f"{{.reg .pred p; setp.ne.u32 p, {adds}, 0;",
-        f"wgmma.mma_async.sync.aligned.m64n{unit.n}k{unit.k}.f32.{unit.dtype}.{unit.dtype} {{",
+        f"wgmma.mma_async.sync.aligned.m64n{unit.n}k{unit.k}.{'s32' if is_integer else 'f32'}.{'.'.join(formats)} {{",
         *sums,
         f"}}, {', '.join(tail)};}}",
     ]
     text = "\n".join(f'      "{line}"' for line in lines)
-    outputs = _wrapped((f'"+f"(c[{i}])' for i in range(count)), 8)
-    head = f"DEV void {name}(float* c, {'const u32*' if a_in_registers else 'u64'} a, u64 b, bool adds)"
+    sum_type, constraint = ("int", "+r") if is_integer else ("float", "+f")
+    outputs = _wrapped((f'"{constraint}"(c[{i}])' for i in range(count)), 8)
+    head = f"DEV void {name}({sum_type}* c, {'const u32*' if a_in_registers else 'u64'} a, u64 b, bool adds)"
     return name, f"{head} {{\n  asm volatile(\n{text}\n      : {outputs}\n      : {', '.join(inputs)});\n}}"
 
 

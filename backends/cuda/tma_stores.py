@@ -11,7 +11,7 @@ from dataclasses import replace
 from ckdsl.analysis.context import Context
 from ckdsl.ir import affine, views
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value
-from ckdsl.ir.ops import AtomicAdd, Store, TmaStore
+from ckdsl.ir.ops import Atomic, Store, TmaStore
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.shared import row_major
 from ckdsl.ir.types import U8
@@ -55,7 +55,7 @@ class _TmaStores(Rewriter):
                 TmaStore(
                     [tile, epilogue_buffer, *access],
                     op.tensor,
-                    isinstance(op, AtomicAdd),
+                    isinstance(op, Atomic),
                     self.widths[op],
                     axes=op.axes,
                 )

@@ -22,7 +22,7 @@ class Batch:
     def __init__(self, emitter: Emitter, dot: Dot) -> None:
         self.emitter, self.out, self.values, self.dot = emitter, emitter.out, emitter.values, dot
         self.plan: DotPlan = dot.planned
-        self.steps = dot.operands[0].shape[1] // self.plan.instruction.k
+        self.steps = dot.depth // self.plan.instruction.k
         self.loops, self.ik, self.jn, self.im = nest(ik=self.steps, jn=self.plan.repeats[1], im=self.plan.repeats[0])
         self.packed = ""
 
@@ -32,7 +32,7 @@ class Batch:
         operands = [self._descriptor(index) if index in in_shared else self.words() for index in (0, 1)]
         call = self.emitter.declared(*ptx.wgmma(unit, not a.type.shared, [*map(self._is_transposed, in_shared)]))
         dot, sums_size = self.dot, unit.c.size
-        if a.dtype.size == 1 and not is_zero(c):
+        if a.dtype.is_fp8 and not is_zero(c):
             return self._add_afterwards(f"{call}({{}}, {', '.join(operands)}, {self.ik} > 0);")
         if dot.chained:  # nothing may copy a sum that is in flight
             sums = self.values.variables[result] = self.values.array(c)

@@ -10,8 +10,18 @@ from functools import partial
 from typing import Any
 
 from ckdsl.analysis.context import Context
-from ckdsl.backends.cxx.expressions import binary, c_type, fitted, fragments, literal, nest, projected_register
-from ckdsl.backends.cxx.memory import Memory
+from ckdsl.backends.cxx.expressions import (
+    binary,
+    c_type,
+    first_replica,
+    fitted,
+    fragments,
+    literal,
+    nest,
+    paired,
+    projected_register,
+)
+from ckdsl.backends.cxx.memory import Memory, conjunction
 from ckdsl.backends.cxx.prelude import Prelude
 from ckdsl.backends.cxx.text import Names, Writer, bare, comment, identifier, wrapped
 from ckdsl.backends.cxx.values import MANY_REGISTERS, Values, name_hint
@@ -21,17 +31,19 @@ from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.opcodes import identity
 from ckdsl.ir.ops import (
     Acquire,
-    AtomicAdd,
+    Atomic,
     Barrier,
     Broadcast,
     Dot,
     Elementwise,
     Extract,
     For,
+    Histogram,
     If,
     JoinLanes,
     LinearId,
     Load,
+    Paired,
     Param,
     Permute,
     ProgramId,
@@ -39,6 +51,7 @@ from ckdsl.ir.ops import (
     Reduce,
     Return,
     ScaledExp,
+    Shuffle,
     Store,
     Wait,
     Write,
@@ -162,6 +175,17 @@ class Emitter(ABC):
     def op_pad(self, op: Op) -> None:
         self.values.declare(op.result, partial(self.values.expression, op))
 
+    def op_paired(self, op: Paired) -> None:
+        values, size = self.values, op.result.distribution.size
+
+        def word(*registers: str) -> str:
+            return paired(op, [[bare(self.element(x, r)) for r in registers] for x in op.operands])
+
+        if size % 2:
+            values.declare(op.result, lambda r: f"reinterpret<{op.result.dtype}>(u16({word(r, r)}))")
+        else:
+            values.each_pair(size, f"set_word(&{values.declare(op.result)}[r], {word('r', '(r + 1)')});")
+
     def op_tanh(self, op: Elementwise) -> None:
         if not op.result.shape or op.result.distribution.size < MANY_REGISTERS:
             return self.op_elementwise(op)
@@ -222,17 +246,31 @@ class Emitter(ABC):
         position = number if outermost else f"{number} % u32({bare(self.element(op.operands[0]))})"
         self.values.declare(op.result, lambda _: position)
 
-    def op_permute(self, op: Permute) -> None:
+    def op_permute(self, op: Permute | Shuffle, form: str = "{}") -> None:
         name, sources = self.values.declare(op.result), op.sources
+
+        def move(operand: Value, to: str, source: str) -> str:
+            return f"{name}[{bare(to)}] = {form.format(self.element(operand, source))};"
+
         for position, operand in enumerate(op.operands):
             pairs = [(r, register) for r, (which, register) in enumerate(sources) if which == position]
             to, source = (fitted(list(table), "r") for table in zip(*pairs, strict=True)) if pairs else (None, None)
             if to is not None and source is not None:
-                self.values.each(len(pairs), f"{name}[{bare(to)}] = {self.element(operand, source)};")
+                self.values.each(len(pairs), move(operand, to, source))
             elif pairs:
-                self.out.line(
-                    " ".join(f"{name}[{r}] = {self.element(operand, str(register))};" for r, register in pairs)
-                )
+                self.out.line(" ".join(move(operand, str(r), str(register)) for r, register in pairs))
+
+    def op_shuffle(self, op: Shuffle) -> None:
+        is_swap = op.keep == self.target.lanes - 1
+        call = f"other_lane<{op.flip}>({{}})" if is_swap else f"from_lane({{}}, (lane & {op.keep}) ^ {op.flip})"
+        self.op_permute(op, call)
+
+    def op_histogram(self, op: Histogram) -> None:
+        (tile,), bins = op.operands, op.result.shape[-1]
+        counts = self.values.declare(op.result, lambda _: "0")
+        is_own = conjunction([*self.memory.unpadded(tile), *first_replica(tile.distribution)])
+        call = f"tally<{self.target.lanes}, {bins}>(&{counts}[0], {bare(self.element(tile, 'r'))}, {is_own}, lane);"
+        self.values.each(tile.distribution.size, call)
 
     def op_reduce(self, op: Reduce) -> None:
         source, result, axis, values = op.operands[0], op.result, op.axis, self.values
@@ -277,8 +315,8 @@ class Emitter(ABC):
 
     op_store = op_load
 
-    def op_atomic_add(self, op: AtomicAdd) -> None:
-        self.memory.access(op)
+    def op_atomic(self, op: Atomic) -> None:
+        self.memory.atomic(op)
 
     def op_read(self, op: Read) -> None:
         self.memory.move(op)
@@ -306,7 +344,7 @@ class Emitter(ABC):
         self.out.each(saves)
         if any(isinstance(inner, Dot | Barrier | Wait | Acquire) for inner in body.walk()):
             self.out.line("#pragma unroll 1")
-        first, end = op.start, self.element(op.operands[0])
+        first, end = op.start, conjunction([self.element(x) for x in [op.operands[0], *carried[: op.breaks]]])
         with self.out.braces(f"for (int {counter} = {first}; {counter} < {end}; ++{counter})"):
             self.out.each(restores)
             self.block(body)

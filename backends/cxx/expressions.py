@@ -12,11 +12,11 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.ir import affine
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Op
-from ckdsl.ir.ops import Dot
+from ckdsl.ir.ops import Dot, Paired
 from ckdsl.ir.registers import Digits, Layout, count, with_places
-from ckdsl.ir.types import BOOL, F32, I32, DType
+from ckdsl.ir.types import BOOL, F16, F32, I32, DType
 
-_TYPES = {"i32": "int", "f32": "float"}
+_TYPES = {"i32": "int", "f32": "float", "tf32": "float"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _BINDS_LOOSELY = re.compile(r" (\?|<<|>>|&|\||\^) ")
@@ -141,12 +141,13 @@ def nest(**counts: int) -> tuple[str, ...]:
 
 
 def fragments(dot: Dot) -> tuple[dict[str, int], list[str]]:
-    """The loops over a dot's instructions, and the first registers of one's a, b and sum."""
+    """The loops over a dot's instructions, and the first register that one of them takes of each operand."""
     unit, (rows, columns) = dot.planned.instruction, dot.planned.repeats
-    steps = dot.operands[0].shape[1] // unit.k
+    steps = dot.depth // unit.k
     _, ik, jn, im = nest(**(counts := {"ik": steps, "jn": columns, "im": rows}))
-    a, b = (linear((across, steps * x.size), (ik, x.size)) for across, x in ((im, unit.a), (jn, unit.b)))
-    return counts, [a, b, linear((jn, rows * unit.c.size), (im, unit.c.size))]
+    sizes = ((im, unit.a.size), (jn, unit.b.size), (im, 1), (jn, 1))
+    a, b, *scales = (linear((across, steps * size), (ik, size)) for across, size in sizes[: len(dot.contracted)])
+    return counts, [a, b, linear((jn, rows * unit.c.size), (im, unit.c.size)), *scales]
 
 
 def _along(number: str, digits: Digits, dim: int) -> list[str]:
@@ -205,3 +206,27 @@ def fitted(table: Sequence[int], r: str) -> str | None:
         terms += [digit(r, place, size, len(table), step)] if step and r != "0" else []
         place, values = place * size, values[::size]
     return total(terms)
+
+
+def paired(op: Paired, operands: list[list[str]]) -> str:
+    """A word of two results, from two elements of each operand."""
+    to, source, (low, high) = op.result.dtype, op.operands[0].dtype, operands[0]
+    if op.operation != "widen":
+        return f"{op.operation}_{to}s({', '.join(f'two_halves({a}, {b})' for a, b in operands)})"
+    if source is F32:
+        return f"exactly_{to}s({low}, {high})"
+
+    def twice(number: float) -> str:
+        return f"{int(np.array(number, to.numpy).view(np.uint16)) * 0x10001:#x}"
+
+    if op.bounds is None:  # e2m1's bits, in the place of the lowest exponents
+        shift, scale = to.precision - 2, twice(2.0 ** (14 if to is F16 else 126))
+        return f"mul_{to}s(spread_e2m1<{shift}>(two_halves<u16>({low}, {high})), {scale})"
+    (least, most), large = op.bounds, 2 ** (to.precision - 1)
+    digits = "two_halves<u16>({}, {})".format(*(f"({x}) - {literal(least, I32)}" if least else x for x in (low, high)))
+    if most - least < large:
+        return f"sub_{to}s({digits} | {twice(large)}, {twice(large - least - op.plus)})"
+    # With its top bit clear, twice as much is subtracted.
+    low_bits, top_bit = f"{digits} & {(large - 1) * 0x10001:#x}", f"~{digits} & {large * 0x10001:#x}"
+    centred = f"sub_{to}s(({low_bits}) | {twice(large)}, {twice(large)} + ({top_bit}))"
+    return f"add_{to}s({centred}, {twice(offset)})" if (offset := large + least + op.plus) else centred

@@ -25,7 +25,7 @@ from ckdsl.backends.cxx.text import Writer, bare
 from ckdsl.backends.cxx.values import MANY_REGISTERS, Values
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Buffer, Function, Op, Value, View
-from ckdsl.ir.ops import Access, AtomicAdd, Copy, Extract, Index, Load, Read, TensorAccess
+from ckdsl.ir.ops import Access, Atomic, Copy, Extract, Index, Load, Read, TensorAccess
 from ckdsl.ir.registers import Layout, count, with_places
 from ckdsl.ir.shared import Vectors
 from ckdsl.ir.types import Data, Shape
@@ -52,6 +52,10 @@ def tile_of(op: Access) -> Value:
 
 def conjunction(conditions: Sequence[str]) -> str:
     return " && ".join(conditions) or "true"
+
+
+def _one_thread(tile: Value) -> list[str]:
+    return first_replica(tile.distribution) if tile.shape else ["threadIdx.x == 0"]
 
 
 class Memory:
@@ -116,8 +120,7 @@ class Memory:
 
     def access(self, op: TensorAccess) -> None:
         tile, pointer, (offset, conditions) = op.tile, self.pointer(op.tensor.name), self.addressing(op)
-        if not isinstance(op, Load):
-            conditions += first_replica(tile.distribution) if tile.shape else ["threadIdx.x == 0"]
+        conditions += [] if isinstance(op, Load) else _one_thread(tile)
         inside, vectors = conjunction([*self.unpadded(tile), *conditions]), self.vectors(op)
         form = f"<{vectors.width}, {vectors.step}>"
         if isinstance(op, Load):
@@ -126,15 +129,28 @@ class Memory:
                 self.values.declare(tile, lambda _: f"load_scalar({pointer}, {offset}, {inside}, {fill})")
                 return
             statement = f"load_global{form}(&{self.values.declare(tile)}[r], {pointer}, {offset}, {inside}, {fill});"
-        elif isinstance(op, AtomicAdd) and vectors.width > 1:
-            statement = f"if ({inside}) add_vector{form}(&{pointer}[{offset}], &{self.values.array(tile)}[r]);"
-        elif isinstance(op, AtomicAdd):
-            statement = f"if ({inside}) atomic_add(&{pointer}[{offset}], {self.values.element(tile, 'r')});"
         elif vectors.width == 1:
             statement = f"if ({inside}) {pointer}[{offset}] = {self.values.element(tile, 'r')};"
         else:
             statement = f"if ({inside}) store_vector{form}(&{pointer}[{offset}], &{self.values.array(tile)}[r]);"
         self.each(tile, vectors, statement)
+
+    def atomic(self, op: Atomic) -> None:
+        """The barriers around an ordered one extend its fences to the other threads."""
+        tile, pointer, (offset, conditions) = op.operands[0], self.pointer(op.tensor.name), self.addressing(op)
+        inside, vectors = conjunction([*self.unpadded(tile), *conditions, *_one_thread(tile)]), self.vectors(op)
+        suffix, place = f"_{tile.dtype}" * tile.dtype.is_narrow, f"&{pointer}[{offset}]"
+        arguments = ", ".join(bare(self.values.element(x, "r")) for x in op.leading)
+        call = f"atomic_{op.combine}{suffix}({place}, {arguments})"
+        if vectors.width > 1:
+            call = f"add_vector{suffix}<{vectors.width}, {vectors.step}>({place}, &{self.values.array(tile)}[r])"
+        if op.results:
+            old = self.values.declare(op.result, lambda _: literal(0, tile.dtype), changes=True)
+            call = f"{self.values.at(old, tile, 'r')} = {call}"
+        guard = f"if ({conjunction(_one_thread(tile))}) " * bool(_one_thread(tile))
+        self.out.each([f"{guard}release_fence();"] * op.is_ordered)
+        self.each(tile, vectors, f"if ({inside}) {call};")
+        self.out.each([f"{guard}acquire_fence();"] * op.is_ordered)
 
     def vectors(self, op: TensorAccess) -> Vectors:
         tile, inner = tile_of(op), self.context.inner_dim(op)
@@ -216,7 +232,9 @@ class Memory:
                 positions.append(total([self.values.element(index.offset, r), linear((along, index.step))]))
                 conditions += self.bounds(index, positions[-1], tile.shape)
             offset = bare(self.swizzled(buffer_of(view), _offset(view, positions)))
-            chosen = f"{conjunction(conditions)} ? {self.stage(view)}[{offset}] : {literal(0, tile.dtype)}"
+            chosen = (
+                f"{conjunction(conditions)} ? {self.stage(view)}[{offset}] : {literal(tile.dtype.cleared, tile.dtype)}"
+            )
             return f"({chosen})" if tile.shape else f"uniform<{c_type(tile.dtype)}>({chosen})"
 
         self.values.declare(tile, element)

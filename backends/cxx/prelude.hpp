@@ -4,6 +4,10 @@
 
 #define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
+using i8 = signed char;
+
+using i16 = short;
+
 using i64 = long long;
 
 using u8 = unsigned char;
@@ -14,7 +18,7 @@ using u32 = unsigned;
 
 using u64 = unsigned long long;
 
-using fp8 = u8;  // any of the four formats
+using fp8 = u8;  // any float of 8 bits or fewer
 
 template <class To, class From> DEV To reinterpret(From from) {
   union { From from; To to; } both{from};
@@ -93,6 +97,59 @@ using E5M2 = Fp8<2, 15, 0x7b, false>;
 using E4M3FNUZ = Fp8<3, 8, 0x7f, true>;
 
 using E5M2FNUZ = Fp8<2, 16, 0x7f, true>;
+
+DEV float from_tf32(float x) { return x; }
+
+DEV float from_e8m0(fp8 x) { return float_bits(x == 255 ? 0x7fc00000 : larger(u32(x) << 23, 0x400000u)); }
+
+DEV fp8 to_e8m0(float x) {
+  const u32 bits = reinterpret<u32>(x) & 0x7fffffff;
+  return x != x ? 255 : bits < 0x600000 ? 0 : smaller((bits + 0x400000) >> 23, 254u);
+}
+
+// Its exponent takes the place of f32's lowest, denormals and all.
+DEV float from_e2m1(fp8 x) { return times(float_bits((u32(x) << 22 | u32(x) << 28) & 0x81c00000), 0x1p126f); }
+
+// The same for two, in the halves of a word.
+template <int Shift> DEV u32 spread_e2m1(u32 x) { return (x << Shift | x << 12) & (0x80008000 | 0x70007 << Shift); }
+
+// Counts the midpoints that are passed. A tie goes to the even code.
+DEV fp8 to_e2m1(float x) {
+  const float y = fabsf(x);
+  const int code = (y > 0.25f) + (y >= 0.75f) + (y > 1.25f) + (y >= 1.75f) + (y > 2.5f) + (y >= 3.5f) + (y > 5.0f);
+  return x != x ? 0 : code | (reinterpret<u32>(x) >> 28 & 8);
+}
+
+// Replaces an element by compare-and-swap on its word, and gives the old one. The first guess may be stale.
+template <class T, class Update> DEV T atomic_update(T* to, Update update) {
+  const int skew = sizeof(T) == 4 ? 0 : u64(to) & 3, shift = 8 * skew;
+  u32* const word = reinterpret_cast<u32*>(reinterpret_cast<char*>(to) - skew);
+  for (u32 seen = sizeof(T) == 4 ? *word : u32(*reinterpret_cast<u16*>(to)) << shift;;) {
+    T old;
+    u32 bits = seen >> shift;
+    memcpy(&old, &bits, sizeof(T));
+    const T updated = update(old);
+    memcpy(&bits, &updated, sizeof(T));
+    const u32 found = atomic_cas(word, seen ^ (bits ^ seen >> shift) << shift, seen);
+    if (found == seen) return old;
+    seen = found;
+  }
+}
+
+// Adds one element of each lane to a wave's histogram, in which this lane's register r counts the bin lane + r * Lanes.
+// A ballot of each bit tells every lane who has its bins.
+template <int Lanes, int Bins> DEV void tally(int* counts, int x, bool is_counted, int lane) {
+  constexpr int registers = (Bins + Lanes - 1) / Lanes;
+  auto mine = ballot(is_counted && u32(x) < Bins);
+  FOR(bit, 6) if (1 << bit < Lanes) mine &= ballot(x >> bit & 1) ^ (decltype(mine)(lane >> bit & 1) - 1);
+  decltype(mine) high[5];
+  FOR(bit, 5) if (1 << bit < registers) high[bit] = ballot(x & Lanes << bit);
+  FOR(r, registers) {
+    auto own = mine;
+    FOR(bit, 5) if (1 << bit < registers) own &= r >> bit & 1 ? high[bit] : ~high[bit];
+    counts[r] += set_bits(own);
+  }
+}
 
 // Applies an exchange of 32-bit words between lanes to a value of any size.
 template <class T, class Exchange> DEV T by_words(T x, Exchange exchange) {

@@ -33,6 +33,9 @@ _NAME_HINTS = {
     "program_id": "program_id",
     "linear_id": "linear_id",
     "where": "chosen",
+    "atomic": "old",
+    "histogram": "counts",
+    "shuffle": "shuffled",
     "floordiv": "ratio",
     "any_lane": "in_any_lane",
 }
@@ -40,7 +43,7 @@ _NAME_HINTS = {
 
 def _is_expression(op: Op) -> bool:
     """Other elementwise operations look at the whole tile first."""
-    return isinstance(op, Elementwise) and op.code not in ("scaled_exp", "tanh")
+    return isinstance(op, Elementwise) and op.code not in ("scaled_exp", "tanh", "paired")
 
 
 class Values:
@@ -148,6 +151,10 @@ class Values:
     def each(self, count: int, statement: str) -> None:
         """For each r below the count."""
         self.out.line(f"FOR(r, {count}) {statement}")
+
+    def each_pair(self, count: int, statement: str) -> None:
+        """For each even r below the count."""
+        self.each(count, f"if (r % 2 == 0) {statement}")
 
     @staticmethod
     def at(name: str, like: Value, r: str) -> str:

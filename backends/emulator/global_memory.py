@@ -100,13 +100,11 @@ class GlobalMemory:
             return
         for region, chosen in self._partition(addresses):
             some = addresses[chosen]
-            last = min(region.end - 1, round_up(region.end, transfer.slack) - size)
-            if some.min() < region.start or some.max() > last:
-                bad = (some < region.start) | (some > last)
-            elif writing and not region.all_writable:
-                bad = ~_writable(region, some, size)
-            else:
-                bad = None
+            bad = _outside(region, some, size, transfer.slack, writing)
+            if bad is not None and transfer.update and size == 4:
+                # A 16-bit atomic swaps its whole word, and leaves the other half as it was.
+                halves = [_outside(region, some + start, 2, transfer.slack, writing) for start in (0, 2)]
+                bad = None if halves[0] is None or halves[1] is None else halves[0] & halves[1]
             if bad is not None and bad.any():
                 position = pick(np.arange(address.size).reshape(address.shape), active)[chosen][bad.argmax()]
                 wave, lane = divmod(int(position), address.shape[1])
@@ -139,6 +137,13 @@ class GlobalMemory:
             return f"at offset {offset} of {region.name}, which spans {length} bytes"
         reason = "between its elements" if region.writable else "which is read-only"
         return f"at offset {offset} of {region.name}, {reason}"
+
+
+def _outside(region: _Region, addresses: Array, size: int, slack: int, writing: bool) -> Array | None:
+    last = min(region.end - 1, round_up(region.end, slack) - size)
+    if addresses.min() < region.start or addresses.max() > last:
+        return np.asarray((addresses < region.start) | (addresses > last))
+    return ~_writable(region, addresses, size) if writing and not region.all_writable else None
 
 
 def _writable(region: _Region, addresses: Array, size: int) -> Array:

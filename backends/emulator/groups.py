@@ -47,6 +47,7 @@ class Group:
         self.address = address
         self.steps = steps
         self.checks = checks
+        self.polled = 0  # when it last ran an operation that polls, by the batch's count of those
         self.at_barrier: int | None = None  # the address of the barrier that holds it
         self._homes = homes
         self._whole = len(rows) == len(homes[0].rows)
@@ -73,7 +74,7 @@ class Group:
         for key in np.unique(keys):
             rows = self.rows[keys == key]
             part = Group(self._homes, rows, self.address, self.steps, self.checks and self.checks.part(rows))
-            part.at_barrier = self.at_barrier
+            part.at_barrier, part.polled = self.at_barrier, self.polled
             parts.append(part)
         return parts
 

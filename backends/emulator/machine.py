@@ -2,10 +2,12 @@
 
 All waves start as one group, and each instruction is applied to a whole group at once. A branch on which waves
 disagree splits their group. The group at the lowest address runs first, so that parts catch up and join again.
+But one that has polled an atomic waits for those that have not since, so a lock's holder gets to release it.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -52,7 +54,7 @@ class Machine:
 
 class Batch:
     def __init__(self, machine: Machine, workgroups: list[tuple[int, int, int]], traced: bool = False) -> None:
-        self._traced = traced
+        self._traced, self._polls = traced, itertools.count(1)
         self._machine = machine
         self._reporter = machine.reporter
         self._reporter.workgroups = workgroups
@@ -127,6 +129,8 @@ class Batch:
             if operation.touches & group.absent:
                 group.fetch(operation.touches)
             outcome = self._run_checked(operation, group, checks) if checks else operation.run(waves)
+            if operation.polls:
+                group.polled = next(self._polls)
             executed[address] = executed.get(address, 0) + count  # faster than Counter's own __missing__
             group.steps += 1
             address = operation.next_address
@@ -203,7 +207,7 @@ class Batch:
             if group.at_barrier is not None and self._barriers.may_pass(group.rows).all():
                 self._pass_barrier(group)
         ready = [group for group in self._groups if group.at_barrier is None] or [self._free_part_of_a_group()]
-        first = min(ready, key=lambda group: group.address)
+        first = min(ready, key=lambda group: (group.polled, group.address))
         together = [group for group in ready if group is first or first.can_join(group)]
         self._groups = [group for group in self._groups if group not in together]
         return Group.join(together) if len(together) > 1 else first

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from ckdsl.ir import affine
 from ckdsl.ir.directives import Schedule
+from ckdsl.ir.host import Expr
 from ckdsl.ir.nodes import Function
-from ckdsl.ir.ops import AtomicAdd, Broadcast, Index, TensorAccess
+from ckdsl.ir.ops import Atomic, Broadcast, Index, TensorAccess
 from ckdsl.ir.variants import VECTOR_BYTES, Variant
 from ckdsl.targets import Target
 
@@ -21,7 +22,7 @@ class Context:
     target: Target
     schedule: Schedule
     variant: Variant
-    size_divisors: Mapping[str, int]
+    size_divisors: Mapping[Expr, int]
     # Rises when a kernel overflows shared memory. Level 1 drops extra stages and padding; 2 and up stage in slices.
     fallback: int = 0
     is_roomy: bool = True  # until the first overflow: tiles that no dot reads in place may be staged too
@@ -62,10 +63,11 @@ class Context:
         dense, tile = self.dense_index(op), op.tile
         if dense is None or dense.dim is None or tile.dtype.kind == "bool":
             return 1
-        if isinstance(op, AtomicAdd) and not (self.target.vector_atomics and tile.dtype.is_float):
-            return 1
+        widest = VECTOR_BYTES
+        if isinstance(op, Atomic):
+            widest = self.target.atomic_bytes if op.only_adds and tile.dtype.is_float else tile.dtype.size
         edges = (affine.divisor(value, self.size_divisors) for value in (dense.offset, dense.lo, dense.hi))
-        return math.gcd(VECTOR_BYTES // tile.dtype.size, tile.shape[dense.dim], *edges)
+        return math.gcd(widest // tile.dtype.size, tile.shape[dense.dim], *edges)
 
 
 Pass = Callable[[Function, Context], Function]

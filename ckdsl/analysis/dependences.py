@@ -19,9 +19,24 @@ import networkx as nx
 
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Buffer, Const, Op, Value, View
-from ckdsl.ir.ops import Access, Broadcast, Dot, DotWait, Extract, For, Permute, Read, Release, Return, TensorAccess
+from ckdsl.ir.ops import (
+    Access,
+    Atomic,
+    Broadcast,
+    Dot,
+    DotWait,
+    Extract,
+    For,
+    Permute,
+    Read,
+    Release,
+    Return,
+    TensorAccess,
+)
 from ckdsl.ir.rewrite import varying
 from ckdsl.ir.views import buffer_of, views_of
+
+EVERY_TENSOR = "*"  # what an ordered atomic counts as writing
 
 
 class Dependences:
@@ -91,6 +106,7 @@ def _accesses(op: Op) -> Iterator[tuple[Buffer | str, bool]]:
             yield buffer_of(view), not isinstance(inner, Read | Extract | Dot | DotWait)
         if isinstance(inner, TensorAccess) and inner.tensor.writable:
             yield inner.tensor.name, inner.effect == "writes"
+            yield EVERY_TENSOR, isinstance(inner, Atomic) and inner.is_ordered
 
 
 def sliding_axis(access: Access, loop: For) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,14 +10,30 @@ from dataclasses import dataclass
 import networkx as nx
 
 from ckdsl.ir.nodes import Function, Op, Value, parents, users
-from ckdsl.ir.ops import Arange, Broadcast, Concat, Dot, Elementwise, For, If, Load, Pad, Reduce, Reshape
+from ckdsl.ir.ops import (
+    Arange,
+    Atomic,
+    Broadcast,
+    Concat,
+    Dot,
+    Elementwise,
+    Extract,
+    For,
+    If,
+    Load,
+    Pad,
+    Reduce,
+    Reshape,
+    Scan,
+)
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.rewrite import ties
-from ckdsl.ir.types import Dims
-from ckdsl.ir.views import inverse, is_transpose, slice_origin
+from ckdsl.ir.types import Dims, Shape
+from ckdsl.ir.views import constant_array, inverse, is_strided_slice, is_transpose
 
 ITERATIONS_ASSUMED = 16
 DEEPEST_FREE = 20  # operations in a chain
+MOST_THICKENING = 8  # a slice lends its layout to a tile that has up to so many elements for each of its own
 
 
 @dataclass(frozen=True)
@@ -26,11 +43,20 @@ class Link:
     dims: Dims
     cuts: bool = False
     reshapes: bool = False
+    thins: Shape = ()  # along each axis, it has one of so many of its neighbour's elements
+    thickens: Shape = ()  # or its neighbour one of so many of its own
 
     def follow(self, layout: Layout, source: Value, target: Value) -> Layout | None:
         if self.reshapes:
             return layout.reshaped(source.shape, target.shape)
-        return layout.resized(target.shape) if self.cuts else layout.projected(self.dims)
+        layout = layout.projected(self.dims)
+        for dim, step in enumerate(self.thins):
+            if (thinner := layout.thinned(dim, step) if step > 1 else layout) is None:
+                return None
+            layout = thinner
+        for dim, step in enumerate(self.thickens):
+            layout = layout.thickened(dim, step)
+        return layout.resized(target.shape) if self.cuts else layout
 
 
 class LayoutGraph:
@@ -111,14 +137,18 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
         for result in op.results:
             anchor = result if isinstance(op, If) else ties(result)[1]
             yield from alike(anchor, [value for value in ties(result) if value is not anchor])
-    elif isinstance(op, Elementwise | Pad):
+    elif isinstance(op, Elementwise | Pad | Scan) or (isinstance(op, Atomic) and op.results):
         yield from alike(op.result, op.operands)
     elif isinstance(op, Load):
         yield from ((op.result, x, Link(tuple(range(len(x.shape))))) for x in op.operands)
     elif isinstance(op, Dot):
         yield from alike(op.result, [op.acc])
-    elif isinstance(op, Concat) or slice_origin(op) is not None:
+    elif isinstance(op, Concat):
         yield from alike(op.result, op.operands, cuts=True)
+    elif is_strided_slice(op):
+        yield from _slice_links(op)
+    elif isinstance(op, Extract) and op.result.shape == op.operands[0].shape and _is_constant(op):
+        yield from alike(op.result, op.operands[:1])
     elif isinstance(op, Reshape) and not op.through_shared:
         yield from alike(op.result, op.operands, reshapes=True)
     elif isinstance(op, Reduce):
@@ -128,3 +158,16 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
         yield op.result, op.operands[0], Link(op.dims)
         if is_transpose(op):
             yield op.operands[0], op.result, Link(inverse(op.dims, len(op.result.shape)))
+
+
+def _is_constant(gather: Extract) -> bool:
+    return all(constant_array(value) is not None for value in gather.operands[1:])
+
+
+def _slice_links(op: Extract) -> Iterator[tuple[Value, Value, Link]]:
+    whole, part, dims = op.operands[0], op.result, tuple(dim for dim, _ in op.axes)
+    axes, steps = inverse(dims, len(part.shape)), tuple(abs(step) or 1 for _, step in op.axes)
+    yield whole, part, Link(axes, cuts=True, thins=tuple(1 if axis is None else steps[axis] for axis in axes))
+    dropped = math.prod(extent for extent, dim in zip(whole.shape, dims, strict=True) if dim is None)
+    if dropped * math.prod(steps) <= MOST_THICKENING:
+        yield part, whole, Link(dims, cuts=True, thickens=steps)

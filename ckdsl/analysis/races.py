@@ -71,7 +71,10 @@ class _Path(Walker):
             least = next((n for n in range(9, 0, -1) if affine.is_nonnegative(affine.scalar(count) - n)), 0)
             counts[count] = max(trip_count, least)
         super().__init__(counts)
-        self.taken = taken
+        self.usual_count, self.taken = trip_count, taken
+
+    def trip_count(self, loop: ops.For) -> int:
+        return min(super().trip_count(loop), self.usual_count) if loop.may_end_early else super().trip_count(loop)
 
     def enters(self, op: Op) -> bool:
         return any(_is_event(inner) or isinstance(inner, ops.NextStage) for inner in op.walk())

@@ -98,10 +98,10 @@ def choose_numbers(function: Function, arrays: Mapping[str, Data], given: Mappin
     signature, numbers = function.signature, dict(given)
     for name, scalar in signature.scalars.items():
         numbers.setdefault(name, (1.0 if scalar.dtype.is_float else 1) if scalar.default is None else scalar.default)
-    shapes = [zip(signature.tensors[name].shape, array.shape, strict=False) for name, array in arrays.items()]
+    shapes = [zip(signature.tensors[name].equations, array.shape, strict=False) for name, array in arrays.items()]
     solve([(expr, extent, None) for pairs in shapes for expr, extent in pairs], numbers)
     tiled = {
-        expr
+        op.tensor.packed if expr is op.tensor.shape[-1] and op.tensor.packed else expr
         for op in function.body.walk()
         if isinstance(op, TensorAccess)
         for expr, index in zip(op.tensor.shape, op.indices, strict=True)
@@ -113,6 +113,8 @@ def choose_numbers(function: Function, arrays: Mapping[str, Data], given: Mappin
 def make_tensor(tensor: Tensor, numbers: Mapping[str, Number], random: np.random.Generator) -> Data:
     shape = Sizes(numbers).shape_of(tensor)
     try:
+        if tensor.packed is not None:
+            return random.integers(0, 256, shape, np.uint8)
         return _poisoned(shape, tensor.dtype) if tensor.role == "out" else _random(shape, tensor.dtype, random)
     except (MemoryError, ValueError):
         raise ArgumentError(f"there is no memory for '{tensor.name}', of shape {shape}", tensor.span) from None

@@ -12,6 +12,7 @@ import numpy as np
 
 from ckdsl.cli import inputs, options
 from ckdsl.errors import ArgumentError, KernelError, did_you_mean
+from ckdsl.interpreter.traps import Traps, trap
 from ckdsl.ir.types import FROM_NUMPY, Data, Type
 from ckdsl.runtime.comparison import bound_of, compare
 
@@ -24,11 +25,23 @@ from ckdsl.runtime.comparison import bound_of, compare
 @click.option("--output", "saves", metavar="NAME=FILE.npy|FILE.npz", multiple=True, help="Save one result, or all.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="The seed of the random inputs.")
 @click.option("--check", is_flag=True, help="Compare the results with the interpreter's.")
-def command(arch: str | None, device: str | None, saves: tuple[str, ...], seed: int, check: bool, **given: Any) -> None:
+@click.option("--trap", "traps", type=click.Choice(Traps._fields), multiple=True, help="Stop the interpreter at one.")
+def command(
+    arch: str | None,
+    device: str | None,
+    saves: tuple[str, ...],
+    seed: int,
+    check: bool,
+    traps: tuple[str, ...],
+    **given: Any,
+) -> None:
     """Run one kernel of FILE. Inputs that are not given are drawn from N(0, 1)."""
     chosen = options.Selection(**given)
     template, place = chosen.template(), {"arch": arch, "device": device, "schedule": chosen.schedule}
     kernel, constants, arguments = inputs.read_call(chosen, place, seed)
+    if traps and kernel.arch != "cpu" and not check:
+        raise ArgumentError("--trap is for the interpreter; add --arch cpu, or --check")
+    click.get_current_context().with_resource(trap(nan="nan" in traps, index="index" in traps))
     written = [key for key, tensor in kernel.function.signature.tensors.items() if tensor.writable]
     destinations = _destinations(saves, written)
     chosen.spare_sources(*destinations)

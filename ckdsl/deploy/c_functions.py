@@ -39,7 +39,8 @@ class CFunction:
         self.free: list[str] = []  # sizes that no shape determines, which the caller passes
         while True:
             known = dict.fromkeys([*signature.scalars, *self.free], "")
-            solved = solve([(x, name, None) for name, x in self.extents.items()], known, lambda expr, _: expr)
+            equations = [x for tensor in signature.tensors.values() for x in tensor.equations]
+            solved = solve(zip(equations, self.extents, equations, strict=True), known, lambda expr, _: expr)
             self.solved: dict[str, Expr] = {size: known[size] for size in solved}
             if not (unknown := [size for size in signature.sizes if size not in known]):
                 break

@@ -94,7 +94,7 @@ class Estimate:
             return work
         if isinstance(op, Dot):
             plan, (a, b) = op.planned, op.operands[:2]
-            work.cycles[unit] = rates.dot_cycles(plan, a.shape[1])
+            work.cycles[unit] = rates.dot_cycles(op)
             # Each warpgroup reads its own part of `a`, and for each of its repeats its part of `b`.
             reads = {a: plan.wave_grid[1] * plan.repeats[1], b: plan.wave_grid[0] * plan.repeats[0]}
             nbytes = sum(reads.get(view, 1) * view.type.elements * view.dtype.size for view in views_of(op))

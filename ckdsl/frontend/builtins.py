@@ -8,21 +8,21 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ckdsl.frontend import derivatives, operators
+from ckdsl.frontend import derivatives, limits, operators
 from ckdsl.frontend.objects import Builtin, Nothing, Object, Range, View, describe
 from ckdsl.frontend.rules import as_constant, natural_dtype, static
 from ckdsl.frontend.views import Views
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Value
 from ckdsl.ir.ops import Param, Print
-from ckdsl.ir.types import BOOL, DTYPES, F32, I32, I64, U8, U64, DType, Shape, cdiv
+from ckdsl.ir.types import BF16, BOOL, DTYPES, F16, F32, I32, I64, TF32, U64, DType, Shape, cdiv
 
 BUILTINS: dict[str, Object] = {**DTYPES, "inf": math.inf, "nan": math.nan}
 
 F = TypeVar("F", bound=Callable[..., Object])
 
 
-def builtin(*names: str, takes_view: bool = False, takes_function: bool = False) -> Callable[[F], F]:
+def builtin(*names: str, takes_view: bool = False, takes_function: int = 0) -> Callable[[F], F]:
     """A function that serves several names is told first by which it was called."""
 
     def register(function: F) -> F:
@@ -91,6 +91,17 @@ def _range(views: Views, start: Object, stop: Object = None, step: Object = 1) -
     return Range(first, stride, views.rules.count(first, last, stride))
 
 
+@builtin("static_range")
+def _static_range(views: Views, start: Object, stop: Object = None, step: Object = 1) -> Object:
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    first, last, stride = (views.rules.integer(bound, "an argument of static_range") for bound in bounds)
+    if stride == 0:
+        raise views.error("the step of static_range cannot be 0")
+    if cdiv(last - first, stride) > limits.TUPLE_ITEMS:
+        raise views.error(f"static_range is unrolled, and the limit is {limits.TUPLE_ITEMS} iterations; use range")
+    return tuple(range(first, last, stride))
+
+
 # Memory.
 
 
@@ -104,12 +115,25 @@ def _load(views: Views, view: Object, fill: Object = None) -> Object:
     return views.load(view, fill)
 
 
-@builtin("atomic_add", takes_view=True)
-def _atomic_add(views: Views, view: Object, value: Object) -> Object:
-    if isinstance(view, View) and view.dtype.size < 4:
-        raise views.error(f"atomic_add takes tensors of f32 and of 32- and 64-bit integers, not of {view.dtype}")
-    views.store("atomic_add", view, value)
-    return Nothing("atomic_add")
+_ATOMICS = {"atomic_add": "add", "atomic_max": "maximum", "atomic_min": "minimum", "atomic_exchange": "exchange"}
+
+
+@builtin(*_ATOMICS, takes_view=True)
+def _atomic(name: str, views: Views, view: Object, value: Object) -> Object:
+    return views.atomic(_ATOMICS[name], _updatable(views, name, view), value)
+
+
+@builtin("atomic_cas", takes_view=True)
+def _atomic_cas(views: Views, view: Object, expected: Object, new: Object) -> Object:
+    return views.atomic("cas", _updatable(views, "atomic_cas", view), new, expected)
+
+
+def _updatable(views: Views, name: str, view: Object) -> Object:
+    floats = (F32, F16, BF16) if name == "atomic_add" else (F32,)
+    if isinstance(view, View) and view.dtype.size < 4 and view.dtype not in floats:
+        taken = f"{', '.join(map(str, floats))} and of 32- and 64-bit integers"
+        raise views.error(f"{name} takes tensors of {taken}, not of {view.dtype}")
+    return view
 
 
 @builtin("print")
@@ -131,7 +155,8 @@ def _spelled(thing: Object) -> str:
 # Elementwise.
 
 
-@builtin("exp", "exp2", "log", "log2", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt", "floor", "ceil")
+@builtin("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt")
+@builtin("floor", "ceil", "trunc")
 def _mathematical(name: str, views: Views, x: Object) -> Object:
     return operators.mathematical(views.rules, name, x)
 
@@ -192,12 +217,16 @@ def _mulhi(views: Views, a: Object, b: Object) -> Object:
 @builtin("bitcast")
 def _bitcast(views: Views, x: Object, dtype: Object) -> Object:
     value, to = views.rules.value(x, "bitcast"), views.rules.dtype(dtype, "the second argument of bitcast")
-    if value.dtype.size != to.size or BOOL in (value.dtype, to):
-        raise views.error(f"bitcast needs two number types of one size, not {value.dtype} and {to}")
-    return value if value.dtype is to else views.builder.apply("bitcast", value, to=to)
+    if BOOL in (value.dtype, to) or (to is TF32 and value.dtype is not TF32):
+        raise views.error(f"bitcast needs two number types, and makes no tf32; these are {value.dtype} and {to}")
+    if value.dtype.bits != to.bits and not value.shape:
+        raise views.error(f"bitcast from {value.dtype} to {to} changes the last axis, and a scalar has none")
+    if value.shape and value.shape[-1] * value.dtype.bits % to.bits:
+        raise views.error(f"the last axis of {value.type} is not a whole number of {to}")
+    return views.builder.bitcast(value, to)
 
 
-@builtin("differentiate", takes_function=True)
+@builtin("differentiate", takes_function=1)
 def _differentiate(views: Views, f: Callable[[Object], Object], x: Object) -> Object:
     def as_float(thing: Object, what: str) -> Value:
         value = views.rules.value(views.used(thing), f"differentiate's {what}")
@@ -220,7 +249,7 @@ def reduce(views: Views, name: str, combine: str, value: Value, axis: Object, ke
     axes = sorted({axis_of(views, item, rank) for item in listed}, reverse=True)
     if not isinstance(keepdims, bool):
         raise views.error(f"keepdims must be true or false, not {describe(keepdims)}")
-    counts = value.dtype is BOOL or (value.dtype is U8 and name == "sum")
+    counts = value.dtype is BOOL or (value.dtype.is_integer and value.dtype.size < 4 and name == "sum")
     result = builder.cast(value, I32 if counts else F32 if value.dtype.is_narrow else value.dtype)
     for each in axes:
         result = builder.reduce(combine, result, each)
@@ -245,6 +274,11 @@ def _reduction(name: str, views: Views, x: Object, axis: Object = None, keepdims
 @builtin("dot")
 def _dot(views: Views, a: Object, b: Object, acc: Object = None) -> Object:
     return operators.dot(views.rules, a, b, acc)
+
+
+@builtin("dot_scaled")
+def _dot_scaled(views: Views, a: Object, a_scale: Object, b: Object, b_scale: Object, acc: Object = None) -> Object:
+    return operators.dot_scaled(views.rules, a, a_scale, b, b_scale, acc)
 
 
 # Rearranging.

@@ -34,6 +34,8 @@ RULES: dict[str, Formula] = {
     "exp2": ("mul", "da", ("mul", "y", _LN2)),
     "log": ("div", "da", "a"),
     "log2": ("div", "da", ("mul", "a", _LN2)),
+    "log1p": ("div", "da", ("add", "a", 1.0)),
+    "expm1": ("mul", "da", ("exp", "a")),
     "tanh": ("mul", "da", ("sub", 1.0, ("mul", "y", "y"))),
     "erf": ("mul", "da", ("mul", ("exp", ("neg", ("mul", "a", "a"))), _ERF_SLOPE)),
     "sin": ("mul", "da", ("cos", "a")),
@@ -42,9 +44,11 @@ RULES: dict[str, Formula] = {
     "rsqrt": ("mul", "da", ("div", ("mul", "y", -0.5), "a")),
     "floor": None,
     "ceil": None,
+    "trunc": None,
 }
 # These are infinitely steep at 0. Where their operand is flat, as in sqrt(maximum(x, 0)), so is their result.
 _STEEP = ("log", "log2", "sqrt", "rsqrt")
+_BY_BITS = ("bitcast", "reinterpret")
 
 
 def differentiate(builder: CheckedBuilder, function: Callable[[Value], Value], x: Value) -> tuple[Value, Value]:
@@ -81,7 +85,7 @@ def _varying(variable: Value, block: Block) -> set[Value]:
                 for tied in map(ties, op.results):
                     found.update(tied if found.intersection(tied) else ())
             elif found.intersection(op.operands):
-                found.update(value for value in op.results if value.dtype.is_float or op.code == "bitcast")
+                found.update(value for value in op.results if value.dtype.is_float or op.code in _BY_BITS)
     return found
 
 

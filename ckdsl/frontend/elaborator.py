@@ -16,9 +16,12 @@ from ckdsl.frontend.objects import Builtin, Closure, Nothing, Object, Scope, Una
 from ckdsl.frontend.rules import fits, static
 from ckdsl.frontend.statements import Executor
 from ckdsl.ir.host import Expr, Number
-from ckdsl.ir.nodes import Function, Value
-from ckdsl.ir.signature import Scalar, Signature, Tensor
-from ckdsl.ir.types import BOOL, DTYPES, FROM_NUMPY, I32, DType
+from ckdsl.ir.nodes import Function, Value, users
+from ckdsl.ir.opcodes import cast
+from ckdsl.ir.ops import Atomic
+from ckdsl.ir.rewrite import needed, prune
+from ckdsl.ir.signature import Requirement, Scalar, Signature, Tensor
+from ckdsl.ir.types import BOOL, DTYPES, E2M1, FROM_NUMPY, I32, TF32, U8, DType
 
 
 class Elaborator(Executor):
@@ -70,6 +73,7 @@ class Elaborator(Executor):
             self._declare(declared, "", kernel.outputs)
             self._explain_absent_sizes(kernel.parameters)
             self.run(kernel.body)
+        _drop_unread_values(self.function)
         for key, value in dict.fromkeys(self.bindings):
             self.function.bindings.setdefault(key, []).append(value)
         return self.function
@@ -110,6 +114,8 @@ class Elaborator(Executor):
             name = prefix + parameter.name
             with self.builder.located(parameter.dtype.span):
                 dtype = self.rules.dtype(self.evaluate(parameter.dtype), f"the type of '{parameter.name}'")
+                if dtype is TF32 or (dtype is E2M1 and not parameter.dimensions):
+                    raise self.error(f"no argument like this can be {dtype}; pass an f32, and cast it with {dtype}(x)")
             default = self._default(parameter, dtype, parameter in outputs)
             if parameter.dimensions is None:
                 signature.scalars[name] = Scalar(name, dtype, default, parameter.span)
@@ -120,10 +126,27 @@ class Elaborator(Executor):
                 "out" if parameter in outputs else "inout" if parameter.inout else "in"
             )
             tensor = Tensor(name, dtype, shape, role, default, parameter.span)
+            tensor = self._as_bytes(tensor) if dtype is E2M1 else tensor
             if signature.tensors.setdefault(name, tensor) != tensor:
                 raise CompileError(f"two calls give the hidden tensor '{name}' different types", parameter.span)
             with self.builder.located(parameter.span):
                 self.bind(parameter.name, self.views.of(signature.tensors[name]))
+
+    def _as_bytes(self, tensor: Tensor) -> Tensor:
+        *others, count = tensor.shape
+        message = f"'{tensor.name}' has two e2m1 in each byte, so its last axis must be even"
+        if isinstance(count, int) and count % 2:
+            raise CompileError(message, tensor.span)
+        requirement, signature = (
+            Requirement(("eq", ("mod", count, 2), 0), message, tensor.span),
+            self.function.signature,
+        )
+        signature.requirements += (
+            [] if isinstance(count, int) or requirement in signature.requirements else [requirement]
+        )
+        half = self.builder.on_host(self.builder.apply("floordiv", self.builder.host(count), 2), "a dimension")
+        fill = None if tensor.fill is None else int(cast(np.array(float(tensor.fill)), E2M1).view(np.uint8)) * 0x11
+        return replace(tensor, dtype=U8, shape=(*others, half), fill=fill, packed=count)
 
     def _default(self, parameter: syntax.Parameter, dtype: DType, is_output: bool) -> Number | None:
         if parameter.default is None or is_optional(parameter):
@@ -246,6 +269,17 @@ class Elaborator(Executor):
         return thing
 
 
+def _drop_unread_values(function: Function) -> None:
+    """An atomic whose value nothing reads need not fetch it, nor order other accesses."""
+    if atomics := function.body.find(Atomic):
+        live = needed(function.body, [op for op in function.body.walk() if op.effect == "writes"])
+        unread, used_by = [op for op in atomics if op.result not in live], users(function.body)
+        if any(used_by[op.result] for op in unread):
+            prune(function.body, live)
+        for op in unread:
+            op.results = []
+
+
 def is_optional(parameter: syntax.Parameter) -> bool:
     return isinstance(parameter.default, syntax.Literal) and parameter.default.value is None
 
@@ -301,5 +335,5 @@ def as_dtype(given: object) -> DType | None:
         return FROM_NUMPY[np.dtype(given)]
     if not isinstance(given, str | np.dtype) and type(given).__name__ != "dtype":
         return None
-    names = {**{dtype.numpy.name: dtype for dtype in DTYPES.values()}, **DTYPES}
+    names = {**{numpy.name: dtype for numpy, dtype in FROM_NUMPY.items()}, **DTYPES}
     return names.get(str(given).removeprefix("torch."))

@@ -17,7 +17,7 @@ from ckdsl.frontend.rules import Operand, Rules, static
 from ckdsl.frontend.views import Cut, Key, Views
 from ckdsl.ir.nodes import Block, Function, Op, Value
 from ckdsl.ir.ops import Broadcast
-from ckdsl.ir.types import BOOL, DType
+from ckdsl.ir.types import BOOL, E2M1, DType
 
 _signature = functools.cache(inspect.signature)
 
@@ -242,17 +242,18 @@ class Evaluator(ABC):
             if callee.takes_view and name == names[0]:
                 evaluate = self.evaluate
             if callee.takes_function and name == names[0]:
-                evaluate = self._function_of_one
+                evaluate = functools.partial(self._as_function, callee.takes_function)
             arguments[name] = evaluate(nodes[name])
         return callee.function(self.views, **arguments)
 
-    def _function_of_one(self, node: syntax.Node) -> Callable[[Object], Object]:
+    def _as_function(self, arity: int, node: syntax.Node) -> Callable[..., Object]:
         callee = self.evaluate(node)
         if isinstance(callee, Closure) and not isinstance(callee.definition, syntax.Kernel):
-            return lambda x: self.inline(callee, [x], {})
-        if isinstance(callee, Builtin) and list(_signature(callee.function).parameters)[1:] == ["x"]:
+            return lambda *arguments: self.inline(callee, list(arguments), {})
+        names, count = (["x"], "one argument") if arity == 1 else (["a", "b"], "two arguments")
+        if isinstance(callee, Builtin) and list(_signature(callee.function).parameters)[1:] == names:
             return functools.partial(callee.function, self.views)
-        raise CompileError(f"expected a function of one argument, not {describe(callee)}", node.span)
+        raise CompileError(f"expected a function of {count}, not {describe(callee)}", node.span)
 
     def _subscript(self, node: syntax.Subscript) -> Object:
         base = self.evaluate(node.base)
@@ -291,7 +292,7 @@ class Evaluator(ABC):
                 case "T":
                     return transpose(self.views, base)
         if isinstance(base, DType) and name == "itemsize":
-            return base.size
+            return 0.5 if base is E2M1 else base.size
         hint = did_you_mean(name, ["dtype", "shape", "ndim", "T"]) if isinstance(base, View | Value) else ""
         if isinstance(BUILTINS.get(name), Builtin):
             hint = f"; write {name}(x, ...)"

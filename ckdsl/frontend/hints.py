@@ -13,8 +13,7 @@ def _each(advice: dict[str, str]) -> dict[str, str]:
 # For names that are not defined.
 NAMES = _each(
     {
-        "break": "there is no 'break'; shorten the range, or guard the body with 'if'",
-        "continue": "there is no 'continue'; guard the rest of the body with 'if'",
+        "break continue": "it is a statement, and stands alone on its line",
         "float": "the type is f32, and infinity is inf",
         "int": "the type is i32",
         "double f64 float64": "the widest float is f32",
@@ -25,6 +24,9 @@ NAMES = _each(
         "constexpr": "constants stand in brackets after the kernel's name, as in 'kernel name[BM = 64](...)'",
         "store": "a store is an assignment, as in y[i:i + 64] = t",
         "matmul mm": "the product is dot(a, b), or a @ b",
+        "associative_scan": "write scan(combine, x, axis)",
+        "atomic_xchg": "it is called atomic_exchange",
+        "argsort": "topk(x, n) gives the positions too, largest first",
         "pow": "a power is x ** n",
         "relu": "write maximum(x, 0)",
         "clamp": "write clip(x, low, high)",
@@ -66,7 +68,6 @@ SETTINGS = _each(
 _LINES = {
     r"def\b|@": "a helper is written 'fn name(...):', and a kernel 'kernel name(...):'",
     r"else\s+if\b": "write 'elif'",
-    r"while\b": "there is no 'while'; loop with 'for i in range(...)'",
     r"import\b|from\b.*\*": "an import is written 'from file import name', with each name spelled out",
     r"```": "this is Markdown's fence; a .ckd file holds only what stands between the fences",
     r"//|/\*": "a comment begins with '#'",
@@ -76,7 +77,7 @@ _LINES = {
     r"fn\b.*->": "a helper's result has no declared type",
     r"schedule\s+\w+\s*:": "a schedule names its kernel, as in 'schedule fast for matmul:'",
     r".*\sin\s+(shared|registers)\b.*=": "an option's value follows a space, as in 'stages 2'",
-    r"(if|elif)\b[^(\[]*[^=!<>]=[^=]": "a comparison is written '=='",
+    r"(if|elif|while)\b[^(\[]*[^=!<>]=[^=]": "a comparison is written '=='",
     r".*(&&|\|\|)": "write 'and' and 'or', or on tiles '&' and '|'",
     r".*(\+\+|--)$": "write '+= 1' or '-= 1'",
     r".*\b\d+\.\d*f\b": "a literal takes no suffix: it has the type of the value that it meets",

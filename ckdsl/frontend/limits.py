@@ -13,6 +13,7 @@ STEPS = 100_000  # expressions and statements, once every helper is inlined
 OPERATIONS = 20_000  # of the IR that those make
 TILE_ELEMENTS = 2**20
 TILE_AXES = 8
+HISTOGRAM_BINS = 1024
 CONSTANT_BITS = 256
 TUPLE_ITEMS = 1024  # counting those of nested tuples
 HOST_OPERATIONS = 1000  # in one dimension, grid bound or `require`

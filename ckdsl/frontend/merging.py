@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ckdsl.errors import Span
@@ -111,10 +111,13 @@ def conflict(things: Sequence[Object], reason: str, span: Span) -> Unavailable:
 class Carried:
     """The variables that a loop carries from iteration to iteration, and the best guess so far at their forms."""
 
-    def __init__(self, views: Views, loop: syntax.For, variable: str, outer: Mapping[str, Object]) -> None:
-        self._views, self._line, self._variable = views, loop.span.line, variable
-        self._assigned = syntax.assigned(loop.body)
-        self.initial = {name: outer[name] for name in self._assigned if name in outer and name != variable}
+    def __init__(self, views: Views, loop: syntax.For | syntax.While, outer: Mapping[str, Object]) -> None:
+        self._views, self._line = views, loop.span.line
+        self._variables = list(syntax.assigned([replace(loop, body=[])]))
+        own = {name: span for name, span in syntax.assigned(loop.body).items() if name != syntax.RUNNING}
+        may_break = isinstance(loop, syntax.While) or "break" in syntax.exits(loop.body)
+        self._assigned = {syntax.RUNNING: loop.span, **own} if may_break else own
+        self.initial = {name: outer[name] for name in self._assigned if name in outer and name not in self._variables}
         # A literal enters as itself at first, so that the body can give it a type.
         self._forms: dict[str, Form] = {
             name: thing.type if isinstance(thing, Value) else Same(thing) for name, thing in self.initial.items()
@@ -154,7 +157,7 @@ class Carried:
         inside = f"exists only inside the loop on line {self._line}"
         names = [name for name in self._assigned if name not in self.initial]
         ended: dict[str, Object] = {name: Unavailable(f"'{name}' {inside}; give it a value before") for name in names}
-        return ended | {self._variable: Unavailable(f"the loop variable '{self._variable}' {inside}")}
+        return ended | {name: Unavailable(f"the loop variable '{name}' {inside}") for name in self._variables}
 
     def _adopt(self, forms: dict[str, Form]) -> bool:
         changed, self._forms = forms != self._forms, forms

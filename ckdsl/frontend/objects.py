@@ -16,7 +16,7 @@ from ckdsl.frontend import syntax
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Value
 from ckdsl.ir.signature import Tensor
-from ckdsl.ir.types import DType, Shape
+from ckdsl.ir.types import E2M1, DType, Shape
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,11 @@ class View:
 
     @property
     def dtype(self) -> DType:
-        return self.source.dtype
+        return E2M1 if self.is_packed else self.source.dtype
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.source, Tensor) and self.source.packed is not None
 
     @property
     def static_shape(self) -> Shape | None:
@@ -71,7 +75,7 @@ class Builtin:
     name: str
     function: Callable[..., Object]
     takes_view: bool = False  # whether its first argument arrives unloaded
-    takes_function: bool = False  # whether its first argument is a function, which arrives as a Python one
+    takes_function: int = 0  # if its first argument is a function, which arrives as a Python one: of how many arguments
 
 
 @dataclass(frozen=True)

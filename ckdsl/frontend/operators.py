@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from ckdsl.frontend.rules import Operand, Rules, natural_dtype
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Value
 from ckdsl.ir.opcodes import OPCODES
-from ckdsl.ir.types import BOOL, F32, DType
+from ckdsl.ir.types import BOOL, E2M1, E8M0, F32, I8, SCALE_BLOCK, DType
 
 MAX_INTEGER_POWER = 64
+_ROUNDINGS = ("floor", "ceil", "trunc")
 
 
 def _ignoring_nan(choose: Callable[[Number, Number], Number], a: Number, b: Number) -> Number:
@@ -187,7 +188,7 @@ def mathematical(rules: Rules, code: str, thing: Object) -> Operand:
     """A function of one float. Constants are computed in double precision."""
     operand = rules.operand(thing, code)
     if isinstance(operand, Value):
-        if code in ("floor", "ceil") and operand.dtype.is_integer:
+        if code in _ROUNDINGS and operand.dtype.is_integer:
             return operand
         dtype = operand.dtype if operand.dtype.is_float else F32
         return rules.builder.cast(rules.builder.apply(code, rules.widened(operand, dtype)), dtype)
@@ -195,7 +196,7 @@ def mathematical(rules: Rules, code: str, thing: Object) -> Operand:
     assert function is not None
     with np.errstate(all="ignore"):
         result = float(function(np.float64(operand)))
-    return int(result) if code in ("floor", "ceil") and abs(result) < 2**63 else result
+    return int(result) if code in _ROUNDINGS and abs(result) < 2**63 else result
 
 
 def where(rules: Rules, condition: Object, a: Object, b: Object) -> Operand:
@@ -211,24 +212,45 @@ def where(rules: Rules, condition: Object, a: Object, b: Object) -> Operand:
 
 
 def dot(rules: Rules, a: Object, b: Object, acc: Object = None) -> Value:
-    builder = rules.builder
     left, right = rules.value(a, "dot"), rules.value(b, "dot")
-    operands = f"{left.type} and {right.type}"
+    operands, dtypes = f"{left.type} and {right.type}", {left.dtype, right.dtype}
     if not {len(left.shape), len(right.shape)} <= {1, 2}:
         raise rules.error(f"dot takes tiles of one or two axes, not {operands}")
+    if E8M0 in dtypes or (dtypes != {I8} and not all(dtype.is_float for dtype in dtypes)):
+        raise rules.error(f"dot takes floats or two tiles of i8, not {operands}; cast them, as in f16(x)")
+    if len(dtypes) > 1 and not all(dtype.is_fp8 for dtype in dtypes):
+        narrower = min(left.dtype, right.dtype, key=lambda dtype: (dtype is E2M1, dtype.size, dtype is F32))
+        raise rules.error(f"dot mixes {operands}; cast one of them, as in {narrower}(x)")
+    return _product(rules, left, right, acc)
+
+
+def dot_scaled(rules: Rules, a: Object, a_scale: Object, b: Object, b_scale: Object, acc: Object) -> Value:
+    left, right = rules.value(a, "dot_scaled"), rules.value(b, "dot_scaled")
+    for name, factor in (("a", left), ("b", right)):
+        if len(factor.shape) != 2 or not factor.dtype.is_float or factor.dtype.size > 2 or factor.dtype is E8M0:
+            raise rules.error(f"dot_scaled's {name} must be e2m1, an fp8, f16 or bf16 in two axes, not {factor.type}")
+    if a_scale is None and b_scale is None:
+        return _product(rules, left, right, acc)
+    (rows, depth), columns = left.shape, right.shape[1]
+    if depth % SCALE_BLOCK:
+        raise rules.error(f"each scale serves {SCALE_BLOCK} terms, and that does not divide the contraction, {depth}")
+    scales, blocks = [], depth // SCALE_BLOCK
+    for name, given, shape in (("a_scale", a_scale, (rows, blocks)), ("b_scale", b_scale, (blocks, columns))):
+        scale = rules.exactly(1.0 if given is None else given, E8M0, f"dot_scaled's {name}")
+        scales.append(rules.broadcast(scale, shape, name))
+    return _product(rules, left, right, acc, scales)
+
+
+def _product(rules: Rules, left: Value, right: Value, acc: Object, scales: Sequence[Value] = ()) -> Value:
     if left.shape[-1] != right.shape[0]:
         hint = "; transpose the second with .T?" if left.shape[-1] == right.shape[-1] else ""
+        operands = f"{left.type} and {right.type}"
         raise rules.error(f"dot cannot multiply {operands}: {left.shape[-1]} is not {right.shape[0]}{hint}")
-    if not left.dtype.is_float or not right.dtype.is_float:
-        raise rules.error(f"dot takes floats, not {operands}; cast them, as in f16(x)")
-    if left.dtype is not right.dtype:
-        narrower = min(left.dtype, right.dtype, key=lambda dtype: dtype.size)
-        raise rules.error(f"dot mixes {operands}; cast one of them, as in {narrower}(x)")
-    shape = left.shape[:-1] + right.shape[1:]
+    shape, reshape = left.shape[:-1] + right.shape[1:], rules.builder.reshape
     rows, depth, columns = math.prod(left.shape[:-1]), right.shape[0], math.prod(right.shape[1:])
     start = None
     if acc is not None:
-        start = rules.broadcast(rules.exactly(acc, F32, "the accumulator of dot"), shape, "the product")
-        start = builder.reshape(start, (rows, columns))
-    product = builder.dot(builder.reshape(left, (rows, depth)), builder.reshape(right, (depth, columns)), start)
-    return builder.reshape(product, shape)
+        start = rules.exactly(acc, left.dtype.accumulator, "the accumulator of dot")
+        start = reshape(rules.broadcast(start, shape, "the product"), (rows, columns))
+    product = rules.builder.dot(reshape(left, (rows, depth)), reshape(right, (depth, columns)), start, scales)
+    return reshape(product, shape)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from ckdsl.frontend.checked import CheckedBuilder
@@ -16,7 +14,7 @@ from ckdsl.ir import opcodes
 from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Value
 from ckdsl.ir.ops import Param
-from ckdsl.ir.types import BOOL, F32, I32, I64, U64, DType, Shape
+from ckdsl.ir.types import BOOL, E2M1, F32, I32, I64, U64, DType, Shape
 
 Operand: TypeAlias = Value | Number
 
@@ -30,16 +28,14 @@ def fits(number: Number, dtype: DType) -> bool:
         lowest = -count // 2 if dtype.kind == "signed" else 0
         return not isinstance(number, float) and lowest <= number < lowest + count
     if math.isnan(number):
-        return True
+        return dtype is not E2M1
     if math.isinf(number):
         return dtype.size > 1
     return abs(number) < _overflow_threshold(dtype)
 
 
-@functools.cache
 def _overflow_threshold(dtype: DType) -> float:
-    finfo: Any = ml_dtypes.finfo
-    return dtype.largest * (1 + float(finfo(dtype.numpy).eps) / 4)
+    return dtype.largest * (1 + 2.0 ** (-1 - dtype.precision))
 
 
 def natural_dtype(operand: Operand) -> DType:

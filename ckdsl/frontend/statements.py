@@ -11,8 +11,9 @@ from ckdsl.frontend import merging, syntax
 from ckdsl.frontend.expressions import Evaluator, changed
 from ckdsl.frontend.merging import Form
 from ckdsl.frontend.objects import Closure, Nothing, Object, Range, Scope, Unavailable, View, describe
+from ckdsl.frontend.syntax import RUNNING
 from ckdsl.ir.nodes import Block, Const, Function, Value
-from ckdsl.ir.ops import Assert, For, Param, Return
+from ckdsl.ir.ops import FOREVER, Assert, For, Param, Return
 from ckdsl.ir.signature import Requirement, Tensor
 from ckdsl.ir.types import BOOL
 
@@ -22,11 +23,12 @@ class Returned:
     thing: Object
 
 
-class _Bind(syntax.Node):
-    """Starts one copy of an unrolled loop's body."""
+class _EndOfIteration(syntax.Node):
+    """Marks where `break` and `continue` go, among the statements that are still to run."""
 
-    target: syntax.Node
-    thing: Object
+
+class _WholeIteration(syntax.If):
+    """One copy of an unrolled body, under the condition that it runs. Its `break` and `continue` stay inside it."""
 
 
 @dataclass
@@ -65,13 +67,13 @@ class Executor(Evaluator):
                 thing = self.bound(node.value)
                 for target in node.targets:
                     self._assign(target, thing)
-            case _Bind():
+            case syntax.Bind():
                 self._assign(node.target, node.thing)
             case syntax.Update():
                 self._update(node)
             case syntax.Evaluate():
                 thing = self.evaluate(node.value)
-                if not isinstance(thing, Nothing | None) and not isinstance(node.value, syntax.Call):
+                if not isinstance(thing, Nothing | None) and not _ends_in_a_call(node.value):
                     raise self.error("this expression does nothing; assign it to a name")
             case syntax.Definition():
                 self.bind(node.name, Closure(node, self.scope))
@@ -89,6 +91,13 @@ class Executor(Evaluator):
                 return self._if(node, pending)
             case syntax.For():
                 self._for(node, pending)
+            case syntax.While():
+                self._while(node)
+            case syntax.Exit():
+                if not _rest_of_iteration(pending):
+                    raise self.error(f"this '{node.keyword}' is in no loop")
+                if node.keyword == "break":
+                    self.bind(RUNNING, False)
         return None
 
     # Assignment.
@@ -113,7 +122,7 @@ class Executor(Evaluator):
             for item, part in zip(target.items, thing, strict=True):
                 self._assign(item, part)
         elif isinstance(target, syntax.Subscript):
-            self.views.store("store", self.evaluate(target), self.views.used(thing))
+            self.views.store(self.evaluate(target), self.views.used(thing))
         else:
             raise CompileError("only a name, a tuple or a view of a tensor can be assigned to", target.span)
 
@@ -190,6 +199,9 @@ class Executor(Evaluator):
             sides = [self._side([*branch, *pending]) for branch in (node.then, node.otherwise)]
             results = [(side.block, side.returned.thing if side.returned else self.nothing()) for side in sides]
             return Returned(self._select(condition, *results))
+        if syntax.exits([node]):  # likewise, the rest of the iteration
+            rest = _rest_of_iteration(pending)
+            node = syntax.If(node.span, node.condition, node.then + rest, node.otherwise + rest)
         then, otherwise = self._side(node.then), self._side(node.otherwise)
         if then.returned and otherwise.returned:
             self.builder.branch(condition, then.block, otherwise.block)
@@ -234,30 +246,49 @@ class Executor(Evaluator):
     def _for(self, node: syntax.For, pending: deque[syntax.Node]) -> None:
         over = self.used(node.over)
         if isinstance(over, tuple):
-            copies = [[_Bind(node.span, node.target, item), *node.body] for item in over]
-            pending.extendleft(reversed([statement for copy in copies for statement in copy]))
+            pending.extendleft(reversed(_unrolled(node, over)))
             return
         if not isinstance(over, Range):
             raise self.error(f"a loop runs over range(...) or over a tuple, not over {describe(over)}")
         if not isinstance(node.target, syntax.Name):
             raise self.error("a loop over range(...) has one variable")
-        with changed(self, _loops=[*self._loops, self.scope]):
-            self._loop(node, node.target.name, over)
+        self._loop(node, node.target.name, over, True)
 
-    def _loop(self, node: syntax.For, variable: str, over: Range) -> None:
+    def _while(self, node: syntax.While) -> None:
+        """A rotated loop: the condition is tested before it, and at the end of each iteration."""
+        const = self.builder.const
+        if (starts := self._holds(node.condition)) is False:
+            return
+        if not self._loop(node, "while", Range(const(0), const(1), const(FOREVER)), starts).may_end_early:
+            raise self.error("this loop never ends: its condition is always true, and it has no 'break'")
+
+    def _holds(self, condition: syntax.Node) -> bool | Value:
+        with self.builder.located(condition.span):
+            return self.rules.scalar_truth(self.used(condition), "'while'")
+
+    def _iteration(self, node: syntax.For | syntax.While) -> Returned | None:
+        returned = self.run([*node.body, _EndOfIteration(node.span)])
+        if isinstance(node, syntax.While) and not returned:
+            running = syntax.Name(node.span, RUNNING)
+            self.bind(RUNNING, self._holds(syntax.Binary(node.condition.span, running, "and", node.condition)))
+        return returned
+
+    def _loop(self, node: syntax.For | syntax.While, variable: str, over: Range, starts: bool | Value) -> For:
         """Elaborates the body again and again, until each variable leaves it in the form in which it entered."""
         scope, builder = self.scope, self.builder
-        before, recorded = scope.variables, len(self.bindings)
-        carried = merging.Carried(self.views, node, variable, scope.visible())
+        before, recorded = scope.variables | {RUNNING: True}, len(self.bindings)
+        carried = merging.Carried(self.views, node, scope.visible() | {RUNNING: starts})
         while True:
             op = builder.loop(For([over.count, *carried.flatten(carried.initial)], variable))
             (body,) = op.blocks
             entering = carried.rebuild(body.args[1:])
-            scope.variables = before | carried.conflicts | entering
+            op.breaks = isinstance(entering.get(RUNNING), Value)
+            scope.variables = before | carried.conflicts | entering | {RUNNING: True}
             try:
-                with builder.inside(body):
-                    self.bind(variable, self._position(over, body.args[0]))
-                    leaving = entering if self.run(node.body) else scope.variables
+                with builder.inside(body), changed(self, _loops=[*self._loops, scope]):
+                    if isinstance(node, syntax.For):
+                        self.bind(variable, self._position(over, body.args[0]))
+                    leaving = entering if self._iteration(node) else scope.variables
             except CompileError:
                 # The body may be wrong only for a literal's first value, as `1 / count` is for 0.
                 if not carried.give_up_literals(entering):
@@ -270,3 +301,26 @@ class Executor(Evaluator):
         with builder.inside(body):
             body.yields = carried.flatten(leaving)
         scope.variables = before | carried.out_of_scope() | carried.conflicts | carried.rebuild(op.results)
+        scope.variables[RUNNING] = True
+        return op
+
+
+def _ends_in_a_call(node: syntax.Node) -> bool:
+    sides = (node.then, node.otherwise) if isinstance(node, syntax.Conditional) else ()
+    return isinstance(node, syntax.Call) or any(map(_ends_in_a_call, sides))
+
+
+def _rest_of_iteration(pending: deque[syntax.Node]) -> list[syntax.Node]:
+    """Takes them off the list. Outside a loop there are none."""
+    count = next((n for n, node in enumerate(pending, 1) if isinstance(node, _EndOfIteration)), 0)
+    return [pending.popleft() for _ in range(count)]
+
+
+def _unrolled(node: syntax.For, items: tuple[Object, ...]) -> list[syntax.Node]:
+    """If the body may `break`, each copy runs only if none before it has."""
+    span, running = node.span, syntax.Name(node.span, RUNNING)
+    copies = [[syntax.Bind(span, node.target, item), *node.body, _EndOfIteration(span)] for item in items]
+    if "break" not in syntax.exits(node.body):
+        return [statement for copy in copies for statement in copy]
+    resume = syntax.Bind(span, running, True)
+    return [resume, *(_WholeIteration(span, running, copy, []) for copy in copies), resume]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import dataclass_transform
+from typing import Any, dataclass_transform
 
 from ckdsl.errors import Span
 
@@ -146,6 +146,25 @@ class For(Node):
     body: list[Node]
 
 
+class While(Node):
+    condition: Node
+    body: list[Node]
+
+
+class Exit(Node):
+    keyword: str  # "break" or "continue"
+
+
+class Bind(Node):
+    """An assignment of an object that is already known, as at the start of each copy of an unrolled body."""
+
+    target: Node
+    thing: Any
+
+
+RUNNING = "(running)"  # a hidden variable, which `break` makes false
+
+
 # Definitions.
 
 
@@ -244,8 +263,16 @@ def assigned(nodes: Sequence[Node], *, into_definitions: bool = False) -> dict[s
             case Assign(targets=targets) | Grid(variables=targets):
                 for target in targets:
                     add(target)
-            case Update(target=target) | For(target=target):
+            case Update(target=target) | For(target=target) | Bind(target=target):
                 add(target)
+            case Exit(keyword="break"):
+                found[RUNNING] = node.span
             case Parameter() | Definition():
                 add(node)
     return found
+
+
+def exits(nodes: Sequence[Node]) -> set[str]:
+    """Which of `break` and `continue` stand among the statements, and not in a loop of theirs."""
+    found = {node.keyword for node in nodes if isinstance(node, Exit)}
+    return found.union(*(exits(node.then + node.otherwise) for node in nodes if type(node) is If))

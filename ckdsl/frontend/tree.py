@@ -172,6 +172,8 @@ class TreeReader:
         return syntax.Update(span, target, operator[:-1], value)
 
     def evaluate(self, span: Span, value: Node) -> Node | None:
+        if isinstance(value, Name) and value.name in ("break", "continue"):
+            return syntax.Exit(span, value.name)
         is_docstring = isinstance(value, syntax.Literal) and isinstance(value.value, str)
         return None if is_docstring else syntax.Evaluate(span, value)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from ckdsl.frontend import packed
 from ckdsl.frontend.objects import Axis, Dim, Nothing, Object, View, describe
 from ckdsl.frontend.rules import Rules, common_shape
 from ckdsl.ir import affine
 from ckdsl.ir.nodes import Value
-from ckdsl.ir.ops import Index
+from ckdsl.ir.ops import Atomic, Index
 from ckdsl.ir.signature import Tensor
 from ckdsl.ir.types import BOOL, I32, Shape, cdiv
 
@@ -39,7 +40,8 @@ class Views:
 
     def of(self, source: Tensor | Value) -> View:
         zero = self.builder.const(0)
-        extents = [self.builder.host(extent) for extent in source.shape]
+        packed = source.packed if isinstance(source, Tensor) else None
+        extents = [self.builder.host(x) for x in (source.shape if packed is None else (*source.shape[:-1], packed))]
         axes = tuple(Axis(zero, zero, extent, extent, 1) for extent in extents)
         dims = tuple(Dim("slice", axis, extent.constant) for axis, extent in enumerate(extents))
         return View(source, axes, dims, whole=isinstance(source, Tensor))
@@ -175,7 +177,9 @@ class Views:
         builder = self.builder
         shape, accessed, indices = self._access(view)
         filler = None if fill is None else self.rules.exactly(fill, view.dtype, "the fill")
-        if isinstance(view.source, Tensor):
+        if isinstance(view.source, Tensor) and view.is_packed:
+            tile = packed.load(builder, view.source, indices, accessed)
+        elif isinstance(view.source, Tensor):
             scalar_fill = filler if filler is not None and not filler.shape else None
             tile = builder.load(view.source, indices, accessed, scalar_fill)
             filler = None if scalar_fill else filler
@@ -186,23 +190,35 @@ class Views:
         tile = builder.reshape(tile, shape)
         if filler is None:
             return tile
-        inside = builder.reshape(self._inside(indices, accessed), shape)
+        inside = builder.reshape(builder.is_inside(indices, accessed), shape)
         return builder.apply("where", inside, tile, self.rules.broadcast(filler, shape, "the view"))
 
-    def store(self, code: str, view: Object, thing: Object) -> None:
-        """A `store` or an `atomic_add`."""
+    def store(self, view: Object, thing: Object) -> None:
+        tensor, indices, (value,), _ = self._written(view, thing)
+        if tensor.packed is None:
+            self.builder.store(tensor, indices, value)
+        else:
+            packed.store(self.builder, tensor, indices, value)
+
+    def atomic(self, combine: Any, view: Object, *things: Object) -> Value:
+        """Gives the old values."""
+        tensor, indices, values, shape = self._written(view, *things)
+        old = self.builder.access(Atomic(values, tensor, combine), indices, [values[0].type]).result
+        return self.builder.reshape(old, shape)
+
+    def _written(self, view: Object, *things: Object) -> tuple[Tensor, list[Index], list[Value], Shape]:
         if not isinstance(view, View) or not isinstance(view.source, Tensor):
             raise self.error(
                 "only a tensor can be written, and this is a tile; a view of static shape becomes a tile when it is "
                 "given a name, so index the tensor on this line, or build a new tile with where() or concat()"
             )
-        tensor = view.source
+        tensor, rules = view.source, self.rules
         if not tensor.writable:
             raise self.error(f"'{tensor.name}' is an input; to write it, declare it 'inout' or as an output")
         shape, accessed, indices = self._access(view)
-        value = self.rules.exactly(thing, tensor.dtype, f"what is written to '{tensor.name}'")
-        value = self.rules.broadcast(value, shape, f"this view of '{tensor.name}'")
-        self.builder.store(code, tensor, indices, self.builder.reshape(value, accessed))
+        values = [rules.exactly(thing, view.dtype, f"what is written to '{tensor.name}'") for thing in things]
+        values = [rules.broadcast(value, shape, f"this view of '{tensor.name}'") for value in values]
+        return tensor, indices, [self.builder.reshape(value, accessed) for value in values], shape
 
     def _access(self, view: View) -> tuple[Shape, Shape, list[Index]]:
         """The view's shape, that shape without its new axes, and the indices over the latter."""
@@ -224,18 +240,6 @@ class Views:
                 offset = self.builder.broadcast(offset, accessed, dims)
             indices.append(Index(offset, axis.lo, axis.hi, places.get(("slice", number)), axis.step))
         return shape, accessed, indices
-
-    def _inside(self, indices: list[Index], shape: Shape) -> Value:
-        builder, apply = self.builder, self.builder.apply
-        inside = builder.broadcast(builder.const(True, BOOL), shape)
-        for index in indices:
-            coordinate = index.offset
-            if index.dim is not None:
-                along = apply("add", coordinate, apply("mul", builder.arange(shape[index.dim]), index.step))
-                coordinate = builder.broadcast(along, shape, (index.dim,))
-            within = apply("and", apply("le", index.lo, coordinate), apply("lt", coordinate, index.hi))
-            inside = apply("and", inside, within)
-        return inside
 
 
 def _static_extent(axis: Axis) -> int | None:

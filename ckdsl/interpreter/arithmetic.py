@@ -10,7 +10,8 @@ import numpy as np
 
 from ckdsl.errors import KernelError
 from ckdsl.ir.opcodes import OPCODES, compute
-from ckdsl.ir.types import DType
+from ckdsl.ir.ops import Scan
+from ckdsl.ir.types import F32, I32, SCALE_BLOCK, Data, DType
 
 _MAY_OVERFLOW: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -37,9 +38,33 @@ def reduce(combine: str, tile: Any, axis: int, dtype: DType) -> Any:
     return function.reduce(tile, axis, dtype=dtype.numpy)
 
 
+def scan(op: Scan, operands: list[Any]) -> Any:
+    """By doubling: each element takes in the one that is 1, 2, 4 and so on before it."""
+    count, step = len(op.outputs), -1 if op.reverse else 1
+    tiles = [np.moveaxis(np.asarray(tile), op.axis, 0)[::step] for tile in operands[:count]]
+    for shift in (1 << bit for bit in range((len(tiles[0]) - 1).bit_length())):
+        values = [*(tile[:-shift] for tile in tiles), *(tile[shift:] for tile in tiles), *operands[count:]]
+        for code, dtype, sources in op.steps:
+            values.append(elementwise(code, [values[source] for source in sources], dtype))
+        later = [np.broadcast_to(values[output], values[0].shape) for output in op.outputs]
+        tiles = [np.concatenate([tile[:shift], rest]) for tile, rest in zip(tiles, later, strict=True)]
+    return np.moveaxis(tiles[op.index][::step], 0, op.axis)
+
+
+def dot(a: Data, b: Data, acc: Data, *scales: Data) -> Any:
+    """In f32, BLAS would round a row differently by its place in the tile. Products of i8 are exact in f64."""
+    factors = [a.astype(np.float64), b.astype(np.float64)]
+    for factor, scale, along_k in zip(factors, scales, (1, 0), strict=False):
+        factor *= np.repeat(scale.astype(np.float64), SCALE_BLOCK, along_k)
+    product = factors[0] @ factors[1]
+    return (
+        product.astype(np.float32) + acc if acc.dtype == F32.numpy else _narrowed(product.astype(np.int64) + acc, I32)
+    )
+
+
 def _exact(operands: Sequence[Any], dtype: DType) -> list[Any]:
     """The operands in a type that one operation cannot overflow."""
-    return [x.astype(np.int64 if dtype.size == 4 else object) if x.ndim else int(x) for x in operands]
+    return [x.astype(np.int64 if dtype.size <= 4 else object) if x.ndim else int(x) for x in operands]
 
 
 def _narrowed(exact: Any, dtype: DType) -> Any:
@@ -47,6 +72,6 @@ def _narrowed(exact: Any, dtype: DType) -> Any:
     is_tile = isinstance(exact, np.ndarray)
     for number in (exact.min(), exact.max()) if is_tile else (exact,):
         if not -limit <= number < limit:
-            advice = "i64 for a wider range, or u32 to wrap" if dtype.size == 4 else "u64 to wrap"
+            advice = f"i{2 * dtype.bits} for a wider range, or " * (dtype.size < 8) + f"u{dtype.bits} to wrap"
             raise KernelError(f"signed overflow: {number} does not fit in {dtype}; use {advice}")
     return exact.astype(dtype.numpy) if is_tile else dtype.numpy.type(exact)

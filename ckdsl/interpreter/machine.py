@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from ckdsl.errors import CompilerBug, KernelError
-from ckdsl.interpreter import arithmetic
+from ckdsl.interpreter import arithmetic, traps
 from ckdsl.interpreter.memory import Memory
+from ckdsl.interpreter.ordering import Ordering
 from ckdsl.interpreter.selection import select
 from ckdsl.ir import host, ops
 from ckdsl.ir.nodes import Block, Const, Function, Op, Value
+from ckdsl.ir.opcodes import reinterpret
 from ckdsl.ir.types import Data
+from ckdsl.ir.views import broadcast_array
 
 
 def run(function: Function, arguments: Mapping[str, Any]) -> None:
@@ -39,14 +42,17 @@ class _Machine:
         defaults = {name: scalar.default for name, scalar in signature.scalars.items() if scalar.default is not None}
         self.numbers: dict[str, Any] = {**defaults, **arguments}
         self.grid = [int(host.evaluate(count, self.numbers)) for count in signature.grid]
+        self.ordering, self.traps = Ordering(), traps.TRAPS.get()
         self.memories = {
-            name: Memory(tensor, arguments[name], self._name_program) for name, tensor in signature.tensors.items()
+            name: Memory(tensor, arguments[name], self.ordering, self._name_program)
+            for name, tensor in signature.tensors.items()
         }
         self.values: dict[Value, Any] = {}
         self.program = 0
 
     def run_program(self, program: int) -> None:
         self.program = program
+        self.ordering.start(program)
         try:
             self._block(self.body)
         except _ProgramEnded:
@@ -67,10 +73,14 @@ class _Machine:
         for op in block.ops:
             operands = [values[operand] for operand in op.operands]
             try:
+                if self.traps and self.traps.index and isinstance(op, ops.TensorAccess):
+                    traps.check_index(op, operands)
                 if op.blocks:
                     values.update(zip(op.results, self._control(op, operands), strict=True))
                 elif op.results:
                     values[op.results[0]] = self._value(op, operands)
+                    if self.traps and self.traps.nan:
+                        traps.check_nan(op, operands, values[op.result])
                 else:
                     self._effect(op, operands)
             except KernelError as error:
@@ -82,11 +92,23 @@ class _Machine:
     def _control(self, op: Op, operands: list[Any]) -> list[Any]:
         if isinstance(op, ops.If):
             return self._block(op.blocks[0 if operands[0] else 1])
-        (body,), (iterations, *carried) = op.blocks, operands
+        assert isinstance(op, ops.For)
+        iterations, *carried = operands
         for iteration in range(iterations):
-            self.values.update(zip(body.args, [np.int32(iteration), *carried], strict=True))
-            carried = self._block(body)
+            if op.breaks and not carried[0]:
+                break
+            self.values.update(zip(op.body.args, [np.int32(iteration), *carried], strict=True))
+            before = op.name == "while" and self._state(carried)
+            carried = self._block(op.body)
+            if before and before == self._state(carried):
+                raise KernelError(
+                    "this loop never ends, as its last iteration changed nothing; "
+                    "programs run in no order, so none may wait for another to start"
+                )
         return carried
+
+    def _state(self, carried: list[Any]) -> list[object]:
+        return [sum(memory.changes for memory in self.memories.values()), *(np.asarray(x).tobytes() for x in carried)]
 
     def _value(self, op: Op, operands: list[Any]) -> Any:
         dtype, shape = op.results[0].dtype, op.results[0].shape
@@ -103,7 +125,7 @@ class _Machine:
             case ops.Arange():
                 return np.arange(shape[0], dtype=np.int32)
             case ops.Broadcast():
-                return _broadcast(np.asarray(operands[0]), op.dims, shape)
+                return broadcast_array(np.asarray(operands[0]), op.dims, shape)
             case ops.Reshape():
                 return np.reshape(operands[0], shape)
             case ops.Concat():
@@ -112,18 +134,25 @@ class _Machine:
                 return np.pad(operands[0], [(0, n - m) for n, m in zip(shape, operands[0].shape, strict=True)])
             case ops.Reduce():
                 return arithmetic.reduce(op.combine, operands[0], op.axis, dtype)
+            case ops.Reinterpret():
+                return reinterpret(operands[0], op.operands[0].dtype, dtype)
+            case ops.Scan():
+                return arithmetic.scan(op, operands)
+            case ops.Histogram():
+                return np.bincount(operands[0][(operands[0] >= 0) & (operands[0] < shape[0])], None, shape[0]).astype(
+                    np.int32
+                )
             case ops.Dot():
-                # In f32, BLAS would round a row differently by its place in the tile.
-                return (operands[0].astype(np.float64) @ operands[1].astype(np.float64)).astype(np.float32) + operands[
-                    2
-                ]
+                return arithmetic.dot(*operands)
+            case ops.Atomic():
+                return self._atomic(op, operands)
             case ops.Load() | ops.Extract():
                 selection = select(op.axes, operands[1:], shape)
                 if selection is None:
-                    return np.full(shape, operands[0] if isinstance(op, ops.Load) else 0, dtype.numpy)
+                    return np.full(shape, operands[0] if isinstance(op, ops.Load) else dtype.cleared, dtype.numpy)
                 if isinstance(op, ops.Extract):
-                    return selection.gather(np.asarray(operands[0]), shape, 0)
-                return self.memories[op.tensor.name].load(self.program, selection, shape, operands[0])
+                    return selection.gather(np.asarray(operands[0]), shape, dtype.cleared)
+                return self.memories[op.tensor.name].load(selection, shape, operands[0])
         raise CompilerBug(f"the interpreter cannot run {op}")
 
     def _effect(self, op: Op, operands: list[Any]) -> None:
@@ -135,13 +164,19 @@ class _Machine:
                     raise KernelError(f"assertion failed: {op.message}")
             case ops.Print():
                 print(self._printed(op, operands))
+            case ops.Atomic():
+                self._atomic(op, operands)
             case ops.Store():
                 if (selection := select(op.axes, operands[1:], op.operands[0].shape)) is not None:
-                    memory = self.memories[op.tensor.name]
-                    write = memory.store if op.code == "store" else memory.atomic_add
-                    write(self.program, selection, operands[0])
+                    self.memories[op.tensor.name].store(selection, operands[0])
             case _:
                 raise CompilerBug(f"the interpreter cannot run {op}")
+
+    def _atomic(self, op: ops.Atomic, operands: list[Any]) -> Data:
+        count, tile = len(op.leading), op.operands[0]
+        if (selection := select(op.axes, operands[count:], tile.shape)) is None:
+            return np.zeros(tile.shape, tile.dtype.numpy)
+        return self.memories[op.tensor.name].atomic(op, selection, operands[:count])
 
     def _printed(self, op: ops.Print, operands: list[Any]) -> str:
         shown = (_show(value, np.asarray(data)) for value, data in zip(op.operands, operands, strict=True))
@@ -157,9 +192,3 @@ def _show(value: Value, data: Data) -> str:
     if not value.shape:
         return str(numbers[()]).lower()
     return f"{value.type}{' ' if data.ndim == 1 else chr(10)}{np.array2string(numbers)}"
-
-
-def _broadcast(tile: Data, dims: tuple[int | None, ...], shape: tuple[int, ...]) -> Data:
-    order = sorted(range(tile.ndim), key=lambda axis: dims[axis] or 0)
-    aligned = [extent if dim in dims else 1 for dim, extent in enumerate(shape)]
-    return np.broadcast_to(tile.transpose(order).reshape(aligned), shape)

@@ -27,10 +27,14 @@ class Selection(NamedTuple):
         tile.transpose(self.order)[self.in_tile] = source[self.in_source]
         return tile
 
+    def places(self, shape: Shape) -> Data:
+        """The row-major number of each element in the source."""
+        grids = [np.broadcast_to(grid, shape)[self.in_source] for grid in np.indices(shape, sparse=True)]
+        return np.asarray(np.ravel_multi_index(grids, shape) if shape else 0)
+
     def coordinates(self, shape: Shape, marked: Data) -> list[int]:
         """The place in the source of the first marked element."""
-        grids = np.indices(shape, sparse=True)
-        return [int(np.broadcast_to(grid, shape)[self.in_source][marked].flat[0]) for grid in grids]
+        return [int(x) for x in np.unravel_index(self.places(shape)[marked].flat[0], shape)]
 
 
 def select(axes: Axes, operands: Sequence[Any], shape: Shape) -> Selection | None:

@@ -46,6 +46,12 @@ class Linear:
     def __sub__(self, other: Linear | int) -> Linear:
         return self + other * -1
 
+    def divided(self, by: int) -> Linear | None:
+        """The quotient of a scalar form, rounded down, if that is a linear form too."""
+        if any(factor % by for factor in self.scalars.values()):
+            return None
+        return Linear(self.constant // by, {value: factor // by for value, factor in self.scalars.items()})
+
     def least(self, shape: Shape) -> Linear:
         """The smallest element of a tile of this shape."""
         descent = sum(min(0, step * (shape[dim] - 1)) for dim, step in self.steps.items())
@@ -137,16 +143,19 @@ def is_never_negative(value: Value) -> bool:
     return form is not None and is_nonnegative(form.least(value.shape))
 
 
-def divisor(value: Value, sizes: Mapping[str, int], depth: int = PROOF_DEPTH) -> int:
-    """A number that divides an i32 scalar, given one for some sizes. Zero means that the scalar is zero."""
+def divisor(value: Value, known: Mapping[Expr, int], depth: int = PROOF_DEPTH) -> int:
+    """A number that divides an i32 scalar, given one for some host expressions. Zero means that the scalar is zero."""
+
+    def given(scalar: Value) -> int:
+        return known.get(host_expression(scalar) or 1, 1) if isinstance(scalar.op, Param) or has_expressions else 1
 
     def of_term(term: Value) -> int:
         op = term.op
-        if isinstance(op, Param):
-            return sizes.get(op.name, 1)
+        if given(term) > 1:
+            return given(term)
         if depth == 0 or op.code not in ("mul", "minimum", "maximum", "where", "mod", "floordiv", "shl", "shr"):
             return 1
-        parts, by = [divisor(operand, sizes, depth - 1) for operand in op.operands[-2:]], op.operands[-1].constant
+        parts, by = [divisor(operand, known, depth - 1) for operand in op.operands[-2:]], op.operands[-1].constant
         if op.code in ("shl", "shr") and by is not None:
             by = 2 ** (by % 32)
         if op.code in ("floordiv", "shr"):
@@ -155,8 +164,9 @@ def divisor(value: Value, sizes: Mapping[str, int], depth: int = PROOF_DEPTH) ->
             return math.gcd(parts[0] * (by or 1), 2**31)
         return math.prod(parts) if op.code == "mul" else math.gcd(*parts)
 
-    form = scalar(value)
-    return math.gcd(form.constant, *(factor * of_term(term) for term, factor in form.scalars.items()))
+    form, has_expressions = scalar(value), any(isinstance(key, tuple) for key in known)
+    by_terms = math.gcd(form.constant, *(factor * of_term(term) for term, factor in form.scalars.items()))
+    return math.lcm(by_terms, given(value))
 
 
 def host_expression(value: Value) -> Expr | None:

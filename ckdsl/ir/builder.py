@@ -205,7 +205,7 @@ class Builder:
         if to.kind == "signed" and code in ("add", "sub", "mul", "neg"):
             if number != compute(code, [np.array(x.constant, object) for x in operands], to):
                 return None
-        elif to.is_float and not np.isfinite(number) and (code == "bitcast" or to.is_fp8):
+        elif to.is_float and not np.isfinite(number) and (code == "bitcast" or to.size == 1):
             return None  # a constant would lose the exact bits
         return self.const(number, to)
 
@@ -216,6 +216,8 @@ class Builder:
         if code in ("add", "sub"):
             form = left + right if code == "add" else left - right
             return self.const(form.constant) if form.is_constant and abs(form.constant) < 2**31 else None
+        if code == "floordiv" and (b.constant or 0) > 0 and (quotient := left.divided(b.constant)):
+            return self.linear(quotient)
         if code in ("minimum", "maximum"):
             for low, high in ((a, b), (b, a)):
                 if affine.at_most(low, high):
@@ -264,6 +266,19 @@ class Builder:
             return self.value(ops.Reshape([value]), Type(value.dtype, shape))
         return self.broadcast(value, shape, tuple(None if n == 1 else long_axes.pop(0) for n in value.shape))
 
+    def bitcast(self, value: Value, to: DType, axis: int = -1) -> Value:
+        """Between widths, the axis grows or shrinks."""
+        if axis not in (-1, last := len(value.shape) - 1):
+            swap = tuple(last if dim == axis else axis if dim == last else dim for dim in range(last + 1))
+            cast = self.bitcast(self.broadcast(value, tuple(value.shape[dim] for dim in swap), swap), to)
+            return self.broadcast(cast, tuple(cast.shape[dim] for dim in swap), swap)
+        if isinstance(value.op, ops.Reinterpret) and not value.op.is_placed:
+            value = value.op.operands[0]
+        if value.dtype.bits == to.bits:
+            return value if value.dtype is to else self.apply("bitcast", value, to=to)
+        shape = (*value.shape[:-1], value.shape[-1] * value.dtype.bits // to.bits)
+        return self.value(ops.Reinterpret([value]), Type(to, shape))
+
     def concat(self, values: Sequence[Value], axis: int) -> Value:
         """Joins tiles, of which some but not all may be empty."""
         values = [value for value in values if value.shape[axis]]
@@ -279,9 +294,10 @@ class Builder:
             return self.reshape(value, shape)
         return self.value(ops.Reduce([value], axis=axis, combine=combine), Type(value.dtype, shape))
 
-    def dot(self, a: Value, b: Value, c: Value | None = None) -> Value:
-        shape = (a.shape[0], b.shape[1])
-        return self.value(ops.Dot([a, b, c or self.broadcast(self.const(0, F32), shape)]), Type(F32, shape))
+    def dot(self, a: Value, b: Value, c: Value | None = None, scales: Sequence[Value] = ()) -> Value:
+        result = Type(a.dtype.accumulator, (a.shape[0], b.shape[1]))
+        start = c or self.broadcast(self.const(0, result.dtype), result.shape)
+        return self.value(ops.Dot([a, b, start, *scales]), result)
 
     # Accesses.
 
@@ -289,9 +305,8 @@ class Builder:
         load = ops.Load([fill or self.const(0, tensor.dtype)], tensor)
         return self.access(load, indices, [Type(tensor.dtype, shape)]).result
 
-    def store(self, code: str, tensor: Tensor, indices: Sequence[Index], value: Value) -> None:
-        """A `store` or an `atomic_add`."""
-        self.access((ops.Store if code == "store" else ops.AtomicAdd)([value], tensor), indices)
+    def store(self, tensor: Tensor, indices: Sequence[Index], value: Value) -> None:
+        self.access(ops.Store([value], tensor), indices)
 
     def extract(self, value: Value, indices: Sequence[Index], shape: Shape) -> Value:
         return self.access(ops.Extract([value]), indices, [Type(value.dtype, shape)]).result
@@ -299,6 +314,21 @@ class Builder:
     def access(self, op: ops.Access, indices: Sequence[Index], types: Sequence[Type] = ()) -> Op:
         """Completes an access that has only its leading operands."""
         return self.emit(op.indexed(op.operands, [self._as_slice(index) for index in indices]), types)
+
+    def coordinates(self, index: Index, shape: Shape) -> Value:
+        if index.dim is None:
+            return index.offset
+        along = self.apply("add", index.offset, self.apply("mul", self.arange(shape[index.dim]), index.step))
+        return self.broadcast(along, shape, (index.dim,))
+
+    def is_inside(self, indices: Sequence[Index], shape: Shape) -> Value:
+        """Which elements an access touches."""
+        inside = self.broadcast(self.const(True, BOOL), shape)
+        for index in indices:
+            at = self.coordinates(index, shape)
+            within = self.apply("and", self.apply("le", index.lo, at), self.apply("lt", at, index.hi))
+            inside = self.apply("and", inside, within)
+        return inside
 
     def _as_slice(self, index: Index) -> Index:
         """Turns a gather by `start + step * arange(n)` into the slice that it is."""

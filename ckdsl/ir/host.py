@@ -70,13 +70,15 @@ def _invert(expr: Expr, value: Expr, known: Mapping[str, Any]) -> tuple[str, Exp
     """The one unknown name and an expression for it, if undoing sums and products finds it."""
     if isinstance(expr, str):
         return None if expr in known else (expr, value)
-    if not isinstance(expr, tuple) or expr[0] not in ("add", "sub", "mul"):
+    if not isinstance(expr, tuple) or expr[0] not in ("add", "sub", "mul", "div"):
         return None
     code, left, right = expr
     open_left, open_right = (not names_in(side) <= known.keys() for side in (left, right))
     if open_left == open_right:
         return None
     unknown, other = (left, right) if open_left else (right, left)
+    if code == "div":
+        return _invert(unknown, ("mul", value, other), known) if open_left else None
     if code == "sub":
         return _invert(unknown, ("add", value, other) if open_left else ("sub", other, value), known)
     return _invert(unknown, ("floordiv" if code == "mul" else "sub", value, other), known)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from ckdsl.ir.registers import Digit, Layout, count
-from ckdsl.ir.types import DType, cdiv, round_up
+from ckdsl.ir.types import SCALE_BLOCK, DType, cdiv, round_up
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,17 @@ class Instruction:
     """c[m, n] += a[m, k] @ b[k, n], by the waves of `c`."""
 
     kind: Literal["mfma", "wmma", "wgmma", "fma"]
-    dtype: DType
+    dtypes: tuple[DType, ...]  # of a and b. The layout of an e2m1 is that of its bytes.
     a: Layout
     b: Layout
     c: Layout
     rate: int  # multiply-adds for each cycle and wave: only to compare ways of doing one dot
+    is_scaled: bool = False  # each lane also gives an e8m0 for a and one for b, so the order along k is the hardware's
+
+    @property
+    def size(self) -> int:
+        """The bytes of an element of either operand."""
+        return self.dtypes[0].size
 
     @property
     def m(self) -> int:
@@ -31,7 +37,7 @@ class Instruction:
 
     @property
     def k(self) -> int:
-        return self.a.extents[1]
+        return self.a.extents[1] * _span(self.dtypes[0])
 
     @property
     def waves(self) -> int:
@@ -48,7 +54,11 @@ class Instruction:
         return self.kind == "wmma" and self.a.lanes[-1].dim is None
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.m}x{self.n}x{self.k}"
+        return f"{'scaled ' * self.is_scaled}{self.kind} {self.m}x{self.n}x{self.k}"
+
+
+def _span(dtype: DType) -> int:
+    return 8 * dtype.size // dtype.bits
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,7 @@ class DotPlan:
     def granule(self) -> int:
         """The contraction's length must be a multiple of this."""
         unit = self.instruction
-        return unit.k if unit.reads_shared else max(unit.k, self.run * unit.k // unit.a.size)
+        return unit.k if unit.reads_shared or unit.is_scaled else max(unit.k, self.run * unit.k // unit.a.size)
 
     def depth(self, k: int) -> int:
         return round_up(k, self.granule)
@@ -85,15 +95,16 @@ class DotPlan:
         return self._repeated(self.instruction.c, (0, 1))
 
     def operand(self, index: int, k: int) -> Layout:
-        """The layout of a (index 0) or b (index 1)."""
-        unit, along_k, depth = self.instruction, 1 - index, self.depth(k)
-        fragment = (unit.a, unit.b)[index]
+        """The layout of a (index 0), of b (1), or of their scales (2 and 3)."""
+        unit, side = self.instruction, index % 2
+        run, span = (self.run, _span(unit.dtypes[side])) if index < 2 else (1, SCALE_BLOCK)
+        fragment, along_k, depth = (unit.a, unit.b)[side], 1 - side, self.depth(k) // span
         if not unit.reads_shared:
-            lanes = tuple(replace(d, stride=self.run) if d.dim == along_k else d for d in fragment.lanes)
-            fragment = Layout(2, (), lanes, (Digit(self.run, along_k, 1),))
+            lanes = tuple(replace(d, stride=run) if d.dim == along_k else d for d in fragment.lanes)
+            fragment = Layout(2, (), lanes, (Digit(run, along_k, 1),))
         step = fragment.extents[along_k]
         deep = replace(fragment, registers=(*fragment.registers, Digit(depth // step, along_k, step)))
-        return self._repeated(deep, (index,))
+        return self._repeated(deep, (side,))
 
     def _repeated(self, unit: Layout, dims: tuple[int, ...]) -> Layout:
         extents = (self.instruction.m, self.instruction.n)

@@ -186,6 +186,10 @@ class Function:
     occupancy: tuple[int, ...] = ()
     assertions: tuple[Assertion, ...] = ()  # by their numbers, once they have become stores
     notes: list[str] = field(default_factory=list)  # where the compiler departed from the schedule, and why
+    lost: dict[tuple[Span | None, str], str] = field(default_factory=dict)  # for `explain`: fast paths, with causes
+
+    def lose(self, op: Op, cause: str, outcome: str) -> None:
+        self.lost.setdefault((op.span, outcome), cause)
 
     def blocks(self) -> list[Block]:
         return [self.body, *(block for op in self.body.walk() for block in op.blocks)]
@@ -202,7 +206,7 @@ def look_through(value: Value, *codes: str) -> Value:
 
 
 def is_zero(value: Value) -> bool:
-    return bool(look_through(value, "broadcast").constant == 0)
+    return bool(look_through(value, "broadcast").constant == value.dtype.cleared)
 
 
 def users(block: Block) -> dict[Value, list[Op]]:

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 from ckdsl.ir.directives import Engine
 from ckdsl.ir.matrix import DotPlan
 from ckdsl.ir.nodes import Block, Buffer, Const, Op, Value, View
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.signature import Tensor
-from ckdsl.ir.types import Dims
+from ckdsl.ir.types import E2M1, SCALE_BLOCK, U8, Dims, DType
 
 Axes = tuple[tuple[int | None, int], ...]  # each `Index`'s dim and step
 
@@ -61,6 +61,16 @@ class ScaledExp(Elementwise):
     shifts_first: bool = False
 
 
+class Paired(Elementwise, kw_only=True):
+    """(a) or (a, b): makes f16 or bf16, two at a time. "widen" is exact: it takes e2m1, an f32 that the result's type
+    holds, or an integer between `bounds`, to which it adds `plus`."""
+
+    code: str = "paired"
+    operation: Literal["add", "sub", "mul", "widen"]
+    bounds: tuple[int, int] | None = None
+    plus: int = 0
+
+
 class Reduce(Op):
     """(a): the axis folded away by the binary operation `combine`."""
 
@@ -70,8 +80,37 @@ class Reduce(Op):
     per_lane: bool = False  # a `JoinLanes` finishes it
 
 
+class Step(NamedTuple):
+    """An elementwise operation of a `Scan`'s combiner. Its operands are numbers of earlier values."""
+
+    code: str
+    dtype: DType
+    operands: tuple[int, ...]
+
+
+class Scan(Op):
+    """(tiles..., scalars...): the tile `index` of an inclusive scan of them all.
+
+    The combiner's values are numbered: an earlier element of each tile, a later one of each, the scalars, and then
+    its steps. It gives those that are listed in `outputs`, one for each tile.
+    """
+
+    axis: int
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    index: int = 0
+    reverse: bool = False
+
+
+class Histogram(Op):
+    """(a): how many of the i32 elements equal 0, 1, 2 and so on. Once laid out, it has a row for each wave's share."""
+
+
 class Dot(Op):
-    """(a, b, acc): a @ b + acc. Once scheduled, a and b may be in shared memory."""
+    """(a, b, acc), or (a, b, acc, a_scale, b_scale): a @ b + acc. Once scheduled, a and b may be in shared memory.
+
+    An operand of u8 is e2m1, packed along the contraction.
+    """
 
     plan: DotPlan | None = None
     in_flight: bool = False  # it runs on until a `DotWait`
@@ -84,6 +123,28 @@ class Dot(Op):
     @property
     def acc(self) -> Value:
         return self.operands[2]
+
+    @property
+    def scales(self) -> list[Value]:
+        return self.operands[3:]
+
+    @property
+    def formats(self) -> tuple[DType, ...]:
+        return tuple(E2M1 if factor.dtype is U8 else factor.dtype for factor in self.factors)
+
+    @property
+    def contracted(self) -> list[tuple[Value, int, int]]:
+        """The factors and the scales: each with its axis along the contraction, and how many terms an element spans."""
+        spans = [*(1 + (factor.dtype is U8) for factor in self.factors), SCALE_BLOCK, SCALE_BLOCK]
+        return list(zip([*self.factors, *self.scales], (1, 0, 1, 0), spans, strict=False))
+
+    @property
+    def depth(self) -> int:
+        tile, along_k, span = self.contracted[0]
+        return tile.shape[along_k] * span
+
+    def with_contracted(self, tiles: Sequence[Value], acc: Value) -> Self:
+        return self.with_operands([*tiles[:2], acc, *tiles[2:]])
 
     @property
     def planned(self) -> DotPlan:
@@ -106,6 +167,10 @@ class Reshape(Op):
     through_shared: bool = False
 
 
+class Reinterpret(Op):
+    """(a): the same bits as a type of another width, so the last axis grows or shrinks."""
+
+
 class Concat(Op):
     """(a, b, ...)"""
 
@@ -120,6 +185,14 @@ class Permute(Op):
     """(a, b, ...): register r is the register sources[r] = (operand, register)."""
 
     sources: tuple[tuple[int, int], ...]
+
+
+class Shuffle(Op):
+    """(a, b, ...): a `Permute` that takes the registers of the lane `own & keep ^ flip`."""
+
+    sources: tuple[tuple[int, int], ...]
+    keep: int
+    flip: int
 
 
 class JoinLanes(Op):
@@ -205,8 +278,19 @@ class Store(TensorAccess):
     effect = "writes"
 
 
-class AtomicAdd(Store):
-    """(a, access)"""
+class Atomic(Store):
+    """(a, access), or for "cas" (a, expected, access). Once laid out, only the first replica gets its result."""
+
+    combine: Literal["add", "maximum", "minimum", "exchange", "cas"]
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it releases the program's earlier accesses to tensors, and acquires those of other programs."""
+        return bool(self.results) or self.combine in ("exchange", "cas")
+
+    @property
+    def only_adds(self) -> bool:
+        return self.combine == "add" and not self.results
 
 
 class Copy(TensorAccess):
@@ -255,16 +339,24 @@ class Clip(Effect):
 # Control. Conditions and trip counts are scalars, so a whole workgroup takes one path.
 
 
+FOREVER = 2**31 - 1  # the iterations of a `while`
+
+
 class For(Op):
     """(iterations, initial...): its block takes (iteration, carried...) and yields the next carried."""
 
     name: str
     start: int = 0  # the iterations before this one have been peeled
     rotates: tuple[Buffer, ...] = ()  # the buffers whose stage advances with its counter
+    breaks: bool = False  # its first carried value is a bool, and says whether the next iteration runs
 
     @property
     def body(self) -> Block:
         return self.blocks[0]
+
+    @property
+    def may_end_early(self) -> bool:
+        return self.breaks or bool(self.body.find(Return))
 
 
 class If(Op):

@@ -62,7 +62,8 @@ class _Printer:
         if isinstance(op, For):
             iteration, *carried = op.body.args
             state = [f", {self.name(arg)} = {self.use(x)}" for arg, x in zip(carried, op.operands[1:], strict=True)]
-            return f"for {self.name(iteration)} < {self.use(op.operands[0])} over {op.name}{''.join(state)}:"
+            end = self.use(op.operands[0]) + (f" and {self.name(carried[0])}" if op.breaks else "")
+            return f"for {self.name(iteration)} < {end} over {op.name}{''.join(state)}:"
         parts = [self.use(value) for value in (op.leading if isinstance(op, Access) else op.operands)]
         if isinstance(op, Access):
             source = op.tensor.name if isinstance(op, TensorAccess) else parts.pop(0)

@@ -128,6 +128,22 @@ class Layout:
             return None
         return Layout(len(new), *parts)
 
+    def thinned(self, dim: int, step: int) -> Layout | None:
+        """For every `step`th element along an axis. Lanes and waves that told those apart become replicas."""
+        extents = self.extents
+        if extents[dim] % step:
+            return None
+        parted = self.reshaped(extents, (*extents[:dim], extents[dim] // step, step, *extents[dim + 1 :]))
+        return parted and parted.projected([axis for axis in range(self.rank + 1) if axis != dim + 1])
+
+    def thickened(self, dim: int, step: int) -> Layout:
+        """The reverse: each element becomes `step` neighbours in its lane."""
+        waves, lanes, registers = (
+            tuple(replace(d, stride=d.stride * step) if d.dim == dim else d for d in digits)
+            for digits in (self.waves, self.lanes, self.registers)
+        )
+        return Layout(self.rank, waves, lanes, (Digit(step, dim, 1), *registers))
+
     def same_threads(self, other: Layout) -> bool:
         """Whether each lane holds the same elements under both, perhaps in other registers."""
         return (self.waves, self.lanes) == (other.waves, other.lanes)
@@ -231,7 +247,7 @@ def _spread(shape: Shape, order: list[int], runs: Mapping[int, int], waves: int,
     def share(total: int) -> Digits:
         """Gives each prime factor to the axis that it pads least, the innermost axis last."""
         digits = []
-        for factor in _prime_factors(total):
+        for factor in prime_factors(total):
             left = {dim: cdiv(shape[dim], covered[dim]) for dim in order[1:] + order[:1] if covered[dim] < shape[dim]}
             digits.append(take(factor, min(left, key=lambda dim: -left[dim] % factor / left[dim], default=None)))
         return tuple(digits)
@@ -243,6 +259,6 @@ def _spread(shape: Shape, order: list[int], runs: Mapping[int, int], waves: int,
     return Layout(len(shape), wave_digits, lane_digits, (*first, *repeats))
 
 
-def _prime_factors(number: int) -> list[int]:
+def prime_factors(number: int) -> list[int]:
     factor = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
-    return [] if factor is None else [factor, *_prime_factors(number // factor)]
+    return [] if factor is None else [factor, *prime_factors(number // factor)]

@@ -18,7 +18,7 @@ class Rewriter:
 
     def __init__(self, source: Function) -> None:
         self.source = source
-        self.b = Builder(replace(source, body=Block(), bindings={}, notes=list(source.notes)))
+        self.b = Builder(replace(source, body=Block(), bindings={}, notes=[*source.notes], lost={**source.lost}))
         self.new: MutableMapping[Value, Value] = {}
 
     def run(self) -> Function:
@@ -111,6 +111,7 @@ def needed(body: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
             work += [item.op, *ties(item)]
         else:
             work += item.operands[:1] if item.blocks else item.operands
+            work += item.body.args[1:2] if isinstance(item, For) and item.breaks else []
             work += [owner[item]] if item in owner else []
     return live
 

@@ -18,10 +18,16 @@ class Tensor:
     role: Literal["in", "inout", "out"] = "in"
     fill: Number | None = None  # an output that every launch fills first
     span: Span | None = field(default=None, compare=False)
+    packed: Expr | None = None  # if its bytes hold e2m1: how many lie along the last axis
 
     @property
     def writable(self) -> bool:
         return self.role != "in"
+
+    @property
+    def equations(self) -> tuple[Expr, ...]:
+        """Its shape, in the form from which sizes are solved."""
+        return self.shape if self.packed is None else (*self.shape[:-1], ("div", self.packed, 2))
 
 
 @dataclass(frozen=True)

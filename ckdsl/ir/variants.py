@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from ckdsl.ir.host import Expr
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.ops import TensorAccess
 from ckdsl.ir.signature import Signature, Tensor
@@ -38,12 +39,12 @@ def usual_variant(signature: Signature) -> Variant:
     return {name: dense_axis(tensor) for name, tensor in signature.tensors.items()}
 
 
-def size_divisors(signature: Signature, variant: Variant) -> dict[str, int]:
-    """What the variant guarantees to divide each run-time size."""
-    divisors: dict[str, int] = {}
+def size_divisors(signature: Signature, variant: Variant) -> dict[Expr, int]:
+    """What the variant guarantees to divide each run-time extent."""
+    divisors: dict[Expr, int] = {}
     for name, tensor in signature.tensors.items():
-        if (axis := variant.get(name)) is not None and isinstance(size := tensor.shape[axis], str):
-            divisors[size] = math.lcm(divisors.get(size, 1), VECTOR_BYTES // tensor.dtype.size)
+        if (axis := variant.get(name)) is not None and not isinstance(extent := tensor.shape[axis], int):
+            divisors[extent] = math.lcm(divisors.get(extent, 1), VECTOR_BYTES // tensor.dtype.size)
     return divisors
 
 

@@ -9,7 +9,8 @@ from ckdsl.errors import CompilerBug
 from ckdsl.ir import ops
 from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View
 from ckdsl.ir.opcodes import OPCODES
-from ckdsl.ir.types import BOOL, F32, I32, Type
+from ckdsl.ir.types import BF16, BOOL, E8M0, F16, F32, I32, Type
+from ckdsl.ir.views import views_of
 
 _INDEX, _TRUTH = Type(I32), Type(BOOL)
 
@@ -40,7 +41,7 @@ def _elementwise(op: Op) -> bool:
     if op.code == "cast":
         return F32 in (source, result.dtype) or not (source.is_narrow or result.dtype.is_narrow)
     if op.code == "bitcast":
-        return source.bits == result.dtype.bits
+        return source.size == result.dtype.size
     expected = [BOOL, source, source] if op.code == "where" else [source] * opcode.arity
     return (
         [x.dtype for x in op.operands] == expected
@@ -71,18 +72,33 @@ def _reduce(op: ops.Reduce) -> bool:
     return source.dtype in OPCODES[op.combine].accepts and op.result.shape[op.per_wave :] == kept
 
 
-def _dot(op: ops.Dot) -> bool:
-    a, b = op.factors
+def _scan(op: ops.Scan) -> bool:
+    tiles, scalars = op.operands[: len(op.outputs)], op.operands[len(op.outputs) :]
+    dtypes = [x.dtype for x in (*tiles, *op.operands)] + [step.dtype for step in op.steps]
     return (
-        len(a.shape) == len(b.shape) == 2
-        and a.shape[1] == b.shape[0]
-        and a.dtype is b.dtype
-        and op.acc.type == op.result.type == Type(a.dtype.accumulator, (a.shape[0], b.shape[1]))
-        and (op.plan is not None or not (op.in_flight or a.type.shared or b.type.shared))
+        {tile.shape for tile in tiles} == {op.result.shape}
+        and not any(scalar.shape for scalar in scalars)
+        and [dtypes[output] for output in op.outputs] == [tile.dtype for tile in tiles]
+        and op.result.dtype is tiles[op.index].dtype
     )
 
 
-def _permute(op: ops.Permute) -> bool:
+def _dot(op: ops.Dot) -> bool:
+    sides = zip(op.contracted, op.result.shape * 2, strict=False)
+    return (
+        all(len(x.shape) == 2 and (x.shape[k] * span, x.shape[1 - k]) == (op.depth, n) for (x, k, span), n in sides)
+        and [scale.dtype for scale in op.scales] in ([], [E8M0, E8M0])
+        and op.acc.type == op.result.type
+        and {dtype.accumulator for dtype in op.formats} == {op.result.dtype}
+        and (op.plan.instruction.dtypes == op.formats if op.plan else not (op.in_flight or views_of(op)))
+    )
+
+
+def _reinterpret(op: ops.Reinterpret) -> bool:
+    return len({(x.shape[:-1], x.type.elements * x.dtype.bits) for x in (*op.operands, op.result)}) == 1
+
+
+def _permute(op: ops.Permute | ops.Shuffle) -> bool:
     are_there = all(register < op.operands[operand].distribution.size for operand, register in op.sources)
     return are_there and len(op.sources) == op.result.distribution.size
 
@@ -114,28 +130,35 @@ RULES: dict[type[Op], Callable[[Any], bool]] = {
     View: lambda op: _takes(op, _INDEX) and op.result.type.shared and len(op.origin) == len(op.buffer.shape),
     ops.Elementwise: _elementwise,
     ops.ScaledExp: lambda op: _elementwise(op) and not op.operands[1].shape,
+    ops.Paired: lambda op: op.result.dtype in (F16, BF16) and len(op.operands) == 2 - (op.operation == "widen"),
     ops.Reduce: _reduce,
+    ops.Scan: _scan,
+    ops.Histogram: lambda op: op.operands[0].dtype is op.result.dtype is I32,
     ops.Dot: _dot,
     ops.Broadcast: lambda op: (
         op.operands[0].shape == tuple(1 if dim is None else op.result.shape[dim] for dim in op.dims)
     ),
     ops.Reshape: lambda op: op.operands[0].type.elements == op.result.type.elements,
+    ops.Reinterpret: _reinterpret,
     ops.Concat: _concat,
     ops.Pad: lambda op: all(a <= b for a, b in zip(op.operands[0].shape, op.result.shape, strict=True)),
     ops.Permute: _permute,
+    ops.Shuffle: _permute,
     ops.JoinLanes: lambda op: _alike(op.operands, op.results) and op.result.dtype in OPCODES[op.combine].accepts,
     ops.JoinHalves: lambda op: op.operands[0].distribution.joined_halves() == op.result.layout,
     ops.Extract: lambda op: len(op.leading) == 1,
     ops.Load: lambda op: op.operands[0].type == Type(op.result.dtype),
     ops.Store: lambda op: op.tensor.writable,
-    ops.AtomicAdd: lambda op: op.tensor.writable,
+    ops.Atomic: lambda op: op.tensor.writable and len(op.leading) == 1 + (op.combine == "cas"),
     ops.Copy: lambda op: op.tile.type.shared and op.operands[1].type == _TRUTH and not op.tensor.writable,
     ops.TmaStore: lambda op: op.tensor.writable and op.operands[1].type.shared,
     ops.Read: lambda op: _is_view_of(op.operands[0], op.result),
     ops.Write: lambda op: _is_view_of(*op.operands),
     ops.Clip: lambda op: _on_view(op, _INDEX, _INDEX, _INDEX),
     ops.For: lambda op: (
-        op.operands[0].type == _INDEX and _alike(op.operands[1:], op.body.args[1:], op.body.yields, op.results)
+        op.operands[0].type == _INDEX
+        and _alike(op.operands[1:], op.body.args[1:], op.body.yields, op.results)
+        and (not op.breaks or op.operands[1].type == _TRUTH)
     ),
     ops.If: lambda op: _takes(op, _TRUTH) and _alike(op.results, *(block.yields for block in op.blocks)),
     ops.Return: _takes,

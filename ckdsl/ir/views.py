@@ -8,9 +8,12 @@ from typing import TypeGuard
 import numpy as np
 
 from ckdsl.ir.builder import Builder
-from ckdsl.ir.nodes import Buffer, Op, Value, View
-from ckdsl.ir.ops import Broadcast, Extract, Index
+from ckdsl.ir.nodes import Buffer, Const, Op, Value, View
+from ckdsl.ir.opcodes import compute
+from ckdsl.ir.ops import Arange, Broadcast, Elementwise, Extract, Index
 from ckdsl.ir.types import Data, Dims, Shape, Type
+
+DEEPEST_CONSTANT = 8  # operations
 
 
 def is_transpose(op: Op) -> TypeGuard[Broadcast]:
@@ -31,6 +34,50 @@ def slice_origin(op: Op) -> Shape | None:
         if None in (start, lo, hi) or not lo <= start <= hi - extent:
             return None
     return tuple(index.offset.constant for index in op.indices)
+
+
+def is_strided_slice(op: Op) -> TypeGuard[Extract]:
+    """Whether an `extract` takes constant slices, of any step, and single positions, which may be run-time ones."""
+    return isinstance(op, Extract) and all(
+        not index.gathers and (index.dim is None or index.offset.constant is not None) for index in op.indices
+    )
+
+
+def piece_of(op: Extract) -> Shape:
+    """For a strided slice: the largest box that its tile can be cut into, so that the slice takes whole boxes."""
+
+    def length(index: Index, extent: int) -> int:
+        if index.dim is None:
+            return 1
+        start = index.offset.constant // index.step * index.step if index.step > 0 else 0
+        return math.gcd(extent, start, op.result.shape[index.dim] * index.step)
+
+    return tuple(map(length, op.indices, op.operands[0].shape))
+
+
+def broadcast_array(tile: Data, dims: Dims, shape: Shape) -> Data:
+    """What a `Broadcast` makes of numpy data."""
+    order = sorted(range(tile.ndim), key=lambda axis: dims[axis] or 0)
+    aligned = [extent if dim in dims else 1 for dim, extent in enumerate(shape)]
+    return np.broadcast_to(tile.transpose(order).reshape(aligned), shape)
+
+
+def constant_array(value: Value, depth: int = DEEPEST_CONSTANT) -> Data | None:
+    """The elements of a value that is made from constants and `arange`s alone."""
+    op = value.op
+    if isinstance(op, Const | Arange):
+        return np.array(op.value, value.dtype.numpy) if isinstance(op, Const) else np.arange(value.shape[0], dtype="i")
+    if not depth or type(op) not in (Broadcast, Elementwise):
+        return None
+    operands = []
+    for operand in op.operands:
+        if (array := constant_array(operand, depth - 1)) is None:
+            return None
+        operands.append(array)
+    if isinstance(op, Broadcast):
+        return broadcast_array(operands[0], op.dims, value.shape)
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(compute(op.code, operands, value.dtype), value.shape)
 
 
 def cut(b: Builder, tile: Value, dim: int, start: int, extent: int) -> Value:

@@ -106,7 +106,7 @@ class _Chooser:
             read.transposing = _can_transpose(read, context.target)
             corners.append(in_buffer(read.operands[0], np.array(read.result.distribution.extents) - 1))
         for dot, index in self.dots:
-            reach = dot.planned.operand(index, dot.operands[0].shape[1]).extents
+            reach = dot.planned.operand(index, dot.depth).extents
             corners.append(in_buffer(dot.operands[index], np.array(reach) - 1))
         # Padding is read like anything else, so it must lie inside the buffer.
         self.extents: Shape = tuple(int(n) + 1 for n in np.max(corners, 0))
@@ -132,7 +132,7 @@ class _Chooser:
         buffer = self.buffer
         if buffer.staging and (self.engine or buffer.dtype.size != 2):
             inner = buffer.staging.inner
-        elif buffer.dtype.size == 1:  # scratch space, for the b of one dot, which wgmma transposes only in 16 bits
+        elif buffer.dtype.size != 2:  # scratch space, for the b of one dot, which wgmma transposes only in 16 bits
             inner = 0
         else:
             inner = max((1, 0), key=moved_layout(self.moves[0]).run)

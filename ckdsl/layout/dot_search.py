@@ -19,18 +19,20 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.matrix import DotPlan, Instruction
-from ckdsl.ir.nodes import Function, Value
-from ckdsl.ir.ops import Dot, Elementwise, Load, Reduce, TensorAccess
+from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.ops import Dot, Elementwise, Extract, Load, Reduce, Reshape, Scan, TensorAccess
 from ckdsl.ir.registers import Digits, Layout, count
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.types import Dims, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.targets import SIMDS
+from ckdsl.ir.views import is_strided_slice, piece_of
+from ckdsl.targets import SIMDS, Target
 from ckdsl.transforms.placements import root_of
 
 SHARED_BYTES_PER_CYCLE = 32
 ISSUE_CYCLES = 4
 BARRIER_CYCLES = 200
+SHUFFLE_CYCLES = 16
 PADDING_CYCLES = 32  # for a register of the result that holds padding: it crowds out others, and is worked on
 RESIDENT_REGISTERS = 64  # the most that an operand should hold through a loop
 BEAM = 24
@@ -121,7 +123,7 @@ def choose_dots(function: Function, context: Context) -> dict[Dot, DotChoice]:
     threads = cache(_Port.threads)
     for dot in dots:
         model = _CostModel(dot, graph, context)
-        depths = [other.operands[0].shape[1] for other in nx.node_connected_component(chains, dot)]
+        depths = [other.depth for other in nx.node_connected_component(chains, dot)]
         own = {choice: model.cost(choice) for choice in _choices(dot, max(depths), context, function.waves)}
         known = {dot, *beam[0][1]}
         due = [m for m in conversions if dot in (m.first.dot, m.second.dot) and known >= {m.first.dot, m.second.dot}]
@@ -134,8 +136,13 @@ def choose_dots(function: Function, context: Context) -> dict[Dot, DotChoice]:
     return beam[0][1]
 
 
-def _instructions(dot: Dot, context: Context) -> list[Instruction]:
-    units = [unit for unit in context.target.instructions if unit.dtype is dot.operands[0].dtype]
+def instructions_for(dot: Dot, target: Target, transposed: bool = False) -> list[Instruction]:
+    formats = dot.formats[:: -1 if transposed else 1]
+    return [unit for unit in target.instructions if unit.dtypes == formats and unit.is_scaled == bool(dot.scales)]
+
+
+def _instructions(dot: Dot, context: Context, transposed: bool = False) -> list[Instruction]:
+    units = instructions_for(dot, context.target, transposed)
     setting = context.schedule.matrix
     if setting is None:
         return units
@@ -160,17 +167,17 @@ def accumulated_dots(dot: Dot) -> Iterator[Dot]:
 
 def _choices(dot: Dot, depth: int, context: Context, waves: int) -> Iterator[DotChoice]:
     """`depth` is the longest contraction among the dots that share its accumulator, so all take one instruction."""
-    units, k = _instructions(dot, context), dot.operands[0].shape[1]
+    units, k = [_instructions(dot, context, transposed) for transposed in (False, True)], dot.depth
     # ptxas refuses a wgmma whose sums do not fit in the registers that a lane has before the producer gives any up.
     most_sums = context.target.most_registers(waves + SIMDS) - 32
-    for transposed, rows in itertools.product((False, True), sorted({unit.m for unit in units})):
+    for transposed, rows in itertools.product((False, True), sorted({unit.m for unit in units[0]})):
         m, n = dot.result.shape[::-1] if transposed else dot.result.shape
-        family = [unit for unit in units if unit.m == rows and (unit.c.size <= most_sums or not unit.reads_shared)]
+        family = [x for x in units[transposed] if x.m == rows and (x.c.size <= most_sums or not x.reads_shared)]
         groups = waves // family[0].waves
         for along_m in (d for d in range(groups, 0, -1) if groups % d == 0):
             share = cdiv(n, groups // along_m)
             unit = min(family, key=lambda x: (round_up(share, x.n), -x.n, round_up(depth, x.k) / x.rate, x.k))
-            runs = {VECTOR_BYTES // unit.dtype.size, unit.c.run(0), unit.a.size}
+            runs = {VECTOR_BYTES // unit.size, *(() if unit.is_scaled else (unit.c.run(0), unit.a.size))}
             for run in [unit.a.run(1)] if unit.reads_shared else sorted(runs, reverse=True):
                 yield DotChoice(DotPlan(unit, m, n, (along_m, groups // along_m), run), transposed, k)
 
@@ -233,12 +240,34 @@ class _CostModel:
                     rows = layout.size / count(digit for digit in layout.registers if digit.dim == axis)
                     across_waves = any(digit.dim == axis for digit in layout.waves)
                     total += self.graph.weight(op) * (16 * rows * shuffles + 2 * BARRIER_CYCLES * across_waves)
+                elif op is not value.op and isinstance(op, Extract | Reshape | Scan):
+                    total += self.graph.weight(op) * self._moving_cost(op, value, result.projected(dims))
                 elif isinstance(op, TensorAccess) and value is op.tile:
                     layout, inner = result.projected(dims), self.context.inner_dim(op)
                     width = math.gcd(layout.run(inner), self.context.vector_width(op))
                     scattered = layout.run(inner, across_lanes=True) * value.dtype.size < VECTOR_BYTES
                     total += self.graph.weight(op) * layout.size / width * ISSUE_CYCLES * (8 if scattered else 2)
         return total
+
+    def _moving_cost(self, op: Op, tile: Value, layout: Layout) -> float:
+        """Of a scan, or of a slice that parts lanes or waves. Either may follow a reshape."""
+        if isinstance(op, Reshape):
+            reshaped, users = layout.reshaped(tile.shape, op.result.shape), self.graph.users[op.result]
+            return sum(self._moving_cost(user, op.result, reshaped) for user in users) if reshaped else 0
+        if isinstance(op, Scan):
+            lanes, waves = (any(d.dim == op.axis for d in digits) for digits in (layout.lanes, layout.waves))
+        elif is_strided_slice(op):
+            uncut = [range(abs(step) or 1, length + 1) for (_, step), length in zip(op.axes, piece_of(op), strict=True)]
+            lanes, waves = (
+                any(
+                    d.dim is not None and not (d.stride in uncut[d.dim] and d.stride * d.size in uncut[d.dim])
+                    for d in digits
+                )
+                for digits in (layout.lanes, layout.waves)
+            )
+        else:
+            return 0
+        return (lanes or waves) * SHUFFLE_CYCLES * layout.size + waves * 2 * BARRIER_CYCLES
 
 
 def is_replicated(layout: Layout) -> bool:

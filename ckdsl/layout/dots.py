@@ -10,18 +10,20 @@ from dataclasses import replace
 
 from ckdsl.analysis.context import Context
 from ckdsl.errors import CompileError
-from ckdsl.ir.nodes import Function, Op, Value
+from ckdsl.ir.nodes import Function, Op, Value, look_through
 from ckdsl.ir.ops import Dot, Pad
 from ckdsl.ir.rewrite import Rewriter
-from ckdsl.ir.types import BF16, F32, Type
+from ckdsl.ir.types import BF16, E2M1, E8M0, F16, F32, SCALE_BLOCK, TF32, U8, Shape, Type
 from ckdsl.ir.views import cut, is_transpose
-from ckdsl.layout.dot_search import accumulated_dots, choose_dots, choose_waves
+from ckdsl.layout.dot_search import accumulated_dots, choose_dots, choose_waves, instructions_for
 from ckdsl.transforms.placements import dim_in_root, root_of
 from ckdsl.transforms.reload import can_extend, reload
 
+_WIDER = (BF16, F16, TF32, F32)
+
 
 def widen_dots(function: Function, context: Context) -> Function:
-    """Where the target cannot multiply a type, uses one that holds all of its values."""
+    """Where the target cannot multiply a type, uses one that holds all of its values, and multiplies in the scales."""
     return _Widener(function, context).run()
 
 
@@ -33,15 +35,47 @@ def plan_dots(function: Function, context: Context) -> Function:
 class _Widener(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
-        self.native = {unit.dtype for unit in context.target.instructions}
+        self.target = context.target
 
     def visit(self, op: Op) -> None:
-        if not isinstance(op, Dot) or op.operands[0].dtype in self.native:
+        if not isinstance(op, Dot):
             return self.copy(op)
-        wider = BF16 if op.operands[0].dtype.is_fp8 else F32
-        a, b, c = map(self.get, op.operands)
-        operands = [self.b.cast(a, wider), self.b.cast(b, wider), c]
-        return self.define(op.result, self.b.value(op.with_operands(operands), op.result.type))
+        b, dot = self.b, op.with_operands(map(self.get, op.operands))
+        if (
+            E2M1 in dot.formats
+            and dot.depth % SCALE_BLOCK == 0
+            and instructions_for(packed := self._packed(dot, op.result.shape), self.target)
+        ):
+            dot = packed
+        elif not instructions_for(dot, self.target):
+            scales = [None if look_through(x, "broadcast").constant == 1 else x for x in dot.scales] or [None, None]
+            # A scaled element needs f32's range.
+            needs = [*dot.formats, *(BF16 for scale in scales if scale)]
+            wider = next(t for t in _WIDER if self.target.multiplies(t) and all(map(t.holds, needs)))
+            factors = [self._scaled(b.cast(dot.factors[side], wider), scales[side], 1 - side) for side in (0, 1)]
+            dot = dot.with_contracted(factors, dot.acc)
+            b.function.lose(
+                op,
+                f"{self.target.name} cannot multiply {' by '.join(map(str, op.formats))}{' with scales' * any(scales)}",
+                f"the dot runs in {wider}",
+            )
+        return self.define(op.result, b.value(dot, op.result.type))
+
+    def _packed(self, dot: Dot, shape: Shape) -> Dot:
+        """The instructions for e2m1 take bytes, and always scales."""
+        b, sides, blocks = self.b, zip(dot.factors, (1, 0), strict=True), dot.depth // SCALE_BLOCK
+        factors = [b.bitcast(factor, U8, along_k) if factor.dtype is E2M1 else factor for factor, along_k in sides]
+        ones = [b.broadcast(b.const(1, E8M0), each) for each in ((shape[0], blocks), (blocks, shape[1]))]
+        return dot.with_contracted([*factors, *(dot.scales or ones)], dot.acc)
+
+    def _scaled(self, tile: Value, scale: Value | None, along_k: int) -> Value:
+        if scale is None:
+            return tile
+        b, wide = self.b, F32 if tile.dtype is TF32 else tile.dtype
+        rows, columns = scale.shape
+        blocks, dims = ((rows, columns, SCALE_BLOCK), (0, 1)) if along_k else ((rows, SCALE_BLOCK, columns), (0, 2))
+        spread = b.reshape(b.broadcast(b.cast(scale, wide), blocks, dims), tile.shape)
+        return b.cast(b.apply("mul", b.cast(tile, F32), b.cast(spread, F32)), tile.dtype)
 
 
 class _Orienter(Rewriter):
@@ -75,22 +109,22 @@ class _Orienter(Rewriter):
             if layout is None and placement is not None and placement.space == "registers":
                 message = f"on {self.target.name}, one operand of each dot must be in shared memory"
                 raise CompileError(f"'{placement.name}' cannot be in registers: {message}", placement.span)
-        a, b, c = map(self.get, op.operands)
+        (a, b, *scales), c = (self.get(tile) for tile, _, _ in op.contracted), self.get(op.acc)
         # MFMA forwards an accumulator only to the same instruction, and LLVM omits the wait states that another needs.
         unit = choice.plan.instruction
         earlier = (self.choices[dot].plan.instruction for dot in accumulated_dots(op))
         stands_apart = unit.kind == "mfma" and any(other != unit for other in earlier)
         if stands_apart:
-            c = builder.broadcast(builder.const(0, F32), c.shape)
+            c = builder.broadcast(builder.const(0, c.dtype), c.shape)
         if choice.transposed:
-            a, b, c = builder.transpose(b), builder.transpose(a), builder.transpose(c)
+            b, a, c, *scales = map(builder.transpose, (a, b, c, *reversed(scales)))
         depth = choice.plan.depth(choice.k)
-        operands = [self._padded(a, 1, depth), self._padded(b, 0, depth), c]
+        a, b, *scales = (self._padded(x, k, depth // span) for x, k, span in Dot([a, b, c, *scales]).contracted)
         # What stands for the old result inherits its placement, and only that one is to run ahead.
         placement = op.placement
         if placement and (choice.transposed or stands_apart):
             placement = replace(placement, stages=1)
-        result = builder.value(Dot(operands, choice.plan, placement=placement), c.type)
+        result = builder.value(Dot([a, b, c, *scales], choice.plan, placement=placement), c.type)
         result.name = op.result.name
         result = builder.transpose(result) if choice.transposed else result
         return self.define(op.result, builder.apply("add", self.get(op.acc), result) if stands_apart else result)

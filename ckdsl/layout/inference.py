@@ -11,11 +11,13 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.ops import Broadcast, Dot, Elementwise, Load, TensorAccess
-from ckdsl.ir.registers import Layout, blocked, in_lines, transposing
+from ckdsl.ir.ops import Broadcast, Concat, Dot, Elementwise, Histogram, Load, TensorAccess
+from ckdsl.ir.registers import Digit, Layout, blocked, in_lines, transposing
+from ckdsl.ir.types import Shape
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.ir.views import is_transpose, slice_origin
+from ckdsl.ir.views import is_strided_slice, is_transpose, piece_of, slice_origin
 from ckdsl.layout.direct import Runs
+from ckdsl.layout.movement import histogram_layout
 from ckdsl.layout.subtiles import boxed_stores, subtile_columns
 
 TRANSPOSED_BYTES = 8  # what a lane writes at once when it transposes a tile on its way to shared memory
@@ -51,6 +53,8 @@ class Inference:
                 if isinstance(op, Load) or views:
                     self.only_shared.add(op.result)
         self.graph = LayoutGraph(function, lambda op: len(op.results) == 1 and op.results[0] in self.only_shared)
+        self.threads = Layout(0, (Digit(self.waves),), (Digit(self.lanes),))
+        self.pieces = self._pieces(function)
         self.boxed = boxed_stores(function, context)
         self.anchor: dict[Value, Layout] = {}
         self._proposals: list[tuple[float, _Reason, int, Value, Layout | None]] = []
@@ -65,7 +69,7 @@ class Inference:
             if value not in self.graph.free or not all(lends_a_layout):
                 self._propose([value], _Reason.NONE, None)
         while self._proposals:
-            _, reason, _, value, layout = heapq.heappop(self._proposals)
+            rank, reason, _, value, layout = heapq.heappop(self._proposals)
             if value in self.anchor:
                 continue
             self.anchor[value] = layout = layout or self.plain(value)
@@ -76,27 +80,53 @@ class Inference:
                 if other not in self.anchor:
                     follows = link.follow(layout, value, other)
                     if follows and follows.covers(other.shape) and not (link.cuts and _is_wasteful(follows, other)):
-                        self._propose([other], min(reason, _Reason.FOLLOWS), follows)
+                        # A slice weighs as much as its tile, or it would be made in whatever layout its users chose.
+                        is_as_large = link.cuts or other.type.elements == value.type.elements
+                        self._propose([other], min(reason, _Reason.FOLLOWS), follows, rank if is_as_large else 0)
 
     def _seed(self, op: Op) -> None:
         if isinstance(op, Dot):
             plan = op.planned
             self._propose(op.results, _Reason.RESULT, plan.c)
-            for index, operand in enumerate(op.factors):
+            for index, (operand, _, _) in enumerate(op.contracted):
                 if operand not in self.in_shared and not (index and plan.instruction.reads_shared):
-                    self._propose([operand], _Reason.OPERAND, plan.operand(index, op.operands[0].shape[1]))
+                    self._propose([operand], _Reason.OPERAND, plan.operand(index, op.depth))
+        elif isinstance(op, Histogram) and self.waves == 1:
+            self._propose(op.results, _Reason.RESULT, histogram_layout(op.result.shape[0], self.threads))
         if is_staged(op):
             self._propose(op.operands if isinstance(op, Load) else op.results, _Reason.STAGED, self.for_staging(op))
         elif isinstance(op, TensorAccess) and op.tile.shape:
             self._propose([op.tile, *op.operands], _Reason.ACCESS, self.coalesced(op))
 
-    def _propose(self, values: list[Value], reason: _Reason, layout: Layout | None) -> None:
+    def _propose(self, values: list[Value], reason: _Reason, layout: Layout | None, most: float = 0) -> None:
         for value in (value for value in values if value.shape):
-            rank = -math.inf if reason <= _Reason.OPERAND else -value.type.elements
+            rank = -math.inf if reason <= _Reason.OPERAND else min(-value.type.elements, most)
             heapq.heappush(self._proposals, (rank, reason, next(self._order), value, layout))
 
+    def _pieces(self, function: Function) -> dict[Value, Shape]:
+        """For tiles that are sliced or concatenated, and those laid out alike: the largest box that no cut crosses."""
+        found: dict[Value, Shape] = {}
+        for op in function.body.walk():
+            if isinstance(op, Concat):
+                whole = op.result
+                piece = tuple(math.gcd(*along) for along in zip(*(x.shape for x in op.operands), strict=True))
+            elif is_strided_slice(op) and op.result.shape and op.operands[0] not in self.in_shared:
+                whole, piece = op.operands[0], piece_of(op)
+            else:
+                continue
+            for value, dims in self.graph.reach(whole).items():
+                own = zip(found.get(value, value.shape), dims, strict=True)
+                found[value] = tuple(n if dim is None else math.gcd(n, piece[dim]) for n, dim in own)
+        return found
+
     def _blocked(self, value: Value, inner: int, runs: dict[int, int]) -> Layout:
+        """If one piece gives every lane a whole vector, the lanes cover just that, and a cut parts only registers."""
         order = dict.fromkeys([inner, *runs, *reversed(range(len(value.shape)))])
+        if (piece := self.pieces.get(value, value.shape)) != value.shape and piece[inner] > 1:
+            layout = blocked(piece, list(order), runs, self.waves, self.lanes)
+            is_coalesced = layout.run(inner, across_lanes=True) * value.dtype.size >= 4 * VECTOR_BYTES
+            if layout.extents == piece and is_coalesced and all(digit.dim is not None for digit in layout.digits):
+                return layout.resized(value.shape)
         return blocked(value.shape, list(order), runs, self.waves, self.lanes)
 
     def plain(self, value: Value) -> Layout:
@@ -129,7 +159,7 @@ class Inference:
         """The tile's own layout, unless it scatters so badly that a round trip through shared memory is better."""
         tile, inner = op.tile, self.context.inner_dim(op)
         anchor, best = self.anchor[tile], self.coalesced(op)
-        if not isinstance(op, Load) and tile in self.graph.free:
+        if not op.results and tile in self.graph.free:
             return best
         if op in self.boxed and subtile_columns(op, anchor, self.context):
             return anchor

@@ -4,7 +4,8 @@
     s = dot(q, kt.T)                   ->     s: L2 = dot(q, read @kt.T)
 
 A cheap tile, such as a mask, is rematerialized in each layout that is wanted. Any other conversion is a `permute` of
-registers if every element stays in its lane, and a round trip through shared memory if not.
+registers if every element stays in its lane, and a round trip through shared memory if not. A constant slice or gather
+whose elements stay in their wave is a `shuffle`.
 """
 
 from __future__ import annotations
@@ -16,15 +17,15 @@ import numpy as np
 from ckdsl.analysis.context import Context
 from ckdsl.ir import ops, views
 from ckdsl.ir.builder import Position
-from ckdsl.ir.host import Number
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View
-from ckdsl.ir.opcodes import identity
-from ckdsl.ir.registers import Digit, Layout, count, with_places
+from ckdsl.ir.registers import Layout
 from ckdsl.ir.rewrite import Rewriter, ties
-from ckdsl.ir.shared import NARROWEST_PANEL_BYTES, row_major
-from ckdsl.ir.types import BOOL, I32, DType, Shape, Type
+from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
+from ckdsl.ir.types import BOOL
 from ckdsl.layout.inference import Inference, is_staged
-from ckdsl.layout.permutes import register_sources
+from ckdsl.layout.movement import Mover
+from ckdsl.layout.permutes import rearranged
+from ckdsl.layout.scans import Scanner
 from ckdsl.transforms.reload import can_reload
 
 
@@ -42,17 +43,22 @@ class _Materializer(Rewriter):
         self.versions: dict[tuple[Value, Layout], Value] = {}
         self.positions: dict[Value, Position] = {}
         self.parts: dict[Value, Value] = {}  # the view of each tile that lies in a buffer
+        self.mover, self.spills = Mover(self.b, context.target), dict[Value, Buffer]()
         self.cheap: set[Value] = set()  # better loaded again than sent through shared memory
 
     def visit(self, op: Op) -> None:
         self.positions.update(dict.fromkeys(op.results, self.b.position))
         if op.blocks:
             self._control(op)
+        elif isinstance(op, ops.Store):
+            layout = self.inference.for_access(op) if op.tile.shape else None
+            new = op.with_operands(self.want(operand, layout) for operand in op.operands)
+            if op.results:
+                self.define(op.result, self.mover.replicated(self.b.value(new, op.result.type, layout)))
+            else:
+                self.b.emit(new)
         elif not any(value.shape for value in [*op.operands, *op.results]):
             self.copy(op)
-        elif isinstance(op, ops.Store):
-            layout = self.inference.for_access(op)
-            self.b.emit(op.with_operands(self.want(operand, layout) for operand in op.operands))
         else:
             self._make(op)
 
@@ -82,11 +88,11 @@ class _Materializer(Rewriter):
         if (old, layout) not in self.versions:
             with self.b.at(self.positions[old]), self.b.located(old.op.span):
                 if old in self.inference.only_shared:
-                    new = self._read(self._view(old), layout)
+                    new = self.mover.read(self._view(old), layout)
                 elif old in self.free or (old in self.cheap and not self.get(old).distribution.same_threads(layout)):
                     new = self._compute(old.op, layout)
                 else:
-                    new = self._convert(self.get(old), layout)
+                    new = self.mover.converted(self.get(old), layout)
             new.name = new.name or old.name
             self.versions[old, layout] = new
         return self.versions[old, layout]
@@ -101,14 +107,19 @@ class _Materializer(Rewriter):
             case ops.Dot():
                 return self._dot(op)
             case ops.Reduce():
-                return self._reduce(self._as_is(op.operands[0]), op.axis, op.combine)
-            case ops.Reshape() | ops.Concat() | ops.Extract():
+                return self.mover.reduced(self._as_is(op.operands[0]), op.axis, op.combine)
+            case ops.Scan():
+                return self._scan(op, layout)
+            case ops.Histogram() if layout:
+                return self.mover.histogram(self._as_is(op.operands[0]), op.result.shape[0], layout)
+            case ops.Extract():
+                return self._extract(op, layout)
+            case ops.Reshape() | ops.Concat() if layout:
                 return self._rearrange(op, layout)
             case ops.Pad():
-                return self._masked(self.want(op.operands[0], layout), op.result.shape, 0)
+                return self.mover.masked(self.want(op.operands[0], layout), op.result.shape, 0)
             case ops.Broadcast():
-                threads = layout or Layout(0, (Digit(self.source.waves),), (Digit(self.target.lanes),))
-                operand_layout = threads.projected(op.dims)
+                operand_layout = (layout or self.mover.threads).projected(op.dims)
         operands = [self.want(operand, operand_layout) for operand in op.operands]
         new = replace(op.with_operands(operands), staging=op.staging if isinstance(op, ops.Load) else None)
         return self.b.value(new, op.result.type, layout)
@@ -137,26 +148,15 @@ class _Materializer(Rewriter):
 
     # Shared memory.
 
-    def _buffer(self, name: str | None, dtype: DType, shape: Shape) -> Buffer:
-        return Buffer(name or "scratch", dtype, shape, self.b.span, row_major(shape, dtype))
-
     def _view(self, old: Value) -> Value:
         """A new one for each reader."""
         part = self.parts[old].made_by(View)
         return views.part(self.b, part.buffer, old.shape, part.dims, part.origin)
 
-    def _read(self, view: Value, layout: Layout) -> Value:
-        return self.b.value(ops.Read([view]), Type(view.dtype, view.shape), layout)
-
-    def _spill(self, tile: Value) -> Value:
-        view = views.whole(self.b, self._buffer(tile.name, tile.dtype, tile.shape))
-        self.b.emit(ops.Write([view, tile]))
-        return view
-
     def _stage(self, op: Op) -> Value:
         staging, tile, b = op.staging, op.result, self.b
         assert staging is not None
-        buffer = self._buffer(staging.name, tile.dtype, tile.shape)
+        buffer = self.mover.buffer(staging.name, tile.dtype, tile.shape)
         buffer.staging = staging
         view = views.whole(b, buffer)
         if isinstance(op, ops.Load) and staging.engine is not None:
@@ -186,88 +186,86 @@ class _Materializer(Rewriter):
 
     # Operations that move data between lanes.
 
-    def _permuted(self, tiles: list[Value], layout: Layout, op: Op | None = None) -> Value | None:
-        sources, type_ = register_sources(tiles, layout, op), op.result.type if op else tiles[0].type
-        return None if sources is None else self.b.value(ops.Permute(tiles, sources), type_, layout)
+    def _scan(self, op: ops.Scan, layout: Layout | None) -> Value:
+        """All of a scan's tiles are made at once."""
+        count, operands = len(op.outputs), [self.want(operand, layout) for operand in op.operands]
+        keys = [("scan", *operands, op.axis, op.steps, op.outputs, op.reverse, index) for index in range(count)]
+        if keys[op.index] not in self.b.shared:
+            tiles, _ = Scanner(self.mover, op, operands[count:]).scan(operands[:count])
+            self.b.shared.update(zip(keys, tiles, strict=True))
+        return self.b.shared[keys[op.index]]
 
-    def _convert(self, tile: Value, layout: Layout) -> Value:
-        joined, units = tile.distribution.joined_halves(), self.target.instructions
-        in_pairs = tile.dtype.size == 2 and tile.distribution.size % 2 == 0
-        if joined and in_pairs and joined.same_threads(layout) and any(unit.kind == "wmma" for unit in units):
-            tile = self.b.value(ops.JoinHalves([tile]), tile.type, joined)
-        return self._permuted([tile], layout) or self._read(self._spill(tile), layout)
+    def _extract(self, op: ops.Extract, layout: Layout | None) -> Value:
+        """From registers if it can be. A buffer that the tile is in already serves a gather as well."""
+        (source, *bounds), origin, mover = op.operands, views.slice_origin(op), self.mover
+        if origin is not None or source not in self.parts:
+            tile, numbers = self._as_is(source), rearranged(op) if layout else None
+            if layout and numbers is not None and (moved := mover.gathered([tile], numbers, layout, may_shuffle=True)):
+                return moved
+            if (axis := self._picked_axis(op, tile)) is not None:
+                return mover.picked(tile, axis, self.indices(op)[axis])
+        view = self._view(source) if source in self.parts and origin is None else self._spilled(source)
+        if layout and origin is not None:
+            buffer, dims = views.buffer_of(view), tuple(range(len(origin)))
+            return mover.read(views.part(self.b, buffer, op.result.shape, dims, origin), layout)
+        indices = [self.want(value, layout) for value in bounds]
+        return self.b.value(ops.Extract([view, *indices], axes=op.axes), op.result.type, layout)
 
-    def _rearrange(self, op: Op, layout: Layout | None) -> Value:
-        b, result, first, origin = self.b, op.result, op.operands[0], views.slice_origin(op)
-        if isinstance(op, ops.Extract) and (origin is None or layout is None):
-            view = self._view(first) if first in self.parts else self._spill(self._as_is(first))
-            indices = [self.want(value, layout) for value in op.operands[1:]]
-            return b.value(ops.Extract([view, *indices], axes=op.axes), result.type, layout)
-        assert layout is not None
-        tiles = [self._as_is(operand) for operand in op.operands if operand.shape]
+    def _picked_axis(self, op: ops.Extract, tile: Value) -> int | None:
+        """If it takes all of one row, and a reduction does that for less than storing every row would."""
+        picked = [axis for axis, index in enumerate(op.indices) if index.dim is None]
+        if not views.is_strided_slice(op) or len(picked) != 1 or self.inference.graph.is_invariant(op.operands[0], op):
+            return None
+        kept = [(index, extent) for index, extent in zip(op.indices, tile.shape, strict=True) if index.dim is not None]
+        ends = [(x.dim, x.step, x.offset.constant, x.lo.constant, x.hi.constant) for x, _ in kept]
+        is_whole = ends == [(dim, 1, 0, 0, n) for dim, n in enumerate(op.result.shape)]
+        is_whole &= op.result.shape == tuple(extent for _, extent in kept)
+        is_short = not kept and any(digit.dim is not None for digit in tile.distribution.waves)
+        return picked[0] if is_whole and not is_short else None
+
+    def _spilled(self, old: Value) -> Value:
+        """A view of the tile in a buffer. While there is room, it is written once, where the tile is made."""
+        if not self.inference.context.is_roomy:
+            return self.mover.spill(self._as_is(old))
+        if old not in self.spills:
+            with self.b.at(self.positions[old]):
+                self.spills[old] = views.buffer_of(self.mover.spill(self._as_is(old)))
+        return views.whole(self.b, self.spills[old])
+
+    def _rearrange(self, op: ops.Reshape | ops.Concat, layout: Layout) -> Value:
+        b, mover, result, first = self.b, self.mover, op.result, op.operands[0]
+        tiles, numbers = list(map(self._as_is, op.operands)), rearranged(op)
         if isinstance(op, ops.Reshape) and op.through_shared:
-            return self._read(self._spill(tiles[0]), layout)
-        if permuted := self._permuted(tiles, layout, op):
+            return mover.read(mover.spill(tiles[0]), layout)
+        if numbers is not None and (permuted := mover.gathered(tiles, numbers, layout)):
             return permuted
-        if origin is not None:
-            buffer = views.buffer_of(self._spill(tiles[0]))
-            return self._read(views.part(b, buffer, result.shape, tuple(range(len(origin))), origin), layout)
-        if not isinstance(op, ops.Concat):
-            buffer = self._buffer(first.name, result.dtype, (result.type.elements,))
+        if isinstance(op, ops.Reshape):
+            buffer = mover.buffer(first.name, result.dtype, (result.type.elements,))
             b.emit(ops.Write([views.part(b, buffer, first.shape, None, (0,)), tiles[0]]))
-            return self._read(views.part(b, buffer, result.shape, None, (0,)), layout)
-        buffer, dims = self._buffer(result.name, result.dtype, result.shape), tuple(range(len(result.shape)))
+            return mover.read(views.part(b, buffer, result.shape, None, (0,)), layout)
+        buffer, dims = mover.buffer(result.name, result.dtype, result.shape), tuple(range(len(result.shape)))
         start = [0] * len(dims)
         for tile in tiles:
             b.emit(ops.Write([views.part(b, buffer, tile.shape, dims, tuple(start)), tile]))
             start[op.axis] += tile.shape[op.axis]
-        return self._read(views.whole(b, buffer), layout)
-
-    def _masked(self, tile: Value, shape: Shape, filler: Number) -> Value:
-        """The tile, extended with `filler` to a shape that its layout covers."""
-        b, layout, extents = self.b, tile.distribution, tile.shape
-        for dim in (dim for dim, extent in enumerate(extents) if extent < shape[dim]):
-            line, length = layout.projected((dim,)), (shape[dim],)
-            positions = b.value(ops.Arange([]), Type(I32, length), line)
-            inside = b.value(ops.Elementwise([positions, b.const(extents[dim])], "lt"), Type(BOOL, length), line)
-            mask = b.value(ops.Broadcast([inside], dims=(dim,)), Type(BOOL, shape), layout)
-            whole = b.value(ops.Pad([tile]), Type(tile.dtype, shape), layout)
-            tile = b.value(ops.Elementwise([mask, whole, b.const(filler, tile.dtype)], "where"), whole.type, layout)
-        return tile
-
-    def _reduce(self, tile: Value, axis: int, combine: str) -> Value:
-        b, layout = self.b, tile.distribution
-        padded = (*tile.shape[:axis], layout.extents[axis], *tile.shape[axis + 1 :])
-        tile = self._masked(tile, padded, identity(combine, tile.dtype))
-        kept = tuple(dim for dim in range(len(tile.shape)) if dim != axis)
-        shape = tuple(tile.shape[dim] for dim in kept)
-        across = [digit for digit in layout.waves if digit.dim == axis]
-        if not across:
-            final = layout.projected(kept) if kept else None
-            return b.value(ops.Reduce([tile], axis, combine), Type(tile.dtype, shape), final)
-        # Each wave reduces its own share, and then every wave reduces all the shares.
-        everywhere, shares = layout.projected((None, *kept)), count(across)
-        places = {digit: place for place, digit in with_places(across)}
-        waves = tuple(Digit(d.size, layout.rank, places[d]) if d in places else d for d in layout.waves)
-        own = replace(layout, rank=layout.rank + 1, waves=waves).projected((layout.rank, *kept))
-        partial = b.value(ops.Reduce([tile], axis, combine, per_wave=True), Type(tile.dtype, (shares, *shape)), own)
-        gathered = replace(everywhere, registers=(Digit(shares, 0, 1), *everywhere.registers))
-        return self._reduce(self._read(self._spill(partial), gathered), 0, combine)
+        return mover.read(views.whole(b, buffer), layout)
 
     def _dot(self, op: ops.Dot) -> Value:
-        plan, depth = op.planned, op.operands[0].shape[1]
+        plan, depth = op.planned, op.depth
         operands = []
-        for index, old in enumerate(op.factors):
+        for index, (old, _, _) in enumerate(op.contracted):
             layout, in_place = plan.operand(index, depth), plan.instruction.reads_shared
             if in_place and index == 0 and (kept := self._still_in_registers(old, layout)):
                 operands.append(kept)
             elif old in self.parts and (not in_place or _is_panel(self.parts[old], 1 - index)):
-                operands.append(self._view(old) if in_place else self._read(self._view(old), layout))
+                operands.append(self._view(old) if in_place else self.mover.read(self._view(old), layout))
             elif in_place and index == 1:
-                operands.append(self._spill(self._as_is(old)))
+                operands.append(self.mover.spill(self._as_is(old)))
             else:
                 operands.append(self.want(old, layout))
-        return self.b.value(ops.Dot([*operands, self.want(op.acc, plan.c)], plan), op.result.type, plan.c)
+        return self.b.value(
+            ops.Dot([*operands[:2], self.want(op.acc, plan.c), *operands[2:]], plan), op.result.type, plan.c
+        )
 
     def _still_in_registers(self, old: Value, layout: Layout) -> Value | None:
         """A computed tile that was staged for another dot, if its registers suit this one."""
@@ -279,7 +277,7 @@ class _Materializer(Rewriter):
             dims = old.made_by(ops.Broadcast).dims
             transposed = tile.distribution.projected(views.inverse(dims, len(old.shape)))
             tile = self.b.value(ops.Broadcast([tile], dims=dims), old.type, transposed)
-        return tile if tile.layout == layout else self._permuted([tile], layout)
+        return tile if tile.layout == layout else self.mover.permuted(tile, layout)
 
 
 def _is_panel(view: Value, along_k: int) -> bool:

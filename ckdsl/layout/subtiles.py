@@ -7,7 +7,7 @@ from collections import Counter
 
 from ckdsl.analysis.context import Context
 from ckdsl.ir.nodes import Function, parents
-from ckdsl.ir.ops import AtomicAdd, For, Store, TensorAccess
+from ckdsl.ir.ops import Atomic, For, Store, TensorAccess
 from ckdsl.ir.registers import Digit, Layout
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.types import F32
@@ -30,8 +30,8 @@ def boxed_stores(function: Function, context: Context) -> set[Store]:
         row = tensor.shape[context.variant[tensor.name] or 0]
         if isinstance(row, int) and row * tensor.dtype.size % VECTOR_BYTES:
             return False
-        if isinstance(op, AtomicAdd):
-            return bool(tensor.dtype is F32)
+        if isinstance(op, Atomic):
+            return op.only_adds and tensor.dtype is F32
         return tensor.dtype.size in (2, 4) and not any(isinstance(outer, For) for outer in enclosing[op])
 
     return {op for op in function.body.find(Store) if qualifies(op)}

@@ -12,7 +12,7 @@ import numpy as np
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend.elaborator import as_dtype
 from ckdsl.ir.host import Number
-from ckdsl.ir.types import DTYPES, FROM_NUMPY, I32, I64, DType, Shape
+from ckdsl.ir.types import BF16, DTYPES, F16, F32, FROM_NUMPY, I32, I64, DType, Shape
 from ckdsl.library.sources import library_file
 from ckdsl.runtime import devices
 from ckdsl.runtime.arrays import Array, describe, is_array, stream_of
@@ -23,7 +23,7 @@ from ckdsl.runtime.plan import Buffer, Plan, Step, View
 from ckdsl.runtime.shapes import Declared, Sizes
 from ckdsl.runtime.symbols import concrete
 
-FLOATS = tuple(dtype for dtype in DTYPES.values() if dtype.is_float)
+FLOATS = (F32, F16, BF16, *(dtype for dtype in DTYPES.values() if dtype.is_fp8))
 FP8 = tuple(dtype for dtype in FLOATS if dtype.size == 1)
 WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype.size > 1)
 # Stands in for the multiprocessors of a GPU, in a call with host arrays.

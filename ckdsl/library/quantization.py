@@ -69,7 +69,7 @@ def quantize(
 def native_fp8(name: str, arch: str) -> DType:
     """The kind of e4m3 or e5m2 that the target multiplies."""
     fnuz = DTYPES[f"{name}fnuz"]
-    return fnuz if arch in TARGETS and any(unit.dtype is fnuz for unit in TARGETS[arch].instructions) else DTYPES[name]
+    return fnuz if arch in TARGETS and TARGETS[arch].multiplies(fnuz) else DTYPES[name]
 
 
 def take_descale(planner: Planner, name: str, descale: object) -> View | float:

@@ -224,6 +224,8 @@ def _library_of(obj: object, module: str, array_class: str) -> Any:
 
 @functools.cache
 def _torch_dtype(torch_dtype: object) -> np.dtype:
+    if str(torch_dtype) == "torch.float4_e2m1fn_x2":  # the bytes of an e2m1 tensor
+        return np.dtype(np.uint8)
     for dtype in dlpack.CODES:
         if str(torch_dtype) == f"torch.{dtype.name}":
             return dtype

@@ -59,7 +59,7 @@ def bind(specialization: Specialization, step: Step, call: Call, buffers: dict[s
         if (key := keys[name]) in call.arrays:
             _check_array(tensor, call.arrays[key])
             views[name] = step.arguments[key]
-            declared.append(Declared(name, tensor.shape, call.arrays[key].shape, tensor.span))
+            declared.append(Declared.of(tensor, call.arrays[key].shape))
         elif key not in call.values:
             if tensor.role != "out":
                 raise _missing(name, tensor.span)
@@ -86,7 +86,7 @@ def example_arrays(signature: Signature, call: Call, present: Collection[str]) -
     arrays = {name: call.arrays[keys[name]] for name in tensors if keys[name] in call.arrays}
     numbers = {name: scalar.default for name, scalar in signature.scalars.items()} | call.values
     sizes = Sizes({name: value for name, value in numbers.items() if isinstance(value, Integral)})
-    sizes.learn(Declared(name, tensors[name].shape, x.shape, tensors[name].span) for name, x in arrays.items())
+    sizes.learn(Declared.of(tensors[name], x.shape) for name, x in arrays.items())
     for name, tensor in tensors.items():
         if name not in arrays and all(names_in(expr) <= sizes.keys() for expr in tensor.shape):
             shape = sizes.shape_of(tensor)
@@ -139,6 +139,7 @@ def _check_array(tensor: Tensor, array: Array) -> None:
     problem = None
     if array.dtype != tensor.dtype.numpy:
         problem = f"must be {tensor.dtype} ({tensor.dtype.numpy}), not {array.dtype}"
+        problem += "" if tensor.packed is None else "; each byte holds two e2m1, the low half first"
     elif any(extent > LONGEST_AXIS for extent in array.shape):
         problem = f"has the shape {array.shape}, and no axis may be longer than 2**31 - 2**21"
     elif tensor.writable and not array.writable:

@@ -32,7 +32,7 @@ from ckdsl.runtime.symbols import concrete
 Issue = Callable[[int], None]  # queues one command on a stream, in a thread where its device is current
 
 # struct's code for each scalar type. Narrow floats go as bytes.
-_CODES = {"bool": "?", "i32": "i", "i64": "q", "u8": "B", "u32": "I", "u64": "Q", "f32": "f"}
+_CODES = dict(zip(["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f32"], "?bhiqBHIQf", strict=True))
 _FILL_ROWS, _FILL_COLUMNS = 16, 128
 
 

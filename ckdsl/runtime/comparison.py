@@ -9,6 +9,7 @@ from ckdsl.ir.types import FROM_NUMPY, Data
 
 # Bounds on the relative RMS error. Rounding to the type gives a third to a half of each narrow one.
 BOUNDS = {"f32": 1e-4, "f16": 1e-3, "bf16": 1e-2, "e4m3": 6e-2, "e4m3fnuz": 6e-2, "e5m2": 0.12, "e5m2fnuz": 0.12}
+BOUNDS |= {"tf32": 1e-3, "e2m1": 0.25}
 
 
 def bound_of(function: Function) -> float:

@@ -28,6 +28,7 @@ _DTYPES: dict[tuple[int, int], np.dtype] = {
     (11, 8): np.dtype(ml_dtypes.float8_e4m3fnuz),
     (12, 8): np.dtype(ml_dtypes.float8_e5m2),
     (13, 8): np.dtype(ml_dtypes.float8_e5m2fnuz),
+    (14, 8): np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 CODES = {dtype: code for (code, _), dtype in _DTYPES.items()}
 

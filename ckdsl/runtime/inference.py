@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ckdsl.errors import ArgumentError
 from ckdsl.frontend import syntax
 from ckdsl.ir.host import Expr, names_in, solve
-from ckdsl.ir.types import FROM_NUMPY
+from ckdsl.ir.types import E2M1, FROM_NUMPY, U8
 from ckdsl.runtime.arrays import Array
 from ckdsl.runtime.symbols import concrete
 
@@ -35,18 +35,28 @@ def infer_constants(
         if len(array.shape) != len(parameter.dimensions):
             axes = ", ".join(node.text for node in parameter.dimensions)
             raise ArgumentError(f"'{name}' must have the axes [{axes}], but its shape is {array.shape}", parameter.span)
-        if isinstance(parameter.dtype, syntax.Name) and parameter.dtype.name in unknown:
+        shape = array.shape
+        if array.dtype == U8.numpy and shape and _is_packed(kernel, parameter, given):
+            shape = (*shape[:-1], 2 * shape[-1])
+        elif isinstance(parameter.dtype, syntax.Name) and parameter.dtype.name in unknown:
             if array.dtype not in FROM_NUMPY:
                 types = ", ".join(map(str, FROM_NUMPY))
                 raise ArgumentError(f"'{name}' is {array.dtype}; a kernel takes {types}", parameter.span)
             record(parameter.dtype.name, FROM_NUMPY[array.dtype], parameter)
-        for node, extent in zip(parameter.dimensions, array.shape, strict=True):
+        for node, extent in zip(parameter.dimensions, shape, strict=True):
             expr = _simple_expression(node)
             if expr is not None and names_in(expr) <= unknown:
                 values: dict[str, int] = {}
                 for constant in solve([(expr, extent, None)], values):
                     record(constant, concrete(values[constant]), parameter)
     return {**{constant: value for constant, (value, _) in found.items()}, **given}
+
+
+def _is_packed(kernel: syntax.Kernel, parameter: syntax.Parameter, given: Mapping[str, object]) -> bool:
+    """Whether its type is e2m1, which its bytes do not show."""
+    name = parameter.dtype.text if parameter.dtype else ""
+    defaults = {constant.name: constant.default.text for constant in kernel.constants if constant.default}
+    return str({**defaults, **given}.get(name, name)) == E2M1.name
 
 
 def implying_tensors(kernel: syntax.Kernel, constant: str) -> list[str]:

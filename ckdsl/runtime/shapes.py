@@ -18,6 +18,11 @@ class Declared(NamedTuple):
     axes: Sequence[Expr]
     shape: Shape
     span: Span | None = None
+    equations: Sequence[Expr] | None = None  # the axes in a form that can be solved, if theirs cannot
+
+    @classmethod
+    def of(cls, tensor: Tensor, shape: Shape) -> Declared:
+        return cls(tensor.name, tensor.shape, shape, tensor.span, tensor.equations)
 
 
 class Sizes(dict[str, Any]):
@@ -33,7 +38,8 @@ class Sizes(dict[str, Any]):
             if len(array.shape) != len(array.axes):
                 message = f"'{array.name}' must have the axes {_show(array.axes)}, but its shape is {array.shape}"
                 raise ArgumentError(message, array.span)
-            equations += [(axis, extent, array) for axis, extent in zip(array.axes, array.shape, strict=True)]
+            pairs = zip(array.equations or array.axes, array.shape, strict=True)
+            equations += [(axis, extent, array) for axis, extent in pairs]
         self.origins |= solve(equations, self)
 
     def check(self, array: Declared) -> None:

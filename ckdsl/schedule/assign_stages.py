@@ -111,6 +111,8 @@ class Stages:
     def _obstacle(self, op: Op) -> str | None:
         if exits := self.body.find(ops.Return):
             return f"the loop may be left early, on {line_of(exits[0])}"
+        if self.loop.breaks:
+            return f"the loop on {line_of(self.loop)} is a 'while', or has a 'break'"
         is_refill = isinstance(op, ops.Copy) and (staging := staging_of(op)) and staging.stages == 1
         if is_refill and self.body.ops[-1] in self.dependences.readers(op):
             return "nothing follows its last reader"
@@ -151,7 +153,7 @@ class Stages:
             registers = max(registers_of(load.result), vectors)
             if is_exposed and registers <= spare_registers and not self._obstacle(load):
                 spare_registers -= registers
-                cycles = sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in dots)
+                cycles = sum(rates.dot_cycles(dot) for dot in dots)
                 self.streams[load] = int(not load.staging and (feeds_a_stream or cycles < LATENCY_CYCLES))
 
     def _delayed(self, overlap: Overlap) -> list[Op]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckdsl.ir.nodes import Block, Function, Op, Value, is_zero, look_through, users
-from ckdsl.ir.ops import Broadcast, Clip, Dot, DotWait, Elementwise, For, Load, Release, Return, Wait
+from ckdsl.ir.ops import Broadcast, Clip, Dot, DotWait, Elementwise, For, Load, Release, Wait
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.views import buffer_of, is_transpose, views_of
 from ckdsl.schedule.warp_specialize import produced_buffers
@@ -23,7 +23,7 @@ def issue_dots(function: Function, overlaps: bool) -> Function:
     used_by = users(function.body)
     chains: dict[Op, Value] = {}
     for loop in function.body.find(For):
-        if found := _chains(loop.body, used_by):
+        if not loop.may_end_early and (found := _chains(loop.body, used_by)):
             chains |= found
             loop.body.ops.sort(key=lambda op: isinstance(op, Release))  # after the waits, which follow each last dot
     dots = {dot for loop in overlapping_loops(function) for dot in loop.body.find(Dot)} if overlaps else set()
@@ -39,9 +39,9 @@ def overlapping_loops(function: Function) -> list[For]:
         # ptxas copies a product that is carried as it is, and may do so while it is in flight.
         is_carried = any(isinstance(x.op, Dot) and is_zero(x.op.acc) for x in map(storage, body.yields))
         is_computed_ahead = any(op.staging and op.staging.prefetch and not isinstance(op, Load) for op in body.ops)
-        return len(dots) > 1 and are_asynchronous and not (is_carried or is_computed_ahead or body.find(Return))
+        return len(dots) > 1 and are_asynchronous and not (is_carried or is_computed_ahead)
 
-    return [loop for loop in function.body.find(For) if qualifies(loop.body)]
+    return [loop for loop in function.body.find(For) if qualifies(loop.body) and not loop.may_end_early]
 
 
 def storage(value: Value) -> Value:
@@ -67,7 +67,7 @@ def _chains(body: Block, used_by: dict[Value, list[Op]]) -> dict[Op, Value]:
             value = user.result
         if value is end and len(used_by[end]) == 1:
             ends |= {op: end for op in path if isinstance(op, Dot) and not op.factors[0].dtype.is_fp8}
-    others = [op for op in body.walk() if (views_of(op) or isinstance(op, Dot | Return)) and op not in ends]
+    others = [op for op in body.walk() if (views_of(op) or isinstance(op, Dot)) and op not in ends]
     buffers = produced_buffers(body)
     passing = [op for op in body.ops if isinstance(op, Wait | Clip | Release) and buffer_of(op.operands[0]) in buffers]
     return ends if others == passing and min((x.stages for x in buffers), default=0) >= FEWEST_STAGES else {}

@@ -67,7 +67,7 @@ def shifts_phases(context: Context) -> bool:
 def is_main_loop(op: Op) -> TypeGuard[ops.For]:
     """Whether it is an innermost loop of dots that runs to its end."""
     inside = {type(inner) for block in op.blocks for inner in block.walk()}
-    return isinstance(op, ops.For) and ops.Dot in inside and not inside & {ops.For, ops.Return}
+    return isinstance(op, ops.For) and ops.Dot in inside and ops.For not in inside and not op.may_end_early
 
 
 def _bracket(block: Block, phase: list[Op], target: Target) -> None:
@@ -104,7 +104,7 @@ def _vector_phases(outer: Block, loop: ops.For, rates: Rates) -> list[list[Op]]:
             return 0
         return op.result.type.elements / (rates.special_lanes if OPCODES[op.code].is_special else rates.vector_lanes)
 
-    matrix_cycles = sum(rates.dot_cycles(dot.planned, dot.factors[0].shape[1]) for dot in loop.body.find(ops.Dot))
+    matrix_cycles = sum(rates.dot_cycles(dot) for dot in loop.body.find(ops.Dot))
     epilogue = itertools.takewhile(lambda op: not isinstance(op, ops.For), outer.ops[outer.ops.index(loop) + 1 :])
     for work, least in ((loop.body.ops, LEAST_SHARE * matrix_cycles), (epilogue, 0)):
         runs = [list(run) for is_inside, run in itertools.groupby(work, may_be_inside) if is_inside]

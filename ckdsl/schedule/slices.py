@@ -5,6 +5,7 @@ dot(a, b, c)    ->    dot(a[:, 32:], b[32:], dot(a[:, :32], b[:32], c))
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from ckdsl.analysis.context import Context
@@ -42,26 +43,29 @@ class _Splitter(Rewriter):
             self.copy(op)
 
     def _split(self, dot: Dot) -> None:
-        plan, depth = dot.planned, dot.operands[0].shape[1]
+        plan, depth = dot.planned, dot.depth
         stagings = [root.op.staging if is_staged(root.op) else None for root in map(root_of, dot.factors)]
         width = round_up(cdiv(depth, max((s.slices for s in stagings if s), default=1)), plan.granule)
         spans = [(start, min(width, depth - start)) for start in range(0, depth, width)]
-        fragments = sum(plan.operand(i, plan.granule).size for i in (0, 1) if stagings[i]) * plan.instruction.dtype.size
+        fragments = sum(plan.operand(i, plan.granule).size for i in (0, 1) if stagings[i]) * plan.instruction.size
         is_read = fragments and not plan.instruction.reads_shared
         step = plan.granule * max(1, self.fragment_bytes // fragments) if is_read else width
-        slices: list[list[tuple[Value, int]]] = [[], []]
-        total = self.get(dot.acc)
+        tiles, total = dot.contracted, self.get(dot.acc)
+        slices: list[list[tuple[Value, int]]] = [[] for _ in tiles]
         for number, (start, extent) in enumerate(spans):
-            for index, staging in enumerate(stagings):
+            for own, (tile, dim, span), staging in itertools.zip_longest(slices, tiles, stagings):
                 # Through registers, the next slice is loaded while this one is used, even with a single buffer.
                 ahead = max(staging.stages - 1, staging.engine is None) if staging else 0
-                for later in spans[len(slices[index]) : number + ahead + 1]:
-                    slices[index].append(self._slice(dot.operands[index], 1 - index, *later, staging))
+                for first, length in spans[len(own) : number + ahead + 1]:
+                    own.append(self._slice(tile, dim, first // span, length // span, staging))
             for offset in range(start, start + extent, step):
                 size = min(step, start + extent - offset)
-                operands = [self._cut(*slices[i][number], 1 - i, offset, size) for i in (0, 1)]
+                cuts = [
+                    (*own[number], dim, offset // n, size // n) for own, (_, dim, n) in zip(slices, tiles, strict=True)
+                ]
+                a, b, *scales = itertools.starmap(self._cut, cuts)
                 staging = dot.staging if offset + size == depth else None
-                total = self.b.value(Dot([*operands, total], plan, staging=staging), total.type)
+                total = self.b.value(Dot([a, b, total, *scales], plan, staging=staging), total.type)
                 total.name = dot.result.name
         self.define(dot.result, total)
 

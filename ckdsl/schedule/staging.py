@@ -17,7 +17,7 @@ from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.directives import Engine, Placement, Staging
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.ops import Concat, Dot, Elementwise, Extract, Load, Pad, Reshape, Return
+from ckdsl.ir.ops import Concat, Dot, Elementwise, Extract, Load, Pad, Reshape
 from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.types import BOOL, I32, I64
@@ -78,7 +78,7 @@ class _Stager(Rewriter):
 
     def _wants_shared(self, dot: Dot, index: int) -> bool:
         plan, operand = dot.planned, dot.operands[index]
-        root, layout = root_of(operand), plan.operand(index, dot.operands[0].shape[1])
+        root, layout = root_of(operand), plan.operand(index, dot.depth)
         if plan.instruction.reads_shared and index == 1:
             return True
         if placement := _origin(root.op).placement:
@@ -103,7 +103,7 @@ class _Stager(Rewriter):
         return None
 
     def _other_streams(self) -> list[Op]:
-        loops = {loop for dot in self.downstream for loop in self.graph.loops(dot)[-1:] if not loop.body.find(Return)}
+        loops = {loop for dot in self.downstream for loop in self.graph.loops(dot)[-1:] if not loop.may_end_early}
         settled = {*self.readers, *(load for op in self.placements for load in _loads_behind(op))}
         chosen: list[Op] = []
         for load in self.source.body.find(Load):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
+from ckdsl.analysis.dependences import EVERY_TENSOR
 from ckdsl.builds.build import STATUS
 from ckdsl.ir import ops
 from ckdsl.ir.nodes import Block, Function, Op, View
@@ -103,16 +104,18 @@ def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
         return [], [(stages[0], "write" if op.engine == "direct" else "read")]
     accesses: list[_Access] = [(stage, "read") for stage in stages if not isinstance(op, ops.Release)]
     if isinstance(op, ops.TensorAccess) and op.tensor.writable and op.tensor.name != STATUS:
-        accesses.append((op.tensor.name, "read" if isinstance(op, ops.Load) else op.code))
+        is_ordered = isinstance(op, ops.Atomic) and op.is_ordered
+        kind = "read" if isinstance(op, ops.Load) else op.combine if isinstance(op, ops.Atomic) else op.code
+        accesses.append((EVERY_TENSOR, "write") if is_ordered else (op.tensor.name, kind))
     return accesses, accesses
 
 
 def _conflict(old: _Access, new: _Access) -> bool:
     (first, first_kind), (second, second_kind) = old, new
-    if first_kind == second_kind and first_kind in ("read", "atomic_add", "tma_store"):
+    if first_kind == second_kind and first_kind in ("read", "add", "maximum", "minimum", "tma_store"):
         return False
     if isinstance(first, str) or isinstance(second, str):
-        return first == second
+        return first == second or (EVERY_TENSOR in (first, second) and type(first) is type(second))
     # A write's kind is its origin, and those at different origins of one buffer are the parts of a concatenation.
     parts = first == second and isinstance(first_kind, tuple) and isinstance(second_kind, tuple)
     return first_kind == second_kind if parts else first.may_overlap(second)

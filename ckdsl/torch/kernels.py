@@ -177,7 +177,7 @@ def _solve_sizes(signature: Signature, given: Mapping[str, Any], tensors: Mappin
     declared = signature.tensors
     sizes = Sizes({name: scalar.default for name, scalar in signature.scalars.items() if scalar.default is not None})
     sizes.update({name: value for name, value in given.items() if name not in tensors})
-    sizes.learn(Declared(name, x.shape, tensors[name].shape) for name, x in declared.items() if name in tensors)
+    sizes.learn(Declared.of(x, tensors[name].shape) for name, x in declared.items() if name in tensors)
     for output in map(declared.__getitem__, _outputs(signature)):
         if missing := set().union(*map(names_in, output.shape)) - sizes.keys():
             raise ArgumentError(f"no argument determines {min(missing)}, in the shape of '{output.name}'", output.span)

@@ -151,8 +151,8 @@ class Canonicalizer(Rewriter):
             is_mask = addend.code == "where" and addend.operands[1].constant is not None  # most tiles will skip it
             if self.users[product] == [add] and self.get(product).op in self.b.block.ops and not is_mask:
                 self.b.span = dot.span
-                a, b = map(self.get, dot.factors)
-                self.define(add.result, self.b.dot(a, b, self.b.broadcast(self.get(other), product.shape)))
+                a, b, _, *scales = map(self.get, dot.operands)
+                self.define(add.result, self.b.dot(a, b, self.b.broadcast(self.get(other), product.shape), scales))
                 return True
         return False
 

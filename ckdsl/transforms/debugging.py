@@ -51,6 +51,6 @@ class _AssertLowering(Rewriter):
         self.count += 1
         with b.inside(Block()) as check:
             place = Index(b.apply("where", holds, -1, 0), b.const(0), b.param(CHECKING))
-            b.store("store", _STATUS, [place], b.broadcast(b.const(self.count), holds.shape))
+            b.store(_STATUS, [place], b.broadcast(b.const(self.count), holds.shape))
         b.branch(b.apply("lt", 0, b.param(CHECKING)), check, Block())
         return None

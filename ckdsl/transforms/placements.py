@@ -11,7 +11,7 @@ from ckdsl.analysis.context import Context
 from ckdsl.errors import CompileError
 from ckdsl.ir.directives import Placement
 from ckdsl.ir.nodes import Function, Op, Value, users
-from ckdsl.ir.ops import Broadcast, Elementwise, For, Load, Reshape
+from ckdsl.ir.ops import Broadcast, Elementwise, For, Load, Reinterpret, Reshape
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.views import is_transpose, slice_origin
 
@@ -23,6 +23,8 @@ def attach_placements(function: Function, context: Context) -> Function:
     for key, placement in context.schedule.placements.items():
         for value in function.bindings.get(key, []):
             root = root_of(value)
+            if isinstance(root.op, Reinterpret):  # packed, it takes less room
+                value = root = root_of(root.op.operands[0])
             if not root.shape:
                 continue
             is_computed = root is value and not root.op.blocks

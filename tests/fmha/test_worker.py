@@ -44,10 +44,10 @@ def check(api, saved):
     elif api != "bwd":
         assert_near(saved["output"], reference_attention(q, k, v, offset=shift))
     else:
-        # The protocol's O and LSE are random, so the gradients follow from those. No weight is above 1.
+        # The protocol's O and LSE are random, so the gradients follow from those.
         out, lse, do = wide(saved["out"], saved["LSE"], saved["dO"])
         k, v = k.repeat(2, 1), v.repeat(2, 1)
-        weights = np.minimum(np.exp(SIZES.scale * q @ k.mT - lse[..., None]), 1)
+        weights = np.exp(SIZES.scale * q @ k.mT - lse[..., None])
         weights *= band(SIZES.seqlen_q, SIZES.seqlen_k, shift, -1, 0)
         d_dots = SIZES.scale * weights * (do @ v.mT - np.vecdot(do, out)[..., None])
         assert_gradient(saved["dQ"], d_dots @ k, F16)

@@ -62,7 +62,7 @@ def test_decode_packs_heads_and_splits_long_keys():
     plan = ckdsl.attention.plan(q, k, k, arch="gfx942").plan
     assert [step.kernel for step in plan.steps] == ["attention", "combine"] and plan.results == ("out",)
     assert plan.steps[0].constants["PACK"] and plan.buffers["partials"].shape == (16, 1, 8, 1, 20)
-    assert len(ckdsl.attention.plan(q, k[:, :, :300], k[:, :, :300], arch="gfx942").plan.steps) == 1
+    assert len(ckdsl.attention.plan(q, k[:, :, :256], k[:, :, :256], arch="gfx942").plan.steps) == 1
 
 
 @pytest.mark.parametrize(("room", "splits"), [(0, None), (500, 3), (10**5, 16)])

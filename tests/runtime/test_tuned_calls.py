@@ -43,7 +43,7 @@ def test_warm_calls_follow_a_winner_across_its_shapes_and_never_read_the_file(ma
     autotune_cache.store(
         workload.key.call, autotune_cache.BestConfig(str(workload), "sm_90", gpu.name, True, 2.0, schedules, {})
     )
-    (tuned,) = {binary(rows) for rows in [66, *range(65, 129, 5)]}
+    (tuned,) = {binary(rows) for rows in [66, *range(65, 129, 5), 128]}
     with monkeypatch.context() as patch:
         patch.setattr(autotune_cache, "current", None)
         patch.setattr(cache._Entry, "add", None)

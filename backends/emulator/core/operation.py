@@ -46,6 +46,7 @@ class Operation:
     queues: tuple[Queue, ...] = ()
     waits: dict[Queue, int] | None = None
     local: bool = False  # whether it may touch LDS or scratch
+    polls: bool = False  # an atomic on global memory that gives a value, with which a wave may wait for another
 
     # Set once by `finish`, because the machine tests them at every step.
     run: Run = field(init=False)

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from ckdsl.backends.emulator.core.arrays import Array
@@ -28,6 +29,11 @@ _NAME = re.compile(
     r"_?(?P<a>f16|bf16|xf32|f32|f64|i8|iu8|fp8|bf8|f8f6f4)(?:_1k)?(?:_(?P<b>fp8|bf8))?"
 )
 _SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126}
+_WIDE_FORMATS = {0: "fp8", 1: "bf8", 4: "fp4"}
+_FP4, _NIBBLES = (
+    np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
+    np.array([0, 4], np.uint8),
+)
 
 Decode = Callable[[Array], Array]
 
@@ -87,12 +93,22 @@ def _product(a: Array, b: Array) -> Array:
 def _decoders(statement: Statement, *formats: str) -> list[Decode]:
     if formats[0] == "f8f6f4":
         codes = statement.number("cbsz"), statement.number("blgp")
-        if max(codes) > 1:
-            raise Unsupported("6-bit and 4-bit matrix operands are not modelled")
-        formats = tuple(("fp8", "bf8")[code] for code in codes)
+        if not _WIDE_FORMATS.keys() >= set(codes):
+            raise Unsupported("6-bit matrix operands are not modelled")
+        return [_in_order_of_k(_WIDE_FORMATS[code], statement.target) for code in codes]
     if formats[0] == "iu8":
         formats = tuple("i8" if signed else "u8" for signed in statement.numbers("neg_lo")[:2])
     return [_decoder(name, statement.target) for name in formats]
+
+
+def _in_order_of_k(name: str, target: Target) -> Decode:
+    """A lane holds 32 neighbours of fp4. Of fp8 it holds 16, and 16 more from the second half of k."""
+    if name == "fp4":
+        return lambda words: _FP4.take(words.view(np.uint8)[..., None] >> _NIBBLES & 15).reshape(*words.shape[:-1], -1)
+    decode = _decoder(name, target)
+    return lambda words: (
+        decode(words).reshape(*words.shape[:-1], -1, 2, 16).swapaxes(-2, -3).reshape(*words.shape[:-1], -1)
+    )
 
 
 def _decoder(name: str, target: Target) -> Decode:
@@ -133,16 +149,15 @@ def _factor_reader(statement: Statement, operand: Operand, layout: _Layout, deco
 
 
 def _scaled(statement: Statement, read: Reader, operand: Operand, position: int, layout: _Layout) -> Reader:
-    """Multiply each row by a power of two, which one byte of the scale operand holds with a bias of 127."""
+    """Multiply each 32 terms of a row by a power of two, which a byte of that group's lane holds with a bias of 127."""
     byte = statement.numbers("op_sel")[position] + 2 * statement.numbers("op_sel_hi")[position]
     read_scale = reader(statement, operand, "u32")
 
     def read_scaled(waves: Waves) -> Array:
         exponents = np.broadcast_to(read_scale(waves) >> 8 * byte & 0xFF, waves.shape)
-        exponents = exponents.reshape(-1, layout.groups, layout.size).astype(np.int32)
-        if (exponents != exponents[:, :1]).any():
-            raise Unsupported("matrix scales that vary along k are not modelled")
-        return np.asarray(np.ldexp(read(waves), exponents[:, 0, :, None] - 127))
+        exponents = exponents.reshape(-1, layout.groups, layout.size).swapaxes(1, 2).astype(np.int32)
+        scales = np.where(exponents == 255, np.nan, np.ldexp(1.0, exponents - 127))
+        return np.asarray(read(waves) * np.repeat(scales, 32, axis=2))
 
     return read_scaled
 

@@ -35,6 +35,7 @@ def bind(statement: Statement) -> Run | None:
         if (atomic := Atomic.parse(name["rest"])) is None:
             return None
         returns = statement.flag("glc", "sc0") or "RETURN" in (statement.modifier("th") or "")
+        statement.operation.polls = returns
         sent = Width(atomic.size * (2 if atomic.name in COMPARE_AND_SWAP else 1))
         return _access(statement, space, Width(atomic.size), sent, returns, atomic.update)
     width = Width.parse(name["rest"])

@@ -107,12 +107,13 @@ class Steps:
         return next((cycles for pattern, cycles in self._chip.slow.items() if re.match(pattern, text)), usual)
 
     def _matrix_cycles(self, text: str) -> tuple[int, int]:
-        chip, lanes, (name, (result, *_), _) = self._chip, self._program.target.lanes, parse_fields(text)
+        chip, lanes, (name, (result, *_), modifiers) = self._chip, self._program.target.lanes, parse_fields(text)
         shape = _MATRIX.search(name)
         assert shape
         *sizes, bits = map(int, shape.groups())
         blocks = max(result.count * lanes // (sizes[0] * sizes[1] * cdiv(bits, 32)), 1)
         rate = chip.multiply_adds["2" if "xf32" in name else str(cdiv(bits, 8))]
+        rate *= 2 if "f8f6f4" in name and modifiers.get("cbsz") == modifiers.get("blgp") == "4" else 1  # both are fp4
         # An MFMA of an older, shorter shape makes as many passes as its successor.
         cycles = max(blocks * math.prod(sizes) // rate, max(sizes[0], 8) if "mfma" in name else 0)
         return cycles, min(chip.matrix_closed + chip.slot * (("f8f6f4" in name) + ("scale" in name)), cycles)

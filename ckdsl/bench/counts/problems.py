@@ -71,7 +71,7 @@ def poisoned(shape: tuple[int, ...], dtype: Any) -> Data:
 
 def native_fp8(arch: str) -> DType | None:
     """The kind of e4m3 that the target multiplies."""
-    return next((unit.dtype for unit in TARGETS[arch].instructions if unit.dtype in (E4M3, E4M3FNUZ)), None)
+    return next(filter(TARGETS[arch].multiplies, (E4M3, E4M3FNUZ)), None)
 
 
 def _in_pages(arrays: Arrays, page: int) -> Arrays:
