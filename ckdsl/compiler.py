@@ -62,11 +62,10 @@ def build(function: Function, schedule: Schedule, arch: str, variant: Variant) -
             source, config = backend.emit(lowered, target, variant)
             seconds = time.perf_counter() - start
             log.info("scheduled %s for %s and wrote its C++ in %.2f s", function.name, arch, seconds)
-            binary, resources = backend.compile(source, config, target)
-            builds.append(Build(arch, source, binary, config, resources))
-            if not resources.spilled_bytes:
+            builds.append(backend.compile(source, config, target))
+            if not (spilled := builds[-1].resources.spilled_bytes):
                 break
-            log.info("%s spills %d bytes a lane", function.name, resources.spilled_bytes)
+            log.info("%s spills %d bytes a lane", function.name, spilled)
             start = time.perf_counter()
         return saved.to_blobs(min(builds, key=lambda built: built.resources.spilled_bytes))
 

@@ -20,6 +20,7 @@ from ckdsl.layout.materialize import assign_layouts
 from ckdsl.schedule.allocate import SharedMemoryOverflow, allocate_buffers
 from ckdsl.schedule.pingpong import ping_pong
 from ckdsl.schedule.pipeline import pipeline_loops
+from ckdsl.schedule.rolling import roll_dots
 from ckdsl.schedule.slices import split_dots
 from ckdsl.schedule.staging import choose_staging
 from ckdsl.schedule.sync import count_waits, insert_barriers
@@ -69,8 +70,10 @@ SCHEDULE: tuple[Pass, ...] = (
     insert_barriers,  # waves cannot race
     count_waits,  # waits leave younger copies in flight
     check_races,  # an independent check of all that
+    roll_dots,  # a long dot by multiply-adds is a loop
 )
 LAST_FALLBACK = 4
+_GIVEN_UP = {1: "the buffers have no extra stages and no padding", 2: "the dots' operands are staged in slices"}
 
 Observer = Callable[[str, Function], None]  # takes a pass's name and its result, which later passes may change
 
@@ -96,6 +99,8 @@ def run_passes(
     context = Context(target, schedule, variant, size_divisors(function.signature, variant))
     prepared, overflows = run(PREPARE, function, context), []
     for attempt in [context, *(replace(context, fallback=n, is_roomy=False) for n in range(LAST_FALLBACK + 1))]:
+        if attempt.fallback:
+            prepared.lose(function.span, _GIVEN_UP[min(attempt.fallback, 2)], "shared memory overflowed")
         try:
             return run(passes(target)[len(PREPARE) :], prepared, attempt)
         except SharedMemoryOverflow as overflow:

@@ -1,4 +1,4 @@
-"""What the attention examples share: their command line, their data, and a float64 answer to compare with."""
+"""What the examples share: their command line, their data, and a float64 answer to compare with."""
 
 import argparse
 import sys

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckdsl.backends.backend import Backend
 from ckdsl.backends.rocm.toolchain import find_toolchain
-from ckdsl.builds.build import LaunchConfig, Resources
+from ckdsl.builds.build import Build, LaunchConfig, Resources
 from ckdsl.errors import CompilerBug
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
@@ -30,18 +30,20 @@ def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, La
     return CkEmitter(function, target, variant).emit()
 
 
-def _compile(source: str, config: LaunchConfig, target: Target) -> tuple[bytes, Resources]:
+def _compile(source: str, config: LaunchConfig, target: Target) -> Build:
     from ckdsl.backends.emulator.code_object import CodeObject
 
-    toolchain = find_toolchain()
-    binary = toolchain.compile(source, target.name, flags=flags(target.name, toolchain.hipcc.is_pinned))
+    toolchain, warnings = find_toolchain(), list[str]()
+    options = flags(target.name, toolchain.hipcc.is_pinned)
+    binary = toolchain.compile(source, target.name, flags=options, warn=warnings.append)
     kernel = CodeObject(binary).kernels[config.symbol]
     if kernel.shared_bytes:
         raise CompilerBug(
             f"{config.symbol} has {kernel.shared_bytes} bytes of static LDS, so `unknown()` changes values"
         )
     waves = config.threads // target.lanes
-    return binary, Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, config.dynamic_shared_bytes, waves)
+    resources = Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, config.dynamic_shared_bytes, waves)
+    return Build(target.name, source, binary, config, resources, tuple(warnings))
 
 
 def _disassemble(binary: bytes) -> str:

@@ -162,7 +162,7 @@ DEV float times(float a, float b) {
 
 // Hides how a lane's number was made. LLVM would regroup the sums, and hold one for each register through a loop.
 template <class T> DEV T opaque(T x) {
-  [[clang::noconvergent]] asm("" : "+v"(x));
+  asm("" : "+v"(x));
   return x;
 }
 
@@ -297,7 +297,7 @@ template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N], in
 // RDNA issues two additions as one if their registers are in different banks, as neighbours are.
 DEV void add_pair(Pair& sum, Pair x) {
 #if !defined(__GFX9__)
-  if (!__builtin_constant_p(sum.x)) [[clang::noconvergent]] asm("" : "+v"(sum) : "v"(x));
+  if (!__builtin_constant_p(sum.x)) asm("" : "+v"(sum) : "v"(x));
 #endif
   sum += x;
 }

@@ -200,6 +200,7 @@ class Memory:
         vectors = vectors_of(op, buffer_of(view).layout.offsets(coordinates_of(op)))
         address, form = self.address(op), f"<{vectors.width}, {vectors.step}>"
         if isinstance(op, Read):
+            address = " + ".join([address, *map(self.values.element, op.operands[1:])])
             call = "load_transposed" if op.transposing else "load_vector"
             return self.each(tile, vectors, f"{call}{form}(&{self.values.declare(tile)}[r], {address});")
         source, conditions = self.values.array(tile), [*self.unpadded(tile), *first_replica(tile.distribution)]

@@ -14,7 +14,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,14 +89,23 @@ class Toolchain:
         path = Path(source).absolute()
         return shlex.join(self._words(arch, flags, path, path.with_suffix(".co")))
 
-    def compile(self, source: str, arch: str, *, flags: Sequence[str] = (), time_limit: float = BUILD_SECONDS) -> bytes:
+    def compile(
+        self,
+        source: str,
+        arch: str,
+        *,
+        flags: Sequence[str] = (),
+        time_limit: float = BUILD_SECONDS,
+        warn: Callable[[str], None] = log.debug,
+    ) -> bytes:
         """Builds `source` into an unbundled code object. Paths in `flags` must be absolute."""
+        build = functools.partial(self._build, source, arch, time_limit, warn)
         try:
             header = self._precompiled_prelude(arch, flags, time_limit) if _OPENING.match(source) else None
             if header:
                 with contextlib.suppress(_Rejected):
-                    return self._build(source, arch, [*flags, *_front_end("-include-pch", str(header))], time_limit)
-            binary = self._build(source, arch, flags, time_limit)
+                    return build([*flags, *_front_end("-include-pch", str(header))])
+            binary = build(flags)
             if header:  # the source is sound, so the header was damaged, or a system header has changed under it
                 with contextlib.suppress(OSError):
                     header.unlink()
@@ -106,12 +115,16 @@ class Toolchain:
         except OSError as cause:
             raise ToolchainError(f"could not run hipcc: {cause}") from cause
 
-    def _build(self, source: str, arch: str, flags: Sequence[str], time_limit: float) -> bytes:
+    def _build(
+        self, source: str, arch: str, seconds: float, warn: Callable[[str], None], flags: Sequence[str]
+    ) -> bytes:
         with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
             scratch = Path(folder)
             path, output = scratch / "kernel.hip", scratch / "kernel.co"
             path.write_text(source, encoding="utf-8")
-            self._run(arch, [*flags, f"-ffile-prefix-map={scratch}/="], path, output, scratch, time_limit)
+            messages = self._run(arch, [*flags, f"-ffile-prefix-map={scratch}/="], path, output, scratch, seconds)
+            for warning in dict.fromkeys(re.findall(r"\bwarning: (.*)", messages)):
+                warn(warning)
             return output.read_bytes()
 
     def _precompiled_prelude(self, arch: str, flags: Sequence[str], time_limit: float) -> Path | None:
@@ -138,7 +151,7 @@ class Toolchain:
             return None
         return header
 
-    def _run(self, arch: str, flags: Sequence[str], source: Path, output: Path, scratch: Path, seconds: float) -> None:
+    def _run(self, arch: str, flags: Sequence[str], source: Path, output: Path, scratch: Path, seconds: float) -> str:
         start = time.perf_counter()
         result = hipcc.run(self._words(arch, flags, source, output), scratch, seconds)
         messages = result.stdout.replace(f"{source.parent}/", "")
@@ -146,6 +159,7 @@ class Toolchain:
             raise _Rejected(messages + "Killed" * (result.returncode == -signal.SIGKILL))
         log.debug("%s", messages)
         log.info("hipcc built %s for %s in %.2f s", source.name, arch, time.perf_counter() - start)
+        return messages
 
     def _words(self, arch: str, flags: Sequence[str], source: Path, output: Path) -> list[str]:
         target = [f"--offload-arch={arch}", f"-I{self.ck_root / 'include'}"]

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import networkx as nx
 
@@ -127,7 +128,7 @@ def _grows(op: Op) -> bool:
 
 
 def _links(op: Op) -> Iterator[tuple[Value, Value, Link]]:
-    def alike(first: Value, others: list[Value], **kind: bool) -> Iterator[tuple[Value, Value, Link]]:
+    def alike(first: Value, others: list[Value], **kind: Any) -> Iterator[tuple[Value, Value, Link]]:
         link = Link(tuple(range(len(first.shape))), **kind)
         for other in others:
             yield first, other, link

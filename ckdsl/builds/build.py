@@ -79,3 +79,4 @@ class Build:
     binary: bytes
     config: LaunchConfig
     resources: Resources
+    warnings: tuple[str, ...] = ()  # the vendor compiler's

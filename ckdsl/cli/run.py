@@ -12,7 +12,7 @@ import numpy as np
 
 from ckdsl.cli import inputs, options
 from ckdsl.errors import ArgumentError, KernelError, did_you_mean
-from ckdsl.interpreter.traps import Traps, trap
+from ckdsl.interpreter.traps import trap
 from ckdsl.ir.types import FROM_NUMPY, Data, Type
 from ckdsl.runtime.comparison import bound_of, compare
 
@@ -25,7 +25,7 @@ from ckdsl.runtime.comparison import bound_of, compare
 @click.option("--output", "saves", metavar="NAME=FILE.npy|FILE.npz", multiple=True, help="Save one result, or all.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="The seed of the random inputs.")
 @click.option("--check", is_flag=True, help="Compare the results with the interpreter's.")
-@click.option("--trap", "traps", type=click.Choice(Traps._fields), multiple=True, help="Stop the interpreter at one.")
+@click.option("--trap", "traps", type=click.Choice(["nan", "index"]), multiple=True, help="Stop at the first one.")
 def command(
     arch: str | None,
     device: str | None,

@@ -11,7 +11,7 @@ from ckdsl.explain.trace import Event
 from ckdsl.explain.work import UNITS, Region, Unit, bank_cycles, is_fetch, unit_of, usual_side
 from ckdsl.ir.nodes import Block, Function, Op, Value, parents
 from ckdsl.ir.opcodes import OPCODES
-from ckdsl.ir.ops import Dot, If, ProgramId, Read, TensorAccess, Write
+from ckdsl.ir.ops import Dot, For, If, ProgramId, Read, TensorAccess, Write
 from ckdsl.ir.registers import count
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.views import views_of
@@ -38,7 +38,8 @@ class Estimate:
         if region.loops:
             return sum((self._block(loop.blocks[0]) for loop in region.loops), Work())
         enclosing = parents(self._function.body)
-        return sum((self.op(op) for op in enclosing if not any(isinstance(each, If) for each in enclosing[op])), Work())
+        own = [op for op, outer in enclosing.items() if not any(isinstance(each, If | For) for each in outer)]
+        return sum(map(self.op, own), Work())
 
     def verdict(self, work: Work) -> str:
         """What limits that work, if every unit could work at once."""
@@ -88,6 +89,8 @@ class Estimate:
         """A loop's is left out."""
         if isinstance(op, If):
             return self._block(usual_side(op))
+        if isinstance(op, For) and op.is_rolled:
+            return sum([self._block(op.body)] * op.operands[0].constant, Work())
         work, unit, rates = Work(), unit_of(op), self.target.rates
         tiles = [value for value in [*op.results, *op.operands] if value.shape]
         if unit is None or unit == "sync":
@@ -115,13 +118,16 @@ class Estimate:
 
 
 def _common_tensors(function: Function) -> set[str]:
-    """The tensors with a load whose place does not follow every axis of the grid. A quotient follows none."""
+    """The tensors with a load whose place does not follow every axis of the grid.
+
+    A quotient follows none, and nor does an index that is looked up.
+    """
     found = set()
     for op in function.body.walk():
         if isinstance(op, TensorAccess) and op.effect == "reads":
             pending, seen = list(op.operands), set[Value]()
             while pending:
-                if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod"):
+                if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod", "load"):
                     seen.add(value)
                     pending += ties(value) if value.op.blocks else value.op.operands
             if sum(isinstance(value.op, ProgramId) for value in seen) < len(function.signature.grid):

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckdsl import compiler
+from ckdsl.analysis.context import Context
 from ckdsl.errors import ArgumentError, Error, Span
 from ckdsl.explain.estimate import Estimate
 from ckdsl.explain.profile import Profile, profile
 from ckdsl.explain.work import Region, bank_cycles, is_innermost, unit_of, weight
 from ckdsl.ir.nodes import Buffer, Op, parents
-from ckdsl.ir.ops import Access, Dot, Permute, TensorAccess, WarpSpecialize
-from ckdsl.ir.types import cdiv
+from ckdsl.ir.ops import Access, Atomic, Dot, Load, Permute, Store, TensorAccess, WarpSpecialize
+from ckdsl.ir.types import BOOL, cdiv
+from ckdsl.ir.variants import VECTOR_BYTES, size_divisors
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
@@ -106,6 +108,19 @@ class Explanation:
         """One for each dot in the source, which may have been cut into several."""
         return list({(op.span, str(op.planned)): op for op in self.function.body.find(Dot)}.values())
 
+    @cached_property
+    def lost(self) -> list[tuple[Span | None, str, str]]:
+        """Each fast path that the compiler could not take: its place, what happens instead, and the cause."""
+        _, schedule, _, variant = self.kernel.compiler_inputs
+        context = Context(self.target, schedule, variant, size_divisors(self.function.signature, variant))
+        lost = {**self.function.lost}
+        for op in self.function.body.find(TensorAccess):
+            if isinstance(op, Load | Store) and (cause := _obstacle_to_vectors(op, context)):
+                verb, width = "read" if isinstance(op, Load) else "written", context.vector_width(op)
+                nbytes = width * op.tensor.dtype.size
+                lost[op.span, f"'{op.tensor.name}' is {verb} {nbytes} byte{'s' * (nbytes > 1)} at a time"] = cause
+        return [(span, outcome, cause) for (span, outcome), cause in lost.items()]
+
     def where(self, span: Span | None) -> str:
         if span is None:
             return "no line"
@@ -127,3 +142,17 @@ class Explanation:
     def _role(self, op: Op) -> int:
         sides = [block for outer in self._enclosing[op] if isinstance(outer, WarpSpecialize) for block in outer.blocks]
         return next((number for number, block in enumerate(sides) if op in set(block.walk())), 0)
+
+
+def _obstacle_to_vectors(op: TensorAccess, context: Context) -> str | None:
+    tile, dense = op.tile, context.dense_index(op)
+    is_small = not tile.shape or tile.distribution.size * tile.dtype.size < VECTOR_BYTES
+    if is_small or isinstance(op, Atomic) or context.vector_width(op) * tile.dtype.size == VECTOR_BYTES:
+        return None
+    if tile.dtype is BOOL:
+        return "bools are moved one by one"
+    if context.variant.get(op.tensor.name) is None:
+        return "this build takes it with any strides and alignment"
+    if dense is None or dense.dim is None:
+        return "its dense axis is not indexed by a slice with a step of 1"
+    return f"its slice along the dense axis does not provably start and end at multiples of {VECTOR_BYTES} bytes"

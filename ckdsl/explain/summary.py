@@ -49,7 +49,9 @@ def sections(explanation: Explanation) -> dict[str, list[str]]:
         "conflicts": [*{f"{x.buffer.name}: {x.conflicts}": None for x in explanation.buffers if x.conflicts != "none"}]
         or ["none in the banks of shared memory"],
         **_cycles(explanation),
+        "lost": [f"{explanation.where(span)}: {outcome}: {cause}" for span, outcome, cause in explanation.lost],
         "notes": explanation.function.notes,
+        "warnings": list(explanation.build.warnings),
     }
     return {heading: lines for heading, lines in found.items() if lines}
 

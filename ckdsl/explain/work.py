@@ -48,7 +48,7 @@ def unit_of(op: Op) -> Unit | None:
 
 
 def is_innermost(op: Op) -> TypeGuard[For]:
-    return isinstance(op, For) and not any(isinstance(inner, For) for inner in op.blocks[0].walk())
+    return isinstance(op, For) and [loop for loop in op.walk() if isinstance(loop, For) and not loop.is_rolled] == [op]
 
 
 def is_fetch(op: Op) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from ckdsl.ir import ops
 from ckdsl.ir.nodes import Op
 
 
-class Traps(NamedTuple):
+@dataclass(frozen=True)
+class Traps:
     nan: bool = False
     index: bool = False
 

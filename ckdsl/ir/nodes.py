@@ -186,10 +186,11 @@ class Function:
     occupancy: tuple[int, ...] = ()
     assertions: tuple[Assertion, ...] = ()  # by their numbers, once they have become stores
     notes: list[str] = field(default_factory=list)  # where the compiler departed from the schedule, and why
-    lost: dict[tuple[Span | None, str], str] = field(default_factory=dict)  # for `explain`: fast paths, with causes
+    lost: dict[tuple[Span | None, str], str] = field(default_factory=dict)  # see `lose`
 
-    def lose(self, op: Op, cause: str, outcome: str) -> None:
-        self.lost.setdefault((op.span, outcome), cause)
+    def lose(self, span: Span | None, outcome: str, cause: str) -> None:
+        """Records, for `explain`, a fast path that nobody asked for and that could not be taken."""
+        self.lost.setdefault((span, outcome), cause)
 
     def blocks(self) -> list[Block]:
         return [self.body, *(block for op in self.body.walk() for block in op.blocks)]

@@ -316,7 +316,7 @@ class TmaStore(TensorAccess):
 
 
 class Read(Op):
-    """(view): shared memory to registers."""
+    """(view), or (view, shift): shared memory to registers. The shift is added to every element's offset."""
 
     effect = "reads"
     transposing: bool = False
@@ -349,6 +349,7 @@ class For(Op):
     start: int = 0  # the iterations before this one have been peeled
     rotates: tuple[Buffer, ...] = ()  # the buffers whose stage advances with its counter
     breaks: bool = False  # its first carried value is a bool, and says whether the next iteration runs
+    is_rolled: bool = False  # it stands for one long dot
 
     @property
     def body(self) -> Block:

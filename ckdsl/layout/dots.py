@@ -54,11 +54,11 @@ class _Widener(Rewriter):
             wider = next(t for t in _WIDER if self.target.multiplies(t) and all(map(t.holds, needs)))
             factors = [self._scaled(b.cast(dot.factors[side], wider), scales[side], 1 - side) for side in (0, 1)]
             dot = dot.with_contracted(factors, dot.acc)
-            b.function.lose(
-                op,
-                f"{self.target.name} cannot multiply {' by '.join(map(str, op.formats))}{' with scales' * any(scales)}",
-                f"the dot runs in {wider}",
-            )
+            formats = " by ".join(map(str, op.formats)) + " with scales" * any(scales)
+            b.function.lose(op.span, f"the dot runs in {wider}", f"{self.target.name} cannot multiply {formats}")
+        if instructions_for(dot, self.target)[0].kind == "fma":
+            remedy = "; tf32 or a 16-bit type has one" if self.target.multiplies(TF32) else "; 16-bit types have one"
+            b.function.lose(op.span, "the dot runs on the vector units", f"f32 has no matrix instruction{remedy}")
         return self.define(op.result, b.value(dot, op.result.type))
 
     def _packed(self, dot: Dot, shape: Shape) -> Dot:

@@ -66,7 +66,7 @@ class Mover:
     def gathered(self, tiles: list[Value], numbers: Data, layout: Layout, may_shuffle: bool = False) -> Value | None:
         """These elements of the tiles, if they can be had without shared memory. See permutes.py."""
         op = in_registers(tiles, numbers, layout, may_shuffle)
-        return op and self.b.value(op, Type(tiles[0].dtype, numbers.shape), layout)
+        return None if op is None else self.b.value(op, Type(tiles[0].dtype, numbers.shape), layout)
 
     def permuted(self, tile: Value, layout: Layout) -> Value | None:
         return self.gathered([tile], numbered([tile])[0], layout)

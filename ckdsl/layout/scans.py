@@ -101,8 +101,8 @@ class _Groups:
             waves = tuple(Digit(d.size) if d == self.digit else d for d in layout.waves)
             layout = replace(layout, waves=waves, registers=(self.digit, *layout.registers))
             tile, place = mover.read(mover.spill(tile), layout), 1
-        registers = np.arange(layout.size).reshape(-1, self.size, place)
-        return [self._renamed(tile, registers[:, j].flat, self.part_shape, self.part_layout) for j in range(self.size)]
+        parts = np.arange(layout.size).reshape(-1, self.size, place).swapaxes(0, 1).reshape(self.size, -1)
+        return [self._renamed(tile, registers, self.part_shape, self.part_layout) for registers in parts.tolist()]
 
     def join(self, parts: dict[int, Tiles]) -> Tiles:
         return [self._joined(list(each)) for each in zip(*(parts[j] for j in range(self.size)), strict=True)]

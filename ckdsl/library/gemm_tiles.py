@@ -31,6 +31,8 @@ class Product(NamedTuple):
     dtype: DType
     has_blocks: bool  # of scales along K
     is_aligned: bool
+    packed_bits: int = 0  # of b's elements, if an operand is packed or has MX scales
+    is_ragged: bool = False  # the batch is of groups, and `rows` is their mean
 
 
 class Choice(NamedTuple):
@@ -47,7 +49,7 @@ class Choice(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def choose(product: Product, splits: int | None, arch: str, processors: int) -> Choice:
     gpu = Gpu.of(arch, processors)
-    if product.depth <= SKINNY:
+    if product.depth <= SKINNY and not product.packed_bits:
         tiles = product.batch * cdiv(product.rows, 64) * cdiv(product.columns, 64)
         is_broad = architecture_of(arch) == "Hopper" and product.columns > 64 and tiles >= BROAD_PROGRAMS * processors
         schedule = "narrow_and_shallow" if product.columns <= SKINNY else "broad_and_shallow" if is_broad else "shallow"
@@ -56,24 +58,27 @@ def choose(product: Product, splits: int | None, arch: str, processors: int) -> 
 
 
 def ranked(product: Product, splits: int | None, arch: str, gpu: Gpu) -> Iterator[tuple[float, Choice]]:
-    batch, rows, columns, depth, dtype, has_blocks, is_aligned = product
+    batch, rows, columns, depth, dtype, has_blocks, is_aligned, packed_bits, is_ragged = product
     result, has_tma = batch * rows * columns, gpu.target.has_tma and is_aligned
-    memory = batch * (rows + columns) * depth * dtype.size + 2 * result
+    b_share = (packed_bits or dtype.bits) / dtype.bits  # the size of b's elements, in a's
+    memory = int(batch * (rows + b_share * columns) * depth * dtype.bits / 8) + 2 * result
     for choice in _candidates(product, arch):
         tile = {**constants_of("gemm", "gemm", choice.schedule, arch, T=dtype, BLOCKS=has_blocks), **choice.tile}
         height, width, step = tile["BM"], tile["BN"], tile["BK"]
-        programs, line = batch * cdiv(rows, height) * cdiv(columns, width), step * dtype.size
+        # A group of random length leaves half a tile empty.
+        down = max(batch * (rows + height // 2) // height, batch) if is_ragged else batch * cdiv(rows, height)
+        programs, line = down * cdiv(columns, width), step * dtype.bits // 8
         # Only the last tiles lack rows, which matters less the more rounds of programs there are.
-        missing = -rows % height / cdiv(programs or 1, gpu.processors) * has_tma
+        missing = -rows % height / cdiv(programs or 1, gpu.processors) * has_tma * (not is_ragged)
         warpgroups = 2 if max(height, width) >= 128 and min(height, width) >= 64 else 1
         lines_read = _lines_for_wgmma(height, width, warpgroups) if gpu.target.async_dots else 2 * (height + width)
         loop = Loop(
             (height, width),
             step,
             dtype.size,
-            loaded=int((height + width + MISSING_ROW * missing) * line),
+            loaded=int((height + b_share * width + MISSING_ROW * missing) * line),
             ends=2 * height * width,
-            shared_bytes=int((lines_read + TMA_WRITE * (height + width)) * line),
+            shared_bytes=int((lines_read + TMA_WRITE * (height + b_share * width)) * line),
             waiting=LONE_CYCLES * line // 128 * (warpgroups == 1)
             if has_tma
             else LATENCY_CYCLES
@@ -86,7 +91,7 @@ def ranked(product: Product, splits: int | None, arch: str, gpu: Gpu) -> Iterato
             own = replace(loop, ends=2 * loop.ends) if count > 1 else loop
             cycles = gpu.cycles(own, programs * count, cdiv(depth, step * count), memory)
             cycles += gpu.merge_cycles(count, 4 * result)
-            is_deep = choice.tile and warpgroups == 1 and programs * count <= gpu.processors
+            is_deep = choice.tile and not packed_bits and warpgroups == 1 and programs * count <= gpu.processors
             is_usual = not choice.tile and height <= rows
             chosen = Choice("deep" if is_deep else choice.schedule, choice.tile, count)
             yield cycles if is_usual else with_a_build(cycles), chosen
@@ -100,6 +105,9 @@ def _lines_for_wgmma(height: int, width: int, warpgroups: int) -> int:
 
 def _candidates(product: Product, arch: str) -> Iterator[Choice]:
     architecture, is_plain = architecture_of(arch), product.dtype.size == 2 and not product.has_blocks
+    if product.packed_bits:
+        yield from (Choice("packed", {"BM": height}) for height in (16, 32, 64, 128))
+        return
     if product.columns <= SKINNY:
         yield Choice("narrow_and_ragged" if architecture == "Hopper" and not product.is_aligned else "narrow", {})
         return

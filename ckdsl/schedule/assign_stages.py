@@ -74,7 +74,8 @@ class Stages:
         self.loop, self.body, self.context = loop, loop.body, context
         self.dependences = Dependences(loop.body)
         self.notes: list[str] = []
-        self.streams = {op: n for op in self.body.ops if (n := _asked_latency(op)) and _allows(op, self._obstacle(op))}
+        self.obstacles = {op: self._obstacle(op) for op in self.body.ops if _asked_latency(op)}
+        self.streams = {op: _asked_latency(op) for op, obstacle in self.obstacles.items() if _allows(op, obstacle)}
         self._limit_waits()
         self._add_unplaced_loads(spare_registers)
         # These run once, at their own stage. Any other operation is made again for each stage that needs it.

@@ -15,7 +15,7 @@ from ckdsl.transforms.reload import can_reload
 
 
 def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bool = True) -> tuple[Engine | None, str]:
-    """The best engine for a tile whose axis `inner` is contiguous in shared memory, or else why there is none."""
+    """The best engine for a tile whose axis `inner` is contiguous in shared memory, and why there is no better."""
     target = context.target
     if not target.direct_bytes:
         return None, f"{target.name} has no copy from global to shared memory"
@@ -40,4 +40,10 @@ def choose_engine(op: Op, inner: int, waves: int, context: Context, is_whole: bo
         padded = Runs.of(op.result.type, inner, target, waves).loading().extents
         if math.prod(padded) > 2 * op.result.type.elements:
             return None, "its buffer would be mostly padding, and shared memory is short"
-    return "direct", ""
+    return "direct", _obstacle_to_tma(op, context) if target.has_tma else ""
+
+
+def _obstacle_to_tma(op: Load, context: Context) -> str:
+    if any(index.gathers for index in op.indices):
+        return "it is a gather whose rows do not provably come in aligned runs of 8"
+    return "its view is narrowed along its rows" if context.is_box(op) else "it is not two slices with a step of 1"

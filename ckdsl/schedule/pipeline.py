@@ -20,7 +20,7 @@ from ckdsl.analysis.liveness import peak_registers, registers_of_dots
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.ops import For
 from ckdsl.schedule.allocate import planned_bytes
-from ckdsl.schedule.assign_stages import Overlap, Stages, check_stages, unplaced_loads
+from ckdsl.schedule.assign_stages import Overlap, Stages, check_stages, staging_of, unplaced_loads
 from ckdsl.schedule.async_dots import issue_dots, overlapping_loops
 from ckdsl.schedule.expand import expand
 from ckdsl.schedule.order import order
@@ -55,4 +55,10 @@ def _pipelined(function: Function, context: Context, overlap: Overlap, spare_reg
     schedules = {x.loop: order(x, context.target, overlap) for x in assignments if x.is_pipelined}
     result = expand(function, context, schedules)
     result.notes += [note for assignment in assignments for note in assignment.notes]
+    for op, obstacle in (pair for assignment in assignments for pair in assignment.obstacles.items()):
+        if obstacle and (staging := staging_of(op)):
+            result.lose(op.span, f"'{staging.name}' is not fetched ahead", obstacle)
+    if overlap is Overlap.NONE and not context.schedule.overlap:
+        for loop in overlapping_loops(function):
+            result.lose(loop.span, "no vector work runs under the dots", "there are too few registers for that")
     return result

@@ -25,6 +25,7 @@ from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import is_transpose, slice_origin
 from ckdsl.layout.dot_search import fits_in_registers, is_replicated
 from ckdsl.schedule.engines import choose_engine
+from ckdsl.schedule.rolling import is_long
 from ckdsl.targets import TARGETS
 from ckdsl.transforms.placements import dim_in_root, root_of
 
@@ -83,6 +84,8 @@ class _Stager(Rewriter):
             return True
         if placement := _origin(root.op).placement:
             return bool(placement.space == "shared")
+        if is_long(dot):  # registers cannot be indexed by a loop's counter
+            return True
         if root in self.graph.free:
             return False
         for other, downstream in self.downstream.items():
@@ -111,8 +114,11 @@ class _Stager(Rewriter):
             if loop in loops and load not in settled and not varying(loop).isdisjoint(load.operands):
                 is_large = load.result.dtype not in (BOOL, I32, I64) and _bytes(load) >= SMALLEST_STREAM
                 fits = 2 * sum(map(_bytes, [*self.streamed, *chosen, load])) <= self.room
-                engine, _ = choose_engine(load, self.context.inner_dim(load), self.source.waves, self.context)
-                chosen += [load] if is_large and fits and engine == "tma" else []
+                engine, obstacle = choose_engine(load, self.context.inner_dim(load), self.source.waves, self.context)
+                if is_large and fits and engine == "tma":
+                    chosen.append(load)
+                elif is_large:
+                    self._lose(load, "is loaded into registers, not by TMA", obstacle or "two stages of it do not fit")
         return chosen
 
     def _automatic_stages(self, others: list[Op]) -> int:
@@ -140,7 +146,7 @@ class _Stager(Rewriter):
 
     def _staging(self, op: Op) -> Staging:
         tile, placement = op.result, self.placements.get(op)
-        name = placement.name if placement else tile.name or (op.tensor.name if isinstance(op, Load) else "tile")
+        name = placement.name if placement else _name(op)
         if placement is not None:
             self._check(op, placement)
             if placement.space == "registers":
@@ -169,10 +175,17 @@ class _Stager(Rewriter):
     def _automatic(self, op: Op, staging: Staging) -> Staging:
         if self.context.fallback > 1:
             return replace(staging, slices=2 ** (self.context.fallback - 1))
-        engine, _ = choose_engine(op, staging.inner, self.source.waves, self.context)
-        if engine is not None and self.target.direct_bytes == VECTOR_BYTES:
+        engine, obstacle = choose_engine(op, staging.inner, self.source.waves, self.context)
+        is_worthwhile = self.target.direct_bytes == VECTOR_BYTES
+        if obstacle and is_worthwhile and self.graph.loops(op) and _loads_behind(op):
+            outcome = "comes by cp.async, not TMA" if engine else "passes through registers into shared memory"
+            self._lose(op, outcome, obstacle)
+        if engine is not None and is_worthwhile:
             return self._copied(op, replace(staging, stages=self.stages if self.graph.loops(op) else 1), engine)
         return replace(staging, prefetch=self._lead(op))
+
+    def _lose(self, op: Op, outcome: str, cause: str) -> None:
+        self.b.function.lose(op.span, f"'{_name(op)}' {outcome}", cause)
 
     def _check(self, op: Op, placement: Placement) -> None:
         name, span = placement.name, placement.span
@@ -188,6 +201,10 @@ class _Stager(Rewriter):
             raise CompileError(f"'{name}' is not made in a loop, so it cannot have stages", span)
         if placement.over not in (None, loop := loops[-1].name):
             raise CompileError(f"'{name}' is made on each iteration over '{loop}', so its stages run over that", span)
+
+
+def _name(op: Op) -> str:
+    return op.result.name or (op.tensor.name if isinstance(op, Load) else "tile")
 
 
 def _bytes(op: Op) -> int:

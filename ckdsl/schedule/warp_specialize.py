@@ -45,7 +45,10 @@ def choose_producer(function: Function, context: Context) -> Function:
     if obstacle := _obstacle(function, streamed):
         if setting is not None and context.target.has_tma and streamed:
             raise CompileError(f"there can be no producer wave: {obstacle}", setting.span)
-        function.notes += [f"there is no producer wave: {obstacle}"] if setting else []
+        if setting:
+            function.notes.append(f"there is no producer wave: {obstacle}")
+        elif streamed:
+            function.lose(streamed[0].span, "there is no producer wave", obstacle)
         return _without_persistence(function, context, "there is no producer wave")
 
     if not (obstacle := _obstacle_to_persistence(function, context)):
@@ -54,6 +57,8 @@ def choose_producer(function: Function, context: Context) -> Function:
         if planned_bytes(persistent) <= context.target.shared_bytes:
             return persistent
         obstacle = "its buffers fit only if they share their bytes"
+    if not context.schedule.persistent and any(programs != 1 for programs in function.signature.grid):
+        function.lose(function.span, "the workgroups are not persistent", obstacle)
     return _without_persistence(_ProducerCopies(function, streamed, []).run(), context, obstacle)
 
 

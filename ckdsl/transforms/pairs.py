@@ -92,14 +92,14 @@ def _is_arithmetic_in(to: DType, op: Op) -> bool:
 
 def _can_widen(to: DType, bounds: Bounds, plus: int) -> bool:
     """A float of 2 ** (precision - 1) takes all but the top bit of an integer of `precision` bits."""
-    return bounds[1] - bounds[0] < 2**to.precision and abs(bounds[0] + plus) <= 2 ** (to.precision - 1)
+    return bounds[1] - bounds[0] < 1 << to.precision and abs(bounds[0] + plus) <= 1 << (to.precision - 1)
 
 
 def _holds(to: DType, value: Value) -> bool:
     """Whether every element of an f32 is also one of that type."""
     op = look_through(value, *_MOVES).op
     if (number := op.results[0].constant) is not None:
-        return bool(cast(np.float32(number), to) == np.float32(number))
+        return bool(cast(np.array(number, np.float32), to) == np.float32(number))
     if op.code == "cast" and op.operands[0].dtype.is_float:
         return to.holds(op.operands[0].dtype)
     if op.code == "mul" and to is BF16 and any(map(_is_power_of_two, op.operands)):
