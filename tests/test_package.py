@@ -84,6 +84,6 @@ def test_the_support_page_is_true():
         (row,) = re.findall(rf"^\| `{name}` .*", page, re.MULTILINE)
         _, lanes, shared, _, fp8, _ = (cell.strip() for cell in row.split("|")[2:-1])
         assert (lanes, shared) == (str(target.lanes), f"{target.shared_bytes // 1024} KiB")
-        assert set(re.findall(r"`(\w+)`", fp8)) == {x.dtype.name for x in target.instructions if x.dtype.size == 1}
+        assert set(re.findall(r"`(\w+)`", fp8)) == {t.name for x in target.instructions for t in x.dtypes if t.is_fp8}
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert all(f"`{extra}`" in page for extra in extras)

@@ -17,7 +17,16 @@ from support import AMD, needs_hopper
 PASSES_THAT_ONLY_CHECK = {"check_races"}
 SPECIAL_FORMS = [
     *("scaled_exp", "any_lane", "join_lanes", "dot_wait", "dot .*chained", "ping_pong", "phase_shift"),
-    *("tma_store", "copy .*boxes", "warp_specialize", "persistent_loop"),
+    *(
+        "tma_store",
+        "copy .*boxes",
+        "warp_specialize",
+        "persistent_loop",
+        "over while",
+        "paired",
+        "shuffle",
+        "histogram",
+    ),
 ]
 
 
@@ -29,7 +38,7 @@ def compare(program):
     Reference(program).check(program.accepted(Program.run))
 
 
-@pytest.mark.parametrize("seed", [*range(5), 1927])  # in 1927, LLVM would sink a read past a barrier
+@pytest.mark.parametrize("seed", [*range(7), 1927])  # in 1927, LLVM would sink a read past a barrier
 def test_a_few_on_amd(seed):
     compare(on_amd(seed))
 

@@ -98,11 +98,12 @@ class GlobalMemory:
         addresses, size, writing = pick(address, active), transfer.size, transfer.data is not None
         if not len(addresses):
             return
-        for region, chosen in self._partition(addresses):
+        # A 16-bit atomic swaps its whole word, and leaves the other half as it was. That half may be the first.
+        may_be_half = bool(transfer.update) and size == 4
+        for region, chosen in self._partition(addresses + 2 * may_be_half):
             some = addresses[chosen]
             bad = _outside(region, some, size, transfer.slack, writing)
-            if bad is not None and transfer.update and size == 4:
-                # A 16-bit atomic swaps its whole word, and leaves the other half as it was.
+            if bad is not None and may_be_half:
                 halves = [_outside(region, some + start, 2, transfer.slack, writing) for start in (0, 2)]
                 bad = None if halves[0] is None or halves[1] is None else halves[0] & halves[1]
             if bad is not None and bad.any():

@@ -11,6 +11,7 @@ from typing import Any
 import networkx as nx
 
 from ckdsl.ir.nodes import Function, Op, Value, parents, users
+from ckdsl.ir.opcodes import OPCODES
 from ckdsl.ir.ops import (
     Arange,
     Atomic,
@@ -64,8 +65,8 @@ class LayoutGraph:
     """Edges lead from a tile to those whose layouts follow from its own.
 
     A *free* tile has no layout of its own: it is computed afresh in each layout that is wanted. So a layout passes
-    through it to its operands, but not to its other users. A *costly* tile, such as a hash, would be free but for the
-    work of repeating it in every lane that it is broadcast to. It is computed once, in a layout of its own.
+    through it to its operands, but not to its other users. A *costly* tile, such as a hash, is too much work to repeat
+    in every lane that it is broadcast to. It is computed once, in a layout of its own.
     """
 
     def __init__(self, function: Function, is_free: Callable[[Op], bool] = lambda op: False) -> None:
@@ -84,6 +85,7 @@ class LayoutGraph:
                 is_costly = depths[op.result] > DEEPEST_FREE and any(map(_grows, self.users[op.result]))
                 (self.costly if is_costly else self.free).add(op.result)
                 depths[op.result] *= not is_costly
+        self._add_costly_vectors(function)
         for op in function.body.walk():
             for source, target, link in _links(op):
                 backwards = source.op is op
@@ -94,6 +96,19 @@ class LayoutGraph:
                     and target not in self.costly
                 ):
                     self.edges.add_edge(source, target, link=link)
+
+    def _add_costly_vectors(self, function: Function) -> None:
+        """Those that are made from loads alone, such as a decay for each token. No other layout has a claim on them."""
+        work: dict[Value, set[Op]] = {}
+        for op in function.body.walk():
+            tiles = [x for x in op.operands if x.shape and x not in self.free]
+            if isinstance(op, Load) and op.result.shape:
+                work[op.result] = set()
+            elif isinstance(op, Elementwise | Scan) and tiles and all(x in work for x in tiles):
+                work[op.result] = {op}.union(*(work[x] for x in tiles))
+                if sum(map(_instructions, work[op.result])) > DEEPEST_FREE and any(map(_grows, self.users[op.result])):
+                    self.costly.add(op.result)
+                    work[op.result] = set()
 
     def neighbours(self, value: Value) -> Iterator[tuple[Value, Link]]:
         return ((other, edge["link"]) for other, edge in self.edges[value].items())
@@ -121,6 +136,11 @@ class LayoutGraph:
         """Whether the value is made outside the innermost loop around its user."""
         loops = self.loops(user)
         return bool(loops) and loops[-1] is not value.op and loops[-1] not in self.parents[value.op]
+
+
+def _instructions(op: Op) -> int:
+    """For each element, roughly."""
+    return DEEPEST_FREE + 1 if isinstance(op, Scan) else 8 if OPCODES[op.code].is_special else 1
 
 
 def _grows(op: Op) -> bool:

@@ -152,7 +152,7 @@ def _obstacle_to_vectors(op: TensorAccess, context: Context) -> str | None:
     if tile.dtype is BOOL:
         return "bools are moved one by one"
     if context.variant.get(op.tensor.name) is None:
-        return "this build takes it with any strides and alignment"
+        return "its rows are not dense and 16-byte aligned, or it was declared general"
     if dense is None or dense.dim is None:
         return "its dense axis is not indexed by a slice with a step of 1"
     return f"its slice along the dense axis does not provably start and end at multiples of {VECTOR_BYTES} bytes"

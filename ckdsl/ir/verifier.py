@@ -158,7 +158,7 @@ RULES: dict[type[Op], Callable[[Any], bool]] = {
     ops.For: lambda op: (
         op.operands[0].type == _INDEX
         and _alike(op.operands[1:], op.body.args[1:], op.body.yields, op.results)
-        and (not op.breaks or op.operands[1].type == _TRUTH)
+        and (op.operands[1].type == _TRUTH if op.breaks else op.operands[0].constant != ops.FOREVER or op.may_end_early)
     ),
     ops.If: lambda op: _takes(op, _TRUTH) and _alike(op.results, *(block.yields for block in op.blocks)),
     ops.Return: _takes,

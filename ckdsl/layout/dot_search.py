@@ -99,7 +99,9 @@ def choose_waves(function: Function, context: Context) -> int:
     results = sorted(dot.result.type.elements for dot in dots)
     groups = context.schedule.groups.value if context.schedule.groups else 1
     if warpgroup > 1:
-        is_large = largest > 128 * 128 or any(max(x.result.shape) >= 128 and min(x.result.shape) >= 64 for x in dots)
+        # A dot that two warpgroups cannot share leaves one of them idle, which is worth it only to hold the sums.
+        are_shared = [max(x.result.shape) >= 128 and min(x.result.shape) >= 64 for x in dots]
+        is_large = largest > 128 * 128 or all(are_shared) or (any(are_shared) and sum(results[-3:]) > 160 * 128)
         rows = [cdiv(dot.result.shape[0], _instructions(dot, context)[0].m) for dot in dots]
         # Two warpgroups or three, whichever leaves fewer of them with only padding.
         best = min((2, 3), key=lambda count: sum(-x % count for x in rows))

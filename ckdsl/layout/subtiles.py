@@ -6,9 +6,11 @@ import math
 from collections import Counter
 
 from ckdsl.analysis.context import Context
+from ckdsl.ir import affine
 from ckdsl.ir.nodes import Function, parents
 from ckdsl.ir.ops import Atomic, For, Store, TensorAccess
 from ckdsl.ir.registers import Digit, Layout
+from ckdsl.ir.rewrite import varying
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.types import F32
 from ckdsl.ir.variants import VECTOR_BYTES
@@ -32,9 +34,21 @@ def boxed_stores(function: Function, context: Context) -> set[Store]:
             return False
         if isinstance(op, Atomic):
             return op.only_adds and tensor.dtype is F32
-        return tensor.dtype.size in (2, 4) and not any(isinstance(outer, For) for outer in enclosing[op])
+        loops = [outer for outer in enclosing[op] if isinstance(outer, For)]
+        return tensor.dtype.size in (2, 4) and all(_moves_on(op, loop) for loop in loops)
 
     return {op for op in function.body.find(Store) if qualifies(op)}
+
+
+def _moves_on(op: Store, loop: For) -> bool:
+    """Whether no two of a loop's iterations store to one element."""
+    counter, changing = loop.body.args[0], varying(loop)
+    for index in op.indices:
+        terms = affine.scalar(index.offset).scalars
+        extent = 1 if index.dim is None else op.tile.shape[index.dim]
+        if abs(terms.get(counter, 0)) >= extent and changing.intersection(terms) == {counter}:
+            return True
+    return False
 
 
 def subtile_columns(

@@ -83,7 +83,7 @@ class Stages:
         self.stage = self._solve(self._delayed(overlap))
         # Nothing may wait for a tile past the last iteration, so the rest of the loop goes a stage behind instead.
         self.shift = -min((self.stage[op] for op in self.body.ops if _blocks(op) and self.stage[op] < 0), default=0)
-        self.is_pipelined = bool(self.streams or self.body.find(ops.DotWait))
+        self.is_pipelined = bool(self.streams or self.body.find(ops.DotWait)) and not loop.breaks
         if self.is_pipelined:
             self._size_buffers()
             self.dependences = Dependences(self.body)  # the distance at which a buffer is reused is its stages

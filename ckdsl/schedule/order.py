@@ -99,6 +99,9 @@ def _constraints(stages: Stages, steps: list[Step]) -> nx.DiGraph[Step]:
             graph.add_edges_from((other, step) for other in needed if other in graph)
         if isinstance(step.op, DotWait) and step.op.results:
             graph.add_edges_from((step, later) for later in steps[position + 1 :] if _crowds(later, step, stages))
+            issue = Step(step.op.operands[0].op, step.stage)
+            earlier = [x for x in steps[: steps.index(issue)] if x.stage == step.stage] if issue in graph else []
+            graph.add_edges_from((x, issue) for x in earlier if _reads_a_carried_sum(x.op, stages))
     return graph
 
 
@@ -113,11 +116,16 @@ def _crowds(step: Step, wait: Step, stages: Stages) -> bool:
         return True
     if not isinstance(step.op, Elementwise) or not is_independent(dot, stages.body):
         return False
-    # So would a tile that is spread out of small ones, until the product that it will meet is there. And ptxas would
-    # wait for this dot before any work on the sum that another one left on the iteration before.
-    sources = [storage(operand) for operand in step.op.operands]
-    is_spread = all(x.type.elements < step.op.result.type.elements for x in sources)
-    return is_spread or any(isinstance(storage(following[x]).op, DotWait) for x in sources if x in following)
+    # So would a tile that is spread out of small ones, until the product that it will meet is there.
+    is_spread = all(storage(x).type.elements < step.op.result.type.elements for x in step.op.operands)
+    return is_spread or _reads_a_carried_sum(step.op, stages)
+
+
+def _reads_a_carried_sum(op: Op, stages: Stages) -> bool:
+    """Before any work on a sum that a dot left on the iteration before, ptxas waits for the dots in flight."""
+    following = stages.dependences.following
+    sums = [storage(following[x]) for x in map(storage, op.operands) if x in following]
+    return isinstance(op, Elementwise) and any(isinstance(x.op, DotWait) for x in sums)
 
 
 def _hoisted(body: Block, steps: list[Step], graph: nx.DiGraph[Step]) -> list[Step]:

@@ -49,11 +49,8 @@ def assert_differentiates(results, expression):
 
 def test_every_operation_on_floats_has_a_rule():
     on_floats = {name for name, code in OPCODES.items() if F32 in code.accepts}
-    assert {name for name in on_floats if not OPCODES[name].compares} == {
-        *RULES,
-        "bitcast",
-        "scaled_exp",
-    }  # which only a pass makes
+    made_by_passes = {"scaled_exp", "paired"}
+    assert {name for name in on_floats if not OPCODES[name].compares} == {*RULES, "bitcast", *made_by_passes}
 
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)

@@ -51,7 +51,9 @@ def test_a_dot_plan_covers_its_operands_and_result(arch):
     for unit in TARGETS[arch].instructions:
         plan = DotPlan(unit, 80, 59, (2, 2), unit.a.run(1))
         assert plan.c.covers((80, 59)) and covers_evenly(plan.c)
-        assert plan.operand(0, 40).covers((80, 40)) and covers_evenly(plan.operand(0, 40))
+        assert plan.operand(0, 40).covers((80, 40 * unit.dtypes[0].bits // (8 * unit.size))) and covers_evenly(
+            plan.operand(0, 40)
+        )
 
 
 @pytest.mark.parametrize("width", [16, 32, 64])

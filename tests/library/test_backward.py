@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ckdsl
-from ckdsl.ir.ops import AtomicAdd
+from ckdsl.ir.ops import Atomic
 from support import AMD, BF16, F16, F32, every, needs_hopper, normal, on, wide
 
 from . import reference
@@ -236,7 +236,7 @@ def plan_for(length, arch="gfx90a", **options):
 def test_deterministic_kernels_have_no_atomics():
     def has_atomics(deterministic, arch="gfx90a"):
         call = plan_for(256, arch, deterministic=deterministic, bias=np.zeros((256, 256), F16), dbias=True)
-        return any(isinstance(op, AtomicAdd) for kernel in call.kernels() for op in kernel.function.body.walk())
+        return any(isinstance(op, Atomic) for kernel in call.kernels() for op in kernel.function.body.walk())
 
     assert has_atomics(False) and not has_atomics(True)
     assert not has_atomics(False, "gfx942") and not has_atomics(False, "gfx950")  # they cost more than they save there

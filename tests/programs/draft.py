@@ -41,6 +41,7 @@ class Draft:
         self.spacing = 2 if not self.is_hopper and self.chance(0.6) else 1
         self.has_special_values = self.chance(0.3)
         self.wants_ping_pong, self.can_ping_pong = self.chance(0.3), False
+        self.has_whiles = seed % 7 >= 5
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -71,6 +72,18 @@ class Draft:
         self.heads.append(head)
         yield
         self.heads.pop()
+
+    @contextlib.contextmanager
+    def counting(self, variable, end):
+        """A `while` over 0 to `end`, which may stop early or skip an iteration."""
+        self.emit(f"{variable} = -1")
+        with self.block(f"while {variable} + 1 < {end}"):
+            self.emit(f"{variable} += 1")
+            for word in ("break", "continue"):
+                if self.chance(0.4):
+                    with self.block(f"if {variable} + kind == {self.pick(1, 2, 3)}"):
+                        self.emit(word)
+            yield
 
     @property
     def runs_every_iteration(self):

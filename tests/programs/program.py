@@ -5,6 +5,7 @@ from programs import schedules
 from programs.attentions import write_attention
 from programs.draft import KINDS, Draft
 from programs.gemms import write_gemm
+from programs.operations import write_operations
 from programs.rules import write_rules
 from programs.tiles import write_tiles
 
@@ -22,7 +23,8 @@ class Program:
         if draft.chance(0.05):
             with draft.block("if copy < 0"):
                 draft.emit("print(kind)")
-        draft.pick(*[write_attention] * 5, *[write_gemm] * 3, *[write_tiles] * 2)(draft)
+        usual = draft.pick(*[write_attention] * 5, *[write_gemm] * 3, *[write_tiles] * 2)
+        (write_operations if seed % 7 == 6 else usual)(draft)
         if draft.chance(0.25):
             write_rules(draft)
         head = ["kernel random(", *(f"    {parameter}," for parameter in draft.parameters), "):"]

@@ -37,7 +37,9 @@ class Stream:
         j, order = draft.name("j"), draft.usually(draft.pick("tokens", "counted"), "backward", "listed", "linked")
         bounds = {"tokens": f"0, {trips} * {step} - 3, {step}", "backward": f"{trips} - 1, -1, -1"}.get(order, trips)
         with contextlib.ExitStack() as loops:
-            if draft.oddly(0.2):
+            if draft.has_whiles and draft.chance(0.5):
+                loops.enter_context(draft.counting(draft.name("lap"), draft.pick("2", "kind")))
+            elif draft.oddly(0.2):
                 loops.enter_context(draft.block(f"for {draft.name('lap')} in range({draft.pick('2', 'kind')})"))
             block = draft.bind("block", "kind") if order == "linked" else j
             loops.enter_context(draft.block(f"for {j} in range({bounds})"))

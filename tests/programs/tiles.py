@@ -48,7 +48,7 @@ class Tiles:
         if self.chance(0.12):
             indices[0] = f"(arange({shape[0]}) * 7 + {self.position()}) % {shape[0] + 3} - 1"
         view = f"{tensor}{f'[:{self.iterations} * 9]' * self.chance(0.25)}[{', '.join(indices)}]"
-        return draft.bind("m", f"load({view}, fill=0.5)" if self.chance(0.1) else view)
+        return draft.bind("m", f"load({view}, fill={3 if dtype == 'u8' else 0.5})" if self.chance(0.1) else view)
 
     def tile(self, shape):
         """An f32 tile of that shape: one that exists, if there is one."""
@@ -58,14 +58,16 @@ class Tiles:
                 return self.pick(*fitting[-3:])
         return f"f32({self.load(shape, self.pick('f32', self.draft.operand))})"
 
-    def statement(self):
+    def kinds(self):
         kinds = [self.dot] * 5 + [self.arithmetic, self.reduction, self.reduction, self.mask, self.rearrangement]
-        kinds += [self.loop, self.loop, self.loop, self.branch] * (len(self.draft.heads) < 2)
+        return kinds + [self.loop, self.loop, self.loop, self.branch] * (len(self.draft.heads) < 2)
+
+    def statement(self):
         if self.tiles and self.chance(0.75):
             shape = self.pick(*self.tiles[-3:]).shape
         else:
             shape = self.pick(*self.extents), self.pick(*self.extents)
-        self.pick(*kinds)(shape)
+        self.pick(*self.kinds())(shape)
 
     def dot_operand(self, shape, dtype, is_left):
         if any(tile.shape in (shape, shape[::-1]) for tile in self.tiles) and self.chance(0.6):
@@ -117,9 +119,9 @@ class Tiles:
             )
         )
 
-    def nested(self, head, carried):
+    def nested(self, block, carried):
         known, (m, n) = len(self.tiles), carried.shape
-        with self.draft.block(head):
+        with block:
             for _ in range(self.pick(1, 1, 2)):
                 self.statement()
             last = self.tiles[-1]
@@ -136,11 +138,12 @@ class Tiles:
         carried, variable = self.bind(self.tile(shape), shape), self.draft.name("j")
         self.positions += [variable] * 4
         bounds = self.pick(self.iterations, self.iterations, f"1, {self.iterations} + kind", "3")
-        self.nested(f"for {variable} in range({bounds})", carried)
+        self.nested(self.draft.block(f"for {variable} in range({bounds})"), carried)
         del self.positions[-4:]
 
     def branch(self, shape):
-        self.nested(f"if ({self.position()} + {self.iterations}) % 2 == 0", self.bind(self.tile(shape), shape))
+        block = self.draft.block(f"if ({self.position()} + {self.iterations}) % 2 == 0")
+        self.nested(block, self.bind(self.tile(shape), shape))
 
 
 def write_tiles(draft):

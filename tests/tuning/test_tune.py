@@ -104,7 +104,7 @@ def test_a_winner_from_host_arrays_serves_a_gpu_with_many_processors(monkeypatch
 
 
 def test_a_long_sum_is_split_for_the_whole_card():
-    a, b = normal(0, F16, (64, 4096), (4096, 64))
+    a, b = normal(0, F16, (128, 4096), (4096, 256))
     untuned = ckdsl.gemm.plan(a, b, **EMULATED).plan.buffers["parts"].shape[0]
     found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, limit=5)
     assert found.winner.options["split_k"] > untuned and found.cost < found.untuned_cost
