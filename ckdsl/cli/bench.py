@@ -74,7 +74,7 @@ def _count_first(options: Namespace) -> bool:
 
 def _print_counts(options: Namespace, json_path: Path | None) -> None:
     from ckdsl.backends.rocm.toolchain import find_toolchain
-    from ckdsl.bench.counts import table, triton_baseline
+    from ckdsl.bench.counts import table, triton_builds
     from ckdsl.bench.counts.problems import PROBLEMS
 
     arch, patterns = options.arch, options.patterns or [""]
@@ -87,7 +87,7 @@ def _print_counts(options: Namespace, json_path: Path | None) -> None:
         click.echo("\n".join(names))
         return
     _check_folders(json_path)
-    versions = {"compiler": find_toolchain().hipcc.version, "Triton": triton_baseline.version() or "is not installed"}
+    versions = {"compiler": find_toolchain().hipcc.version, "Triton": triton_builds.version() or "is not installed"}
     click.echo(f"{arch}; {'; '.join(f'{name} {value}' for name, value in versions.items())}")
     click.echo(f"{table.LEGEND}\n\n{table.line('', table.HEADINGS)}")
     if not options.no_baselines:

@@ -118,16 +118,20 @@ class Estimate:
 
 
 def _common_tensors(function: Function) -> set[str]:
-    """The tensors with a load whose place does not follow every axis of the grid.
-
-    A quotient follows none, and nor does an index that is looked up or searched for.
-    """
+    """The tensors with a load whose place does not follow every axis of the grid."""
+    hides_axes = ("floordiv", "mod", "load", "lt", "le")  # several programs may get one quotient, or look up one index
     found = set()
     for op in function.body.walk():
         if isinstance(op, TensorAccess) and op.effect == "reads":
             pending, seen = list(op.operands), set[Value]()
             while pending:
-                if (value := pending.pop()) not in seen and value.op.code not in ("floordiv", "mod", "load", "lt", "le"):
+                if (value := pending.pop()) not in seen and value.op.code not in (
+                    "floordiv",
+                    "mod",
+                    "load",
+                    "lt",
+                    "le",
+                ):
                     seen.add(value)
                     pending += ties(value) if value.op.blocks else value.op.operands
             if sum(isinstance(value.op, ProgramId) for value in seen) < len(function.signature.grid):

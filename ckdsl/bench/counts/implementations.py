@@ -17,7 +17,7 @@ import ckdsl
 from ckdsl.backends.emulator import Launch, Stall, watch
 from ckdsl.backends.emulator.counts import Counts, count_together, main_launches
 from ckdsl.backends.rocm.toolchain import find_toolchain
-from ckdsl.bench.counts import aiter, stock_ck, triton_baseline
+from ckdsl.bench.counts import aiter, stock_ck, triton_baseline, triton_builds
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Problem
 from ckdsl.builds import cache
 
@@ -61,10 +61,10 @@ def stock(problem: Problem, arch: str, pipeline: str | None = None) -> list[Entr
 def triton(problem: Problem, arch: str) -> list[Entry]:
     """In its fastest setting, if it is installed."""
     found = []
-    for setting in triton_baseline.settings(problem, arch) if triton_baseline.version() else ():
+    for setting in triton_baseline.settings(problem, arch) if triton_builds.version() else ():
         key = repr((arch, setting, triton_baseline.identity()))
         run = partial(triton_baseline.run, problem, arch, setting)
-        with contextlib.suppress(triton_baseline.DoesNotFit):
+        with contextlib.suppress(triton_builds.DoesNotFit):
             found.append(_cached(problem, "Triton", str(setting), key, run))
     return sorted(found, key=lambda entry: entry.cycles)[:1]
 

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-import json
-import warnings
 from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckdsl.backends.emulator import CodeObject, launch
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Gemm, Problem, native_fp8, poisoned
-from ckdsl.builds import cache
+from ckdsl.bench.counts.triton_builds import emulate, version
 from ckdsl.targets import TARGETS
 
 Constants = dict[str, object]
-_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32"}
-_TYPES |= {"float8_e4m3fn": "fp8e4nv", "float8_e4m3fnuz": "fp8e4b8"}
 
 
 class Setting(NamedTuple):
@@ -47,14 +41,6 @@ _FP8_FORWARD = [Setting((128, 128), 4, 2, 2), Setting((256, 128), 8, 2)]
 _RDNA_FORWARD = [Setting((64, 64), 4, 1), Setting((128, 64), 8, 1), Setting((128, 64), 8, 2)]
 
 
-class DoesNotFit(Exception):
-    """The setting needs more shared memory than the target has."""
-
-
-def version() -> str | None:
-    return next((each.version for each in importlib.metadata.distributions(name="triton")), None)
-
-
 def identity() -> str:
     return f"{version()}\n{resources.files(__package__).joinpath('triton_kernels.py').read_text(encoding='utf-8')}"
 
@@ -73,13 +59,13 @@ def settings(problem: Problem, arch: str) -> list[Setting]:
 
 
 def run(problem: Problem, arch: str, setting: Setting) -> Arrays:
+    from ckdsl.bench.counts import triton_kernels
+
     tile = dict(zip(("BM", "BN", "BK"), setting.tile, strict=False))
+    options = {"num_warps": setting.waves, "num_stages": setting.stages, "waves_per_eu": setting.waves_per_simd}
 
     def start(kernel: str, grid: tuple[int, int, int], arguments: list[Any], **constants: object) -> None:
-        code, shared = _built(kernel, arch, setting, arguments, constants)
-        block = (setting.waves * TARGETS[arch].lanes, 1, 1)
-        # Triton appends two pointers, to workspaces that these kernels do not use.
-        launch(code, kernel, grid, block, [*arguments, None, None], shared_bytes=shared, check=False, progress=None)
+        emulate(getattr(triton_kernels, kernel), arch, grid, arguments, options | constants)
 
     if isinstance(problem, Gemm):
         c = poisoned((problem.m, problem.n), problem.dtype.numpy)
@@ -109,35 +95,3 @@ def run(problem: Problem, arch: str, setting: Setting) -> Arrays:
     grid = (problem.splits, problem.kv_heads, problem.batch)
     start("decode", grid, [q, *cache_, rows, lse, *numbers], **constants, BN=setting.tile[0])
     return problem.combine(rows, lse)
-
-
-def _built(name: str, arch: str, setting: Setting, values: list[Any], constants: Constants) -> tuple[CodeObject, int]:
-    """The binary, and its bytes of shared memory."""
-    types = ["*" * isinstance(x, np.ndarray) + _TYPES[x.dtype.name] for x in values]
-    key = cache.digest(identity(), repr((name, arch, setting, types, constants)))
-    built = cache.get_or_build(key, lambda: _compile(name, arch, setting, types, constants))
-    if (shared := json.loads(built["shared"])) > TARGETS[arch].shared_bytes:
-        raise DoesNotFit
-    return CodeObject(built["binary"]), shared
-
-
-def _compile(name: str, arch: str, setting: Setting, types: list[str], constants: Constants) -> cache.Blobs:
-    """Specialised as Triton's launcher would do for small, aligned tensors and round lengths."""
-    import triton  # type: ignore[import-untyped]
-    from triton.backends.compiler import GPUTarget  # type: ignore[import-untyped]
-
-    from ckdsl.bench.counts import triton_kernels
-
-    kernel = getattr(triton_kernels, name)
-    signature = dict(zip(kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")
-    hints = {
-        (number,): [["tt.divisibility", 16], *[["tt.pointer_range", 32]] * type_.startswith("*")]
-        for number, type_ in enumerate(types)
-        if type_ != "fp32"
-    }
-    source = triton.compiler.ASTSource(kernel, signature, constants, hints)
-    options = {"num_warps": setting.waves, "num_stages": setting.stages, "waves_per_eu": setting.waves_per_simd}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about defaults that a later Triton will change
-        compiled = triton.compile(source, target=GPUTarget("hip", arch, TARGETS[arch].lanes), options=options)
-    return {"binary": compiled.asm["hsaco"], "shared": json.dumps(compiled.metadata.shared).encode()}
