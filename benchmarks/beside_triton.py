@@ -141,11 +141,11 @@ def main() -> None:
         try:
             costs, remark = measure(name)
         except ckdsl.Error as error:
-            print(f"{name:16} failed: {error}")
+            print(f"{name:18} failed: {error}")
             continue
         ours, (label, theirs) = costs.pop("ckdsl"), min(costs.items(), key=lambda item: item[1])
         ratios.append(theirs / ours)
-        print(f"{name:16} {ratios[-1]:5.2f}   ckdsl {ours:9.1f}, Triton {theirs:9.1f} {unit} ({label}){remark}")
+        print(f"{name:18} {ratios[-1]:5.2f}   ckdsl {ours:9.1f}, Triton {theirs:9.1f} {unit} ({label}){remark}")
     print(f"Triton's over ours, as a geometric mean: {statistics.geometric_mean(ratios or [np.nan]):.2f}")
     sys.exit(len(ratios) < len(options.names))
 

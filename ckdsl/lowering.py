@@ -17,6 +17,7 @@ from ckdsl.ir.verifier import verify
 from ckdsl.layout.buffers import lay_out_buffers
 from ckdsl.layout.dots import plan_dots, widen_dots
 from ckdsl.layout.materialize import assign_layouts
+from ckdsl.layout.nibbles import fuse_nibbles
 from ckdsl.schedule.allocate import SharedMemoryOverflow, allocate_buffers
 from ckdsl.schedule.pingpong import ping_pong
 from ckdsl.schedule.pipeline import pipeline_loops
@@ -58,6 +59,7 @@ SCHEDULE: tuple[Pass, ...] = (
     choose_staging,  # it is settled which tiles go through shared memory, and how
     split_dots,  # sliced tiles are separate loads, and a dot's fragments fit in registers
     assign_layouts,  # every tile has a layout, and shared memory is explicit
+    fuse_nibbles,  # the halves of a byte are widened together
     sink_into_branches,  # work that one side of a branch needs is done there
     defer_reductions,  # lanes add up their partial sums after the loop
     sink_waits,  # every copy has a wait, just before its first reader

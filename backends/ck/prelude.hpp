@@ -91,7 +91,9 @@ DEV float to_tf32(float x) {
 
 using Halves = ck_tile::ext_vector_t<f16, 2>;
 
-template <class T> DEV u32 two_halves(T low, T high) { return reinterpret<u32>(ck_tile::ext_vector_t<T, 2>{low, high}); }
+template <class T> DEV u32 two_halves(T low, T high) {
+  return reinterpret<u32>(ck_tile::ext_vector_t<T, 2>{low, high});
+}
 
 DEV u32 add_f16s(u32 a, u32 b) {
 #pragma clang fp contract(off)
@@ -100,6 +102,7 @@ DEV u32 add_f16s(u32 a, u32 b) {
 
 DEV u32 sub_f16s(u32 a, u32 b) {
 #pragma clang fp contract(off)
+  asm("" : "+v"(a));  // or LLVM subtracts each half where it was made, and then packs them
   return reinterpret<u32>(reinterpret<Halves>(a) - reinterpret<Halves>(b));
 }
 
@@ -350,6 +353,10 @@ template <int Width, int Step, class T> DEV void load_vector(T* to, const T* __r
   }
 }
 
+template <int Width, int Step, class T> DEV void store_global(T* to, const T* from) {
+  store_vector<Width, Step>(to, from);
+}
+
 template <int Width, int Step, class T> DEV void store_vector(T* __restrict__ to, const T* from) {
   if constexpr (Width == 1) {
     *to = *from;
@@ -448,11 +455,13 @@ template <int Width, int Step> DEV void add_vector_f16(f16* to, const f16* x) {
 template <int Width, int Step> DEV void add_vector_bf16(bf16* to, const bf16* x) {
 #if defined(__gfx11__) || defined(__gfx90a__)
   atomic_update(reinterpret_cast<u32*>(to), [=](u32 old) {
-    return two_halves(to_bf16(float_bits(old << 16) + from_bf16(x[0])), to_bf16(float_bits(old & ~0xffff) + from_bf16(x[Step])));
+    return two_halves(to_bf16(float_bits(old << 16) + from_bf16(x[0])),
+                      to_bf16(float_bits(old & ~0xffff) + from_bf16(x[Step])));
   });
 #else
   using Two = ck_tile::ext_vector_t<short, 2>;
-  __builtin_amdgcn_global_atomic_fadd_v2bf16((__attribute__((address_space(1))) Two*)to, reinterpret<Two>(two_halves(x[0], x[Step])));
+  const Two both = reinterpret<Two>(two_halves(x[0], x[Step]));
+  __builtin_amdgcn_global_atomic_fadd_v2bf16((__attribute__((address_space(1))) Two*)to, both);
 #endif
 }
 

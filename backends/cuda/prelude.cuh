@@ -231,6 +231,17 @@ template <int Width, int Step, class T> DEV void store_vector(T* to, const T* fr
   copy_vector(reinterpret_cast<Vector<T, Width>*>(to), &vector);
 }
 
+// In a loop, the compiler may otherwise split it into words.
+template <int Width, int Step, class T> DEV void store_global(T* to, const T* from) {
+  if constexpr (sizeof(T) * Width == 16) {
+    uint4 x;
+    store_vector<Width, Step>(reinterpret_cast<T*>(&x), from);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+  } else {
+    store_vector<Width, Step>(to, from);
+  }
+}
+
 template <class T> DEV auto bits_of(T x) {
   if constexpr (sizeof(T) == 8) return reinterpret<u64>(x);
   else return reinterpret<u32>(x);

@@ -15,6 +15,7 @@ from ckdsl.ir.types import round_up
 from ckdsl.ir.views import buffer_of
 from ckdsl.schedule.warp_specialize import (
     LEAST_REGISTERS,
+    MOST_CONSUMERS,
     SPARE_REGISTERS,
     WARPGROUP,
     produced_buffers,
@@ -39,13 +40,14 @@ def allocate_mbarriers(function: Function, context: Context) -> Function:
 
 
 def share_registers(function: Function, context: Context) -> Function:
-    """One consumer warpgroup leaves the matrix units idle at times, so two such workgroups are resident if they fit."""
+    """A few consumer warpgroups leave the units idle at times, so as many workgroups are resident as fit."""
     target, waves, needed = context.target, function.waves, peak_registers(function, only_at_dots=True)
     for partitions in function.body.find(WarpSpecialize):
-        is_small = waves == WARPGROUP and target.room(1, function.shared_bytes, waves)["shared memory"] >= 2
-        workgroups = 1 + (
-            is_small and needed + SPARE_REGISTERS <= register_shares(target, waves, LEAST_REGISTERS, 2)[1]
-        )
+        most = min(target.room(1, function.shared_bytes, waves)["shared memory"], MOST_CONSUMERS // waves)
+        shares = {count: register_shares(target, waves, LEAST_REGISTERS, count)[1] for count in range(2, most + 1)}
+        # Past two warpgroups, the share is small enough for vector work to overflow it.
+        peaks = {count: needed if count * waves == 2 * WARPGROUP else peak_registers(function) for count in shares}
+        workgroups = max((count for count in shares if peaks[count] + SPARE_REGISTERS <= shares[count]), default=1)
         roomy = register_shares(target, waves, ROOMY_PRODUCER, workgroups)
         fits = needed + 3 * SPARE_REGISTERS <= roomy[1]
         partitions.registers = roomy if fits else register_shares(target, waves, LEAST_REGISTERS, workgroups)

@@ -27,6 +27,7 @@ _FLOAT_CALLS = {
     "exp2": "power_of_2",
     "tanh": "hyperbolic_tangent",
     "rsqrt": "inverse_root",
+    "sigmoid": "logistic",
 }
 
 
@@ -219,11 +220,14 @@ def paired(op: Paired, operands: list[list[str]]) -> str:
     def twice(number: float) -> str:
         return f"{int(np.array(number, to.numpy).view(np.uint16)) * 0x10001:#x}"
 
+    (least, most), large = op.bounds or (0, 15), 2 ** (to.precision - 1)
+    digits = f"spread_nibbles({low})" if op.from_bytes else f"two_halves<u16>({low}, {high})"
     if op.bounds is None:  # e2m1's bits, in the place of the lowest exponents
-        shift, scale = to.precision - 2, twice(2.0 ** (14 if to is F16 else 126))
-        return f"mul_{to}s(spread_e2m1<{shift}>(two_halves<u16>({low}, {high})), {scale})"
-    (least, most), large = op.bounds, 2 ** (to.precision - 1)
-    digits = "two_halves<u16>({}, {})".format(*(f"({x}) - {literal(least, I32)}" if least else x for x in (low, high)))
+        return f"mul_{to}s(spread_e2m1<{to.precision - 2}>({digits}), {twice(2.0 ** (14 if to is F16 else 126))})"
+    if op.from_bytes:
+        least, most = 0, 15
+    elif least:
+        digits = f"two_halves<u16>(({low}) - {literal(least, I32)}, ({high}) - {literal(least, I32)})"
     if most - least < large:
         return f"sub_{to}s({digits} | {twice(large)}, {twice(large - least - op.plus)})"
     # With its top bit clear, twice as much is subtracted.

@@ -132,7 +132,7 @@ class Memory:
         elif vectors.width == 1:
             statement = f"if ({inside}) {pointer}[{offset}] = {self.values.element(tile, 'r')};"
         else:
-            statement = f"if ({inside}) store_vector{form}(&{pointer}[{offset}], &{self.values.array(tile)}[r]);"
+            statement = f"if ({inside}) store_global{form}(&{pointer}[{offset}], &{self.values.array(tile)}[r]);"
         self.each(tile, vectors, statement)
 
     def atomic(self, op: Atomic) -> None:

@@ -110,7 +110,9 @@ DEV fp8 to_e8m0(float x) {
 // Its exponent takes the place of f32's lowest, denormals and all.
 DEV float from_e2m1(fp8 x) { return times(float_bits((u32(x) << 22 | u32(x) << 28) & 0x81c00000), 0x1p126f); }
 
-// The same for two, in the halves of a word.
+DEV u32 spread_nibbles(u8 x) { return x * 0x1001u & 0xf000f; }
+
+// Two e2m1, in the halves of a word.
 template <int Shift> DEV u32 spread_e2m1(u32 x) { return (x << Shift | x << 12) & (0x80008000 | 0x70007 << Shift); }
 
 // Counts the midpoints that are passed. A tie goes to the even code.
@@ -204,6 +206,8 @@ DEV float small_tangent(float x) {
   const float square = x * x;
   return x * fmaf(square, fmaf(square, fmaf(square, -0.0447506297f, 0.132053593f), -0.333281593f), 1.0f);
 }
+
+DEV float logistic(float x) { return reciprocal(1.0f + power_of_2(x * -1.44269504f)); }
 
 // Without the library's branches. Near zero the exponential would cancel, so the polynomial takes over.
 DEV float hyperbolic_tangent(float x) {

@@ -10,6 +10,7 @@ An edge's latency is the iterations that should pass along it. It is 0 until `as
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from pathlib import PurePath
 import networkx as nx
 
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Block, Buffer, Const, Op, Value, View
+from ckdsl.ir.nodes import Block, Buffer, Const, Function, Op, Value, View, parents
 from ckdsl.ir.ops import (
     Access,
     Atomic,
@@ -31,6 +32,7 @@ from ckdsl.ir.ops import (
     Read,
     Release,
     Return,
+    Store,
     TensorAccess,
 )
 from ckdsl.ir.rewrite import varying
@@ -134,3 +136,20 @@ def indirect_axes(access: Access, loop: For) -> list[int]:
 def line_of(op: Op) -> str:
     """For a message that points at a schedule, which may be in another file."""
     return f"line {op.span.line} of {PurePath(op.span.path).name}" if op.span else "another line"
+
+
+def distinct_stores(function: Function) -> set[Store]:
+    """Those that write no element twice in one program, whatever loops they are in."""
+    enclosing, changing = parents(function.body), functools.cache(varying)
+
+    def moves_on(store: Store, loop: For) -> bool:
+        counter = loop.body.args[0]
+        for index in (index for index in store.indices if not index.gathers):
+            terms = affine.scalar(index.offset).scalars
+            span = 1 if index.dim is None else abs(index.step) * store.tile.shape[index.dim]
+            if abs(terms.get(counter, 0)) >= span and changing(loop).intersection(terms) == {counter}:
+                return True
+        return False
+
+    stores = (op for op in function.body.find(Store) if not isinstance(op, Atomic))
+    return {op for op in stores if all(moves_on(op, x) for x in enclosing[op] if isinstance(x, For))}

@@ -125,13 +125,7 @@ def _common_tensors(function: Function) -> set[str]:
         if isinstance(op, TensorAccess) and op.effect == "reads":
             pending, seen = list(op.operands), set[Value]()
             while pending:
-                if (value := pending.pop()) not in seen and value.op.code not in (
-                    "floordiv",
-                    "mod",
-                    "load",
-                    "lt",
-                    "le",
-                ):
+                if (value := pending.pop()) not in seen and value.op.code not in hides_axes:
                     seen.add(value)
                     pending += ties(value) if value.op.blocks else value.op.operands
             if sum(isinstance(value.op, ProgramId) for value in seen) < len(function.signature.grid):

@@ -21,8 +21,6 @@ from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.targets import SIMDS, TARGETS
 
-_ENGINES = {"tma": "TMA", "direct": "direct loads", None: "registers"}
-
 
 @dataclass(frozen=True)
 class Occupancy:
@@ -91,7 +89,8 @@ class Explanation:
                 uses[buffer_of(view)].append(op)
         found = []
         for buffer, ops in uses.items():
-            loaded = buffer.staging and _ENGINES.get(buffer.staging.engine, buffer.staging.engine)
+            engines = {"tma": "TMA", "direct": "cp.async" if self.target.has_tma else "direct loads", None: "registers"}
+            loaded = buffer.staging and engines[buffer.staging.engine]
             converts = not loaded and not any(isinstance(op, TensorAccess) for op in ops)
             purpose = f"filled through {loaded}" if loaded else "changes a layout" if converts else "holds stores"
             found.append(BufferUse(buffer, purpose, converts, any(map(self._in_loop, ops)), self._conflicts(ops)))

@@ -155,7 +155,7 @@ def _spelled(thing: Object) -> str:
 # Elementwise.
 
 
-@builtin("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "rsqrt")
+@builtin("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "sqrt", "rsqrt")
 @builtin("floor", "ceil", "trunc")
 def _mathematical(name: str, views: Views, x: Object) -> Object:
     return operators.mathematical(views.rules, name, x)

@@ -42,19 +42,9 @@ def _round(views: Views, x: Object) -> Object:
     return _like(views, b.apply("where", has_fraction, b.cast(b.cast(wide, I32), F32), wide), value)
 
 
-@builtin("sigmoid")
-def _sigmoid(views: Views, x: Object) -> Object:
-    """The exponential is never above 1, so neither the result nor its derivative overflows."""
-    value, wide = _in_f32(views, x, "sigmoid")
-    apply = views.builder.apply
-    negative = apply("lt", wide, 0.0)
-    small = apply("exp", apply("where", negative, wide, apply("neg", wide)))
-    return _like(views, apply("div", apply("where", negative, small, 1.0), apply("add", small, 1.0)), value)
-
-
 @builtin("softplus")
 def _softplus(views: Views, x: Object) -> Object:
-    """log(1 + exp(x)), by the same exponential."""
+    """log(1 + exp(x)). The exponential is never above 1, so neither the result nor its derivative overflows."""
     value, wide = _in_f32(views, x, "softplus")
     apply = views.builder.apply
     negative = apply("lt", wide, 0.0)

@@ -37,6 +37,7 @@ RULES: dict[str, Formula] = {
     "log1p": ("div", "da", ("add", "a", 1.0)),
     "expm1": ("mul", "da", ("exp", "a")),
     "tanh": ("mul", "da", ("sub", 1.0, ("mul", "y", "y"))),
+    "sigmoid": ("mul", "da", ("mul", "y", ("sigmoid", ("neg", "a")))),
     "erf": ("mul", "da", ("mul", ("exp", ("neg", ("mul", "a", "a"))), _ERF_SLOPE)),
     "sin": ("mul", "da", ("cos", "a")),
     "cos": ("mul", "da", ("neg", ("sin", "a"))),

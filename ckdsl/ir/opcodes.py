@@ -58,6 +58,7 @@ OPCODES: dict[str, Opcode] = {
     "log1p": Opcode("log(1 + a), accurate near 0", 1, FLOAT, np.log1p, is_special=True),
     "expm1": Opcode("exp(a) - 1, accurate near 0", 1, FLOAT, np.expm1, is_special=True),
     "tanh": Opcode("the hyperbolic tangent", 1, FLOAT, np.tanh, is_special=True),
+    "sigmoid": Opcode("1 / (1 + exp(-a))", 1, FLOAT, lambda a: 1 / (1 + np.exp(-a)), is_special=True),
     "erf": Opcode("the error function", 1, FLOAT, np.vectorize(math.erf, [np.float32]), is_special=True),
     "sin": Opcode("the sine", 1, FLOAT, np.sin, is_special=True),
     "cos": Opcode("the cosine", 1, FLOAT, np.cos, is_special=True),

@@ -69,6 +69,7 @@ class Paired(Elementwise, kw_only=True):
     operation: Literal["add", "sub", "mul", "widen"]
     bounds: tuple[int, int] | None = None
     plus: int = 0
+    from_bytes: bool = False  # both registers of a pair hold one byte, whose halves are widened
 
 
 class Reduce(Op):

@@ -11,6 +11,8 @@ import numpy as np
 
 from ckdsl.ir.types import Data, Dims, Shape, cdiv
 
+WAVE_STEPS = 4  # shuffles that cost as much as an exchange between waves
+
 
 @dataclass(frozen=True)
 class Digit:
@@ -212,6 +214,30 @@ def blocked(
     return min((_spread(shape, inner, runs, waves, lanes, width) for width in widths), key=cost)
 
 
+def folding(usual: Layout, shape: Shape, order: Sequence[int], folds: Mapping[int, int], shortest: int) -> Layout:
+    """A `blocked` layout, rearranged so that few lanes and waves lie along the axes that will be reduced or scanned.
+
+    `folds` counts those operations for each axis. A wave still accesses runs of `shortest` elements.
+    """
+    inner = [dim for dim in order if shape[dim] > 1]
+    if len(inner) < 2:
+        return usual
+    runs, waves, lanes = {dim: usual.run(dim) for dim in inner[:1]}, count(usual.waves), count(usual.lanes)
+    least = min(shortest, usual.run(inner[0], across_lanes=True))
+
+    def cost(layout: Layout) -> float:
+        total = 0.0
+        for dim, times in folds.items():
+            rows = layout.size / count(digit for digit in layout.registers if digit.dim == dim)
+            total += times * rows * (len(layout.lane_masks(dim)) + WAVE_STEPS * any(d.dim == dim for d in layout.waves))
+        return total
+
+    widths = [2**bits for bits in reversed(range(lanes.bit_length()))]
+    others = (_spread(shape, inner, runs, waves, lanes, width, last) for width in widths for last in ((), [*folds]))
+    fitting = (x for x in others if x.size <= usual.size and x.run(inner[0], across_lanes=True) >= least)
+    return min([usual, *fitting], key=cost)
+
+
 def in_lines(shape: Shape, order: Sequence[int], runs: Mapping[int, int], waves: int, lanes: int) -> Layout:
     """`blocked`, but only 8 lanes wide, which fills a cache line. A step along a row needs no address register."""
     usual = blocked(shape, order, runs, waves, lanes)
@@ -235,7 +261,16 @@ def transposing(shape: Shape, order: Sequence[int], runs: Mapping[int, int], wav
     return replace(square, lanes=(*low, *high, *rest))
 
 
-def _spread(shape: Shape, order: list[int], runs: Mapping[int, int], waves: int, lanes: int, width: int) -> Layout:
+def _spread(
+    shape: Shape,
+    order: list[int],
+    runs: Mapping[int, int],
+    waves: int,
+    lanes: int,
+    width: int,
+    last: Sequence[int] = (),
+) -> Layout:
+    turns = sorted(order[1:] + order[:1], key=last.__contains__)
     covered = [runs.get(dim, 1) for dim in range(len(shape))]
 
     def take(size: int, dim: int | None) -> Digit:
@@ -245,10 +280,10 @@ def _spread(shape: Shape, order: list[int], runs: Mapping[int, int], waves: int,
         return Digit(size, dim, covered[dim] // size)
 
     def share(total: int) -> Digits:
-        """Gives each prime factor to the axis that it pads least, the innermost axis last."""
+        """Gives each prime factor to the axis that it pads least, the innermost axis and those in `last` last."""
         digits = []
         for factor in prime_factors(total):
-            left = {dim: cdiv(shape[dim], covered[dim]) for dim in order[1:] + order[:1] if covered[dim] < shape[dim]}
+            left = {dim: cdiv(shape[dim], covered[dim]) for dim in turns if covered[dim] < shape[dim]}
             digits.append(take(factor, min(left, key=lambda dim: -left[dim] % factor / left[dim], default=None)))
         return tuple(digits)
 

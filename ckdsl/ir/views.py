@@ -43,6 +43,14 @@ def is_strided_slice(op: Op) -> TypeGuard[Extract]:
     )
 
 
+def exchanged_axis(op: Op) -> int | None:
+    """The axis along which a constant gather reorders its tile, as a step of a sorting network does."""
+    if not isinstance(op, Extract) or op.result.shape != op.operands[0].shape:
+        return None
+    gathers = [axis for axis, index in enumerate(op.indices) if index.gathers]
+    return gathers[0] if gathers and all(constant_array(value) is not None for value in op.operands[1:]) else None
+
+
 def piece_of(op: Extract) -> Shape:
     """For a strided slice: the largest box that its tile can be cut into, so that the slice takes whole boxes."""
 

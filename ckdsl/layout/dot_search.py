@@ -20,12 +20,12 @@ from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.matrix import DotPlan, Instruction
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.ops import Dot, Elementwise, Extract, Load, Reduce, Reshape, Scan, TensorAccess
+from ckdsl.ir.ops import Broadcast, Concat, Dot, Elementwise, Extract, Load, Reduce, Reshape, Scan, TensorAccess
 from ckdsl.ir.registers import Digits, Layout, count
 from ckdsl.ir.rewrite import ties
 from ckdsl.ir.types import Dims, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.ir.views import is_strided_slice, piece_of
+from ckdsl.ir.views import exchanged_axis, is_strided_slice, piece_of
 from ckdsl.targets import SIMDS, Target
 from ckdsl.transforms.placements import root_of
 
@@ -95,7 +95,9 @@ def choose_waves(function: Function, context: Context) -> int:
     largest = max((tile.type.elements for tile in tiles if tile not in operands), default=1)
     if not dots:
         most = target.max_waves if largest > 256 * 128 else 256 // target.lanes
-        return min(most, _power_of_two_in(largest // (8 * target.lanes)))
+        # A sorting network is cheapest in registers.
+        each = 32 if any(exchanged_axis(op) is not None for op in function.body.walk()) else 8
+        return min(most, _power_of_two_in(largest // (each * target.lanes)))
     results = sorted(dot.result.type.elements for dot in dots)
     groups = context.schedule.groups.value if context.schedule.groups else 1
     if warpgroup > 1:
@@ -170,6 +172,7 @@ def accumulated_dots(dot: Dot) -> Iterator[Dot]:
 def _choices(dot: Dot, depth: int, context: Context, waves: int) -> Iterator[DotChoice]:
     """`depth` is the longest contraction among the dots that share its accumulator, so all take one instruction."""
     units, k = [_instructions(dot, context, transposed) for transposed in (False, True)], dot.depth
+    packed = {8 * VECTOR_BYTES // bits for bits in map(_stored_bits, dot.factors) if bits < 8}
     # ptxas refuses a wgmma whose sums do not fit in the registers that a lane has before the producer gives any up.
     most_sums = context.target.most_registers(waves + SIMDS) - 32
     for transposed, rows in itertools.product((False, True), sorted({unit.m for unit in units[0]})):
@@ -179,7 +182,7 @@ def _choices(dot: Dot, depth: int, context: Context, waves: int) -> Iterator[Dot
         for along_m in (d for d in range(groups, 0, -1) if groups % d == 0):
             share = cdiv(n, groups // along_m)
             unit = min(family, key=lambda x: (round_up(share, x.n), -x.n, round_up(depth, x.k) / x.rate, x.k))
-            runs = {VECTOR_BYTES // unit.size, *(() if unit.is_scaled else (unit.c.run(0), unit.a.size))}
+            runs = {VECTOR_BYTES // unit.size, *(() if unit.is_scaled else (unit.c.run(0), unit.a.size, *packed))}
             for run in [unit.a.run(1)] if unit.reads_shared else sorted(runs, reverse=True):
                 yield DotChoice(DotPlan(unit, m, n, (along_m, groups // along_m), run), transposed, k)
 
@@ -225,7 +228,7 @@ class _CostModel:
             return nbytes / 4
         if plan.instruction.reads_shared and isinstance(root.op, Load):
             nbytes *= plan.repeats[1]  # each instruction reads it anew
-        narrow_reads = 1 + 0.1 * (plan.run * root.dtype.size < VECTOR_BYTES)
+        narrow_reads = 1 + 0.1 * (plan.run * _stored_bits(root) < 8 * VECTOR_BYTES)
         return nbytes * count(layout.lanes) / SHARED_BYTES_PER_CYCLE * narrow_reads
 
     def _downstream_cost(self, result: Layout) -> float:
@@ -270,6 +273,18 @@ class _CostModel:
         else:
             return 0
         return (lanes or waves) * SHUFFLE_CYCLES * layout.size + waves * 2 * BARRIER_CYCLES
+
+
+def _stored_bits(tile: Value, depth: int = 12) -> int:
+    """4 for a tile that is unpacked from the halves of bytes, and otherwise its type's."""
+
+    def is_unpacked(value: Value, depth: int) -> bool:
+        if isinstance(value.op, Load):
+            return value.dtype.size == 1 and 2 * value.type.elements == tile.type.elements
+        is_derived = depth > 0 and isinstance(value.op, Elementwise | Broadcast | Reshape | Concat)
+        return is_derived and any(is_unpacked(operand, depth - 1) for operand in value.op.operands if operand.shape)
+
+    return 4 if is_unpacked(tile, depth) else 8 * tile.dtype.size
 
 
 def is_replicated(layout: Layout) -> bool:

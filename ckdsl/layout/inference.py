@@ -5,22 +5,24 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections import Counter
 from enum import IntEnum
 
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.ops import Broadcast, Concat, Dot, Elementwise, Histogram, Load, TensorAccess
-from ckdsl.ir.registers import Digit, Layout, blocked, in_lines, transposing
+from ckdsl.ir.ops import Broadcast, Concat, Dot, Elementwise, Histogram, Load, Reduce, Scan, TensorAccess
+from ckdsl.ir.registers import Digit, Layout, blocked, folding, in_lines, transposing
 from ckdsl.ir.types import Shape
 from ckdsl.ir.variants import VECTOR_BYTES
-from ckdsl.ir.views import is_strided_slice, is_transpose, piece_of, slice_origin
+from ckdsl.ir.views import exchanged_axis, is_strided_slice, is_transpose, piece_of, slice_origin
 from ckdsl.layout.direct import Runs
 from ckdsl.layout.movement import histogram_layout
 from ckdsl.layout.subtiles import boxed_stores, subtile_columns
 
 TRANSPOSED_BYTES = 8  # what a lane writes at once when it transposes a tile on its way to shared memory
+LINE_BYTES = 128
 MOST_ELEMENTS = 1024  # of one tile, in one lane
 
 
@@ -127,7 +129,19 @@ class Inference:
             is_coalesced = layout.run(inner, across_lanes=True) * value.dtype.size >= 4 * VECTOR_BYTES
             if layout.extents == piece and is_coalesced and all(digit.dim is not None for digit in layout.digits):
                 return layout.resized(value.shape)
-        return blocked(value.shape, list(order), runs, self.waves, self.lanes)
+        usual = blocked(value.shape, list(order), runs, self.waves, self.lanes)
+        folds = self._folds(value) if len(runs) == 1 and value not in self.in_shared else {}
+        return folding(usual, value.shape, list(order), folds, LINE_BYTES // value.dtype.size) if folds else usual
+
+    def _folds(self, tile: Value) -> Counter[int]:
+        """Along each of its axes, the operations that will take elements from other lanes."""
+        folds: Counter[int] = Counter()
+        for value, dims in self.graph.reach(tile).items():
+            for op in self.graph.users[value] if value.type.elements == tile.type.elements else ():
+                axis = op.axis if isinstance(op, Reduce | Scan) else exchanged_axis(op)
+                if axis is not None and (dim := dims[axis]) is not None and value is op.operands[0]:
+                    folds[dim] += self.graph.weight(op)
+        return folds
 
     def plain(self, value: Value) -> Layout:
         inner = max((dim for dim, extent in enumerate(value.shape) if extent > 1), default=0)

@@ -199,11 +199,13 @@ class _Materializer(Rewriter):
         """From registers if it can be. A buffer that the tile is in already serves a gather as well."""
         (source, *bounds), origin, mover = op.operands, views.slice_origin(op), self.mover
         if origin is not None or source not in self.parts:
-            tile, numbers = self._as_is(source), rearranged(op) if layout else None
+            tile, numbers = self._as_is(source), rearranged(op)
             if layout and numbers is not None and (moved := mover.gathered([tile], numbers, layout, may_shuffle=True)):
                 return moved
             if (axis := self._picked_axis(op, tile)) is not None:
                 return mover.picked(tile, axis, self.indices(op)[axis])
+            if layout is None and numbers is not None:
+                return mover.element(tile, np.array(np.unravel_index(numbers, tile.shape)))
         view = self._view(source) if source in self.parts and origin is None else self._spilled(source)
         if layout and origin is not None:
             buffer, dims = views.buffer_of(view), tuple(range(len(origin)))

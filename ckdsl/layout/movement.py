@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from ckdsl.ir import ops, views
 from ckdsl.ir.builder import Builder
 from ckdsl.ir.host import Number
@@ -122,6 +124,17 @@ class Mover:
             return self.reduced(self.apply("where", chosen, tile, 0), axis, "or")
         bits = self.apply("where", chosen, self.apply("bitcast", tile, to=UNSIGNED[tile.dtype.size]), 0)
         return self.apply("bitcast", self.reduced(bits, axis, "or"), to=tile.dtype)
+
+    def element(self, tile: Value, at: Data) -> Value:
+        """At constant coordinates. Only the register that has it passes through shared memory."""
+        b, layout = self.b, tile.distribution
+        coordinates = layout.thread_coordinates()[:, None] + layout.register_coordinates()
+        thread, register = np.argwhere((coordinates == at).all(-1))[0].tolist()
+        lanes, threads = count(layout.lanes), len(coordinates)
+        in_order = Layout(1, (Digit(threads // lanes, 0, lanes),), (Digit(lanes, 0, 1),))
+        each = b.value(ops.Permute([tile], ((0, register),)), Type(tile.dtype, (threads,)), in_order)
+        bounds = map(b.const, (thread, 0, threads))
+        return b.value(ops.Extract([self.spill(each), *bounds], axes=((None, 0),)), Type(tile.dtype))
 
     def histogram(self, tile: Value, bins: int, layout: Layout) -> Value:
         """Each wave counts its own elements, and the waves then add up their counts."""

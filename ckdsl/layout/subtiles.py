@@ -6,11 +6,10 @@ import math
 from collections import Counter
 
 from ckdsl.analysis.context import Context
-from ckdsl.ir import affine
-from ckdsl.ir.nodes import Function, parents
-from ckdsl.ir.ops import Atomic, For, Store, TensorAccess
+from ckdsl.analysis.dependences import distinct_stores
+from ckdsl.ir.nodes import Function
+from ckdsl.ir.ops import Atomic, Store, TensorAccess
 from ckdsl.ir.registers import Digit, Layout
-from ckdsl.ir.rewrite import varying
 from ckdsl.ir.shared import NARROWEST_PANEL_BYTES
 from ckdsl.ir.types import F32
 from ckdsl.ir.variants import VECTOR_BYTES
@@ -22,7 +21,7 @@ def boxed_stores(function: Function, context: Context) -> set[Store]:
     """TMA's writes are ordered with no other access, so each must be its tensor's only one, or else add."""
     if not context.target.has_tma or context.fallback:
         return set()
-    enclosing = parents(function.body)
+    distinct = distinct_stores(function)
     accesses = Counter(op.tensor.name for op in function.body.find(TensorAccess))
 
     def qualifies(op: Store) -> bool:
@@ -34,21 +33,9 @@ def boxed_stores(function: Function, context: Context) -> set[Store]:
             return False
         if isinstance(op, Atomic):
             return op.only_adds and tensor.dtype is F32
-        loops = [outer for outer in enclosing[op] if isinstance(outer, For)]
-        return tensor.dtype.size in (2, 4) and all(_moves_on(op, loop) for loop in loops)
+        return tensor.dtype.size in (2, 4) and op in distinct
 
     return {op for op in function.body.find(Store) if qualifies(op)}
-
-
-def _moves_on(op: Store, loop: For) -> bool:
-    """Whether no two of a loop's iterations store to one element."""
-    counter, changing = loop.body.args[0], varying(loop)
-    for index in op.indices:
-        terms = affine.scalar(index.offset).scalars
-        extent = 1 if index.dim is None else op.tile.shape[index.dim]
-        if abs(terms.get(counter, 0)) >= extent and changing.intersection(terms) == {counter}:
-            return True
-    return False
 
 
 def subtile_columns(

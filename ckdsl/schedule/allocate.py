@@ -18,6 +18,8 @@ from ckdsl.ir.ops import Copy, For, Write
 from ckdsl.ir.types import round_up
 from ckdsl.ir.views import buffer_of, views_of
 
+SMALL_BYTES = 256  # not worth the barrier that sharing them would take
+
 
 class SharedMemoryOverflow(CompileError):
     pass
@@ -68,6 +70,8 @@ def _interference(function: Function, keep_apart: bool) -> nx.Graph[Buffer]:
             touches[buffer_of(view)].append(op)
 
     def lifetime(buffer: Buffer) -> range:
+        if keep_apart and buffer.bytes <= SMALL_BYTES:
+            return range(len(ops))
         loops = [[outer for outer in enclosing[op] if isinstance(outer, For)] for op in touches[buffer]]
         around_all = [loop for loop in loops[0] if all(loop in own for own in loops)]
         # A buffer that is filled outside a loop and used in it lives until that loop ends.

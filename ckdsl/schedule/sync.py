@@ -6,26 +6,30 @@ copy @kt; copy @vt; wait @kt        ->    copy @kt; copy @vt; wait @kt, pending=
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.dataflow import Dataflow, Facts, Stage
-from ckdsl.analysis.dependences import EVERY_TENSOR
+from ckdsl.analysis.dependences import EVERY_TENSOR, distinct_stores
 from ckdsl.builds.build import STATUS
 from ckdsl.ir import ops
 from ckdsl.ir.nodes import Block, Function, Op, View
 from ckdsl.ir.views import views_of
 
 MOST_PENDING = 63  # the counter's width
+_COMMUTING = ("read", "add", "maximum", "minimum", "tma_store")
 
 
 def insert_barriers(function: Function, context: Context) -> Function:
     """A loop's first walk does not know what its last iteration leaves, and may place a barrier that a later one, put
     in front of it, makes idle. Those go, and a second walk puts back any that other accesses relied on."""
-    first = _Barriers()
+    distinct = distinct_stores(function)
+    first = _Barriers(distinct)
     first.run(function.body, {})
     for barrier, block in first.idle.items():
         block.ops.remove(barrier)
     if _hoist(function.body, first.guards) or first.idle:
-        _Barriers().run(function.body, {})
+        _Barriers(distinct).run(function.body, {})
     return function
 
 
@@ -63,7 +67,8 @@ class _Barriers(Dataflow):
 
     enough = 1  # barriers, to order two accesses
 
-    def __init__(self) -> None:
+    def __init__(self, distinct: Collection[Op]) -> None:
+        self.distinct = distinct  # stores that need no barrier after themselves
         self.guards: dict[Op, list[_Access]] = {}  # the accesses that each new barrier was put in for
         self.idle: dict[Op, Block] = {}  # those that had nothing to order when they were last passed
 
@@ -78,6 +83,8 @@ class _Barriers(Dataflow):
             facts = {key: age + (op.tensors or isinstance(key[0], Stage)) for key, age in facts.items()}
         facts = {key: age for key, age in facts.items() if age < self.enough}
         starts, leaves = _accesses(op)
+        if op in self.distinct:
+            starts = leaves = [(tensor, op) for tensor, _ in starts]
         while conflicts := [new[0] for new in starts for old in facts if _conflict(old, new)]:
             barrier = ops.Barrier([], tensors=any(isinstance(subject, str) for subject in conflicts), span=op.span)
             block.ops.insert(block.ops.index(op), barrier)
@@ -112,7 +119,7 @@ def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
 
 def _conflict(old: _Access, new: _Access) -> bool:
     (first, first_kind), (second, second_kind) = old, new
-    if first_kind == second_kind and first_kind in ("read", "add", "maximum", "minimum", "tma_store"):
+    if first_kind == second_kind and (first_kind in _COMMUTING or isinstance(first_kind, ops.Store)):
         return False
     if isinstance(first, str) or isinstance(second, str):
         return first == second or (EVERY_TENSOR in (first, second) and type(first) is type(second))

@@ -89,7 +89,7 @@ class _Fuser(Rewriter):
                 self.wanted.add(value.op)
                 value = _commuting(value.op)
         # Every division on the way to an exponent becomes a product, so that a score and its maximum round alike.
-        feeding = {op.operands[0].op for op in large if op.code in ("exp", "exp2", "tanh")}
+        feeding = {op.operands[0].op for op in large if op.code in ("exp", "exp2", "tanh", "sigmoid")}
         for op in reversed(list(source.body.walk())):
             if op in feeding and op.code in ("add", "sub", "mul", "div", "maximum", "where", "broadcast"):
                 feeding.update(operand.op for operand in op.operands)
