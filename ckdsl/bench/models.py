@@ -47,3 +47,16 @@ WEIGHTS = {
     "deepseek-v3-expert": (7168, 2048),
     "gpt-oss-qkv": (5120, 2880),
 }
+# Those of models that are run in 4 bits.
+LARGE_WEIGHTS = {
+    "llama3-70b-qkv": (10240, 8192),
+    "llama3-70b-up": (57344, 8192),
+    "llama3-70b-down": (8192, 28672),
+    "qwen2.5-32b-up": (55296, 5120),
+}
+# Experts on one GPU, as (count, N, K).
+EXPERTS = {
+    "mixtral-8x7b-up": (8, 28672, 4096),
+    "qwen3-30b-up": (128, 1536, 2048),
+    "deepseek-v3-down": (32, 7168, 2048),
+}

@@ -10,7 +10,7 @@ from ckdsl.bench import models, serving, sparse
 from ckdsl.bench.attention import Shape, backward, forward, fp8_forward
 from ckdsl.bench.case import Case
 from ckdsl.bench.launches import CALLS, launch
-from ckdsl.bench.products import product
+from ckdsl.bench.products import experts, four_bits, integers, product
 from ckdsl.bench.serving import Step, lognormal
 from ckdsl.bench.variants import KINDS, variant
 from ckdsl.errors import ArgumentError, one_of
@@ -84,6 +84,13 @@ SUITES: dict[str, Sequence[Case]] = {
     "gemm": [
         *(product(m, *sizes, layer=name) for name, sizes in models.WEIGHTS.items() for m in (32, 160, 512, 2500, 8192)),
         *(product(side, side, side, is_fp8=True) for side in (4096, 8192)),
+    ],
+    "quantized": [
+        *(four_bits(16, *sizes, name, is_mx) for is_mx in _BOTH for name, sizes in models.LARGE_WEIGHTS.items()),
+        *(integers(2500, *models.WEIGHTS[name], name) for name in ("llama3-8b-qkv", "llama3-8b-down")),
+    ],
+    "experts": [
+        experts(n, rows, *sizes, name) for name, (n, *sizes) in models.EXPERTS.items() for rows in (32, 512, 2048)
     ],
     "skinny": [product(*sizes, is_fp8=is_fp8) for is_fp8 in _BOTH for sizes in _SKINNY],
     "host": [launch(name) for name in CALLS],

@@ -14,7 +14,7 @@ from ckdsl.bench.attention import Shape, backward, forward, fp8_forward
 from ckdsl.bench.clock import Clock
 from ckdsl.bench.launches import CALLS, launch
 from ckdsl.bench.models import Model, latent
-from ckdsl.bench.products import product
+from ckdsl.bench.products import experts, four_bits, integers, product
 from ckdsl.bench.runner import Runner
 from ckdsl.bench.suites import SUITES, select
 from ckdsl.bench.variants import KINDS, variant
@@ -33,6 +33,7 @@ SMALL = [
     backward(SHAPE),
     product(300, 32, 144),
     product(1, 32, 144, is_fp8=True),
+    experts(5, 40, 32, 64, "small"),
     *(variant(kind, SHAPE) for kind in KINDS),
     *(sparse.case(x, False) for x in (sparse.random_blocks(ENCODER, 25), sparse.near_frames(ENCODER, 40, 1))),
 ]
@@ -54,6 +55,12 @@ def test_ours_and_the_baseline_both_match_float64(case, on_the_cpu):
     result = run(case)
     for entry in (result.ours["default"], result.baseline):
         assert entry.failure is None and 1e-4 < entry.error < 6e-2
+
+
+@pytest.mark.parametrize("case", [integers(40, 32, 64, "small"), *(four_bits(16, 96, 256, "small", x) for x in (0, 1))])
+def test_quantized_products(case, on_the_cpu):
+    result = run(case)
+    assert result.ours["default"].error < 1e-2 and result.baseline.failure is None
 
 
 @pytest.mark.parametrize("name", CALLS)
