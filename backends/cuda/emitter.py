@@ -20,7 +20,7 @@ from ckdsl.ir.shared import Vectors
 from ckdsl.ir.types import BF16, E4M3, E5M2, F16
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
-from ckdsl.schedule.warp_specialize import WARPGROUP
+from ckdsl.schedule.warp_specialize import WARPGROUP, producer_gathers
 from ckdsl.targets import Target
 
 LONG_CHAIN = 16
@@ -39,7 +39,7 @@ class CudaEmitter(Emitter):
         self.batches = {dot: wgmma.Batch(self, dot) for dot in dots}
         self.full: dict[Buffer, str] = {}
         self.free: dict[Buffer, str] = {}
-        self.producing = False
+        self.producing, self.gathers = False, producer_gathers(function)
 
     def header(self) -> str:
         return ""
@@ -157,9 +157,13 @@ class CudaEmitter(Emitter):
             self.out.line(f"wait_for_copies<{op.pending}>();")
         else:
             self.out.line(f"{self.full[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
+            self.out.each(["fence_async_proxy();"] * (op.engine == "warpgroup"))
 
     def op_acquire(self, op: ops.Acquire) -> None:
-        self.out.line(f"{self.free[buffer_of(op.operands[0])]}.wait({self._slot(op)});")
+        """A wave that takes no part in a copy could miss a phase of its mbarrier."""
+        buffer = buffer_of(op.operands[0])
+        is_one_waves = self.gathers and buffer.staging is not None and buffer.staging.engine == "tma"
+        self.out.line(f"{'if (wave == 0) ' * is_one_waves}{self.free[buffer]}.wait({self._slot(op)});")
 
     def op_release(self, op: ops.Release) -> None:
         buffer = buffer_of(op.operands[0])
@@ -175,7 +179,9 @@ class CudaEmitter(Emitter):
         with self.out.braces(f"if (wave >= {waves})"):
             if producer < consumer:
                 self.out.line(f"give_up_registers<{producer}>();")
-            with self.out.braces(f"if (wave == {waves} && elected())"):
+            with nullcontext() if self.gathers else self.out.braces(f"if (wave == {waves} && elected())"):
+                if self.gathers:
+                    self.out.each([f"const int wave = wave_number() % {WARPGROUP};", "const CopyGuard copy_guard;"])
                 self.producing = True
                 self.block(op.blocks[0])
                 self.producing = False
@@ -186,7 +192,8 @@ class CudaEmitter(Emitter):
 
     def op_persistent_loop(self, op: ops.PersistentLoop) -> None:
         self.linear_id, count = self.names.fresh("linear_id"), self.element(op.operands[0])
-        following = f"tile_scheduler.draw(counter, {bare(count)})" if self.producing else "tile_scheduler.receive(lane)"
+        draw = f"draw_together(counter, {bare(count)}, wave, lane)" if self.gathers else f"draw(counter, {bare(count)})"
+        following = f"tile_scheduler.{draw if self.producing else 'receive(lane)'}"
         name = self.linear_id
         head = f"for (u32 {name} = blockIdx.x; {name} < u32({bare(count)}); {name} = {following})"
         self.out.line("#pragma unroll 1")
@@ -203,13 +210,15 @@ class CudaEmitter(Emitter):
         conditions = [self.element(when)] * (not when.constant)
         if op.engine == "tma":
             one_thread = conjunction(["wave == 0", *conditions, "elected()"])
-            with nullcontext() if self.producing else self.out.braces(f"if ({one_thread})"):
+            with nullcontext() if self.producing and not self.gathers else self.out.braces(f"if ({one_thread})"):
                 return self.tma.load(op, self.full[buffer_of(op.operands[0])], self._slot(op))
         tile, (offset, bounds) = tile_of(op), memory.addressing(op)
         inside = conjunction([*conditions, *bounds])
         call = f"copy_direct({memory.address(op)}, {memory.pointer(op.tensor.name)}, {offset}, {inside});"
         takes_part = [*memory.unpadded(tile), *first_replica(tile.distribution)]
         memory.each(tile, memory.vectors(op), f"if ({conjunction(takes_part)}) {call}" if takes_part else call)
+        if op.engine == "warpgroup":
+            return self.out.line(f"{self.full[buffer_of(op.operands[0])]}.arrive_after_copies({self._slot(op)});")
         return self.out.line("end_copy();")
 
     def op_store_matrices(self, op: StoreMatrices) -> None:

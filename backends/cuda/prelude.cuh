@@ -108,6 +108,9 @@ DEV float to_tf32(float x) {
 
 template <class T> DEV u32 two_halves(T low, T high) { return u32(low) | u32(high) << 16; }
 
+// threadIdx.y is a zero that ptxas cannot see. It would otherwise make the mask again for each use.
+DEV u32 spread_nibbles(u8 x) { return x * 0x1001u & (0xf000f + threadIdx.y); }
+
 DEV void set_word(u16* to, u32 word) { to[0] = word, to[1] = word >> 16; }
 
 DEV u32 add_f16s(u32 a, u32 b) {
@@ -214,15 +217,24 @@ template <class V> DEV void copy_vector(V* to, const V* from) {
   else *to = *from;
 }
 
-template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {
+template <int Width, int Step, class T> DEV void load_vector(T* to, const T* from) {
   Vector<T, Width> vector;
-  FOR(i, Width) vector[i] = fill;
-  if (inside) copy_vector(&vector, reinterpret_cast<const Vector<T, Width>*>(tensor + offset));
+  copy_vector(&vector, reinterpret_cast<const Vector<T, Width>*>(from));
   FOR(i, Width) to[i * Step] = vector[i];
 }
 
-template <int Width, int Step, class T> DEV void load_vector(T* to, const T* from) {
-  load_global<Width, Step>(to, from, 0, true, T());
+// Predicated: at the end of a branch, the compiler would wait for it.
+template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {
+  Vector<T, Width> vector;
+  FOR(i, Width) vector[i] = fill;
+  if constexpr (sizeof(vector) == 16) {
+    uint4& x = reinterpret_cast<uint4&>(vector);
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+                 : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w) : "l"(tensor + offset), "r"(u32(inside)));
+  } else if (inside) {
+    copy_vector(&vector, reinterpret_cast<const Vector<T, Width>*>(tensor + offset));
+  }
+  FOR(i, Width) to[i * Step] = vector[i];
 }
 
 template <int Width, int Step, class T> DEV void store_vector(T* to, const T* from) {
@@ -387,6 +399,9 @@ template <int Stages> struct Mbarriers {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
                  ::"r"(of(stage)), "r"(u32(chosen)) : "memory");
   }
+  DEV void arrive_after_copies(int stage) const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(of(stage)) : "memory");
+  }
   DEV void wait(int stage) {
     asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
                  ::"r"(of(stage)), "r"(phases >> stage & 1) : "memory");
@@ -418,6 +433,10 @@ struct TileScheduler {
     free.arrive_if(lane == 0, stage);
     return linear_id;
   }
+  // For a producer of several waves.
+  DEV u32 draw_together(u32* counter, u32 programs, int wave, int lane) {
+    return wave ? receive(lane) : __shfl_sync(~0u, lane ? 0 : draw(counter, programs), 0);
+  }
 };
 
 // Zeros the rows outside [first, end) in every panel. Each warpgroup of waves does it all, so no warpgroup waits for
@@ -447,6 +466,11 @@ template <int Pending> DEV void wait_for_subtiles() {
 // Shared memory must outlive what is sent from it.
 struct SubtileGuard {
   DEV ~SubtileGuard() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+};
+
+// A thread must outlive its copies.
+struct CopyGuard {
+  DEV ~CopyGuard() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 };
 
 // Four 8 by 8 matrices. Each lane holds two elements of each, and gives the address of one row.

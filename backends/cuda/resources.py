@@ -14,23 +14,25 @@ from ckdsl.ir.ops import Copy, WarpSpecialize
 from ckdsl.ir.types import round_up
 from ckdsl.ir.views import buffer_of
 from ckdsl.schedule.warp_specialize import (
-    LEAST_REGISTERS,
     MOST_CONSUMERS,
     SPARE_REGISTERS,
     WARPGROUP,
     produced_buffers,
+    producer_gathers,
+    producer_registers,
     register_shares,
 )
 
-ROOMY_PRODUCER = 40  # registers; with fewer it spills what it needs only from program to program
 SCHEDULER_MBARRIERS = 6  # as in prelude.cuh
 
 
 def allocate_mbarriers(function: Function, context: Context) -> Function:
-    copied = dict.fromkeys(buffer_of(op.tile) for op in function.body.find(Copy) if op.engine == "tma")
-    created = [Mbarriers([], "full", buffer, 0, 1) for buffer in copied]
+    copied = {buffer_of(op.tile): op.engine for op in function.body.find(Copy) if op.engine != "direct"}
+    arrivals = {"tma": 1, "warpgroup": WARPGROUP * context.target.lanes}
+    created = [Mbarriers([], "full", buffer, 0, arrivals[engine]) for buffer, engine in copied.items()]
     created += [Mbarriers([], "free", buffer, 0, function.waves) for buffer in produced_buffers(function.body)]
-    created += [Mbarriers([], "tile_scheduler", None, 0, function.waves)] if function.persistent else []
+    receivers = function.waves + (WARPGROUP - 1) * producer_gathers(function)
+    created += [Mbarriers([], "tile_scheduler", None, 0, receivers)] if function.persistent else []
     function.shared_bytes = round_up(function.shared_bytes, MBARRIER_BYTES)
     for op in created:
         op.offset = function.shared_bytes
@@ -43,13 +45,15 @@ def share_registers(function: Function, context: Context) -> Function:
     """A few consumer warpgroups leave the units idle at times, so as many workgroups are resident as fit."""
     target, waves, needed = context.target, function.waves, peak_registers(function, only_at_dots=True)
     for partitions in function.body.find(WarpSpecialize):
+        least = producer_registers(function)
         most = min(target.room(1, function.shared_bytes, waves)["shared memory"], MOST_CONSUMERS // waves)
-        shares = {count: register_shares(target, waves, LEAST_REGISTERS, count)[1] for count in range(2, most + 1)}
+        shares = {count: register_shares(target, waves, least, count)[1] for count in range(2, most + 1)}
         # Past two warpgroups, the share is small enough for vector work to overflow it.
         peaks = {count: needed if count * waves == 2 * WARPGROUP else peak_registers(function) for count in shares}
         workgroups = max((count for count in shares if peaks[count] + SPARE_REGISTERS <= shares[count]), default=1)
-        roomy = register_shares(target, waves, ROOMY_PRODUCER, workgroups)
+        # With the fewest, the producer spills what it needs only from program to program.
+        roomy = register_shares(target, waves, least + SPARE_REGISTERS, workgroups)
         fits = needed + 3 * SPARE_REGISTERS <= roomy[1]
-        partitions.registers = roomy if fits else register_shares(target, waves, LEAST_REGISTERS, workgroups)
+        partitions.registers = roomy if fits else register_shares(target, waves, least, workgroups)
         function.occupancy = (workgroups,)
     return function

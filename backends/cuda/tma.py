@@ -98,7 +98,9 @@ class Tma:
         `columns` is the tile's dense axis, and the box's extent along it.
         """
         emitter, tensor, (inner, width) = self.emitter, op.tensor, columns
-        axes = sorted(range(len(indices)), key=lambda axis: (indices[axis].dim != inner, -axis))
+        # TMA steps fastest along a map's second axis, so the rows come there, whatever their stride.
+        ranks = {inner: 0, 1 - inner: 1, None: 2}
+        axes = sorted(range(len(indices)), key=lambda axis: (ranks[indices[axis].dim], -axis))
         box = tuple(1 if (dim := indices[axis].dim) is None else width if dim == inner else height for axis in axes)
         key = TensorMap(tensor.name, tuple(axes), box, width * tensor.dtype.size)
         if key not in emitter.tensor_maps:

@@ -11,7 +11,7 @@ from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import name_hint
 from ckdsl.ir.matrix import DotPlan
 from ckdsl.ir.nodes import Value, is_zero
-from ckdsl.ir.ops import Dot, For, PersistentLoop
+from ckdsl.ir.ops import Dot, For, PersistentLoop, Read, Wait
 from ckdsl.ir.rewrite import needed
 from ckdsl.ir.views import buffer_of, dims_of, in_buffer
 
@@ -69,12 +69,14 @@ class Batch:
         return f"&{self.packed}[{bare(linear((self.im, WORDS * self.steps), (self.ik, WORDS)))}]"
 
     def _may_be_invariant(self, tile: Value) -> bool:
-        """False outside loops, and for a tile that is made from a dot in the same loop."""
+        """False outside loops, and for a tile that is made from a dot or a copy in the same loop."""
         loops = [op for op in self.values.enclosing[self.dot] if isinstance(op, For | PersistentLoop)]
         if not loops:
             return False
         body = loops[-1].blocks[0]
-        return needed(body, [tile]).isdisjoint(body.find(Dot))
+        copied = {buffer_of(wait.operands[0]) for wait in body.find(Wait)}
+        reads = [read for read in body.find(Read) if buffer_of(read.operands[0]) in copied]
+        return needed(body, [tile]).isdisjoint([*body.find(Dot), *reads])
 
     def _is_transposed(self, index: int) -> bool:
         """Whether an operand's rows in shared memory run across k."""

@@ -101,6 +101,7 @@ class Memory:
         many = bool(tile.shape) and tile.distribution.size >= MANY_REGISTERS * self.vectors(op).width
         own: list[str] = []
         steps: list[str] = []
+        gathered: list[str] = []
         for axis, index in enumerate(op.indices):
             first, step = self.values.element(index.offset, "r"), "0"
             if index.dim is not None:
@@ -108,10 +109,12 @@ class Memory:
                 step = linear((register_coordinate(tile.distribution, index.dim, "r"), index.step))
                 first = self._per_lane(f"{tensor}_at{axis}", first) if many and not index.gathers else first
             conditions += self.bounds(index, total([first, step]), tile.shape)
-            (steps if index.gathers else own).append(self.scaled(first, tensor, axis))
+            (gathered if index.gathers else own).append(self.scaled(first, tensor, axis))
             steps.append(self.scaled(step, tensor, axis))
         base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)
-        return bare(total([base, *steps])), conditions
+        # As one sum, the gathered axes' part can leave a loop that moves along another axis.
+        gathered = [f"opaque<i64>({bare(total(gathered))})"] if isinstance(op, Copy) and len(gathered) > 1 else gathered
+        return bare(total([base, *gathered, *steps])), conditions
 
     def _per_lane(self, hint: str, expression: str, type_: str = "int") -> str:
         name = self.values.names.fresh(hint)

@@ -115,11 +115,12 @@ DEV u32 spread_nibbles(u8 x) { return x * 0x1001u & 0xf000f; }
 // Two e2m1, in the halves of a word.
 template <int Shift> DEV u32 spread_e2m1(u32 x) { return (x << Shift | x << 12) & (0x80008000 | 0x70007 << Shift); }
 
-// Counts the midpoints that are passed. A tie goes to the even code.
+// Adding a number whose last place is e2m1's step there rounds it, and leaves the count of steps in the low bits.
 DEV fp8 to_e2m1(float x) {
-  const float y = fabsf(x);
-  const int code = (y > 0.25f) + (y >= 0.75f) + (y > 1.25f) + (y >= 1.75f) + (y > 2.5f) + (y >= 3.5f) + (y > 5.0f);
-  return x != x ? 0 : code | (reinterpret<u32>(x) >> 28 & 8);
+  const float y = fminf(fmaxf(fabsf(x), 0.0f), 6.0f);
+  const u32 binade = larger(reinterpret<u32>(y) & 0x7f800000, 0x3f800000u);
+  const u32 code = reinterpret<u32>(y + float_bits(binade + (22 << 23))) + (binade >> 22) - 254;
+  return (code & 7) | (x == x ? reinterpret<u32>(x) >> 28 & 8 : 0);
 }
 
 // Replaces an element by compare-and-swap on its word, and gives the old one. The first guess may be stale.

@@ -128,7 +128,7 @@ class _Machine:
         for op in filter(_is_event, path.walk(body)):
             if isinstance(op, ops.Return):
                 return
-            is_guarded = isinstance(op, ops.Release) or (isinstance(op, ops.Copy) and op.engine == "tma")
+            is_guarded = isinstance(op, ops.Release) or (isinstance(op, ops.Copy) and op.engine != "direct")
             runs = path.numbers.get(op.operands[1]) if is_guarded else True
             if runs is None:
                 raise Race(f"{op.code} at {op.span} has a condition that the race check cannot follow")
@@ -174,7 +174,7 @@ class _Machine:
         match op:
             case ops.Write() | ops.Copy():
                 self._fill(op, stage, iteration)
-            case ops.Wait(engine="tma"):
+            case ops.Wait(engine="tma" | "warpgroup"):
                 self._forbid(not stage.in_flight, op, stage, "is waited for, but no copy is on its way")
                 stage.in_flight, stage.read = False, True
             case ops.Wait():

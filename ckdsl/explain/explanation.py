@@ -89,7 +89,8 @@ class Explanation:
                 uses[buffer_of(view)].append(op)
         found = []
         for buffer, ops in uses.items():
-            engines = {"tma": "TMA", "direct": "cp.async" if self.target.has_tma else "direct loads", None: "registers"}
+            direct = "cp.async" if self.target.has_tma else "direct loads"
+            engines = {"tma": "TMA", "warpgroup": "the producer's cp.async", "direct": direct, None: "registers"}
             loaded = buffer.staging and engines[buffer.staging.engine]
             converts = not loaded and not any(isinstance(op, TensorAccess) for op in ops)
             purpose = f"filled through {loaded}" if loaded else "changes a layout" if converts else "holds stores"

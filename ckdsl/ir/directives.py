@@ -60,7 +60,8 @@ class Schedule:
 
 
 # direct: each lane loads its own piece, and a wave waits by counting. tma: one unit moves the tile, and signals.
-Engine = Literal["direct", "tma"]
+# warpgroup: the producer's lanes load the pieces, which signal as TMA does.
+Engine = Literal["direct", "tma", "warpgroup"]
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,15 @@ class Layout:
         )
         return Layout(self.rank, waves, lanes, (Digit(step, dim, 1), *registers))
 
+    def folded(self, waves: int) -> Layout:
+        """For fewer waves, each of which takes over the elements of several."""
+        kept, registers = [], list(self.registers)
+        for digit in self.waves:
+            low = math.gcd(digit.size, waves // count(kept))
+            kept.append(replace(digit, size=low))
+            registers += [] if digit.dim is None else [Digit(digit.size // low, digit.dim, digit.stride * low)]
+        return Layout(self.rank, tuple(kept), self.lanes, tuple(registers))
+
     def same_threads(self, other: Layout) -> bool:
         """Whether each lane holds the same elements under both, perhaps in other registers."""
         return (self.waves, self.lanes) == (other.waves, other.lanes)

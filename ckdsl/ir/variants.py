@@ -40,11 +40,29 @@ def usual_variant(signature: Signature) -> Variant:
 
 
 def size_divisors(signature: Signature, variant: Variant) -> dict[Expr, int]:
-    """What the variant guarantees to divide each run-time extent."""
+    """What the variant and the kernel's `require`s guarantee to divide run-time numbers."""
     divisors: dict[Expr, int] = {}
+
+    def learn(expr: Expr, divisor: int) -> None:
+        if isinstance(expr, str | tuple):
+            divisors[expr] = math.lcm(divisors.get(expr, 1), divisor)
+        match expr:
+            case ("mul", int(factor), other) | ("mul", other, int(factor)):
+                learn(other, divisor // math.gcd(divisor, factor))
+
+    def assume(condition: Expr) -> None:
+        match condition:
+            case ("eq", ("mod", expr, int(divisor)), 0) if divisor > 0:
+                learn(expr, divisor)
+            case ("and", first, second) | ("where", first, second, False):
+                assume(first)
+                assume(second)
+
     for name, tensor in signature.tensors.items():
-        if (axis := variant.get(name)) is not None and not isinstance(extent := tensor.shape[axis], int):
-            divisors[extent] = math.lcm(divisors.get(extent, 1), VECTOR_BYTES // tensor.dtype.size)
+        if (axis := variant.get(name)) is not None:
+            learn(tensor.shape[axis], VECTOR_BYTES // tensor.dtype.size)
+    for requirement in signature.requirements:
+        assume(requirement.condition)
     return divisors
 
 

@@ -34,6 +34,7 @@ class Loop:
     has_softmax: bool = False
     shared_bytes: int = 0  # read and written in each iteration, where that may be the bound
     waiting: int = 0  # cycles in each iteration, which only other programs can fill
+    vector_instructions: int = 0  # in each iteration, summed over the lanes, apart from a softmax's
     resident: int = 1  # programs on a multiprocessor at once
 
 
@@ -56,7 +57,7 @@ class Gpu:
         grain = 64 if self.target.async_dots else 16
         area = min(round_up(rows, grain) * columns, rows * round_up(columns, grain))
         work = area * loop.depth / rates.multiply_adds.get(loop.itemsize, rates.multiply_adds[2])
-        work += loop.has_softmax * rows * columns * SCORE_INSTRUCTIONS / rates.vector_lanes
+        work += (loop.has_softmax * rows * columns * SCORE_INSTRUCTIONS + loop.vector_instructions) / rates.vector_lanes
         # Waves that move their own operands overlap that less well than TMA and wgmma do.
         moves = loop.loaded / rates.cache_rate, loop.shared_bytes / rates.shared_rate
         alone = iterations * _bound(16 if self.target.async_dots else 3, work, *moves) + loop.ends / END_RATE

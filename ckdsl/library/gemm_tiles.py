@@ -20,6 +20,7 @@ MOST_SUMS = 160  # in a lane of Hopper's two warpgroups
 MISSING_ROW = 0.7  # what TMA takes to fill a row with zeros, beyond what it takes to load one
 TMA_WRITE = 0.7  # of a read's time in shared memory
 LONE_CYCLES = 90  # for each 128 bytes of K, in which a lone warpgroup keeps the matrix units waiting
+UNPACKING_INSTRUCTIONS = 3  # for each 4-bit weight
 RAGGED_CYCLES = 4000  # of waiting, for tiles that are loaded an element at a time
 
 
@@ -72,6 +73,10 @@ def ranked(product: Product, splits: int | None, arch: str, gpu: Gpu) -> Iterato
         missing = -rows % height / cdiv(programs or 1, gpu.processors) * has_tma * (not is_ragged)
         warpgroups = 2 if max(height, width) >= 128 and min(height, width) >= 64 else 1
         lines_read = _lines_for_wgmma(height, width, warpgroups) if gpu.target.async_dots else 2 * (height + width)
+        waiting = LONE_CYCLES * line // 128 * (warpgroups == 1) if has_tma else LATENCY_CYCLES
+        waiting = waiting if is_aligned else RAGGED_CYCLES
+        unpacking = UNPACKING_INSTRUCTIONS * width * step * (b_share < 1)
+        is_unpacking = unpacking and height <= 32
         loop = Loop(
             (height, width),
             step,
@@ -79,12 +84,9 @@ def ranked(product: Product, splits: int | None, arch: str, gpu: Gpu) -> Iterato
             loaded=int((height + b_share * width + MISSING_ROW * missing) * line),
             ends=2 * height * width,
             shared_bytes=int((lines_read + TMA_WRITE * (height + b_share * width)) * line),
-            waiting=LONE_CYCLES * line // 128 * (warpgroups == 1)
-            if has_tma
-            else LATENCY_CYCLES
-            if is_aligned
-            else RAGGED_CYCLES,
-            resident=1 if has_tma or height * width > 128 * 128 else 2,
+            waiting=waiting,
+            vector_instructions=unpacking,
+            resident=2 if is_unpacking else 1 if has_tma or height * width > 128 * 128 else 2,
         )
         most = min(MOST_SPLITS, cdiv(depth, step)) if programs < 2 * loop.resident * gpu.processors else 1
         for count in [splits] if splits else gpu.split_counts(programs, loop.resident, most):
@@ -106,7 +108,9 @@ def _lines_for_wgmma(height: int, width: int, warpgroups: int) -> int:
 def _candidates(product: Product, arch: str) -> Iterator[Choice]:
     architecture, is_plain = architecture_of(arch), product.dtype.size == 2 and not product.has_blocks
     if product.packed_bits:
-        yield from (Choice("packed", {"BM": height}) for height in (16, 32, 64, 128))
+        is_short = architecture == "Hopper" and product.rows <= SKINNY and product.packed_bits == 4
+        heights = (16, 32, 64, 128)
+        yield from [Choice("packed_and_short", {})] if is_short else (Choice("packed", {"BM": x}) for x in heights)
         return
     if product.columns <= SKINNY:
         yield Choice("narrow_and_ragged" if architecture == "Hopper" and not product.is_aligned else "narrow", {})

@@ -57,8 +57,8 @@ def check_stages(function: Function) -> None:
 
 
 def unplaced_loads(loop: ops.For) -> list[ops.Load]:
-    """Those in a loop of dots that no staging runs ahead, such as scales, a bias, or index lists."""
-    if not any(isinstance(op, ops.Dot) for op in loop.body.ops):
+    """Those that no staging runs ahead, such as scales or index lists, in a loop whose waves wait for each other."""
+    if not any(isinstance(op, ops.Dot | ops.Write) for op in loop.body.ops):
         return []
     changing = varying(loop)
     loads = [op for op in loop.body.ops if can_reload(op) and not changing.isdisjoint(op.operands)]
@@ -245,4 +245,4 @@ def _is_cheap(op: Op) -> bool:
 
 def _blocks(op: Op) -> bool:
     """Whether it would wait for ever on an iteration that does not exist."""
-    return isinstance(op, ops.Wait) and op.engine == "tma"
+    return isinstance(op, ops.Wait) and op.engine != "direct"

@@ -18,7 +18,7 @@ from __future__ import annotations
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers, registers_of_dots
 from ckdsl.ir.nodes import Function
-from ckdsl.ir.ops import For
+from ckdsl.ir.ops import Dot, For
 from ckdsl.schedule.allocate import planned_bytes
 from ckdsl.schedule.assign_stages import Overlap, Stages, check_stages, staging_of, unplaced_loads
 from ckdsl.schedule.async_dots import issue_dots, overlapping_loops
@@ -47,7 +47,9 @@ def pipeline_loops(function: Function, context: Context) -> Function:
     peak = peak_registers(result)
     workgroups = max(1, context.target.resident(peak, planned_bytes(result), function.waves))
     within_occupancy = max(context.target.most_registers(workgroups * function.waves) - peak, FEW_REGISTERS)
-    return _pipelined(source, context, overlap, min(within_occupancy, limit - peak - 3 * SPARE_REGISTERS))
+    # With no dots it is the bytes in flight that count, and a prefetch doubles them.
+    affordable = within_occupancy if function.body.find(Dot) else peak
+    return _pipelined(source, context, overlap, min(affordable, limit - peak - 3 * SPARE_REGISTERS))
 
 
 def _pipelined(function: Function, context: Context, overlap: Overlap, spare_registers: int) -> Function:

@@ -7,6 +7,8 @@
 `s` is each partition's own position in the ring of stages, and the producer runs as far ahead as there are free ones.
 `choose_producer` marks the copies, and `warp_specialize` later splits the kernel in two. In a persistent kernel both
 partitions loop over programs, so the next program's tiles arrive during this one's epilogue.
+
+If registers allow, the producer also makes the gathers that TMA cannot, with `cp.async` from all four of its waves.
 """
 
 from __future__ import annotations
@@ -18,11 +20,27 @@ from dataclasses import replace
 
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.dependences import Dependences, line_of
+from ckdsl.analysis.liveness import peak_registers
 from ckdsl.errors import CompileError
 from ckdsl.ir import views
-from ckdsl.ir.directives import Staging
+from ckdsl.ir.directives import Engine, Staging
 from ckdsl.ir.nodes import Block, Buffer, Function, Op, Value, View, parents
-from ckdsl.ir.ops import Acquire, Copy, For, Load, NextStage, PersistentLoop, Release, Return, WarpSpecialize
+from ckdsl.ir.ops import (
+    Acquire,
+    Arange,
+    Broadcast,
+    Copy,
+    Elementwise,
+    For,
+    If,
+    Load,
+    NextStage,
+    PersistentLoop,
+    Release,
+    Return,
+    Wait,
+    WarpSpecialize,
+)
 from ckdsl.ir.rewrite import Rewriter, drop_unused, needed, prune
 from ckdsl.ir.types import BOOL, I32, Type
 from ckdsl.schedule.allocate import planned_bytes
@@ -31,15 +49,18 @@ from ckdsl.targets import Target
 WARPGROUP = 4  # registers move from the producer to the consumers in warpgroups of this many waves
 MOST_CONSUMERS = 16
 LEAST_REGISTERS = 24  # of a producer's lane
+GATHERING_REGISTERS = 88  # of one that also holds the addresses of some rows
 SPARE_REGISTERS = 16  # beside a lane's tiles: for addresses, counters and temporaries
 
 
 def choose_producer(function: Function, context: Context) -> Function:
     """Marks the copies that the producer will make, and brackets each use of a stage by `acquire` and `release`."""
     setting, enclosing = context.schedule.producer, parents(function.body)
-    copies = [op for op in function.body.find(Copy) if op.engine == "tma"]
+    copies = function.body.find(Copy)
     single = [op for op in copies if not any(isinstance(outer, For) for outer in enclosing[op])]
     streamed = [op for op in copies if op not in single and _staging(op).stages > 1]
+    single = [op for op in single if op.engine == "tma"]
+    streamed = [op for op in streamed if op.engine == "tma" or _can_gather(function, op, context.target)]
     if setting is not None and not setting.value:
         return _without_persistence(function, context, "there is no producer wave")
     if obstacle := _obstacle(function, streamed):
@@ -74,10 +95,19 @@ def register_shares(target: Target, waves: int, producer: int, workgroups: int =
     return (pool - consumer * waves) // WARPGROUP // granule * granule, consumer
 
 
+def producer_registers(function: Function) -> int:
+    """The fewest that a lane of the producer can do with."""
+    return GATHERING_REGISTERS if producer_gathers(function) else LEAST_REGISTERS
+
+
+def producer_gathers(function: Function) -> bool:
+    return any(op.engine == "warpgroup" for op in function.body.find(Copy))
+
+
 def register_limit(function: Function, target: Target) -> int:
     """What a lane that computes may have."""
     if function.body.find(WarpSpecialize):
-        return register_shares(target, function.waves, LEAST_REGISTERS)[1]
+        return register_shares(target, function.waves, producer_registers(function))[1]
     return target.most_registers(max(function.waves, target.resident_waves)) // 8 * 8
 
 
@@ -98,8 +128,21 @@ def _staging(copy: Copy) -> Staging:
     return staging
 
 
+def _engine(op: Copy | Wait) -> Engine:
+    staging = views.buffer_of(op.operands[0]).staging
+    return (staging and staging.engine) or op.engine
+
+
 def _is_producers(op: Op) -> bool:
     return isinstance(op, Acquire) or (isinstance(op, Copy) and op.producer)
+
+
+def _can_gather(function: Function, copy: Copy, target: Target) -> bool:
+    """A third consumer warpgroup leaves too few registers to overlap with."""
+    if not target.has_tma or function.waves > 2 * WARPGROUP or _obstacle(function, [copy]):
+        return False
+    share = register_shares(target, function.waves, GATHERING_REGISTERS)[1]
+    return peak_registers(function, only_at_dots=True) + 3 * SPARE_REGISTERS <= share
 
 
 def _obstacle(function: Function, copies: list[Copy]) -> str | None:
@@ -107,10 +150,12 @@ def _obstacle(function: Function, copies: list[Copy]) -> str | None:
         return "no loop has a TMA copy with stages"
     if function.waves % WARPGROUP or function.waves > MOST_CONSUMERS:
         return f"it needs a multiple of {WARPGROUP} other waves, and at most {MOST_CONSUMERS}"
+    gathers = any(op.engine != "tma" for op in copies)
     for item in needed(function.body, [*copies, *function.body.find(Return)]):
         if isinstance(item, Value) and not isinstance(item.op, View):
             written = isinstance(item.op, Load) and item.op.tensor.writable
-            if item.shape or written or views.views_of(item.op):
+            is_in_its_lane = gathers and isinstance(item.op, Elementwise | Broadcast | Arange | Load | For | If)
+            if (item.shape and not is_in_its_lane) or written or views.views_of(item.op):
                 return f"its copies depend on {line_of(item.op)}, which only the other waves can compute"
     return None
 
@@ -143,7 +188,9 @@ class _ProducerCopies(Rewriter):
                 self.releases[dependences.readers(copy)[-1]].append(copy)
         for copy in self.copies:
             asked = _staging(copy)
-            views.buffer_of(copy.tile).stages = asked.stages if asked.demanded else 1 + (copy in streamed)
+            buffer = views.buffer_of(copy.tile)
+            buffer.stages = asked.stages if asked.demanded else 1 + (copy in streamed)
+            buffer.staging = replace(asked, engine="tma" if copy.engine == "tma" else "warpgroup")
 
     def visit(self, op: Op) -> None:
         b = self.b
@@ -154,7 +201,9 @@ class _ProducerCopies(Rewriter):
             self.define(op.result, b.value(replace(op.with_operands([self.slots[buffer]]), ahead=None), op.result.type))
         elif isinstance(op, Copy) and op in self.copies:
             b.emit(Acquire([self.get(op.operands[0])]))
-            self.copy(replace(op, producer=True))
+            self.copy(replace(op, producer=True, engine=_engine(op)))
+        elif isinstance(op, Wait):
+            self.copy(replace(op, engine=_engine(op)))
         else:
             self.copy(op)
         for copy in self.releases.get(op, []):
@@ -167,6 +216,7 @@ class _Splitter(Rewriter):
     def run(self) -> Function:
         producer = self._partition()
         prune(producer, needed(producer, [*filter(_is_producers, producer.walk()), *producer.find(Return)]))
+        _fold_layouts(producer)
         self.producing = False
         consumers = self._partition()
         self.b.span = self.source.span
@@ -186,3 +236,12 @@ class _Splitter(Rewriter):
     def visit(self, op: Op) -> None:
         if self.producing or not _is_producers(op):
             self.copy(op)
+
+
+def _fold_layouts(producer: Block) -> None:
+    """Its tiles were laid out for the consumers' waves."""
+    for op in producer.walk():
+        for value in [*op.results, *(arg for block in op.blocks for arg in block.args)]:
+            value.layout = value.layout and value.layout.folded(WARPGROUP)
+        if isinstance(op, Copy):
+            op.layout = op.layout and op.layout.folded(WARPGROUP)

@@ -60,9 +60,11 @@ def check_groups(arch, form, dtype, m, group, has_zeros=False, scales=None, k=38
     a, w = normal(0, dtype, (m, k)), random_bytes(136, k // 2)
     scale, zero = normal(1, scales or dtype, (k // group, 136)), random_bytes(k // group, 136) & 15
     offsets = wide(zero).repeat(group, 0) if has_zeros else 8 * (form == "u4")
-    weights = ((values(w, form).T - offsets) * wide(scale).repeat(group, 0)).astype(F32).astype(dtype)
+    weights = (values(w, form).T - offsets) * wide(scale).repeat(group, 0)
     options = {"b_format": form, "b_scale": scale, "b_zero": zero if has_zeros else None}
-    assert_close(ckdsl.gemm(a, w.T, arch=arch, out=poisoned((m, 136), F32), **options), wide(a) @ wide(weights))
+    c = ckdsl.gemm(a, w.T, arch=arch, out=poisoned((m, 136), F32), **options)
+    # With many rows the weights are scaled, and rounded to a's type. With few, their products are scaled.
+    assert_close(c, wide(a) @ (weights if m <= 16 and group >= 64 else wide(weights.astype(F32).astype(dtype))))
 
 
 @cheaply

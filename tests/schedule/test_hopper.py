@@ -124,7 +124,7 @@ def test_pages_are_copied_as_boxes(page, boxes):
     lists = np.zeros((1, 8), np.int32), np.ones(1, np.int32)
     (kernel,) = library_kernels(ckdsl.attention_paged, (1, 2, 256, 64), *[(8, page, 2, 64)] * 2, *lists)
     copies = [op for op in lowered(kernel).body.walk() if isinstance(op, Copy) and op.tensor.name != "q"]
-    assert {(op.engine, op.boxes) for op in copies} == {("tma" if boxes else "direct", boxes)}
+    assert {(op.engine, op.boxes) for op in copies} == {("tma" if boxes else "warpgroup", boxes)}
 
 
 def test_packed_sequences_come_by_tma_and_are_clipped():
