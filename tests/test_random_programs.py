@@ -62,7 +62,7 @@ def test_many_on_hopper(seed):
     compare(Program(seed, "sm_90"))
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3, 4, 420])  # in 420, a release runs a stage ahead
+@pytest.mark.parametrize("seed", [0, 1, 3, 24, 420])  # 24 has few registers; 420 releases a stage ahead
 def test_a_few_build_with_no_remark_from_ptxas(seed, caplog):
     assert Program(seed, "sm_90").specialize().build.binary
     assert not [record for record in caplog.records if record.name.startswith("ckdsl.backends")]

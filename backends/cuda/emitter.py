@@ -212,9 +212,12 @@ class CudaEmitter(Emitter):
             one_thread = conjunction(["wave == 0", *conditions, "elected()"])
             with nullcontext() if self.producing and not self.gathers else self.out.braces(f"if ({one_thread})"):
                 return self.tma.load(op, self.full[buffer_of(op.operands[0])], self._slot(op))
-        tile, (offset, bounds) = tile_of(op), memory.addressing(op)
-        inside = conjunction([*conditions, *bounds])
-        call = f"copy_direct({memory.address(op)}, {memory.pointer(op.tensor.name)}, {offset}, {inside});"
+        tile, start = tile_of(op), memory.pointer(op.tensor.name)
+        (offset, bounds), (row, row_bounds) = memory.addressing_by_kind(op)
+        if row != "0":  # as one pointer, a gathered row's address and its test can leave a loop that moves along it
+            start = f"row_or_null({start} + {row}, {' & '.join(f'({x})' for x in row_bounds) or 'true'})"
+        to = f"shared_address({memory.stage(op.tile)}) + {tile.dtype.size} * ({memory.offset_in_stage(op)})"
+        call = f"copy_direct({to}, {start}, {offset}, {conjunction([*conditions, *bounds])});"
         takes_part = [*memory.unpadded(tile), *first_replica(tile.distribution)]
         memory.each(tile, memory.vectors(op), f"if ({conjunction(takes_part)}) {call}" if takes_part else call)
         if op.engine == "warpgroup":

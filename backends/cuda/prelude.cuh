@@ -334,11 +334,13 @@ DEV char* checked_shared_memory() {
   return shared_memory();
 }
 
-// 16 bytes straight into shared memory; zeros where the lane is outside.
-template <class T> DEV void copy_direct(T* to, const T* tensor, i64 offset, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(tensor + (inside ? offset : 0)), "r"(inside ? 16 : 0) : "memory");
+// 16 bytes straight into shared memory. A lane that is outside reads nothing, and writes zeros.
+template <class T> DEV void copy_direct(u32 to, const T* start, i64 offset, bool inside) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
+               ::"r"(to), "l"(start + offset), "r"(u32(inside & (start != nullptr))) : "memory");
 }
+
+template <class T> DEV const T* row_or_null(const T* row, bool inside) { return opaque(inside ? row : nullptr); }
 
 DEV void end_copy() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

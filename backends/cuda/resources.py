@@ -10,9 +10,10 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers
 from ckdsl.backends.cuda.ops import MBARRIER_BYTES, Mbarriers
 from ckdsl.ir.nodes import Function
-from ckdsl.ir.ops import Copy, WarpSpecialize
+from ckdsl.ir.ops import Copy, Dot, WarpSpecialize
 from ckdsl.ir.types import round_up
 from ckdsl.ir.views import buffer_of
+from ckdsl.schedule.pipeline import BARRED
 from ckdsl.schedule.warp_specialize import (
     MOST_CONSUMERS,
     SPARE_REGISTERS,
@@ -44,13 +45,18 @@ def allocate_mbarriers(function: Function, context: Context) -> Function:
 def share_registers(function: Function, context: Context) -> Function:
     """A few consumer warpgroups leave the units idle at times, so as many workgroups are resident as fit."""
     target, waves, needed = context.target, function.waves, peak_registers(function, only_at_dots=True)
-    for partitions in function.body.find(WarpSpecialize):
-        least = producer_registers(function)
-        most = min(target.room(1, function.shared_bytes, waves)["shared memory"], MOST_CONSUMERS // waves)
-        shares = {count: register_shares(target, waves, least, count)[1] for count in range(2, most + 1)}
+    least, sums = producer_registers(function), [dot.planned.instruction.c.size for dot in function.body.find(Dot)]
+
+    def has_room(count: int) -> bool:
         # Past two warpgroups, the share is small enough for vector work to overflow it.
-        peaks = {count: needed if count * waves == 2 * WARPGROUP else peak_registers(function) for count in shares}
-        workgroups = max((count for count in shares if peaks[count] + SPARE_REGISTERS <= shares[count]), default=1)
+        peak = needed if count * waves == 2 * WARPGROUP else peak_registers(function)
+        # ptxas fits each wgmma into what a lane has before the producer gives any up.
+        compiles = max(sums, default=0) + BARRED <= target.most_registers(count * (waves + WARPGROUP))
+        return compiles and peak + SPARE_REGISTERS <= register_shares(target, waves, least, count)[1]
+
+    for partitions in function.body.find(WarpSpecialize):
+        most = min(target.room(1, function.shared_bytes, waves)["shared memory"], MOST_CONSUMERS // waves)
+        workgroups = max(filter(has_room, range(2, most + 1)), default=1)
         # With the fewest, the producer spills what it needs only from program to program.
         roomy = register_shares(target, waves, least + SPARE_REGISTERS, workgroups)
         fits = needed + 3 * SPARE_REGISTERS <= roomy[1]

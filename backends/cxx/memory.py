@@ -97,24 +97,28 @@ class Memory:
 
     def addressing(self, op: TensorAccess) -> tuple[str, list[str]]:
         """For register r of an access: its offset in the tensor, and the conditions for being inside."""
-        tile, tensor, conditions = tile_of(op), op.tensor.name, []
+        parts = self.addressing_by_kind(op)
+        return bare(total(offset for offset, _ in parts)), [each for _, conditions in parts for each in conditions]
+
+    def addressing_by_kind(self, op: TensorAccess) -> list[tuple[str, list[str]]]:
+        """The same in two parts: that of the sliced axes, and that of the gathered ones."""
+        tile, tensor = tile_of(op), op.tensor.name
         many = bool(tile.shape) and tile.distribution.size >= MANY_REGISTERS * self.vectors(op).width
         own: list[str] = []
         steps: list[str] = []
         gathered: list[str] = []
+        conditions: dict[bool, list[str]] = {False: [], True: []}
         for axis, index in enumerate(op.indices):
             first, step = self.values.element(index.offset, "r"), "0"
             if index.dim is not None:
                 first = total([first, linear((thread_coordinate(tile.distribution, index.dim), index.step))])
                 step = linear((register_coordinate(tile.distribution, index.dim, "r"), index.step))
                 first = self._per_lane(f"{tensor}_at{axis}", first) if many and not index.gathers else first
-            conditions += self.bounds(index, total([first, step]), tile.shape)
+            conditions[index.gathers] += self.bounds(index, total([first, step]), tile.shape)
             (gathered if index.gathers else own).append(self.scaled(first, tensor, axis))
             steps.append(self.scaled(step, tensor, axis))
         base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)
-        # As one sum, the gathered axes' part can leave a loop that moves along another axis.
-        gathered = [f"opaque<i64>({bare(total(gathered))})"] if isinstance(op, Copy) and len(gathered) > 1 else gathered
-        return bare(total([base, *gathered, *steps])), conditions
+        return [(total([base, *steps]), conditions[False]), (total(gathered), conditions[True])]
 
     def _per_lane(self, hint: str, expression: str, type_: str = "int") -> str:
         name = self.values.names.fresh(hint)
@@ -217,9 +221,10 @@ class Memory:
         self.each(write.operands[1], vectors, statement)
 
     def address(self, op: Op) -> str:
-        view = op.operands[0]
-        offset = ", ".join(offset_parts(op, moved_layout(op), Vectors()))
-        return bare(total([self.stage(view), self.swizzled(buffer_of(view), offset)]))
+        return bare(total([self.stage(op.operands[0]), self.offset_in_stage(op)]))
+
+    def offset_in_stage(self, op: Op) -> str:
+        return self.swizzled(buffer_of(op.operands[0]), ", ".join(offset_parts(op, moved_layout(op), Vectors())))
 
     def swizzled(self, buffer: Buffer, offset: str) -> str:
         for swizzle in buffer.layout.swizzles:

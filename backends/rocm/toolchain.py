@@ -189,7 +189,7 @@ class Toolchain:
 
     def _own_fault(self, arch: str) -> str | None:
         try:
-            self._build(_EMPTY_KERNEL, arch, (), BUILD_SECONDS)
+            self._build(_EMPTY_KERNEL, arch, BUILD_SECONDS, log.debug, ())
         except _Rejected as rejection:
             return hipcc.first_error(str(rejection))
         return None

@@ -80,7 +80,7 @@ def four_bits(m: int, n: int, k: int, layer: str, is_microscaled: bool) -> Case:
     return Case(f"{'mxfp4' if is_microscaled else 'u4'}-{layer}-m{m}", (goal,), trial, "memory")
 
 
-def experts(count: int, mean_rows: int, n: int, k: int, layer: str) -> Case:
+def experts(count: int, n: int, k: int, mean_rows: int, layer: str) -> Case:
     """Groups of random lengths. The baseline is a batched product of as many rows, in even groups."""
     m, is_cold = count * mean_rows, mean_rows <= MOST_COLD_ROWS
 

@@ -89,9 +89,7 @@ SUITES: dict[str, Sequence[Case]] = {
         *(four_bits(16, *sizes, name, is_mx) for is_mx in _BOTH for name, sizes in models.LARGE_WEIGHTS.items()),
         *(integers(2500, *models.WEIGHTS[name], name) for name in ("llama3-8b-qkv", "llama3-8b-down")),
     ],
-    "experts": [
-        experts(n, rows, *sizes, name) for name, (n, *sizes) in models.EXPERTS.items() for rows in (32, 512, 2048)
-    ],
+    "experts": [experts(*sizes, rows, name) for name, sizes in models.EXPERTS.items() for rows in (32, 512, 2048)],
     "skinny": [product(*sizes, is_fp8=is_fp8) for is_fp8 in _BOTH for sizes in _SKINNY],
     "host": [launch(name) for name in CALLS],
 }

@@ -78,7 +78,7 @@ class _Chooser:
         longest = max((self._numbers[name] for name in self._tiles), default=1)
         idle = self._tiles.keys() - set().union(*(names_in(expr) for expr, _ in goals))
         self._numbers = self._raised(idle, longest)
-        for condition in (x.condition for x in signature.requirements if not self._value(x.condition, self._numbers)):
+        for condition in (x.condition for x in signature.requirements if not self.value(x.condition, self._numbers)):
             names = names_in(condition)
             self._numbers = self._raised(names, max((self._numbers[name] for name in names), default=1))
         return self._numbers
@@ -89,8 +89,8 @@ class _Chooser:
         for names in filter(None, (free & self._tiles.keys(), free - self._tiles.keys())):
             least = min(self._grains[name] for name in names)
             tries = [self._raised(names, least << doublings) for doublings in range(_MOST_DOUBLINGS)]
-            self._numbers = max(tries, key=lambda numbers: min(self._value(expr, numbers), goal))
-            if self._value(expr, self._numbers) > 1:
+            self._numbers = max(tries, key=lambda numbers: min(self.value(expr, numbers), goal))
+            if self.value(expr, self._numbers) > 1:
                 return
 
     def _raised(self, names: set[str], least: int) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class _Chooser:
         return self._numbers | {name: round_up(max(self._numbers[name], least), self._grains[name]) for name in free}
 
     @staticmethod
-    def _value(expr: Expr, numbers: Mapping[str, Number]) -> Any:
+    def value(expr: Expr, numbers: Mapping[str, Number]) -> Any:
         with contextlib.suppress(ZeroDivisionError):
             return evaluate(expr, numbers)
         return 0
@@ -109,9 +109,13 @@ def _tile_lengths(function: Function) -> dict[str, int]:
     found: dict[str, int] = {}
     for op in function.body.find(TensorAccess):
         for extent, index in zip(op.tensor.shape, op.indices, strict=True):
-            if isinstance(extent, str) and (index.dim is not None or index.gathers):
-                length = 1 if index.dim is None else op.tile.shape[index.dim] * abs(index.step)
-                found[extent] = max(found.get(extent, 1), length)
+            if len(names := names_in(extent)) == 1 and (index.dim is not None or index.gathers):
+                length, (name,) = 1 if index.dim is None else op.tile.shape[index.dim] * abs(index.step), names
+                # An extent such as N // 32 needs a larger N. One such as N + 1 is a list of bounds, and needs none.
+                sizes = (length << doublings for doublings in range(_MOST_DOUBLINGS))
+                fitting = (n for n in sizes if (x := _Chooser.value(extent, {name: n})) and x % length == 0)
+                if size := next(fitting, None):
+                    found[name] = max(found.get(name, 1), size)
     return found
 
 

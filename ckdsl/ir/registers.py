@@ -148,7 +148,7 @@ class Layout:
 
     def folded(self, waves: int) -> Layout:
         """For fewer waves, each of which takes over the elements of several."""
-        kept, registers = [], list(self.registers)
+        kept, registers = list[Digit](), list(self.registers)
         for digit in self.waves:
             low = math.gcd(digit.size, waves // count(kept))
             kept.append(replace(digit, size=low))

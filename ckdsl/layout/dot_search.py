@@ -36,6 +36,7 @@ SHUFFLE_CYCLES = 16
 PADDING_CYCLES = 32  # for a register of the result that holds padding: it crowds out others, and is worked on
 RESIDENT_REGISTERS = 64  # the most that an operand should hold through a loop
 BEAM = 24
+DEEPEST_UNPACKING = 12  # operations
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +207,7 @@ def _conversions(dots: list[Dot], graph: LayoutGraph, waves: int) -> Iterator[_C
 class _CostModel:
     def __init__(self, dot: Dot, graph: LayoutGraph, context: Context) -> None:
         self.dot, self.graph, self.context = dot, graph, context
-        self.downstream = graph.reach(dot.result)
+        self.downstream, self.stored_bits = graph.reach(dot.result), list(map(_stored_bits, dot.factors))
 
     def cost(self, choice: DotChoice) -> float:
         plan, unit = choice.plan, choice.plan.instruction
@@ -228,7 +229,7 @@ class _CostModel:
             return nbytes / 4
         if plan.instruction.reads_shared and isinstance(root.op, Load):
             nbytes *= plan.repeats[1]  # each instruction reads it anew
-        narrow_reads = 1 + 0.1 * (plan.run * _stored_bits(root) < 8 * VECTOR_BYTES)
+        narrow_reads = 1 + 0.1 * (plan.run * self.stored_bits[index] < 8 * VECTOR_BYTES)
         return nbytes * count(layout.lanes) / SHARED_BYTES_PER_CYCLE * narrow_reads
 
     def _downstream_cost(self, result: Layout) -> float:
@@ -275,16 +276,14 @@ class _CostModel:
         return (lanes or waves) * SHUFFLE_CYCLES * layout.size + waves * 2 * BARRIER_CYCLES
 
 
-def _stored_bits(tile: Value, depth: int = 12) -> int:
+def _stored_bits(tile: Value) -> int:
     """4 for a tile that is unpacked from the halves of bytes, and otherwise its type's."""
-
-    def is_unpacked(value: Value, depth: int) -> bool:
-        if isinstance(value.op, Load):
-            return value.dtype.size == 1 and 2 * value.type.elements == tile.type.elements
-        is_derived = depth > 0 and isinstance(value.op, Elementwise | Broadcast | Reshape | Concat)
-        return is_derived and any(is_unpacked(operand, depth - 1) for operand in value.op.operands if operand.shape)
-
-    return 4 if is_unpacked(tile, depth) else 8 * tile.dtype.size
+    sources = {tile}
+    for _ in range(DEEPEST_UNPACKING):
+        derived = [x.op for x in sources if isinstance(x.op, Elementwise | Broadcast | Reshape | Concat)]
+        sources |= {operand for op in derived for operand in op.operands if operand.shape}
+    bytes_loaded = [x.type.elements for x in sources if isinstance(x.op, Load) and x.dtype.size == 1]
+    return 4 if tile.type.elements / 2 in bytes_loaded else 8 * tile.dtype.size
 
 
 def is_replicated(layout: Layout) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from enum import IntEnum
 
 from ckdsl.analysis.context import Context
@@ -56,7 +56,7 @@ class Inference:
                     self.only_shared.add(op.result)
         self.graph = LayoutGraph(function, lambda op: len(op.results) == 1 and op.results[0] in self.only_shared)
         self.threads = Layout(0, (Digit(self.waves),), (Digit(self.lanes),))
-        self.pieces = self._pieces(function)
+        self.pieces, self.folds = self._pieces(function), self._folds(function)
         self.boxed = boxed_stores(function, context)
         self.anchor: dict[Value, Layout] = {}
         self._proposals: list[tuple[float, _Reason, int, Value, Layout | None]] = []
@@ -130,18 +130,16 @@ class Inference:
             if layout.extents == piece and is_coalesced and all(digit.dim is not None for digit in layout.digits):
                 return layout.resized(value.shape)
         usual = blocked(value.shape, list(order), runs, self.waves, self.lanes)
-        folds = self._folds(value) if len(runs) == 1 and value not in self.in_shared else {}
+        folds = self.folds.get(value.shape) if len(runs) == 1 and value not in self.in_shared else None
         return folding(usual, value.shape, list(order), folds, LINE_BYTES // value.dtype.size) if folds else usual
 
-    def _folds(self, tile: Value) -> Counter[int]:
-        """Along each of its axes, the operations that will take elements from other lanes."""
-        folds: Counter[int] = Counter()
-        for value, dims in self.graph.reach(tile).items():
-            for op in self.graph.users[value] if value.type.elements == tile.type.elements else ():
-                axis = op.axis if isinstance(op, Reduce | Scan) else exchanged_axis(op)
-                if axis is not None and (dim := dims[axis]) is not None and value is op.operands[0]:
-                    folds[dim] += self.graph.weight(op)
-        return folds
+    def _folds(self, function: Function) -> dict[Shape, Counter[int]]:
+        """Along each axis, the operations that take elements from other lanes. Tiles of one shape share them."""
+        found: dict[Shape, Counter[int]] = defaultdict(Counter)
+        for op in function.body.walk():
+            if (axis := op.axis if isinstance(op, Reduce | Scan) else exchanged_axis(op)) is not None:
+                found[op.operands[0].shape][axis] += self.graph.weight(op)
+        return found
 
     def plain(self, value: Value) -> Layout:
         inner = max((dim for dim, extent in enumerate(value.shape) if extent > 1), default=0)

@@ -59,8 +59,9 @@ class _Fuser(Rewriter):
         if isinstance(op, Permute):
             return self._traced(op.operands[op.sources[r][0]], op.sources[r][1])
         if isinstance(op, Broadcast) and op.operands[0].shape and None not in op.dims:
-            at, inner = tile.distribution.register_coordinates()[r, list(op.dims)], op.operands[0]
-            return self._traced(inner, inner.distribution.register_coordinates().tolist().index(at.tolist()))
+            at, inner = tile.distribution.register_coordinates()[r].tolist(), op.operands[0]
+            own = [at[dim] for dim in op.dims]
+            return self._traced(inner, inner.distribution.register_coordinates().tolist().index(own))
         if op.code in ("cast", "bitcast") and not op.operands[0].dtype.is_float and tile.dtype.bits in (4, 16, 32):
             return self._traced(op.operands[0], r) if tile.dtype is E2M1 or tile.dtype.is_integer else None
         is_by_constant = op.code in ("and", "shr") and op.operands[0].shape and self.constants(op.operands[1], tile)

@@ -76,7 +76,7 @@ def ranked(product: Product, splits: int | None, arch: str, gpu: Gpu) -> Iterato
         waiting = LONE_CYCLES * line // 128 * (warpgroups == 1) if has_tma else LATENCY_CYCLES
         waiting = waiting if is_aligned else RAGGED_CYCLES
         unpacking = UNPACKING_INSTRUCTIONS * width * step * (b_share < 1)
-        is_unpacking = unpacking and height <= 32
+        is_light = unpacking and height * width <= 16 * 128
         loop = Loop(
             (height, width),
             step,
@@ -86,7 +86,7 @@ def ranked(product: Product, splits: int | None, arch: str, gpu: Gpu) -> Iterato
             shared_bytes=int((lines_read + TMA_WRITE * (height + b_share * width)) * line),
             waiting=waiting,
             vector_instructions=unpacking,
-            resident=2 if is_unpacking else 1 if has_tma or height * width > 128 * 128 else 2,
+            resident=3 if is_light else 1 if has_tma or height * width > 128 * 128 else 2,
         )
         most = min(MOST_SPLITS, cdiv(depth, step)) if programs < 2 * loop.resident * gpu.processors else 1
         for count in [splits] if splits else gpu.split_counts(programs, loop.resident, most):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ckdsl.analysis.context import MOST_BOX_AXES, Context
@@ -53,6 +55,7 @@ def find_boxes(load: Load, context: Context) -> Boxes | None:
     dim = 1 - dense.dim
     height, rising = load.result.shape[dim], []
     masks: set[_Live] = set()
+    runs_of: Callable[[Value], _Runs] = functools.cache(lambda vector: _runs(vector, context, runs_of))
     for axis, index in enumerate(indices):
         if not affine.spans_axis(index, tensor.shape[axis]) or (index.dim == dim and index.step != 1):
             return None
@@ -61,7 +64,7 @@ def find_boxes(load: Load, context: Context) -> Boxes | None:
             if (vector := row_offsets(index, dim)) is None or index.dim is not None:
                 return None
             vector, live = unmasked(vector)
-            runs = _runs(vector, context)
+            runs = runs_of(vector)
             if live and runs.step:
                 return None
             height, masks = math.gcd(height, runs.length), masks | ({live} if live else set())
@@ -93,7 +96,7 @@ def unmasked(vector: Value) -> tuple[Value, _Live | None]:
     return vector, None
 
 
-def _runs(vector: Value, context: Context) -> _Runs:
+def _runs(vector: Value, context: Context, of_operand: Callable[[Value], _Runs]) -> _Runs:
     """Runs of length 1 where nothing is known. Those of a scalar have length 0, which any length divides."""
     op = vector.op
     if not vector.shape:
@@ -107,7 +110,7 @@ def _runs(vector: Value, context: Context) -> _Runs:
     is_gather = can_reload(op) and all(index.dim is None for index in op.indices)
     if not (is_gather or (isinstance(op, Elementwise) and not op.is_placed)):
         return _Runs(1, 0)
-    parts = [_runs(operand, context) for operand in op.operands]
+    parts = list(map(of_operand, op.operands))
     steps, length = sum(part.step for part in parts), math.gcd(*(part.length for part in parts))
     is_run = not steps or (steps == 1 and op.code == "add" and vector.dtype is I32)
     return _Runs(length, steps) if is_run else _Runs(1, 0)

@@ -38,12 +38,12 @@ class _Roller(Rewriter):
     def __init__(self, source: Function) -> None:
         super().__init__(source)
         self.users = users(source.body)
-        # By its last dot: the dots of one iteration, their number, and how far each operand moves.
+        # By the last dot of its whole iterations: the dots of one iteration, their number, and how far each operand moves.
         self.chains: dict[Op, tuple[list[Dot], int, list[int]]] = {}
         for block in source.blocks():
             for chain in self._chains(block):
                 if sum(map(_multiply_adds, chain)) > MOST_UNROLLED and (rolled := _period(chain)):
-                    self.chains[chain[-1]] = rolled
+                    self.chains[chain[len(rolled[0]) * rolled[1] - 1]] = rolled
 
     def _chains(self, block: Block) -> list[list[Dot]]:
         """Dots that only add to each other, with no write or barrier between their first read and their end."""
@@ -89,7 +89,7 @@ def _period(chain: list[Dot]) -> tuple[list[Dot], int, list[int]] | None:
         return None
     offsets = [np.stack([_offsets(dot.factors[side].op) for dot in chain]) for side in (0, 1)]
     for steps in range(1, len(chain) // 2 + 1):
-        if len(chain) % steps == 0 and steps * _multiply_adds(chain[0]) >= LEAST_ITERATION:
+        if steps * _multiply_adds(chain[0]) >= LEAST_ITERATION:
             shifts = [np.unique(side[steps:] - side[:-steps]) for side in offsets]
             if all(len(shift) == 1 for shift in shifts):
                 return chain[:steps], len(chain) // steps, [int(shift[0]) for shift in shifts]

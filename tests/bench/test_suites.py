@@ -33,7 +33,7 @@ SMALL = [
     backward(SHAPE),
     product(300, 32, 144),
     product(1, 32, 144, is_fp8=True),
-    experts(5, 40, 32, 64, "small"),
+    experts(5, 32, 64, 40, "small"),
     *(variant(kind, SHAPE) for kind in KINDS),
     *(sparse.case(x, False) for x in (sparse.random_blocks(ENCODER, 25), sparse.near_frames(ENCODER, 40, 1))),
 ]

@@ -14,13 +14,14 @@ IN_A_LANE = [
     "reshape(t, [128, 64, 2])[:, :, 0] - reshape(t, [128, 64, 2])[:, :, 1]",
     "t[:, :64] + t[:, 64:]",
     "concat([-t[:, 96:], t[:, 64:96]], 1)",
-    "reshape(concat([t[:, 1::4, None], -t[:, ::4, None]], 2), [128, 64])",
+    "reshape(concat([t[:, 1:64:2, None], -t[:, :64:2, None]], 2), [128, 64])",
 ]
 OTHERS = [
+    "concat([t[:, 1::4], -t[:, ::4]], 1)",  # of wgmma's result, half the lanes hold none of these
     "t[:, 64:] - t[:, n][:, None]",
     "t[:, :64] * t[3, 64:] + t[n, n]",
     "t[::-1, 127::-2]",
-    "t[:, 3:67] + t[n, 64:]",
+    "concat([(-t[:64])[:, 3:67], t[64:, 64:]]) + t[n, 64:]",
 ]
 SOURCES = {"loaded": "f32(a[:])", "multiplied": "dot(a[:, :32], a[:32])"}
 
@@ -33,11 +34,12 @@ def kernel(source, expressions):
 
 @on("cpu", "gfx942", "sm_90")
 @pytest.mark.parametrize("source", SOURCES)
-def test_the_elements(arch, source):
+@pytest.mark.parametrize("expressions", [IN_A_LANE, OTHERS], ids=["in a lane", "others"])
+def test_the_elements(arch, source, expressions):
     a = normal(0, F16, (128, 128))
     names = {"t": wide(a) if source == "loaded" else wide(a[:, :32]) @ wide(a[:32]), "n": 5}
-    expected = [eval(x, {"reshape": np.reshape, "concat": np.concatenate, **names}) for x in IN_A_LANE + OTHERS]
-    assert_close(kernel(source, IN_A_LANE + OTHERS)(a, 5, arch=arch), np.stack(expected))
+    expected = [eval(x, {"reshape": np.reshape, "concat": np.concatenate, **names}) for x in expressions]
+    assert_close(kernel(source, expressions)(a, 5, arch=arch), np.stack(expected))
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201", "sm_90"])

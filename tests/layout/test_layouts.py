@@ -89,3 +89,11 @@ def test_a_reshaped_layout_keeps_every_element_in_its_register():
                 assert (all_coordinates(layout) @ steps[0] == all_coordinates(reshaped) @ steps[1]).all()
                 kept += 1
     assert kept > 100
+
+
+@pytest.mark.parametrize("waves", [4, 8, 12])
+def test_fewer_waves_hold_the_same_elements(waves):
+    layout = blocked((96, 64), (1, 0), {1: 8}, waves, 32)
+    folded = layout.folded(4)
+    assert covers_evenly(folded) and folded.extents == layout.extents and folded.size * 4 == layout.size * waves
+    assert folded.projected((0,)) == layout.projected((0,)).folded(4)

@@ -147,3 +147,30 @@ def test_the_backward_writes_ds_under_a_dot_and_shares_its_fence():
     loop = [loop for loop in lowered(kernel).body.find(For) if codes(loop.body, "dot")][-1]
     assert "dot barrier" in " ".join(codes(loop.body, "dot", "dot_wait", "barrier"))
     assert not any(release.fences for release in loop.body.find(Release))
+
+
+GATHER = """
+kernel f(a: f16[_R, K], rows: i32[M], b: f16[128, K]) -> (c: f16[M, 128]):
+    grid i in range(0, M, 128)
+    acc = zeros([128, 128])
+    for k in range(0, K, 64):
+        acc += dot(a[{rows}, k:k + 64], b[:, k:k + 64].T)
+    c[i:i + 128] = f16(acc)
+"""
+
+
+@pytest.mark.parametrize(
+    ("rows", "engine"), [("rows[i:i + 128] * 2", "warpgroup"), ("sort(rows[i:i + 128])", "direct")]
+)
+def test_the_producer_gathers_if_its_lanes_can_find_their_own_rows(rows, engine):
+    function = lowered(ckdsl.loads(GATHER.format(rows=rows))["f"].specialize(arch="sm_90"))
+    assert {op.engine for op in function.body.find(Copy)} == {engine, "tma"}
+    assert bool(codes(last_loop(function), "barrier")) == (engine == "direct")
+
+
+@pytest.mark.parametrize(("row", "is_boxed"), [("i", True), ("i // 2", False), ("0", False)])
+def test_a_store_in_a_loop_takes_tma_only_if_no_iterations_overlap(row, is_boxed):
+    source = "kernel f(a: f16[M, 64]) -> (c: f32[M, 64] = 0):\n    for i in range(0, M, 64):\n"
+    source += f"        c[{row}:{row} + 64] = dot(a[i:i + 64], a[0:64].T)\n"
+    found = {op.code for op in lowered(ckdsl.loads(source)["f"].specialize(arch="sm_90")).body.walk()}
+    assert ("tma_store" in found) == is_boxed

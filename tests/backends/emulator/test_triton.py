@@ -106,3 +106,18 @@ def test_reductions(arch):
     np.testing.assert_allclose(running, x.astype(np.float64).cumsum(axis=1), rtol=0, atol=2e-5)
     np.testing.assert_array_equal(argmax, x.argmax(axis=1))
     np.testing.assert_array_equal(columns, x.reshape(3, 8, 400).min(axis=1))
+
+
+@pytest.mark.parametrize(("side", "kind"), [(64, "e2m1"), (16, "e2m1"), (64, "e4m3"), (16, "e4m3")])
+def test_scaled_products(side, kind):
+    def widened(array, exponents):
+        halves = np.stack([array & 15, array >> 4], -1).view(ml_dtypes.float4_e2m1fn) if array.dtype == "u1" else array
+        return halves.astype(np.float64).reshape(side, 256) * np.exp2(exponents - 127.0).repeat(32, 1)
+
+    rng, c = np.random.default_rng(0), poisoned((side, side), np.float32)
+    (a, b), scales = rng.integers(0, 256, (2, side, 128), np.uint8), rng.integers(124, 130, (2, side, 8), np.uint8)
+    a = a if kind == "e2m1" else normal((side, 256), ml_dtypes.float8_e4m3fn)
+    arguments = [a, scales[0], b, scales[1], c]
+    code, _ = kernels.run(kernels.scaled_product, "gfx950", (1, 1, 1), arguments, {"SIDE": side, "A": kind})
+    assert "v_mfma_scale" in code.disassembly()
+    np.testing.assert_allclose(c, widened(a, scales[0]) @ widened(b, scales[1]).T, rtol=0, atol=1e-3)

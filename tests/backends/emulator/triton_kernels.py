@@ -18,6 +18,7 @@ TRITON_TYPES = {
     "int32": "i32",
     "int64": "i64",
     "int8": "i8",
+    "uint8": "u8",
     "float8_e4m3fn": "fp8e4nv",
     "float8_e4m3fnuz": "fp8e4b8",
     "float8_e5m2": "fp8e5",
@@ -136,3 +137,14 @@ def reductions(x_ptr, softmax_ptr, running_ptr, argmax_ptr, columns_ptr, width):
     tl.store(running_ptr + places, tl.cumsum(tl.where(live, x, 0.0), 1), mask=live)
     tl.store(argmax_ptr + rows, tl.argmax(x, 1))
     tl.store(columns_ptr + tl.program_id(0) * width + cols, tl.min(x, 0), mask=cols < width)
+
+
+@triton.jit
+def scaled_product(a_ptr, a_scales, b_ptr, b_scales, c_ptr, SIDE: tl.constexpr, A: tl.constexpr):
+    """Over 256 terms. b is e2m1, and both operands lie along them."""
+    lines, blocks = tl.arange(0, SIDE), tl.arange(0, 8)
+    a_bytes: tl.constexpr = 128 if A == "e2m1" else 256
+    a = tl.load(a_ptr + lines[:, None] * a_bytes + tl.arange(0, a_bytes))
+    b = tl.load(b_ptr + lines * 128 + tl.arange(0, 128)[:, None])
+    a_scale, b_scale = tl.load(a_scales + lines[:, None] * 8 + blocks), tl.load(b_scales + lines[:, None] * 8 + blocks)
+    tl.store(c_ptr + lines[:, None] * SIDE + lines, tl.dot_scaled(a, a_scale, A, b, b_scale, "e2m1"))
