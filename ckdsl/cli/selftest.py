@@ -42,6 +42,8 @@ CASES = {
     "floats": Case(lambda random: list(_normal(random, 2, 256)), 2e-6),
     "casts": Case(_to_round),
     "products": Case(lambda random: [_whole(random, np.float32, 64, n) for n in (64, 48)]),
+    "nibbles": Case(lambda random: list(random.integers(0, 256, (2, 32, 64), np.uint8))),
+    "orders": Case(lambda random: [random.integers(-40, 41, (5, 300), np.int32)]),
     "pipeline": Case(
         lambda random: [
             *(_whole(random, BF16.numpy, *shape) for shape in ((70, 168), (72, 168), (168, 72))),

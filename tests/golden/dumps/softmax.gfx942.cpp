@@ -27,50 +27,40 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     static_distributed_tensor<float, SDistribution> s;
     #pragma unroll
     for (int r = 0; r < 16; r += 4) {
-      load_global<4, 1>(&s.thread_buf_[r], x, i * x_stride0 + j + lane * 4 + (r / 4) * x_stride0 + r % 4,
-          (lane * 4) < 200 && (i + r / 4) < M && (j + lane * 4 + r % 4) < N, (-infinity()));
+      load_global<4, 1>(&s.thread_buf_[r], x, (i + lane / 16) * x_stride0 + j + lane % 16 * 4 + r % 4 + r / 4 * 64,
+          (lane % 16 * 4 + r % 4 + r / 4 * 64) < 200 && (i + lane / 16) < M
+          && (j + lane % 16 * 4 + r % 4 + r / 4 * 64) < N, (-infinity()));
     }
     // softmax.ckd:7: next_peak = maximum(peak, max(s, 1))
     static_distributed_tensor<bool, TDistribution> t;
-    static_for<0, 4, 1>{}([&](int r) { t.thread_buf_[r] = (lane * 4 + r) < 200; });
+    static_for<0, 16, 1>{}([&](int r) { t.thread_buf_[r] = at_most(r % 4 + r / 4 * 64, room(200, lane % 16 * 4, 1)); });
     static_distributed_tensor<float, SDistribution> chosen;
-    static_for<0, 16, 1>{}([&](int r) {
-      chosen.thread_buf_[r] = t.thread_buf_[r % 4] ? s.thread_buf_[r] : not_a_number();
-    });
+    tile_elementwise_inout([&](float& chosen, bool t, float s) { chosen = t ? s : not_a_number(); }, chosen, t, s);
     static_distributed_tensor<float, TotalDistribution> maximum;
     set_tile(maximum, neutral());
     static_for<0, 16, 1>{}([&](int r) {
-      maximum.thread_buf_[r / 4] = fmaxf(maximum.thread_buf_[r / 4], chosen.thread_buf_[r]);
+      maximum.thread_buf_[0] = fmaxf(maximum.thread_buf_[0], chosen.thread_buf_[r]);
     });
     tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<1>(maximum)); }, maximum);
     tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<2>(maximum)); }, maximum);
     tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<4>(maximum)); }, maximum);
     tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<8>(maximum)); }, maximum);
-    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<16>(maximum)); }, maximum);
-    tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
     auto next_peak = tile_elementwise_in([&](float peak, float maximum) {
       return fmaxf(peak, maximum);
     }, peak, maximum);
     // softmax.ckd:8: total = total * exp(peak - next_peak) + sum(exp(s - next_peak[:, None]), 1)
-    static_distributed_tensor<float, SDistribution> t_1;
-    static_for<0, 16, 1>{}([&](int r) {
-      t_1.thread_buf_[r] = power_of_2((s.thread_buf_[r] - next_peak.thread_buf_[r / 4]) * 1.442695f);
-    });
+    auto t_1 = tile_elementwise_in([&](float s) { return power_of_2((s - next_peak.thread_buf_[0]) * 1.442695f); }, s);
     static_distributed_tensor<float, SDistribution> chosen_1;
-    static_for<0, 16, 1>{}([&](int r) {
-      chosen_1.thread_buf_[r] = t.thread_buf_[r % 4] ? t_1.thread_buf_[r] : (-0.0f);
-    });
-    Pair halves[4];
-    static_for<0, 4, 1>{}([&](int r) { halves[r] = -0.0f; });
-    static_for<0, 16, 2>{}([&](int r) { add_pair(halves[r / 4], pair_at(chosen_1, r)); });
+    tile_elementwise_inout([&](float& chosen_1, bool t, float t_1) { chosen_1 = t ? t_1 : (-0.0f); }, chosen_1, t, t_1);
+    Pair halves[1];
+    halves[0] = -0.0f;
+    static_for<0, 16, 2>{}([&](int r) { add_pair(halves[0], pair_at(chosen_1, r)); });
     static_distributed_tensor<float, TotalDistribution> add;
-    static_for<0, 4, 1>{}([&](int r) { add.thread_buf_[r] = add_of(halves[r]); });
+    set_tile(add, add_of(halves[0]));
     tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<1>(add)); }, add);
     tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<2>(add)); }, add);
     tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<4>(add)); }, add);
     tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<8>(add)); }, add);
-    tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<16>(add)); }, add);
-    tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<32>(add)); }, add);
     tile_elementwise_inout([&](float& total, float peak, float next_peak, float add) {
       total = fmaf(total, power_of_2((peak - next_peak) * 1.442695f), add);
     }, total, peak, next_peak, add);
@@ -78,7 +68,6 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     peak = next_peak;
   }
   // softmax.ckd:10: for j in range(0, N, BN):
-  #pragma unroll 1
   for (int j_iteration_1 = 0; j_iteration_1 < iterations; ++j_iteration_1) {
     const int j_1 = j_iteration_1 * 200;
     // softmax.ckd:11: y[i:i + BM, j:j + BN] = T(exp(f32(x[i:i + BM, j:j + BN]) - peak[:, None]) / total[:, None])
@@ -89,22 +78,19 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     const auto x_window = make_tile_window(x_view, XVector::get_lengths(), {0, 0}, XVector{});
     static_for<0, 16, 4>{}([&](int r) {
       auto window = x_window;
-      move_tile_window(window, {r / 4, step_or_leave<4>(0, x_columns.holds(lane * 4))});
+      move_tile_window(window, {0, step_or_leave<4>(r / 4 * 64, x_columns.holds(lane % 16 * 4 + r / 4 * 64))});
       set_part(x_tile, load_tile(window), r);
     });
-    static_distributed_tensor<float, SDistribution> t_2;
-    static_for<0, 16, 1>{}([&](int r) {
-      t_2.thread_buf_[r] = power_of_2((x_tile.thread_buf_[r] - peak.thread_buf_[r / 4]) * 1.442695f) /
-          total.thread_buf_[r / 4];
-    });
-    __syncthreads();
+    auto t_2 = tile_elementwise_in([&](float x_tile) {
+      return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f) / total.thread_buf_[0];
+    }, x_tile);
     const auto y_columns = Interval(j_1, 200).below(N);
     const auto y_view = dense_rows<4>(y, u64(u32(i) * y_stride0) * 4, true, Interval(i, 4).below(M), y_stride0,
         y_columns);
     const auto y_window = make_tile_window(y_view, XVector::get_lengths(), {0, 0}, XVector{});
     static_for<0, 16, 4>{}([&](int r) {
       auto window = y_window;
-      move_tile_window(window, {r / 4, step_or_leave<4>(0, y_columns.holds(lane * 4))});
+      move_tile_window(window, {0, step_or_leave<4>(r / 4 * 64, y_columns.holds(lane % 16 * 4 + r / 4 * 64))});
       store_tile(window, part_of<static_distributed_tensor<float, XVector>>(t_2, r));
     });
   }

@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(256) ckd_transpose(
       + r % 8 + r / 8 * 2336);
   FOR(r, 24) if (r % 8 == 0)
     if ((wave * 4 + lane / 8 + r / 8 * 32) < 80 && (j + wave * 4 + lane / 8 + r / 8 * 32) < N
-      && (i + lane % 8 * 8 + r % 8) < M) store_vector<8,
+      && (i + lane % 8 * 8 + r % 8) < M) store_global<8,
       1>(&y[(j + wave * 4 + lane / 8) * y_stride0 + i + lane % 8 * 8 + (r / 8 * 32) * y_stride0 + r % 8],
       &scratch_part[r]);
 }
