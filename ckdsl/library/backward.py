@@ -166,7 +166,7 @@ class _Backward:
                 name: planner.make(f"{name}_parts", x.dtype, (splits * x.shape[0], *x.shape[1:]))
                 for name, x in totals.items()
             }
-        self._walk("keys", {**parts, "dq_sum": dq_sum}, TOGETHER=together)
+        self._walk("keys", {**parts, "dq_sum": dq_sum}, TOGETHER=together, SPLIT=splits > 1)
         for name in totals if splits > 1 else ():
             self._launch("add_parts", {}, {"parts": parts[name], "total": totals[name], **self.keys})
 

@@ -6,11 +6,10 @@ import math
 from typing import NamedTuple
 
 from ckdsl.ir.types import cdiv
-from ckdsl.library.costs import CHAIN_CYCLES, Gpu, Loop
+from ckdsl.library.costs import CHAIN_CYCLES, SPARSE_SHARE, Gpu, Loop
 
 MOST_SPLITS = 128
 FEWEST_ITERATIONS = 8  # of a split
-SPARSE_SHARE = 0.25  # of the scores: a guess at what only the device knows
 # Programs of uneven lengths fall out of step. They lose so much if the rows that one reads outgrow its part of the L2.
 CACHED_BYTES, UNCACHED = 8 << 20, 1.12
 

@@ -19,6 +19,7 @@ PROGRAM_CYCLES = 1500
 END_RATE = 8  # bytes a cycle, for what a program loads before its loop and stores after it
 LAUNCH_CYCLES = 4600
 PARTIAL_WAVE = 0.8  # of a full one's time: with idle multiprocessors, the rest get more power and bandwidth
+SPARSE_SHARE = 0.25  # of the scores that a block mask shows: a guess at what only the device knows
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
 
@@ -48,6 +49,10 @@ class Gpu:
         """The interpreter makes Hopper's choices."""
         return Gpu(TARGETS.get(arch, SM_90), processors)
 
+    def multiply_adds(self, itemsize: int) -> int:
+        """In a cycle. Operands that have no instruction are widened to 16 bits."""
+        return self.target.rates.multiply_adds.get(itemsize, self.target.rates.multiply_adds[2])
+
     def cycles(
         self, loop: Loop, programs: int, iterations: float, memory: int, longest: float = 1.0, is_ordered: bool = True
     ) -> float:
@@ -56,7 +61,7 @@ class Gpu:
         rates, (rows, columns) = self.target.rates, loop.tile
         grain = 64 if self.target.async_dots else 16
         area = min(round_up(rows, grain) * columns, rows * round_up(columns, grain))
-        work = area * loop.depth / rates.multiply_adds.get(loop.itemsize, rates.multiply_adds[2])
+        work = area * loop.depth / self.multiply_adds(loop.itemsize)
         work += (loop.has_softmax * rows * columns * SCORE_INSTRUCTIONS + loop.vector_instructions) / rates.vector_lanes
         # Waves that move their own operands overlap that less well than TMA and wgmma do.
         moves = loop.loaded / rates.cache_rate, loop.shared_bytes / rates.shared_rate

@@ -73,7 +73,9 @@ def ranked(product: Product, splits: int | None, arch: str, gpu: Gpu) -> Iterato
         missing = -rows % height / cdiv(programs or 1, gpu.processors) * has_tma * (not is_ragged)
         warpgroups = 2 if max(height, width) >= 128 and min(height, width) >= 64 else 1
         lines_read = _lines_for_wgmma(height, width, warpgroups) if gpu.target.async_dots else 2 * (height + width)
-        waiting = LONE_CYCLES * line // 128 * (warpgroups == 1) if has_tma else LATENCY_CYCLES
+        # Without TMA, loads run one iteration ahead, so its dots hide that much of their latency.
+        exposed = max(LATENCY_CYCLES - int(height * width * step / gpu.multiply_adds(dtype.size)), 0)
+        waiting = LONE_CYCLES * line // 128 * (warpgroups == 1) if has_tma else exposed
         waiting = waiting if is_aligned else RAGGED_CYCLES
         unpacking = UNPACKING_INSTRUCTIONS * width * step * (b_share < 1)
         is_light = unpacking and height * width <= 16 * 128

@@ -9,7 +9,7 @@ from ckdsl.errors import ArgumentError, one_of
 from ckdsl.ir.types import DType, cdiv
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.blocks import within_block
-from ckdsl.library.costs import CHAIN_CYCLES, Gpu, Loop, coarse, with_a_build
+from ckdsl.library.costs import CHAIN_CYCLES, SPARSE_SHARE, Gpu, Loop, coarse, with_a_build
 from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer
 from ckdsl.library.sources import tile_of
@@ -254,6 +254,8 @@ def _fastest_split(problem: AttentionShape, sizes: _Sizes, choice: Choice, most:
         )
         mean = min(iterations, (seen + problem.mask_edges * (rows + keys) / 2) / keys)
         iterations, longest = mean, iterations / mean if problem.band is None and mean else 1.0
+    if problem.block:
+        iterations *= SPARSE_SHARE
     programs = sizes.walks * cdiv(sizes.rows, rows)
     sharers = 1 if choice.constants["PACK"] else problem.heads // problem.kv_heads
     memory = sizes.walks // max(coarse(sharers, 1), 1) * sizes.keys * key_bytes
@@ -262,7 +264,7 @@ def _fastest_split(problem: AttentionShape, sizes: _Sizes, choice: Choice, most:
 
     def cycles(splits: int) -> float:
         walk = gpu.cycles(loop, programs * splits, iterations / splits, memory, longest)
-        return walk + gpu.merge_cycles(splits, partial_bytes)
+        return with_a_build(walk + gpu.merge_cycles(splits, partial_bytes)) if splits > 1 else walk
 
     return min(
         (cycles(splits), splits) for splits in gpu.split_counts(programs, choice.resident, min(most, worthwhile))

@@ -110,7 +110,8 @@ def _call_library(problem: Problem, **options: Any) -> Arrays:
             return {"o": ckdsl.attention_paged(*operands, *given("table lengths"), **options)}
         case Backward(causal=causal):
             mask = "top_left" if causal else None
-            dq, dk, dv = ckdsl.attention_backward(*given("do q k v o lse"), mask=mask, **options)
+            # The figure is for a full card, where the library splits no walk.
+            dq, dk, dv = ckdsl.attention_backward(*given("do q k v o lse"), mask=mask, num_splits=1, **options)
             return {"dq": dq, "dk": dk, "dv": dv}
         case Decode(page=None, splits=splits):
             return {"o": ckdsl.attention(*given("q k v"), num_splits=splits, **options)}
