@@ -44,6 +44,8 @@ class BackwardOptions(Options):
     seqlens_k: Any = None
     deterministic: bool = False
     atomics: bool | None = None
+    slope_fn: Any = None
+    gradient_fn: Any = None
     dlse: Any = None
     dq: Any = None
     dk: Any = None
@@ -97,6 +99,8 @@ class _Backward:
             "lengths_k": take_lengths(planner, "seqlens_k", options.seqlens_k),
         }
         is_square = partial(masks.is_square, planner, self.rows | self.keys, self.q.shape[2], self.k.shape[2])
+        if options.score_fn is None and (options.slope_fn is not None or options.gradient_fn is not None):
+            raise ArgumentError("'slope_fn' and 'gradient_fn' differentiate 'score_fn', which is not given")
         self.constants, self.arguments = scores.user_functions(planner, options)
         self.constants |= pipelines.tile_constants(options.tile)
         self.blocks: dict[bool, View] = {}  # by whether they are listed by keys

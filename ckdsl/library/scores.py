@@ -18,6 +18,8 @@ _FUNCTIONS = {
     "SCORE": ("score_fn", "s, b, h, i, j"),
     "MASK": ("mask_fn", "b, h, i, j"),
     "KEYS": ("keys_fn", "b, h, first, last"),
+    "SLOPE": ("slope_fn", "s, b, h, i, j"),
+    "GRADIENT": ("gradient_fn", "ds, s, b, h, i, j"),
 }
 _SMALLEST_CAP = float(np.finfo(np.float32).tiny)
 
@@ -75,7 +77,7 @@ def user_functions(planner: Planner, options: Options) -> tuple[dict[str, object
     constants: dict[str, object] = {}
     arguments: Arguments = {}
     for constant, (option, usage) in _FUNCTIONS.items():
-        if (function := getattr(options, option)) is None:
+        if (function := getattr(options, option, None)) is None:
             continue
         if not isinstance(function, Helper):
             raise ArgumentError(

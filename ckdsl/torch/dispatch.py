@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.torch.inductor_fix import guard_writes
@@ -53,8 +54,12 @@ class Operator:
         trace: Callable[[Given], Any],
         derivative: Derivative | None = None,
         written: Collection[str] = (),
+        takes_out: bool = False,
     ) -> None:
-        """`options` gives the type of each parameter that is not a tensor. `trace` gives results with no data."""
+        """`options` gives the type of each parameter that is not a tensor. `trace` gives results with no data.
+
+        With `takes_out`, a second operator writes the first of up to two results into `out`.
+        """
         self.name, self.derivative = name, derivative or self._refuse
         self._required, self._options, self.tensors = tuple(required), dict(options), (*required, *optional)
         self._positions = {tensor: position for position, tensor in enumerate(self.tensors)}
@@ -68,7 +73,8 @@ class Operator:
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
         _LIBRARY.define(f"{name}({', '.join(parameters)}) -> {returns}", tags=tags)
         self.overload = getattr(getattr(torch.ops, NAMESPACE), name).default
-        kernel = torch.compiler.disable(lambda *tensors, **options: run(self.by_name(tensors, options)))
+        self._run, self._written = run, tuple(written)
+        kernel = torch.compiler.disable(self._launch)
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(
             self.overload, lambda *tensors, **options: trace(self.by_name(tensors, options)), lib=_LIBRARY
@@ -78,8 +84,24 @@ class Operator:
         if self._is_pure:
             _LIBRARY.impl(name, torch.compiler.disable(self._record), "Autograd")
             torch.library.register_vmap(self.overload, self._map, lib=_LIBRARY)
+        self.into: Operator | None = None
+        if takes_out:
+            # `run` and `trace` give `out` as their first result. An operator may not give back an argument.
+            count = returns.count("Tensor") - 1
+            rest = lambda results: results[1] if count else None  # noqa: E731
+            self.into = Operator(
+                *(f"{name}_out", (*required, "out"), optional, options, "Tensor" if count else "()"),
+                run=lambda given: rest(run(given)),
+                trace=lambda given: rest(trace(given)),
+                written=("out",),
+            )
 
     def call(self, given: Mapping[str, Any]) -> Any:
+        if self.into is not None and "out" in given:
+            if given["out"] is not None:
+                rest = self.into.call(given)
+                return given["out"] if rest is None else (given["out"], rest)
+            given = {name: value for name, value in given.items() if name != "out"}
         tensors: list[Tensor | None] = [None] * len(self.tensors)
         options = {}
         for name, value in given.items():
@@ -90,6 +112,10 @@ class Operator:
                 hint = did_you_mean(name, [*self.tensors, *self._options])
                 raise ArgumentError(f"torch.ops.{NAMESPACE}.{self.name} has no option '{name}'{hint}")
             elif isinstance(value, Tensor):
+                if self._written and value.requires_grad and torch.is_grad_enabled():
+                    raise ArgumentError(
+                        f"{self.name} has no derivative, so '{name}' must not need a gradient; use torch.no_grad()"
+                    )
                 tensors[self._positions[name]] = value
             elif value is not None or name in self._required:
                 raise ArgumentError(f"'{name}' must be a tensor, not {type(value).__name__}")
@@ -108,6 +134,13 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload(*tensors, **options)
 
+    def _launch(self, *tensors: Tensor | None, **options: Any) -> Any:
+        given = self.by_name(tensors, options)
+        for name in self._written:
+            if name in given:
+                torch.autograd.graph.increment_version(given[name])  # so a backward that saved it notices
+        return self._run(given)
+
     def _record(self, *tensors: Tensor | None, **options: Any) -> Any:
         is_recording = torch.is_grad_enabled()
         for x in tensors:
@@ -121,12 +154,12 @@ class Operator:
         pairs = list(zip(tensors, axes, strict=True))
         if not info.batch_size:  # a sample of zeros gives the results' shapes, and ties them to the inputs
             zeros = [x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs]
-            return tuple(result[None][:0] for result in self.overload(*zeros, **options)), 0
+            return tree_map(lambda result: result[None][:0], self.overload(*zeros, **options)), 0
         samples = [
             self.overload(*[x if axis is None else x.select(axis, index) for x, axis in pairs], **options)
             for index in range(info.batch_size)
         ]
-        return tuple(map(torch.stack, zip(*samples, strict=True))), 0
+        return tree_map(lambda *results: torch.stack(results), *samples), 0
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ArgumentError(f"torch.ops.{NAMESPACE}.{self.name} has no derivative")
@@ -137,7 +170,7 @@ class CkdslOperator(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, operator: Operator, options: Mapping[str, Any], *tensors: Tensor | None) -> Any:
-        results = tuple(operator.below_autograd(tensors, options))
+        results = operator.below_autograd(tensors, options)
         _TransformableOperator.setup_context(ctx, (operator, options, *tensors), results)
         return results
 
@@ -157,10 +190,10 @@ class _TransformableOperator(CkdslOperator):
 
     @staticmethod
     def forward(operator: Operator, options: Mapping[str, Any], *tensors: Tensor | None) -> Any:  # type: ignore[override]
-        return tuple(operator.overload(*tensors, **options))
+        return operator.overload(*tensors, **options)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor | Sequence[Tensor]) -> None:
         ctx.operator, ctx.options, *tensors = inputs
-        ctx.save_for_backward(*output, *tensors)
+        ctx.save_for_backward(*tree_leaves(output), *tensors)
         ctx.set_materialize_grads(False)

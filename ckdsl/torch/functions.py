@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ckdsl.errors import ArgumentError
 from ckdsl.library.blocks import BlockMask
 from ckdsl.runtime.helper import Helper
 from ckdsl.torch.dispatch import Operator
+from ckdsl.torch.gemm_operator import GEMM
 from ckdsl.torch.operators import APPEND, BATCH, DESCALES, MERGE, PAGED, VARLEN, AttentionOperators
 
 
@@ -70,12 +71,13 @@ def append_kv(
     """`ckdsl.append_kv`, which writes the pools and rotates `q` in place."""
     new = {"k_new": autocast(k_new, k_pool), "v_new": autocast(v_new, k_pool)}
     given = {**new, "k_pool": k_pool, "v_pool": v_pool, "block_table": block_table, "seqlens_k": seqlens_k, **options}
-    for name, x in given.items():
-        if torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad:
-            raise ArgumentError(
-                f"append_kv has no derivative, so '{name}' must not need a gradient; use torch.no_grad()"
-            )
-    APPEND.call({**given, **_descales(given, k_pool)})
+    APPEND.call({**given, **_as_tensors(given, DESCALES, k_pool)})
+
+
+def gemm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, arch: str | None = None, **options: Any) -> Any:
+    """`ckdsl.gemm`, with autograd for a product of floats and its bias."""
+    given = {"a": autocast(a), "b": autocast(b), "out_dtype": out_dtype, "arch": arch, **options}
+    return GEMM.call({**given, **_as_tensors(given, ("a_scale", "b_scale"), a)})
 
 
 def merge_attention(o1: Tensor, lse1: Tensor, o2: Tensor, lse2: Tensor, **options: Any) -> Any:
@@ -102,8 +104,8 @@ def _call(operator: Operator, given: dict[str, Any]) -> Any:
             blocks = blocks.to(q)
         given.update(blocks_by_rows=blocks.by_rows, blocks_by_keys=blocks.by_keys, block_size=list(blocks.block))
     if isinstance(q, Tensor):
-        given.update(_descales(given, q))
-        given.update(_dropout(given.get("dropout"), given.get("seed"), q))
+        given.update(_as_tensors(given, DESCALES, q))
+        given.update(dropout_options(given.get("dropout"), given.get("seed"), q))
     if isinstance(given.get("sink_logits"), Tensor):
         given["sink_logits"] = given["sink_logits"].float()
     if isinstance(given.get("window"), (tuple, list)):
@@ -112,12 +114,12 @@ def _call(operator: Operator, given: dict[str, Any]) -> Any:
     return (o, lse) if return_lse else o
 
 
-def _descales(given: Mapping[str, Any], example: Tensor) -> dict[str, Tensor]:
-    numbers = [name for name in DESCALES if isinstance(given.get(name), (int, float))]
+def _as_tensors(given: Mapping[str, Any], names: Sequence[str], example: Tensor) -> dict[str, Tensor]:
+    numbers = [name for name in names if isinstance(given.get(name), (int, float))]
     return {name: torch.full((), given[name], dtype=torch.float32, device=example.device) for name in numbers}
 
 
-def _dropout(rate: float | None, seed: Tensor | int | None, q: Tensor) -> dict[str, Any]:
+def dropout_options(rate: float | None, seed: Tensor | int | None, q: Tensor) -> dict[str, Any]:
     if not rate:
         return {"dropout": None, "seed": None}
     if not 0 < rate < 1:
@@ -130,5 +132,5 @@ def _dropout(rate: float | None, seed: Tensor | int | None, q: Tensor) -> dict[s
     return {"dropout": rate, "seed": seed}
 
 
-_PLAIN = Attention()
-attention, attention_varlen, attention_paged = _PLAIN.attention, _PLAIN.attention_varlen, _PLAIN.attention_paged
+PLAIN = Attention()
+attention, attention_varlen, attention_paged = PLAIN.attention, PLAIN.attention_varlen, PLAIN.attention_paged

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ _SCORES = {
     "block_size": "int[]",
     "dropout": "float",
     "out_scale": "float",
+    "deterministic": "bool",
     "arch": "str",
     "debug": "bool",
 }
@@ -47,7 +48,7 @@ _FORWARD_ONLY = {
 }
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sink_logits")
 _GRADIENTS = ("dq", "dk", "dv", "dbias", "dsink")
-_RESERVED = ("return_lse", "do", "o", "lse", "dlse", "dbias", "dsink")
+_RESERVED = ("return_lse", "out", "do", "o", "lse", "dlse", "dbias", "dsink")
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,10 @@ class AttentionOperators:
             run=self._forward,
             trace=self._results,
             derivative=self._derivative if form.has_backward else None,
+            takes_out=True,
         )
-        count_flops(self.forward, products=(1, 1))
+        for operator in (self.forward, self.forward.into):
+            count_flops(cast(Operator, operator), products=(1, 1))
         if form.has_backward:
             self.backward = Operator(
                 *(f"{self.forward.name}_backward", ("do", *form.required, "o", "lse"), ("dlse", *optional)),
@@ -111,20 +114,18 @@ class AttentionOperators:
 
     def _forward(self, given: Given) -> tuple[Tensor, Tensor]:
         o, lse = self._results(given)
-        getattr(ckdsl, self.form.name)(**self._for_library(given), out=o, lse=lse)
+        given.pop("deterministic", None)  # the forward always is
+        getattr(ckdsl, self.form.name)(**self._for_library(given) | {"out": o, "lse": lse})
         return o, lse
 
     def _backward(self, given: Given) -> tuple[Tensor, ...]:
         if given.get("mask") == "causal":
             # The forward found the two diagonals to be one, perhaps by tensors that a hook has since copied apart.
             given |= {"mask": "top_left", "window": (given.get("window", (-1, -1))[0], 0)}
-        # The gradient of a sum repeats one element, and a copy costs less than the kernels for any strides.
-        if given["do"].stride(-1) != 1 or 0 in given["do"].stride():
-            given["do"] = given["do"].contiguous()
+        given["do"] = dense_gradient(given["do"])
         gradients = _gradients(given)
-        getattr(ckdsl, f"{self.form.name}_backward")(
-            **self._for_library(given) | gradients, deterministic=torch.are_deterministic_algorithms_enabled()
-        )
+        given["deterministic"] = given.get("deterministic") or torch.are_deterministic_algorithms_enabled()
+        getattr(ckdsl, f"{self.form.name}_backward")(**self._for_library(given) | gradients)
         return _in_order(gradients)
 
     def _for_library(self, given: Given) -> Given:
@@ -146,11 +147,12 @@ class AttentionOperators:
             raise ArgumentError(f"{self.form.name} takes {ranks} axes, but 'q' has {q.ndim} and the values {v.ndim}")
         is_packed = "cu_seqlens_q" in given
         dtype = given.get("out_dtype", torch.bfloat16 if q.itemsize == 1 else q.dtype)
-        o = _laid_out_like(q, v.shape[-2 if v.ndim == 5 else -1], dtype)
+        o = given["out"] if "out" in given else laid_out_like(q, v.shape[-2 if v.ndim == 5 else -1], dtype)
         lse = q.new_empty((q.shape[1], q.shape[0]) if is_packed else q.shape[:-1], dtype=torch.float32)
         if is_packed or "seqlens_q" in given:
             # The kernels leave rows outside every sequence alone, and junk there would reach the weights' gradients.
-            o.zero_()
+            if "out" not in given:
+                o.zero_()
             lse.fill_(-math.inf)
         return o, lse
 
@@ -168,7 +170,12 @@ class AttentionOperators:
         return dict(zip(_DIFFERENTIABLE, found, strict=True))
 
 
-def _laid_out_like(x: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+def dense_gradient(do: Tensor) -> Tensor:
+    """The gradient of a sum repeats one element, and a copy costs less than the kernels for any strides."""
+    return do.contiguous() if do.stride(-1) != 1 or 0 in do.stride() else do
+
+
+def laid_out_like(x: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
     """Keeps the order of heads and tokens, so that undoing a transposed view copies nothing."""
     shape = (*x.shape[:-1], channels)
     if x.ndim == 4 and 0 < x.stride(1) < x.stride(2):
@@ -177,7 +184,7 @@ def _laid_out_like(x: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
 
 
 def _gradients(given: Mapping[str, Any]) -> dict[str, Tensor]:
-    gradients = {f"d{name}": _laid_out_like(given[name], given[name].shape[-1], given[name].dtype) for name in "qkv"}
+    gradients = {f"d{name}": laid_out_like(given[name], given[name].shape[-1], given[name].dtype) for name in "qkv"}
     for name, source in (("dbias", "bias"), ("dsink", "sink_logits")):
         if given.get(name):
             gradients[name] = given[source].new_empty(given[source].shape)
@@ -211,12 +218,12 @@ APPEND = Operator(
 
 
 def _merged(given: Given) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(given["o1"]), torch.empty_like(given["lse1"])
+    return given["out"] if "out" in given else torch.empty_like(given["o1"]), torch.empty_like(given["lse1"])
 
 
 def _merge(given: Given) -> tuple[Tensor, Tensor]:
     o, lse = _merged(given)
-    ckdsl.merge_attention(**{**given, "arch": target(given.get("arch"), [o])}, out=o, lse=lse)
+    ckdsl.merge_attention(**{**given, "arch": target(given.get("arch"), [o]), "out": o, "lse": lse})
     return o, lse
 
 
@@ -243,4 +250,5 @@ MERGE = Operator(
     run=_merge,
     trace=_merged,
     derivative=_merge_derivative,
+    takes_out=True,
 )

@@ -13,7 +13,7 @@ from ckdsl.errors import ArgumentError
 
 
 @functools.cache
-def _module() -> ckdsl.Module:
+def visibility_module() -> ckdsl.Module:
     return ckdsl.load(str(resources.files(__package__) / "visibility.ckd"))
 
 
@@ -32,7 +32,7 @@ def mask_functions(visible: Tensor, shape: tuple[int, ...], arch: str | None) ->
     strides = visible.expand(shape).stride()
     extents = [extent if stride else 1 for extent, stride in zip(shape[:3], strides, strict=False)]
     visible = visible.as_strided((*extents, shape[3]), strides)
-    module = _module()
+    module = visibility_module()
     runs, ranges, holes = module["survey"](visible, arch=arch, **({"ROWS": 1} if extents[2] == 1 else {}))
     return {
         "mask_fn": module["is_visible"].bind(visible=visible, runs=runs, holes=holes),

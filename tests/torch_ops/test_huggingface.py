@@ -1,8 +1,14 @@
 """Small models with random weights, against Transformers' eager attention."""
 
+import random
+
 import pytest
 import torch
-from transformers import AttentionInterface, AutoConfig, AutoModel, AutoModelForCausalLM
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import masking_utils as masks
 
 import ckdsl
 import ckdsl.torch
@@ -155,3 +161,111 @@ def test_documents_that_only_prefix_sums_divide(device, kind):
         tokens, position_ids=positions, cu_seq_lens_q=starts, cu_seq_lens_k=starts, max_length_q=8, max_length_k=8
     )
     assert_same([got.logits, torch.cat([theirs(part).logits for part in tokens.split([8, 4], 1)], 1)])
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        sizes = [x.untyped_storage().nbytes() // x.itemsize for x in tree_leaves(result) if type(x) is torch.Tensor]
+        self.elements = max([self.elements, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("kind", ["mistral", "llama4_text"])
+@pytest.mark.parametrize("form", ["padded", "packed", "packed twice", "plain"])
+def test_no_mask_is_square(kind, form):
+    length, settings = 300, DECODER | {"attention_chunk_size": 70, "num_local_experts": 1, "intermediate_size_mlp": 32}
+    tokens = torch.randint(2, 64, (1, length), generator=torch.Generator().manual_seed(0))
+    packed, starts = {"position_ids": torch.tensor([[*range(110), *range(190)]])}, torch.tensor([0, 110, 300])
+    inputs = {
+        "padded": {"attention_mask": (torch.arange(length) % 100 > 9)[None]},
+        "packed": packed,
+        "packed twice": packed | {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts},
+        "plain": {},
+    }[form]
+    real = inputs.get("attention_mask", tokens > 0)
+
+    def run(model):
+        logits = model(tokens, **inputs, use_cache=False).logits[real]
+        return torch.cat(
+            [logits.flatten(), torch.autograd.grad(logits.sum(), model.model.embed_tokens.weight)[0].flatten()]
+        )
+
+    ours, theirs = models(kind, **settings)
+    with LargestTensor() as largest:
+        got = run(ours)
+    assert 0 < largest.elements < length**2 / 2
+    assert_same([got, run(theirs)])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_compact_mask_means_what_the_square_one_does(seed):
+    draw, name = random.Random(seed), ckdsl.torch.register_with_transformers()
+    torch.manual_seed(seed)
+    is_packed = draw.random() < 0.3
+    queries, past, spare = (
+        draw.randint(1, 20),
+        *((0, 0) if is_packed else (draw.choice([0, 9]), draw.choice([0, 0, 5]))),
+    )
+    dropped = draw.choice([0, past // 2])
+    keys, width = past - dropped + queries + spare, draw.randint(1, 8)
+    function = draw.choice(
+        [
+            masks.causal_mask_function,
+            masks.bidirectional_mask_function,
+            masks.sliding_window_causal_mask_function(width),
+            masks.sliding_window_bidirectional_mask_function(width),
+            masks.chunked_causal_mask_function(width, torch.tensor([0, 3])),
+        ]
+    )
+    if is_packed:
+        positions = torch.stack([torch.arange(queries) % 7, (torch.arange(queries) + 2) % 11])
+        documents = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(1)
+        function = masks.remap_positions_for_packed_sequence(function, positions)
+        function = masks.and_masks(function, masks.packed_sequence_mask_function(documents))
+    given = {"batch_size": 2, "q_length": queries, "kv_length": keys, "kv_offset": dropped, "mask_function": function}
+    given |= {"q_offset": torch.tensor(past) if spare else past, "allow_is_causal_skip": False}
+    given["attention_mask"] = draw.choice([None, torch.rand(2, past + queries) < 0.8])
+    square, compact = (
+        masks.sdpa_mask(**given),
+        AttentionMaskInterface()[name](**given, config=transformers.LlamaConfig()),
+    )
+    assert type(compact) is not torch.Tensor or spare
+    assert torch.equal(~compact, ~square)
+    q, k, v = torch.randn(2, 2, queries, 16), *torch.randn(2, 2, 1, keys, 16)
+    starts = torch.tensor([0, 1, queries, 2 * queries]), torch.tensor([0, 1, keys, 2 * keys])
+    options = dict(zip(("cu_seq_lens_q", "cu_seq_lens_k"), starts, strict=True)) if draw.random() < 0.3 else {}
+    assert torch.allclose(
+        *(AttentionInterface()[name](None, q, k, v, x, **options)[0] for x in (compact, square)), atol=1e-5
+    )
+
+
+def test_a_compiled_model_keeps_its_mask_compact(monkeypatch):
+    calls, attention = [], ckdsl.attention
+    monkeypatch.setattr(ckdsl, "attention", lambda **given: (calls.append(given), attention(**given)))
+    ours, theirs = models("mistral", num_hidden_layers=1)
+    inputs = {
+        "input_ids": batch()["input_ids"],
+        "position_ids": torch.tensor([[*range(5), *range(7)]]),
+        "use_cache": False,
+    }
+    assert_same(model(**inputs).logits for model in (torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs))
+    assert [(call["window"], list(call["keys_fn"].arguments)) for call in calls] == [((4, 0), ["runs"])]
+
+
+@devices
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_continuous_batching(device, kind, monkeypatch):
+    calls, paged = [], ckdsl.attention_paged
+    monkeypatch.setattr(ckdsl, "attention_paged", lambda **given: (calls.append(given), paged(**given)))
+    ours, theirs = models(kind, device)
+    prompts = [batch()["input_ids"][0, :length].tolist() for length in (12, 3, 7)]
+    sampling = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=32, page_size=16, max_batch_tokens=16)
+    results = ours.generate_batch(prompts, sampling, batching, progress_bar=False)
+    got = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+    for prompt in prompts:
+        assert got[tuple(prompt)] == theirs.generate(torch.tensor([prompt], device=device), sampling)[0, -6:].tolist()
+    assert bool(calls) == (kind == "llama")  # Transformers has no block table for a sliding window
