@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 import ckdsl.torch
 
@@ -19,6 +19,15 @@ PROMPTS = ["What is the capital of France?", "In one short sentence, say what a 
 def generate(model: Any, inputs: Any, implementation: str, tokens: int) -> torch.Tensor:
     model.set_attn_implementation(implementation)
     return model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[:, inputs.input_ids.shape[1] :]
+
+
+def generate_continuously(model: Any, prompts: list[list[int]], implementation: str, tokens: int) -> list[list[int]]:
+    model.set_attn_implementation(implementation)
+    sampling = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=model.config.eos_token_id)
+    batching = ContinuousBatchingConfig(num_blocks=64, page_size=16, max_batch_tokens=64)
+    results = model.generate_batch(prompts, sampling, batching, progress_bar=False).values()
+    answers = {tuple(result.prompt_ids): result.generated_tokens for result in results}
+    return [answers[tuple(prompt)] for prompt in prompts]
 
 
 def main() -> int:
@@ -47,6 +56,14 @@ def main() -> int:
         is_equal = torch.equal(ours, generate(model, inputs, "sdpa", options.tokens))
         print(f"  the tokens from {options.arch} {'equal' if is_equal else 'DIFFER FROM'} those from torch's attention")
         all_equal &= is_equal
+
+    unpadded = [ids[mask == 1].tolist() for ids, mask in zip(inputs.input_ids, inputs.attention_mask, strict=True)]
+    answers = generate_continuously(model, unpadded, implementation, options.tokens)
+    print(f"continuous batching\n  {tokenizer.batch_decode(answers, skip_special_tokens=True)}")
+    ends = [[*row, model.config.eos_token_id].index(model.config.eos_token_id) + 1 for row in ours.tolist()]
+    is_equal = answers == [row[:end] for row, end in zip(ours.tolist(), ends, strict=True)]
+    print(f"  the tokens from {options.arch} {'equal' if is_equal else 'DIFFER FROM'} those from generate")
+    all_equal &= is_equal
     return 0 if all_equal else 1
 
 

@@ -17,7 +17,7 @@ def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """The tokens, their places in the flattened batch, `cu_seqlens`, the longest length, and each sequence's used length.
+    """The tokens, their places in the flattened batch, `cu_seqlens`, the longest length, and the used lengths.
 
     Tokens of `unused_mask` keep their room, but do not count as used.
     """

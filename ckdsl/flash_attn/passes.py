@@ -24,7 +24,7 @@ def _flash_attn_forward(
     softcap: float,
     alibi_slopes: Tensor | None,
     return_softmax: bool,
-) -> tuple[Tensor, ...]:
+) -> Any:
     options = flash.score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     return _forward(q, k, v, None, options, dropout_p, return_softmax)
 
@@ -49,7 +49,7 @@ def _flash_attn_varlen_forward(
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,  # rows outside every sequence are always 0
-) -> tuple[Tensor, ...]:
+) -> Any:
     if leftpad_k is not None:
         raise ArgumentError("'leftpad_k' is not taken; add it to the starts in 'cu_seqlens_k', and pass 'seqused_k'")
     options = flash.score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)

@@ -38,7 +38,7 @@ class _Roller(Rewriter):
     def __init__(self, source: Function) -> None:
         super().__init__(source)
         self.users = users(source.body)
-        # By the last dot of its whole iterations: the dots of one iteration, their number, and how far each operand moves.
+        # By the last dot of its whole iterations: one iteration's dots, their number, and how far each operand moves.
         self.chains: dict[Op, tuple[list[Dot], int, list[int]]] = {}
         for block in source.blocks():
             for chain in self._chains(block):

@@ -6,6 +6,7 @@ diagonal, a run of keys for each row, and the keys that are padding. Any other f
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+_MAKERS = (
+    *("and_masks", "sliding_window_overlay", "sliding_window_bidirectional_overlay", "chunked_overlay"),
+    *("remap_positions_for_packed_sequence", "packed_sequence_mask_function"),
+)
 _TENSORS = ("diagonal", "padding", "runs", "starts")
 
 
@@ -125,35 +130,51 @@ class _Reading:
         self.runs: list[tuple[Tensor, Tensor]] = []
 
     def read(self, function: Any) -> bool:
-        """Whether we know it. Transformers' closures are told by the function that made them."""
-        code = getattr(function, "__code__", None)
-        if code is None or getattr(function, "__module__", "") != "transformers.masking_utils":
-            return False
-        maker = code.co_qualname.split(".")[0]
-        held = {name: function.__closure__[n].cell_contents for n, name in enumerate(code.co_freevars)}
+        """Whether we know it."""
+        from transformers import masking_utils as masks
+
+        if function is masks.causal_mask_function:
+            self.right = 0
+            return True
+        maker, held = function.made_by if hasattr(function, "made_by") else ("", [])
         if maker == "and_masks":
-            return all([self.read(part) for part in held["mask_functions"]])  # noqa: C419  (Dynamo wants a list)
+            return all([self.read(part) for part in held])  # noqa: C419  (Dynamo wants a list)
         if maker == "remap_positions_for_packed_sequence":
             # Positions count up within a document, so a band is the same in either terms.
-            outer, self.positions = self.positions, held["position_ids"]
-            is_known, self.positions = self.read(held["mask_function"]), outer
+            outer, self.positions = self.positions, held[1]
+            is_known, self.positions = self.read(held[0]), outer
             return is_known
-        if maker == "causal_mask_function":
-            self.right = 0
-        elif maker == "sliding_window_overlay" and held["sliding_window"] > 0:
-            self.left = _nearer(self.left, held["sliding_window"] - 1)
-        elif maker == "sliding_window_bidirectional_overlay" and held["sliding_window"] >= 0:
-            self.left = _nearer(self.left, held["sliding_window"])
-            self.right = _nearer(self.right, held["sliding_window"])
+        if maker == "sliding_window_overlay" and held[0] > 0:
+            self.left = _nearer(self.left, held[0] - 1)
+        elif maker == "sliding_window_bidirectional_overlay" and held[0] >= 0:
+            self.left, self.right = _nearer(self.left, held[0]), _nearer(self.right, held[0])
         elif maker == "chunked_overlay":
-            first = self.level - (self.positions - held["left_padding"][:, None]) % held["chunk_size"]
-            self.runs.append((first, first + held["chunk_size"]))
-        elif maker == "packed_sequence_mask_function" and held["packed_sequence_mask"].shape == self.positions.shape:
-            ids = held["packed_sequence_mask"].contiguous()  # they never fall
+            size, left_padding = held
+            first = self.level - (self.positions - left_padding[:, None]) % size
+            self.runs.append((first, first + size))
+        elif maker == "packed_sequence_mask_function" and held[0].shape == self.positions.shape:
+            ids = held[0].contiguous()  # they never fall
             self.runs.append((torch.searchsorted(ids, ids), torch.searchsorted(ids, ids, right=True)))
         else:
-            return maker == "bidirectional_mask_function"
+            return function is masks.bidirectional_mask_function
         return True
+
+
+@functools.cache
+def label_mask_functions() -> None:
+    """Has Transformers' makers of mask functions note their arguments. Dynamo cannot look into a closure for them."""
+    from transformers import masking_utils as masks
+
+    def labelling(name: str, maker: Callable[..., Any]) -> Callable[..., Any]:
+        def make(*arguments: Any, **keywords: Any) -> Any:
+            function = maker(*arguments, **keywords)
+            function.made_by = "" if keywords else name, arguments
+            return function
+
+        return make
+
+    for name in filter(functools.partial(hasattr, masks), _MAKERS):
+        setattr(masks, name, labelling(name, getattr(masks, name)))
 
 
 def _nearer(bound: int | None, other: int) -> int:

@@ -39,6 +39,10 @@ def free_name(stem: str) -> str:
     return next(name for name in names if not hasattr(getattr(torch.ops, NAMESPACE), name))
 
 
+def _rest(results: Any) -> Any:
+    return None if isinstance(results, Tensor) else results[1]
+
+
 class Operator:
     """Takes its tensors by position, as torch demands, and its options by keyword. `call` takes both by name."""
 
@@ -87,12 +91,11 @@ class Operator:
         self.into: Operator | None = None
         if takes_out:
             # `run` and `trace` give `out` as their first result. An operator may not give back an argument.
-            count = returns.count("Tensor") - 1
-            rest = lambda results: results[1] if count else None  # noqa: E731
+            has_more = returns != "Tensor"
             self.into = Operator(
-                *(f"{name}_out", (*required, "out"), optional, options, "Tensor" if count else "()"),
-                run=lambda given: rest(run(given)),
-                trace=lambda given: rest(trace(given)),
+                *(f"{name}_out", (*required, "out"), optional, options, "Tensor" if has_more else "()"),
+                run=lambda given: _rest(run(given)),
+                trace=lambda given: _rest(trace(given)),
                 written=("out",),
             )
 

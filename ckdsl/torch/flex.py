@@ -43,10 +43,9 @@ def flex_attention(
     if k.shape[0] != q.shape[0]:
         k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
     score = None if score_mod is None else capture(score_mod, True, (q, k, v))
-    mask, lists, block = None, [], []
-    if block_mask is not None:
-        lists, block = _lists(block_mask, q, k, arch)
-        mask = None if block_mask.mask_mod is noop_mask else capture(block_mask.mask_mod, False, (q, k, v))
+    lists, block = ([], []) if block_mask is None else _lists(block_mask, q, k, arch)
+    mask_mod = noop_mask if block_mask is None else block_mask.mask_mod
+    mask = None if mask_mod is noop_mask else capture(mask_mod, False, (q, k, v))
     o, lse = _attend(q, k, v, score, mask, lists, block, scale, arch)
     if return_aux is not None:
         return o, AuxOutput(lse=lse if return_aux.lse else None)

@@ -90,7 +90,7 @@ def _derivative(ctx: Any, do: Tensor | None, dlse: Tensor | None) -> tuple[Any, 
     dq, dk, dv, *sums = backward(do, dlse, o, lse, ctx.learned, q, k, v, tensors, lists, *ctx.others)
     by_position = {n: x.to(tensors[n].dtype) for n, x in zip(ctx.learned, sums, strict=True)}
     # To torch, an empty list of integers is one of tensors.
-    others = [[] if x == [] else None for x in ctx.others]
+    others: list[Any] = [[] if x == [] else None for x in ctx.others]
     return dq, dk, dv, [by_position.get(n) for n in range(ctx.count)], [None] * len(lists), *others
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import ckdsl
 from ckdsl.errors import ArgumentError, one_of
 from ckdsl.torch import continuous_batching
-from ckdsl.torch.compact_masks import CompactMask, compact_mask, is_aligned
+from ckdsl.torch.compact_masks import CompactMask, compact_mask, is_aligned, label_mask_functions
 from ckdsl.torch.functions import Attention, attention, attention_varlen
 from ckdsl.torch.visibility import visibility_module
 
@@ -44,6 +44,7 @@ def register_with_transformers(name: str = "ckdsl", *, arch: str | None = None) 
         _BY_RUNS.append(Attention(mask_fn=module["in_run"], keys_fn=module["keys_in_runs"]))
     AttentionInterface.register(name, functools.partial(_attend, arch))
     AttentionMaskInterface.register(name, make_mask)
+    label_mask_functions()
     continuous_batching.admit(name)
     return name
 
@@ -154,7 +155,7 @@ def _under_compact_mask(
         return _by_documents(q, k, v, starts, options)
     if is_whole and mask.starts is not None:
         # A boundary that both name makes an empty sequence.
-        merged = mask.starts if starts is None else torch.cat([mask.starts, starts[0].int()]).sort().values
+        merged = mask.starts if starts is None else torch.cat([mask.starts, starts[0].int()]).msort()
         return _by_documents(q, k, v, (merged, merged), options)
     if has_band and not mask.is_aligned:
         options["seqlens_k"] = (mask.diagonal + q.shape[2]).clamp(max=k.shape[2]).int().expand(len(q))
@@ -173,8 +174,9 @@ def _by_documents(q: Tensor, k: Tensor, v: Tensor, starts: Starts | None, option
         together = (runs[..., :1] <= keys) & (keys < runs[..., 1:])
         options["visible"] = together & options["visible"] if "visible" in options else together
         return attention(q, k, v, **options)
-    packed, tokens = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)], (q.shape[0], q.shape[2])
-    o, lse = attention_varlen(*packed, starts[0].int(), starts[1].int(), **options)
+    tokens = q.shape[0], q.shape[2]
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    o, lse = attention_varlen(q, k, v, starts[0].int(), starts[1].int(), **options)
     return o.unflatten(0, tokens).transpose(1, 2), lse.unflatten(1, tokens).transpose(0, 1)
 
 

@@ -199,7 +199,19 @@ def _in_order(gradients: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
 
 
 def _append(given: Given) -> None:
-    ckdsl.append_kv(**{"v_new": None, "v_pool": None, **given, "arch": target(given.get("arch"), [given["k_pool"]])})
+    given = {"v_new": None, "v_pool": None, **given, "arch": target(given.get("arch"), [given["k_pool"]])}
+    if given["v_pool"] is not None and _share_pages(given["k_pool"], given["v_pool"]):
+        # The library writes no array that overlaps another, so the values go in as a cache of keys would.
+        values = {"k_new": given["v_new"], "k_pool": given["v_pool"], "k_descale": given.pop("v_descale", None)}
+        given |= {"v_new": None, "v_pool": None}
+        ckdsl.append_kv(**given | values | dict.fromkeys(("rope", "cos", "sin", "positions", "q")))
+    ckdsl.append_kv(**given)
+
+
+def _share_pages(k_pool: Tensor, v_pool: Tensor) -> bool:
+    """Whether they are one array of pages from two starts, as in Transformers. Only the table keeps them apart."""
+    is_dense = k_pool.ndim == v_pool.ndim == 4 and k_pool.is_contiguous() and v_pool.is_contiguous()
+    return bool(is_dense and 0 < abs(k_pool.data_ptr() - v_pool.data_ptr()) < min(k_pool.nbytes, v_pool.nbytes))
 
 
 APPEND = Operator(

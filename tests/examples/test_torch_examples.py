@@ -31,7 +31,7 @@ def test_training(arguments):
 @pytest.mark.slow
 def test_generation_with_a_real_model():
     output = run("transformers_generation.py")
-    assert output.count("Paris") == 2 and output.count("from gfx942 equal") == 2
+    assert output.count("Paris") == 3 and output.count("from gfx942 equal") == 3
 
 
 def test_the_manual():

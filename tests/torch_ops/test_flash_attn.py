@@ -4,6 +4,7 @@ import importlib.metadata
 import inspect
 import itertools
 import math
+import subprocess
 import sys
 
 import pytest
@@ -13,7 +14,8 @@ import ckdsl
 from ckdsl import flash_attn as fa
 from ckdsl.flash_attn import bert_padding, flash_attn_interface
 from ckdsl.flash_attn.layers.rotary import apply_rotary_emb
-from torch_support import check, devices, ints, places, randn, widened
+from support import ROOT
+from torch_support import check, ints, needs_cuda, places, randn, widened
 
 D = 64
 
@@ -323,13 +325,12 @@ def test_only_install_gives_the_name(monkeypatch):
         fa.install()
 
 
-@devices
-def test_transformers_own_flash_attention_runs_unchanged(device, installed, monkeypatch):
+@needs_cuda
+def test_transformers_own_flash_attention_runs_unchanged(installed, device="cuda"):
     import transformers
     from transformers.utils import import_utils
 
-    # It asks for a GPU, and remembers what was installed when it first looked.
-    monkeypatch.setattr(import_utils, "is_torch_cuda_available", lambda: True)
+    # It remembers what was installed when it first looked.
     for check_once in (import_utils.is_flash_attn_2_available, import_utils._package_distribution_mapping):
         getattr(check_once, "cache_clear", lambda: None)()
     sizes = {"vocab_size": 64, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -343,3 +344,9 @@ def test_transformers_own_flash_attention_runs_unchanged(device, installed, monk
         results.append(model(tokens, mask).last_hidden_state[mask])
     import_utils.is_flash_attn_2_available.cache_clear()
     assert not torch.equal(*results) and torch.allclose(*results, atol=2e-2)
+
+
+def test_diffusers_runs_unchanged():
+    done = subprocess.run([sys.executable, ROOT / "examples/diffusers_flash_attn.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("differs by") == 2

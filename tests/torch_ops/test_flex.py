@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attn_gym import masks, mods
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention import flex_attention as theirs
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
 
@@ -23,11 +22,22 @@ GYM = list(gym.variants(1, 1, 64, "cpu"))
 SHAPES = (2, 4, 37, 16), (2, 2, 50, 16), (2, 2, 50, 16)
 
 
+class Gathers(torch.overrides.TorchFunctionMode):
+    """torch's own mode for this has no derivative where an index leaves axes over."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__:
+            index = args[1] if isinstance(args[1], tuple) else [args[1]]
+            if any(isinstance(part, torch.Tensor) for part in index):
+                return torch.ops.aten.index(args[0], [torch.as_tensor(part, device=args[0].device) for part in index])
+        return func(*args, **(kwargs or {}))
+
+
 def reference(q, k, v, score_mod=None, mask_mod=None, scale=None):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
     axes = [torch.arange(size, device=q.device) for size in scores.shape]
-    with TransformGetItemToIndex():
+    with Gathers():
         if score_mod:
             scores = theirs._vmap_for_bhqkv(score_mod, prefix=(0,))(scores, *axes).double()
         if mask_mod:
@@ -67,7 +77,7 @@ def places():
             yield pytest.param(name, arch, "cpu", marks=[] if is_quick else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize(("name", "arch", "device"), places())
+@pytest.mark.parametrize(("name", "arch", "device"), [*places()])
 def test_attention_gym(name, arch, device):
     length, size, block, dtype = (
         (64, 16, 16, torch.float32) if arch is None and device == "cpu" else (256, 64, 64, torch.float16)
@@ -127,7 +137,7 @@ SCORES = {
     "hidden_by_where": lambda s, b, h, i, j: torch.where(i >= j, s, -math.inf).masked_fill(j == 3, -1e30),
     "clamps": lambda s, b, h, i, j: s.clamp(-1, 1) + s.clamp_min(0.3) + torch.max(s, -s) + torch.sub(s, i, alpha=0.01),
     "casts": lambda s, b, h, i, j: (
-        s + ((i - j) / 3).long() + (j * 37).to(torch.uint8) / 256 + (i * 37.1).bfloat16() % 2
+        s + ((i - j) / 3).long() + (j * 37).to(torch.uint8) / 200 + (i * 37.1).bfloat16() % 2
     ),
     "a_table_of_its_own": lambda s, b, h, i, j: s * torch.tensor([1.0, 0.5, 2.0, -1.0])[h] + torch.tensor(0.5),
     "a_hash": lambda s, b, h, i, j: s + ((i * 2654435761 + j * 40503) % 97 ^ (j << 33) >> 31) / 50,

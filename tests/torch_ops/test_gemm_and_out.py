@@ -55,7 +55,7 @@ def calls():
     yield lambda **out: ours.gemm(q, k, **out)
 
 
-@pytest.mark.parametrize("call", calls(), ids=["batch", "varlen", "paged", "merge", "gemm"])
+@pytest.mark.parametrize("call", [*calls()], ids=["batch", "varlen", "paged", "merge", "gemm"])
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_out(call, backend):
     expected = call(out=None)

@@ -53,9 +53,10 @@ def capture(mod: Mod, is_score: bool, inputs: Sequence[Tensor]) -> Tensor:
         return _call_on_scalars(mod, _scalars(is_score, inputs))
     # Mods that `and_masks` makes share their code, so it may be captured any number of times.
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
+    kind: Any = mod.__code__ if hasattr(mod, "__code__") else type(mod)
     try:
         with torch._dynamo.config.patch(specialize_float=True, **limits):
-            return _compiled(getattr(mod, "__code__", type(mod)))(mod, _kept_scalars(is_score, inputs[0].device))
+            return _compiled(kind)(mod, _kept_scalars(is_score, inputs[0].device))
     except torch._dynamo.exc.TorchDynamoException as error:
         raise ArgumentError(f"torch cannot trace '{_name(is_score)}': {error}") from error
 

@@ -1,4 +1,4 @@
-"""torch's elementwise operations as .ckd, with interval arithmetic on integers. The others are decomposed into these."""
+"""torch's elementwise operations as .ckd, with interval arithmetic on integers. Others decompose into these."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ class UntranslatableError(Exception):
 class Part(NamedTuple):
     """One summand of a gradient: `value`, placed at an index. Its axes take the places of the index's Nones."""
 
-    index: Sequence[str | None]
+    place: Sequence[str | None]
     varies: frozenset[str]  # the index's
     value: Term
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ckdsl.errors import ArgumentError
@@ -151,9 +151,11 @@ def _write(
     )
     own = [score] * (function != "mask") + [stand_in(named(name), torch.int64) for name in "bhij"]
     others = [hoisted(x, shape) if isinstance(x, _Argument) else x for x, shape in zip(operands, shapes, strict=True)]
+    interpreter = fx.Interpreter(body.graph)  # the graph's own code would spell (-1) ** j as -1 ** j
+    interpreter.extra_traceback = False
     with writer:
         with IndexByTensors():
-            result = body.graph.forward(*own, *others)
+            result = interpreter.run(*own, *others)
         if result.numel() != 1 or (function == "mask" and result.dtype is not torch.bool):
             wanted = "one bool" if function == "mask" else "one number"
             raise UntranslatableError(f"it must give {wanted}, and gives {result.dtype} of shape {tuple(result.shape)}")

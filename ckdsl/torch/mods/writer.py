@@ -70,7 +70,7 @@ class Writer(TorchDispatchMode):  # type: ignore[misc]
         """Adds a gradient to a tensor. Scores that share an element are summed first."""
         if term.parts is not None:
             for part in term.parts:
-                self.add_into(target, _filled(pattern, part.index), varies | part.varies, part.value)
+                self.add_into(target, _filled(pattern, part.place), varies | part.varies, part.value)
         elif term.number != 0:
             index = self._counters(term)
             value = f"where(ds == 0.0, 0.0, {term.read(index, 'f32')})"  # a hidden score's slope may be anything
