@@ -20,18 +20,20 @@ class Variant(NamedTuple):
 
 
 def variants(
-    batch: int, heads: int, length: int, device: str, dtype: Any = torch.float32
+    batch: int, heads: int, length: int, device: str, dtype: Any = torch.float32, learns: bool = True
 ) -> dict[str, Callable[[], Variant]]:
     """`length` is a power of 4, from 64 up. Windows and documents are fixed shares of it. `dtype` is the tables'."""
     side, eighth = math.isqrt(length), length // 8
     offsets = length_to_offsets([3 * eighth - 5, eighth + 5, eighth // 2, 7 * eighth // 2], device)
 
     def integers(below: int, *shape: int) -> torch.Tensor:
-        return torch.randint(below, shape, generator=torch.Generator().manual_seed(0), dtype=torch.int32).to(device)
+        return torch.randint(
+            below, shape, generator=torch.Generator(device).manual_seed(0), dtype=torch.int32, device=device
+        )
 
     def table(*shape: int) -> torch.Tensor:
         drawn = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-        return drawn.bfloat16().to(device, dtype).requires_grad_()
+        return drawn.bfloat16().to(device, dtype).requires_grad_(learns)
 
     def tree() -> Any:
         parents = [-1, *((node - 1) // 2 for node in range(1, length))]

@@ -27,7 +27,7 @@ DECODERS = {
 def models(kind, device="cpu", auto=AutoModelForCausalLM, arch=None, **settings):
     """One set of weights, under ckdsl and under eager attention. They are large, so that scores are far from equal."""
     for implementation in (ckdsl.torch.register_with_transformers(arch=arch), "eager"):
-        config = AutoConfig.for_model(kind, **SIZES | DECODERS.get(kind, {}) | settings, initializer_range=0.3)
+        config = AutoConfig.for_model(kind, **SIZES | {"initializer_range": 0.3} | DECODERS.get(kind, {}) | settings)
         torch.manual_seed(0)
         yield auto.from_config(config, attn_implementation=implementation).to(device).eval()
 
@@ -269,3 +269,25 @@ def test_continuous_batching(device, kind, monkeypatch):
     for prompt in prompts:
         assert got[tuple(prompt)] == theirs.generate(torch.tensor([prompt], device=device), sampling)[0, -6:].tolist()
     assert bool(calls) == (kind == "llama")  # Transformers has no block table for a sliding window
+
+
+@needs_cuda
+def test_128k_packed_tokens_take_memory_in_proportion():
+    sizes = {"hidden_size": 512, "num_attention_heads": 4, "head_dim": 128, "sliding_window": 4096}
+    model = next(models("mistral", "cuda", AutoModel, **sizes, initializer_range=0.05)).bfloat16()
+    peaks = []
+    for length in (1 << 15, 1 << 16, 1 << 17):
+        lengths = [length // 2 - 700, 700, length // 8, 3 * length // 8]
+        positions = torch.cat([torch.arange(n, device="cuda") for n in lengths])[None]
+        tokens = torch.randint(2, 64, positions.shape, device="cuda")
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        states = model(tokens, position_ids=positions, use_cache=False).last_hidden_state
+        states.square().mean().backward()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        got, states = states.detach().split(lengths, 1)[1].clone(), None
+    print("peak MiB:", [peak >> 20 for peak in peaks])
+    assert peaks[2] < 2.1 * peaks[1] < 2.1**2 * peaks[0]
+    model.set_attn_implementation("sdpa")
+    alone = model(tokens.split(lengths, 1)[1]).last_hidden_state
+    assert (got - alone).norm() < 0.05 * alone.norm()

@@ -173,8 +173,9 @@ class Writer(TorchDispatchMode):  # type: ignore[misc]
 
     def _position(self, index: Any, x: Term, axis: int) -> str:
         """A negative index counts from the end, as in torch."""
-        if (term := self.term(index)).shape or term.type == "bool":
+        if (given := self.term(index)).shape or given.type == "bool":
             raise UntranslatableError("it indexes by several positions at once")
+        term = self._named(replace(given, type="i32", at=lambda _: given.read(to="i32")))  # no axis is longer
         text = term.read()
         if term.bounds[0] >= 0:
             return text
