@@ -131,9 +131,9 @@ class _Reading:
 
     def read(self, function: Any) -> bool:
         """Whether we know it."""
-        from transformers import masking_utils as masks
+        from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-        if function is masks.causal_mask_function:
+        if function is causal_mask_function:
             self.right = 0
             return True
         maker, held = function.made_by if hasattr(function, "made_by") else ("", [])
@@ -156,7 +156,7 @@ class _Reading:
             ids = held[0].contiguous()  # they never fall
             self.runs.append((torch.searchsorted(ids, ids), torch.searchsorted(ids, ids, right=True)))
         else:
-            return function is masks.bidirectional_mask_function
+            return function is bidirectional_mask_function
         return True
 
 

@@ -61,14 +61,16 @@ def _needs_no_mask(
     **_: Any,
 ) -> bool:
     """As `sdpa_mask` decides."""
-    from transformers import masking_utils as masks
+    from transformers.masking_utils import (
+        _ignore_bidirectional_mask_sdpa,
+        _ignore_causal_mask_sdpa,
+        prepare_padding_mask,
+    )
 
-    padding = masks.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if allow_is_causal_skip and masks._ignore_causal_mask_sdpa(
-        padding, q_length, kv_length, q_offset, kv_offset, local_size
-    ):
+    padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if allow_is_causal_skip and _ignore_causal_mask_sdpa(padding, q_length, kv_length, q_offset, kv_offset, local_size):
         return True
-    return allow_is_bidirectional_skip and masks._ignore_bidirectional_mask_sdpa(padding, kv_length, local_size)
+    return allow_is_bidirectional_skip and _ignore_bidirectional_mask_sdpa(padding, kv_length, local_size)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

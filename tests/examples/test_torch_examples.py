@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT, run_examples
+from support import ROOT, examples, run_examples
 
 
 def run(name, *arguments):
@@ -34,8 +34,19 @@ def test_generation_with_a_real_model():
     assert output.count("Paris") == 3 and output.count("from gfx942 equal") == 3
 
 
-def test_the_manual():
-    run_examples("torch.md")
+@pytest.mark.parametrize("page", ["torch.md", "flash_attn.md"])
+def test_the_manual(page):
+    run_examples(page)
+
+
+def test_the_manual_shows_what_a_mod_becomes():
+    assert [run_examples("flex.md")["source"]] == examples("flex.md", "ckd")
+
+
+def test_each_switch(tmp_path):
+    """In a process of its own, since it replaces flash_attn and torch's kernels."""
+    (tmp_path / "switching.py").write_text("\n".join(examples("switching.md")))
+    run(tmp_path / "switching.py")
 
 
 def test_ckdsl_alone_loads_neither_torch_nor_a_gpu_library():

@@ -8,7 +8,7 @@ import pytest
 
 import ckdsl
 from ckdsl.ir.ops import Atomic
-from support import AMD, BF16, F16, F32, every, needs_hopper, normal, on, wide
+from support import AMD, BF16, F16, F32, assert_close, every, needs_hopper, normal, on, wide
 
 from . import reference
 from .backward_scenarios import BackwardTrial, assert_gradient, functions
@@ -313,3 +313,29 @@ def test_a_result_must_not_overlap_another_argument(other, written, shared):
     arguments = {name: zeros(1, 1, 3, 16) for name in ("do", "q", "k", "v", "o", "dk")}
     with pytest.raises(ckdsl.ArgumentError, match=f"'{written}' is written, and shares memory with '{shared}'"):
         ckdsl.attention_backward(**arguments, lse=zeros(1, 1, 3, dtype=F32), dq=arguments[other], arch="cpu")
+
+
+def test_a_slope_and_a_gradient_of_ones_own():
+    functions = ckdsl.loads("""
+fn score(s, b, h, i, j, *, gains: f32[_H]):
+    return s * gains[h]
+
+fn halved(s, b, h, i, j, *, gains: f32[_H]):
+    return gains[h] / 2
+
+fn gradient(ds, s, b, h, i, j, *, inout sums: f32[_H]):
+    atomic_add(sums[h], sum(ds * s))
+""")
+    do, q, k, v = normal(0, F32, *[(2, 2, 70, 16)] * 4)
+    gains, sums = np.array([0.5, 2.0], F32), np.zeros(2, F32)
+    options = {"score_fn": functions["score"].bind(gains=gains), "mask": "causal", "arch": "cpu"}
+    o, lse = ckdsl.attention(q, k, v, return_lse=True, **options)
+    usual = ckdsl.attention_backward(do, q, k, v, o, lse, **options)
+    options |= {"slope_fn": functions["halved"].bind(gains=gains), "gradient_fn": functions["gradient"].bind(sums=sums)}
+    dq, _, dv = ckdsl.attention_backward(do, q, k, v, o, lse, atomics=False, **options)
+    assert_close(dq, wide(usual[0]) / 2)
+    assert_close(dv, wide(usual[2]))
+    # A gain scales the scores as q does.
+    assert_close(sums, (wide(usual[0]) * q).sum((0, 2, 3)) / gains)
+    with pytest.raises(ckdsl.ArgumentError, match="'score_fn', which is not given"):
+        ckdsl.attention_backward(do, q, k, v, o, lse, **options | {"score_fn": None})

@@ -1,5 +1,6 @@
 """The reference is torch's own evaluation of each mod over all the scores, and a softmax in float64."""
 
+import functools
 import importlib.util
 import math
 import random
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from attn_gym import masks, mods
 from torch.nn.attention import flex_attention as theirs
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
+from torch.utils.checkpoint import checkpoint
 
 import ckdsl
 from ckdsl.torch import flex_attention, flex_source
@@ -274,3 +276,86 @@ def test_what_is_refused_is_named(options, message):
     options = {name: x() if name == "block_mask" else x for name, x in options.items()}
     with pytest.raises(ckdsl.ArgumentError, match=message):
         flex_attention(*randn(*SHAPES), **{"enable_gqa": True} | options)
+
+
+class Biased(torch.nn.Module):
+    """Its mod is a method, which reads a layer, a buffer and two numbers."""
+
+    def __init__(self, attend):
+        super().__init__()
+        torch.manual_seed(0)
+        self.attend, self.table, self.gain, self.reach = attend, torch.nn.Embedding(9, 4), 0.5, 4
+        self.register_buffer("shifts", torch.tensor([0, 3]))
+
+    def mod(self, score, b, h, i, j):
+        return score * self.gain + self.table.weight[(i - j + self.shifts[b]).clamp(-self.reach, self.reach) + 4, h]
+
+    def forward(self, q, k, v):
+        return self.attend(q, k, v, self.mod)
+
+
+WRAPPERS = {
+    "eager": lambda model, inputs: model,
+    "checkpoint": lambda model, inputs: functools.partial(checkpoint, model, use_reentrant=False),
+    "dynamic": lambda model, inputs: torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=True),
+    "compiled checkpoint": lambda model, inputs: torch.compile(
+        lambda *x: checkpoint(model, *x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    ),
+    "strict export": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
+    "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_module_whose_settings_change(name):
+    ours, theirs = (
+        Biased(functools.partial(flex_attention, enable_gqa=True)),
+        Biased(lambda *x: reference(*x)[0]).double(),
+    )
+    for gain, reach in [(0.5, 4), (0.7, 3), (0.9, 2), (0.9, 1), (0.3, 0)]:
+        ours.gain, ours.reach = theirs.gain, theirs.reach = gain, reach
+        inputs = tuple(randn((2, 4, 1 + reach, 16), *SHAPES[1:], dtype=torch.float32))
+        got, expected = WRAPPERS[name](ours, inputs)(*inputs), theirs(*map(widened, inputs))
+        check(got, expected)
+        if reach:
+            check(*(gradients(o, [model.table.weight])[0] for o, model in ((got, ours), (expected, theirs))))
+
+
+def test_a_mod_that_is_no_function_and_a_graph_that_breaks():
+    def shifted(score, b, h, i, j, table):
+        return score + table[j]
+
+    def attend(*inputs, **options):
+        torch._dynamo.graph_break()
+        return flex_attention(*inputs, **options)
+
+    for function in (attend, torch.compile(attend, backend="aot_eager")):
+        compare(lambda x: functools.partial(shifted, table=x), randn((50,), dtype=torch.float32), attend=function)
+
+
+def test_a_narrow_table_and_determinism():
+    table, inputs = randn((50,), dtype=torch.bfloat16), randn(*SHAPES, dtype=torch.bfloat16)
+    score_mod = lambda s, b, h, i, j: s + table[j]  # noqa: E731
+    got, expected = flex_attention(*inputs, score_mod, enable_gqa=True), reference(*map(widened, inputs), score_mod)[0]
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(ckdsl.ArgumentError, match="not deterministic"):
+            got.sum().backward(retain_graph=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (gradients(got, [table])[0] - (wanted := gradients(expected, [table])[0])).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.parametrize("name", ["flex_attention", "list_blocks"])
+def test_the_operators_are_well_behaved(name):
+    table, blocks = randn((50,), dtype=torch.float32), create_block_mask(masks.causal_mask, 1, 1, 37, 50, "cpu", 16)
+    listing = [blocks.kv_num_blocks, blocks.kv_indices], 37, 50, [16, 16], None
+    source = flex_source(lambda s, b, h, i, j: s + table[j], backward=True)
+    inputs, lists = randn(*SHAPES, dtype=torch.float32), torch.ops.ckdsl.list_blocks(*listing)
+    call = *inputs, [table], lists, [], [16, 16], source, None, None
+    torch.library.opcheck(getattr(torch.ops.ckdsl, name), listing if name == "list_blocks" else call)
+
+
+def test_without_dynamo():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(ckdsl.ArgumentError, match="switched off"):
+        flex_source(SCORES["identity"])

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.variables import higher_order_ops
 from torch._higher_order_ops.base_hop import BaseHOP
+from torch._higher_order_ops.utils import setup_compilation_env
 from torch.overrides import TorchFunctionMode
 
 from ckdsl.errors import ArgumentError
@@ -51,6 +52,10 @@ def capture(mod: Mod, is_score: bool, inputs: Sequence[Tensor]) -> Tensor:
         raise ArgumentError(f"'{_name(is_score)}' must be a function, not {type(mod).__name__}")
     if torch.compiler.is_dynamo_compiling():
         return _call_on_scalars(mod, _scalars(is_score, inputs))
+    if torch.compiler.is_exporting():  # without Dynamo, which torch's own higher-order operators then start as we do
+        with setup_compilation_env() as backend:
+            compiled = torch.compile(_call_on_scalars, backend=backend, fullgraph=True)
+            return compiled(mod, _scalars(is_score, inputs))
     # Mods that `and_masks` makes share their code, so it may be captured any number of times.
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     kind: Any = mod.__code__ if hasattr(mod, "__code__") else type(mod)
@@ -124,6 +129,8 @@ class _Capture(BaseHOP):  # type: ignore[misc]
         super().__init__("ckdsl_capture")
 
     def __call__(self, graph: fx.GraphModule, *operands: Any, scalars: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if not isinstance(graph, fx.GraphModule):
+            raise ArgumentError("flex_attention traces its mods with Dynamo, which is switched off")
         if "body" not in graph.meta:
             roles = [next((n for n, x in enumerate(scalars) if x is operand), None) for operand in operands]
             graph.meta["body"] = _split(graph, roles, len(scalars))
