@@ -20,7 +20,14 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "CKDSL_CACHE" not in os.environ:
             patch.setenv("CKDSL_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"))
-        patch.setenv("CKDSL_TUNING", str(base / "tuning.json"))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_tuning(tmp_path_factory):
+    """Any stored result changes how every call is planned, so one module's must not reach the next."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CKDSL_TUNING", str(tmp_path_factory.mktemp("tuning") / "tuning.json"))
         yield
 
 

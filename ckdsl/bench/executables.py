@@ -63,7 +63,7 @@ def write(folder: Path, arch: str | None, device: str | None, dtype: str, layout
     a, b, c = (np.empty(shape, x.numpy) for x in (operands, operands, result_type(operands)))
     examples = [x if order == "r" else x.mT for x, order in zip((a, b, c), layout, strict=True)]
     template, paths = library_file("gemm")["gemm"], {}
-    for schedule in template.schedules:
+    for schedule in (name for name in template.schedules if not name.startswith("packed")):  # CK's sweep has no 4 bits
         kernel = template.specialize(*examples, arch=arch, schedule=f"{schedule};")
         name = f"gemm_universal_{_ck_name(operands)}_{layout}_{_traits(kernel)}"
         if name not in paths:

@@ -136,7 +136,8 @@ class _Reading:
         if function is causal_mask_function:
             self.right = 0
             return True
-        maker, held = function.made_by if hasattr(function, "made_by") else ("", [])
+        held: Any
+        maker, held = getattr(function, "made_by", ("", []))
         if maker == "and_masks":
             return all([self.read(part) for part in held])  # noqa: C419  (Dynamo wants a list)
         if maker == "remap_positions_for_packed_sequence":

@@ -198,7 +198,7 @@ def ones(*shape, dtype=F16):
     ("changes", "message"),
     [
         ({"a": ones(4, 6, dtype=np.int32)}, "'a' must be .* not i32"),
-        ({"a": ones(4, 6, dtype=E4M3), "b": ones(6, 5, dtype=E4M3FNUZ)}, "'b' must be e4m3, not e4m3fnuz"),
+        ({"a": ones(4, 6, dtype=E4M3), "b": ones(6, 5)}, "'b' must be .*e4m3.*, not f16"),
         ({"a": [[1.0]]}, "'a': expected a numpy array"),
         ({"a": ones(6)}, "'a' must be a matrix"),
         ({"b": ones(1, 1, 1, 6, 5)}, "at most 2 batch axes"),
