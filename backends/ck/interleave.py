@@ -85,7 +85,9 @@ def _may_interleave(op: Op) -> bool:
         return False
     if isinstance(op, (*_GLOBAL, ops.Write)):
         return bool(_moved(op).shape) or _is_free(op)
-    return isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op) or is_renaming(op)
+    if is_renaming(op):
+        return bool(op.result.shape)  # the users of a scalar would be moved ahead of it
+    return isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op)
 
 
 def _interleaved(run: list[Op], loop: ops.For) -> list[Op]:

@@ -23,8 +23,8 @@ class Sequence:
     seen: np.ndarray
     dropout: np.ndarray  # the factor of each weight
 
-    def gradients(self, do, dlse):
-        """Of sum(o * do) + sum(lse * dlse), by the name of each argument."""
+    def gradients(self, do, dlse, o=None):
+        """Of sum(o * do) + sum(lse * dlse), by the name of each argument. A given `o` takes the exact one's place."""
         group = len(self.q) // len(self.k)
         k, v = np.repeat(self.k, group, 0), np.repeat(self.v, group, 0)
         scaled = self.scale * self.q @ k.mT
@@ -35,7 +35,7 @@ class Sequence:
 
         weights = np.where(self.seen, weights, 0)
         d_weights = np.where(self.seen, do @ v.mT * self.dropout, 0)
-        through_total = dlse - (weights * d_weights).sum(-1)
+        through_total = dlse - (weights * d_weights if o is None else o * do).sum(-1)
         d_bias = weights * (d_weights + through_total[..., None]) * (1 + self.ripple * np.cos(angle))
         d_bias = np.where(self.seen, d_bias, 0)
         d_dots = d_bias * self.scale * (1 - (capped / self.softcap) ** 2 if self.softcap else 1)

@@ -120,7 +120,10 @@ class BackwardTrial(Trial):
                 assert not wide(whole[:, :length][:, ~sequence.seen.any(1 if name == "q" else 0)]).any()
         if (dbias := self.results.get("dbias")) is not None:
             full = np.zeros(self._full_bias().shape)
-            for b, gradients in enumerate(expected):
+            for b, sequence in enumerate(sequences):
+                # `o` is an input. Its rounding is all that a row with one key has in dbias, and no sum thins it out.
+                o = wide(self._rows_of(self.out, b)[:, : s.queries[b]])
+                gradients = sequence.gradients(wide(self.do[b]), self.dlse[b][..., 0], o)
                 self._rows_of(full, b)[:, : s.queries[b], : s.keys[b]] = gradients["bias"]
             assert_gradient(dbias, summed_to(full, dbias.shape).reshape(dbias.shape), s.dtype)
         if (dsink := self.results.get("dsink")) is not None:

@@ -9,7 +9,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
-from support import F32, ROOT, assert_close, normal, on, wide
+from support import F16, F32, ROOT, assert_close, normal, on, wide
 
 MODULE = ckdsl.loads("""
 kernel divide(x: i32[A, B, C], n: i32) -> (y: i32[A, B, C]):
@@ -110,6 +110,19 @@ def test_exponentials_join_the_dot_that_their_phase_does_not_need():
         next(x for x in paces_of(after) if re.search(pattern, x[0])) for pattern in ("%p: .* exp2", "%scores.* dot")
     )
     assert min(first + slots, dot + dots) - max(first, dot) >= dots - 1
+
+
+def test_a_scalar_that_comes_from_a_tile_keeps_its_place_among_dots():
+    kernel = ckdsl.loads("""
+kernel shifted(a: f16[64, 64], b: f16[N, 64]) -> (c: f32[64, 64]):
+    at, acc = a[:], zeros([64, 64])
+    for j in range(0, N, 64):
+        acc += dot(f16(dot(at, b[j:j + 64].T) + f32(j // 64 + arange(1)[:, None])), at)
+    c[:] = acc
+""")["shifted"]
+    a, b = normal(0, F16, (64, 64), (128, 64))
+    expected = sum((wide(a) @ wide(x).T + n) @ wide(a) for n, x in enumerate(np.split(b, 2)))
+    assert_close(kernel(a, b, arch="gfx942"), expected, F16)
 
 
 def test_rdna_is_not_interleaved():
