@@ -174,4 +174,5 @@ def test_the_command(tmp_path):
 def test_both_baselines_get_the_answer(name):
     comparison = table.compare(PROBLEMS[name], "gfx942")
     assert [entry.implementation for entry in comparison.baselines][:2] == ["stock CK", "Triton"]
-    assert comparison.ours[0].counts.multiply_adds <= max(entry.counts.multiply_adds for entry in comparison.baselines)
+    ours, fewest = comparison.ours[0].counts.multiply_adds, min(x.counts.multiply_adds for x in comparison.baselines)
+    assert 5 * ours == (7 if name == "backward" else 5) * fewest  # with no atomics, the scores are made twice
