@@ -233,7 +233,7 @@ template <class T> DEV T from_lane(T x, int lane) {
 
 template <int Control> DEV u32 by_dpp(u32 word) { return __builtin_amdgcn_update_dpp(0u, word, Control, 15, 15, true); }
 
-// Within a row of 16 lanes, DPP needs no trip through the LDS's crossbar.
+// Within a row of 16 lanes, DPP does not go through the LDS's crossbar.
 template <int Mask, class T> DEV T other_lane(T x) {
   return by_words(x, [](u32 word) -> u32 {
     if constexpr (Mask < 4) return by_dpp<0xe4 ^ 0x55 * Mask>(word);
