@@ -28,6 +28,11 @@ def on(*archs):
     return pytest.mark.parametrize("arch", [pytest.param(a, marks=marks.get(a, [])) for a in [*archs, *others]])
 
 
+def only_on(*archs):
+    """For what is not true of other targets."""
+    return pytest.mark.parametrize("arch", [pytest.param(a, marks=[needs_hopper] * (a == "sm_90")) for a in archs])
+
+
 def slow(*values):
     """Parameters that add breadth, and so run only under `-m slow`."""
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]

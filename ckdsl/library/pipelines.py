@@ -9,7 +9,7 @@ from ckdsl.errors import ArgumentError, one_of
 from ckdsl.ir.types import DType, cdiv
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.blocks import within_block
-from ckdsl.library.costs import CHAIN_CYCLES, SPARSE_SHARE, Gpu, Loop, coarse, with_a_build
+from ckdsl.library.costs import CHAIN_CYCLES, PROGRAM_CYCLES, SPARSE_SHARE, Gpu, Loop, coarse, with_a_build
 from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer
 from ckdsl.library.sources import tile_of
@@ -260,11 +260,13 @@ def _fastest_split(problem: AttentionShape, sizes: _Sizes, choice: Choice, most:
     sharers = 1 if choice.constants["PACK"] else problem.heads // problem.kv_heads
     memory = sizes.walks // max(coarse(sharers, 1), 1) * sizes.keys * key_bytes
     partial_bytes = sizes.walks * sizes.rows * problem.value_size * 4
+    # `combine` has a program for each row. Hopper's constants were fitted without this term.
+    merged_rows = 0 if gpu.target.async_dots else sizes.walks * sizes.rows * PROGRAM_CYCLES / gpu.processors
     worthwhile = sizes.keys // max(FEWEST_KEYS, KEYS_PER_ROW * min(rows, sizes.rows))
 
     def cycles(splits: int) -> float:
         walk = gpu.cycles(loop, programs * splits, iterations / splits, memory, longest)
-        return with_a_build(walk + gpu.merge_cycles(splits, partial_bytes)) if splits > 1 else walk
+        return with_a_build(walk + gpu.merge_cycles(splits, partial_bytes) + merged_rows) if splits > 1 else walk
 
     return min(
         (cycles(splits), splits) for splits in gpu.split_counts(programs, choice.resident, min(most, worthwhile))

@@ -90,7 +90,7 @@ def test_a_plan_brings_its_own_arguments_and_keeps_them():
     (a, b), out = normal(0, F16, (256, 64), (64, 64)), np.full((256, 64), np.nan, F16)
     call = ckdsl.gemm.plan(a, b, out=out, arch="gfx942")
     text = to_summary(Explanation(call.kernels()[0], call))
-    assert re.search(r"launch +4 workgroups, with E=1, F=1, M=256, K=64, N=64\n", text) and np.isnan(out).all()
+    assert re.search(r"launch +4 workgroups, with E=1, F=1, M=256, K=64, G=1, N=64\n", text) and np.isnan(out).all()
 
 
 def test_a_kernel_that_needs_data_is_explained_without_cycles_until_it_has_some(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ckdsl
-from support import BF16, F16, F32, assert_close, every, normal, on, reference_attention, slow
+from support import BF16, F16, F32, assert_close, every, normal, on, only_on, reference_attention, slow
 
 from .reference import E4M3
 from .scenarios import integers, prefix_sums
@@ -76,7 +76,7 @@ def test_without_the_option_they_do(arch):
         check_bits(arch, Cache(batch_invariant=False))
 
 
-@on("cpu", "sm_90")
+@only_on("cpu", "sm_90")
 def test_the_three_functions_agree_and_are_right(arch):
     cache = Cache()
     cache.attend(arch, range(ROWS))

@@ -11,7 +11,7 @@ import ckdsl
 from ckdsl import compiler
 from ckdsl.ir.ops import Copy, Dot, For, TensorAccess, Write
 from ckdsl.ir.views import buffer_of, views_of
-from support import AMD, BF16, F16, F32, needs_hopper, normal, on
+from support import AMD, BF16, F16, F32, needs_hopper, normal, only_on
 
 from .features import combined
 from .reference import E4M3, E4M3FNUZ, E5M2
@@ -159,7 +159,7 @@ def test_cdna_takes_a_tall_tile_for_large_heads_if_it_fills_the_gpu(arch):
     assert schedule(16, 2048, 128) == "wide"
 
 
-@on("gfx942", "gfx950")
+@only_on("gfx942", "gfx950")
 def test_a_tall_tile_with_heads_that_are_no_power_of_two(arch):
     scenario = Scenario(queries=(250,), keys=(330,), heads=16, kv_heads=1, size=192, dtype=BF16)
     assert scenario.kernels(arch)[0].schedule.name == "tall"

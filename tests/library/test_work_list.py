@@ -1,12 +1,15 @@
 """Ragged batches, planned on the device."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ckdsl
 from ckdsl.backends.emulator import watch
+from ckdsl.backends.emulator.timing import model
+from ckdsl.library.planner import Planner
 from ckdsl.library.sources import library_file
 from support import BF16, F16, every, normal, on
 
@@ -96,20 +99,35 @@ def test_a_plan_does_not_depend_on_the_lengths():
 
 
 @pytest.mark.slow
-def test_a_mixed_batch_takes_little_more_than_its_parts():
-    """In the cycles of a card with as many compute units as a plan for host arrays assumes."""
-    pool = normal(0, F16, (2300, 16, 2, 128))
+@pytest.mark.parametrize(("units", "kv_heads"), [(16, 2), (304, 8)])
+def test_a_mixed_batch_takes_little_more_than_its_parts(units, kv_heads, monkeypatch):
+    """On a card that the batch fills several times, and on an MI300X. The plan and the model count the same units."""
+    chip = replace(model.chip_of("gfx942"), units=units)
+    monkeypatch.setattr(model, "chip_of", lambda arch: chip)
+    monkeypatch.setattr(Planner, "processors", units)
+    pool = normal(0, F16, (2300, 16, kv_heads, 128))
 
     def cycles(queries, keys):
         table = integers(np.arange(len(keys) * 128).reshape(-1, 128) % len(pool))
         options = {"cu_seqlens_q": prefix_sums(queries), "max_seqlen_q": max(queries), "mask": "b", "arch": "gfx942"}
+        q = normal(1, F16, (sum(queries), 4 * kv_heads, 128))
         with watch(check=False, timing=True) as launches:
-            ckdsl.attention_paged(normal(1, F16, (sum(queries), 8, 128)), pool, pool, table, integers(keys), **options)
-        return sum(launch.report.timing.cycles_of(16) for launch in launches)
+            ckdsl.attention_paged(q, pool, pool, table, integers(keys), **options)
+        return sum(launch.report.timing.cycles for launch in launches)
 
     lengths = list(np.random.default_rng(0).integers(500, 2048, 16))
     mixed, parts = cycles([1] * 16 + [512], [*lengths, 1024]), (cycles([1] * 16, lengths), cycles([512], [1024]))
+    print(mixed, parts)
     assert mixed <= 1.2 * sum(parts)
+
+
+def test_a_chunk_of_a_prefill_is_not_split_to_fill_an_amd_card(monkeypatch):
+    """Merging its 16,384 rows would take longer than attention does."""
+    monkeypatch.setattr(Planner, "processors", 304)
+    q, k = np.empty((1, 32, 512, 128), F16), np.empty((1, 8, 2048, 128), F16)
+    for rows, kernels in [(512, ["attention"]), (1, ["attention", "combine"])]:
+        plan = ckdsl.attention.plan(q[:, :, :rows], k, k, mask="bottom_right", arch="gfx942").plan
+        assert [step.kernel for step in plan.steps] == kernels
 
 
 def test_the_list_can_be_asked_for_or_refused():

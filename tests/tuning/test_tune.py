@@ -92,11 +92,11 @@ def test_a_winner_from_host_arrays_serves_a_gpu_with_many_processors(monkeypatch
         plan = ckdsl.gemm.plan(a, b, **EMULATED).plan
         return plan.steps[0].schedule, len(plan.steps)
 
-    a, b = normal(0, F16, (384, 256), (256, 384))
+    a, b = normal(0, F16, (512, 256), (256, 512))
     assert choices() == ("default", 1)
     found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, limit=2)
     assert [(x.schedule, x.status) for x in found.candidates] == [("small", "measured"), ("split_k=2", "measured")]
-    # Nine tiles leave most of the card idle, and halving so short a K saves less than a second launch costs.
+    # Sixteen tiles leave most of the card idle, and halving so short a K saves less than a second launch costs.
     assert found.winner.choices() == ["gemm: schedule='small'", "split_k=1"] and choices() == ("small", 1)
     monkeypatch.setattr(Planner, "processors", 304)
     assert choices() == ("small", 1)

@@ -9,7 +9,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
-from support import F16, F32, ROOT, assert_close, normal, on, wide
+from support import F16, F32, ROOT, assert_close, normal, on, only_on, wide
 
 MODULE = ckdsl.loads("""
 kernel divide(x: i32[A, B, C], n: i32) -> (y: i32[A, B, C]):
@@ -162,7 +162,7 @@ def test_exponentials_round_to_the_nearest_bf16(arch):
     assert (abs(y[2:] - exact) <= 2 ** np.floor(np.log2(exact)) * (2**-8 + 2**-23)).all()  # and exp2's own last bit
 
 
-@on("gfx942", "gfx950")
+@only_on("gfx942", "gfx950")
 @pytest.mark.parametrize("largest", [1.0, 1e6])
 def test_four_at_a_time_become_fp8_as_in_the_interpreter(arch, largest):
     kernel, kind = MODULE["narrow"], "e4m3fnuz" if arch == "gfx942" else "e4m3"
