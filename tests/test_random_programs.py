@@ -111,6 +111,7 @@ def lowerings():
     return [lower(program) for seed in range(60) for program in (on_amd(seed), Program(seed, "sm_90"))]
 
 
+@pytest.mark.slow
 def test_every_pass_changes_some_program(lowerings):
     # Where shared memory overflowed, passes ran again from an earlier IR, which would count as a change.
     fewest = {arch: min(len(each.steps) for each in lowerings if each.arch == arch) for arch in [*AMD, "sm_90"]}

@@ -94,6 +94,7 @@ class Mutator:
 
 @on("gfx942")
 @pytest.mark.parametrize("schedule", ["qr_async", *slow("deep", "qr", "sliced", "staggered")])
+@pytest.mark.slow
 def test_the_emulator_catches_each_deletion_that_matters(monkeypatch, arch, schedule):
     mutator, verdicts = Mutator(monkeypatch), []
     run(schedule, arch)

@@ -9,7 +9,7 @@ from ckdsl.targets import TARGETS
 from support import BF16, F16, F32, SIBLINGS, assert_close, normal, poisoned, reference_attention, slow, wide
 
 
-@pytest.mark.parametrize("arch", ["gfx1150", "gfx1200", *slow("gfx1101", "gfx1102", "gfx1151")])
+@pytest.mark.parametrize("arch", ["gfx1150", *slow("gfx1200", "gfx1101", "gfx1102", "gfx1151")])
 def test_attention(arch):
     q, k, v = normal(0, F16, (1, 2, 70, 32), (1, 2, 90, 32), (1, 2, 90, 32))
     out = poisoned(q.shape, F16)

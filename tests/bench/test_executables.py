@@ -24,6 +24,7 @@ def interpreted(*flags, layout="rcr"):
 
 
 @pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90", marks=needs_hopper)])
+@pytest.mark.slow
 def test_the_programs_answer_cks_sweep(arch, tmp_path):
     folder = tmp_path / "it's a $folder"
     result = CliRunner().invoke(main, ["bench", "gemm", "--executables", str(folder), "--arch", arch])

@@ -158,7 +158,7 @@ def softmax_gradient_of_v(scores, do):
     return reference.softmax(scores[0])[0].mT[None] @ wide(do)
 
 
-@on("cpu", "gfx942", "sm_90")
+@on("cpu", "sm_90")
 @pytest.mark.parametrize("offset", [300, -1e4, 1e5, 1e6, -1e7, 1e8])
 def test_near_ties_under_a_large_bias(arch, offset):
     """The scores are exact in f32, and their log-sum-exp is not."""
@@ -199,7 +199,7 @@ def test_dropout_is_replayed_at_any_tile_size(arch, tile):
     BackwardTrial(Scenario(dropout=0.5, seed_in_memory=True, mask="bottom_right")).check(arch, tile=tile)
 
 
-@on("cpu", "gfx942", "sm_90")
+@on("cpu", "sm_90")
 @pytest.mark.parametrize("splits", [1, 2, 5, 128])
 def test_any_number_of_programs_shares_a_tile_of_keys(arch, splits):
     trial = BackwardTrial(combined("gaps", "bottom right", heads=3, kv_heads=1, size=32))

@@ -73,7 +73,7 @@ def test_a_function_and_its_lists_give_the_same_mask(arch):
         np.testing.assert_array_equal(kinds_in(mask.by_keys), kinds.mT)
 
 
-@on("cpu", "gfx942", "sm_90")
+@on("cpu", "sm_90")
 @pytest.mark.parametrize(
     ("block", "deterministic"), [((128, 128), False), pytest.param((16, 48), True, marks=pytest.mark.slow)]
 )

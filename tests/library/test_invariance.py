@@ -66,6 +66,7 @@ def test_bits_do_not_depend_on_the_batch_the_table_or_the_chunks(arch, features)
 
 @on("gfx942")
 @pytest.mark.parametrize("features", every(len(CACHES), CACHES))
+@pytest.mark.slow
 def test_the_same_on_amd(arch, features):
     check_bits(arch, Cache(**features or {"heads": 1}))
 

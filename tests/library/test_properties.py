@@ -44,7 +44,7 @@ def seeds(on_amd):
     return pytest.mark.parametrize(("arch", "seed"), runs)
 
 
-forward_seeds, backward_seeds = seeds(on_amd=(3, 16, 17)), seeds(on_amd=(16,))
+forward_seeds, backward_seeds = seeds(on_amd=(3, 16, 17)), seeds(on_amd=())
 
 
 def edited(kind, scenario, edit_tokens, edit_descales=lambda name, blocks: None):

@@ -171,6 +171,7 @@ def test_values_that_are_the_keys_first_channels_are_told_apart(compare):
     assert builds[0] == builds[2] != builds[1]
 
 
+@pytest.mark.slow
 def test_random_products(compare):
     rng = random.Random(0)
     for _ in range(150):

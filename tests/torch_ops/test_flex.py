@@ -75,8 +75,7 @@ def places():
         yield pytest.param(name, None, "cpu")
         yield pytest.param(name, None, "cuda", marks=[needs_cuda, needs_hopper])
         for arch in AMD:
-            is_quick = arch == "gfx942" and name == "graphormer_spatial"
-            yield pytest.param(name, arch, "cpu", marks=[] if is_quick else [pytest.mark.slow])
+            yield pytest.param(name, arch, "cpu", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("name", "arch", "device"), [*places()])
@@ -186,7 +185,7 @@ def test_integer_arithmetic_is_that_of_int64(seed):
     compare(lambda: mod)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_under_torch_compile(backend):
     def attend(q, k, v, _, blocks, enable_gqa):
         slopes = q.mean((0, 2, 3))  # of the graph's own making

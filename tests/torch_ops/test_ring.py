@@ -12,7 +12,7 @@ import ckdsl.torch
 from support import ROOT, slow
 
 
-@pytest.mark.parametrize("words", ["2", "3", *slow("4", "3 gfx942")])
+@pytest.mark.parametrize("words", ["2", *slow("3", "4", "3 gfx942")])
 def test_it_equals_attention_on_one_device(words, tmp_path):
     ranks, *arch = words.split()
     path = os.pathsep.join([str(ROOT / "tests"), *sys.path])

@@ -49,6 +49,7 @@ LEAST, MOST = -(2**31), 2**31 - 1
 
 
 @on("gfx942")
+@pytest.mark.slow
 def test_a_window_may_start_outside_on_any_side(arch):
     kernel, x = ckdsl.loads(SHIFTED)["shifted"].compile(arch=arch), normal(0, F32, (40, 24))
     assert all(f"{call}(window" in kernel.source for call in ("load_tile", "store_tile", "atomic_add_window"))
