@@ -82,7 +82,8 @@ class CkEmitter(Emitter):
         key = (op,) if self.values.enclosing[op] else tuple(op.operands)  # a name in a block ends with it
         quotient = f"u32({a}) / u32({b})" if op.unsigned else self.values.expression(replace(op, code="floordiv"), "0")
         if op.through_f32:
-            quotient = f"uniform<int>(are_small({a}, {b}) ? small_quotient({a}, {b}) : {quotient})"
+            are_small = f"__builtin_expect(are_small({a}, {b}), true)"
+            quotient = f"uniform<int>({are_small} ? small_quotient({a}, {b}) : {quotient})"
         if op.code == "floordiv":
             self.quotients[key] = self.values.declare(op.result, lambda _: quotient)
         else:
@@ -106,6 +107,12 @@ class CkEmitter(Emitter):
             values.each_pair(result.distribution.size, f"set_pair({tensor(values.declare(result))}, r, {pair});")
         else:
             super().op_elementwise(op)
+
+    def branch(self, condition: str, op: ops.If, side: Block) -> str:
+        """A rare side is laid out of line, since a taken branch stalls its wave."""
+        if op.is_shortcut or isinstance(op.operands[0].op, AnyLane):
+            condition = f"__builtin_expect({condition}, {str(op.is_shortcut == (side is op.blocks[0])).lower()})"
+        return super().branch(condition, op, side)
 
     def op_any_lane(self, op: AnyLane) -> None:
         truths = self.values.array(op.operands[0])

@@ -11,7 +11,7 @@ from ckdsl.backends.cxx.expressions import c_type, digit, total
 from ckdsl.backends.cxx.memory import Memory, offset_parts
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.ops import Copy
+from ckdsl.ir.ops import Copy, TensorAccess
 from ckdsl.ir.shared import Vectors
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.buffers import coordinates_of, moved_layout, vectors_of
@@ -53,6 +53,11 @@ class Lds(Memory):
         start = buffer.layout.unswizzled(places[0, 0])
         return self._call(f"{buffer.name}_{op.code}", address, stage="{}", start=start, r="r")
 
+    def addressing(self, op: TensorAccess) -> tuple[str, list[str]]:
+        """LLVM would make a branch of a scalar's `&&`, which ends the block that it schedules."""
+        offset, conditions = super().addressing(op)
+        return offset, [f"all_of({', '.join(conditions)})"] if conditions[1:] else conditions
+
     def address(self, op: Op) -> str:
         return self.calls[op].format(bare(self.slot(op.operands[0])))
 
@@ -64,7 +69,7 @@ class Lds(Memory):
     def each(self, tile: Value, vectors: Vectors, statement: str) -> None:
         size, width, step = tile.distribution.size if tile.shape else 1, vectors.width, vectors.step
         end, stride = (size, width) if step == 1 else (step if step * width == size else size, 1)
-        plain = statement.startswith("if (") or " && " in statement
+        plain = statement.startswith("if (") or " && " in statement or "all_of(" in statement
         if width > 1 and 1 < step < size // width:
             statement = f"if ({digit('r', step, width, None)} == 0) {{\n{textwrap.indent(statement, '  ')}\n}}"
         self.values.loops([("r", end, stride)] if tile.shape else [], statement, plain)

@@ -177,8 +177,11 @@ DEV int room(int large, int small, int gap) {
   return opaque(larger(__builtin_elementwise_sub_sat(large, small), -2147483647 + 1024) - gap);
 }
 
-// A constant above 64 would take a scalar register through the whole loop.
+// A constant above 64, or below -16, would take a scalar register through the whole loop.
 DEV bool at_most(int position, int limit) {
+  if (position < -16 && position > -1024) {
+    return -position % 64 >= opaque(__builtin_elementwise_sub_sat(-limit, -position / 64 * 64));
+  }
   return position > 64 && position < 1024 ? position % 64 <= opaque(limit - position / 64 * 64) : position <= limit;
 }
 
@@ -220,7 +223,7 @@ template <class T> DEV T uniform(T x) {
   return by_words(x, [](u32 word) { return u32(__builtin_amdgcn_readfirstlane(word)); });
 }
 
-DEV bool are_small(int a, int b) { return __builtin_expect((u32(a) | (u32(b) - 1)) < 1 << 20, true); }
+DEV bool are_small(int a, int b) { return (u32(a) | (u32(b) - 1)) < 1 << 20; }
 
 // For scalars. The half keeps the exact result further from an integer than f32's errors can carry it.
 DEV int small_quotient(int a, int b) { return (float(a) + 0.5f) * reciprocal(float(b)); }
@@ -391,6 +394,8 @@ DEV const void* zeros() {
   alignas(16) static const __device__ u32 bytes[4] = {};
   return bytes;
 }
+
+template <class... Bools> DEV bool all_of(Bools... each) { return (each & ...); }
 
 // A lane that is outside reads elsewhere, which costs less than a branch. If it reads zeros, nothing has to wait.
 template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {

@@ -375,16 +375,20 @@ class Emitter(ABC):
     def op_if(self, op: If) -> None:
         names = [self.values.declare(result) for result in op.results]
         condition, (first, second) = self.element(op.operands[0]), op.blocks
-        sides = [(f"if ({bare(condition)})", first), ("else", second)]
+        sides = [(self.branch(bare(condition), op, first), first), ("else", second)]
         if self._does_nothing(second, names):
             del sides[1]
         elif self._does_nothing(first, names):
-            sides = [(f"if (!{condition})", second)]
+            sides = [(self.branch(f"!{condition}", op, second), second)]
         for head, side in sides:
             with self.out.braces(head):
                 self.block(side)
                 for name, value in zip(names, side.yields, strict=True):
                     self.values.assign(name, value, partial(self.element, value))
+
+    def branch(self, condition: str, op: If, side: Block) -> str:
+        """The head of that side."""
+        return f"if ({condition})"
 
     def _does_nothing(self, side: Block, results: list[str]) -> bool:
         held = [(x := self.values.source_variable(value)) and self.values.variables[x] for value in side.yields]

@@ -115,6 +115,8 @@ class Memory:
                 step = linear((register_coordinate(tile.distribution, index.dim, "r"), index.step))
                 first = self._per_lane(f"{tensor}_at{axis}", first) if many and not index.gathers else first
             conditions[index.gathers] += self.bounds(index, total([first, step]), tile.shape)
+            # A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions.
+            first = f"i64(u32({bare(first)}))" if index.gathers and index.dim is None else first
             (gathered if index.gathers else own).append(self.scaled(first, tensor, axis))
             steps.append(self.scaled(step, tensor, axis))
         base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)

@@ -160,7 +160,9 @@ class _Backward:
     def _walk_keys(self, dk: View, dv: View, dq_sum: View | None) -> None:
         planner, sizes, asked = self.planner, self.planner.sizes, self.options.num_splits
         differs_by_head = self.options.keys_fn is not None or (self.blocks and sizes["Hk"] % sizes["mask_H"])
-        together = estimate(sizes["H"]) > estimate(sizes["Hk"]) and not differs_by_head
+        # Each iteration is then of another head. Only TMA makes its addresses for nothing.
+        is_free = Gpu.of(planner.arch, planner.processors).target.has_tma
+        together = is_free and estimate(sizes["H"]) > estimate(sizes["Hk"]) and not differs_by_head
         splits = (asked is not None and integer("num_splits", asked, 0, MOST_SPLITS)) or self._splits(
             dq_sum is not None
         )

@@ -16,6 +16,7 @@ from ckdsl.targets import SM_90, TARGETS, Target
 SCORE_INSTRUCTIONS = 5  # of a softmax, that the dots do not hide
 CHAIN_CYCLES = 830  # of waiting, in an iteration whose dots and vector work need each other in turn
 PROGRAM_CYCLES = 1500
+MERGED_ROW_CYCLES = 150  # of `combine`, besides its reads
 END_RATE = 8  # bytes a cycle, for what a program loads before its loop and stores after it
 LAUNCH_CYCLES = 4600
 PARTIAL_WAVE = 0.8  # of a full one's time: with idle multiprocessors, the rest get more power and bandwidth
@@ -71,7 +72,8 @@ class Gpu:
         load = programs / self.processors
         count = PARTIAL_WAVE * math.ceil(load) + (1 - PARTIAL_WAVE) * max(load, 1)
         if longest > 1:
-            count = max(load + (0 if is_ordered else longest / 2), longest)
+            # The last wave still counts, as far as the shortest programs are long.
+            count = max(load + (0 if is_ordered else longest / 2), longest, count * (2 - longest))
         busy = max(count * alone, max(count / loop.resident, 1) * (alone + waits))
         return _bound(3, busy, memory / rates.memory_rate / self.processors)
 

@@ -94,7 +94,8 @@ def plan_forward(
         final = {name: arguments.get(name) for name in _FOR_COMBINE} | results | {"partials": partials}
         arguments |= {"partials": partials, "sink_logits": None}
         planner.launch("attention", "attention", choice.schedule, constants | {"SPLIT": True}, arguments)
-        planner.launch("attention", "combine", None, {"general": ("lse",)}, final)
+        schedule = pipelines.combining_schedule(problem, partials.shape[0], planner.processors)
+        planner.launch("attention", "combine", schedule, {"general": ("lse",)}, final)
     return planner.finish(*results.values(), randval)
 
 

@@ -9,7 +9,7 @@ from ckdsl.errors import ArgumentError, one_of
 from ckdsl.ir.types import DType, cdiv
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.blocks import within_block
-from ckdsl.library.costs import CHAIN_CYCLES, PROGRAM_CYCLES, SPARSE_SHARE, Gpu, Loop, coarse, with_a_build
+from ckdsl.library.costs import CHAIN_CYCLES, MERGED_ROW_CYCLES, SPARSE_SHARE, Gpu, Loop, coarse, with_a_build
 from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer
 from ckdsl.library.sources import tile_of
@@ -17,10 +17,10 @@ from ckdsl.runtime.devices import ARCHS
 from ckdsl.targets import TARGETS, architecture_of
 
 MOST_SPLITS = 128  # as in work_list.ckd
+FEW_SPLITS = 16  # with more, `combine` gains by reading many of one row's at once
 # Tiles for calls that have only a few rows for each KV head.
 SHORT_TILES = (16, 32, 64)
-# A split is worth combining if it has so many keys, and so many for each row of its tile.
-FEWEST_KEYS, KEYS_PER_ROW = 256, 8
+FEWEST_KEYS = 256  # of a split that is worth combining
 MOST_SEQUENCES = 2048  # to list on the device. That takes time as their square, and so many fill a GPU with no splits
 MOST_PACKED_QUERIES = 1024  # of a mean sequence. Past that, packing slows its prefills more than it saves on padding
 WIDEST_TILE = 128  # the most keys in a tile of `wide`, which must lie within a page
@@ -136,7 +136,9 @@ def choose(problem: AttentionShape, options: Options, arch: str, processors: int
 
     splits = 0 if options.num_splits is None else integer("num_splits", options.num_splits, 0, MOST_SPLITS)
     is_automatic = not splits and (pipeline.is_for_decode or options.num_splits is not None)
-    is_listed = _is_listed(problem, options, is_invariant or (may_decode and problem.most_keys >= 2 * FEWEST_KEYS))
+    programs = problem.batch * (problem.kv_heads if packs else problem.heads) * cdiv(rows, choices[0].rows)
+    may_straggle = may_decode and _may_straggle(problem, programs, choices[0].resident * processors)
+    is_listed = _is_listed(problem, options, is_invariant or may_straggle)
     fewest = 2 if is_automatic and options.pipeline == "splitkv" else 1
     most = MOST_SPLITS if is_automatic and not (is_listed or is_invariant) else 1
     if len(choices) == most == 1:
@@ -153,6 +155,11 @@ def choose(problem: AttentionShape, options: Options, arch: str, processors: int
     return replace(choices[best], splits=splits or max(costs[best][1], fewest), is_listed=is_listed)
 
 
+def combining_schedule(problem: AttentionShape, splits: int, processors: int) -> str | None:
+    rows = problem.batch * problem.heads * problem.mean_queries
+    return "many_rows" if splits <= FEW_SPLITS and rows >= 2 * processors else None
+
+
 def _packs(problem: AttentionShape, options: Options, gains: bool) -> bool:
     obstacle = _obstacle_to_packing(problem)
     if options.pack_heads is None:
@@ -162,6 +169,12 @@ def _packs(problem: AttentionShape, options: Options, gains: bool) -> bool:
     if packs and obstacle:
         raise ArgumentError(f"'pack_heads' does not go with {obstacle}")
     return packs
+
+
+def _may_straggle(problem: AttentionShape, programs: int, room: int) -> bool:
+    """Whether splitting all sequences alike, until the GPU is full, may leave one a part that outlasts a work list."""
+    keys = problem.most_keys // (2 * FEWEST_KEYS)
+    return bool(keys > 0 and keys * programs > room)
 
 
 def _is_listed(problem: AttentionShape, options: Options, gains: bool) -> bool:
@@ -186,7 +199,7 @@ def _schedules(
             return ["decode"]
         if problem.is_plain and (is_invariant or not tile) and (problem.page_size or 0) % WIDEST_TILE == 0:
             return ["wide", "low"] if may_vary and architecture == "RDNA" else ["wide"]
-        return ["low" if not tile and problem.has_dropout and architecture == "RDNA" else None]
+        return [None]
     # Only aligned copies feed the larger tiles.
     is_fed = (
         itemsize <= 2
@@ -260,17 +273,14 @@ def _fastest_split(problem: AttentionShape, sizes: _Sizes, choice: Choice, most:
     sharers = 1 if choice.constants["PACK"] else problem.heads // problem.kv_heads
     memory = sizes.walks // max(coarse(sharers, 1), 1) * sizes.keys * key_bytes
     partial_bytes = sizes.walks * sizes.rows * problem.value_size * 4
-    # `combine` has a program for each row. Hopper's constants were fitted without this term.
-    merged_rows = 0 if gpu.target.async_dots else sizes.walks * sizes.rows * PROGRAM_CYCLES / gpu.processors
-    worthwhile = sizes.keys // max(FEWEST_KEYS, KEYS_PER_ROW * min(rows, sizes.rows))
+    merged_rows = sizes.walks * sizes.rows * MERGED_ROW_CYCLES / gpu.processors
 
     def cycles(splits: int) -> float:
         walk = gpu.cycles(loop, programs * splits, iterations / splits, memory, longest)
         return with_a_build(walk + gpu.merge_cycles(splits, partial_bytes) + merged_rows) if splits > 1 else walk
 
-    return min(
-        (cycles(splits), splits) for splits in gpu.split_counts(programs, choice.resident, min(most, worthwhile))
-    )
+    counts = gpu.split_counts(programs, choice.resident, min(most, sizes.keys // FEWEST_KEYS))
+    return min((cycles(splits), splits) for splits in counts)
 
 
 def _obstacle_to_packing(problem: AttentionShape) -> str | None:

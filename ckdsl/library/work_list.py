@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 from ckdsl.ir.types import F32, I32
-from ckdsl.library.pipelines import FEWEST_KEYS, KEYS_PER_ROW, Choice
+from ckdsl.library.pipelines import FEWEST_KEYS, Choice
 from ckdsl.library.planner import Arguments, Planner
 from ckdsl.runtime.plan import View
 from ckdsl.runtime.symbols import minimum
 
 ITEMS_PER_PROCESSOR = 2
+KEYS_PER_ROW = 8  # of its tile, that an item must have to be worth merging
 SEGMENT = 2048  # keys. Batch-invariant bits depend on it
 SEGMENT_SLOTS = 1 << 16  # rows of partial results, for all heads
 COMBINERS_PER_PROCESSOR = 16

@@ -4,7 +4,8 @@
     s + (1.0 - f32(seen)) * -1e4            ->    s + where(seen, -0.0, -1e4)
 
 Like every `Rewriter` it also folds constants and eliminates common subexpressions and dead code. It inlines a branch on
-a constant, and makes a dot accumulate in place: `acc + dot(a, b, 0)` becomes `dot(a, b, acc)`.
+a constant, and makes a dot accumulate in place: `acc + dot(a, b, 0)` becomes `dot(a, b, acc)`. Beside `mulhi(a, b)`,
+`a * b` is the low half of the same 64-bit product, since one instruction gives both.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from ckdsl.ir import affine
 from ckdsl.ir.nodes import Block, Function, Op, Value, is_zero, look_through, users
 from ckdsl.ir.ops import Broadcast, Dot, Elementwise, If, Reduce
 from ckdsl.ir.rewrite import Rewriter
-from ckdsl.ir.types import BOOL, F32, I32
+from ckdsl.ir.types import BOOL, F32, I32, U32, U64
 from ckdsl.transforms.patterns import Match, parse
 
 DEEPEST = 32  # rewrites within rewrites
@@ -110,6 +111,7 @@ class Canonicalizer(Rewriter):
         super().__init__(source)
         self.users = users(source.body)
         self.unsigned = _blind_to_zero_sign(source.body, self.users)
+        self.wide_products = {_factors(op) for op in source.body.walk() if op.code == "mul" and op.result.dtype is U64}
         self.fired: set[Rule] = set()
 
     def visit(self, op: Op) -> None:
@@ -117,6 +119,9 @@ class Canonicalizer(Rewriter):
             taken = op.blocks[0 if condition else 1]
             self.visit_all(taken.ops)
             self.new.update({result: self.get(value) for result, value in zip(op.results, taken.yields, strict=True)})
+        elif op.code == "mul" and op.result.dtype is U32 and _factors(op) in self.wide_products:
+            product = self.b.apply("mul", *(self.b.cast(self.get(x), U64) for x in op.operands))
+            self.define(op.result, self.b.cast(product, U32))
         elif not (op.code == "add" and self._accumulate_in_place(op)):
             self.copy(op)
             if isinstance(op, Elementwise):
@@ -155,6 +160,10 @@ class Canonicalizer(Rewriter):
                 self.define(add.result, self.b.dot(a, b, self.b.broadcast(self.get(other), product.shape), scales))
                 return True
         return False
+
+
+def _factors(product: Op) -> tuple[object, ...]:
+    return tuple(look_through(x, "cast") if x.constant is None else x.constant for x in product.operands)
 
 
 def _blind_to_zero_sign(body: Block, used_by: dict[Value, list[Op]]) -> set[Value]:

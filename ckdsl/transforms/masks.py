@@ -9,6 +9,7 @@ FlashAttention splits its loop for this. A branch keeps one copy of the loop, an
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from ckdsl.analysis.context import Context
@@ -94,6 +95,15 @@ def _extreme(b: Builder, value: Value, highest: bool) -> Value:
     return operands[0] if isinstance(op, Broadcast) else b.apply(op.code, *operands)
 
 
+def _side(term: Value) -> int:
+    """Positive for an upper bound on the position along the last axis, and negative for a lower one."""
+    op = term.op
+    if isinstance(op, Broadcast):
+        return _side(op.operands[0]) if len(term.shape) - 1 in op.dims else 0
+    small, large = map(affine.linear, op.operands) if op.code in ("lt", "le") else (None, None)
+    return 0 if small is None or large is None else (small - large).steps.get(len(term.shape) - 1, 0)
+
+
 class _Guard(Rewriter):
     def __init__(self, source: Function, context: Context) -> None:
         super().__init__(source)
@@ -129,7 +139,9 @@ class _Guard(Rewriter):
                 is_implied = not rest and all_true(b, whole) in [usual, *usual.op.operands * (usual.op.code == "and")]
                 conditions = [usual] if is_implied else [*conditions, usual]
             conditions = self._merged(conditions, self.get(self.graph.loops(op)[-1].body.args[0]))
-        return self.define(op.result, b.branch(b.every(conditions), Block(yields=[kept]), edge).result)
+        return self.define(
+            op.result, b.branch(b.every(conditions), Block(yields=[kept]), edge, is_shortcut=True).result
+        )
 
     def _is_worthwhile(self, mask: Mask) -> bool:
         is_rare = any(isinstance(op, If) and op.is_shortcut for op in self.graph.parents[mask.op])
@@ -138,9 +150,11 @@ class _Guard(Rewriter):
 
     def _masked(self, mask: Mask, terms: Iterable[Value], tile: Value) -> Value:
         b, code, fill = self.b, mask.op.code, self.get(mask.fill)
+        # Bounds on the same side of a row are joined first, and so become one comparison.
+        condition = b.every([b.every(side) for _, side in groupby(sorted(terms, key=_side), _side)])
         if code == "where":
-            return b.apply("where", b.every(terms), tile, fill)
-        return b.apply(code, tile, b.apply("where", b.every(terms), _IDENTITIES[code], fill))
+            return b.apply("where", condition, tile, fill)
+        return b.apply(code, tile, b.apply("where", condition, _IDENTITIES[code], fill))
 
     def _merged(self, tests: list[Value], iteration: Value) -> list[Value]:
         """Tests that the loop does not change, and upper bounds on one position, become a single bound on that."""

@@ -48,6 +48,7 @@ class Workgroup:
     arrivals: int = 0  # at the barrier that has yet to open
     opened: list[int] = field(default_factory=list)  # when each earlier barrier did
     parked: list[Wave] = field(default_factory=list)
+    fetched: set[int] = field(default_factory=set)  # lines of global memory
     end: int = 0
 
 
@@ -144,7 +145,7 @@ class ComputeUnit:
         elif step.unit is _MEMORY:
             if self._holds(wave, step, self.memory.opens(), Stall.MEMORY_QUEUE):
                 return False
-            end = self.memory.request(now, step, access := wave.access(step))
+            end = self.memory.request(now, step, access := wave.access(step), wave.workgroup.fetched)
             if access and access.bank_cycles:  # a direct load
                 end = max(end, self.lds.hold_banks(now, access.bank_cycles))
         else:

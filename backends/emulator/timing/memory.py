@@ -67,8 +67,9 @@ class Memory:
     def opens(self) -> float:
         return self._queue[0]
 
-    def request(self, now: int, step: Step, access: Access | None) -> float:
-        """With no `access` it is to scratch, which is dense, and stays in the L2."""
+    def request(self, now: int, step: Step, access: Access | None, fetched: set[int]) -> float:
+        """With no `access` it is to scratch, which is dense, and stays in the L2. So do the lines that its workgroup
+        has `fetched` already."""
         chip, size = self._chip, access.size if access else max(step.sent, step.returned)
         nbytes, lines = (access.nbytes, access.lines) if access else (size * self._lanes, [])
         missing = [line for line in lines if line not in self._cached] if "load" in step.name else None
@@ -79,7 +80,7 @@ class Memory:
         if access is None:
             end = self.l2.serve(start, nbytes / chip.l2_rate) + chip.memory_latency / 2
         elif missing is not None:
-            end = self._load(start, lines, missing)
+            end = self._load(start, lines, missing, fetched)
         else:
             sectors = max(nbytes, len(lines) * SECTOR_BYTES)
             if "atomic" in step.name:
@@ -107,10 +108,11 @@ class Memory:
         fetched = self.dram.serve(start - chip.memory_burst / self._memory_rate, uncached_bytes / self._memory_rate)
         return max(self.l2.serve(start, cached_bytes / chip.l2_rate), fetched) + chip.memory_latency
 
-    def _load(self, start: float, lines: list[int], missing: list[int]) -> float:
+    def _load(self, start: float, lines: list[int], missing: list[int], fetched: set[int]) -> float:
         chip, cached = self._chip, self._cached
         for line in missing:
-            cached[line] = self._transfer(start, LINE_BYTES, LINE_BYTES / self._sharers[line])
+            cached[line] = self._transfer(start, LINE_BYTES, (line not in fetched) * LINE_BYTES / self._sharers[line])
+        fetched.update(missing)
         end = start + chip.l1_latency
         for line in lines:
             cached.move_to_end(line)

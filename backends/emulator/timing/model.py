@@ -22,6 +22,8 @@ from ckdsl.targets import SIMDS, TARGETS
 
 BUDGET = 300_000  # instructions to simulate, beyond the least that fills the unit
 MOST_SAMPLED = 8  # workgroups, beyond the same
+# Instructions to measure. A shorter run lives on the memory's burst allowance, and so seems to beat its bandwidth.
+LEAST_MEASURED = 40_000
 
 
 @dataclass(frozen=True)
@@ -114,17 +116,23 @@ class Timing:
         """Streams a sample round and round, and measures from when the workgroups have fallen out of step."""
         sample, unit = self._sample(), self._compute_unit(self._chip.units)
 
-        def totals(ends: Iterable[int]) -> Array:
-            for end in ends:
-                memory = unit.memory
-                parts = (unit.lds.banks, memory.l1, memory.l2, memory.dram, memory.atomics)
-                busy = (unit.matrix_cycles / SIMDS, unit.vector_cycles / SIMDS, *(part.busy for part in parts))
-                return np.array([end, _issued(unit.waves), *busy])
-            return np.zeros(1)
-
         ends = unit.run(itertools.cycle(sample), self.resident)
-        before = totals(itertools.islice(ends, self.resident - 2, None) if self.resident > 1 else ())
-        cycles, instructions, *busy = (totals(itertools.islice(ends, len(sample) - 1, None)) - before).tolist()
+
+        def totals_after(workgroups: int, instructions: float = 0) -> Array:
+            """Runs on by so many workgroups at a time, until so many instructions have been issued in all."""
+            for end in itertools.islice(ends, workgroups - 1, None, workgroups):
+                if (issued := _issued(unit.waves)) >= instructions:
+                    memory = unit.memory
+                    parts = (unit.lds.banks, memory.l1, memory.l2, memory.dram, memory.atomics)
+                    busy = (unit.matrix_cycles / SIMDS, unit.vector_cycles / SIMDS, *(part.busy for part in parts))
+                    return np.array([end, issued, *busy])
+            raise AssertionError("the stream has no end")
+
+        # Workgroups that return at once may end many times over while the others have barely begun.
+        least = max(LEAST_MEASURED, sum(len(trace.steps) for traces in sample for trace in traces) / 2)
+        warm_up = max(self.resident - 1, len(sample) - MOST_SAMPLED)
+        before = totals_after(warm_up) if warm_up else np.zeros(1)
+        cycles, instructions, *busy = (totals_after(len(sample), _issued(unit.waves) + least) - before).tolist()
         names = ("matrix", "vector", "LDS", "L1", "L2", "memory", "atomics")
         shares = {name: min(part / cycles, 1.0) for name, part in zip(names, busy, strict=True)}
         return _SteadyState(unit, cycles / instructions, shares)
@@ -132,7 +140,9 @@ class Timing:
     def _sample(self) -> list[Sequence[Trace]]:
         """Workgroups at even quantiles of length, in the order of their dispatch."""
         by_length = sorted(self._traces, key=self._lengths.__getitem__)
-        most = min(BUDGET // int(self._lengths.mean()), MOST_SAMPLED, len(by_length))
+        mean = int(self._lengths.mean())
+        # A few short ones would find their own lines in the L1 when they came round again.
+        most = min(BUDGET // mean, max(MOST_SAMPLED, LEAST_MEASURED // mean), len(by_length))
         count = self.resident * max(most // self.resident, 1)
         return [
             self._traces[n] for n in sorted(by_length[int((i + 0.5) * len(by_length) / count)] for i in range(count))

@@ -48,9 +48,15 @@ LOOPS = {
     ],
 }
 ACCESSES = r"""
-KERNEL stream(const vec<f32, 4>* x, vec<f32, 4>* y, i32 n, i32 apart) {
+KERNEL stream(const vec<f32, 4>* x, vec<f32, 4>* y, i32 n, i32 apart, i32 working) {
+    if (blockIdx.x >= working) return;
     vec<f32, 4> sum = 0;
     _Pragma("unroll 8") for (int i = 0; i < n; ++i) sum += x[blockIdx.x * apart + i * 256 + threadIdx.x];
+    y[THREAD] = sum;
+}
+KERNEL twice(const volatile vec<f32, 4>* x, vec<f32, 4>* y, i32 n) {
+    vec<f32, 4> sum = 0;
+    for (int i = 0; i < 2 * n; ++i) sum += x[(blockIdx.x * n + i % n) * 256 + threadIdx.x];
     y[THREAD] = sum;
 }
 KERNEL uneven(i32 period) {
@@ -148,12 +154,29 @@ def test_memory_bounds_a_launch_unless_its_workgroups_share_their_lines():
     chip, n, workgroups = chip_of("gfx942"), 64, 16
     x, y = np.ones((workgroups * n * 256, 4), np.float32), np.empty((workgroups * 256, 4), np.float32)
     own, shared = (
-        timing_of("gfx942", "stream", [x, y, np.int32(n), np.int32(apart)], workgroups, 256) for apart in (n * 256, 0)
+        timing_of("gfx942", "stream", [x, y, *np.int32([n, apart, workgroups])], workgroups, 256)
+        for apart in (n * 256, 0)
     )
     peak = TARGETS["gfx942"].rates.memory_rate * chip.units
     assert 0.7 < 1000 * x.nbytes / own.cycles_of(1000) / peak < 1
     assert shared.cycles_of(1000) < own.cycles_of(1000) / 3
     assert own.stalls.most_common(1)[0][0] in (Stall.MEMORY, Stall.MEMORY_QUEUE)
+
+
+@pytest.mark.parametrize(("n", "working"), [(2, 64), (128, 16)], ids=["short", "mostly idle"])
+def test_a_full_unit_gets_no_more_than_its_share_of_memory(n, working):
+    x, y = np.ones((working * n * 256, 4), np.float32), np.empty((working * 256, 4), np.float32)
+    timing = timing_of("gfx942", "stream", [x, y, *np.int32([n, n * 256, working])], 64, 256)
+    share = TARGETS["gfx942"].rates.memory_rate * chip_of("gfx942").memory_efficiency
+    assert (x.nbytes + y.nbytes) / timing.work == pytest.approx(share, rel=0.1)
+
+
+def test_a_line_that_has_left_the_l1_comes_again_from_the_l2():
+    x, y = np.ones((16 * 64 * 256, 4), np.float32), np.empty((16 * 256, 4), np.float32)
+    timing, chip = timing_of("gfx942", "twice", [x, y, np.int32(64)], 16, 256), chip_of("gfx942")
+    share = TARGETS["gfx942"].rates.memory_rate * chip.memory_efficiency
+    assert timing.busy["L2"] * timing.work * chip.l2_rate == pytest.approx(2 * x.nbytes, rel=0.1)
+    assert timing.busy["memory"] * timing.work * share == pytest.approx(x.nbytes, rel=0.1)
 
 
 def test_stalls_are_charged_to_instructions_and_lines():
@@ -163,11 +186,11 @@ def test_stalls_are_charged_to_instructions_and_lines():
     timing = timing_of(
         "gfx942",
         f"loop{number}_0",
-        [np.int32(10), np.int32(16)],
+        [np.int32(400), np.int32(16)],  # long enough to be measured in one run
         shared_bytes=1024,
         locate=lambda address: line if address in waits else None,
     )
-    assert timing.stalls_by_line[line][Stall.LDS] == timing.stalls[Stall.LDS] == 10 * GROUPS * (64 - 2 * SLOT)
+    assert timing.stalls_by_line[line][Stall.LDS] == timing.stalls[Stall.LDS] == 400 * GROUPS * (64 - 2 * SLOT)
     (trace,) = timing.traces
     assert trace[0] == code.kernel(f"loop{number}_0").descriptor.entry
     assert len(trace) * SLOT + timing.stalls.total() + chip_of("gfx942").dispatch == timing.cycles
