@@ -9,7 +9,8 @@ A wave issues in order, and a matrix instruction leaves it idle for several slot
 
 Each operation becomes a stream of instructions at an even pace, in the order in which its results are needed. Their
 first slots are the least that keep every dependence, and then the LDS's are made as late as they can be, since what is
-read early holds registers. A slot only orders instructions, so one without a matrix instruction costs nothing.
+read early holds registers. So is the vector work, where no other wave's dots would hide what ran ahead of this wave's.
+A slot only orders instructions, so an empty one costs nothing.
 """
 
 from __future__ import annotations
@@ -30,13 +31,15 @@ from ckdsl.ir.nodes import Block, Function, Op, Value, View
 from ckdsl.ir.types import Data, cdiv
 from ckdsl.targets import LATENCY_CYCLES
 
+Kinds = tuple[type[Op], ...]
+
 LDS_CYCLES = 160  # from a read to its use, with other waves' reads ahead of it
 RESULT_CYCLES = 64  # from a matrix instruction to the use of its result
 _NEVER = 1 << 20
 _GLOBAL = (ops.Load, ops.Copy, ops.Atomic)
 _LATE = (ops.Read, ops.Write, ops.Wait, ops.Barrier)
 # The kinds of operation that keep their order, whatever they touch.
-_ORDERED: tuple[tuple[tuple[type[Op], ...], tuple[type[Op], ...]], ...] = (
+_ORDERED: tuple[tuple[Kinds, Kinds], ...] = (
     ((ops.Dot,), (ops.Dot,)),
     ((ops.Barrier, ops.Wait), (*_LATE, ops.Copy, Priority)),
     (_LATE, (ops.Barrier,)),
@@ -45,13 +48,14 @@ _ORDERED: tuple[tuple[tuple[type[Op], ...], tuple[type[Op], ...]], ...] = (
 
 
 def interleave(function: Function, context: Context) -> Function:
+    late = _LATE if context.target.alternates_waves else (*_LATE, ops.Elementwise, ops.Reduce)
     for loop in function.body.find(ops.For) if context.target.overlaps_vector_work else ():
         if loop.body.find(ops.For) or is_bound_by_loads(loop, context.target.rates):
             continue
         for block in (x for op in [loop, *loop.body.find(ops.If)] for x in op.blocks):
             _sink_dots(block)
             runs = [list(run) for _, run in itertools.groupby(block.ops, _may_interleave)]
-            block.ops = [op for run in runs for op in (_interleaved(run, loop) if any(map(is_matrix, run)) else run)]
+            block.ops = [op for run in runs for op in _interleaved(run, loop, late)]
     return function
 
 
@@ -90,9 +94,11 @@ def _may_interleave(op: Op) -> bool:
     return isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op)
 
 
-def _interleaved(run: list[Op], loop: ops.For) -> list[Op]:
+def _interleaved(run: list[Op], loop: ops.For, late: Kinds) -> list[Op]:
+    if not any(map(is_matrix, run)):
+        return run
     rest = [op for op in run if not _is_free(op)]
-    paces = _Scheduler(streams_of(rest), loop).paces()
+    paces = _Scheduler(streams_of(rest), loop).paces(late)
     marker = Interleave([], tuple(map(paces.get, rest)), span=next(filter(is_matrix, rest)).span)
     return [*filter(_is_free, run), marker, *rest]
 
@@ -117,7 +123,7 @@ class _Scheduler:
         self.order = {x: np.lexsort((self.release[x], self.due[x])) for x in streams}
         self.slots = {x: max(self._slots(x), 1) for x in streams}
 
-    def paces(self) -> dict[Op, Pace]:
+    def paces(self, late: Kinds) -> dict[Op, Pace]:
         edges = [edge for stream in self.streams for edge in self._edges_to(stream)]
         first = dict.fromkeys(self.streams, 0)
 
@@ -127,7 +133,7 @@ class _Scheduler:
 
         delay()
         end = max(first[dot] + len(dot) for dot in self.dots)
-        for stream in (x for x in reversed(self.streams) if isinstance(x.op, _LATE)):
+        for stream in (x for x in reversed(self.streams) if isinstance(x.op, late)):
             # A copy follows its barrier, and does not hold it back.
             following = [x for x in edges if x.earlier is stream and not isinstance(x.later.op, ops.Copy | Priority)]
             # What is read for the next iteration must have landed by then.

@@ -28,7 +28,10 @@ QUICK = [
 MORE = [
     *((name, "gfx950") for name in ("backward", "decode", "decode-page16", "decode-page128", "gemm")),
     *((name, "gfx942") for name in ("decode-page16", "decode-page128")),
-    *((name, "gfx90a") for name in ("forward-f16-d128", "forward-bf16-d64-causal", "decode")),
+    *(
+        (name, "gfx90a")
+        for name in ("forward-f16-d128", "forward-bf16-d64-causal", "decode", "decode-page16", "backward")
+    ),
     ("forward-f16-d128", "gfx1100"),
     ("forward-f16-d128-causal", "gfx1100"),
 ]
@@ -91,6 +94,14 @@ def test_both_of_backwards_kernels_count():
     problem, entry = small("backward"), implementations.Entry.of("ckdsl", "", launches_of("backward", "gfx942"))
     assert entry.counts.multiply_adds == 7 * problem.length**2 * problem.size
     assert entry.busy["matrix"] * entry.cycles == pytest.approx(entry.counts.multiply_adds / 1024, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
+def test_backward_takes_no_longer_where_heads_share_their_keys(arch):
+    problems = (Backward(heads=4, kv_heads=kv_heads, length=512) for kv_heads in (1, 4))
+    shared, apart = (implementations.ours(problem, arch, None).cycles for problem in problems)
+    assert shared < 1.03 * apart
 
 
 @pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx950", marks=pytest.mark.slow)])

@@ -78,7 +78,7 @@ def test_split_k_gemm(arch, tmp_path):
 def test_a_work_list_with_int64_tables_and_lengths(arch, tmp_path):
     q, pool = normal(0, F16, (2, 2, 3, 16), (60, 16, 2, 16))
     table, lengths, o = np.arange(120).reshape(2, 60) * 7 % 60, np.array([940, 20]), poisoned(q.shape, F16)
-    call = ckdsl.attention_paged.plan(q, pool, pool.copy(), table, lengths, arch=arch)
+    call = ckdsl.attention_paged.plan(q, pool, pool.copy(), table, lengths, work_list=True, arch=arch)
     assert call.plan.steps[0].kernel == "list_work"
     assert exported(call, tmp_path)(q, pool, pool.copy(), table, lengths, o) is None
     for b, length in enumerate(lengths):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import ckdsl
-from support import F16, F32, assert_close, needs_hopper, normal, reference_attention
+from ckdsl.library.planner import Planner
+from support import F16, F32, assert_close, needs_hopper, normal, on, reference_attention
 
 from .features import combined
 from .scenarios import Scenario, Trial, integers
@@ -36,7 +37,8 @@ def test_lengths_choose_among_a_few_builds(fields):
 
 
 def test_split_counts_share_their_builds():
-    assert len(set().union(*(builds([Scenario()], num_splits=count) for count in (2, 3, 4, 17, 128)))) == 2
+    """One of attention, and one of `combine` for few splits and one for many."""
+    assert len(set().union(*(builds([Scenario()], num_splits=count) for count in (2, 3, 4, 16, 17, 128)))) == 3
 
 
 PREBUILD = """
@@ -63,6 +65,27 @@ def test_decode_packs_heads_and_splits_long_keys():
     assert [step.kernel for step in plan.steps] == ["attention", "combine"] and plan.results == ("out",)
     assert plan.steps[0].constants["PACK"] and plan.buffers["partials"].shape == (16, 1, 8, 1, 20)
     assert len(ckdsl.attention.plan(q, k[:, :, :256], k[:, :, :256], arch="gfx942").plan.steps) == 1
+
+
+@pytest.mark.parametrize(
+    ("heads", "rows", "keys", "fastest"),
+    [(32, 1, 32768, (16, 32, 64)), (8, 128, 2048, (8,)), (8, 1024, 32768, (2, 4)), (32, 1024, 2048, (1,))],
+)
+def test_keys_are_split_as_an_h100_does_best(heads, rows, keys, fastest, monkeypatch):
+    """Those counts were measured within 5% of the best. In the third case, 3 leaves half of a second wave."""
+    monkeypatch.setattr(Planner, "processors", 132)
+    q, k = np.empty((1, heads, rows, 128), F16), np.empty((1, heads // 4, keys, 128), F16)
+    partials = ckdsl.attention.plan(q, k, k, mask="bottom_right", arch="sm_90").plan.steps[0].arguments.get("partials")
+    assert (partials.shape[0] if partials else 1) in fastest
+
+
+@on("cpu", "gfx942", "sm_90")
+@pytest.mark.parametrize(("splits", "schedule"), [(5, "many_rows"), (17, None)])
+def test_each_way_of_combining_splits(arch, splits, schedule):
+    """Neither the heads nor the splits fill their last tile."""
+    trial = Trial(scenario := combined("varlen", "sink logits", heads=6, kv_heads=2, size=32))
+    assert trial.function.plan(*trial.arguments, **trial.options, num_splits=splits).plan.steps[1].schedule == schedule
+    scenario.check(arch, num_splits=splits)
 
 
 @pytest.mark.parametrize(("room", "splits"), [(0, None), (500, 3), (10**5, 16)])

@@ -82,14 +82,26 @@ BATCHES = [
 @on("cpu", "sm_90")
 @pytest.mark.parametrize("scenario", BATCHES)
 def test_ragged_batches(arch, scenario):
-    assert [kernel.name for kernel in scenario.kernels("cpu")] == ["list_work", "attention", "combine_listed"]
-    scenario.check(arch)
+    kernels = scenario.kernels("cpu", work_list=True)
+    assert [kernel.name for kernel in kernels] == ["list_work", "attention", "combine_listed"]
+    scenario.check(arch, work_list=True)
 
 
 @on("gfx942")
 @pytest.mark.parametrize("scenario", every(len(BATCHES), BATCHES))
 def test_ragged_batches_on_amd(arch, scenario):
-    scenario.check(arch)
+    scenario.check(arch, work_list=True)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "sm_90"])
+@pytest.mark.parametrize(
+    ("batch", "keys", "first"), [(2, 2048, "attention"), (2, 65536, "list_work"), (64, 2048, "list_work")]
+)
+def test_a_batch_that_even_splits_cut_finely_needs_no_list(batch, keys, first, arch, monkeypatch):
+    monkeypatch.setattr(Planner, "processors", 120)
+    q, pool = np.empty((batch, 32, 1, 128), F16), np.empty((64, 16, 8, 128), F16)
+    table, lengths = np.empty((batch, keys // 16), np.int32), np.empty(batch, np.int32)
+    assert ckdsl.attention_paged.plan(q, pool, pool.copy(), table, lengths, arch=arch).plan.steps[0].kernel == first
 
 
 def test_a_plan_does_not_depend_on_the_lengths():
@@ -121,15 +133,6 @@ def test_a_mixed_batch_takes_little_more_than_its_parts(units, kv_heads, monkeyp
     assert mixed <= 1.2 * sum(parts)
 
 
-def test_a_chunk_of_a_prefill_is_not_split_to_fill_an_amd_card(monkeypatch):
-    """Merging its 16,384 rows would take longer than attention does."""
-    monkeypatch.setattr(Planner, "processors", 304)
-    q, k = np.empty((1, 32, 512, 128), F16), np.empty((1, 8, 2048, 128), F16)
-    for rows, kernels in [(512, ["attention"]), (1, ["attention", "combine"])]:
-        plan = ckdsl.attention.plan(q[:, :, :rows], k, k, mask="bottom_right", arch="gfx942").plan
-        assert [step.kernel for step in plan.steps] == kernels
-
-
 def test_the_list_can_be_asked_for_or_refused():
     def steps(scenario, **options):
         trial = Trial(scenario)
@@ -143,6 +146,6 @@ def test_the_list_can_be_asked_for_or_refused():
 
 def test_tuning_keeps_the_list():
     trial = Trial(Scenario((1, 1), (600, 20), heads=1, kv_heads=1, size=16, page=16))
-    options = trial.options | {"arch": "gfx942"}
+    options = trial.options | {"arch": "gfx942", "work_list": True}
     ckdsl.tune(trial.function, trial.arguments, options, limit=1)
     assert trial.function.plan(*trial.arguments, **options).plan.steps[0].kernel == "list_work"

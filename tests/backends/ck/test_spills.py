@@ -66,12 +66,14 @@ def library_calls(size, dtype):
     features = {"bias": np.empty((4096, 4096), F16), "softcap": 20.0, "dropout": 0.1, "seed": 1}
     features |= {"mask_fn": KERNELS["same_document"].bind(documents=np.empty(4096, np.int32))}
     features |= {"sink_logits": np.empty(16, F32)}
+    dropout = {"mask": "top_left", "dropout": 0.1, "seed": 1}
     attend, attend_paged = ckdsl.attention.plan, ckdsl.attention_paged.plan
     return {
         "forward": partial(attend, q, q, q),
         "causal": partial(attend, q, q, q, mask="top_left", return_lse=True),
         "fp8": partial(attend, q8, q8, q8),
         "features": partial(attend, q, q, q, **features),
+        "dropout": partial(attend, q, q, q, **dropout),
         **{
             x: partial(attend, q, q, q, pipeline=x, num_splits=1) for x in ("qr", "qr_async", "qs", "qr_nwarp_sshuffle")
         },
@@ -81,6 +83,7 @@ def library_calls(size, dtype):
         "long pages": partial(attend_paged, q, *[np.empty((64, 128, 2, size), dtype)] * 2, *paged[2:]),
         "backward": partial(ckdsl.attention_backward.plan, *gradients, mask="top_left"),
         "deterministic": partial(ckdsl.attention_backward.plan, *gradients, deterministic=True),
+        "backward dropout": partial(ckdsl.attention_backward.plan, *gradients, **dropout),
         "backward features": partial(ckdsl.attention_backward.plan, *gradients, **features),
     }
 
@@ -94,7 +97,7 @@ AVOIDING = [arch for arch in AMD + SIBLINGS if TARGETS[arch].avoids_spills]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", AVOIDING)
-@pytest.mark.parametrize(("size", "dtype"), [(64, F16), (128, BF16)], ids=["64", "128"])
+@pytest.mark.parametrize(("size", "dtype"), [(64, F16), (128, F16), (128, BF16)], ids=["64", "128", "128-bf16"])
 @pytest.mark.parametrize("call", library_calls(64, F16))
 def test_attention_has_no_scratch(call, size, dtype, arch):
     assert not spills(library_calls(size, dtype)[call](arch=arch))
