@@ -110,7 +110,7 @@ class CkEmitter(Emitter):
 
     def branch(self, condition: str, op: ops.If, side: Block) -> str:
         """A rare side is laid out of line, since a taken branch stalls its wave."""
-        if op.is_shortcut or isinstance(op.operands[0].op, AnyLane):
+        if op.is_shortcut or (isinstance(test := op.operands[0].op, AnyLane) and test.is_rare):
             condition = f"__builtin_expect({condition}, {str(op.is_shortcut == (side is op.blocks[0])).lower()})"
         return super().branch(condition, op, side)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from ckdsl.analysis.context import Context
 from ckdsl.backends.ck.ops import AnyLane
@@ -18,13 +17,13 @@ LARGE_SHIFT = 64.0  # as in `is_large` of the prelude
 
 
 def expand_exponentials(function: Function, context: Context) -> Function:
-    """One multiply-add and one `exp2` for each element. A row whose shift is large keeps the source's roundings.
+    """One multiply-add and one `exp2` for each element. A row whose shift is large subtracts it as the source does.
 
-                                        slope, start = k * log2(e), -m * log2(e)
-        p = scaled_exp s, k, m    ->    if any_lane(large): s, slope, start = where(large, (s * k - m, log2(e), 0), ...)
-                                        p = exp2(s * slope + start)
+                                        start = -m * log2(e)
+        p = scaled_exp s, k, m    ->    if any_lane(large): s, start = where(large, ((s * k - m) / k, 0), (s, start))
+                                        p = exp2(s * (k * log2(e)) + start)
 
-    With too many rows to hold a slope and a start for each, `scaled_exp` stays.
+    With too many rows to hold a start for each, `scaled_exp` stays.
     """
     return _Expander(function).run()
 
@@ -37,36 +36,29 @@ class _Expander(Rewriter):
         source = shift.op.operands[0] if isinstance(shift.op, Broadcast) else shift
         rows = source if source.shape else shift
 
-        def exact() -> Value:
-            if op.shifts_first:
-                return apply("mul", apply("sub", tile, shift), k)
-            return apply("sub", apply("mul", tile, k), shift)
+        def difference() -> Value:
+            return apply("sub", tile if op.shifts_first else apply("mul", tile, k), shift)
 
         def spread(x: Value) -> Value:
             wide = shift.op.with_operands([x])
             return x if rows is shift else b.value(wide, Type(x.dtype, shift.shape), shift.layout)
 
         if source.shape and tile.distribution.size < FEWEST_FOR_EACH_SHIFT * rows.distribution.size:
-            return self.define(op.result, apply("exp2", apply("mul", exact(), log2)))
+            exponent = apply("mul", difference(), k) if op.shifts_first else difference()
+            return self.define(op.result, apply("exp2", apply("mul", exponent, log2)))
         if rows.distribution.size > MANY_REGISTERS:
             return self.copy(op)
-        exponents = self._linear(tile, k, apply("mul", rows, k) if op.shifts_first else rows, log2, exact, spread)
-        return self.define(op.result, apply("exp2", exponents))
-
-    def _linear(
-        self, tile: Value, k: Value, m: Value, log2: float, exact: Callable[[], Value], spread: Callable[[Value], Value]
-    ) -> Value:
-        b, apply = self.b, self._apply
+        m = apply("mul", rows, k) if op.shifts_first else rows
         large = apply("not", apply("le", apply("abs", m), LARGE_SHIFT))
-        slope = apply("mul", b.value(Broadcast([k], dims=()), m.type, m.layout), log2)
-        usual = Block(yields=[tile, slope, start := apply("mul", m, -log2)])
+        usual = Block(yields=[tile, start := apply("mul", m, -log2)])
         test = b.value(AnyLane([large]), Type(BOOL))
         with b.inside(Block()) as rare:
-            rare.yields = [apply("where", spread(large), exact(), tile), apply("where", large, log2, slope)]
-            rare.yields.append(apply("where", large, 0.0, start))
-        tile, slope, start = b.branch(test, rare, usual).results
-        large.name, slope.name, start.name = "large", "slope", "start"
-        return apply("add", apply("mul", tile, spread(slope)), spread(start))
+            unscaled = difference() if op.shifts_first else apply("mul", difference(), b.apply("div", 1.0, k))
+            rare.yields = [apply("where", spread(large), unscaled, tile), apply("where", large, 0.0, start)]
+        tile, start = b.branch(test, rare, usual).results
+        large.name, start.name = "large", "start"
+        exponent = apply("add", apply("mul", tile, b.apply("mul", k, log2)), spread(start))
+        return self.define(op.result, apply("exp2", exponent))
 
     def _apply(self, code: str, first: Value, *others: Value | float) -> Value:
         operands = [first, *(x if isinstance(x, Value) else self.b.const(x, F32) for x in others)]

@@ -13,6 +13,8 @@ from ckdsl.ir.verifier import RULES
 class AnyLane(Op):
     """(a): whether any element that this wave holds is true. Only on this may a workgroup's waves branch apart."""
 
+    is_rare: bool = True
+
 
 class PackedCast(Elementwise, kw_only=True):
     """A narrowing cast of f32, on neighbouring registers at once."""

@@ -323,8 +323,9 @@ template <class Format, int Largest, class To, class From> DEV void convert_to_f
       if constexpr (Format::shift == 20) return __builtin_amdgcn_cvt_pk_fp8_f32(x, y, word, is_high());
       else return __builtin_amdgcn_cvt_pk_bf8_f32(x, y, word, is_high());
     };
+    // Each word overwrites its first value. A new register would be cleared first.
     _Pragma("unroll") for (int r = 0; r < size; r += 4)
-      words[r / 4] = two(r + 2, two(r, __builtin_nondeterministic_value(0u), std::false_type{}), std::true_type{});
+      words[r / 4] = two(r + 2, two(r, reinterpret<u32>(from.thread_buf_[r]), std::false_type{}), std::true_type{});
   };
   float farthest = neutral();
   static_for<0, size, 1>{}([&](int r) { farthest = fmaxf(farthest, fabsf(from.thread_buf_[r])); });

@@ -28,7 +28,7 @@ class _Brancher(Rewriter):
         b, (tile, factors) = self.b, map(self.get, op.operands)
         rows = factors.op.operands[0]
         changes = b.value(Elementwise([rows, b.const(1, rows.dtype)], "ne"), Type(BOOL, rows.shape), rows.layout)
-        changes.name, test = "changes", b.value(AnyLane([changes]), Type(BOOL))
+        changes.name, test = "changes", b.value(AnyLane([changes], is_rare=False), Type(BOOL))
         with b.inside(Block()) as rescaled:
             product = replace(op.with_operands([tile, factors]), skips_ones=False)
             rescaled.yields = [b.value(product, tile.type, tile.layout)]

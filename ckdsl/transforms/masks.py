@@ -33,7 +33,7 @@ def smallest_tile(context: Context) -> int:
 
 
 def guard_masks(function: Function, context: Context) -> Function:
-    return sink_into_branches(_Guard(function, context).run(), context)
+    return sink_into_branches(_hoist_bounds(_Guard(function, context).run()), context)
 
 
 class Mask(NamedTuple):
@@ -185,6 +185,19 @@ class _Guard(Rewriter):
                 yield self.b.broadcast(term, mask.shape, op.dims) if term.shape else term
         else:
             yield mask
+
+
+def _hoist_bounds(function: Function) -> Function:
+    """The vendor's compiler cannot see into a merged bound, and so would work it out on every iteration."""
+    for block in function.blocks():  # outer loops first, so that a bound leaves only its own
+        for loop in [op for op in block.ops if isinstance(op, For)]:
+            hoisted = {op for op in loop.body.ops if isinstance(op, Elementwise) and op.hidden}
+            for op in reversed(loop.body.ops):
+                hoisted.update(x.op for x in op.operands if op in hoisted)
+            position = block.ops.index(loop)
+            block.ops[position:position] = [op for op in loop.body.ops if op in hoisted]
+            loop.body.ops = [op for op in loop.body.ops if op not in hoisted]
+    return function
 
 
 def _may_sink(op: Op) -> bool:

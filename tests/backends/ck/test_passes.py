@@ -64,7 +64,7 @@ def test_an_exponential_is_a_multiply_add_unless_its_shift_is_large():
     before, after = around("expand_exponentials", ATTENTION)
     assert "scaled_exp" in before and "any_lane %large" not in before
     assert "scaled_exp" not in after
-    assert re.search(r"(?s)any_lane %large.*%slope.*%start.* = if .* = mul .* = add .*%p: .* = exp2", after)
+    assert re.search(r"(?s)any_lane %large.*%start.* = if .* = mul .* = add .*%p: .* = exp2", after)
 
 
 @on("gfx942")
