@@ -124,14 +124,19 @@ class _Guard(Rewriter):
         if not any(term.shape for term in tests) or (rest and not is_idempotent):
             return self.copy(op)
         kept, conditions = self._masked(mask, rest, kept) if rest else kept, list(tests.values())
+        # A tile seldom crosses more than one of the mask's edges. Bounds on one side can share a comparison.
+        sides = [list(side) for _, side in groupby(sorted(tests, key=_side), _side)]
+        edges = sides if self.joins_branches else [[term] for term in tests]
         with b.inside(Block(yields=[kept])) as edge:
-            if self.joins_branches or len(tests) == 1 or not is_idempotent:
+            if len(edges) == 1 or not is_idempotent:
                 edge.yields = [self._masked(mask, tests, kept)]
             else:
-                for term, test in tests.items():  # a tile seldom crosses more than one of the mask's edges
+                for bounds in edges:
                     with b.inside(Block()) as crossed:
-                        crossed.yields = [self._masked(mask, [term], edge.yields[0])]
-                    edge.yields = [b.branch(test, Block(yields=edge.yields), crossed).result]
+                        crossed.yields = [self._masked(mask, bounds, edge.yields[0])]
+                    edge.yields = [
+                        b.branch(b.every(tests[x] for x in bounds), Block(yields=edge.yields), crossed).result
+                    ]
         if self.joins_branches:
             # Another branch that usually does nothing goes inside this one.
             if isinstance(kept.op, If) and len(kept.op.results) == 1 and not kept.op.blocks[0].ops:
@@ -150,11 +155,9 @@ class _Guard(Rewriter):
 
     def _masked(self, mask: Mask, terms: Iterable[Value], tile: Value) -> Value:
         b, code, fill = self.b, mask.op.code, self.get(mask.fill)
-        # Bounds on the same side of a row are joined first, and so become one comparison.
-        condition = b.every([b.every(side) for _, side in groupby(sorted(terms, key=_side), _side)])
         if code == "where":
-            return b.apply("where", condition, tile, fill)
-        return b.apply(code, tile, b.apply("where", condition, _IDENTITIES[code], fill))
+            return b.apply("where", b.every(terms), tile, fill)
+        return b.apply(code, tile, b.apply("where", b.every(terms), _IDENTITIES[code], fill))
 
     def _merged(self, tests: list[Value], iteration: Value) -> list[Value]:
         """Tests that the loop does not change, and upper bounds on one position, become a single bound on that."""

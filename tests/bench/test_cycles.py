@@ -90,6 +90,16 @@ def test_a_large_gemms_main_loop_keeps_the_matrix_units_busy(arch):
     assert 0.9 <= busy <= 1
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
+def test_a_usual_iteration_takes_one_branch_and_works_out_no_bound(arch):
+    steps = launch_of("forward-f16-d128", arch).report.timing.waves[0].steps
+    barriers = [n for n, step in enumerate(steps) if step.name in ("s_barrier", "s_barrier_wait")]
+    iteration = steps[barriers[8] : barriers[10] + 1]
+    assert iteration[0].operation is iteration[-1].operation
+    assert sum(a.operation.next_address != b.operation.address for a, b in pairwise(iteration)) == 1
+    assert not any("readfirstlane" in step.name for step in iteration)
+
+
 def test_both_of_backwards_kernels_count():
     problem, entry = small("backward"), implementations.Entry.of("ckdsl", "", launches_of("backward", "gfx942"))
     assert entry.counts.multiply_adds == 7 * problem.length**2 * problem.size

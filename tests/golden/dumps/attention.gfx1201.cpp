@@ -50,18 +50,21 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   // attention.ckd:11: grid i in range(0, Sq, BM), h in range(H), b in range(B)
   const int ratio = (Sq + 127) >> 7;
   const int linear_id = blockIdx.x;
-  const int ratio_1 = uniform<int>(are_small(linear_id, ratio) ? small_quotient(linear_id, ratio)
-      : u32(linear_id) / u32(ratio));
+  const int ratio_1 = uniform<int>(__builtin_expect(are_small(linear_id, ratio), true)
+      ? small_quotient(linear_id, ratio) : u32(linear_id) / u32(ratio));
   const int t = remainder_of(linear_id, ratio, ratio_1);
   __builtin_assume(t >= 0);
   const int i = t * 128;
-  const int b = uniform<int>(are_small(ratio_1, H) ? small_quotient(ratio_1, H) : u32(ratio_1) / u32(H));
+  const int b = uniform<int>(__builtin_expect(are_small(ratio_1, H), true) ? small_quotient(ratio_1, H)
+      : u32(ratio_1) / u32(H));
   const int h = remainder_of(ratio_1, H, b);
   __builtin_assume(h >= 0);
   __builtin_assume(b >= 0);
   // attention.ckd:13: g = h // (H // Hk)
-  const int ratio_2 = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
-  const int g = uniform<int>(are_small(h, ratio_2) ? small_quotient(h, ratio_2) : int(quotient<u32>(h, ratio_2)));
+  const int ratio_2 = uniform<int>(__builtin_expect(are_small(H, Hk), true) ? small_quotient(H, Hk)
+      : int(quotient<u32>(H, Hk)));
+  const int g = uniform<int>(__builtin_expect(are_small(h, ratio_2), true) ? small_quotient(h, ratio_2)
+      : int(quotient<u32>(h, ratio_2)));
   // attention.ckd:15: qt = q[b, h, i:i + BM, :]
   static_distributed_tensor<f16, AccDistribution> qt;
   const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, true,
@@ -74,11 +77,14 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   });
   // attention.ckd:20: for j in range(0, end, BN):
   const int iterations = (Sk + 63) >> 6;
+  // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+  const bool t_1 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+  const int chosen = uniform(t_1 ? Sk : (-2147483647 - 1));
   // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-  const int t_1 = smaller<int>(Sk, iterations * 64);
+  const int t_2 = smaller<int>(Sk, iterations * 64);
   static_distributed_tensor<f16, KtDistribution> kt;
   const auto k_view = dense_rows<8>(k, u64(u32(b) * k_stride0 + u32(g) * k_stride1) * 2, g < Hk,
-      Interval(0, 64).below(t_1), k_stride2, Interval(0, 64));
+      Interval(0, 64).below(t_2), k_stride2, Interval(0, 64));
   const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave * 4, 0}, KVector{});
   static_for<0, 32, 8>{}([&](int r) {
     auto window = k_window;
@@ -142,12 +148,10 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
       });
     });
     static_for<0, 64, 8>{}([&](int r) { keep_here(unscaled_s.thread_buf_[r]); });
-    const bool t_2 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen = t_2 ? scale : 1.0f;
-    const int chosen_1 = uniform(t_2 ? Sk : (-2147483647 - 1));
-    const bool t_3 = (j + 63) < chosen_1;
-    if (!t_3) {
-      if (!t_2) {
+    const float chosen_1 = t_1 ? scale : 1.0f;
+    const bool t_3 = (j + 63) < chosen;
+    if (__builtin_expect(!t_3, false)) {
+      if (__builtin_expect(!t_1, false)) {
         tile_elementwise_inout([&](float& unscaled_s) { unscaled_s = times(unscaled_s, scale); }, unscaled_s);
       }
       // attention.ckd:24: seen = cols[None, :] < Sk
@@ -168,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     });
     tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<16>(maximum)); }, maximum);
     auto next_peak = tile_elementwise_in([&](float peak, float maximum) {
-      return fmaxf(peak, times(maximum, chosen));
+      return fmaxf(peak, times(maximum, chosen_1));
     }, peak, maximum);
     // attention.ckd:2: return where(x == -inf, 0.0, x)
     auto chosen_2 = tile_elementwise_in([&](float next_peak) {
@@ -177,22 +181,20 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
     static_distributed_tensor<bool, PeakDistribution> large;
     tile_elementwise_inout([&](bool& large, float chosen_2) { large = !(fabsf(chosen_2) <= 64.0f); }, large, chosen_2);
-    static_distributed_tensor<float, PeakDistribution> slope;
-    set_tile(slope, times(chosen, 1.442695f));
     auto start = tile_elementwise_in([&](float chosen_2) { return times(chosen_2, -1.442695f); }, chosen_2);
     const bool in_any_lane = any_lane(any_of(large.thread_buf_));
-    if (in_any_lane) {
+    if (__builtin_expect(in_any_lane, false)) {
+      const float t_5 = 1.0f / chosen_1;
       static_for<0, 64, 1>{}([&](int r) {
-        unscaled_s.thread_buf_[r] = large.thread_buf_[r / 32]
-            ? (times(unscaled_s.thread_buf_[r], chosen) - chosen_2.thread_buf_[r / 32]) : unscaled_s.thread_buf_[r];
+        unscaled_s.thread_buf_[r] = large.thread_buf_[r / 32] ? times(times(unscaled_s.thread_buf_[r], chosen_1)
+            - chosen_2.thread_buf_[r / 32], t_5) : unscaled_s.thread_buf_[r];
       });
-      tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
       tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
+    const float t_6 = times(chosen_1, 1.442695f);
     static_distributed_tensor<float, AccDistribution> p;
     static_for<0, 64, 1>{}([&](int r) {
-      p.thread_buf_[r] = power_of_2(fmaf(unscaled_s.thread_buf_[r], slope.thread_buf_[r / 32],
-          start.thread_buf_[r / 32]));
+      p.thread_buf_[r] = power_of_2(fmaf(unscaled_s.thread_buf_[r], t_6, start.thread_buf_[r / 32]));
     });
     // attention.ckd:30: decay = exp(peak - finite(next_peak))
     auto decay = tile_elementwise_in([&](float peak, float chosen_2) {
@@ -227,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     const auto k_view_1 = dense_rows<8>(k,
         u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64 + 64) * k_stride2) * 2, g < Hk,
-        Interval(j_1, 64).below(t_1), k_stride2, Interval(0, 64));
+        Interval(j_1, 64).below(t_2), k_stride2, Interval(0, 64));
     const auto k_window_1 = make_tile_window(k_view_1, KVector::get_lengths(), {wave * 4, 0}, KVector{});
     static_for<0, 32, 8>{}([&](int r) {
       auto window = k_window_1;

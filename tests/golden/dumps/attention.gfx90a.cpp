@@ -54,18 +54,21 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   // attention.ckd:11: grid i in range(0, Sq, BM), h in range(H), b in range(B)
   const int ratio = (Sq + 127) >> 7;
   const int linear_id = blockIdx.x;
-  const int ratio_1 = uniform<int>(are_small(linear_id, ratio) ? small_quotient(linear_id, ratio)
-      : u32(linear_id) / u32(ratio));
+  const int ratio_1 = uniform<int>(__builtin_expect(are_small(linear_id, ratio), true)
+      ? small_quotient(linear_id, ratio) : u32(linear_id) / u32(ratio));
   const int t = remainder_of(linear_id, ratio, ratio_1);
   __builtin_assume(t >= 0);
   const int i = t * 128;
-  const int b = uniform<int>(are_small(ratio_1, H) ? small_quotient(ratio_1, H) : u32(ratio_1) / u32(H));
+  const int b = uniform<int>(__builtin_expect(are_small(ratio_1, H), true) ? small_quotient(ratio_1, H)
+      : u32(ratio_1) / u32(H));
   const int h = remainder_of(ratio_1, H, b);
   __builtin_assume(h >= 0);
   __builtin_assume(b >= 0);
   // attention.ckd:13: g = h // (H // Hk)
-  const int ratio_2 = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
-  const int g = uniform<int>(are_small(h, ratio_2) ? small_quotient(h, ratio_2) : int(quotient<u32>(h, ratio_2)));
+  const int ratio_2 = uniform<int>(__builtin_expect(are_small(H, Hk), true) ? small_quotient(H, Hk)
+      : int(quotient<u32>(H, Hk)));
+  const int g = uniform<int>(__builtin_expect(are_small(h, ratio_2), true) ? small_quotient(h, ratio_2)
+      : int(quotient<u32>(h, ratio_2)));
   // attention.ckd:15: qt = q[b, h, i:i + BM, :]
   static_distributed_tensor<f16, QtDistribution> qt;
   const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, true,
@@ -78,6 +81,10 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   });
   // attention.ckd:20: for j in range(0, end, BN):
   const int iterations = (Sk + 63) >> 6;
+  // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+  const bool t_1 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+  const int chosen = uniform(t_1 ? Sk : (-2147483647 - 1));
+  // attention.ckd:20: for j in range(0, end, BN):
   static_distributed_tensor<float, PeakDistribution> peak;
   set_tile(peak, -infinity());
   static_distributed_tensor<float, PeakDistribution> total;
@@ -89,10 +96,8 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   for (int j_iteration = 0; j_iteration < iterations; ++j_iteration) {
     const int j = j_iteration * 64;
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-    const bool t_1 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen = t_1 ? scale : 1.0f;
-    const int chosen_1 = uniform(t_1 ? Sk : (-2147483647 - 1));
-    const bool t_2 = (j + 63) < chosen_1;
+    const float chosen_1 = t_1 ? scale : 1.0f;
+    const bool t_2 = (j + 63) < chosen;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     static_distributed_tensor<f16, KtDistribution> kt;
     const auto k_view = dense_rows<8>(k,
@@ -154,8 +159,8 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
             part_of<WarpGemm::BWarpTensor>(qt, 32 + ik * 4));
         set_part(unscaled_s, sums, im * 16);
       }));
-    if (!t_2) {
-      if (!t_1) {
+    if (__builtin_expect(!t_2, false)) {
+      if (__builtin_expect(!t_1, false)) {
         tile_elementwise_inout([&](float& unscaled_s) { unscaled_s = times(unscaled_s, scale); }, unscaled_s);
       }
       // attention.ckd:24: seen = cols[None, :] < Sk
@@ -176,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     });
     tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
     auto next_peak = tile_elementwise_in([&](float peak, float maximum) {
-      return fmaxf(peak, times(maximum, chosen));
+      return fmaxf(peak, times(maximum, chosen_1));
     }, peak, maximum);
     // attention.ckd:2: return where(x == -inf, 0.0, x)
     auto chosen_2 = tile_elementwise_in([&](float next_peak) {
@@ -185,19 +190,19 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
     static_distributed_tensor<bool, PeakDistribution> large;
     tile_elementwise_inout([&](bool& large, float chosen_2) { large = !(fabsf(chosen_2) <= 64.0f); }, large, chosen_2);
-    static_distributed_tensor<float, PeakDistribution> slope;
-    set_tile(slope, times(chosen, 1.442695f));
     auto start = tile_elementwise_in([&](float chosen_2) { return times(chosen_2, -1.442695f); }, chosen_2);
     const bool in_any_lane = any_lane(any_of(large.thread_buf_));
-    if (in_any_lane) {
+    if (__builtin_expect(in_any_lane, false)) {
+      const float t_4 = 1.0f / chosen_1;
       tile_elementwise_inout([&](float& unscaled_s) {
-        unscaled_s = large.thread_buf_[0] ? (times(unscaled_s, chosen) - chosen_2.thread_buf_[0]) : unscaled_s;
+        unscaled_s = large.thread_buf_[0] ? times(times(unscaled_s, chosen_1) - chosen_2.thread_buf_[0], t_4)
+            : unscaled_s;
       }, unscaled_s);
-      tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
       tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
+    const float t_5 = times(chosen_1, 1.442695f);
     auto p = tile_elementwise_in([&](float unscaled_s) {
-      return power_of_2(fmaf(unscaled_s, slope.thread_buf_[0], start.thread_buf_[0]));
+      return power_of_2(fmaf(unscaled_s, t_5, start.thread_buf_[0]));
     }, unscaled_s);
     // attention.ckd:30: decay = exp(peak - finite(next_peak))
     auto decay = tile_elementwise_in([&](float peak, float chosen_2) {
@@ -223,7 +228,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     static_distributed_tensor<f16, VtPartDistribution> vt_part;
     static_distributed_tensor<f16, VtPartDistribution> vt_part_1;
     interleave(
-      spread<0, 32, 16>([&](int n) {
+      spread<11, 32, 16>([&](int n) {
         const int r = n * 2;
         set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r)));
       }),

@@ -61,25 +61,30 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const int ratio_1 = (ratio * (H * B)) >> 3;
   const int t = larger<int>(ratio, 1);
   const int ratio_2 = linear_id >> 3;
-  const int ratio_3 = uniform<int>(are_small(ratio_2, t) ? small_quotient(ratio_2, t) : floor_div_by_size<int,
-      u32>(ratio_2, t));
+  const int ratio_3 = uniform<int>(__builtin_expect(are_small(ratio_2, t), true) ? small_quotient(ratio_2, t)
+      : floor_div_by_size<int, u32>(ratio_2, t));
   const int t_1 = remainder_of(ratio_2, t, ratio_3);
-  const int ratio_4 = uniform<int>(are_small(ratio_1, t) ? small_quotient(ratio_1, t) : int(quotient<u32>(ratio_1, t)));
+  const int ratio_4 = uniform<int>(__builtin_expect(are_small(ratio_1, t), true) ? small_quotient(ratio_1, t)
+      : int(quotient<u32>(ratio_1, t)));
   const int chosen = (ratio_3 < ratio_4) ? ((((ratio_3 * 8) + (linear_id & 7)) * t) + ((t - 1) - t_1)) : linear_id;
   __builtin_assume(Hk >= 0);
   __builtin_assume(Sk >= 0);
   // attention.ckd:11: grid i in range(0, Sq, BM), h in range(H), b in range(B)
-  const int ratio_5 = uniform<int>(are_small(chosen, ratio) ? small_quotient(chosen, ratio) : u32(chosen) / u32(ratio));
+  const int ratio_5 = uniform<int>(__builtin_expect(are_small(chosen, ratio), true) ? small_quotient(chosen, ratio)
+      : u32(chosen) / u32(ratio));
   const int t_2 = remainder_of(chosen, ratio, ratio_5);
   __builtin_assume(t_2 >= 0);
   const int i = t_2 * 128;
-  const int b = uniform<int>(are_small(ratio_5, H) ? small_quotient(ratio_5, H) : u32(ratio_5) / u32(H));
+  const int b = uniform<int>(__builtin_expect(are_small(ratio_5, H), true) ? small_quotient(ratio_5, H)
+      : u32(ratio_5) / u32(H));
   const int h = remainder_of(ratio_5, H, b);
   __builtin_assume(h >= 0);
   __builtin_assume(b >= 0);
   // attention.ckd:13: g = h // (H // Hk)
-  const int ratio_6 = uniform<int>(are_small(H, Hk) ? small_quotient(H, Hk) : int(quotient<u32>(H, Hk)));
-  const int g = uniform<int>(are_small(h, ratio_6) ? small_quotient(h, ratio_6) : int(quotient<u32>(h, ratio_6)));
+  const int ratio_6 = uniform<int>(__builtin_expect(are_small(H, Hk), true) ? small_quotient(H, Hk)
+      : int(quotient<u32>(H, Hk)));
+  const int g = uniform<int>(__builtin_expect(are_small(h, ratio_6), true) ? small_quotient(h, ratio_6)
+      : int(quotient<u32>(h, ratio_6)));
   // attention.ckd:15: qt = q[b, h, i:i + BM, :]
   static_distributed_tensor<f16, QtDistribution> qt;
   const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, true,
@@ -94,10 +99,13 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const int end = smaller<int>(Sk, i + 128);
   // attention.ckd:20: for j in range(0, end, BN):
   const int iterations = (end + 63) >> 6;
+  // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
+  const bool t_3 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
+  const int chosen_1 = uniform(t_3 ? (smaller<int>(Sk, i) + int(i < Sk)) : (-2147483647 - 1));
   // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-  const int t_3 = smaller<int>(Sk, iterations * 64);
+  const int t_4 = smaller<int>(Sk, iterations * 64);
   const auto k_view = dense_rows<2>(k, u64(u32(b) * k_stride0 + u32(g) * k_stride1) * 2, g < Hk,
-      Interval(0, 64).below(t_3), k_stride2, Interval(0, 128));
+      Interval(0, 64).below(t_4), k_stride2, Interval(0, 128));
   const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 32, 2>{}([&](int r) {
     auto window = k_window;
@@ -118,15 +126,13 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     const int kt_stage = j_iteration & 1;
     // attention.ckd:20: for j in range(0, end, BN):
     const int j = j_iteration * 64;
-    const int t_4 = j_iteration + 1;
-    const int j_1 = t_4 * 64;
+    const int t_5 = j_iteration + 1;
+    const int j_1 = t_5 * 64;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
-    const int kt_stage_1 = t_4 & 1;
+    const int kt_stage_1 = t_5 & 1;
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-    const bool t_5 = bool((8.6736174e-19f <= scale) & (scale <= 1.1529215e+18f));
-    const float chosen_1 = t_5 ? scale : 1.0f;
-    const int chosen_2 = uniform(t_5 ? (smaller<int>(Sk, i) + int(i < Sk)) : (-2147483647 - 1));
-    const bool t_6 = (j + 63) < chosen_2;
+    const float chosen_2 = t_3 ? scale : 1.0f;
+    const bool t_6 = (j + 63) < chosen_1;
     // attention.ckd:22: vt = v[b, g, j:j + BN, :]
     static_distributed_tensor<f16, VtDistribution> vt;
     const auto v_view = dense_rows<8>(v,
@@ -136,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     const auto k_view_1 = dense_rows<2>(k,
         u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64 + 64) * k_stride2) * 2, g < Hk,
-        Interval(j_1, 64).below(t_3), k_stride2, Interval(0, 128));
+        Interval(j_1, 64).below(t_4), k_stride2, Interval(0, 128));
     const auto k_window_1 = make_tile_window(k_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
     static_distributed_tensor<f16, KtPartDistribution> kt_part;
@@ -184,8 +190,8 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
             part_of<WarpGemm::BWarpTensor>(qt, 32 + ik * 4));
         set_part(unscaled_s, sums, im * 16);
       }));
-    if (!t_6) {
-      if (!t_5) {
+    if (__builtin_expect(!t_6, false)) {
+      if (__builtin_expect(!t_3, false)) {
         tile_elementwise_inout([&](float& unscaled_s) { unscaled_s = times(unscaled_s, scale); }, unscaled_s);
       }
       // attention.ckd:24: seen = cols[None, :] < Sk
@@ -213,7 +219,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     });
     tile_elementwise_inout([&](float& maximum) { maximum = maximum_of(with_other_lane<32>(maximum)); }, maximum);
     auto next_peak = tile_elementwise_in([&](float peak, float maximum) {
-      return fmaxf(peak, times(maximum, chosen_1));
+      return fmaxf(peak, times(maximum, chosen_2));
     }, peak, maximum);
     // attention.ckd:2: return where(x == -inf, 0.0, x)
     auto chosen_3 = tile_elementwise_in([&](float next_peak) {
@@ -222,19 +228,19 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
     static_distributed_tensor<bool, PeakDistribution> large;
     tile_elementwise_inout([&](bool& large, float chosen_3) { large = !(fabsf(chosen_3) <= 64.0f); }, large, chosen_3);
-    static_distributed_tensor<float, PeakDistribution> slope;
-    set_tile(slope, times(chosen_1, 1.442695f));
     auto start = tile_elementwise_in([&](float chosen_3) { return times(chosen_3, -1.442695f); }, chosen_3);
     const bool in_any_lane = any_lane(any_of(large.thread_buf_));
-    if (in_any_lane) {
+    if (__builtin_expect(in_any_lane, false)) {
+      const float t_8 = 1.0f / chosen_2;
       tile_elementwise_inout([&](float& unscaled_s) {
-        unscaled_s = large.thread_buf_[0] ? (times(unscaled_s, chosen_1) - chosen_3.thread_buf_[0]) : unscaled_s;
+        unscaled_s = large.thread_buf_[0] ? times(times(unscaled_s, chosen_2) - chosen_3.thread_buf_[0], t_8)
+            : unscaled_s;
       }, unscaled_s);
-      tile_elementwise_inout([&](float& slope, bool large) { slope = large ? 1.442695f : slope; }, slope, large);
       tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
+    const float t_9 = times(chosen_2, 1.442695f);
     auto p = tile_elementwise_in([&](float unscaled_s) {
-      return power_of_2(fmaf(unscaled_s, slope.thread_buf_[0], start.thread_buf_[0]));
+      return power_of_2(fmaf(unscaled_s, t_9, start.thread_buf_[0]));
     }, unscaled_s);
     // attention.ckd:30: decay = exp(peak - finite(next_peak))
     auto decay = tile_elementwise_in([&](float peak, float chosen_3) {

@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
     if (wave == 8 && elected()) {
       const int ratio = (Nq + 127) >> 7;
       const int t = (ratio * H) * Bq;
-      // softmax.ckd:80: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+      // softmax.ckd:81: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       #pragma unroll 1
       for (u32 linear_id = blockIdx.x; linear_id < u32(t); linear_id = tile_scheduler.draw(counter, t)) {
         // forward.ckd:78: G, units, splits = H // Hk, Hk if PACK else H, Z if SPLIT else 1
@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
     // forward.ckd:26: kernel attention[
     const int ratio_2 = (Nq + 127) >> 7;
     const int t_2 = (ratio_2 * H) * Bq;
-    // softmax.ckd:80: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+    // softmax.ckd:81: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
     #pragma unroll 1
     for (u32 linear_id_1 = blockIdx.x; linear_id_1 < u32(t_2); linear_id_1 = tile_scheduler.receive(lane)) {
       // forward.ckd:81: grid tile in range(counts[0]), part in range(splits), unit in range(counts[1]), e in range(c...
@@ -163,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           FOR(r, 128) chosen_1[r] = t_6[r % 2 + r / 4 * 2] ? unscaled_s[r] : (-infinity());
           FOR(r, 128) unscaled_s_1[r] = chosen_1[r];
         }
-        // softmax.ckd:43: top = lowered(max(s, 1), WEIGHT, SLACK)
+        // softmax.ckd:43: largest = max(s, 1)
         float maximum[2];
         FOR(r, 2) maximum[r] = not_a_number();
         float odd_maximum[2];
@@ -173,21 +173,21 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], odd_maximum[r]);
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], other_lane<1>(maximum[r]));
         FOR(r, 2) maximum[r] = fmaxf(maximum[r], other_lane<2>(maximum[r]));
-        float top[2];
-        FOR(r, 2) top[r] = times(maximum[r], chosen);
+        float largest[2];
+        FOR(r, 2) largest[r] = times(maximum[r], chosen);
         // softmax.ckd:17: low = top - gap
         float low[2];
-        FOR(r, 2) low[r] = top[r] - 5.5451775f;
+        FOR(r, 2) low[r] = largest[r] - 5.5451775f;
         // softmax.ckd:18: return where(top - low < gap + 0.25, low, top)  # a huge score may round further down than...
-        float top_1[2];
-        FOR(r, 2) top_1[r] = ((top[r] - low[r]) < 5.7951775f) ? low[r] : top[r];
-        // softmax.ckd:50: next_peak = maximum(peak, top)
+        float top[2];
+        FOR(r, 2) top[r] = ((largest[r] - low[r]) < 5.7951775f) ? low[r] : largest[r];
+        // softmax.ckd:51: next_peak = maximum(peak, top)
         float next_peak[2];
-        FOR(r, 2) next_peak[r] = fmaxf(peak[r], top_1[r]);
+        FOR(r, 2) next_peak[r] = fmaxf(peak[r], top[r]);
         // softmax.ckd:7: return where(x == -inf, 0.0, x)
         float chosen_2[2];
         FOR(r, 2) chosen_2[r] = (next_peak[r] != (-infinity())) ? next_peak[r] : 0.0f;
-        // softmax.ckd:55: p = exp(s - finite(next_peak)[:, None])
+        // softmax.ckd:56: p = exp(s - finite(next_peak)[:, None])
         pingpong_wait(wave / 4, chosen_2[127 / 2 % 2]);
         bool large[2];
         FOR(r, 2) large[r] = is_large(chosen_2[r]);
@@ -202,16 +202,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
           FOR(r, 2) if (large[r]) slope[r] = 1.442695f, start[r] = 0.0f;
         }
         FOR(r, 128) p[r] = power_of_2(fmaf(p[r], slope[r / 2 % 2], start[r / 2 % 2]));
-        // softmax.ckd:56: decay = exp(peak - finite(next_peak))
+        // softmax.ckd:57: decay = exp(peak - finite(next_peak))
         float decay[2];
         FOR(r, 2) decay[r] = power_of_2((peak[r] - chosen_2[r]) * 1.442695f);
-        // softmax.ckd:57: total = total * decay + sum(p, 1)
+        // softmax.ckd:58: total = total * decay + sum(p, 1)
         float add[2];
         FOR(r, 2) add[r] = -0.0f;
         FOR(r, 128) add[r / 2 % 2] = add[r / 2 % 2] + p[r];
         float total_1[2];
         FOR(r, 2) total_1[r] = fmaf(total[r], decay[r], add[r]);
-        // softmax.ckd:61: acc = acc * decay[:, None] + mix(p, vt, j)
+        // softmax.ckd:62: acc = acc * decay[:, None] + mix(p, vt, j)
         float t_7[32];
         FOR(r, 32) t_7[r] = times(acc[r], decay[r / 2 % 2]);
         // forward.ckd:233: as_weights = lambda p: interleave(WEIGHT(p)) if TURNED else WEIGHT(p)
@@ -219,7 +219,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
         FOR(r, 64) pair_to_f16(&p_f16[2 * r], p[2 * r], p[2 * r + 1]);
         // forward.ckd:171: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
         vt_full.wait(vt_stage_1);
-        // softmax.ckd:55: p = exp(s - finite(next_peak)[:, None])
+        // softmax.ckd:56: p = exp(s - finite(next_peak)[:, None])
         pingpong_arrive(wave / 4);
         // forward.ckd:250: return dot(as_weights(p), WEIGHT(vt)) * descale
         u32 p_f16_words[64]; pack(p_f16_words, p_f16);
@@ -242,12 +242,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       FOR(r, 2) total_2[r] = total[r];
       FOR(r, 2) total_2[r] = total_2[r] + other_lane<1>(total_2[r]);
       FOR(r, 2) total_2[r] = total_2[r] + other_lane<2>(total_2[r]);
-      // softmax.ckd:76: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
+      // softmax.ckd:77: return acc * (share / where(total == 0.0, 1.0, total))[:, None], peak + log(total)
       float t_8[2];
       FOR(r, 2) t_8[r] = 1.0f / ((total_2[r] != 0.0f) ? total_2[r] : 1.0f);
       float out[32];
       FOR(r, 32) out[r] = times(acc[r], t_8[r / 2 % 2]);
-      // softmax.ckd:80: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
+      // softmax.ckd:81: o[e, :, q0:q0 + Sq][h, i] = o.dtype(out)
       f16 out_f16[32];
       FOR(r, 16) pair_to_f16(&out_f16[2 * r], out[2 * r], out[2 * r + 1]);
       const bool t_9 = first_1 < Nq;

@@ -57,30 +57,34 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const int ratio = (t * (F * E)) >> 3;
   const int t_1 = larger<int>(smaller<int>(t, ratio), 1);
   const int ratio_1 = linear_id >> 3;
-  const int ratio_2 = uniform<int>(are_small(ratio_1, t_1) ? small_quotient(ratio_1, t_1) : floor_div_by_size<int,
-      u32>(ratio_1, t_1));
+  const int ratio_2 = uniform<int>(__builtin_expect(are_small(ratio_1, t_1), true) ? small_quotient(ratio_1, t_1)
+      : floor_div_by_size<int, u32>(ratio_1, t_1));
   const int t_2 = remainder_of(ratio_1, t_1, ratio_2);
-  const int ratio_3 = uniform<int>(are_small(ratio, t_1) ? small_quotient(ratio, t_1) : int(quotient<u32>(ratio, t_1)));
+  const int ratio_3 = uniform<int>(__builtin_expect(are_small(ratio, t_1), true) ? small_quotient(ratio, t_1)
+      : int(quotient<u32>(ratio, t_1)));
   const int chosen = (ratio_2 < ratio_3) ? ((((ratio_2 * 8) + (linear_id & 7)) * t_1) + t_2) : linear_id;
   __builtin_assume(K >= 0);
   __builtin_assume(G >= 0);
   // gemm.ckd:58: grid cell in range(rows * columns), part in range(splits), f in range(F), e in range(E)
-  const int ratio_4 = uniform<int>(are_small(chosen, t) ? small_quotient(chosen, t) : u32(chosen) / u32(t));
+  const int ratio_4 = uniform<int>(__builtin_expect(are_small(chosen, t), true) ? small_quotient(chosen, t)
+      : u32(chosen) / u32(t));
   const int cell = remainder_of(chosen, t, ratio_4);
   __builtin_assume(cell >= 0);
-  const int e = uniform<int>(are_small(ratio_4, F) ? small_quotient(ratio_4, F) : u32(ratio_4) / u32(F));
+  const int e = uniform<int>(__builtin_expect(are_small(ratio_4, F), true) ? small_quotient(ratio_4, F)
+      : u32(ratio_4) / u32(F));
   const int f = remainder_of(ratio_4, F, e);
   __builtin_assume(f >= 0);
   __builtin_assume(e >= 0);
   // gemm.ckd:8: top, within = cell // (BAND * columns) * BAND, cell % (BAND * columns)
   const int t_3 = 8 * columns;
-  const int ratio_5 = uniform<int>(are_small(cell, t_3) ? small_quotient(cell, t_3) : int(quotient<u32>(cell, t_3)));
+  const int ratio_5 = uniform<int>(__builtin_expect(are_small(cell, t_3), true) ? small_quotient(cell, t_3)
+      : int(quotient<u32>(cell, t_3)));
   const int within_1 = remainder_of(cell, t_3, ratio_5);
   const int top = ratio_5 * 8;
   // gemm.ckd:9: height = minimum(BAND, rows - top)
   const int height = smaller<int>(8, rows - top);
   // gemm.ckd:10: return top + within % height, within // height
-  const int column = uniform<int>(are_small(within_1, height) ? small_quotient(within_1, height)
+  const int column = uniform<int>(__builtin_expect(are_small(within_1, height), true) ? small_quotient(within_1, height)
       : floor_div<int>(within_1, height));
   const int t_4 = remainder_of(within_1, height, column);
   const int row = top + t_4;

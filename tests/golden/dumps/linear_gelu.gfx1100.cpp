@@ -41,8 +41,8 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   // linear_gelu.ckd:8: grid j in range(0, N, BN), i in range(0, M, BM)
   const int ratio = int(quotient<u32>(N + 95, 96));
   const int linear_id = blockIdx.x;
-  const int ratio_1 = uniform<int>(are_small(linear_id, ratio) ? small_quotient(linear_id, ratio)
-      : u32(linear_id) / u32(ratio));
+  const int ratio_1 = uniform<int>(__builtin_expect(are_small(linear_id, ratio), true)
+      ? small_quotient(linear_id, ratio) : u32(linear_id) / u32(ratio));
   const int t = remainder_of(linear_id, ratio, ratio_1);
   __builtin_assume(t >= 0);
   const int j = t * 96;

@@ -28,8 +28,8 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     #pragma unroll
     for (int r = 0; r < 16; r += 4) {
       load_global<4, 1>(&s.thread_buf_[r], x, (i + lane / 16) * x_stride0 + j + lane % 16 * 4 + r % 4 + r / 4 * 64,
-          (lane % 16 * 4 + r % 4 + r / 4 * 64) < 200 && (i + lane / 16) < M
-          && (j + lane % 16 * 4 + r % 4 + r / 4 * 64) < N, (-infinity()));
+          (lane % 16 * 4 + r % 4 + r / 4 * 64) < 200 && all_of((i + lane / 16) < M,
+          (j + lane % 16 * 4 + r % 4 + r / 4 * 64) < N), (-infinity()));
     }
     // softmax.ckd:7: next_peak = maximum(peak, max(s, 1))
     static_distributed_tensor<bool, TDistribution> t;
