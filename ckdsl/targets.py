@@ -91,6 +91,7 @@ class Target:
     # Issue.
     overlaps_vector_work: bool = False  # a SIMD runs vector instructions under a matrix one
     alternates_waves: bool = False  # its dots are too short to hide their own wave's vector work; see ck/priorities.py
+    delays_vector_work: bool = False  # to run under its own wave's dots, which holds its operands longer
     joins_branches: bool = True  # a scalar branch costs more than a few scalar instructions
     split_barriers: bool = False  # a wave can arrive at a barrier and not wait
     orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed
@@ -201,6 +202,7 @@ GFX90A = Target(
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
     direct_bytes=4,
     overlaps_vector_work=True,
+    delays_vector_work=True,
     # Packed f32 cannot run under an MFMA. On gfx950, v_pk_fma_f32 may also drop a lane under some values of op_sel.
     features_off=("packed-fp32-ops",),
 )
@@ -217,6 +219,7 @@ GFX942 = replace(
     chiplets=8,
     slow_atomics=True,
     alternates_waves=True,
+    delays_vector_work=False,
     shortest_store=64,
 )
 GFX950 = replace(

@@ -48,7 +48,7 @@ _ORDERED: tuple[tuple[Kinds, Kinds], ...] = (
 
 
 def interleave(function: Function, context: Context) -> Function:
-    late = _LATE if context.target.alternates_waves else (*_LATE, ops.Elementwise, ops.Reduce)
+    late = (*_LATE, ops.Elementwise, ops.Reduce) if context.target.delays_vector_work else _LATE
     for loop in function.body.find(ops.For) if context.target.overlaps_vector_work else ():
         if loop.body.find(ops.For) or is_bound_by_loads(loop, context.target.rates):
             continue

@@ -222,7 +222,7 @@ def _problem(
     length, tokens = sizes.get("listed_keys", length), estimate(q.shape[2])
     transposes_values = may_transpose and _gains_by_transposing(planner, options, q, queries, keys, arguments)
     is_ragged = any(arguments.get(name) for name in ("starts_k", "lengths_k", "table"))
-    extras = [options.score_fn, options.mask_fn, *map(arguments.get, _HEAVY)]
+    extras = sum(x is not None for x in (options.score_fn, options.mask_fn, *map(arguments.get, _HEAVY)))
     return pipelines.AttentionShape(
         dtype=q.dtype,
         size=int(sizes["D"]),
@@ -236,7 +236,8 @@ def _problem(
         has_dropout="drop_rate" in arguments,
         mask_edges=(left is not None) + (right is not None),
         band=band,
-        is_plain=(keys.k.dtype.size == 2 or transposes_values) and all(extra is None for extra in extras),
+        is_plain=(keys.k.dtype.size == 2 or transposes_values) and not extras,
+        extras=extras,
         transposes_values=transposes_values,
         kv_dtype=keys.k.dtype,
         mean_queries=mean,

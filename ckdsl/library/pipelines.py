@@ -76,6 +76,7 @@ class AttentionShape:
     mask_edges: int  # of the band of keys that a row sees
     band: int | None  # its width, if it has two
     is_plain: bool  # a band is all that it has besides the products and their softmax
+    extras: int  # the features that take registers, such as a bias
     transposes_values: bool  # with turning.ckd, beforehand
     kv_dtype: DType
     mean_queries: int
@@ -199,7 +200,8 @@ def _schedules(
             return ["decode"]
         if problem.is_plain and (is_invariant or not tile) and (problem.page_size or 0) % WIDEST_TILE == 0:
             return ["wide", "low"] if may_vary and architecture == "RDNA" else ["wide"]
-        return [None]
+        is_crowded = problem.has_dropout and problem.extras > 1 and architecture == "RDNA"
+        return ["low" if is_crowded and not tile else None]
     # Only aligned copies feed the larger tiles.
     is_fed = (
         itemsize <= 2

@@ -194,7 +194,7 @@ def _hoist_bounds(function: Function) -> Function:
     """The vendor's compiler cannot see into a merged bound, and so would work it out on every iteration."""
     for block in function.blocks():  # outer loops first, so that a bound leaves only its own
         for loop in [op for op in block.ops if isinstance(op, For)]:
-            hoisted = {op for op in loop.body.ops if isinstance(op, Elementwise) and op.hidden}
+            hoisted: set[Op] = {op for op in loop.body.ops if isinstance(op, Elementwise) and op.hidden}
             for op in reversed(loop.body.ops):
                 hoisted.update(x.op for x in op.operands if op in hoisted)
             position = block.ops.index(loop)
