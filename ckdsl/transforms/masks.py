@@ -95,13 +95,13 @@ def _extreme(b: Builder, value: Value, highest: bool) -> Value:
     return operands[0] if isinstance(op, Broadcast) else b.apply(op.code, *operands)
 
 
-def _side(term: Value) -> int:
-    """Positive for an upper bound on the position along the last axis, and negative for a lower one."""
-    op = term.op
+def _is_lower_bound(term: Value) -> bool:
+    """Of the position along the last axis."""
+    op, axis = term.op, len(term.shape) - 1
     if isinstance(op, Broadcast):
-        return _side(op.operands[0]) if len(term.shape) - 1 in op.dims else 0
+        return axis in op.dims and _is_lower_bound(op.operands[0])
     small, large = map(affine.linear, op.operands) if op.code in ("lt", "le") else (None, None)
-    return 0 if small is None or large is None else (small - large).steps.get(len(term.shape) - 1, 0)
+    return small is not None and large is not None and (small - large).steps.get(axis, 0) < 0
 
 
 class _Guard(Rewriter):
@@ -125,7 +125,7 @@ class _Guard(Rewriter):
             return self.copy(op)
         kept, conditions = self._masked(mask, rest, kept) if rest else kept, list(tests.values())
         # A tile seldom crosses more than one of the mask's edges. Bounds on one side can share a comparison.
-        sides = [list(side) for _, side in groupby(sorted(tests, key=_side), _side)]
+        sides = [list(side) for _, side in groupby(sorted(tests, key=_is_lower_bound), _is_lower_bound)]
         edges = sides if self.joins_branches else [[term] for term in tests]
         with b.inside(Block(yields=[kept])) as edge:
             if len(edges) == 1 or not is_idempotent:

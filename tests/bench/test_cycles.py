@@ -44,7 +44,8 @@ def small(name):
 
 @cache
 def launches_of(name, arch, **options):
-    return implementations.our_launches(small(name), arch, check="gemm" not in name, **options)
+    whole = {"num_splits": 1} if name.startswith("forward") else {}  # as at the full size
+    return implementations.our_launches(small(name), arch, check="gemm" not in name, **whole, **options)
 
 
 def launch_of(name, arch, **options):

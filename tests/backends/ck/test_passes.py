@@ -175,4 +175,6 @@ def test_four_at_a_time_become_fp8_as_in_the_interpreter(arch, largest):
 def test_a_rescaling_becomes_a_branch():
     before, after = around("branch_on_rescalings", ATTENTION)
     assert "skips_ones" in before and "skips_ones" not in after
-    assert re.search(r"%changes: .* = ne %decay, 1.0 .*\n.* = any_lane %changes, is_rare=False .*\n.* = if .*\n.* = mul %acc", after)
+    assert re.search(
+        r"%changes: .* = ne %decay, 1.0 .*\n.* = any_lane %changes, is_rare=False .*\n.* = if .*\n.* = mul %acc", after
+    )
