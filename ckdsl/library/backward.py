@@ -23,7 +23,7 @@ from ckdsl.runtime.arrays import is_array
 from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import View
 from ckdsl.runtime.symbols import estimate
-from ckdsl.targets import TARGETS
+from ckdsl.targets import TARGETS, Target
 
 # The forward's options that bear on gradients, or that are only hints.
 _SHARED = (
@@ -150,12 +150,19 @@ class _Backward:
         options, target = self.options, TARGETS.get(self.planner.arch)
         is_deterministic = flag("deterministic", options.deterministic)
         if options.atomics is None:
-            # With large heads, dQ leaves no registers for a tile of keys that is long enough to hide its atomics.
-            is_large = self.q.dtype.size == 2 and self.q.shape[3] + self.v.shape[3] > 256
-            return not (is_deterministic or (target and (target.slow_atomics or (target.async_dots and is_large))))
+            return not (is_deterministic or (target and (target.slow_atomics or self._crowds_out_dq(target))))
         if flag("atomics", options.atomics) and is_deterministic:
             raise ArgumentError("'atomics' add in no fixed order, so they do not go with 'deterministic'")
         return bool(options.atomics)
+
+    def _crowds_out_dq(self, target: Target) -> bool:
+        channels = self.q.shape[3] + self.v.shape[3]
+        if target.async_dots:
+            # Large heads leave no registers for a tile of keys that is long enough to hide the atomics.
+            return bool(self.q.dtype.size == 2 and channels > 256)
+        # Where each operand takes twice the registers, dQ would spill beside dropout's bits and a bias.
+        is_doubled = target.instructions[0].repeats_halves
+        return bool(is_doubled and "drop_rate" in self.arguments and self.arguments["bias"] and channels > 128)
 
     def _walk_keys(self, dk: View, dv: View, dq_sum: View | None) -> None:
         planner, sizes, asked = self.planner, self.planner.sizes, self.options.num_splits
