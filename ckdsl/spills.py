@@ -1,7 +1,7 @@
 """What to try when a build spills. Only the vendor's compiler can tell that it does: an estimate is off by tens of
 registers either way. Each remedy settles something that the schedule left open, and adds no matrix work:
 
-    1. Vector work is no longer delayed to run under its dots.
+    1. Vector work and dots are no longer delayed to run beside other work, and on RDNA nothing is interleaved.
     2. A bias, scales and the like are no longer loaded an iteration ahead.
     3. One by one, the operands that are loaded into registers, or held there through a loop, go through shared memory.
     4. Twice the waves share the tiles.
@@ -35,11 +35,10 @@ def lowerings(function: Function, schedule: Schedule, target: Target, variant: V
     yield (usual := run_passes(function, schedule, target, variant, after.__setitem__))
     if not target.avoids_spills:
         return
-    if target.delays_vector_work:
-        target = replace(target, delays_vector_work=False)
-        if to_text(early := run_passes(function, schedule, target, variant)) != to_text(usual):
-            early.notes.append("so as not to spill: vector work is not delayed")
-            yield early
+    target = replace(target, delays_vector_work=False, reads_ahead=False)
+    if to_text(early := run_passes(function, schedule, target, variant)) != to_text(usual):
+        early.notes.append("so as not to spill: no work is delayed")
+        yield early
     # The pipeliner prefetches such loads only into registers that it takes to be spare.
     held = min(peak_registers(usual), target.processor.most_registers)
     tight = replace(target, processor=replace(target.processor, most_registers=held))

@@ -92,6 +92,7 @@ class Target:
     overlaps_vector_work: bool = False  # a SIMD runs vector instructions under a matrix one
     alternates_waves: bool = False  # its dots are too short to hide their own wave's vector work; see ck/priorities.py
     delays_vector_work: bool = False  # to run under its own wave's dots, which holds its operands longer
+    reads_ahead: bool = True  # of a dot, from shared memory and under the one before, which holds more registers
     joins_branches: bool = True  # a scalar branch costs more than a few scalar instructions
     split_barriers: bool = False  # a wave can arrive at a barrier and not wait
     orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed
@@ -152,9 +153,12 @@ def scaled_mfma(dtypes: tuple[DType, ...], m: int) -> Instruction:
 
 
 def wmma_gfx11(dtype: DType) -> Instruction:
-    a = Layout(2, (), (Digit(16, 0, 1), Digit(2)), (Digit(16, 1, 1),))
-    c = Layout(2, (), (Digit(16, 1, 1), Digit(2, 0, 1)), (Digit(8, 0, 2),))
-    return Instruction("wmma", (dtype, dtype), a, a.projected((1, 0)), c, 128)
+    """Its result has the even rows in one half of the wave, and the odd ones in the other. The rows of a are dealt to
+    the lanes so that each half ends up with runs of 4, which pack into words that can move whole."""
+    a = Layout(2, (), (Digit(2, 0, 4), Digit(4, 0, 1), Digit(2, 0, 8), Digit(2)), (Digit(16, 1, 1),))
+    b = Layout(2, (), (Digit(16, 1, 1), Digit(2)), (Digit(16, 0, 1),))
+    c = Layout(2, (), (Digit(16, 1, 1), Digit(2, 0, 4)), (Digit(4, 0, 1), Digit(2, 0, 8)))
+    return Instruction("wmma", (dtype, dtype), a, b, c, 128)
 
 
 def wmma_gfx12(dtype: DType) -> Instruction:
@@ -255,6 +259,7 @@ GFX1100 = Target(
     (*map(wmma_gfx11, (*_HALVES, I8)), fma(32)),
     max_waves=32,
     avoids_spills=True,
+    shortest_store=32,
     # With 16-bit registers, which are its default on gfx11, clang 21 packs the high halves of two registers wrongly.
     features_off=("real-true16",),
 )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckdsl.backends.ck import warp_gemms
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
-from ckdsl.backends.ck.ops import AnyLane, Division, GridPosition, Interleave, PackedCast, PackedSum, Priority
+from ckdsl.backends.ck.ops import AnyLane, Division, Fence, GridPosition, Interleave, PackedCast, PackedSum, Priority
 from ckdsl.backends.ck.spreads import Spreads
 from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.ck.windows import Windows
@@ -163,7 +163,9 @@ class CkEmitter(Emitter):
     def op_dot(self, op: ops.Dot) -> None:
         values, unit, (counts, starts) = self.values, op.planned.instruction, fragments(op)
         if unit.kind == "fma":
-            return super().op_dot(op)
+            arrays = *map(values.array, op.factors), values.accumulator(op.result, op.acc)
+            sizes = ", ".join(str(counts[name]) for name in ("im", "jn", "ik"))
+            return self.out.line(f"multiply_add_skewed<{sizes}>({', '.join(f'&{x}[0]' for x in arrays)});")
         gemm, runs = (
             self._gemm(unit),
             (values.run(op.operands[0], unit.a.size), values.run(op.operands[1], unit.b.size)),
@@ -239,6 +241,9 @@ class CkEmitter(Emitter):
 
     def op_barrier(self, op: ops.Barrier) -> None:
         self.values.loops([], "__syncthreads();" if op.tensors else "end_phase();" if op.phase else "sync_shared();")
+
+    def op_fence(self, op: Fence) -> None:
+        self.out.line("in_order();")
 
     def op_priority(self, op: Priority) -> None:
         self.values.loops([], f"set_priority<{op.level}>();")

@@ -22,19 +22,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckdsl.analysis.context import Context
+from ckdsl.analysis.liveness import peak_registers
 from ckdsl.backends.ck.ops import Interleave, Pace, PackedCast, Priority
 from ckdsl.backends.ck.streams import Stream, before_renaming, is_bound_by_loads, is_matrix, is_renaming, streams_of
 from ckdsl.backends.cxx.memory import tile_of
 from ckdsl.backends.cxx.values import MANY_REGISTERS
 from ckdsl.ir import ops
 from ckdsl.ir.nodes import Block, Function, Op, Value, View
+from ckdsl.ir.registers import count
 from ckdsl.ir.types import Data, cdiv
 from ckdsl.targets import LATENCY_CYCLES
 
 Kinds = tuple[type[Op], ...]
 
-LDS_CYCLES = 160  # from a read to its use, with other waves' reads ahead of it
+LDS_CYCLES = 2.5  # for each lane: from a read to its use, with other waves' reads ahead of it
 RESULT_CYCLES = 64  # from a matrix instruction to the use of its result
+EARLY_REGISTERS = 24  # for what is read ahead
 _NEVER = 1 << 20
 _GLOBAL = (ops.Load, ops.Copy, ops.Atomic)
 _LATE = (ops.Read, ops.Write, ops.Wait, ops.Barrier)
@@ -48,14 +51,22 @@ _ORDERED: tuple[tuple[Kinds, Kinds], ...] = (
 
 
 def interleave(function: Function, context: Context) -> Function:
-    late = (*_LATE, ops.Elementwise, ops.Reduce) if context.target.delays_vector_work else _LATE
-    for loop in function.body.find(ops.For) if context.target.overlaps_vector_work else ():
-        if loop.body.find(ops.For) or is_bound_by_loads(loop, context.target.rates):
+    target = context.target
+    late = (*_LATE, ops.Elementwise, ops.Reduce) if target.delays_vector_work else _LATE
+    # Where vector work cannot overlap, only latency is hidden, and that is not worth a spill.
+    has_room = peak_registers(function) + EARLY_REGISTERS <= target.most_registers(function.waves)
+    if not (target.overlaps_vector_work or (has_room and target.reads_ahead)):
+        return function
+    for loop in function.body.find(ops.For):
+        if loop.body.find(ops.For) or is_bound_by_loads(loop, target.rates):
             continue
+        is_short = sum(map(target.rates.dot_cycles, loop.body.find(ops.Dot))) < 2 * LATENCY_CYCLES
         for block in (x for op in [loop, *loop.body.find(ops.If)] for x in op.blocks):
             _sink_dots(block)
+            if target.delays_vector_work:
+                _sink_past_branches(block)
             runs = [list(run) for _, run in itertools.groupby(block.ops, _may_interleave)]
-            block.ops = [op for run in runs for op in _interleaved(run, loop, late)]
+            block.ops = [op for run in runs for op in _interleaved(run, loop, late, is_short)]
     return function
 
 
@@ -70,6 +81,21 @@ def _sink_dots(block: Block) -> None:
             if isinstance(op, ops.Barrier | ops.Dot) or (needs_it and not is_renaming(op)):
                 break
             (moved if needs_it else passed).append(op)
+
+
+def _sink_past_branches(block: Block) -> None:
+    """Vector work that a branch does not need, such as a rescaling's, goes on to the dot that follows it."""
+    for branch in [op for op in block.ops if isinstance(op, ops.If)]:
+        end = block.ops.index(branch)
+        if not any(map(is_matrix, block.ops[end:])):
+            return
+        needed, sunk = {x.op for x in branch.inputs()}, list[Op]()
+        for op in itertools.takewhile(lambda op: not (op.blocks or is_matrix(op)), reversed(block.ops[:end])):
+            if op not in needed and isinstance(op, ops.Elementwise | ops.Reduce | ops.Broadcast):
+                sunk.insert(0, op)
+            else:
+                needed.update(x.op for x in op.inputs())
+        block.ops[: end + 1] = [*(op for op in block.ops[: end + 1] if op not in sunk), *sunk]
 
 
 def _is_free(op: Op) -> bool:
@@ -94,11 +120,11 @@ def _may_interleave(op: Op) -> bool:
     return isinstance(op, ops.Wait) or is_matrix(op) or _is_free(op)
 
 
-def _interleaved(run: list[Op], loop: ops.For, late: Kinds) -> list[Op]:
+def _interleaved(run: list[Op], loop: ops.For, late: Kinds, is_short: bool) -> list[Op]:
     if not any(map(is_matrix, run)):
         return run
     rest = [op for op in run if not _is_free(op)]
-    paces = _Scheduler(streams_of(rest), loop).paces(late)
+    paces = _Scheduler(streams_of(rest), loop, is_short).paces(late)
     marker = Interleave([], tuple(map(paces.get, rest)), span=next(filter(is_matrix, rest)).span)
     return [*filter(_is_free, run), marker, *rest]
 
@@ -113,11 +139,13 @@ class _Edge:
 
 
 class _Scheduler:
-    def __init__(self, streams: list[Stream], loop: ops.For) -> None:
+    def __init__(self, streams: list[Stream], loop: ops.For, is_short: bool) -> None:
+        self.is_short = is_short  # half of the loop would not hide a load
         self.carried = {new.op: old for new, old in zip(loop.body.yields, loop.body.args[1:], strict=True)}
         self.streams, self.dots = streams, [x for x in streams if isinstance(x.op, ops.Dot)]
         units = [dot.op.planned.instruction for dot in self.dots if isinstance(dot.op, ops.Dot)]
         self.slot_cycles = min(unit.m * unit.n * unit.k // unit.rate for unit in units)
+        self.lds_cycles = int(LDS_CYCLES * count(units[0].c.lanes))
         self.length = sum(map(len, self.dots))
         self.due, self.release = self._nominal_times()
         self.order = {x: np.lexsort((self.release[x], self.due[x])) for x in streams}
@@ -137,7 +165,7 @@ class _Scheduler:
             # A copy follows its barrier, and does not hold it back.
             following = [x for x in edges if x.earlier is stream and not isinstance(x.later.op, ops.Copy | Priority)]
             # What is read for the next iteration must have landed by then.
-            lead = cdiv(LDS_CYCLES, self.slot_cycles) * isinstance(stream.op, ops.Read)
+            lead = cdiv(self.lds_cycles, self.slot_cycles) * isinstance(stream.op, ops.Read)
             latest = min([end - self.slots[stream] - lead, *(first[edge.later] - edge.distance for edge in following)])
             first[stream] = max(first[stream], latest)
         delay()
@@ -168,6 +196,8 @@ class _Scheduler:
             return len(stream)
         if isinstance(op, ops.Atomic):
             return self.length - start
+        if isinstance(op, ops.Load) and self.is_short:
+            return 1
         if isinstance(op, (ops.Load, ops.Copy)):  # all of them share the first half, and so have time to land
             loaded = sum(_bytes(x.op) for x in self.streams if isinstance(x.op, (ops.Load, ops.Copy)))
             return self.length // 2 * _bytes(op) // loaded
@@ -192,7 +222,7 @@ class _Scheduler:
         if isinstance(source.op, ops.Dot):
             cycles = 0 if user in self.dots and user.op.operands[2].op is source.op else RESULT_CYCLES
         elif isinstance(source.op, ops.Read | ops.Load):
-            cycles = LDS_CYCLES if isinstance(source.op, ops.Read) else LATENCY_CYCLES
+            cycles = self.lds_cycles if isinstance(source.op, ops.Read) else LATENCY_CYCLES
         else:
             cycles = self.slot_cycles * (user in self.dots)
         return cdiv(cycles, self.slot_cycles)
@@ -207,7 +237,7 @@ class _Scheduler:
         for earlier in self.streams[: self.streams.index(stream)]:
             if _stays_before(earlier, stream) or self._takes_registers(stream, earlier):
                 drains = isinstance(earlier.op, ops.Read | ops.Write) and isinstance(stream.op, ops.Barrier)
-                yield _Edge(earlier, stream, self.slots[earlier] + drains * cdiv(LDS_CYCLES, 2 * self.slot_cycles))
+                yield _Edge(earlier, stream, self.slots[earlier] + drains * cdiv(self.lds_cycles, 2 * self.slot_cycles))
 
     def _takes_registers(self, later: Stream, earlier: Stream) -> bool:
         """A prefetch that overtook a reader of the last one would be copied at the loop's end, and so waited for."""

@@ -56,6 +56,10 @@ class Priority(Effect):
     phase: bool = False  # it begins a phase, so nothing is interleaved across it
 
 
+class Fence(Effect):
+    """LLVM's scheduler moves no instruction across it."""
+
+
 class Division(Elementwise, kw_only=True):
     """(a, b): a quotient or a remainder of i32 scalars. The two come from one division."""
 
@@ -71,6 +75,7 @@ RULES[PackedCast] = lambda op: RULES[Elementwise](op) and op.result.distribution
 RULES[PackedSum] = lambda op: RULES[Reduce](op) and op.operands[0].distribution.registers[0].size % op.registers == 0
 RULES[Interleave] = lambda op: not op.operands and any(op.paces)
 RULES[Priority] = lambda op: op.level in range(4)
+RULES[Fence] = lambda op: not op.operands
 RULES[Division] = lambda op: RULES[Elementwise](op) and op.result.type == Type(I32)
 RULES[GridPosition] = RULES[ProgramId]
 RULES[AnyLane] = lambda op: op.operands[0].dtype is BOOL and op.result.type == Type(BOOL)

@@ -9,6 +9,7 @@ from ckdsl.backends.ck.divisions import select_divisions
 from ckdsl.backends.ck.duplicate_loads import duplicate_loads
 from ckdsl.backends.ck.exponentials import expand_exponentials
 from ckdsl.backends.ck.interleave import interleave
+from ckdsl.backends.ck.load_fences import fence_loads
 from ckdsl.backends.ck.occupancy import choose_occupancy
 from ckdsl.backends.ck.packing import pack_pairs
 from ckdsl.backends.ck.priorities import prioritize
@@ -29,7 +30,8 @@ BEFORE: dict[Pass, tuple[Pass, ...]] = {
         expand_exponentials,  # a `scaled_exp` with few shifts is a multiply-add and an `exp2`
         pack_pairs,  # long tiles are narrowed and summed two registers at a time
         branch_on_rescalings,  # no `skips_ones` is left
-        prioritize,  # two workgroups on a compute unit alternate on its matrix units
+        fence_loads,  # a loop with no dot waits for memory once in an iteration
+        prioritize,  # the waves of a SIMD take its matrix unit in a useful order
         interleave,  # in a loop, other instructions run under the matrix ones
     ),
 }

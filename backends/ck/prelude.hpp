@@ -259,15 +259,13 @@ template <int Mask> DEV Pair with_other_lane(float x) {
   return Pair{x, other_lane<Mask>(x)};
 }
 
-// Two 16-bit elements from each half of a wave of 32 become four in every lane: lower, upper, lower, upper.
+// Two 16-bit elements from each half of a wave of 32 become four in every lane: lower, upper, lower, upper. The LDS's
+// crossbar sends each half's word to all the lanes, since a vector instruction would hold up the WMMAs.
 template <class T, class Tile> DEV void join_halves(T* to, const Tile& tile, int r) {
   using Two = ck_tile::ext_vector_t<T, 2>;
-  const u32 own = reinterpret<u32>(Two{tile.thread_buf_[r], tile.thread_buf_[r + 1]}), other = other_lane<16>(own);
-  const u32 low_halves = threadIdx.x & 16 ? 0x01000504 : 0x05040100;
-  for (int i = 0; i < 2; ++i) {
-    const Two joined = reinterpret<Two>(__builtin_amdgcn_perm(other, own, low_halves + i * 0x02020202));
-    for (int j = 0; j < 2; ++j) to[2 * i + j] = joined[j];
-  }
+  const int own = reinterpret<int>(Two{tile.thread_buf_[r], tile.thread_buf_[r + 1]});
+  const int words[] = {__builtin_amdgcn_ds_swizzle(own, 0x00f), __builtin_amdgcn_ds_swizzle(own, 0x20f)};
+  for (int i = 0; i < 4; ++i) to[i] = reinterpret<Two>(words[i % 2])[i / 2];
 }
 
 // Narrow elements as a word. Once LLVM has taken a word apart into bytes, it does not see that they make it up again.
@@ -302,10 +300,13 @@ template <class T, int N> DEV void from_words(T* tile, const u32 (&words)[N], in
 
 // RDNA issues two additions as one if their registers are in different banks, as neighbours are.
 DEV void add_pair(Pair& sum, Pair x) {
-#if !defined(__GFX9__)
-  if (!__builtin_constant_p(sum.x)) asm("" : "+v"(sum) : "v"(x));
-#endif
+#if defined(__GFX9__)
   sum += x;
+#else
+  if (__builtin_constant_p(sum.x)) return void(sum += x);
+  asm("" ::"v"(sum), "v"(x));
+  sum = opaque(sum + x);
+#endif
 }
 
 DEV float add_of(Pair x) { return x.x + x.y; }
@@ -641,6 +642,16 @@ DEV void sync_shared() {
 
 // LLVM's scheduler moves nothing across this.
 DEV void in_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// RDNA issues two multiply-adds as one if their operands are in different banks, as neighbours along k are. So every
+// other sum lags by a step. The barrier keeps the vector instructions in that order, and lets all others pass.
+template <int M, int N, int K> DEV void multiply_add_skewed(const float* a, const float* b, float* c) {
+  _Pragma("unroll") for (int step = 0; step <= K; ++step) {
+    _Pragma("unroll") for (int r = 0; r < M * N; ++r)
+      if (const int k = step - r % 2; k >= 0 && k < K) c[r] = fmaf(a[r % M * K + k], b[r / M * K + k], c[r]);
+    __builtin_amdgcn_sched_barrier(0x1fc);
+  }
+}
 
 template <int Level> DEV void set_priority() {
   in_order();

@@ -1,4 +1,4 @@
-"""Ping-pong between the workgroups that share a compute unit, by `s_setprio` and with no barrier.
+"""Wave priorities. On CDNA, the workgroups that share a compute unit ping-pong by `s_setprio`, with no barrier.
 
     x = dot a, b                priority 2; x = dot a, b
     y = exp x           ->      priority 0; y = exp x
@@ -8,6 +8,8 @@ A wave's matrix phase here runs from one iteration's second dot through the next
 the way, so a wave that has begun the phase ends it before its neighbour on the SIMD can begin. The two then alternate,
 and each one's vector work runs under the other's matrix instructions. Left alone, the older wave always goes first, and
 the younger one soon does its vector work at the same time.
+
+On RDNA nothing runs under a WMMA, so there the dots have the lower priority.
 """
 
 from __future__ import annotations
@@ -16,9 +18,9 @@ from collections import defaultdict
 
 from ckdsl.analysis.context import Context
 from ckdsl.backends.ck.ops import Priority
-from ckdsl.backends.ck.streams import is_bound_by_loads, is_matrix
+from ckdsl.backends.ck.streams import before_renaming, is_bound_by_loads, is_matrix
 from ckdsl.ir.nodes import Block, Function, Op
-from ckdsl.ir.ops import Copy, Dot, Elementwise, For, PhaseShift, Reduce, ScaledExp
+from ckdsl.ir.ops import Barrier, Copy, Dot, Elementwise, For, PhaseShift, Read, Reduce, ScaledExp, Write
 from ckdsl.ir.views import views_of
 from ckdsl.schedule.pingpong import LEAST_SHARE, is_main_loop
 from ckdsl.targets import SIMDS, Rates
@@ -28,13 +30,27 @@ def prioritize(function: Function, context: Context) -> Function:
     target = context.target
     has_neighbour = function.occupancy[0] > 1 and target.resident(0, function.shared_bytes, function.waves) > 1
     for loop in filter(is_main_loop, function.body.find(For)):
-        if not target.overlaps_vector_work or function.body.find(PhaseShift):
+        if function.body.find(PhaseShift):
             break
-        if function.waves > SIMDS:
+        if not target.overlaps_vector_work:
+            _hasten_barriers(loop.body)
+        elif function.waves > SIMDS:
             _hasten_copies(loop.body)
         elif target.alternates_waves and has_neighbour and not is_bound_by_loads(loop, target.rates):
             _alternate(loop.body, target.rates)
     return function
+
+
+def _hasten_barriers(body: Block) -> None:
+    """A wave's few vector instructions would wait for another's whole dot, and keep its workgroup at a barrier."""
+    dots = [op for op in body.ops if isinstance(op, Dot) and is_matrix(op)]
+    if not (dots and body.find(Barrier)):
+        return
+    reads = {op for dot in dots for x in dot.factors if isinstance(op := before_renaming(x).op, Read)}
+    level = 0
+    for op in [op for op in body.ops if op in dots or op in reads or isinstance(op, Barrier | Write | Reduce)]:
+        if level != (wanted := int(not isinstance(op, Dot | Read))):
+            body.ops.insert(body.ops.index(op), Priority([], level := wanted, span=op.span))
 
 
 def _hasten_copies(body: Block) -> None:

@@ -112,6 +112,9 @@ def choose_waves(function: Function, context: Context) -> int:
     waves = min(4, _power_of_two_in(max(results[-1] // 256, largest // (16 * target.lanes))))
     while max(sum(results[-3:]), largest) > 128 * waves * target.lanes and waves * target.lanes < 512:
         waves *= 2
+    if len(dots) == 1 and _instructions(dots[0], context)[0].kind == "wmma":
+        # Two waves on each SIMD, with 64 sums in a lane, have the registers to delay a slice of it.
+        waves = max(waves, 2 * SIMDS * (results[0] >= 64 * 2 * SIMDS * target.lanes))
     return max(waves, groups)
 
 

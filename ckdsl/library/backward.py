@@ -162,7 +162,7 @@ class _Backward:
             return bool(self.q.dtype.size == 2 and channels > 256)
         # Where each operand takes twice the registers, dQ would spill beside dropout's bits and a bias.
         is_doubled = target.instructions[0].repeats_halves
-        return bool(is_doubled and "drop_rate" in self.arguments and self.arguments["bias"] and channels > 128)
+        return bool(is_doubled and "drop_rate" in self.arguments and "bias" in self.arguments and channels > 128)
 
     def _walk_keys(self, dk: View, dv: View, dq_sum: View | None) -> None:
         planner, sizes, asked = self.planner, self.planner.sizes, self.options.num_splits

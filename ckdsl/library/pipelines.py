@@ -200,8 +200,9 @@ def _schedules(
             return ["decode"]
         if problem.is_plain and (is_invariant or not tile) and (problem.page_size or 0) % WIDEST_TILE == 0:
             return ["wide", "low"] if may_vary and architecture == "RDNA" else ["wide"]
-        is_crowded = problem.has_dropout and problem.extras > 1 and architecture == "RDNA"
-        return ["low" if is_crowded and not tile else None]
+        # Operands that take twice the registers crowd dropout's bits out as another feature does.
+        others = problem.extras - 1 + TARGETS[arch].instructions[0].repeats_halves
+        return ["short" if problem.has_dropout and others and architecture == "RDNA" and not tile else None]
     # Only aligned copies feed the larger tiles.
     is_fed = (
         itemsize <= 2

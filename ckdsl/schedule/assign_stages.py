@@ -180,8 +180,9 @@ class Stages:
         is_one_dot = len(dots) > 1 and all(b.acc is a.result for a, b in itertools.pairwise(dots))
         if not (is_one_dot and dots[-1].result in (look_through(x, "broadcast") for x in self.body.yields)):
             return []
-        is_alone = math.prod(dots[0].planned.wave_grid) > SIMDS and not shifts_phases(self.context)
-        return [dots[-1]] if is_alone and self.context.target.overlaps_vector_work else []
+        plan = dots[0].planned
+        is_alone = math.prod(plan.wave_grid) > SIMDS and not shifts_phases(self.context)
+        return [dots[-1]] if is_alone and plan.instruction.kind != "fma" and self.context.target.reads_ahead else []
 
     # Stages.
 

@@ -86,7 +86,9 @@ def _start_of_fetching(fetch: Op, ops: list[Op], stages: Stages, target: Target)
     # After its last use, if a dot follows to hide it. Any sooner, it would need a second set of registers.
     is_used = [fetch.result in (look_through(x, "broadcast", "permute", "cast") for x in op.inputs()) for op in ops]
     after = max(itertools.compress(itertools.count(1), is_used), default=len(ops))
-    return after if stages.streams[fetch] == 1 and any(isinstance(op, Dot) for op in ops[after:]) else 0
+    # Likewise if that use is a dot that frees it: the second set would be copied, and so waited for, at once.
+    hiding = ops[after - (not target.async_dots and any(is_used)) :]
+    return after if stages.streams[fetch] == 1 and any(isinstance(op, Dot) for op in hiding) else 0
 
 
 def _constraints(stages: Stages, steps: list[Step]) -> nx.DiGraph[Step]:

@@ -1,6 +1,7 @@
 """Attention backward. AMD builds are slow, so there many features share each one."""
 
 import itertools
+from collections import ChainMap
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import ckdsl
 from ckdsl.ir.ops import Atomic
+from ckdsl.targets import TARGETS
 from support import AMD, BF16, F16, F32, assert_close, every, needs_hopper, normal, on, wide
 
 from . import reference
@@ -231,6 +233,16 @@ def test_deterministic_runs_are_bit_equal(size, features):
 def plan_for(length, arch="gfx90a", **options):
     q, lse = np.broadcast_to(F16.type(0), (2, 4, length, 64)), np.broadcast_to(F32.type(0), (2, 4, length))
     return ckdsl.attention_backward.plan(q, q, q, q, q, lse, arch=arch, **options)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_any_mix_of_features_has_a_plan(arch):
+    q, lse = np.empty((1, 2, 256, 128), F16), np.empty((1, 2, 256), F32)
+    features = [{"dropout": 0.1, "seed": 1}, {"bias": np.empty((256, 256), F16)}, {"softcap": 9.0}, {"mask": "t"}]
+    for chosen in itertools.product(*(({}, feature) for feature in features)):
+        options = {"arch": arch, **ChainMap(*chosen)}
+        assert ckdsl.attention.plan(q, q, q, **options).plan.steps
+        assert ckdsl.attention_backward.plan(q, q, q, q, q, lse, **options).plan.steps
 
 
 def test_deterministic_kernels_have_no_atomics():

@@ -125,9 +125,39 @@ kernel shifted(a: f16[64, 64], b: f16[N, 64]) -> (c: f32[64, 64]):
     assert_close(kernel(a, b, arch="gfx942"), expected, F16)
 
 
-def test_rdna_is_not_interleaved():
-    before, after = around("interleave", ATTENTION, "gfx1201")
-    assert before == after
+@pytest.mark.parametrize(("arch", "has_room"), [("gfx1201", True), ("gfx1100", False)])
+def test_rdna_is_interleaved_only_with_registers_to_spare(arch, has_room):
+    assert ("interleave" in around("interleave", LIBRARY, arch, D=128)[1]) == has_room
+
+
+def test_rdnas_dots_have_the_lowest_priority():
+    after = around("prioritize", ATTENTION, "gfx1201")[1].partition(" = for ")[2]
+    order = [word for word, _ in groupby(re.findall(r"level=\d|= dot|barrier", after))]
+    assert order[:8] == ["level=1", "barrier", "level=0", "= dot"] * 2
+
+
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_a_large_gemm_on_rdna_multiplies_over_its_barrier(arch):
+    after = around("prioritize", GEMM, arch)[1].partition(" = for ")[2]
+    assert re.findall(r"= dot|barrier", after)[:4] == ["= dot", "barrier", "barrier", "= dot"]
+
+
+def test_exponentials_pass_a_rescaling_to_run_under_the_next_dot():
+    before, after = around("interleave", ATTENTION, "gfx90a")
+    assert before.index("= exp2") < before.index("%changes") and after.index("%changes") < after.index("= exp2")
+    assert any("= exp2" in line for line, _, _ in paces_of(after))
+
+
+@pytest.mark.parametrize(("depth", "are_spread"), [(32, False), (64, True)])
+def test_loads_are_spread_only_if_half_of_the_loop_hides_them(depth, are_spread):
+    after = around("interleave", GEMM, "gfx90a", BK=depth)[1]
+    assert {slots > 1 for line, _, slots in paces_of(after) if " = load " in line} == {are_spread}
+
+
+@pytest.mark.parametrize(("rows", "fences"), [(4, 2), (512, 0)])
+def test_a_loop_with_no_dot_keeps_its_loads_together(rows, fences):
+    after = around("fence_loads", ckdsl.load(ROOT / "examples/softmax.ckd")["softmax"], "gfx1100", BM=rows)[1]
+    assert len(re.findall(r"= load .*\n *fence", after)) == fences
 
 
 def test_the_softmax_has_the_lowest_priority():
