@@ -1,7 +1,8 @@
 """What to try when a build spills. Only the vendor's compiler can tell that it does: an estimate is off by tens of
 registers either way. Each remedy settles something that the schedule left open, and adds no matrix work:
 
-    1. Vector work and dots are no longer delayed to run beside other work, and on RDNA nothing is interleaved.
+    1. No work is delayed to run beside other work, LLVM need not leave room for a third wave, and on RDNA it orders
+       the instructions itself.
     2. A bias, scales and the like are no longer loaded an iteration ahead.
     3. One by one, the operands that are loaded into registers, or held there through a loop, go through shared memory.
     4. Twice the waves share the tiles.
@@ -35,9 +36,9 @@ def lowerings(function: Function, schedule: Schedule, target: Target, variant: V
     yield (usual := run_passes(function, schedule, target, variant, after.__setitem__))
     if not target.avoids_spills:
         return
-    target = replace(target, delays_vector_work=False, reads_ahead=False)
+    target = replace(target, delays_vector_work=False, risks_spills=False)
     if to_text(early := run_passes(function, schedule, target, variant)) != to_text(usual):
-        early.notes.append("so as not to spill: no work is delayed")
+        early.notes.append("so as not to spill: less latency is hidden")
         yield early
     # The pipeliner prefetches such loads only into registers that it takes to be spare.
     held = min(peak_registers(usual), target.processor.most_registers)

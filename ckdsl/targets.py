@@ -63,6 +63,7 @@ class Target:
     sibling_of: str | None = None  # the target whose matrix instructions it has, and whose schedules serve it
     max_waves: int = 16
     avoids_spills: bool = False  # a build that spills is made again in a leaner form; see spills.py
+    risks_spills: bool = True  # for speed, where an estimate says that the registers suffice; those forms do not
     chiplets: int = 1  # each with a cache of its own
     features_off: tuple[str, ...] = ()  # what the C++ compiler is not to use
 
@@ -92,7 +93,6 @@ class Target:
     overlaps_vector_work: bool = False  # a SIMD runs vector instructions under a matrix one
     alternates_waves: bool = False  # its dots are too short to hide their own wave's vector work; see ck/priorities.py
     delays_vector_work: bool = False  # to run under its own wave's dots, which holds its operands longer
-    reads_ahead: bool = True  # of a dot, from shared memory and under the one before, which holds more registers
     joins_branches: bool = True  # a scalar branch costs more than a few scalar instructions
     split_barriers: bool = False  # a wave can arrive at a barrier and not wait
     orders_grid: bool = False  # whether its longest programs start first unasked; only where that was timed

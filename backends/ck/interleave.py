@@ -55,7 +55,7 @@ def interleave(function: Function, context: Context) -> Function:
     late = (*_LATE, ops.Elementwise, ops.Reduce) if target.delays_vector_work else _LATE
     # Where vector work cannot overlap, only latency is hidden, and that is not worth a spill.
     has_room = peak_registers(function) + EARLY_REGISTERS <= target.most_registers(function.waves)
-    if not (target.overlaps_vector_work or (has_room and target.reads_ahead)):
+    if not (target.overlaps_vector_work or (has_room and target.risks_spills)):
         return function
     for loop in function.body.find(ops.For):
         if loop.body.find(ops.For) or is_bound_by_loads(loop, target.rates):

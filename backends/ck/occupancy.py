@@ -12,13 +12,17 @@ from dataclasses import replace
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers
 from ckdsl.ir.nodes import Function
+from ckdsl.ir.ops import Dot
 from ckdsl.ir.types import cdiv
 from ckdsl.targets import SIMDS
 
-SHARED_SIMD_REGISTERS = 228  # two waves have 256 each, of which addresses and temporaries take some
+UNCOUNTED_REGISTERS = 28  # addresses and temporaries
 
 
 def choose_occupancy(function: Function, context: Context) -> Function:
-    fewest = 2 if peak_registers(function) <= SHARED_SIMD_REGISTERS else 1
-    most = cdiv(context.target.resident(0, function.shared_bytes, function.waves) * function.waves, SIMDS)
-    return replace(function, occupancy=(fewest, max(2, most)))
+    target, needed = context.target, peak_registers(function) + UNCOUNTED_REGISTERS
+    most = max(2, cdiv(target.resident(0, function.shared_bytes, function.waves) * function.waves, SIMDS))
+    # What `interleave` reads ahead may otherwise cost a third wave its place, by a few registers.
+    wanted = min(most, 3) if target.risks_spills and function.body.find(Dot) else 2
+    fewest = next((n for n in range(wanted, 1, -1) if needed <= target.most_registers(n * SIMDS)), 1)
+    return replace(function, occupancy=(fewest, most))

@@ -32,9 +32,9 @@ def prioritize(function: Function, context: Context) -> Function:
     for loop in filter(is_main_loop, function.body.find(For)):
         if function.body.find(PhaseShift):
             break
-        if not target.overlaps_vector_work:
+        if not target.overlaps_vector_work and target.risks_spills:
             _hasten_barriers(loop.body)
-        elif function.waves > SIMDS:
+        elif target.overlaps_vector_work and function.waves > SIMDS:
             _hasten_copies(loop.body)
         elif target.alternates_waves and has_neighbour and not is_bound_by_loads(loop, target.rates):
             _alternate(loop.body, target.rates)

@@ -182,7 +182,7 @@ class Stages:
             return []
         plan = dots[0].planned
         is_alone = math.prod(plan.wave_grid) > SIMDS and not shifts_phases(self.context)
-        return [dots[-1]] if is_alone and plan.instruction.kind != "fma" and self.context.target.reads_ahead else []
+        return [dots[-1]] if is_alone and plan.instruction.kind != "fma" and self.context.target.risks_spills else []
 
     # Stages.
 

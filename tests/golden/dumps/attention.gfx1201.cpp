@@ -1,4 +1,4 @@
-extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_per_eu(2, 7))) ckd_attention(
+extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_per_eu(3, 7))) ckd_attention(
     const f16* __restrict__ q,
     const f16* __restrict__ k,
     const f16* __restrict__ v,
@@ -117,9 +117,11 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
       set_part(vt, load_tile(window), r);
     });
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
+    set_priority<1>();
     static_for<0, 32, 8>{}([&](int r) { store_vector<8, 1>(kt_write(0, r), &kt.thread_buf_[r]); });
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
     sync_shared();
+    set_priority<0>();
     static_distributed_tensor<f16, KtPartDistribution> kt_part;
     static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&kt_part.thread_buf_[r], kt_read(0, r)); });
     static_distributed_tensor<float, AccDistribution> unscaled_s;
@@ -165,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
       });
     }
     // attention.ckd:28: next_peak = maximum(peak, max(s, 1))
+    set_priority<1>();
     static_distributed_tensor<float, PeakDistribution> maximum;
     set_tile(maximum, neutral());
     static_for<0, 64, 1>{}([&](int r) {
@@ -238,6 +241,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     });
     // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
     sync_shared();
+    set_priority<0>();
     static_distributed_tensor<f16, KtPartDistribution> vt_part;
     static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&vt_part.thread_buf_[r], vt_read(0, r)); });
     static_for<0, 2, 1>{}([&](int ik) {

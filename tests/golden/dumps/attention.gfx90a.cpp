@@ -96,7 +96,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   for (int j_iteration = 0; j_iteration < iterations; ++j_iteration) {
     const int j = j_iteration * 64;
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
-    const float chosen_1 = t_1 ? scale : 1.0f;
     const bool t_2 = (j + 63) < chosen;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     static_distributed_tensor<f16, KtDistribution> kt;
@@ -173,6 +172,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         unscaled_s = t_3 ? unscaled_s : (-infinity());
       }, unscaled_s, t_3);
     }
+    const float chosen_1 = t_1 ? scale : 1.0f;
     // attention.ckd:28: next_peak = maximum(peak, max(s, 1))
     static_distributed_tensor<float, PeakDistribution> maximum;
     set_tile(maximum, neutral());
@@ -200,23 +200,10 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
       }, unscaled_s);
       tile_elementwise_inout([&](float& start, bool large) { start = large ? 0.0f : start; }, start, large);
     }
-    const float t_5 = times(chosen_1, 1.442695f);
-    auto p = tile_elementwise_in([&](float unscaled_s) {
-      return power_of_2(fmaf(unscaled_s, t_5, start.thread_buf_[0]));
-    }, unscaled_s);
     // attention.ckd:30: decay = exp(peak - finite(next_peak))
     auto decay = tile_elementwise_in([&](float peak, float chosen_2) {
       return power_of_2((peak - chosen_2) * 1.442695f);
     }, peak, chosen_2);
-    // attention.ckd:31: total = total * decay + sum(p, 1)
-    Pair halves[1];
-    halves[0] = -0.0f;
-    static_for<0, 32, 2>{}([&](int r) { add_pair(halves[0], pair_at(p, r)); });
-    static_distributed_tensor<float, PeakDistribution> add;
-    set_tile(add, add_of(halves[0]));
-    tile_elementwise_inout([&](float& total, float decay, float add) {
-      total = fmaf(total, decay, add);
-    }, total, decay, add);
     // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
     static_distributed_tensor<bool, PeakDistribution> changes;
     tile_elementwise_inout([&](bool& changes, float decay) { changes = decay != 1.0f; }, changes, decay);
@@ -224,10 +211,33 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     if (in_any_lane_1) {
       tile_elementwise_inout([&](float& acc) { acc = times(acc, decay.thread_buf_[0]); }, acc);
     }
+    // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
+    const float t_5 = times(chosen_1, 1.442695f);
+    static_distributed_tensor<float, UnscaledSDistribution> p;
+    // attention.ckd:31: total = total * decay + sum(p, 1)
+    Pair halves[1];
+    static_distributed_tensor<float, PeakDistribution> add;
+    static_distributed_tensor<float, PeakDistribution> total_1;
+    // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
     static_distributed_tensor<f16, UnscaledSDistribution> p_f16;
     static_distributed_tensor<f16, VtPartDistribution> vt_part;
     static_distributed_tensor<f16, VtPartDistribution> vt_part_1;
     interleave(
+      // attention.ckd:29: p = exp(s - finite(next_peak)[:, None])
+      spread<10, 32, 32>([&](int r) {
+        p.thread_buf_[r] = power_of_2(fmaf(unscaled_s.thread_buf_[r], t_5, start.thread_buf_[0]));
+      }),
+      // attention.ckd:31: total = total * decay + sum(p, 1)
+      spread<14>([&](int) { halves[0] = -0.0f; }),
+      spread<14, 32, 16>([&](int n) {
+        const int r = n * 2;
+        add_pair(halves[0], pair_at(p, r));
+      }),
+      spread<45>([&](int) { add.thread_buf_[0] = add_of(halves[0]); }),
+      spread<45>([&](int) {
+        total_1.thread_buf_[0] = fmaf(total.thread_buf_[0], decay.thread_buf_[0], add.thread_buf_[0]);
+      }),
+      // attention.ckd:32: acc = acc * decay[:, None] + dot(T(p), vt)
       spread<11, 32, 16>([&](int n) {
         const int r = n * 2;
         set_pair(p_f16, r, pair_to_f16<false>(pair_at(p, r)));
@@ -264,6 +274,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
       }));
     // attention.ckd:20: for j in range(0, end, BN):
     peak = next_peak;
+    total = total_1;
   }
   tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<32>(total)); }, total);
   // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])

@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
           (lane % 16 * 4 + r % 4 + r / 4 * 64) < 200 && all_of((i + lane / 16) < M,
           (j + lane % 16 * 4 + r % 4 + r / 4 * 64) < N), (-infinity()));
     }
+    in_order();
     // softmax.ckd:7: next_peak = maximum(peak, max(s, 1))
     static_distributed_tensor<bool, TDistribution> t;
     static_for<0, 16, 1>{}([&](int r) { t.thread_buf_[r] = at_most(r % 4 + r / 4 * 64, room(200, lane % 16 * 4, 1)); });
@@ -81,6 +82,7 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
       move_tile_window(window, {0, step_or_leave<4>(r / 4 * 64, x_columns.holds(lane % 16 * 4 + r / 4 * 64))});
       set_part(x_tile, load_tile(window), r);
     });
+    in_order();
     auto t_2 = tile_elementwise_in([&](float x_tile) {
       return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f) / total.thread_buf_[0];
     }, x_tile);
