@@ -63,7 +63,7 @@ class Target:
     sibling_of: str | None = None  # the target whose matrix instructions it has, and whose schedules serve it
     max_waves: int = 16
     avoids_spills: bool = False  # a build that spills is made again in a leaner form; see spills.py
-    risks_spills: bool = True  # for speed, where an estimate says that the registers suffice; those forms do not
+    risks_spills: bool = True  # to hide latency, if the registers seem to suffice. A leaner form does not
     chiplets: int = 1  # each with a cache of its own
     features_off: tuple[str, ...] = ()  # what the C++ compiler is not to use
 

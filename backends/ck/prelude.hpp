@@ -644,13 +644,14 @@ DEV void sync_shared() {
 DEV void in_order() { __builtin_amdgcn_sched_barrier(0); }
 
 // RDNA issues two multiply-adds as one if their operands are in different banks, as neighbours along k are. So every
-// other sum lags by a step. The barrier keeps the vector instructions in that order, and lets all others pass.
+// other sum lags by a step. Left free, LLVM would undo that, and would put the steps off until their operands spill.
 template <int M, int N, int K> DEV void multiply_add_skewed(const float* a, const float* b, float* c) {
   _Pragma("unroll") for (int step = 0; step <= K; ++step) {
     _Pragma("unroll") for (int r = 0; r < M * N; ++r)
       if (const int k = step - r % 2; k >= 0 && k < K) c[r] = fmaf(a[r % M * K + k], b[r / M * K + k], c[r]);
-    __builtin_amdgcn_sched_barrier(0x1fc);
+    in_order();
   }
+  _Pragma("unroll") for (int r = 0; r < M * N; ++r) asm volatile("" ::"v"(c[r]) : "memory");
 }
 
 template <int Level> DEV void set_priority() {

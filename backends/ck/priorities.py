@@ -15,6 +15,7 @@ On RDNA nothing runs under a WMMA, so there the dots have the lower priority.
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import groupby
 
 from ckdsl.analysis.context import Context
 from ckdsl.backends.ck.ops import Priority
@@ -44,13 +45,12 @@ def prioritize(function: Function, context: Context) -> Function:
 def _hasten_barriers(body: Block) -> None:
     """A wave's few vector instructions would wait for another's whole dot, and keep its workgroup at a barrier."""
     dots = [op for op in body.ops if isinstance(op, Dot) and is_matrix(op)]
-    if not (dots and body.find(Barrier)):
+    if not dots or not any(isinstance(op, Barrier) for op in body.ops):
         return
     reads = {op for dot in dots for x in dot.factors if isinstance(op := before_renaming(x).op, Read)}
-    level = 0
-    for op in [op for op in body.ops if op in dots or op in reads or isinstance(op, Barrier | Write | Reduce)]:
-        if level != (wanted := int(not isinstance(op, Dot | Read))):
-            body.ops.insert(body.ops.index(op), Priority([], level := wanted, span=op.span))
+    deciding = [op for op in body.ops if op in dots or op in reads or isinstance(op, Barrier | Write | Reduce)]
+    for is_urgent, (first, *_) in groupby(deciding, lambda op: not isinstance(op, Dot | Read)):
+        body.ops.insert(body.ops.index(first), Priority([], int(is_urgent), span=first.span))
 
 
 def _hasten_copies(body: Block) -> None:

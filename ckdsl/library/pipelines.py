@@ -195,14 +195,16 @@ def _schedules(
     architecture, itemsize, sizes = architecture_of(arch), problem.dtype.size, (problem.size, problem.value_size)
     is_plain = problem.is_plain and not tile
     may_vary = is_plain and not (is_invariant or problem.is_sparse)
+    if architecture == "RDNA" and problem.has_dropout and not tile and sum(sizes) <= 256:
+        # Its bits do not fit beside another feature, or beside large operands that take twice the registers.
+        is_crowded = problem.extras > 1 or (TARGETS[arch].instructions[0].repeats_halves and sum(sizes) > 128)
+        return ["short" if is_crowded else None]
     if architecture in ("CDNA", "RDNA") and itemsize <= 2 and sum(sizes) <= 256:
         if tile.get("BM") == SHORT_TILES[0]:
             return ["decode"]
         if problem.is_plain and (is_invariant or not tile) and (problem.page_size or 0) % WIDEST_TILE == 0:
             return ["wide", "low"] if may_vary and architecture == "RDNA" else ["wide"]
-        # Operands that take twice the registers crowd dropout's bits out as another feature does.
-        others = problem.extras - 1 + TARGETS[arch].instructions[0].repeats_halves
-        return ["short" if problem.has_dropout and others and architecture == "RDNA" and not tile else None]
+        return [None]
     # Only aligned copies feed the larger tiles.
     is_fed = (
         itemsize <= 2

@@ -1,6 +1,7 @@
 """The modelled cycles of the library's AMD binaries. After a deliberate change, `--refresh-cycles` stores them anew."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 from itertools import groupby, pairwise
@@ -11,12 +12,14 @@ import pytest
 from click.testing import CliRunner
 
 import ckdsl
+from ckdsl.backends import emulator
 from ckdsl.backends.emulator import counts as measure
 from ckdsl.backends.emulator.timing.chips import chip_of
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import implementations, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
 from ckdsl.cli import main
+from support import F32, assert_close, normal, wide
 
 STORED = Path(__file__).with_name("cycles.json")
 DRIFT = 1.02
@@ -34,6 +37,7 @@ MORE = [
     ),
     ("forward-f16-d128", "gfx1100"),
     ("forward-f16-d128-causal", "gfx1100"),
+    *(("gemm", arch) for arch in ("gfx1100", "gfx1201")),
 ]
 MAIN = [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE)]
 
@@ -55,6 +59,19 @@ def launch_of(name, arch, **options):
 
 def mnemonics(launch, wave=0):
     return [step.name for step in launch.report.timing.waves[wave].steps]
+
+
+def test_gfx1100s_weights_reach_their_dot_through_the_crossbar():
+    names = Counter(mnemonics(launch_of("forward-f16-d64", "gfx1100")))
+    assert names["ds_swizzle_b32"] > names["v_fma_mixhi_f16"] > 8 * names["v_permlanex16_b32"]
+
+
+def test_most_of_an_f32_dots_multiply_adds_issue_in_pairs_on_rdna():
+    a, b = normal(0, F32, (512, 32), (512, 32))
+    with emulator.watch(timing=True) as launches:
+        assert_close(ckdsl.gemm(a, b.T, split_k=1, arch="gfx1201", device="emulator"), wide(a) @ wide(b).T, F32)
+    names = Counter(mnemonics(launches[0]))
+    assert names["v_dual_fmac_f32"] > 1.3 * names["v_fmac_f32_e32"] > 0
 
 
 @pytest.mark.parametrize("measured", ["work", "cycles"])

@@ -51,6 +51,11 @@ def test_occupancy_follows_the_lds(kernel, waves):
     assert "occupancy" not in before and f"occupancy {waves}" in after
 
 
+def test_room_is_left_for_a_third_wave_only_if_it_seems_to_fit():
+    small, large = (around("choose_occupancy", ATTENTION, "gfx90a", D=size, BN=32)[1] for size in (32, 128))
+    assert "occupancy 3 to" in small and "occupancy 2 to" in large
+
+
 def test_only_divisions_by_variables_go_through_f32():
     before, after = around("select_divisions", MODULE["divide"])
     assert (before.count("program_id"), after.count("program_id"), after.count("grid_position")) == (3, 0, 3)

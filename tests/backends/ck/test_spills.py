@@ -97,7 +97,11 @@ AVOIDING = [arch for arch in AMD + SIBLINGS if TARGETS[arch].avoids_spills]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", AVOIDING)
-@pytest.mark.parametrize(("size", "dtype"), [(64, F16), (128, F16), (128, BF16)], ids=["64", "128", "128-bf16"])
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [(64, F16), (128, F16), (128, BF16), (64, F32), (128, F32)],
+    ids=["64", "128", "128-bf16", "64-f32", "128-f32"],
+)
 @pytest.mark.parametrize("call", library_calls(64, F16))
 def test_attention_has_no_scratch(call, size, dtype, arch):
     assert not spills(library_calls(size, dtype)[call](arch=arch))
