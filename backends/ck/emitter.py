@@ -26,7 +26,9 @@ from ckdsl.ir.nodes import Block, Function, Op, Value, is_zero
 from ckdsl.ir.types import BOOL, F32
 from ckdsl.ir.variants import Variant
 from ckdsl.ir.views import buffer_of
-from ckdsl.targets import Target
+from ckdsl.targets import SIMDS, Target
+
+LONGEST_MFMA_CYCLES = 64
 
 
 class CkEmitter(Emitter):
@@ -176,6 +178,10 @@ class CkEmitter(Emitter):
         name, first = tensor(sums), bare(starts[2])
         arguments = ", ".join([a, b, *map(self.element, op.scales, starts[3:])])
         lines = [f"auto sums = part_of<{gemm}::CWarpTensor>({name}, {first});", f"{gemm}{{}}(sums, {arguments});"]
+        if unit.m * unit.n * unit.k // unit.rate == LONGEST_MFMA_CYCLES:
+            has_agprs = self.function.occupancy[0] == 1 and self.function.waves <= SIMDS
+            is_last = f"if (ik == {counts['ik'] - 1}) " * (counts["ik"] > 1)
+            lines.append(f"{is_last}add_wait_state<{str(has_agprs).lower()}>(sums);")
         lines.append(f"set_part({name}, sums, {first});")
         values.loops([(x, n, 1) for x, n in counts.items() if n > 1] or [("ik", 1, 1)], "\n".join(lines))
         if unit.kind == "wmma":

@@ -703,6 +703,15 @@ DEV void end_phase() {
   in_order();
 }
 
+// The result of gfx950's longest MFMA needs 20 wait states. LLVM 21 looks back over 19, and so adds none to a gap of
+// exactly that. It does not count inline assembly.
+template <bool InAgprs, class Sums> DEV void add_wait_state(Sums& sums) {
+  auto all = reinterpret<ck_tile::ext_vector_t<float, 16>>(sums.thread_buf_);
+  if constexpr (InAgprs) asm("s_nop 0" : "+a"(all));
+  else asm("s_nop 0" : "+v"(all));
+  __builtin_memcpy(&sums.thread_buf_, &all, sizeof all);
+}
+
 // Emits nothing, but needs its operand now. LLVM 21 does not know that WMMA needs every lane, and would
 // sink it into a branch that stores its result.
 template <class T> DEV void keep_here(T x) { asm volatile("" ::"v"(x)); }

@@ -23,7 +23,7 @@ kernel product[T = e4m3, M = 64, K = 128](a: T[M, K], b: T[M, K]) -> (c: f32[M, 
     ("dtype", "rows", "depth", "instruction"),
     [
         (E5M2, 32, 256, "16x16x128_f8f6f4"),
-        pytest.param(E4M3, 128, 112, "32x32x64_f8f6f4", marks=pytest.mark.slow),
+        (E4M3, 128, 112, "32x32x64_f8f6f4"),
         pytest.param(E4M3, 128, 32, "32x32x16_fp8_fp8", marks=pytest.mark.slow),
         pytest.param(E5M2, 32, 64, "16x16x32_bf8_bf8", marks=pytest.mark.slow),
     ],
@@ -32,6 +32,7 @@ def test_the_contraction_chooses_the_instruction(dtype, rows, depth, instruction
     a, b = normal(0, dtype, (rows, depth), (rows, depth))
     kernel = PRODUCT.compile(a, b, arch="gfx950")
     assert set(re.findall(r"v_mfma_f32_(\w+)", compiler.disassemble(kernel.build))) == {instruction}
+    assert ("add_wait_state<" in kernel.build.source) == instruction.startswith("32x32x64")
     assert_close(kernel(a, b, c=poisoned((rows, rows), F32)), wide(a) @ wide(b).T)
 
 
