@@ -30,6 +30,8 @@ from ckdsl.targets import SIMDS, Target
 from ckdsl.transforms.placements import root_of
 
 SHARED_BYTES_PER_CYCLE = 32
+STORED_BYTES_PER_CYCLE = 16
+SECTOR_BYTES = 64  # a shorter run of a store takes as long as one of this length
 ISSUE_CYCLES = 4
 BARRIER_CYCLES = 200
 SHUFFLE_CYCLES = 16
@@ -252,11 +254,16 @@ class _CostModel:
                 elif op is not value.op and isinstance(op, Extract | Reshape | Scan):
                     total += self.graph.weight(op) * self._moving_cost(op, value, result.projected(dims))
                 elif isinstance(op, TensorAccess) and value is op.tile:
-                    layout, inner = result.projected(dims), self.context.inner_dim(op)
-                    width = math.gcd(layout.run(inner), self.context.vector_width(op))
-                    scattered = layout.run(inner, across_lanes=True) * value.dtype.size < VECTOR_BYTES
-                    total += self.graph.weight(op) * layout.size / width * ISSUE_CYCLES * (8 if scattered else 2)
+                    total += self.graph.weight(op) * self._access_cost(op, result.projected(dims))
         return total
+
+    def _access_cost(self, op: TensorAccess, layout: Layout) -> float:
+        inner, size = self.context.inner_dim(op), op.tile.dtype.size
+        width, run = math.gcd(layout.run(inner), self.context.vector_width(op)), layout.run(inner, across_lanes=True)
+        cycles = layout.size / width * ISSUE_CYCLES * (8 if run * size < VECTOR_BYTES else 2)
+        if op.code == "store" and self.graph.loops(op):  # elsewhere, short runs are transposed in shared memory first
+            cycles += layout.size * count(layout.lanes) * max(SECTOR_BYTES / run - size, 0) / STORED_BYTES_PER_CYCLE
+        return cycles
 
     def _moving_cost(self, op: Op, tile: Value, layout: Layout) -> float:
         """Of a scan, or of a slice that parts lanes or waves. Either may follow a reshape."""
