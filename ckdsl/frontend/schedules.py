@@ -109,13 +109,9 @@ class Schedules:
             known = self.names(kernel, constants)
             hint = did_you_mean(name, known) or f"; it has {', '.join(known) or 'none'}"
             raise ArgumentError(f"'{definition.name}' has no schedule '{name}'{hint}", definition.span)
-        reader = _Reader(kernel.scope, definition, reached, constants)
-        lines = [(directive, layer) for layer in layers for directive in _for_target(layer.node.directives, arch)]
-        if len(lines) > limits.SCHEDULE_LINES:
-            message = f"with those that it extends, a schedule may have {limits.SCHEDULE_LINES} lines for one target"
-            raise CompileError(message, lines[limits.SCHEDULE_LINES][0].span)
-        for directive, layer in lines:
-            reader.read(directive, layer)
+        reader = _Reader(kernel.scope, definition, reached, constants, arch)
+        for layer in layers:
+            reader.read(layer.node.directives, layer)
         return replace(reader.schedule, name=name or DEFAULT) if layers else reader.schedule
 
     def check(self, written: Written) -> None:
@@ -157,14 +153,27 @@ class _Reader:
     kernel: syntax.Kernel
     reached: Sequence[syntax.Definition]
     given: Mapping[str, object]
+    arch: str
     schedule: Schedule = field(default_factory=Schedule)
+    lines: int = 0
 
-    def read(self, node: syntax.Node, layer: Written) -> None:
+    def read(self, directives: Sequence[syntax.Node], layer: Written) -> None:
+        for node in _for_target(directives, self.arch):
+            self.lines += 1
+            if self.lines > (most := limits.SCHEDULE_LINES):
+                message = f"with those that it extends, a schedule may have {most} lines for one target"
+                raise CompileError(message, node.span)
+            self._apply(node, layer)
+
+    def _apply(self, node: syntax.Node, layer: Written) -> None:
         tuned = {name: setting.value for name, setting in self.schedule.constants.items()}
         constants = Elaborator(self.scope, self.kernel)
         constants.fix_constants(self.kernel, {**tuned, **self.given})
         constants.scope.parent = layer.file
-        if isinstance(node, syntax.Placement):
+        if isinstance(node, syntax.Condition):
+            if constants.constant(node.test, "a schedule's condition"):
+                self.read(node.directives, layer)
+        elif isinstance(node, syntax.Placement):
             self._place(node, layer.subject.definition, constants)
         elif isinstance(node, syntax.Tuning):
             self._tune(node, layer.subject.definition, constants)

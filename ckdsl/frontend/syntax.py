@@ -230,6 +230,11 @@ class Section(Node):
     directives: list[Node]
 
 
+class Condition(Node):
+    test: Node
+    directives: list[Node]
+
+
 class Schedule(Node):
     name: str
     subject: Name

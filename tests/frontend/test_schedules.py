@@ -74,6 +74,47 @@ def test_explicit_constants_beat_the_schedule_which_beats_defaults(module, name,
     assert function.signature.tensors["y"].shape == (width,)
 
 
+CONDITIONS = """
+kernel k[T = f16, tune BN = 8](x: T[N]):
+    t = x[:BN] * N
+schedule default for k:
+    t in registers
+    on gfx1100:
+        if T == f32:
+            t in shared
+    if BN == 8:
+        BN = 16
+        waves 2
+        on gfx942:
+            waves 4
+    if BN == 8: waves 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("arch", "constants", "space", "waves"),
+    [
+        ("gfx1100", {"T": "f32"}, "shared", 2),
+        ("gfx1100", {}, "registers", 2),
+        ("gfx942", {"T": "f32"}, "registers", 4),
+        ("gfx942", {"BN": 8}, "registers", 1),
+    ],
+)
+def test_a_condition_is_decided_once_where_it_stands(tmp_path, arch, constants, space, waves):
+    (tmp_path / "k.ckd").write_text(CONDITIONS)
+    schedule = load_file(tmp_path / "k.ckd").schedule("k", None, arch, constants)
+    assert (schedule.placements["k", "t"].space, schedule.waves.value) == (space, waves)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("T == f32", "N > 4", "'N'"), ("t in shared", "u in shared", "no variable 'u'"), ("gfx942", "gfx9", "no target")],
+)
+def test_mistakes_in_a_condition(old, new, message):
+    with pytest.raises(ckdsl.CompileError, match=message):
+        ckdsl.loads(CONDITIONS.replace(old, new))["k"].specialize(arch="gfx1100", T="f32")
+
+
 def test_with_no_name(module):
     assert module.schedule("k", None, "gfx942") == Schedule()
     assert module.schedule("other", None, "gfx942").waves.value == 1

@@ -50,6 +50,18 @@ def test_each_pipeline(arch, pipeline):
     scenario(pipeline, queries=(40, 20), keys=(0, 17)).check(arch)
 
 
+@pytest.mark.parametrize(
+    ("arch", "pipeline"),
+    [
+        ("gfx1201", "qr_async"),
+        *(pytest.param("gfx1100", x, marks=pytest.mark.slow) for x in ANYWHERE),
+        *(pytest.param("sm_90", x, marks=needs_hopper) for x in ANYWHERE),
+    ],
+)
+def test_f32_without_a_matrix_instruction(arch, pipeline):
+    scenario(pipeline, dtype=F32, queries=(40, 9), keys=(70, 33)).check(arch)
+
+
 @needs_hopper
 @pytest.mark.parametrize("pipeline", FITTING["sm_90"])
 @pytest.mark.parametrize(

@@ -103,11 +103,8 @@ AVOIDING = [arch for arch in AMD + SIBLINGS if TARGETS[arch].avoids_spills]
     ids=["64", "128", "128-bf16", "64-f32", "128-f32"],
 )
 @pytest.mark.parametrize("call", library_calls(64, F16))
-def test_attention_has_no_scratch(call, size, dtype, arch, request):
-    plan = library_calls(size, dtype)[call]
-    if dtype is F32 and TARGETS[arch].architecture == "RDNA" and plan.keywords.get("pipeline", "qs") != "qs":
-        request.applymarker(pytest.mark.xfail(reason="a known limit: f32 in a named pipeline on RDNA"))
-    assert not spills(plan(arch=arch))
+def test_attention_has_no_scratch(call, size, dtype, arch):
+    assert not spills(library_calls(size, dtype)[call](arch=arch))
 
 
 @pytest.mark.slow
