@@ -35,7 +35,8 @@ class Processor:
 class Rates:
     """What one multiprocessor does in a cycle, nominally. The caches' are round figures."""
 
-    card: str  # whose memory bandwidth is assumed
+    card: str  # which the cycle model runs, and a plan assumes where it knows no GPU
+    processors: int  # of that card
     multiply_adds: Mapping[int, int]  # by the operands' size in bytes
     vector_lanes: int
     special_lanes: int  # exponentials, reciprocals and the like
@@ -101,8 +102,10 @@ class Target:
     def family(self) -> str:
         return self.sibling_of or self.name
 
-    def sibling(self, name: str, card: str, memory_rate: float, processor: Processor | None = None) -> Target:
-        rates = replace(self.rates, card=card, memory_rate=memory_rate)
+    def sibling(
+        self, name: str, card: str, processors: int, memory_rate: float, processor: Processor | None = None
+    ) -> Target:
+        rates = replace(self.rates, card=card, processors=processors, memory_rate=memory_rate)
         return replace(self, name=name, sibling_of=self.name, rates=rates, processor=processor or self.processor)
 
     @property
@@ -200,7 +203,7 @@ GFX90A = Target(
     "ckdsl.backends.ck",
     64,
     Processor("compute unit", 512, 8, 512, 8, 64 * KIB),
-    Rates("MI250X", {2: 512, 4: 128}, 64, 16, 128, 32, 3200 / 220 / 1.7),
+    Rates("MI250X", 110, {2: 512, 4: 128}, 64, 16, 128, 32, 3200 / 220 / 1.7),  # a device is one of its two dies
     (*_CDNA2, *(mfma(I8, m, 256 // m, 256) for m in (32, 16))),
     avoids_spills=True,
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
@@ -213,7 +216,7 @@ GFX90A = Target(
 GFX942 = replace(
     GFX90A,
     name="gfx942",
-    rates=Rates("MI300X", {1: 2048, 2: 1024, 4: 128}, 64, 16, 128, 32, 5300 / 304 / 2.1),
+    rates=Rates("MI300X", 304, {1: 2048, 2: 1024, 4: 128}, 64, 16, 128, 32, 5300 / 304 / 2.1),
     instructions=(
         *_CDNA2,
         *of_fp8(_FNUZ, *_BYTE_MFMAS),
@@ -230,7 +233,7 @@ GFX950 = replace(
     GFX942,
     name="gfx950",
     processor=replace(GFX942.processor, shared_bytes=160 * KIB),
-    rates=Rates("MI355X", {1: 4096, 2: 2048, 4: 128}, 64, 32, 256, 64, 8000 / 256 / 2.4),
+    rates=Rates("MI355X", 256, {1: 4096, 2: 2048, 4: 128}, 64, 32, 256, 64, 8000 / 256 / 2.4),
     instructions=(
         *(mfma(t, m, 512 // m, 512) for t in _HALVES for m in (32, 16)),
         *of_fp8(_OCP, *(mfma(E4M3, m, 2048 // m, 1024) for m in (32, 16))),
@@ -255,7 +258,7 @@ GFX1100 = Target(
     "ckdsl.backends.ck",
     32,
     Processor("workgroup processor", 1536, 24, 256, 16, 128 * KIB),
-    Rates("RX 7900 XTX", {2: 512, 4: 128}, 128, 32, 256, 64, 960 / 48 / 2.5),
+    Rates("RX 7900 XTX", 48, {2: 512, 4: 128}, 128, 32, 256, 64, 960 / 48 / 2.5),
     (*map(wmma_gfx11, (*_HALVES, I8)), fma(32)),
     max_waves=32,
     avoids_spills=True,
@@ -264,18 +267,18 @@ GFX1100 = Target(
     features_off=("real-true16",),
 )
 _FEWER_REGISTERS = replace(GFX1100.processor, registers=1024, granule=16)
-GFX1101 = GFX1100.sibling("gfx1101", "RX 7800 XT", 624 / 30 / 2.43)
-GFX1102 = GFX1100.sibling("gfx1102", "RX 7600", 288 / 16 / 2.66, _FEWER_REGISTERS)
-GFX1150 = GFX1100.sibling("gfx1150", "Radeon 890M", 128 / 8 / 2.9, _FEWER_REGISTERS)
-GFX1151 = GFX1100.sibling("gfx1151", "Radeon 8060S", 256 / 20 / 2.9)
+GFX1101 = GFX1100.sibling("gfx1101", "RX 7800 XT", 30, 624 / 30 / 2.43)
+GFX1102 = GFX1100.sibling("gfx1102", "RX 7600", 16, 288 / 16 / 2.66, _FEWER_REGISTERS)
+GFX1150 = GFX1100.sibling("gfx1150", "Radeon 890M", 8, 128 / 8 / 2.9, _FEWER_REGISTERS)
+GFX1151 = GFX1100.sibling("gfx1151", "Radeon 8060S", 20, 256 / 20 / 2.9)
 GFX1201 = replace(
     GFX1100,
     name="gfx1201",
-    rates=Rates("RX 9070 XT", {1: 2048, 2: 1024, 4: 128}, 128, 32, 256, 64, 640 / 32 / 2.97),
+    rates=Rates("RX 9070 XT", 32, {1: 2048, 2: 1024, 4: 128}, 128, 32, 256, 64, 640 / 32 / 2.97),
     instructions=(*map(wmma_gfx12, (*_HALVES, I8)), *of_fp8(_OCP, wmma_gfx12(E4M3)), fma(32)),
     features_off=(),
 )
-GFX1200 = GFX1201.sibling("gfx1200", "RX 9060 XT", 320 / 16 / 3.13)
+GFX1200 = GFX1201.sibling("gfx1200", "RX 9060 XT", 16, 320 / 16 / 3.13)
 SM_90 = Target(
     "sm_90",
     "nvidia",
@@ -283,7 +286,7 @@ SM_90 = Target(
     "ckdsl.backends.cuda",
     32,
     Processor("multiprocessor", 512, 8, 255, 16, 228 * KIB, KIB, most_workgroups=32),
-    Rates("H100 SXM", {1: 4096, 2: 2048, 4: 128}, 128, 16, 128, 64, 3350 / 132 / 1.83),
+    Rates("H100 SXM", 132, {1: 4096, 2: 2048, 4: 128}, 128, 16, 128, 64, 3350 / 132 / 1.83),
     (
         *(wgmma(t, n) for t in (*_HALVES, TF32, I8) for n in range(16, 257, 16)),
         # An fp8 product needs registers beside its sum's, so it is no wider than 128.

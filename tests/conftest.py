@@ -31,6 +31,23 @@ def private_tuning(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def small_gpu():
+    """So that small inputs reach the tiles of large ones. `whole_card` undoes it."""
+    from ckdsl.library.planner import scaled_down
+
+    with scaled_down():
+        yield
+
+
+@pytest.fixture
+def whole_card():
+    from ckdsl.library.planner import scaled_down
+
+    with scaled_down(None):
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--refresh-cycles", action="store_true", help="store the AMD kernels' cycles as they now are")
     parser.addoption("--refresh-golden", action="store_true", help="store the IR and C++ dumps as they now are")

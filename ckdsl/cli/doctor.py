@@ -69,10 +69,10 @@ def _selftest(arch: str | None) -> bool:
 
 def _compare_cycles(gpu: Driver) -> None:
     """It only informs: a poor model is no fault of the machine's."""
-    from ckdsl.backends.emulator.timing.chips import chip_of
     from ckdsl.cli import cycle_check
 
-    card = f"{TARGETS[gpu.arch].rates.card} with {chip_of(gpu.arch).units} processors"
+    rates = TARGETS[gpu.arch].rates
+    card = f"{rates.card} with {rates.processors} processors"
     click.echo(f"Shader cycles, measured on {gpu.multiprocessors} processors and modelled for an {card}")
     try:
         clock = cycle_check.ShaderClock(gpu)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -77,9 +78,10 @@ class Library:
             contents.names[name] = [*dict.fromkeys([*places, place := self._keep(kernel)])]
             self._sources.append((contents.kernels[place], item))
         elif isinstance(item, PlannedCall) and isinstance(item.invocation.entry, LibraryFunction) and name is None:
-            kernels = [SavedKernel.of(kernel, general) for kernel in item.kernels()]
-            if (plan := SavedPlan.of(item, [self._keep(kernel) for kernel in kernels])) not in contents.plans:
-                contents.plans.append(plan)
+            for call in (item, *_unsplit(item)):
+                kernels = [SavedKernel.of(kernel, general) for kernel in call.kernels()]
+                if (plan := SavedPlan.of(call, [self._keep(kernel) for kernel in kernels])) not in contents.plans:
+                    contents.plans.append(plan)
         else:
             raise ArgumentError(
                 "a library takes what module[name].compile(...) gives, with an optional name, or what "
@@ -153,6 +155,15 @@ def _is_alike(a: SavedKernel, b: SavedKernel) -> bool:
 def _agree(a: SavedKernel, b: SavedKernel) -> bool:
     """Whether their code is the same, as far as the variants that both have can show."""
     return all(a.builds[axes].source == b.builds[axes].source for axes in a.builds.keys() & b.builds.keys())
+
+
+def _unsplit(call: PlannedCall) -> Iterator[PlannedCall]:
+    """The call with no split, if the planner chose one. Larger calls than the example want its kernels."""
+    for option in ("num_splits", "split_k"):
+        with contextlib.suppress(ArgumentError, TypeError):  # the function may have no such option, or refuse it
+            whole = call if call.invocation.keywords.get(option) else call.replanned(**{option: 1})
+            if len(whole.plan.steps) < len(call.plan.steps):
+                yield whole
 
 
 def _can_share_a_name(a: SavedKernel, b: SavedKernel) -> bool:

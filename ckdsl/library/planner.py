@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,12 +24,12 @@ from ckdsl.runtime.execute import PlannedCall
 from ckdsl.runtime.plan import Buffer, Plan, Step, View
 from ckdsl.runtime.shapes import Declared, Sizes
 from ckdsl.runtime.symbols import concrete
+from ckdsl.targets import TARGETS
 
 FLOATS = (F32, F16, BF16, *(dtype for dtype in DTYPES.values() if dtype.is_fp8))
 FP8 = tuple(dtype for dtype in FLOATS if dtype.size == 1)
 WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype.size > 1)
-# Stands in for the multiprocessors of a GPU, in a call with host arrays.
-NOMINAL_PROCESSORS = 16
+_SCALED_PROCESSORS = ContextVar[int | None]("processors", default=None)
 
 Arguments = dict[str, View | Number | None]
 
@@ -51,9 +53,12 @@ class Planner:
 
     @property
     def processors(self) -> int:
-        """The multiprocessors of the GPU that holds the arrays."""
+        """The multiprocessors of the GPU that holds the arrays, or with host arrays those of the target's card."""
         gpu = None if self._gpu is None else devices.choose_device(self.arch, self.device, self._gpu)
-        return gpu.multiprocessors if isinstance(gpu, Driver) else NOMINAL_PROCESSORS
+        if isinstance(gpu, Driver):
+            return gpu.multiprocessors
+        # The interpreter runs one program at a time.
+        return _SCALED_PROCESSORS.get() or (TARGETS[self.arch].rates.processors if self.arch in TARGETS else 1)
 
     def take(self, name: str, obj: object, axes: str | None, dtypes: Collection[DType]) -> View:
         """One of the caller's arrays. `axes` names its sizes, which must agree with those of the arrays before it."""
@@ -105,6 +110,16 @@ class Planner:
         plan = Plan(self.arch, self.device, self.debug, self._buffers, tuple(self._steps), names, self._example)
         sources = [library_file(step.file)[step.kernel] for step in self._steps]
         return PlannedCall(plan, self._objects, self.arrays, self.stream, sources)
+
+
+@contextlib.contextmanager
+def scaled_down(processors: int | None = 16) -> Iterator[None]:
+    """Plans new calls on host arrays for a small GPU, so that one which is quick to emulate gets a large one's plan."""
+    token = _SCALED_PROCESSORS.set(processors)
+    try:
+        yield
+    finally:
+        _SCALED_PROCESSORS.reset(token)
 
 
 def rank(obj: object) -> int | None:

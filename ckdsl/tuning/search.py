@@ -50,38 +50,27 @@ class Search:
     candidates: list[Candidate] = field(default_factory=list)
     fits_other_shapes: bool = True
     _waves: dict[str, int] = field(default_factory=dict)  # by schedule
-    _bases: list[str] = field(default_factory=list)  # those of the workload's that were tried
-
-    def tune_bases(self) -> None:
-        """Tries the other schedules that the library may choose for this call, once it knows the GPU."""
-        plan, own, others = self.best.plan, self.harness.workload.bases[:1], self.harness.workload.bases[1:]
-        self._bases = [*own, *others[: self.limit]]
-        if batch := [(Candidate(plan.steps[0].kernel, name), plan.with_schedule(0, name)) for name in self._bases[1:]]:
-            self._contest(batch)
 
     def tune_splits(self) -> None:
         workload = self.harness.workload
         if workload.splits is None:
             return
         option, tried = workload.splits[0], set[int]()
-        # A count that was meant for few processors may be far from the best.
-        leaps = (4, 16) if workload.assumes_processors else ()
         while self.limit > 0:
             tried.add(splits := self._splits())
             batch, counts = [], []
-            near = {splits // 2, splits * 3 // 4, splits * 3 // 2, splits * 2, *(splits * leap for leap in leaps)}
+            near = {splits // 2, splits * 3 // 4, splits * 3 // 2, splits * 2}
             for count in sorted(near - tried - {0}):
                 tried.add(count)
                 try:
                     plan = workload.plan(**{option: count})
                 except ArgumentError:
                     continue  # more than the function allows, or than its workspace holds
-                plan = plan.with_schedule(0, self.best.plan.steps[0].schedule) if self._bases else plan
                 batch.append((Candidate(workload.name, f"{option}={count}"), plan))
                 counts.append(count)
             if (winner := self._contest(batch[: self.limit])) is None:
                 return
-            self.options, leaps = {option: counts[winner]}, ()
+            self.options = {option: counts[winner]}
 
     def pin_choices(self) -> None:
         """Makes a plan for any number of processors come to the one that was measured."""
@@ -89,7 +78,7 @@ class Search:
         if workload.splits and (workload.assumes_processors or self.schedules):
             self.options = {workload.splits[0]: self._splits()}
         step = self.best.plan.steps[0]
-        if step.schedule and (self._bases or self.options):
+        if step.schedule and self.options:
             self.schedules[workload.key.of_step(step)] = step.schedule
 
     def tune_launches(self, choices: Mapping[str, Collection[object]] | None) -> None:

@@ -93,7 +93,6 @@ def tune(
             raise
         search = Search(harness, pool, limit, progress, untuned)
         if not space:
-            search.tune_bases()
             search.tune_splits()
         search.tune_launches(space)
         if not space:

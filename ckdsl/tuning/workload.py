@@ -22,8 +22,6 @@ _SPLITS = {
     "attention_paged": ("num_splits", "partials"),
     "gemm": ("split_k", "parts"),
 }
-# The schedules of its first launch among which it chooses by the GPU's processors. With more, it takes a later one.
-_BY_PROCESSORS = {"gemm": ("large", "default", "small")}
 
 
 class Workload:
@@ -41,13 +39,8 @@ class Workload:
         # A work list splits each batch by its own lengths, which a count fixed for this one would not suit.
         is_open = splits and keywords.get(splits[0]) is None and "items" not in self.call.plan.buffers
         self.splits = splits if is_open else None
-        # A plan for host arrays assumes few processors, yet its winner also serves arrays on the GPU.
+        # A plan for host arrays assumes one card, yet its winner also serves arrays on another.
         self.assumes_processors = isinstance(function, LibraryFunction) and self.call.gpu is None
-        names = _BY_PROCESSORS.get(self.name, ()) if self.assumes_processors else ()
-        own = next((str(step.schedule) for step in self.call.plan.steps), "")
-        # The schedules that those may start from.
-        base = own.partition(";")[0].replace("deep", "default")
-        self.bases = (own, *names[names.index(base) + 1 :]) if base in names else ()
 
     def __str__(self) -> str:
         inputs = (f"{name}: {Type(FROM_NUMPY[x.dtype], x.shape)}" for name, x in self.key.inputs.items())

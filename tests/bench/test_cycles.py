@@ -14,11 +14,11 @@ from click.testing import CliRunner
 import ckdsl
 from ckdsl.backends import emulator
 from ckdsl.backends.emulator import counts as measure
-from ckdsl.backends.emulator.timing.chips import chip_of
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import implementations, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
 from ckdsl.cli import main
+from ckdsl.targets import TARGETS
 from support import F32, assert_close, normal, wide
 
 STORED = Path(__file__).with_name("cycles.json")
@@ -136,7 +136,7 @@ def test_backward_takes_no_longer_where_heads_share_their_keys(arch):
 def test_causal_tiles_are_dealt_evenly_to_the_chiplets(arch):
     """In the plain order one chiplet would get the longest of each head's eight tiles."""
     launch = implementations.our_launches(Forward(size=64, causal=True, heads=8), arch, num_splits=1)[0]
-    timing, units = launch.report.timing, chip_of(arch).units
+    timing, units = launch.report.timing, TARGETS[arch].rates.processors
     assert timing.cycles_of(units) < 1.1 * timing.work
 
 

@@ -151,7 +151,7 @@ def decode(keys, queries=1):
 
 def test_split_attention_serves_other_lengths_and_options(reopen, monkeypatch):
     library = ckdsl.Library()
-    library.add(ckdsl.attention.plan(*decode(1024), arch="gfx942"), general=False)
+    library.add(ckdsl.attention.plan(*decode(1024), num_splits=4, arch="gfx942"), general=False)
     assert [kernel.declaration.name for kernel in library.kernels] == ["attention", "combine"]
     library = reopen(library)
     attention = library.function(ckdsl.attention)
@@ -166,18 +166,20 @@ def test_split_attention_serves_other_lengths_and_options(reopen, monkeypatch):
 
     # A release whose plans mean something else can still make the very calls that were saved.
     monkeypatch.setattr(functions, "CONTRACT", 2)
-    assert_close(attention(*decode(1024)), reference_attention(*decode(1024)))
+    assert_close(attention(*decode(1024), num_splits=4), reference_attention(*decode(1024)))
     with pytest.raises(ckdsl.MissingKernel):
         attention(*decode(1000))
 
 
-@pytest.mark.parametrize("saved", [1, 2], ids=["split alike", "listed"])
-def test_a_cache_serves_any_batch(reopen, saved):
+@pytest.mark.parametrize(
+    ("saved", "way"), [(1, {"num_splits": 2}), (2, {"work_list": True})], ids=["split alike", "listed"]
+)
+def test_a_cache_serves_any_batch(reopen, saved, way):
     def arguments(batch):
         return *normal(0, F16, (batch, 4, 1, 16), *[(batch, 2, 700, 16)] * 2), np.arange(650, 0, -300)[:batch]
 
     library, (*arrays, lengths) = ckdsl.Library(), arguments(saved)
-    library.add(ckdsl.attention.plan(*arrays, seqlens_k=lengths.astype(np.int32), arch="gfx942"), general=False)
+    library.add(ckdsl.attention.plan(*arrays, seqlens_k=lengths.astype(np.int32), arch="gfx942", **way), general=False)
     attention = reopen(library).function(ckdsl.attention)
     for q, k, v, lengths in map(arguments, (1, 3)):
         o = attention(q, k, v, seqlens_k=lengths.astype(np.int32))
@@ -197,6 +199,9 @@ def test_backward_and_split_gemm_give_what_they_give_without_a_library(reopen):
     for got, gradient in zip(library.function(ckdsl.attention_backward)(*saved), expected, strict=True):
         assert_close(got, wide(gradient))
     assert_close(library.function(ckdsl.gemm)(a[:20, :1600], b[:1600]), wide(a[:20, :1600]) @ wide(b[:1600]))
+    # The example was split unasked, which a larger product would not be.
+    assert [kernel.declaration.name for kernel in library.kernels[-3:]] == ["gemm", "sum_parts", "gemm"]
+    assert_close(library.function(ckdsl.gemm)(a, b, split_k=1), wide(a) @ wide(b))
 
 
 WITHOUT_A_COMPILER = """

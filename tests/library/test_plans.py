@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ckdsl
-from ckdsl.library.planner import Planner
+from ckdsl.targets import TARGETS
 from support import F16, F32, assert_close, needs_hopper, normal, on, reference_attention
 
 from .features import combined
@@ -44,7 +44,7 @@ def test_split_counts_share_their_builds():
 PREBUILD = """
 import numpy as np, ckdsl
 for rows in (1, 17, 128, 1000):
-    q = np.zeros((1, 1, rows, 64), np.float16)
+    q = np.zeros((1, 16, rows, 64), np.float16)
     for kernel in ckdsl.attention.plan(q, q, q, arch="sm_90").kernels():
         assert kernel.binary
 """
@@ -71,12 +71,22 @@ def test_decode_packs_heads_and_splits_long_keys():
     ("heads", "rows", "keys", "fastest"),
     [(32, 1, 32768, (16, 32, 64)), (8, 128, 2048, (8,)), (8, 1024, 32768, (2, 4)), (32, 1024, 2048, (1,))],
 )
-def test_keys_are_split_as_an_h100_does_best(heads, rows, keys, fastest, monkeypatch):
+def test_keys_are_split_as_an_h100_does_best(heads, rows, keys, fastest, whole_card):
     """Those counts were measured within 5% of the best. In the third case, 3 leaves half of a second wave."""
-    monkeypatch.setattr(Planner, "processors", 132)
     q, k = np.empty((1, heads, rows, 128), F16), np.empty((1, heads // 4, keys, 128), F16)
     partials = ckdsl.attention.plan(q, k, k, mask="bottom_right", arch="sm_90").plan.steps[0].arguments.get("partials")
     assert (partials.shape[0] if partials else 1) in fastest
+
+
+def test_a_call_on_host_arrays_is_planned_for_the_usual_card(whole_card):
+    def splits(arch):
+        q, k = np.empty((2, 16, 1, 128), F16), np.empty((2, 2, 32768, 128), F16)
+        partials = ckdsl.attention.plan(q, k, k, arch=arch).plan.buffers.get("partials")
+        return partials.shape[0] if partials else 1
+
+    assert splits("cpu") == 1
+    for arch in ("gfx90a", "gfx942", "gfx1201", "sm_90"):
+        assert 4 * splits(arch) >= 0.7 * TARGETS[arch].rates.processors
 
 
 @on("cpu", "gfx942", "sm_90")

@@ -86,28 +86,18 @@ def test_the_model_sees_that_stages_hide_latency():
     assert all(line in texts for line in ("stages 3", "groups 2", "order descending", "order chiplets"))
 
 
-@pytest.mark.slow
-def test_a_winner_from_host_arrays_serves_a_gpu_with_many_processors(monkeypatch):
+def test_a_winner_from_host_arrays_serves_another_card(whole_card, monkeypatch):
     def choices():
         plan = ckdsl.gemm.plan(a, b, **EMULATED).plan
-        return plan.steps[0].schedule, len(plan.steps)
+        return plan.steps[0].schedule, plan.buffers["parts"].shape[0]
 
-    a, b = normal(0, F16, (512, 256), (256, 512))
-    assert choices() == ("default", 1)
-    found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, limit=2)
-    assert [(x.schedule, x.status) for x in found.candidates] == [("small", "measured"), ("split_k=2", "measured")]
-    # Sixteen tiles leave most of the card idle, and halving so short a K saves less than a second launch costs.
-    assert found.winner.choices() == ["gemm: schedule='small'", "split_k=1"] and choices() == ("small", 1)
-    monkeypatch.setattr(Planner, "processors", 304)
-    assert choices() == ("small", 1)
-    assert_close(ckdsl.gemm(a, b, **EMULATED), wide(a) @ wide(b))
-
-
-def test_a_long_sum_is_split_for_the_whole_card():
     a, b = normal(0, F16, (128, 4096), (4096, 256))
-    untuned = ckdsl.gemm.plan(a, b, **EMULATED).plan.buffers["parts"].shape[0]
-    found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, limit=5)
-    assert found.winner.options["split_k"] > untuned and found.cost < found.untuned_cost
+    untuned = choices()
+    found = ckdsl.tune(ckdsl.gemm, (a, b), EMULATED, limit=4)
+    assert found.cost < found.untuned_cost and untuned != (tuned := choices())
+    monkeypatch.setattr(Planner, "processors", 38)
+    ckdsl.gemm.forget_calls()
+    assert choices() == tuned
     assert_close(ckdsl.gemm(a, b, **EMULATED), wide(a) @ wide(b))
 
 

@@ -14,8 +14,6 @@ EVIDENCE = ("documented", "measured", "guessed")
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    units: int  # compute units, or on RDNA workgroup processors, in the card that its `Target` names
-
     # Issue.
     slot: int  # a wave issues at most once in so many cycles, and so does each of a SIMD's units
     taken_branch: int

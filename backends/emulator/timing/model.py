@@ -39,7 +39,7 @@ class Timing:
     def __init__(self, arch: str, recorder: Recorder, resident: int, locate: Locate | None) -> None:
         self._target, self._chip, self._locate = TARGETS[arch], chip_of(arch), locate
         self._lengths, self._traces, self._sharers = recorder.lengths, recorder.traces, recorder.sharers()
-        self._room = resident
+        self._units, self._room = self._target.rates.processors, resident
         self.resident = min(resident, len(self._lengths))  # the workgroups on a full compute unit
         self._memory_rate = self._target.rates.memory_rate * self._chip.memory_efficiency
 
@@ -52,7 +52,7 @@ class Timing:
 
     def cycles_of(self, copies: int) -> int:
         """Those of a launch that is so many times as large, as one with more heads or batches is."""
-        units, chiplets, lengths = self._chip.units, self._target.chiplets, np.tile(self._lengths, copies).tolist()
+        units, chiplets, lengths = self._units, self._target.chiplets, np.tile(self._lengths, copies).tolist()
         # Workgroups are dealt round-robin to the chiplets, and none takes over another's.
         queue = max((_longest_queue(lengths[n::chiplets], units // chiplets) for n in range(chiplets)), key=sum)
         # Its end is simulated, since the unit drains there, and the rest goes at the rate of a full one.
@@ -114,7 +114,7 @@ class Timing:
     @cached_property
     def _steady(self) -> _SteadyState:
         """Streams a sample round and round, and measures from when the workgroups have fallen out of step."""
-        sample, unit = self._sample(), self._compute_unit(self._chip.units)
+        sample, unit = self._sample(), self._compute_unit(self._units)
 
         ends = unit.run(itertools.cycle(sample), self.resident)
 
@@ -156,7 +156,7 @@ class Timing:
 
     def _compute_unit(self, active: int) -> ComputeUnit:
         chip, lanes = self._chip, self._target.lanes
-        memory = Memory(chip, lanes, self._sharers, self._memory_rate * chip.units / active)
+        memory = Memory(chip, lanes, self._sharers, self._memory_rate * self._units / active)
         return ComputeUnit(chip, Lds(chip, lanes, SIMDS // 2), memory)
 
 

@@ -20,6 +20,7 @@ from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.bench.counts import aiter, stock_ck, triton_baseline, triton_builds
 from ckdsl.bench.counts.problems import Arrays, Backward, Decode, Forward, Problem
 from ckdsl.builds import cache
+from ckdsl.library.planner import scaled_down
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Entry:
         return Entry(implementation, setting, cycles, busy, stalls, count_together(launches))
 
 
+@scaled_down()
 def our_launches(problem: Problem, arch: str, *, check: bool = False, **options: Any) -> list[Launch]:
     """Through the library's functions, as a user calls them. `check` also looks for hazards."""
     return _watched(problem, "ckdsl", partial(_call_library, problem, arch=arch, device="emulator", **options), check)

@@ -134,7 +134,7 @@ def test_rdna_runs_nothing_under_a_wmma_and_waits_for_operands():
 
 
 def test_the_last_partial_wave_of_workgroups_costs_a_whole_one():
-    units, args = chip_of("gfx950").units, [np.int32(20), np.int32(0)]
+    units, args = TARGETS["gfx950"].rates.processors, [np.int32(20), np.int32(0)]
     one, full, more = (
         timing_of("gfx950", "loop2_0", args, n, shared_bytes=100_000) for n in (1, units, units + 1)
     )  # fmt: skip
@@ -151,13 +151,13 @@ def test_no_chiplet_takes_over_anothers_workgroups():
 
 
 def test_memory_bounds_a_launch_unless_its_workgroups_share_their_lines():
-    chip, n, workgroups = chip_of("gfx942"), 64, 16
+    n, workgroups = 64, 16
     x, y = np.ones((workgroups * n * 256, 4), np.float32), np.empty((workgroups * 256, 4), np.float32)
     own, shared = (
         timing_of("gfx942", "stream", [x, y, *np.int32([n, apart, workgroups])], workgroups, 256)
         for apart in (n * 256, 0)
     )
-    peak = TARGETS["gfx942"].rates.memory_rate * chip.units
+    peak = TARGETS["gfx942"].rates.memory_rate * TARGETS["gfx942"].rates.processors
     assert 0.7 < 1000 * x.nbytes / own.cycles_of(1000) / peak < 1
     assert shared.cycles_of(1000) < own.cycles_of(1000) / 3
     assert own.stalls.most_common(1)[0][0] in (Stall.MEMORY, Stall.MEMORY_QUEUE)
