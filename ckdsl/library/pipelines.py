@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckdsl.errors import ArgumentError, one_of
-from ckdsl.ir.types import DType, cdiv
+from ckdsl.ir.types import DType, cdiv, round_up
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.library.blocks import within_block
 from ckdsl.library.costs import CHAIN_CYCLES, MERGED_ROW_CYCLES, SPARSE_SHARE, Gpu, Loop, coarse, with_a_build
@@ -24,6 +24,7 @@ FEWEST_KEYS = 256  # of a split that is worth combining
 MOST_SEQUENCES = 2048  # to list on the device. That takes time as their square, and so many fill a GPU with no splits
 MOST_PACKED_QUERIES = 1024  # of a mean sequence. Past that, packing slows its prefills more than it saves on padding
 WIDEST_TILE = 128  # the most keys in a tile of `wide`, which must lie within a page
+SHORT_SHARE = 0.8  # of the keys, padding included: `short` takes as long for so many as `wide` does for all
 PING_PONG_WAITING = 1.3  # times the usual: a warpgroup then overlaps nothing with its own dots
 
 
@@ -195,6 +196,8 @@ def _schedules(
     architecture, itemsize, sizes = architecture_of(arch), problem.dtype.size, (problem.size, problem.value_size)
     is_plain = problem.is_plain and not tile
     may_vary = is_plain and not (is_invariant or problem.is_sparse)
+    usual = _tile(None, arch, problem)
+    fills_the_gpu = may_vary and problem.batch * problem.heads * problem.queries >= usual[0] * processors
     if architecture == "RDNA" and problem.has_dropout and not tile and sum(sizes) <= 256:
         # Its bits do not fit beside another feature, or beside large operands that take twice the registers.
         is_crowded = problem.extras > 1 or (TARGETS[arch].instructions[0].repeats_halves and sum(sizes) > 128)
@@ -203,7 +206,8 @@ def _schedules(
         if tile.get("BM") == SHORT_TILES[0]:
             return ["decode"]
         if problem.is_plain and (is_invariant or not tile) and (problem.page_size or 0) % WIDEST_TILE == 0:
-            return ["wide", "low"] if may_vary and architecture == "RDNA" else ["wide"]
+            first = "short" if fills_the_gpu and _is_much_padded(problem, arch) else "wide"
+            return [first, "low"] if may_vary and architecture == "RDNA" else [first]
         return [None]
     # Only aligned copies feed the larger tiles.
     is_fed = (
@@ -212,10 +216,17 @@ def _schedules(
         and max(sizes) <= 256
         and not any(x * itemsize % VECTOR_BYTES for x in sizes)
     )
-    usual = _tile(None, arch, problem)
-    fills_the_gpu = may_vary and problem.batch * problem.heads * problem.queries >= usual[0] * processors
     larger = ("tall", "long") if fills_the_gpu and is_fed else ()
     return [None, *(name for name in larger if _tile(name, arch, problem) != usual)]
+
+
+def _is_much_padded(problem: AttentionShape, arch: str) -> bool:
+    """Whether `short` walks so many fewer keys than `wide` that it is faster, as in cross-attention to a prompt."""
+    short, wide = (_tile(schedule, arch, problem)[1] for schedule in ("short", "wide"))
+    if problem.is_ragged or problem.mask_edges or problem.keys > round(wide / (1 - SHORT_SHARE)):
+        return False
+    keys = coarse(problem.keys, short)
+    return keys <= SHORT_SHARE * round_up(keys, wide)
 
 
 def _choice(

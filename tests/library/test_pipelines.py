@@ -160,6 +160,16 @@ def test_the_tile_follows_the_dots_that_it_would_waste(arch, length, mask, rows)
     assert {op.result.shape[0] for op in kernel.function.body.find(Dot)} == {rows}
 
 
+@pytest.mark.parametrize("arch", AMD)
+def test_amd_takes_a_short_tile_for_a_few_keys_if_it_fills_the_gpu(arch):
+    def schedule(heads, keys):
+        q, k = np.empty((1, heads, 1024, 80), F16), np.empty((1, heads, keys, 80), F16)
+        return ckdsl.attention.plan(q, k, k, arch=arch).plan.steps[0].schedule
+
+    assert schedule(16, 77) == schedule(16, 20) == "short"
+    assert "short" not in {schedule(1, 77), schedule(16, 128), schedule(16, 1025)}
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_cdna_takes_a_tall_tile_for_large_heads_if_it_fills_the_gpu(arch):
     def schedule(heads, length, size=256, **options):
