@@ -11,7 +11,7 @@ from ckdsl.backends.cxx.expressions import c_type, digit, total
 from ckdsl.backends.cxx.memory import Memory, offset_parts
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir.nodes import Function, Op, Value
-from ckdsl.ir.ops import Copy, TensorAccess
+from ckdsl.ir.ops import Copy, Load, TensorAccess
 from ckdsl.ir.shared import Vectors
 from ckdsl.ir.views import buffer_of
 from ckdsl.layout.buffers import coordinates_of, moved_layout, vectors_of
@@ -56,6 +56,8 @@ class Lds(Memory):
     def addressing(self, op: TensorAccess) -> tuple[str, list[str]]:
         """LLVM would make a branch of a scalar's `&&`, which ends the block that it schedules."""
         offset, conditions = super().addressing(op)
+        if isinstance(op, Load) and _is_uniform_data(op.result):
+            offset = f"opaque<i64>({offset})"  # or each element is a scalar load, which is waited for before the next
         return offset, [f"all_of({', '.join(conditions)})"] if conditions[1:] else conditions
 
     def address(self, op: Op) -> str:
@@ -88,3 +90,10 @@ class Lds(Memory):
         order = sorted(vectors.starts(tile.distribution.size), key=lambda r: flips[r])
         chosen = f"const int r = sequence<{', '.join(map(str, order))}>::at(im);"
         return self.values.loops([("im", len(order), 1)], f"{chosen}\n{statement}")
+
+
+def _is_uniform_data(tile: Value) -> bool:
+    """Several floats that all of a wave's lanes hold alike. Integers may be indices, which scalar registers suit."""
+    if not (tile.shape and tile.dtype.is_float):
+        return False
+    return tile.distribution.size > 1 and all(digit.dim is None for digit in tile.distribution.lanes)

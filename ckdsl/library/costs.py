@@ -67,14 +67,14 @@ class Gpu:
         # Waves that move their own operands overlap that less well than TMA and wgmma do.
         moves = loop.loaded / rates.cache_rate, loop.shared_bytes / rates.shared_rate
         alone = iterations * _bound(16 if self.target.async_dots else 3, work, *moves) + loop.ends / END_RATE
-        waits = iterations * loop.waiting + PROGRAM_CYCLES * loop.has_softmax
+        start = PROGRAM_CYCLES * loop.has_softmax  # which the first programs all wait for at once
 
         load = programs / self.processors
         count = PARTIAL_WAVE * math.ceil(load) + (1 - PARTIAL_WAVE) * max(load, 1)
         if longest > 1:
             # The last wave still counts, as far as the shortest programs are long.
             count = max(load + (0 if is_ordered else longest / 2), longest, count * (2 - longest))
-        busy = max(count * alone, max(count / loop.resident, 1) * (alone + waits))
+        busy = max(start + count * alone, max(count / loop.resident, 1) * (start + alone + iterations * loop.waiting))
         return _bound(3, busy, memory / rates.memory_rate / self.processors)
 
     def merge_cycles(self, splits: int, nbytes: int) -> float:

@@ -66,6 +66,19 @@ def test_gfx1100s_weights_reach_their_dot_through_the_crossbar():
     assert names["ds_swizzle_b32"] > names["v_fma_mixhi_f16"] > 8 * names["v_permlanex16_b32"]
 
 
+def test_floats_that_a_waves_lanes_share_are_loaded_in_flight_together():
+    """As scalar loads, each would be waited for before the next."""
+    rows = ckdsl.loads("""
+kernel rows(x: f32[N, 128], w: f32[N, 2]) -> (y: f32[N, 128]):
+    grid i in range(0, N, 32)
+    y[i:i + 32] = x[i:i + 32] * load(w[i + arange(32), 0], fill=1.0)[:, None]
+""")["rows"]
+    x, w = normal(0, F32, (40, 128), (40, 2))
+    with emulator.watch(timing=True) as launches:
+        assert_close(rows(x, w, arch="gfx1201", device="emulator"), wide(x) * wide(w[:, :1]))
+    assert mnemonics(launches[0]).count("global_load_b32") == 4
+
+
 def test_most_of_an_f32_dots_multiply_adds_issue_in_pairs_on_rdna():
     a, b = normal(0, F32, (512, 32), (512, 32))
     with emulator.watch(timing=True) as launches:
