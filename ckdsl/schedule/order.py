@@ -83,12 +83,15 @@ def _start_of_fetching(fetch: Op, ops: list[Op], stages: Stages, target: Target)
         if staging and isinstance(write, Write) and buffer_of(write.operands[0]).name == staging.name:
             # Where registers are scarce, it takes over those of the last tile to do so.
             return phases[last if isinstance(last, Write) and not target.async_dots else write]
-    # After its last use, if a dot or an exchange follows to hide it. Sooner, it would need a second set of registers.
+    # After its last use, if a dot follows to hide it. Any sooner, it would need a second set of registers.
     is_used = [fetch.result in (look_through(x, "broadcast", "permute", "cast") for x in op.inputs()) for op in ops]
     after = max(itertools.compress(itertools.count(1), is_used), default=len(ops))
     # Likewise if that use is a dot that frees it: the second set would be copied, and so waited for, at once.
     hiding = ops[after - (not target.async_dots and any(is_used)) :]
-    return after if stages.streams[fetch] == 1 and any(isinstance(op, Dot | Write) for op in hiding) else 0
+    # An exchange between waves is too short for that, unless the use starts the iteration, and so nothing is lost.
+    is_first = not any(x.shape for op in ops[: after - 1] if op is not fetch for x in op.results)
+    is_hidden = any(isinstance(op, Dot) or (is_first and isinstance(op, Write)) for op in hiding)
+    return after if stages.streams[fetch] == 1 and is_hidden else 0
 
 
 def _constraints(stages: Stages, steps: list[Step]) -> nx.DiGraph[Step]:
