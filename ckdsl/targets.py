@@ -43,6 +43,8 @@ class Rates:
     shared_rate: int  # bytes
     cache_rate: int  # bytes
     memory_rate: float  # bytes: the card's GB/s, over its multiprocessors and its GHz
+    # Of a full wave's time. Idle multiprocessors leave the rest more power and bandwidth; 1 where that was not timed.
+    partial_wave: float = 1.0
 
     def dot_cycles(self, dot: Dot) -> int:
         (rows, columns), unit = dot.planned.c.extents, dot.planned.instruction
@@ -286,7 +288,7 @@ SM_90 = Target(
     "ckdsl.backends.cuda",
     32,
     Processor("multiprocessor", 512, 8, 255, 16, 228 * KIB, KIB, most_workgroups=32),
-    Rates("H100 SXM", 132, {1: 4096, 2: 2048, 4: 128}, 128, 16, 128, 64, 3350 / 132 / 1.83),
+    Rates("H100 SXM", 132, {1: 4096, 2: 2048, 4: 128}, 128, 16, 128, 64, 3350 / 132 / 1.83, partial_wave=0.8),
     (
         *(wgmma(t, n) for t in (*_HALVES, TF32, I8) for n in range(16, 257, 16)),
         # An fp8 product needs registers beside its sum's, so it is no wider than 128.

@@ -19,7 +19,6 @@ PROGRAM_CYCLES = 1500
 MERGED_ROW_CYCLES = 150  # of `combine`, besides its reads
 END_RATE = 8  # bytes a cycle, for what a program loads before its loop and stores after it
 LAUNCH_CYCLES = 4600
-PARTIAL_WAVE = 0.8  # of a full one's time: with idle multiprocessors, the rest get more power and bandwidth
 SPARSE_SHARE = 0.25  # of the scores that a block mask shows: a guess at what only the device knows
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
@@ -70,7 +69,7 @@ class Gpu:
         start = PROGRAM_CYCLES * loop.has_softmax  # which the first programs all wait for at once
 
         load = programs / self.processors
-        count = PARTIAL_WAVE * math.ceil(load) + (1 - PARTIAL_WAVE) * max(load, 1)
+        count = rates.partial_wave * math.ceil(load) + (1 - rates.partial_wave) * max(load, 1)
         if longest > 1:
             # The last wave still counts, as far as the shortest programs are long.
             count = max(load + (0 if is_ordered else longest / 2), longest, count * (2 - longest))
