@@ -4,6 +4,7 @@
     y = exp x           ->      y = exp x
 
 To save registers, LLVM may start a tile's last loads only when it has used the first, and so wait for memory twice.
+If a load is a prefetch, the loop also ends with a fence, or LLVM would copy its registers early, and wait for it there.
 """
 
 from __future__ import annotations
@@ -22,4 +23,6 @@ def fence_loads(function: Function, context: Context) -> Function:
         loads = [op for op in body.ops if isinstance(op, Load) and op.result.shape]
         if loads and sum(registers_of(op.result) for op in loads) <= MOST_REGISTERS:
             body.ops.insert(body.ops.index(loads[-1]) + 1, Fence([], span=loads[-1].span))
+            if any(op.result in body.yields for op in loads):
+                body.ops.append(Fence([], span=loads[-1].span))
     return function

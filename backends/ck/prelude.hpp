@@ -386,24 +386,28 @@ template <int Width, int Step, class T, class Tile> DEV void store_bytes(T* __re
   *reinterpret_cast<decltype(vector)*>(to) = vector;
 }
 
-template <class T> DEV bool all_bits_clear(T x) {
-  u64 bits = 0;
-  __builtin_memcpy(&bits, &x, sizeof(T));
-  return bits == 0;
+template <u32 Word> DEV const void* repeated() {
+  alignas(16) static const __device__ u32 words[4] = {Word, Word, Word, Word};
+  return words;
 }
 
-DEV const void* zeros() {
-  alignas(16) static const __device__ u32 bytes[4] = {};
-  return bytes;
-}
+DEV const void* zeros() { return repeated<0>(); }
 
 template <class... Bools> DEV bool all_of(Bools... each) { return (each & ...); }
 
-// A lane that is outside reads elsewhere, which costs less than a branch. If it reads zeros, nothing has to wait.
+// A lane that is outside reads elsewhere, which costs less than a branch. If it reads its fill, nothing has to wait.
 template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {
-  const bool is_zero = Width > 1 && all_bits_clear(fill);
-  if (__builtin_constant_p(is_zero) && is_zero) {
-    return load_vector<Width, Step>(to, inside ? tensor + offset : static_cast<const T*>(zeros()));
+  u64 bits = 0;
+  __builtin_memcpy(&bits, &fill, sizeof(T));
+  if (Width > 1 && __builtin_constant_p(bits)) {
+    const auto load_or = [&](const void* fills) {
+      load_vector<Width, Step>(to, inside ? tensor + offset : static_cast<const T*>(fills));
+    };
+    if (bits == 0) return load_or(zeros());
+    // Minus infinity, in f32, bf16 and f16.
+    if (sizeof(T) == 4 && bits == 0xff800000) return load_or(repeated<0xff800000>());
+    if (sizeof(T) == 2 && bits == 0xff80) return load_or(repeated<0xff80ff80>());
+    if (sizeof(T) == 2 && bits == 0xfc00) return load_or(repeated<0xfc00fc00>());
   }
   T loaded[Width];
   load_vector<Width, 1>(loaded, tensor + (inside ? offset : 0));

@@ -242,7 +242,9 @@ def folding(usual: Layout, shape: Shape, order: Sequence[int], folds: Mapping[in
         return total
 
     widths = [2**bits for bits in reversed(range(lanes.bit_length()))]
-    others = (_spread(shape, inner, runs, waves, lanes, width, last) for width in widths for last in ((), [*folds]))
+    ways = [(width, last, False) for width in widths for last in ((), [*folds])]
+    ways += [(width, [*folds], True) for width in widths]
+    others = (_spread(shape, inner, runs, waves, lanes, *way) for way in ways)
     fitting = (x for x in others if x.size <= usual.size and x.run(inner[0], across_lanes=True) >= least)
     return min([usual, *fitting], key=cost)
 
@@ -278,6 +280,7 @@ def _spread(
     lanes: int,
     width: int,
     last: Sequence[int] = (),
+    waves_first: bool = False,
 ) -> Layout:
     turns = sorted(order[1:] + order[:1], key=last.__contains__)
     covered = [runs.get(dim, 1) for dim in range(len(shape))]
@@ -297,8 +300,9 @@ def _spread(
         return tuple(digits)
 
     first = [Digit(runs[dim], dim, 1) for dim in order if dim in runs]
-    lane_digits = (take(width, order[0]), *share(lanes // width))
-    wave_digits = share(waves)
+    line, wave_digits = take(width, order[0]), share(waves) if waves_first else ()
+    lane_digits = (line, *share(lanes // width))
+    wave_digits = wave_digits or share(waves)
     repeats = [take(cdiv(shape[dim], covered[dim]), dim) for dim in order]
     return Layout(len(shape), wave_digits, lane_digits, (*first, *repeats))
 

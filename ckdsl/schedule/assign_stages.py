@@ -57,12 +57,16 @@ def check_stages(function: Function) -> None:
 
 
 def unplaced_loads(loop: ops.For) -> list[ops.Load]:
-    """Those that no staging runs ahead, such as scales or index lists, in a loop whose waves wait for each other."""
-    if not any(isinstance(op, ops.Dot | ops.Write) for op in loop.body.ops):
+    """Those that no staging runs ahead, such as scales or index lists, in a loop whose lanes wait for each other."""
+    if not any(isinstance(op, ops.Dot | ops.Write) or _shuffles(op) for op in loop.body.ops):
         return []
     changing = varying(loop)
     loads = [op for op in loop.body.ops if can_reload(op) and not changing.isdisjoint(op.operands)]
     return [op for op in loads if not (x := op.staging) or (x.stages == x.slices == 1 and not x.prefetch)]
+
+
+def _shuffles(op: Op) -> bool:
+    return isinstance(op, ops.Reduce) and not op.per_lane and bool(op.operands[0].distribution.lane_masks(op.axis))
 
 
 def staging_of(op: Op) -> Staging | None:

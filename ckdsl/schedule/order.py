@@ -88,10 +88,7 @@ def _start_of_fetching(fetch: Op, ops: list[Op], stages: Stages, target: Target)
     after = max(itertools.compress(itertools.count(1), is_used), default=len(ops))
     # Likewise if that use is a dot that frees it: the second set would be copied, and so waited for, at once.
     hiding = ops[after - (not target.async_dots and any(is_used)) :]
-    # An exchange between waves is too short for that, unless the use starts the iteration, and so nothing is lost.
-    is_first = not any(x.shape for op in ops[: after - 1] if op is not fetch for x in op.results)
-    is_hidden = any(isinstance(op, Dot) or (is_first and isinstance(op, Write)) for op in hiding)
-    return after if stages.streams[fetch] == 1 and is_hidden else 0
+    return after if stages.streams[fetch] == 1 and any(isinstance(op, Dot) for op in hiding) else 0
 
 
 def _constraints(stages: Stages, steps: list[Step]) -> nx.DiGraph[Step]:

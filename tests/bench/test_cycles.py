@@ -19,7 +19,7 @@ from ckdsl.bench.counts import implementations, table
 from ckdsl.bench.counts.problems import PROBLEMS, Backward, Decode, Forward, Gemm
 from ckdsl.cli import main
 from ckdsl.targets import TARGETS
-from support import F32, assert_close, normal, wide
+from support import BF16, F16, F32, assert_close, normal, poisoned, wide
 
 STORED = Path(__file__).with_name("cycles.json")
 DRIFT = 1.02
@@ -77,6 +77,21 @@ kernel rows(x: f32[N, 128], w: f32[N, 2]) -> (y: f32[N, 128]):
     with emulator.watch(timing=True) as launches:
         assert_close(rows(x, w, arch="gfx1201", device="emulator"), wide(x) * wide(w[:, :1]))
     assert mnemonics(launches[0]).count("global_load_b32") == 4
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_a_fill_of_minus_infinity_takes_no_select(dtype):
+    kernel = ckdsl.loads("""
+kernel padded[T = f32](x: T[_M, 64]) -> (y: T[64, 64]):
+    y[:] = load(x[:64], fill=-inf)
+""")["padded"]
+    x = normal(0, dtype, (40, 64))
+    with emulator.watch(timing=True) as launches:
+        y = kernel(x, y=poisoned((64, 64), dtype), arch="gfx942", device="emulator")
+    assert (y[:40] == x).all() and np.isneginf(wide(y[40:])).all()
+    names = mnemonics(launches[0])
+    last_load = max(n for n, name in enumerate(names) if name.startswith("global_load"))
+    assert not any("cndmask" in name for name in names[last_load:])
 
 
 def test_most_of_an_f32_dots_multiply_adds_issue_in_pairs_on_rdna():

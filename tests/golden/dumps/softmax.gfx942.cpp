@@ -17,27 +17,41 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
   const int i = linear_id * 4;
   // softmax.ckd:5: for j in range(0, N, BN):
   const int iterations = int(quotient<u32>(N + 199, 200));
-  static_distributed_tensor<float, TotalDistribution> total;
-  clear_tile(total);
-  static_distributed_tensor<float, TotalDistribution> peak;
+  // softmax.ckd:6: s = f32(load(x[i:i + BM, j:j + BN], fill=-inf))
+  const int t = smaller<int>(N, iterations * 200);
+  static_distributed_tensor<float, SDistribution> s;
+  #pragma unroll
+  for (int r = 0; r < 16; r += 4) {
+    load_global<4, 1>(&s.thread_buf_[r], x, (i + lane / 16) * x_stride0 + lane % 16 * 4 + r % 4 + r / 4 * 64,
+        (lane % 16 * 4 + r % 4 + r / 4 * 64) < 200 && all_of((i + lane / 16) < M,
+        (lane % 16 * 4 + r % 4 + r / 4 * 64) < t), (-infinity()));
+  }
+  // softmax.ckd:5: for j in range(0, N, BN):
+  static_distributed_tensor<float, PeakDistribution> peak;
   set_tile(peak, -3e+38f);
+  static_distributed_tensor<float, PeakDistribution> total;
+  clear_tile(total);
   for (int j_iteration = 0; j_iteration < iterations; ++j_iteration) {
-    const int j = j_iteration * 200;
+    const int j = (j_iteration + 1) * 200;
     // softmax.ckd:6: s = f32(load(x[i:i + BM, j:j + BN], fill=-inf))
-    static_distributed_tensor<float, SDistribution> s;
+    static_distributed_tensor<float, SDistribution> s_1;
     #pragma unroll
     for (int r = 0; r < 16; r += 4) {
-      load_global<4, 1>(&s.thread_buf_[r], x, (i + lane / 16) * x_stride0 + j + lane % 16 * 4 + r % 4 + r / 4 * 64,
+      load_global<4, 1>(&s_1.thread_buf_[r], x, (i + lane / 16) * x_stride0 + j + lane % 16 * 4 + r % 4 + r / 4 * 64,
           (lane % 16 * 4 + r % 4 + r / 4 * 64) < 200 && all_of((i + lane / 16) < M,
-          (j + lane % 16 * 4 + r % 4 + r / 4 * 64) < N), (-infinity()));
+          (j + lane % 16 * 4 + r % 4 + r / 4 * 64) < t), (-infinity()));
     }
     in_order();
     // softmax.ckd:7: next_peak = maximum(peak, max(s, 1))
-    static_distributed_tensor<bool, TDistribution> t;
-    static_for<0, 16, 1>{}([&](int r) { t.thread_buf_[r] = at_most(r % 4 + r / 4 * 64, room(200, lane % 16 * 4, 1)); });
+    static_distributed_tensor<bool, TDistribution> t_1;
+    static_for<0, 16, 1>{}([&](int r) {
+      t_1.thread_buf_[r] = at_most(r % 4 + r / 4 * 64, room(200, lane % 16 * 4, 1));
+    });
     static_distributed_tensor<float, SDistribution> chosen;
-    tile_elementwise_inout([&](float& chosen, bool t, float s) { chosen = t ? s : not_a_number(); }, chosen, t, s);
-    static_distributed_tensor<float, TotalDistribution> maximum;
+    tile_elementwise_inout([&](float& chosen, bool t_1, float s) {
+      chosen = t_1 ? s : not_a_number();
+    }, chosen, t_1, s);
+    static_distributed_tensor<float, PeakDistribution> maximum;
     set_tile(maximum, neutral());
     static_for<0, 16, 1>{}([&](int r) {
       maximum.thread_buf_[0] = fmaxf(maximum.thread_buf_[0], chosen.thread_buf_[r]);
@@ -50,13 +64,15 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
       return fmaxf(peak, maximum);
     }, peak, maximum);
     // softmax.ckd:8: total = total * exp(peak - next_peak) + sum(exp(s - next_peak[:, None]), 1)
-    auto t_1 = tile_elementwise_in([&](float s) { return power_of_2((s - next_peak.thread_buf_[0]) * 1.442695f); }, s);
+    auto t_2 = tile_elementwise_in([&](float s) { return power_of_2((s - next_peak.thread_buf_[0]) * 1.442695f); }, s);
     static_distributed_tensor<float, SDistribution> chosen_1;
-    tile_elementwise_inout([&](float& chosen_1, bool t, float t_1) { chosen_1 = t ? t_1 : (-0.0f); }, chosen_1, t, t_1);
+    tile_elementwise_inout([&](float& chosen_1, bool t_1, float t_2) {
+      chosen_1 = t_1 ? t_2 : (-0.0f);
+    }, chosen_1, t_1, t_2);
     Pair halves[1];
     halves[0] = -0.0f;
     static_for<0, 16, 2>{}([&](int r) { add_pair(halves[0], pair_at(chosen_1, r)); });
-    static_distributed_tensor<float, TotalDistribution> add;
+    static_distributed_tensor<float, PeakDistribution> add;
     set_tile(add, add_of(halves[0]));
     tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<1>(add)); }, add);
     tile_elementwise_inout([&](float& add) { add = add_of(with_other_lane<2>(add)); }, add);
@@ -65,7 +81,10 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     tile_elementwise_inout([&](float& total, float peak, float next_peak, float add) {
       total = fmaf(total, power_of_2((peak - next_peak) * 1.442695f), add);
     }, total, peak, next_peak, add);
+    // softmax.ckd:6: s = f32(load(x[i:i + BM, j:j + BN], fill=-inf))
+    in_order();
     // softmax.ckd:5: for j in range(0, N, BN):
+    s = s_1;
     peak = next_peak;
   }
   // softmax.ckd:10: for j in range(0, N, BN):
@@ -83,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
       set_part(x_tile, load_tile(window), r);
     });
     in_order();
-    auto t_2 = tile_elementwise_in([&](float x_tile) {
+    auto t_3 = tile_elementwise_in([&](float x_tile) {
       return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f) / total.thread_buf_[0];
     }, x_tile);
     const auto y_columns = Interval(j_1, 200).below(N);
@@ -93,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     static_for<0, 16, 4>{}([&](int r) {
       auto window = y_window;
       move_tile_window(window, {0, step_or_leave<4>(r / 4 * 64, y_columns.holds(lane % 16 * 4 + r / 4 * 64))});
-      store_tile(window, part_of<static_distributed_tensor<float, XVector>>(t_2, r));
+      store_tile(window, part_of<static_distributed_tensor<float, XVector>>(t_3, r));
     });
   }
 }
