@@ -45,15 +45,14 @@ MIXTURES = {
     "gfx1100": (("odd sizes", "varlen", "window"), False),
     "gfx1201": (("bias", "bottom right"), False),
 }
+QUICK_MIXTURE = ("gfx950", "gfx1100")
 
 
 @pytest.mark.parametrize(
     ("arch", "mixture"),
     [
-        pytest.param(
-            arch, name, marks=needs_hopper if arch == "sm_90" else [] if arch == name == "gfx950" else pytest.mark.slow
-        )
-        for arch, name in itertools.product([*AMD, "sm_90"], MIXTURES)
+        pytest.param(*case, marks=needs_hopper if case[0] == "sm_90" else [pytest.mark.slow] * (case != QUICK_MIXTURE))
+        for case in itertools.product([*AMD, "sm_90"], MIXTURES)
     ],
 )
 def test_mixtures(arch, mixture):
