@@ -82,7 +82,8 @@ def test_the_support_page_is_true():
     page = (ROOT / "docs/support.md").read_text()
     for name, target in TARGETS.items():
         (row,) = re.findall(rf"^\| `{name}` .*", page, re.MULTILINE)
-        _, lanes, shared, _, fp8, _ = (cell.strip() for cell in row.split("|")[2:-1])
+        _, card, lanes, shared, _, fp8, _ = (cell.strip() for cell in row.split("|")[2:-1])
+        assert card.startswith(target.rates.card) and card.endswith(f", {target.rates.processors}")
         assert (lanes, shared) == (str(target.lanes), f"{target.shared_bytes // 1024} KiB")
         assert set(re.findall(r"`(\w+)`", fp8)) == {t.name for x in target.instructions for t in x.dtypes if t.is_fp8}
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

@@ -50,6 +50,7 @@ def test_split_attention(arch, tmp_path):
     assert "no build for these strides" in run(q, k, v, poisoned((2, 2, 1, 32), F16)[..., ::2])
 
 
+@pytest.mark.slow
 @TARGETS
 def test_backward(arch, tmp_path):
     def arguments(queries, keys):

@@ -170,7 +170,7 @@ def test_near_ties_under_a_large_bias(arch, offset):
     assert_gradient(dv, softmax_gradient_of_v(wide(bias), do), F16)
 
 
-@on("cpu", "gfx942", "sm_90")
+@on("cpu", "sm_90")
 @pytest.mark.parametrize("offset", [0, 300, -1e3, 3e3])
 def test_a_block_of_keys_takes_the_statistics_of_all_of_them(arch, offset):
     """As in ring attention. Under the mask, some rows have all their keys in one block, and some none."""

@@ -144,6 +144,7 @@ def test_the_list_can_be_asked_for_or_refused():
         steps(Scenario(), work_list=True, num_splits=2)
 
 
+@pytest.mark.slow
 def test_tuning_keeps_the_list():
     trial = Trial(Scenario((1, 1), (600, 20), heads=1, kv_heads=1, size=16, page=16))
     options = trial.options | {"arch": "gfx942", "work_list": True}
