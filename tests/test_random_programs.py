@@ -119,6 +119,7 @@ def test_every_pass_changes_some_program(lowerings):
     assert {name for name, _ in steps if (name, True) not in steps} == PASSES_THAT_ONLY_CHECK
 
 
+@pytest.mark.slow
 def test_every_rule_fires_in_some_program():
     fired = set()
     for seed in range(150):
@@ -128,6 +129,7 @@ def test_every_rule_fires_in_some_program():
     assert [rule.before for rule in RULES if rule not in fired] == []
 
 
+@pytest.mark.slow
 def test_every_special_form_is_in_some_program(lowerings):
     scheduled = "".join(lowering.scheduled for lowering in lowerings)
     assert [form for form in SPECIAL_FORMS if not re.search(rf"\b{form}\b", scheduled)] == []

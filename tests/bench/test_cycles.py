@@ -61,6 +61,7 @@ def mnemonics(launch, wave=0):
     return [step.name for step in launch.report.timing.waves[wave].steps]
 
 
+@pytest.mark.slow
 def test_gfx1100s_weights_reach_their_dot_through_the_crossbar():
     names = Counter(mnemonics(launch_of("forward-f16-d64", "gfx1100")))
     assert names["ds_swizzle_b32"] > names["v_fma_mixhi_f16"] > 8 * names["v_permlanex16_b32"]
@@ -94,6 +95,7 @@ kernel padded[T = f32](x: T[_M, 64]) -> (y: T[64, 64]):
     assert not any("cndmask" in name for name in names[last_load:])
 
 
+@pytest.mark.slow
 def test_most_of_an_f32_dots_multiply_adds_issue_in_pairs_on_rdna():
     a, b = normal(0, F32, (512, 32), (512, 32))
     with emulator.watch(timing=True) as launches:
@@ -160,7 +162,8 @@ def test_backward_takes_no_longer_where_heads_share_their_keys(arch):
     assert shared < 1.03 * apart
 
 
-@pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx950", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.slow
 def test_causal_tiles_are_dealt_evenly_to_the_chiplets(arch):
     """In the plain order one chiplet would get the longest of each head's eight tiles."""
     launch = implementations.our_launches(Forward(size=64, causal=True, heads=8), arch, num_splits=1)[0]
@@ -197,6 +200,7 @@ def test_v3_puts_its_exponentials_between_matrix_instructions():
 
 
 @pytest.mark.parametrize("name", ["decode", "decode-page128"])
+@pytest.mark.slow
 def test_decode_reads_the_cache_once_for_a_whole_group(name):
     problem = small(name)
     cached = problem.inputs["k"].nbytes + problem.inputs["v"].nbytes

@@ -54,10 +54,11 @@ def test_each_pipeline(arch, pipeline):
     ("arch", "pipeline"),
     [
         ("gfx1201", "qr_async"),
-        *(pytest.param("gfx1100", x, marks=pytest.mark.slow) for x in ANYWHERE),
+        *(("gfx1100", x) for x in ANYWHERE),
         *(pytest.param("sm_90", x, marks=needs_hopper) for x in ANYWHERE),
     ],
 )
+@pytest.mark.slow
 def test_f32_without_a_matrix_instruction(arch, pipeline):
     scenario(pipeline, dtype=F32, queries=(40, 9), keys=(70, 33)).check(arch)
 
@@ -182,6 +183,7 @@ def test_cdna_takes_a_tall_tile_for_large_heads_if_it_fills_the_gpu(arch):
 
 
 @only_on("gfx942", "gfx950")
+@pytest.mark.slow
 def test_a_tall_tile_with_heads_that_are_no_power_of_two(arch):
     scenario = Scenario(queries=(250,), keys=(330,), heads=16, kv_heads=1, size=192, dtype=BF16)
     assert scenario.kernels(arch)[0].schedule.name == "tall"

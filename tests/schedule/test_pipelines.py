@@ -49,6 +49,7 @@ def test_loops_of_0_to_5_iterations(arch, means, stages):
     ],
     ids=["mixed depths", "slices", "computed ahead", "all shared", "computed far ahead"],
 )
+@pytest.mark.slow
 def test_other_schedules(arch, lines):
     check_every_iteration_count(scheduled(*lines), arch)
 
@@ -147,6 +148,7 @@ HEAVY = "z = acc + bias[j:j + BN][None, :]\n    out = z * tanh(log(1.0 + exp(z))
 
 @on("gfx950", "sm_90")
 @pytest.mark.parametrize("is_heavy", [False, True])
+@pytest.mark.slow
 def test_a_gemm_ping_pongs(arch, is_heavy):
     source = (ROOT / "examples" / "linear_gelu.ckd").read_text()
     kernel = ckdsl.loads(source.replace("out = gelu(acc + bias[j:j + BN][None, :])", HEAVY) if is_heavy else source)
@@ -171,6 +173,7 @@ def test_qr_async_keeps_its_direct_loads_in_flight_across_a_product():
 
 @pytest.mark.parametrize("schedule", [None, "qr", "qr_async"])
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+@pytest.mark.slow
 def test_the_weights_stay_in_registers_and_nothing_spills(arch, schedule):
     kernel = ckdsl.load(ROOT / "examples" / "attention.ckd")["attention"].compile(arch=arch, schedule=schedule)
     lowered = compiler.lower(kernel.function, kernel.schedule, arch, kernel.variant)

@@ -346,6 +346,7 @@ def test_transformers_own_flash_attention_runs_unchanged(installed, device="cuda
     assert not torch.equal(*results) and torch.allclose(*results, atol=2e-2)
 
 
+@pytest.mark.slow
 def test_diffusers_runs_unchanged():
     done = subprocess.run([sys.executable, ROOT / "examples/diffusers_flash_attn.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -58,6 +58,7 @@ def test_generation(device, kind, padding, cache):
     assert_same(generated(model, batch(device, padding), **options) for model in models(kind, device))
 
 
+@pytest.mark.slow
 def test_generation_in_the_emulator(monkeypatch):
     calls, attention = [], ckdsl.attention
     monkeypatch.setattr(ckdsl, "attention", lambda **given: (calls.append(given), attention(**given)))

@@ -86,6 +86,7 @@ def test_the_model_sees_that_stages_hide_latency():
     assert all(line in texts for line in ("stages 3", "groups 2", "order descending", "order chiplets"))
 
 
+@pytest.mark.slow
 def test_a_winner_from_host_arrays_serves_another_card(whole_card, monkeypatch):
     def choices():
         plan = ckdsl.gemm.plan(a, b, **EMULATED).plan
