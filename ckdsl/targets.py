@@ -90,6 +90,7 @@ class Target:
 
     # Arithmetic.
     paired: tuple[DType, ...] = (F16,)  # the types that it adds and multiplies two at a time
+    packed_f32: bool = False  # it does so for f32 too, but not under a matrix instruction
     rounds_pairs: bool = False  # one instruction rounds two f32 to 16 bits
 
     # Issue.
@@ -210,10 +211,10 @@ GFX90A = Target(
     avoids_spills=True,
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
     direct_bytes=4,
+    shortest_store=64,
     overlaps_vector_work=True,
     delays_vector_work=True,
-    # Packed f32 cannot run under an MFMA. On gfx950, v_pk_fma_f32 may also drop a lane under some values of op_sel.
-    features_off=("packed-fp32-ops",),
+    packed_f32=True,
 )
 GFX942 = replace(
     GFX90A,
@@ -229,7 +230,6 @@ GFX942 = replace(
     slow_atomics=True,
     alternates_waves=True,
     delays_vector_work=False,
-    shortest_store=64,
 )
 GFX950 = replace(
     GFX942,
@@ -252,6 +252,7 @@ GFX950 = replace(
     transposing_reads=True,
     direct_bytes=16,
     rounds_pairs=True,
+    packed_f32=False,  # its v_pk_fma_f32 may drop a lane under some values of op_sel
 )
 GFX1100 = Target(
     "gfx1100",

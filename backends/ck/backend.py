@@ -10,8 +10,8 @@ from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
 from ckdsl.targets import TARGETS, Target
 
-# We make our own pairs; LLVM's reach across branches, and copy whole tiles. A lambda that is not inlined needs scratch.
-_FLAGS = ("-fno-slp-vectorize", "-mllvm", "-inline-threshold=1000000")
+# A lambda that is not inlined needs scratch.
+_INLINE = ("-mllvm", "-inline-threshold=1000000")
 # So does a tile that a rolled loop indexes, and by default LLVM ignores `#pragma unroll` on a long one.
 _UNROLL = ("-mllvm", "-pragma-unroll-threshold=1000000")
 # Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other. LLVM
@@ -19,9 +19,14 @@ _UNROLL = ("-mllvm", "-pragma-unroll-threshold=1000000")
 PINNED_FLAGS = ("-mllvm", "-structurizecfg-skip-uniform-regions")
 
 
-def flags(arch: str, is_pinned: bool = False) -> tuple[str, ...]:
-    features = [x for off in TARGETS[arch].features_off for x in ("-Xclang", "-target-feature", "-Xclang", f"-{off}")]
-    return (*_FLAGS, *_UNROLL, *features, *PINNED_FLAGS * is_pinned)
+def flags(arch: str, is_pinned: bool = False, packed_f32: bool = False) -> tuple[str, ...]:
+    """Around dots we make our own pairs: the SLP vectorizer's reach across branches, and copy whole tiles."""
+    off = [
+        *TARGETS[arch].features_off,
+        *["packed-fp32-ops"] * (TARGETS[arch].architecture == "CDNA" and not packed_f32),
+    ]
+    features = [x for name in off for x in ("-Xclang", "-target-feature", "-Xclang", f"-{name}")]
+    return (*["-fno-slp-vectorize"] * (not packed_f32), *_INLINE, *_UNROLL, *features, *PINNED_FLAGS * is_pinned)
 
 
 def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchConfig]:
@@ -34,7 +39,7 @@ def _compile(source: str, config: LaunchConfig, target: Target) -> Build:
     from ckdsl.backends.emulator.code_object import CodeObject
 
     toolchain, warnings = find_toolchain(), list[str]()
-    options = flags(target.name, toolchain.hipcc.is_pinned)
+    options = flags(target.name, toolchain.hipcc.is_pinned, config.packed_f32)
     binary = toolchain.compile(source, target.name, flags=options, warn=warnings.append)
     kernel = CodeObject(binary).kernels[config.symbol]
     if kernel.shared_bytes:

@@ -9,6 +9,7 @@ from ckdsl.backends.ck import warp_gemms
 from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
 from ckdsl.backends.ck.ops import AnyLane, Division, Fence, GridPosition, Interleave, PackedCast, PackedSum, Priority
+from ckdsl.backends.ck.packing import packs_arithmetic
 from ckdsl.backends.ck.spreads import Spreads
 from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.ck.windows import Windows
@@ -41,9 +42,10 @@ class CkEmitter(Emitter):
         self.quotients: dict[tuple[Value | Op, ...], str] = {}
         self.gemms: dict[Instruction, str] = {}
         self.transposes = any(op.transposing for op in function.body.find(ops.Read))
+        self.packed_f32 = packs_arithmetic(function, target)
 
     def header(self) -> str:
-        usual, pinned = " ".join(flags(self.target.name)), " ".join(PINNED_FLAGS)
+        usual, pinned = " ".join(flags(self.target.name, packed_f32=self.packed_f32)), " ".join(PINNED_FLAGS)
         usual = textwrap.fill(usual, 120, initial_indent="// ", subsequent_indent="// ", break_on_hyphens=False)
         return f"// Build it with\n{usual}\n// For clang {LLVM.version} alone, add {pinned}\n{PRELUDE}"
 
@@ -249,7 +251,7 @@ class CkEmitter(Emitter):
         self.values.loops([], "__syncthreads();" if op.tensors else "end_phase();" if op.phase else "sync_shared();")
 
     def op_fence(self, op: Fence) -> None:
-        self.out.line("in_order();")
+        self.out.line("vectors_in_order();")
 
     def op_priority(self, op: Priority) -> None:
         self.values.loops([], f"set_priority<{op.level}>();")

@@ -201,8 +201,8 @@ class _Scheduler:
         if isinstance(op, (ops.Load, ops.Copy)):  # all of them share the first half, and so have time to land
             loaded = sum(_bytes(x.op) for x in self.streams if isinstance(x.op, (ops.Load, ops.Copy)))
             return self.length // 2 * _bytes(op) // loaded
-        if isinstance(op, ops.Write):
-            return cdiv(_bytes(op), 16) * cdiv(32, self.slot_cycles)
+        if isinstance(op, ops.Write):  # one that some lanes skip would have a branch in each slot
+            return 1 if _is_partial(_moved(op)) else cdiv(_bytes(op), 16) * cdiv(32, self.slot_cycles)
         deadlines = np.unique(self.due[stream][self.due[stream] < _NEVER])
         # The matrix instructions' own pace.
         needed = int(np.ptp(deadlines)) * len(deadlines) // (len(deadlines) - 1) if len(deadlines) > 1 else 0
@@ -254,6 +254,11 @@ def _stays_before(earlier: Stream, later: Stream) -> bool:
 
 def _moved(op: Op) -> Value:
     return tile_of(op) if isinstance(op, ops.Access) else op.operands[1]
+
+
+def _is_partial(tile: Value) -> bool:
+    layout = tile.distribution
+    return layout.extents != tile.shape or any(digit.dim is None for digit in (*layout.waves, *layout.lanes))
 
 
 def _bytes(op: Op) -> int:

@@ -57,7 +57,7 @@ class Priority(Effect):
 
 
 class Fence(Effect):
-    """LLVM's scheduler moves no instruction across it."""
+    """LLVM's scheduler moves only scalar instructions across it."""
 
 
 class Division(Elementwise, kw_only=True):

@@ -3,7 +3,8 @@
     h = cast y                  ->      h = cast y, registers=2
     t = reduce y, add                   t = reduce y, add, registers=2
 
-CDNA's packed f32 arithmetic is never used, because it cannot run under an MFMA.
+CDNA's packed f32 arithmetic cannot run under an MFMA, so it is only for kernels with little matrix work, or none.
+There LLVM's SLP vectorizer finds the pairs.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers
 from ckdsl.backends.ck.ops import PackedCast, PackedSum
 from ckdsl.backends.cxx.values import MANY_REGISTERS
-from ckdsl.ir.nodes import Function, Op, Value, look_through, users
-from ckdsl.ir.ops import Broadcast, Dot, JoinHalves, Permute, Reduce
+from ckdsl.ir.nodes import Block, Function, Op, Value, look_through, users
+from ckdsl.ir.ops import Broadcast, Dot, Elementwise, JoinHalves, Permute, Reduce
 from ckdsl.ir.types import BF16, F16, F32
+from ckdsl.targets import Target
 
 CROWDED = 200  # registers. LLVM would finish a sum last, and hold its whole tile until then
 
@@ -44,6 +46,19 @@ def pack_pairs(function: Function, context: Context) -> Function:
             if (new := packed(op)) is not op:
                 block.ops[position] = op.result.op = new
     return function
+
+
+def packs_arithmetic(function: Function, target: Target) -> bool:
+    """Whether packing saves more cycles beside each dot than the dot could hide."""
+
+    def gains(block: Block) -> bool:
+        floats = [op for op in block.ops if isinstance(op, Elementwise) and op.result.dtype is F32]
+        # A product and a sum may share an instruction.
+        count = max(sum(op.result.type.elements for op in floats if op.code in x) for x in (["mul"], ["add", "sub"]))
+        matrix = sum(target.rates.dot_cycles(op) for op in block.ops if isinstance(op, Dot))
+        return count / 2 / target.rates.vector_lanes >= matrix
+
+    return target.packed_f32 and all(map(gains, function.blocks()))
 
 
 def _is_long(tile: Value, width: int = 2) -> bool:

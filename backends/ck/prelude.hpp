@@ -647,6 +647,9 @@ DEV void sync_shared() {
 // LLVM's scheduler moves nothing across this.
 DEV void in_order() { __builtin_amdgcn_sched_barrier(0); }
 
+// Scalar instructions may still cross it, and so run while the wave would wait.
+DEV void vectors_in_order() { __builtin_amdgcn_sched_barrier(4); }
+
 // RDNA issues two multiply-adds as one if their operands are in different banks, as neighbours along k are. So every
 // other sum lags by a step. Left free, LLVM would undo that, and would put the steps off until their operands spill.
 template <int M, int N, int K> DEV void multiply_add_skewed(const float* a, const float* b, float* c) {

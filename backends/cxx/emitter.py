@@ -62,7 +62,7 @@ from ckdsl.targets import Target
 
 
 class Emitter(ABC):
-    dependent_launch = False
+    dependent_launch = packed_f32 = False
     values_class: type[Values] = Values
     memory_class: type[Memory] = Memory
 
@@ -122,6 +122,7 @@ class Emitter(ABC):
             tuple((top.count("\n") + 2 + line, span) for line, span in out.origins),
             self.persistent_workgroups,
             self.dependent_launch,
+            self.packed_f32,
         )
         return "\n".join([top, *out.lines, "}", ""]), plan
 

@@ -26,6 +26,7 @@ _FLOAT_CALLS = {
     "abs": "fabsf",
     "exp2": "power_of_2",
     "tanh": "hyperbolic_tangent",
+    "erf": "error_function",
     "rsqrt": "inverse_root",
     "sigmoid": "logistic",
 }

@@ -222,3 +222,15 @@ template <class Registers> DEV void hyperbolic_tangents(Registers& x) {
   if (any_lane(farthest(x) > 0.5f)) _Pragma("unroll") for (int i = 0; i < count; ++i) x[i] = hyperbolic_tangent(x[i]);
   else _Pragma("unroll") for (int i = 0; i < count; ++i) x[i] = small_tangent(x[i]);
 }
+
+// Without the library's branches, around which LLVM would spill an epilogue's tile. Minimax polynomials give
+// erf(x) / x - 1 near zero and log2(erfc(x)) / x beyond, and the result is within 2 ulps. From 4 on it rounds to 1.
+DEV float error_function(float x) {
+  const float square = x * x, size = fminf(fabsf(x), 4.0f);
+  const float near = fmaf(fmaf(fmaf(fmaf(fmaf(-0.000603366f, square, 0.005001376f), square, -0.026772043f),
+      square, 0.112819605f), square, -0.37612507f), square, 0.12837915f);
+  const float far = fmaf(fmaf(fmaf(fmaf(fmaf(0.0003099005f, size, -0.004648075f), size, 0.03305528f),
+      size, -0.15191136f), size, -0.9171087f), size, -1.6281137f);
+  const float small = fmaf(near, x, x), large = copysignf(1.0f - power_of_2(far * size), x);
+  return fabsf(x) >= 0.875f ? large : small;
+}

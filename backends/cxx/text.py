@@ -22,7 +22,7 @@ stdin stdout stderr math_errhandling sched_priority threadIdx blockIdx blockDim 
 # Names that the emitters write themselves, besides those of the prelude.
 _OWN = """
 r n im jn ik lane wave window sums shared counter tile_scheduler subtile_guard
-ck_tile int8_t fmaf fmaxf fminf fabsf logf log2f erff sinf cosf sqrtf floorf ceilf truncf log1pf expm1f
+ck_tile int8_t fmaf fmaxf fminf fabsf logf log2f sinf cosf sqrtf floorf ceilf truncf log1pf expm1f
 """
 # Macros and CK's types could have any such name.
 _RISKY = re.compile(r"[A-Z][A-Z0-9]{2,}|[A-Z]\w*_\w*|(hip|cuda)\w+|s[aiet]_\w+")

@@ -6,7 +6,7 @@ A docstring starts with the operands. `access` stands for the trailing operands 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 from ckdsl.ir.directives import Engine
@@ -277,6 +277,8 @@ class Store(TensorAccess):
     """(a, access)"""
 
     effect = "writes"
+    # The copies that pipelining makes of a store share a number, if they cannot write one element twice.
+    family: int | None = field(default=None, kw_only=True)
 
 
 class Atomic(Store):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ import numpy as np
 from ckdsl.ir.types import Data, Dims, Shape, cdiv
 
 WAVE_STEPS = 4  # shuffles that cost as much as an exchange between waves
+BROADCAST_STEPS = 0.5  # likewise for a register of a loaded tile that is broadcast
 
 
 @dataclass(frozen=True)
@@ -223,19 +225,27 @@ def blocked(
     return min((_spread(shape, inner, runs, waves, lanes, width) for width in widths), key=cost)
 
 
-def folding(usual: Layout, shape: Shape, order: Sequence[int], folds: Mapping[int, int], shortest: int) -> Layout:
+@dataclass
+class AxisUses:
+    """How often the tiles of one shape meet smaller ones."""
+
+    folds: Counter[int] = field(default_factory=Counter)  # reductions, scans and exchanges, by their axis
+    broadcasts: Counter[tuple[int, ...]] = field(default_factory=Counter)  # of loads, by the axes that they have
+
+
+def folding(usual: Layout, shape: Shape, order: Sequence[int], uses: AxisUses, shortest: int) -> Layout:
     """A `blocked` layout, rearranged so that few lanes and waves lie along the axes that will be reduced or scanned.
 
-    `folds` counts those operations for each axis. A wave still accesses runs of `shortest` elements.
+    A wave still accesses runs of `shortest` elements.
     """
-    inner = [dim for dim in order if shape[dim] > 1]
-    if len(inner) < 2:
+    inner, folds = [dim for dim in order if shape[dim] > 1], uses.folds
+    if len(inner) < 2 or not folds:
         return usual
     runs, waves, lanes = {dim: usual.run(dim) for dim in inner[:1]}, count(usual.waves), count(usual.lanes)
     least = min(shortest, usual.run(inner[0], across_lanes=True))
 
     def cost(layout: Layout) -> float:
-        total = 0.0
+        total = sum(BROADCAST_STEPS * times * layout.projected(dims).size for dims, times in uses.broadcasts.items())
         for dim, times in folds.items():
             rows = layout.size / count(digit for digit in layout.registers if digit.dim == dim)
             total += times * rows * (len(layout.lane_masks(dim)) + WAVE_STEPS * any(d.dim == dim for d in layout.waves))

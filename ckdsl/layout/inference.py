@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from enum import IntEnum
 
 from ckdsl.analysis.context import Context
@@ -13,7 +13,7 @@ from ckdsl.analysis.layout_graph import LayoutGraph
 from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Function, Op, Value
 from ckdsl.ir.ops import Broadcast, Concat, Dot, Elementwise, Histogram, Load, Reduce, Scan, TensorAccess
-from ckdsl.ir.registers import Digit, Layout, blocked, folding, in_lines, transposing
+from ckdsl.ir.registers import AxisUses, Digit, Layout, blocked, folding, in_lines, transposing
 from ckdsl.ir.types import Shape
 from ckdsl.ir.variants import VECTOR_BYTES
 from ckdsl.ir.views import exchanged_axis, is_strided_slice, is_transpose, piece_of, slice_origin
@@ -56,7 +56,7 @@ class Inference:
                     self.only_shared.add(op.result)
         self.graph = LayoutGraph(function, lambda op: len(op.results) == 1 and op.results[0] in self.only_shared)
         self.threads = Layout(0, (Digit(self.waves),), (Digit(self.lanes),))
-        self.pieces, self.folds = self._pieces(function), self._folds(function)
+        self.pieces, self.uses = self._pieces(function), self._axis_uses(function)
         self.boxed = boxed_stores(function, context)
         self.anchor: dict[Value, Layout] = {}
         self._proposals: list[tuple[float, _Reason, int, Value, Layout | None]] = []
@@ -130,15 +130,23 @@ class Inference:
             if layout.extents == piece and is_coalesced and all(digit.dim is not None for digit in layout.digits):
                 return layout.resized(value.shape)
         usual = blocked(value.shape, list(order), runs, self.waves, self.lanes)
-        folds = self.folds.get(value.shape) if len(runs) == 1 and value not in self.in_shared else None
-        return folding(usual, value.shape, list(order), folds, LINE_BYTES // value.dtype.size) if folds else usual
+        if len(runs) != 1 or value in self.in_shared:
+            return usual
+        return folding(usual, value.shape, list(order), self.uses[value.shape], LINE_BYTES // value.dtype.size)
 
-    def _folds(self, function: Function) -> dict[Shape, Counter[int]]:
-        """Along each axis, the operations that take elements from other lanes. Tiles of one shape share them."""
-        found: dict[Shape, Counter[int]] = defaultdict(Counter)
+    def _axis_uses(self, function: Function) -> dict[Shape, AxisUses]:
+        """Tiles of one shape share them."""
+        found: dict[Shape, AxisUses] = defaultdict(AxisUses)
+        loaded: set[Value] = set()  # other tiles that are broadcast, such as positions, cost next to nothing
         for op in function.body.walk():
+            if isinstance(op, Load) or (isinstance(op, Elementwise | Broadcast) and loaded.intersection(op.operands)):
+                loaded.add(op.result)
             if (axis := op.axis if isinstance(op, Reduce | Scan) else exchanged_axis(op)) is not None:
-                found[op.operands[0].shape][axis] += self.graph.weight(op)
+                found[op.operands[0].shape].folds[axis] += self.graph.weight(op)
+            elif isinstance(op, Broadcast) and op.result in loaded:
+                kept = tuple(dim for dim in op.dims if dim is not None)
+                repeats = op.operands[0].type.elements < op.result.type.elements
+                found[op.result.shape].broadcasts[kept] += repeats * self.graph.weight(op)
         return found
 
     def plain(self, value: Value) -> Layout:

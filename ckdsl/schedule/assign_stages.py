@@ -57,8 +57,10 @@ def check_stages(function: Function) -> None:
 
 
 def unplaced_loads(loop: ops.For) -> list[ops.Load]:
-    """Those that no staging runs ahead, such as scales or index lists, in a loop whose lanes wait for each other."""
-    if not any(isinstance(op, ops.Dot | ops.Write) or _shuffles(op) for op in loop.body.ops):
+    """Those that no staging runs ahead, such as scales or index lists. In a loop that neither stores nor exchanges
+    anything, the C++ compiler does as well by unrolling."""
+    stores = not loop.body.find(ops.For) and loop.body.find(ops.Store)
+    if not (stores or any(isinstance(op, ops.Dot | ops.Write) or _shuffles(op) for op in loop.body.ops)):
         return []
     changing = varying(loop)
     loads = [op for op in loop.body.ops if can_reload(op) and not changing.isdisjoint(op.operands)]
@@ -87,6 +89,10 @@ class Stages:
         self.stage = self._solve(self._delayed(overlap))
         # Nothing may wait for a tile past the last iteration, so the rest of the loop goes a stage behind instead.
         self.shift = -min((self.stage[op] for op in self.body.ops if _blocks(op) and self.stage[op] < 0), default=0)
+        # Likewise for a prefetch that no dot hides. The last iteration then loads nothing.
+        is_plain = not any(isinstance(op, ops.Dot | ops.For) for op in self.body.walk())
+        if is_plain and min(self.stage.values(), default=0) == -1:
+            self.shift = 1
         self.is_pipelined = bool(self.streams or self.body.find(ops.DotWait)) and not loop.breaks
         if self.is_pipelined:
             self._size_buffers()
@@ -148,7 +154,8 @@ class Stages:
     def _add_unplaced_loads(self, spare_registers: int) -> None:
         """The smallest first. An exposed one starts its iteration, or the one before if that would not hide it."""
         rates, order, flow = self.context.target.rates, self.dependences.order, self.dependences.flow
-        for load in sorted(unplaced_loads(self.loop), key=lambda load: registers_of(load.result)):
+        loads = sorted(unplaced_loads(self.loop), key=lambda load: registers_of(load.result))
+        for load in loads:
             first_use = min((order[op] for op in flow.succ[load]), default=0)
             dots = [op for op in self.body.ops[:first_use] if isinstance(op, ops.Dot)]
             feeds_a_stream = not nx.descendants(flow, load).isdisjoint(self.streams)
@@ -160,6 +167,11 @@ class Stages:
                 spare_registers -= registers
                 cycles = sum(rates.dot_cycles(dot) for dot in dots)
                 self.streams[load] = int(not load.staging and (feeds_a_stream or cycles < LATENCY_CYCLES))
+        if not self.body.find(ops.Dot) and not all(load in self.streams for load in loads):
+            # Each iteration then waits for memory anyway. Only an index list still gains by running ahead.
+            for load in loads:
+                if not any(isinstance(op, ops.Load | ops.Copy) for op in nx.descendants(flow, load)):
+                    self.streams.pop(load, None)
 
     def _delayed(self, overlap: Overlap) -> list[Op]:
         """The operations whose operands have a latency: the waits of a chain, or a last dot that only feeds sums."""

@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ckdsl.analysis.context import Context
-from ckdsl.analysis.dependences import indirect_axes, sliding_axis
+from ckdsl.analysis.dependences import distinct_stores, indirect_axes, sliding_axis
 from ckdsl.ir import affine, views
 from ckdsl.ir.nodes import Block, Buffer, Const, Function, Op, Value, View
-from ckdsl.ir.ops import Access, Copy, DotWait, Extract, For, Index, Load, Release, Wait, Write
+from ckdsl.ir.ops import Access, Copy, DotWait, Extract, For, Index, Load, Release, Store, Wait, Write
 from ckdsl.ir.rewrite import Rewriter
 from ckdsl.ir.types import I32, Type
 from ckdsl.ir.views import buffer_of, views_of
@@ -52,6 +52,9 @@ class _Expander(Rewriter):
         self.parts: dict[For, _Part] = {}  # those that are being written
         self.speculating: _Part | None = None  # the one whose step may be for an iteration past the last
         self.owners: dict[Value | Buffer, For] = {}
+        delayed = [x for steps in schedules.values() for op, stage in steps if stage > 0 for x in op.walk()]
+        distinct = distinct_stores(source)
+        self.families = {op: number for number, op in enumerate(x for x in delayed if x in distinct)}
         self.early: dict[For, list[Op]] = {}
         for block in source.blocks():
             for loop in (op for op in block.ops if isinstance(op, For) and op in schedules):
@@ -74,6 +77,8 @@ class _Expander(Rewriter):
             self.define(op.result, b.value(replace(op.with_operands([slot]), ahead=ahead), op.result.type))
         elif isinstance(op, Load | Copy | Extract) and (part := self.speculating):
             self._predicate(op, part.loop)
+        elif isinstance(op, Store) and op in self.families:
+            self.copy(replace(op, family=self.families[op]))
         elif not any(op in releases for releases in self.early.values()):
             self.copy(op)
 

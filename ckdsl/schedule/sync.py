@@ -83,8 +83,8 @@ class _Barriers(Dataflow):
             facts = {key: age + (op.tensors or isinstance(key[0], Stage)) for key, age in facts.items()}
         facts = {key: age for key, age in facts.items() if age < self.enough}
         starts, leaves = _accesses(op)
-        if op in self.distinct:
-            starts = leaves = [(tensor, op) for tensor, _ in starts]
+        if isinstance(op, ops.Store) and op in self.distinct:
+            starts = leaves = [(tensor, op if op.family is None else op.family) for tensor, _ in starts]
         while conflicts := [new[0] for new in starts for old in facts if _conflict(old, new)]:
             barrier = ops.Barrier([], tensors=any(isinstance(subject, str) for subject in conflicts), span=op.span)
             block.ops.insert(block.ops.index(op), barrier)
@@ -119,7 +119,7 @@ def _accesses(op: Op) -> tuple[list[_Access], list[_Access]]:
 
 def _conflict(old: _Access, new: _Access) -> bool:
     (first, first_kind), (second, second_kind) = old, new
-    if first_kind == second_kind and (first_kind in _COMMUTING or isinstance(first_kind, ops.Store)):
+    if first_kind == second_kind and (first_kind in _COMMUTING or isinstance(first_kind, ops.Store | int)):
         return False
     if isinstance(first, str) or isinstance(second, str):
         return first == second or (EVERY_TENSOR in (first, second) and type(first) is type(second))

@@ -7,7 +7,7 @@
 A positive k commutes exactly with a maximum, a transpose, and a mask that fills with infinity. Where that fails, as for
 a negative k or on a tile that any other mask cuts, a scalar branch takes u = s and k = 1. A division by a scalar
 becomes a product with its reciprocal. The multiply-add rounds differently, by an amount that grows with m, so it is
-used only for rows whose m is small.
+used only for rows whose m is small. With no shift, a constant scale just joins the log2(e).
 """
 
 from __future__ import annotations
@@ -51,6 +51,14 @@ def _scaled_tile(op: Op) -> Value | None:
     tiles = [operand for operand in op.operands if operand.shape]
     is_scaled = len(tiles) == 1 and (op.code == "mul" or (op.code == "div" and tiles[0] is op.operands[0]))
     return tiles[0] if is_scaled and op.result.dtype is F32 and not op.is_placed else None
+
+
+def _times_constant(op: Op) -> tuple[Value, float] | None:
+    """The operands of `tile * constant`, if the constant can take in an exponential's own product with log2(e)."""
+    if op.code != "mul" or (tile := _scaled_tile(op)) is None:
+        return None
+    factor = next(x for x in op.operands if x is not tile).constant or 0
+    return (tile, factor) if ORDINARY[0] <= abs(factor) <= ORDINARY[1] else None
 
 
 def _exponent(op: Op) -> _Exponent | None:
@@ -101,6 +109,10 @@ class _Fuser(Rewriter):
     def visit(self, op: Op) -> None:
         if op in self.exponents:
             self._fuse(op, self.exponents[op])
+        elif op.code == "exp" and not op.is_placed and (scaled := _times_constant(op.operands[0].op)):
+            tile, constant = scaled
+            exponent = self.b.apply("mul", self.get(tile), constant * math.log2(math.e))
+            self.define(op.result, self.b.apply("exp2", exponent))
         elif isinstance(op, Reduce) and op.combine != "add" and op.operands[0] in self.settled and not op.is_placed:
             tile, factor, _ = self.settled[op.operands[0]]
             self.define(op.result, self.b.apply("mul", self.b.reduce(op.combine, tile, op.axis), factor))

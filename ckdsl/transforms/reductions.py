@@ -12,12 +12,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ckdsl.analysis.context import Context
-from ckdsl.ir.nodes import Const, Function, Op, Value, is_zero, users
+from ckdsl.ir.nodes import Block, Const, Function, Op, Value, is_zero, users
 from ckdsl.ir.ops import Broadcast, Elementwise, For, If, JoinLanes, Read, Reduce, Write
 from ckdsl.ir.rewrite import Rewriter, ties
 from ckdsl.ir.views import buffer_of, whole
-
-PROOF_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -31,13 +29,13 @@ class _Sum:
 
 
 def defer_reductions(function: Function, context: Context) -> Function:
-    used_by = users(function.body)
+    used_by, positive = users(function.body), _never_negative(function.body, set())
     results = [result for loop in function.body.find(For) for result in loop.results]
-    sums = {result: found for result in results if (found := _running_sum(result, used_by))}
+    sums = {result: found for result in results if (found := _running_sum(result, used_by, positive))}
     return _Deferrer(function, sums).run() if sums else function
 
 
-def _running_sum(result: Value, used_by: dict[Value, list[Op]]) -> _Sum | None:
+def _running_sum(result: Value, used_by: dict[Value, list[Op]], positive: set[Value]) -> _Sum | None:
     _, carried, initial, following = ties(result)
     if following.op.code != "add" or not (following.shape and is_zero(initial)):
         return None
@@ -57,11 +55,19 @@ def _running_sum(result: Value, used_by: dict[Value, list[Op]]) -> _Sum | None:
     else:
         is_possible, found = bool(_lane_masks(reduction)), _Sum(carried, factor, reduction, [])
     parts = [found.reduction.operands[0], *filter(None, [factor])]
-    return found if is_possible and (added.dtype.is_integer or all(map(_is_never_negative, parts))) else None
+    return found if is_possible and (added.dtype.is_integer or positive.issuperset(parts)) else None
 
 
-def _is_never_negative(value: Value, depth: int = PROOF_DEPTH) -> bool:
-    """Of a float. A NaN counts, as it spoils a share just as it does the sum."""
+def _never_negative(block: Block, found: set[Value]) -> set[Value]:
+    """Adds such floats. A NaN counts, as it spoils a share just as it does the sum."""
+    for op in block.ops:
+        for inner in op.blocks:
+            _never_negative(inner, found)
+        found.update(value for value in op.results if _is_never_negative(value, found))
+    return found
+
+
+def _is_never_negative(value: Value, known: set[Value]) -> bool:
     op = value.op
     if isinstance(op, Const):
         return not op.value < 0
@@ -70,12 +76,9 @@ def _is_never_negative(value: Value, depth: int = PROOF_DEPTH) -> bool:
     if op.code == "cast" and not op.operands[0].dtype.is_float:
         return op.operands[0].dtype.kind != "signed"
     if isinstance(op, If):
-        sources = ties(value)[1:]
-    elif op.code in ("add", "mul", "maximum", "minimum", "where", "cast", "sqrt", "broadcast", "permute"):
-        sources = op.operands[op.code == "where" :]
-    else:
-        return False
-    return depth > 0 and all(_is_never_negative(source, depth - 1) for source in sources)
+        return known.issuperset(ties(value)[1:])
+    keeps_sign = op.code in ("add", "mul", "maximum", "minimum", "where", "cast", "sqrt", "broadcast", "permute", "pad")
+    return keeps_sign and known.issuperset(op.operands[op.code == "where" :])
 
 
 def _lane_masks(reduction: Reduce) -> tuple[int, ...]:

@@ -22,12 +22,16 @@ kernel running[ROWS = 64, COLUMNS = 64, PEEKS = false, TERM = abs, FACTOR = abs]
 fn signed(x):
     return x
 
+fn polynomial(x):
+    t = abs(x)
+    return 1.0 + t * (0.5 + t * (0.4 + t * (0.3 + t * (0.2 + t * (0.1 + t)))))
+
 fn squared(x):
     return where(x < 9.0, x * x, 0.0)
 """
 MODULE = ckdsl.loads(SOURCE)
 RUNNING, SIGNED = MODULE["running"], MODULE["signed"]
-FORMS = {"lanes": (64, 64, False), "waves": (2, 2048, False), "peeks": (64, 64, True)}
+FORMS = {"lanes": (64, 64, False), "waves": (2, 2048, False), "peeks": (64, 64, True), "padded": (4, 200, False)}
 
 
 def lowered(**constants):
@@ -50,7 +54,7 @@ def test_the_loop_exchanges_nothing(form):
 
 
 def test_only_shares_that_cannot_cancel_are_kept_apart():
-    assert is_deferred(lowered(TERM=MODULE["squared"]))
+    assert is_deferred(lowered(TERM=MODULE["squared"])) and is_deferred(lowered(TERM=MODULE["polynomial"]))
     assert not is_deferred(lowered(TERM=SIGNED)) and not is_deferred(lowered(FACTOR=SIGNED))
 
 

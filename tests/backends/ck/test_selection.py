@@ -1,0 +1,67 @@
+"""Which instructions plain kernels get."""
+
+import numpy as np
+import pytest
+
+import ckdsl
+from ckdsl import compiler
+from support import BF16, F16, F32, ROOT, assert_close, normal, on, poisoned, wide
+
+MODULE = ckdsl.loads("""
+fn quartic(t):
+    return t * (0.5 + t * (0.25 + t * (0.125 + t * (0.0625 + t * 0.03125))))
+
+kernel alone(x: f32[64, 64]) -> (y: f32[64, 64]):
+    y[:] = quartic(x[:])
+
+kernel after_a_dot[K = 16](x: f16[64, K]) -> (y: f32[64, 64]):
+    y[:] = quartic(dot(x[:], x[:].T) / 16.0)
+
+kernel two_streams[WIDTH = 1024](x: f32[M, WIDTH], z: f32[M, WIDTH]) -> (y: f32[M, WIDTH]):
+    for i in range(M):
+        y[i] = x[i] * 2.0 + z[i]
+""")
+GELU = ckdsl.load(ROOT / "examples/linear_gelu.ckd")["linear_gelu"]
+
+
+def assembly(kernel, **options):
+    return compiler.disassemble(compiler.build(*kernel.specialize(**options).compiler_inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_packed"),
+    [
+        ("alone", {"arch": "gfx90a"}, True),
+        ("alone", {"arch": "gfx950"}, False),
+        ("after_a_dot", {"arch": "gfx90a"}, True),
+        ("after_a_dot", {"arch": "gfx90a", "K": 128}, False),
+    ],
+)
+def test_f32_is_packed_only_where_no_dot_would_hide_it(name, options, is_packed):
+    assert ("v_pk_fma_f32" in assembly(MODULE[name], **options)) == is_packed
+
+
+@on("gfx90a", "gfx942")
+def test_packed_arithmetic_is_right(arch):
+    x = normal(0, F16, (64, 16))
+    expected = np.polyval([0.03125, 0.0625, 0.125, 0.25, 0.5, 0], wide(x) @ wide(x).T / 16)
+    assert_close(MODULE["after_a_dot"](x, y=poisoned((64, 64), F32), arch=arch), expected)
+
+
+@on("gfx90a", "sm_90")
+@pytest.mark.parametrize("rows", [0, 1, 2, 5])
+def test_a_peeled_loop_of_any_length(arch, rows):
+    x, z = normal(0, F32, (rows, 1024), (rows, 1024))
+    assert_close(MODULE["two_streams"](x, z, y=poisoned(x.shape, F32), arch=arch), 2 * wide(x) + wide(z))
+
+
+def test_a_large_tile_with_an_erf_keeps_its_waves():
+    x, bias = np.empty((256, 256), BF16), np.empty(256, F32)
+    resources = GELU.compile(x, x, bias, BM=256, BN=128, BK=32, arch="gfx1100").resources
+    assert (resources.waves, resources.spilled_bytes) == (8, 0)
+
+
+def test_a_padded_tile_is_written_under_one_branch():
+    x, bias = np.empty((96, 96), BF16), np.empty(96, F32)
+    text = compiler.disassemble(compiler.build(*GELU.specialize(x, x, bias, arch="gfx90a").compiler_inputs))
+    assert text.count("s_and_saveexec") == 1
