@@ -179,6 +179,10 @@ class Layout:
             length *= digit.size if (digit.dim, digit.stride) == (dim, length) else 1
         return length
 
+    def run_at_once(self, dim: int, width: int) -> int:
+        """The neighbours that one instruction of a wave reaches, if each lane moves up to `width` of them."""
+        return self.run(dim, across_lanes=True) if self.run(dim) <= width else math.gcd(self.run(dim), width)
+
     def lane_masks(self, dim: int) -> tuple[int, ...]:
         """The bits of a lane's number that move along an axis."""
         along = [(place, digit) for place, digit in with_places(self.lanes) if digit.dim == dim]

@@ -261,8 +261,10 @@ class _CostModel:
         inner, size = self.context.inner_dim(op), op.tile.dtype.size
         width, run = math.gcd(layout.run(inner), self.context.vector_width(op)), layout.run(inner, across_lanes=True)
         cycles = layout.size / width * ISSUE_CYCLES * (8 if run * size < VECTOR_BYTES else 2)
-        if op.code == "store" and self.graph.loops(op):  # elsewhere, short runs are transposed in shared memory first
-            cycles += layout.size * count(layout.lanes) * max(SECTOR_BYTES / run - size, 0) / STORED_BYTES_PER_CYCLE
+        # After the loops, a store's short runs are transposed in shared memory first.
+        if op.code == "atomic" or (op.code == "store" and self.graph.loops(op)):
+            wasted = max(SECTOR_BYTES / layout.run_at_once(inner, self.context.vector_width(op)) - size, 0)
+            cycles += layout.size * count(layout.lanes) * wasted / STORED_BYTES_PER_CYCLE
         return cycles
 
     def _moving_cost(self, op: Op, tile: Value, layout: Layout) -> float:

@@ -185,6 +185,8 @@ class Inference:
             return anchor
         size = tile.dtype.size
         run, best_run = (layout.run(inner, across_lanes=True) * size for layout in (anchor, best))
+        if op.effect == "writes":  # no cache joins what separate instructions write
+            run = anchor.run_at_once(inner, self.context.vector_width(op)) * size
         piecemeal = anchor.run(inner) * size < 4 and best.run(inner) * size == VECTOR_BYTES
         # After its loops a kernel has its share of shared memory to spare.
         fits = tile.type.elements * size <= self.context.shared_budget(self.waves)
