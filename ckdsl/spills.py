@@ -7,6 +7,7 @@ registers either way. Each remedy settles something that the schedule left open,
     3. One by one, the operands that are loaded into registers, or held there through a loop, go through shared memory.
     4. Twice the waves share the tiles.
     5. The dots' operands are no longer prefetched either.
+    6. In the leanest form with the usual waves, LLVM no longer hoists addresses out of loops.
 """
 
 from __future__ import annotations
@@ -56,6 +57,8 @@ def lowerings(function: Function, schedule: Schedule, target: Target, variant: V
         return target.resident(registers, form.shared_bytes, form.waves) * form.waves
 
     yield from sorted(forms.values(), key=lambda form: room(form) < room(usual))
+    leanest = min([early, *(x for x in forms.values() if x.waves == usual.waves)], key=peak_registers)
+    yield replace(leanest, rematerializes=True, notes=[*leanest.notes, "so as not to spill: addresses are recomputed"])
 
 
 def _remedies(function: Function, schedule: Schedule, staged: Function) -> Iterator[tuple[str, Schedule]]:

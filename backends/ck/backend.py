@@ -17,16 +17,19 @@ _UNROLL = ("-mllvm", "-pragma-unroll-threshold=1000000")
 # Otherwise both sides of a scalar branch are laid end to end, and what either needs is held through the other. LLVM
 # leaves it off for the miscompiles that it has had, so it is given only to the release that we fuzz under it.
 PINNED_FLAGS = ("-mllvm", "-structurizecfg-skip-uniform-regions")
+PACKED_F32, NO_HOISTING = "packed_f32", "no_hoisting"  # a kernel's `LaunchConfig.options`
 
 
-def flags(arch: str, is_pinned: bool = False, packed_f32: bool = False) -> tuple[str, ...]:
-    """Around dots we make our own pairs: the SLP vectorizer's reach across branches, and copy whole tiles."""
-    off = [
-        *TARGETS[arch].features_off,
-        *["packed-fp32-ops"] * (TARGETS[arch].architecture == "CDNA" and not packed_f32),
-    ]
+def flags(arch: str, is_pinned: bool = False, options: tuple[str, ...] = ()) -> tuple[str, ...]:
+    found, off = [*_INLINE, *_UNROLL], list(TARGETS[arch].features_off)
+    if PACKED_F32 not in options:
+        # We make our own pairs. The SLP vectorizer's reach across branches, and copy whole tiles.
+        found.insert(0, "-fno-slp-vectorize")
+        off += ["packed-fp32-ops"] * (TARGETS[arch].architecture == "CDNA")
+    if NO_HOISTING in options:
+        found += ["-mllvm", "-disable-machine-licm"]
     features = [x for name in off for x in ("-Xclang", "-target-feature", "-Xclang", f"-{name}")]
-    return (*["-fno-slp-vectorize"] * (not packed_f32), *_INLINE, *_UNROLL, *features, *PINNED_FLAGS * is_pinned)
+    return (*found, *features, *PINNED_FLAGS * is_pinned)
 
 
 def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, LaunchConfig]:
@@ -39,7 +42,7 @@ def _compile(source: str, config: LaunchConfig, target: Target) -> Build:
     from ckdsl.backends.emulator.code_object import CodeObject
 
     toolchain, warnings = find_toolchain(), list[str]()
-    options = flags(target.name, toolchain.hipcc.is_pinned, config.packed_f32)
+    options = flags(target.name, toolchain.hipcc.is_pinned, config.options)
     binary = toolchain.compile(source, target.name, flags=options, warn=warnings.append)
     kernel = CodeObject(binary).kernels[config.symbol]
     if kernel.shared_bytes:

@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import replace
 
 from ckdsl.backends.ck import warp_gemms
-from ckdsl.backends.ck.backend import PINNED_FLAGS, flags
+from ckdsl.backends.ck.backend import NO_HOISTING, PACKED_F32, PINNED_FLAGS, flags
 from ckdsl.backends.ck.lds import Lds
 from ckdsl.backends.ck.ops import AnyLane, Division, Fence, GridPosition, Interleave, PackedCast, PackedSum, Priority
 from ckdsl.backends.ck.packing import packs_arithmetic
@@ -42,10 +42,10 @@ class CkEmitter(Emitter):
         self.quotients: dict[tuple[Value | Op, ...], str] = {}
         self.gemms: dict[Instruction, str] = {}
         self.transposes = any(op.transposing for op in function.body.find(ops.Read))
-        self.packed_f32 = packs_arithmetic(function, target)
+        self.options = (PACKED_F32,) * packs_arithmetic(function, target) + (NO_HOISTING,) * function.rematerializes
 
     def header(self) -> str:
-        usual, pinned = " ".join(flags(self.target.name, packed_f32=self.packed_f32)), " ".join(PINNED_FLAGS)
+        usual, pinned = " ".join(flags(self.target.name, options=self.options)), " ".join(PINNED_FLAGS)
         usual = textwrap.fill(usual, 120, initial_indent="// ", subsequent_indent="// ", break_on_hyphens=False)
         return f"// Build it with\n{usual}\n// For clang {LLVM.version} alone, add {pinned}\n{PRELUDE}"
 

@@ -39,7 +39,7 @@ def source_lines(build: Build, addresses: Collection[int]) -> dict[int, Span | N
 def _with_line_tables(build: Build) -> bytes:
     """They slow every build down, so this builds the kernel again with them. They do not change its code."""
     toolchain = find_toolchain()
-    options = [*flags(build.arch, toolchain.hipcc.is_pinned, build.config.packed_f32), "-gline-tables-only"]
+    options = [*flags(build.arch, toolchain.hipcc.is_pinned, build.config.options), "-gline-tables-only"]
 
     def compile_it() -> cache.Blobs:
         return saved.to_blobs(replace(build, binary=toolchain.compile(build.source, build.arch, flags=options)))

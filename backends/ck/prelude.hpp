@@ -399,7 +399,7 @@ template <class... Bools> DEV bool all_of(Bools... each) { return (each & ...); 
 template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {
   u64 bits = 0;
   __builtin_memcpy(&bits, &fill, sizeof(T));
-  if (Width > 1 && __builtin_constant_p(bits)) {
+  if (__builtin_constant_p(bits)) {
     const auto load_or = [&](const void* fills) {
       load_vector<Width, Step>(to, inside ? tensor + offset : static_cast<const T*>(fills));
     };

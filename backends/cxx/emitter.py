@@ -62,7 +62,8 @@ from ckdsl.targets import Target
 
 
 class Emitter(ABC):
-    dependent_launch = packed_f32 = False
+    dependent_launch = False
+    options: tuple[str, ...] = ()
     values_class: type[Values] = Values
     memory_class: type[Memory] = Memory
 
@@ -122,7 +123,7 @@ class Emitter(ABC):
             tuple((top.count("\n") + 2 + line, span) for line, span in out.origins),
             self.persistent_workgroups,
             self.dependent_launch,
-            self.packed_f32,
+            self.options,
         )
         return "\n".join([top, *out.lines, "}", ""]), plan
 

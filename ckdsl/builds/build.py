@@ -56,7 +56,7 @@ class LaunchConfig:
     persistent_workgroups: int = 0  # on each multiprocessor; 0 if the kernel is not persistent
     # It waits for the launch before it by itself, ahead of any use of memory, so it may be started before that ends.
     dependent_launch: bool = False
-    packed_f32: bool = False  # on AMD, it is built with LLVM's SLP vectorizer and the packed instructions
+    options: tuple[str, ...] = ()  # the backend's names for what it changes in the C++ compiler's usual flags
 
     def workgroups(self, programs: int, multiprocessors: int) -> int:
         return min(programs, self.persistent_workgroups * multiprocessors) if self.persistent_workgroups else programs

@@ -184,6 +184,7 @@ class Function:
     shared_bytes: int = 0  # once it is allocated
     # What the C++ compiler is to leave registers for: the fewest and most waves on a SIMD, or Hopper's workgroups.
     occupancy: tuple[int, ...] = ()
+    rematerializes: bool = False  # the C++ compiler is to recompute addresses in a loop, and not hold them
     assertions: tuple[Assertion, ...] = ()  # by their numbers, once they have become stores
     notes: list[str] = field(default_factory=list)  # where the compiler departed from the schedule, and why
     lost: dict[tuple[Span | None, str], str] = field(default_factory=dict)  # see `lose`

@@ -5,6 +5,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.ir.ops import Atomic
 from support import BF16, F16, F32, ROOT, assert_close, normal, on, poisoned, wide
 
 MODULE = ckdsl.loads("""
@@ -16,6 +17,13 @@ kernel alone(x: f32[64, 64]) -> (y: f32[64, 64]):
 
 kernel after_a_dot[K = 16](x: f16[64, K]) -> (y: f32[64, 64]):
     y[:] = quartic(dot(x[:], x[:].T) / 16.0)
+
+kernel split_k[TRANSPOSED = false](a: f16[64, 32], b: f16[64, 32]) -> (y: f32[64, 64] = 0):
+    product = dot(a[:], b[:].T)
+    atomic_add(y[:], product.T if TRANSPOSED else product)
+
+kernel gathered(x: f16[_M, _N]) -> (y: f16[16, 64]):
+    y[:] = x[arange(16) * 3, 1:65]
 
 kernel two_streams[WIDTH = 1024](x: f32[M, WIDTH], z: f32[M, WIDTH]) -> (y: f32[M, WIDTH]):
     for i in range(M):
@@ -53,6 +61,19 @@ def test_packed_arithmetic_is_right(arch):
 def test_a_peeled_loop_of_any_length(arch, rows):
     x, z = normal(0, F32, (rows, 1024), (rows, 1024))
     assert_close(MODULE["two_streams"](x, z, y=poisoned(x.shape, F32), arch=arch), 2 * wide(x) + wide(z))
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_each_atomic_instruction_adds_to_whole_sectors(arch, transposed):
+    kernel = MODULE["split_k"].specialize(arch=arch, TRANSPOSED=transposed)
+    (atomic,) = compiler.lower(*kernel.compiler_inputs).body.find(Atomic)
+    assert atomic.tile.distribution.run_at_once(1, width=1) >= 16
+
+
+def test_an_element_that_is_outside_is_read_from_a_constant():
+    text = assembly(MODULE["gathered"], arch="gfx1100")
+    assert "s_getpc" in text and "s_cbranch" not in text
 
 
 def test_a_large_tile_with_an_erf_keeps_its_waves():

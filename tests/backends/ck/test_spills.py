@@ -8,6 +8,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.backends.ck.backend import BACKEND
 from ckdsl.spills import lowerings
 from ckdsl.targets import TARGETS
 from support import AMD, BF16, F16, F32, SIBLINGS, assert_close, normal, poisoned, wide
@@ -43,6 +44,13 @@ def test_only_what_the_schedule_leaves_open_is_changed():
     assert forms("gfx1100", D=64) == {(4, False), (4, True), (8, False), (8, True)}
     assert forms("gfx1100", "waves 4", D=64) == {(4, False), (4, True)}
     assert forms("gfx1100", "qt in registers", D=64) == {(4, False), (8, False)}
+
+
+def test_the_last_form_hoists_nothing():
+    kernel = KERNELS["chain"].specialize(arch="gfx1100", D=64)
+    first, *_, last = lowerings(kernel.function, kernel.schedule, TARGETS["gfx1100"], kernel.variant)
+    sources = [BACKEND.emit(form, TARGETS["gfx1100"], kernel.variant)[0] for form in (first, last)]
+    assert ["-disable-machine-licm" in source for source in sources] == [False, True]
 
 
 def test_a_kernel_that_spills_is_built_again():
@@ -84,7 +92,9 @@ def library_calls(size, dtype):
         "backward": partial(ckdsl.attention_backward.plan, *gradients, mask="top_left"),
         "deterministic": partial(ckdsl.attention_backward.plan, *gradients, deterministic=True),
         "backward dropout": partial(ckdsl.attention_backward.plan, *gradients, **dropout),
-        "backward features": partial(ckdsl.attention_backward.plan, *gradients, **features),
+        "backward features": partial(ckdsl.attention_backward.plan, *gradients, **features, num_splits=1),
+        "split backward": partial(ckdsl.attention_backward.plan, *gradients, **dropout, num_splits=2),
+        "split features": partial(ckdsl.attention_backward.plan, *gradients, **features, num_splits=2),
     }
 
 

@@ -107,82 +107,82 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     interleave(
       spread<0>([&](int) { set_priority<1>(); }),
       spread<0>([&](int) { sync_shared(); }),
-      spread<4, 3, 3>([&](int n) {
+      spread<1, 3, 3>([&](int n) {
         const int r = n * 8;
         store_vector<8, 1>(x_write(0, r), &x_tile.thread_buf_[r]);
       }),
-      spread<1, 6, 6>([&](int n) {
+      spread<3, 1, 6>([&](int n) {
         const int r = n * 8;
         if ((lane % 8 * 8) < 48) store_vector<8, 1>(weight_write(r), &weight_tile.thread_buf_[r]);
       }),
-      spread<7, 1, 3>([&](int n) {
+      spread<4, 1, 3>([&](int n) {
         const int r = n * 8;
         auto window = x_window_1;
         move_tile_window(window, {0, step_or_leave<2>(r / 8 * 16, x_columns_1.holds(lane % 2 * 8 + r / 8 * 16))});
         set_part(x_tile, load_tile(window), r);
       }),
-      spread<8, 1, 6>([&](int n) {
+      spread<5, 1, 6>([&](int n) {
         const int r = n * 8;
         auto window = weight_window_1;
         move_tile_window(window, {r / 8 * 16, step_or_leave<2>(0, weight_columns_1.holds(lane % 8 * 8))});
         set_part(weight_tile, load_tile(window), r);
       }),
-      spread<9>([&](int) { sync_shared(); }),
-      spread<10>([&](int) { set_priority<0>(); }),
-      spread<11, 3, 6>([&](int n) {
+      spread<6>([&](int) { sync_shared(); }),
+      spread<7>([&](int) { set_priority<0>(); }),
+      spread<8, 3, 6>([&](int n) {
         const int r = n * 8;
         load_vector<8, 1>(&weight_part.thread_buf_[r], weight_read(0, r));
       }),
-      spread<10, 6, 4>([&](int n) {
+      spread<7, 6, 4>([&](int n) {
         const int r = n * 8;
         load_vector<8, 1>(&x_part.thread_buf_[r], x_read(0, r));
       }),
-      spread<14, 6, 6>([&](int n) {
+      spread<11, 6, 6>([&](int n) {
         const int jn = n / 3, im = n % 3;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 24 + im * 8);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(weight_part, im * 16),
             part_of<WarpGemm::BWarpTensor>(x_part, jn * 16));
         set_part(acc, sums, jn * 24 + im * 8);
       }),
-      spread<19, 1, 6>([&](int n) {
+      spread<16, 1, 6>([&](int n) {
         const int r = n * 8;
         keep_here(acc.thread_buf_[r]);
       }),
-      spread<17, 3, 6>([&](int n) {
+      spread<14, 3, 6>([&](int n) {
         const int r = n * 8;
         load_vector<8, 1>(&weight_part_1.thread_buf_[r], weight_read(16, r));
       }),
-      spread<16, 6, 4>([&](int n) {
+      spread<13, 6, 4>([&](int n) {
         const int r = n * 8;
         load_vector<8, 1>(&x_part_1.thread_buf_[r], x_read(16, r));
       }),
-      spread<20, 6, 6>([&](int n) {
+      spread<17, 6, 6>([&](int n) {
         const int jn = n / 3, im = n % 3;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 24 + im * 8);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(weight_part_1, im * 16),
             part_of<WarpGemm::BWarpTensor>(x_part_1, jn * 16));
         set_part(acc, sums, jn * 24 + im * 8);
       }),
-      spread<25, 1, 6>([&](int n) {
+      spread<22, 1, 6>([&](int n) {
         const int r = n * 8;
         keep_here(acc.thread_buf_[r]);
       }),
-      spread<23, 3, 6>([&](int n) {
+      spread<20, 3, 6>([&](int n) {
         const int r = n * 8;
         load_vector<8, 1>(&weight_part_2.thread_buf_[r], weight_read(32, r));
       }),
-      spread<22, 6, 4>([&](int n) {
+      spread<19, 6, 4>([&](int n) {
         const int r = n * 8;
         load_vector<8, 1>(&x_part_2.thread_buf_[r], x_read(32, r));
       }),
-      spread<26, 6, 6>([&](int n) {
+      spread<23, 6, 6>([&](int n) {
         const int jn = n / 3, im = n % 3;
         auto sums = part_of<WarpGemm::CWarpTensor>(acc, jn * 24 + im * 8);
         WarpGemm{}(sums, part_of<WarpGemm::AWarpTensor>(weight_part_2, im * 16),
             part_of<WarpGemm::BWarpTensor>(x_part_2, jn * 16));
         set_part(acc, sums, jn * 24 + im * 8);
       }),
-      spread<31, 1, 6>([&](int n) {
+      spread<28, 1, 6>([&](int n) {
         const int r = n * 8;
         keep_here(acc.thread_buf_[r]);
       }));
@@ -206,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   static_for<0, 48, 1>{}([&](int r) { x_1.thread_buf_[r] = acc.thread_buf_[r] + bias_tile.thread_buf_[r % 24]; });
   // linear_gelu.ckd:3: return 0.5 * x * (1.0 + erf(x * 0.7071068))
   auto out = tile_elementwise_in([&](float x_1) {
-    return times(times(0.5f, x_1), 1.0f + erff(times(x_1, 0.7071068f)));
+    return times(times(0.5f, x_1), 1.0f + error_function(times(x_1, 0.7071068f)));
   }, x_1);
   // linear_gelu.ckd:15: y[i:i + BM, j:j + BN] = T(out)
   static_distributed_tensor<bf16, AccDistribution> out_bf16;
