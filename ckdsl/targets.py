@@ -87,6 +87,7 @@ class Target:
     atomic_bytes: int = 4  # of floats that one lane adds at once
     slow_atomics: bool = False  # so slow that repeating a dot costs less than adding its result with them
     shortest_store: int = 16  # bytes: a wave's stores in shorter runs are better transposed in shared memory first
+    transposed_share: float = 1.0  # of a workgroup's shared memory, that this is worth
 
     # Arithmetic.
     paired: tuple[DType, ...] = (F16,)  # the types that it adds and multiplies two at a time
@@ -212,6 +213,7 @@ GFX90A = Target(
     wide_read_order=(0, 5, 1, 4, 2, 7, 3, 6),
     direct_bytes=4,
     shortest_store=64,
+    transposed_share=0.5,  # any more would cost a third workgroup its place
     overlaps_vector_work=True,
     delays_vector_work=True,
     packed_f32=True,
@@ -230,6 +232,7 @@ GFX942 = replace(
     slow_atomics=True,
     alternates_waves=True,
     delays_vector_work=False,
+    transposed_share=1.0,
 )
 GFX950 = replace(
     GFX942,

@@ -189,7 +189,9 @@ class Inference:
             run = anchor.run_at_once(inner, self.context.vector_width(op)) * size
         piecemeal = anchor.run(inner) * size < 4 and best.run(inner) * size == VECTOR_BYTES
         # After its loops a kernel has its share of shared memory to spare.
-        fits = tile.type.elements * size <= self.context.shared_budget(self.waves)
+        fits = tile.type.elements * size <= self.context.target.transposed_share * self.context.shared_budget(
+            self.waves
+        )
         last = op.code == "store" and not self.graph.loops(op) and fits
         shortest = self.context.target.shortest_store if last else VECTOR_BYTES
         scattered = piecemeal or (run < shortest and best_run >= 4 * VECTOR_BYTES)

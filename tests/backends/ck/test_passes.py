@@ -163,7 +163,7 @@ def test_loads_are_spread_only_if_half_of_the_loop_hides_them(depth, are_spread)
 def test_a_loop_with_no_dot_keeps_its_loads_together(rows, fences):
     after = around("fence_loads", ckdsl.load(ROOT / "examples/softmax.ckd")["softmax"], "gfx1100", BM=rows)[1]
     assert len(re.findall(r"= load .*\n *fence", after)) == fences
-    assert len(re.findall(r"fence.*\n *yield", after)) == fences // 2  # only the first loop reduces, and prefetches
+    assert len(re.findall(r"fence.*\n *yield", after)) == fences  # both loops prefetch
 
 
 def test_the_softmax_has_the_lowest_priority():

@@ -26,7 +26,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 32768 bytes
   const auto kt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
   const auto vt_buffer = [] { return reinterpret_cast<f16*>(shared + 16384); };
-  const auto scratch_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
   const auto kt_swizzled = [&](int x) { return swizzled<0x20, 6>(swizzled<0x18, 4>(x)); };
   const auto kt_write = [&](int start, int r) {
     return swizzled_sum<0x38>(kt_buffer(), kt_swizzled(wave * 1024 + lane % 8 * 8 + lane / 8 * 128),
@@ -45,15 +44,6 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const auto vt_read = [&](int start, int r) {
     return swizzled_sum<0x38>(vt_buffer(), vt_swizzled(lane % 32 * 64 + lane / 32 * 8),
         vt_swizzled(start + r / 8 % 2 * 16 + r / 16 * 2048));
-  };
-  const auto scratch_swizzled = [&](int x) { return swizzled<0x38, 5>(x); };
-  const auto scratch_write = [&](int start, int r) {
-    return swizzled_sum<0x38>(scratch_buffer(), scratch_swizzled(wave * 4096 + lane % 32 * 128 + lane / 32 * 4),
-        scratch_swizzled(start + r / 4 * 8));
-  };
-  const auto scratch_read = [&](int start, int r) {
-    return swizzled_sum<0x38>(scratch_buffer(), scratch_swizzled(wave * 512 + lane * 8),
-        scratch_swizzled(start + r / 8 * 2048));
   };
   // attention.ckd:4: kernel attention[T = f16, D = 128, CAUSAL = false, tune BM = 128, tune BN = 64](
   __builtin_assume(B >= 0);
@@ -295,21 +285,13 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         pair_to_f16(Pair{acc.thread_buf_[r] / chosen_3.thread_buf_[0],
         acc.thread_buf_[r + 1] / chosen_3.thread_buf_[0]}));
   });
-  sync_shared();
-  static_for<0, 16, 1>{}([&](int im) {
-    const int r = sequence<0, 32, 4, 36, 8, 40, 12, 44, 16, 48, 20, 52, 24, 56, 28, 60>::at(im);
-    store_vector<4, 1>(scratch_write(0, r), &t_f16.thread_buf_[r]);
-  });
-  sync_shared();
-  static_distributed_tensor<f16, ScratchPartDistribution> scratch_part;
-  static_for<0, 64, 8>{}([&](int r) { load_vector<8, 1>(&scratch_part.thread_buf_[r], scratch_read(0, r)); });
-  const auto o_view = dense_rows<8>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, true,
+  const auto o_view = dense_rows<4>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, true,
       Interval(i, 128).below(Sq), o_stride2, Interval(0, 128));
-  const auto o_window = make_tile_window(o_view, OVector::get_lengths(), {wave * 4, 0}, OVector{});
-  static_for<0, 64, 8>{}([&](int r) {
+  const auto o_window = make_tile_window(o_view, OVector::get_lengths(), {wave * 32, 0}, OVector{});
+  static_for<0, 64, 4>{}([&](int r) {
     auto window = o_window;
-    move_tile_window(window, {r / 8 * 16, 0});
-    store_tile(window, part_of<static_distributed_tensor<f16, OVector>>(scratch_part, r));
+    move_tile_window(window, {0, r / 4 * 8});
+    store_tile(window, part_of<static_distributed_tensor<f16, OVector>>(t_f16, r));
   });
 }
 
