@@ -5,13 +5,12 @@ from __future__ import annotations
 import bisect
 import json
 import subprocess
-import tempfile
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 from ckdsl.backends.ck.backend import flags
 from ckdsl.backends.emulator.code_object import CodeObject
+from ckdsl.backends.rocm.scratch import scratch_folder
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.builds import cache, saved
 from ckdsl.builds.build import Build
@@ -21,8 +20,8 @@ from ckdsl.errors import Span
 def source_lines(build: Build, addresses: Collection[int]) -> dict[int, Span | None]:
     traced, origins = _with_line_tables(build), build.config.lines
     own, other = (CodeObject(binary).kernels[build.config.symbol].descriptor.entry for binary in (build.binary, traced))
-    with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
-        path = Path(folder, "kernel.co")
+    with scratch_folder() as scratch:
+        path = scratch.path / "kernel.co"
         path.write_bytes(traced)
         command = [str(find_toolchain().tool("llvm-symbolizer")), "--output-style=JSON", f"--obj={path}"]
         questions = "".join(f"{address - own + other:#x}\n" for address in addresses).encode()

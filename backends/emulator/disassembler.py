@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import struct
 import subprocess
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 from ckdsl.backends.emulator.core.syntax import parse_listing
+from ckdsl.backends.rocm.scratch import scratch_folder
 from ckdsl.errors import ToolchainError
 
 _TIME_LIMIT_SECONDS = 120
@@ -53,10 +52,12 @@ def _objdump(binary: bytes, arch: str, *options: str) -> str:
     from ckdsl.backends.rocm.toolchain import find_toolchain
 
     command = [str(find_toolchain().tool("llvm-objdump")), "--disassemble", f"--mcpu={arch}", *options, "kernel.co"]
-    with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
-        Path(folder, "kernel.co").write_bytes(binary)
+    with scratch_folder() as scratch:
+        (scratch.path / "kernel.co").write_bytes(binary)
         try:
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_TIME_LIMIT_SECONDS)
+            done = subprocess.run(
+                command, cwd=scratch.path, capture_output=True, text=True, timeout=_TIME_LIMIT_SECONDS
+            )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise ToolchainError(f"could not run llvm-objdump: {error}") from error
     if done.returncode != 0:

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 import logging
 import os
 import shlex
 import shutil
-import signal
 import subprocess
-import tempfile
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -21,7 +17,7 @@ from pathlib import Path
 
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.rocm.install import DEVICE_LIBS, HIP, LLVM
-from ckdsl.builds.cancellation import is_cancelled
+from ckdsl.backends.rocm.scratch import Scratch, scratch_folder
 from ckdsl.errors import ToolchainError
 from ckdsl.targets import TARGETS
 
@@ -45,9 +41,6 @@ FLAGS = (
 # Nothing else is inherited: CPATH or HIPCC_COMPILE_FLAGS_APPEND would change a binary behind its cache key.
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "ROCM_PATH", "HIP_PATH", "HIP_CLANG_PATH", "DEVICE_LIB_PATH")
 _PROBE_SECONDS = 300
-_POLL_SECONDS = 0.1
-# Its input is a pipe from this process, which ends without a line only if the process has died.
-_WATCHDOG = 'read _ || { kill -9 "-$1"; rm -rf "$2"; }'
 
 
 @dataclass(frozen=True)
@@ -59,34 +52,10 @@ class Hipcc:
     is_pinned: bool = False  # it is the private one, which ckdsl is tested with
 
 
-def run(command: Sequence[str], scratch: Path, seconds: float) -> subprocess.CompletedProcess[str]:
-    """Runs a hipcc command under a time limit. Its stdout and stderr come back together, as `stdout`.
-
-    However this process ends, even by SIGTERM or SIGKILL, hipcc ends with it and `scratch` is removed.
-    """
+def run(command: Sequence[str], scratch: Scratch, seconds: float) -> subprocess.CompletedProcess[str]:
+    """Runs a hipcc command under a time limit. Its stdout and stderr come back together, as `stdout`."""
     log.debug("%s", shlex.join(command))
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {"TMPDIR": str(scratch)}
-    start = functools.partial(subprocess.Popen, stderr=subprocess.STDOUT, errors="replace", start_new_session=True)
-    with (
-        start(command, cwd=scratch, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process,
-        contextlib.ExitStack() as cleanup,
-    ):
-        cleanup.callback(_kill, process)
-        watch = ["/bin/sh", "-c", _WATCHDOG, "sh", str(process.pid), str(scratch)]
-        cleanup.callback(start(watch, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL).communicate, "\n")
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            if is_cancelled():
-                raise ToolchainError("the build was cancelled")
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                output, _ = process.communicate(timeout=_POLL_SECONDS)
-                return subprocess.CompletedProcess(command, process.returncode, output)
-        raise ToolchainError(f"hipcc did not finish in {seconds:g} s")
-
-
-def _kill(process: subprocess.Popen[str]) -> None:
-    if process.returncode is None:  # the work is done by a grandchild, so end the whole group
-        os.killpg(process.pid, signal.SIGKILL)
+    return scratch.run("hipcc", command, {name: os.environ[name] for name in _INHERITED if name in os.environ}, seconds)
 
 
 def private_hipcc(home: Path) -> Hipcc:
@@ -143,11 +112,10 @@ def _probe_source() -> str:
 
 
 def _probe(launcher: Sequence[str], ck_root: Path) -> dict[str, str]:
-    with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
-        scratch = Path(folder)
-        source = scratch / "probe.hip"
+    with scratch_folder() as scratch:
+        source = scratch.path / "probe.hip"
         source.write_text(_probe_source())
-        build = [*FLAGS, f"-I{ck_root / 'include'}", str(source), f"--output={scratch / 'probe.co'}"]
+        build = [*FLAGS, f"-I{ck_root / 'include'}", str(source), f"--output={scratch.path / 'probe.co'}"]
         for arguments in [
             *([f"--offload-arch={arch}", *build] for arch in ARCHS),
             ["--offload-arch=gfx942", "--version"],

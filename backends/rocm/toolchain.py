@@ -25,6 +25,7 @@ from ckdsl.backends.reproducer import rejected
 from ckdsl.backends.rocm import hipcc
 from ckdsl.backends.rocm.hipcc import FLAGS, PRELUDE, Hipcc
 from ckdsl.backends.rocm.install import CK, Part, install
+from ckdsl.backends.rocm.scratch import Scratch, scratch_folder
 from ckdsl.errors import ToolchainError
 
 log = logging.getLogger(__name__)
@@ -118,11 +119,10 @@ class Toolchain:
     def _build(
         self, source: str, arch: str, seconds: float, warn: Callable[[str], None], flags: Sequence[str]
     ) -> bytes:
-        with tempfile.TemporaryDirectory(prefix="ckdsl-") as folder:
-            scratch = Path(folder)
-            path, output = scratch / "kernel.hip", scratch / "kernel.co"
+        with scratch_folder() as scratch:
+            path, output = scratch.path / "kernel.hip", scratch.path / "kernel.co"
             path.write_text(source, encoding="utf-8")
-            messages = self._run(arch, [*flags, f"-ffile-prefix-map={scratch}/="], path, output, scratch, seconds)
+            messages = self._run(arch, [*flags, f"-ffile-prefix-map={scratch.path}/="], path, output, scratch, seconds)
             for warning in dict.fromkeys(re.findall(r"\bwarning: (.*)", messages)):
                 warn(warning)
             return output.read_bytes()
@@ -143,15 +143,17 @@ class Toolchain:
                 if not header.exists():
                     source.write_text(PRELUDE + _WARM_UP)  # stays: clang looks for it whenever it loads the header
                     emit = ["-S", "-fpch-instantiate-templates", *_front_end("-emit-pch", "-fno-pch-timestamp")]
-                    with tempfile.TemporaryDirectory(prefix="ckdsl-") as scratch:
-                        self._run(arch, [*flags, *emit], source, partial, Path(scratch), time_limit)
+                    with scratch_folder() as scratch:
+                        self._run(arch, [*flags, *emit], source, partial, scratch, time_limit)
                     partial.replace(header)
         except (OSError, _Rejected) as cause:
             log.info("building without a precompiled header: %s", cause)
             return None
         return header
 
-    def _run(self, arch: str, flags: Sequence[str], source: Path, output: Path, scratch: Path, seconds: float) -> str:
+    def _run(
+        self, arch: str, flags: Sequence[str], source: Path, output: Path, scratch: Scratch, seconds: float
+    ) -> str:
         start = time.perf_counter()
         result = hipcc.run(self._words(arch, flags, source, output), scratch, seconds)
         messages = result.stdout.replace(f"{source.parent}/", "")

@@ -69,9 +69,35 @@ def test_a_signal_ends_hipcc_at_once_and_leaves_no_folder(tmp_path, command, num
     try:
         wait_until(lambda: any(b"-cc1" in line for line in processes_in(scratch)), 120)
         process.send_signal(number)
-        wait_until(lambda: process.poll() and not processes_in(scratch) and not any(scratch.iterdir()), 3)
+        wait_until(lambda: process.poll() and not processes_in(scratch), 3)
+        assert not list(scratch.iterdir())
     finally:
         process.kill()
+
+
+KILLED = """
+import os, signal, subprocess, sys
+from ckdsl.backends.rocm.scratch import scratch_folder
+
+def die_at(moment):
+    if moment == sys.argv[1]:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+with scratch_folder() as scratch:
+    (scratch.path / "source").touch()
+    die_at("before a command")
+    scratch.run("true", ["true"], os.environ, 60)
+    die_at("after a command")
+    subprocess.Popen.__enter__ = lambda process: die_at("as a command starts")
+    scratch.run("sleep", ["sh", "-c", "sleep 60 & wait"], os.environ, 60)
+"""
+
+
+@pytest.mark.parametrize("moment", ["before a command", "as a command starts", "after a command"])
+def test_a_process_killed_at_any_moment_of_a_build_leaves_nothing(tmp_path, moment):
+    done = subprocess.run([sys.executable, "-c", KILLED, moment], env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert done.returncode == -signal.SIGKILL
+    wait_until(lambda: not processes_in(tmp_path) and not any(tmp_path.iterdir()), 10)
 
 
 @pytest.mark.parametrize(("texts", "most"), [(1, 1), (12, 4)], ids=["one text", "new texts"])

@@ -231,7 +231,8 @@ def test_a_compact_mask_means_what_the_square_one_does(seed):
     given["attention_mask"] = draw.choice([None, torch.rand(2, past + queries) < 0.8])
     square, compact = (
         masks.sdpa_mask(**given),
-        AttentionMaskInterface()[name](**given, config=transformers.LlamaConfig()),
+        # The kind of mask depends on the config's models, so one must be loaded.
+        AttentionMaskInterface()[name](**given, config=transformers.LlamaModel.config_class()),
     )
     assert type(compact) is not torch.Tensor or spare
     assert torch.equal(~compact, ~square)
