@@ -38,7 +38,8 @@ def compare(program):
     Reference(program).check(program.accepted(Program.run))
 
 
-@pytest.mark.parametrize("seed", [*range(7), 1927])  # in 1927, LLVM would sink a read past a barrier
+# LLVM would leave out a wait state in 326, and sink a read past a barrier in 1927.
+@pytest.mark.parametrize("seed", [*range(7), 326, 1927])
 def test_a_few_on_amd(seed):
     compare(on_amd(seed))
 

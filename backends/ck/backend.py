@@ -39,19 +39,18 @@ def _emit(function: Function, target: Target, variant: Variant) -> tuple[str, La
 
 
 def _compile(source: str, config: LaunchConfig, target: Target) -> Build:
-    from ckdsl.backends.emulator.code_object import CodeObject
+    from ckdsl.backends.ck.wait_states import compile_safely
 
-    toolchain, warnings = find_toolchain(), list[str]()
-    options = flags(target.name, toolchain.hipcc.is_pinned, config.options)
-    binary = toolchain.compile(source, target.name, flags=options, warn=warnings.append)
-    kernel = CodeObject(binary).kernels[config.symbol]
+    options, warnings = flags(target.name, find_toolchain().hipcc.is_pinned, config.options), list[str]()
+    code = compile_safely(source, target.name, options, warnings.append)
+    kernel = code.kernels[config.symbol]
     if kernel.shared_bytes:
         raise CompilerBug(
             f"{config.symbol} has {kernel.shared_bytes} bytes of static LDS, so `unknown()` changes values"
         )
     waves = config.threads // target.lanes
     resources = Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, config.dynamic_shared_bytes, waves)
-    return Build(target.name, source, binary, config, resources, tuple(warnings))
+    return Build(target.name, source, code.binary, config, resources, tuple(warnings))
 
 
 def _disassemble(binary: bytes) -> str:

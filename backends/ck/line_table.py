@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ckdsl.backends.ck.backend import flags
+from ckdsl.backends.ck.wait_states import compile_safely
 from ckdsl.backends.emulator.code_object import CodeObject
 from ckdsl.backends.rocm.scratch import scratch_folder
 from ckdsl.backends.rocm.toolchain import find_toolchain
@@ -41,7 +42,7 @@ def _with_line_tables(build: Build) -> bytes:
     options = [*flags(build.arch, toolchain.hipcc.is_pinned, build.config.options), "-gline-tables-only"]
 
     def compile_it() -> cache.Blobs:
-        return saved.to_blobs(replace(build, binary=toolchain.compile(build.source, build.arch, flags=options)))
+        return saved.to_blobs(replace(build, binary=compile_safely(build.source, build.arch, options).binary))
 
-    key = cache.digest(toolchain.identity, build.arch, build.source, *options)
+    key = cache.digest(toolchain.identity, build.source, build.binary.hex(), *options)
     return saved.from_blobs(cache.get_or_build(key, compile_it)).binary

@@ -98,9 +98,13 @@ class Toolchain:
         flags: Sequence[str] = (),
         time_limit: float = BUILD_SECONDS,
         warn: Callable[[str], None] = log.debug,
+        as_assembly: bool = False,
     ) -> bytes:
-        """Builds `source` into an unbundled code object. Paths in `flags` must be absolute."""
-        build = functools.partial(self._build, source, arch, time_limit, warn)
+        """Builds `source` into an unbundled code object, or its assembly. Paths in `flags` must be absolute."""
+
+        def build(options: Sequence[str]) -> bytes:
+            return self._build(source, arch, time_limit, warn, [*options, *["-S"] * as_assembly])
+
         try:
             header = self._precompiled_prelude(arch, flags, time_limit) if _OPENING.match(source) else None
             if header:
@@ -115,6 +119,18 @@ class Toolchain:
             raise self._failure(source, arch, flags, str(rejection)) from None
         except OSError as cause:
             raise ToolchainError(f"could not run hipcc: {cause}") from cause
+
+    def assemble(self, assembly: str, arch: str) -> bytes:
+        """Assembles and links a code object."""
+        with scratch_folder() as scratch:
+            (scratch.path / "kernel.s").write_text(assembly + "\n", encoding="utf-8")
+            target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={arch}", "-nogpulib"]
+            result = hipcc.run(
+                [str(self.tool("clang")), *target, "kernel.s", "-o", "kernel.co"], scratch, BUILD_SECONDS
+            )
+            if result.returncode:
+                raise ToolchainError(f"the assembler failed: {hipcc.first_error(result.stdout)}")
+            return (scratch.path / "kernel.co").read_bytes()
 
     def _build(
         self, source: str, arch: str, seconds: float, warn: Callable[[str], None], flags: Sequence[str]

@@ -78,12 +78,14 @@ _RULES: tuple[tuple[Role, Role, Count, Count, Count, Count], ...] = (
     (Role.WMMA_WRITES,      Role.SRC_AB,       0,              0,              0,              1),
 )
 # fmt: on
+MOST_WAIT_STATES = 20  # that any rule asks for
 
 
 class Hazard(NamedTuple):
     earlier: int
     address: int
     message: str
+    missing: int
 
 
 @dataclass(slots=True, eq=False)
@@ -110,10 +112,13 @@ class Recent(NamedTuple):
 
 
 class WaitStates:
-    """The checks of one program. Each straight run is examined once for each way of coming to it."""
+    """The checks of one program. Each straight run is examined once for each way of coming to it.
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    `is_strict` counts as the manuals do, with no credit for a taken branch, a busy matrix unit or an early result.
+    """
+
+    def __init__(self, target: Target, is_strict: bool = False) -> None:
+        self._target, self._is_strict = target, is_strict
         self._steps: dict[int, _Step] = {}
         self._runs: dict[tuple[Recent, int, int, frozenset[int]], tuple[Recent, list[Hazard]]] = {}
         column = _COLUMNS.index(target.name if target.generation == 9 else "RDNA")
@@ -131,7 +136,7 @@ class WaitStates:
         key = (recent, start, end, skip)
         if (known := self._runs.get(key)) is None:
             steps = (self._steps.get(line.address) or self._step(line, operation) for line, operation in run)
-            jumped = self._target.generation == 9 and start != recent.next_address
+            jumped = self._target.generation == 9 and not self._is_strict and start != recent.next_address
             known = self._runs[key] = _examine(recent, _TAKEN_BRANCH - 1 if jumped else 0, steps, end)
         return known
 
@@ -147,6 +152,8 @@ class WaitStates:
         reach = max([needed for _, _, needed in demands], default=0)
         overwrites, length = registers.whole(operation.writes), _length(instruction, self._target)
         busy = uses.passes if Role.XDL_WRITES in uses.roles else 0
+        if self._is_strict:
+            uses.parts, length, busy = 1, length if instruction.mnemonic == "s_nop" else min(length, 1), 0
         step = _Step(instruction.address, uses, touches, overwrites, length, busy, demands, guards, reach)
         self._steps[step.address] = step
         return step
@@ -190,7 +197,7 @@ def _between(earlier: _Step, later: _Step, live: int, passed: int) -> Hazard | N
                 needed -= _lead(earlier.uses, last)
             if needed > most:
                 message = f"{first} {_name(last)}, and then {second} it: {needed} needed, {passed} present"
-                hazard, most = Hazard(earlier.address, later.address, message), needed
+                hazard, most = Hazard(earlier.address, later.address, message, needed - passed), needed
     return hazard
 
 
