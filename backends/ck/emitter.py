@@ -15,7 +15,7 @@ from ckdsl.backends.ck.tiles import Tiles, tensor
 from ckdsl.backends.ck.windows import Windows
 from ckdsl.backends.cxx import prelude
 from ckdsl.backends.cxx.emitter import Emitter
-from ckdsl.backends.cxx.expressions import first_replica, fragments, nest, projected_register
+from ckdsl.backends.cxx.expressions import fragments, nest, projected_register
 from ckdsl.backends.cxx.memory import conjunction, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.backends.cxx.values import MANY_REGISTERS
@@ -150,6 +150,7 @@ class CkEmitter(Emitter):
             size = carried.distribution.size if carried.shape and carried.dtype is F32 else 0
             if size >= MANY_REGISTERS and size % 2 == 0 and is_zero(initial):
                 self.out.line(f"opaque_tile({tensor(self.values.variables[carried])});")
+        self.windows.hoist_rows(loop)
 
     def between_iterations(self, carried: Value) -> tuple[str, str] | None:
         dtype = carried.dtype
@@ -201,8 +202,8 @@ class CkEmitter(Emitter):
     def op_load(self, op: ops.Load | ops.Store) -> None:
         tile, values = op.tile, self.values
         if isinstance(op, ops.Load) and not tile.shape:
-            call = f"load_scalar({self.windows.start(op)}, {self.element(op.operands[0])})"
-            values.declare(tile, lambda _: call)
+            place = f"{self.windows.start(op)}, {self.windows.is_inside(op)}"
+            values.declare(tile, lambda _: f"load_scalar({place}, {self.element(op.operands[0])})")
             return None
         if (access := self.windows.rows_of(op)) is None:
             return super().op_load(op)
@@ -218,15 +219,8 @@ class CkEmitter(Emitter):
     op_store = op_load
 
     def op_atomic(self, op: ops.Atomic) -> None:
-        tile = op.tile
-        if (
-            op.only_adds
-            and tile.dtype is F32
-            and tile.shape
-            and not first_replica(tile.distribution)
-            and (rows := self.windows.rows_of(op))
-        ):
-            return self.windows.each(op, rows, f"atomic_add_window(window, {bare(self.element(tile, 'r'))});")
+        if rows := self.windows.rows_of(op):
+            return self.windows.each(op, rows, f"atomic_add_window(window, {bare(self.element(op.tile, 'r'))});")
         return super().op_atomic(op)
 
     def op_copy(self, op: ops.Copy) -> None:

@@ -507,18 +507,26 @@ template <class T> DEV T* known_to_ck(T* pointer) { return pointer; }
 DEV int8_t* known_to_ck(u8* pointer) { return reinterpret_cast<int8_t*>(pointer); }
 DEV const int8_t* known_to_ck(const u8* pointer) { return reinterpret_cast<const int8_t*>(pointer); }
 
-// A tensor view of the dense rows from the byte `origin`. The buffer's bounds drop the rows that are outside; for
-// columns see `step_or_leave`. A single row gives its length as its stride.
-template <int Width, class T>
-DEV auto dense_rows(T* tensor, u64 origin, bool inside, Interval rows, i64 stride, Interval columns) {
-  using namespace ck_tile;
+// The rows of a tile that are inside its tensor, and the bytes that they span. A single row's stride is its length.
+template <class T> struct Rows : Interval {
+  int stride;
+  u32 bytes;
   // LLVM may clamp with a vector instruction, and would then loop over the lanes to use the result in a descriptor.
-  const u32 bytes = uniform(rows.count * unknown(inside ? int(stride * sizeof(T)) : 0));
+  DEV Rows(bool inside, Interval rows, i64 stride)
+      : Interval(rows), stride(stride), bytes(uniform(count * unknown(inside ? int(stride * sizeof(T)) : 0))) {}
+};
+
+// A tensor view of the dense rows from the byte `origin`. The buffer's bounds drop the rows that are outside; for
+// columns see `step_or_leave`.
+template <int Width, class T>
+DEV auto dense_rows(T* tensor, u64 origin, Rows<std::remove_const_t<T>> rows, Interval columns) {
+  using namespace ck_tile;
+  const u32 bytes = rows.bytes;
   __builtin_assume(bytes % sizeof(T) == 0);
   auto* const first = known_to_ck((T*)(u64(tensor) + origin + i64(columns.first) * sizeof(T)));
   const auto buffer = make_buffer_view<address_space_enum::global>(uniform(first), int(bytes / sizeof(T)));
   const auto descriptor = make_naive_tensor_descriptor(
-      make_tuple(rows.count, columns.count), make_tuple(int(stride), number<1>{}), number<Width>{}, number<1>{});
+      make_tuple(rows.count, columns.count), make_tuple(rows.stride, number<1>{}), number<Width>{}, number<1>{});
   return tensor_view<remove_cvref_t<decltype(buffer)>, remove_cvref_t<decltype(descriptor)>>{buffer, descriptor};
 }
 

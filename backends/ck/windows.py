@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from ckdsl.analysis.dependences import indirect_axes
 from ckdsl.backends.ck.distribution import one_vector
 from ckdsl.backends.ck.tiles import Tiles
-from ckdsl.backends.cxx.expressions import c_type, linear, thread_coordinate, total
+from ckdsl.backends.cxx.expressions import c_type, first_replica, linear, thread_coordinate, total
 from ckdsl.backends.cxx.memory import Memory, at_vectors, conjunction, proven_inside, tile_of
 from ckdsl.backends.cxx.text import bare
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import is_zero
-from ckdsl.ir.ops import For, Index, Load, TensorAccess
+from ckdsl.ir.nodes import Op, is_zero
+from ckdsl.ir.ops import Atomic, Copy, For, Index, Load, TensorAccess
 from ckdsl.ir.types import BF16, DTYPES, F16, F32, I32, Shape
 
 _TYPES = {F32, F16, BF16, I32, *(t for t in DTYPES.values() if t.size == 1 and t.kind != "bool")}
@@ -33,11 +33,14 @@ class Rows:
 class Windows:
     def __init__(self, memory: Memory, tiles: Tiles) -> None:
         self.memory, self.tiles, self.element = memory, tiles, tiles.element
+        self._hoisted: dict[TensorAccess, str] = {}
 
     def rows_of(self, op: TensorAccess) -> Rows | None:
-        if (columns := self.memory.context.dense_index(op)) is None:
-            return None
         tile, indices = tile_of(op), op.indices
+        if not tile.shape or (columns := self.memory.context.dense_index(op)) is None:
+            return None
+        if isinstance(op, Atomic) and not (op.only_adds and tile.dtype is F32 and not first_replica(tile.distribution)):
+            return None
         along = [index for index in indices if index.dim not in (None, columns.dim)]
         found = Rows(along[0] if along else None, columns)
         plain = len(along) <= 1 and all(index.step == 1 for index in along) and not any(i.gathers for i in indices)
@@ -53,24 +56,22 @@ class Windows:
         """
         memory, tile, tensor, vectors = self.memory, tile_of(op), op.tensor.name, self.memory.vectors(op)
         layout, out, names = tile.distribution.projected(access.dims), memory.out, self.tiles.names
-        rows, columns = (self._interval(index, tile.shape) for index in (access.rows, access.columns))
-        rows += f".when({when})" if when else ""
         padded = layout.extents[1] > tile.shape[access.columns.dim or 0]
         above, below = proven_inside(access.columns, tile.shape)
         # The bounds end a single row, but cannot start it: LLVM joins words, and a negative offset drops them all.
         checks = not above or (access.rows and (padded or not below))
-        intervals, place = [rows, columns], [thread_coordinate(replace(layout, lanes=()), dim) for dim in (0, 1)]
-        for dim, text in enumerate(intervals):
-            if ".from(" in text or (dim and (checks or not access.rows)):
-                intervals[dim] = names.fresh(f"{tensor}_{('rows', 'columns')[dim]}")
-                out.line(f"const auto {intervals[dim]} = {text};")
-                place[dim] = bare(place[dim]) + f" - {intervals[dim]}.skipped" * (".from(" in text)
-        rows, columns = intervals
-        stride = memory.stride(tensor, op.indices.index(access.rows)) if access.rows else f"{columns}.count"
+        columns = self._interval(access.columns, tile.shape)
+        if checks or not access.rows:
+            columns, interval = names.fresh(f"{tensor}_columns"), columns
+            out.line(f"const auto {columns} = {interval};")
+        rows = self._hoisted.get(op) or self._declare_rows(op, access, columns, when)
+        place = [thread_coordinate(replace(layout, lanes=()), dim) for dim in (0, 1)]
+        for dim, (index, name) in enumerate([(access.rows, rows), (access.columns, columns)]):
+            place[dim] = bare(place[dim]) + f" - {name}.skipped" * (".from(" in self._interval(index, tile.shape))
         view, name = names.fresh(f"{tensor}_view"), names.fresh(f"{tensor}_window")
         vector = self.tiles.distribution(one_vector(layout, vectors.width), f"{tensor}_vector", of_window=True)
-        start, origin = self.start(op, access.rows), ", ".join(map(bare, place))
-        out.line(f"const auto {view} = dense_rows<{vectors.width}>({start}, {rows}, {stride}, {columns});")
+        start, origin = self.start(op, access.rows), ", ".join(place)
+        out.line(f"const auto {view} = dense_rows<{vectors.width}>({start}, {rows}, {columns});")
         out.line(f"const auto {name} = make_tile_window({view}, {vector}::get_lengths(), {{{origin}}}, {vector}{{}});")
         down, along = (bare(at_vectors(table, vectors) or "") for table in layout.register_coordinates().T)
         if checks:
@@ -82,12 +83,28 @@ class Windows:
             tile, vectors, f"auto window = {name};\nmove_tile_window(window, {{{down}, {along}}});\n{statement}"
         )
 
+    def hoist_rows(self, loop: Op) -> None:
+        """Declares the `Rows` that the loop does not change. LLVM leaves their `v_readfirstlane` where it finds it."""
+        inside = {loop, *loop.blocks[0].walk()}
+        for op in loop.blocks[0].find(TensorAccess):
+            if op in self._hoisted or not (access := self.rows_of(op)):
+                continue
+            deciding = [index for index in op.indices if not (access.rows and index == access.columns)]
+            is_steady = not any(x.op in inside for index in deciding for x in (index.offset, index.lo, index.hi))
+            if is_steady and not (isinstance(op, Copy) and not op.operands[1].constant):
+                self._hoisted[op] = self._declare_rows(op, access, self._interval(access.columns, tile_of(op).shape))
+
+    def _declare_rows(self, op: TensorAccess, access: Rows, columns: str, when: str | None = None) -> str:
+        tensor, name = op.tensor, self.tiles.names.fresh(f"{op.tensor.name}_rows")
+        rows = self._interval(access.rows, tile_of(op).shape) + f".when({when})" * bool(when)
+        stride = self.memory.stride(tensor.name, op.indices.index(access.rows)) if access.rows else f"{columns}.count"
+        self.memory.out.line(f"const Rows<{c_type(tensor.dtype)}> {name}({self.is_inside(op)}, {rows}, {stride});")
+        return name
+
     def start(self, op: TensorAccess, rows: Index | None = None) -> str:
-        """Three arguments: the tensor, the byte where the first row starts, and whether the scalars are inside."""
-        memory, tensor = self.memory, op.tensor
-        loops = [outer for outer in memory.values.enclosing[op] if isinstance(outer, For)]
-        indirect = indirect_axes(op, loops[-1]) if loops else []
-        elements, lookups, steady, moving = [], [], [], []
+        """Two arguments: the tensor, and the byte where the first row starts."""
+        memory, tensor, indirect = self.memory, op.tensor, self._indirect_axes(op)
+        elements, lookups = [], []
         for axis, index in enumerate(op.indices):
             # A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions.
             position = "0" if index.offset.constant == 0 else f"u32({bare(self.element(index.offset))})"
@@ -95,15 +112,17 @@ class Windows:
                 elements.append(memory.scaled(self._first_row(index, tile_of(op).shape, position), tensor.name, axis))
             elif axis in indirect:
                 lookups.append(f"{position} * in_bytes({memory.stride(tensor.name, axis)}, {tensor.dtype.size})")
-                moving.append(index)
             elif index.dim is None:
                 elements.append(memory.scaled(position, tensor.name, axis))
-                steady.append(index)
         origin = total([linear((f"u64({bare(total(elements))})", tensor.dtype.size)), *lookups])
-        return f"{memory.pointer(tensor.name)}, {bare(origin)}, {self._inside(steady, moving)}"
+        return f"{memory.pointer(tensor.name)}, {bare(origin)}"
 
-    def _inside(self, steady: list[Index], moving: list[Index]) -> str:
-        """What a loop does not change becomes part of a bound, since LLVM joins two conditions in four instructions."""
+    def is_inside(self, op: TensorAccess) -> str:
+        """Whether its scalar indices are. What a loop does not change becomes part of a bound, since LLVM joins two
+        conditions in four instructions."""
+        indirect = self._indirect_axes(op)
+        moving = [op.indices[axis] for axis in indirect]
+        steady = [index for axis, index in enumerate(op.indices) if index.dim is None and axis not in indirect]
 
         def checks(indices: list[Index]) -> list[str]:
             return [check for x in indices for check in self.memory.bounds(x, self.element(x.offset), ())]
@@ -112,6 +131,10 @@ class Windows:
             return conjunction(checks(steady + moving))
         end = f"unknown({conjunction(checks(steady))} ? larger({self.element(moving[0].hi)}, 0) : 0)"
         return conjunction([f"u32({bare(self.element(moving[0].offset))}) < u32({end})", *checks(moving[1:])])
+
+    def _indirect_axes(self, op: TensorAccess) -> list[int]:
+        loops = [outer for outer in self.memory.values.enclosing[op] if isinstance(outer, For)]
+        return indirect_axes(op, loops[-1]) if loops else []
 
     def _first_row(self, rows: Index, shape: Shape, position: str) -> str:
         """A loop's counter is widened by itself. LLVM then steps the address instead of multiplying."""

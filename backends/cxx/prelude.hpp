@@ -51,7 +51,10 @@ template <class T, class U> DEV T floor_div_by_size(T a, T b) {
   return T(quotient<U>(a ^ sign, b)) ^ sign;
 }
 
-template <class T, class U> DEV T floor_mod_by_size(T a, T b) { return U(a) - U(floor_div_by_size<T, U>(a, b)) * U(b); }
+template <class T, class U> DEV T floor_mod_by_size(T a, T b) {
+  const T sign = a >> (8 * sizeof(T) - 1);
+  return (T(leftover<U>(a ^ sign, b)) ^ sign) + (b & sign);
+}
 
 template <class T> DEV T floor_div(T a, T b) {
   const T rest = leftover(a, b);

@@ -20,7 +20,7 @@ from ckdsl.backends.cxx.expressions import (
 )
 from ckdsl.backends.cxx.text import Names, Writer, bare
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Const, Function, Op, Value, View, parents, users
+from ckdsl.ir.nodes import Const, Function, Op, Value, View, is_zero, look_through, parents, users
 from ckdsl.ir.ops import Arange, Broadcast, Elementwise, Extract, JoinLanes, Load, Pad, Permute, Read, Reduce
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import F32
@@ -95,6 +95,8 @@ class Values:
             return self.element(op.operands[0], r)
         if op.code in ("lt", "le") and result.shape and (comparison := self._against_register(op, r)):
             return comparison
+        if op.code in ("eq", "ne") and (rest := self._tested_remainder(op, r)):
+            return expressions.elementwise(op, [rest, "0"])
         if op.code == "add" and result.dtype is F32:
             for product, other in (op.operands, op.operands[::-1]):
                 if product.op.code == "mul" and product in self.inline:
@@ -104,6 +106,15 @@ class Values:
 
     def multiply_add(self, addend: Value) -> str:
         return "fmaf"
+
+    def _tested_remainder(self, op: Op, r: str) -> str | None:
+        """In `a % 3 == 0` the remainder's sign does not matter, and the compiler tests C's own with one product."""
+        for rest, other in (op.operands, op.operands[::-1]):
+            if rest.op.code == "mod" and rest.dtype.is_integer and rest in self.inline and is_zero(other):
+                dividend, divisor = rest.op.operands
+                if (look_through(divisor, "broadcast").constant or 0) > 0:
+                    return f"({self.element(dividend, r)} % {self.element(divisor, r)})"
+        return None
 
     def _against_register(self, op: Op, r: str) -> str | None:
         """Compares positions as a constant for each register against one number for the lane. Left as they are, the

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 
@@ -58,8 +59,7 @@ class Timing:
         # Its end is simulated, since the unit drains there, and the rest goes at the rate of a full one.
         simulated = min(len(queue), self._room + len(queue) % self._room)
         rest = sum(queue[:-simulated]) * self._steady.cycles_per_instruction if queue[:-simulated] else 0
-        unit = self._compute_unit(active=min(len(lengths), units))
-        end = max(unit.run(map(self._most_like, queue[-simulated:]), self._room))
+        end = self._drain(queue[-simulated:], active=min(len(lengths), units))
         return round(max(rest + end, copies * len(self._sharers) * LINE_BYTES / (self._memory_rate * units)))
 
     # A compute unit that is kept full.
@@ -148,11 +148,19 @@ class Timing:
             self._traces[n] for n in sorted(by_length[int((i + 0.5) * len(by_length) / count)] for i in range(count))
         ]
 
-    def _most_like(self, length: int) -> Sequence[Trace]:
-        """Equally like ones take turns, or they would find each other's lines in the L1."""
-        number = min(self._traces, key=lambda number: abs(self._lengths[number] - length))
-        self._traces[number] = self._traces.pop(number)
-        return self._traces[number]
+    def _drain(self, lengths: list[int], active: int) -> float:
+        """The cycles that an empty unit takes for workgroups of these lengths. Which of them meet on one unit decides
+        what they find in its L1, so a short run is the mean of several."""
+        turns = list(self._traces)
+
+        def most_like(length: int) -> Sequence[Trace]:
+            """Equally like ones take turns, or they would all find each other's lines."""
+            number = min(turns, key=lambda number: abs(self._lengths[number] - length))
+            turns.append(turns.pop(turns.index(number)))
+            return self._traces[number]
+
+        runs = max(1, min(BUDGET // 2 // sum(lengths), len(turns) // len(lengths)))
+        return fmean(max(self._compute_unit(active).run(map(most_like, lengths), self._room)) for _ in range(runs))
 
     def _compute_unit(self, active: int) -> ComputeUnit:
         chip, lanes = self._chip, self._target.lanes

@@ -1,10 +1,13 @@
 """Which instructions plain kernels get."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import ckdsl
 from ckdsl import compiler
+from ckdsl.backends.emulator import watch
 from ckdsl.ir.ops import Atomic
 from support import BF16, F16, F32, ROOT, assert_close, normal, on, poisoned, wide
 
@@ -86,3 +89,38 @@ def test_a_padded_tile_is_written_under_one_branch():
     x, bias = np.empty((96, 96), BF16), np.empty(96, F32)
     text = compiler.disassemble(compiler.build(*GELU.specialize(x, x, bias, arch="gfx90a").compiler_inputs))
     assert text.count("s_and_saveexec") == 1
+
+
+REMAINDERS = ckdsl.loads("""
+kernel remainders(x: i32[128], _z: f32[N]) -> (by_size: i32[128], by_seven: i32[128], narrow: i8[128], marks: bool[128]):
+    by_size[:] = x[:] % N
+    by_seven[:] = x[:] % 7
+    narrow[:] = i8(x[:]) % 5
+    marks[:] = x[:] % 3 == 0
+
+kernel dilated(x: i32[128]) -> (y: bool[128]):
+    y[:] = x[:] % 3 != 0
+""")
+
+
+@on("gfx90a", "gfx1100", "sm_90")
+def test_a_remainder_has_its_divisors_sign(arch):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, 128).astype(np.int32)
+    x[:24] = [-(2**31), 2**31 - 1, *range(-11, 11)]
+    results = REMAINDERS["remainders"](x, np.zeros(11, F32), arch=arch)
+    for got, expected in zip(results, [x % 11, x % 7, x.astype(np.int8) % 5, x % 3 == 0], strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+def test_a_test_for_a_multiple_takes_no_quotient():
+    assert "v_mul_hi" not in assembly(REMAINDERS["dilated"], arch="gfx90a")
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1100"])
+def test_a_buffer_size_that_a_loop_does_not_change_is_found_before_it(arch):
+    a, executed = normal(0, F16, (64, 512)), Counter()
+    with watch(check=False) as launches:
+        GELU(a, a, np.zeros(64, F32), T=F16, arch=arch)
+    for line in launches[0].code.instructions():
+        executed[line.mnemonic] = max(executed[line.mnemonic], launches[0].report.executed.get(line.address, 0))
+    assert executed["v_readfirstlane_b32"] == launches[0].report.waves < executed["s_barrier"]
