@@ -19,6 +19,8 @@ from ckdsl.ir.types import BF16, F16, F32
 from ckdsl.targets import Target
 
 CROWDED = 200  # registers. LLVM would finish a sum last, and hold its whole tile until then
+# For each element of an operation. The functions are polynomials.
+_PRODUCTS, _SUMS = {"mul": 1, "tanh": 6, "erf": 13}, {"add": 1, "sub": 1}
 
 
 def pack_pairs(function: Function, context: Context) -> Function:
@@ -54,7 +56,7 @@ def packs_arithmetic(function: Function, target: Target) -> bool:
     def gains(block: Block) -> bool:
         floats = [op for op in block.ops if isinstance(op, Elementwise) and op.result.dtype is F32]
         # A product and a sum may share an instruction.
-        count = max(sum(op.result.type.elements for op in floats if op.code in x) for x in (["mul"], ["add", "sub"]))
+        count = max(sum(op.result.type.elements * x.get(op.code, 0) for op in floats) for x in (_PRODUCTS, _SUMS))
         matrix = sum(target.rates.dot_cycles(op) for op in block.ops if isinstance(op, Dot))
         return count / 2 / target.rates.vector_lanes >= matrix
 
