@@ -50,7 +50,8 @@ def _hasten_barriers(body: Block) -> None:
     reads = {op for dot in dots for x in dot.factors if isinstance(op := before_renaming(x).op, Read)}
     deciding = [op for op in body.ops if op in dots or op in reads or isinstance(op, Barrier | Write | Reduce)]
     for is_urgent, (first, *_) in groupby(deciding, lambda op: not isinstance(op, Dot | Read)):
-        body.ops.insert(body.ops.index(first), Priority([], int(is_urgent), span=first.span))
+        # Nothing else would keep a reduction's priority from being scheduled ahead of the dot that it follows.
+        body.ops.insert(body.ops.index(first), Priority([], int(is_urgent), isinstance(first, Reduce), span=first.span))
 
 
 def _hasten_copies(body: Block) -> None:

@@ -151,7 +151,9 @@ class Timing:
     def _drain(self, lengths: list[int], active: int) -> float:
         """The cycles that an empty unit takes for workgroups of these lengths. Which of them meet on one unit decides
         what they find in its L1, so a short run is the mean of several."""
-        turns = list(self._traces)
+        numbers = list(self._traces)
+        apart = max(1, len(numbers) // len(lengths))  # dealt round-robin, a unit's workgroups span the grid
+        turns = [number for first in range(apart) for number in numbers[first::apart]]
 
         def most_like(length: int) -> Sequence[Trace]:
             """Equally like ones take turns, or they would all find each other's lines."""
@@ -159,7 +161,7 @@ class Timing:
             turns.append(turns.pop(turns.index(number)))
             return self._traces[number]
 
-        runs = max(1, min(BUDGET // 2 // sum(lengths), len(turns) // len(lengths)))
+        runs = max(1, min(BUDGET // 2 // sum(lengths), apart))
         return fmean(max(self._compute_unit(active).run(map(most_like, lengths), self._room)) for _ in range(runs))
 
     def _compute_unit(self, active: int) -> ComputeUnit:
