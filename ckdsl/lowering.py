@@ -32,6 +32,7 @@ from ckdsl.transforms.canonicalize import canonicalize
 from ckdsl.transforms.debugging import drop_prints, lower_asserts
 from ckdsl.transforms.exponentials import fuse_exponentials
 from ckdsl.transforms.grid_order import order_grid
+from ckdsl.transforms.invariants import hoist_loads
 from ckdsl.transforms.masks import guard_masks, sink_into_branches
 from ckdsl.transforms.packed_bits import expand_bitcasts
 from ckdsl.transforms.pairs import pair_halves
@@ -61,6 +62,7 @@ SCHEDULE: tuple[Pass, ...] = (
     assign_layouts,  # every tile has a layout, and shared memory is explicit
     fuse_nibbles,  # the halves of a byte are widened together
     sink_into_branches,  # work that one side of a branch needs is done there
+    hoist_loads,  # a small load that a loop does not change comes before it
     defer_reductions,  # lanes add up their partial sums after the loop
     sink_waits,  # every copy has a wait, just before its first reader
     lay_out_buffers,  # every buffer has its padding or swizzle

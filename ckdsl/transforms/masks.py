@@ -20,6 +20,7 @@ from ckdsl.ir.nodes import Block, Const, Function, Op, Value, View, look_through
 from ckdsl.ir.ops import Broadcast, Dot, Elementwise, For, If, Param
 from ckdsl.ir.rewrite import Rewriter, varying
 from ckdsl.ir.types import I32, Dims, Type
+from ckdsl.transforms.invariants import hoist
 from ckdsl.transforms.reload import can_reload
 
 SMALLEST_SHARE = 256  # of a tile, for each wave: below this, the test costs as much as the mask
@@ -192,15 +193,7 @@ class _Guard(Rewriter):
 
 def _hoist_bounds(function: Function) -> Function:
     """The vendor's compiler cannot see into a merged bound, and so would work it out on every iteration."""
-    for block in function.blocks():  # outer loops first, so that a bound leaves only its own
-        for loop in [op for op in block.ops if isinstance(op, For)]:
-            hoisted: set[Op] = {op for op in loop.body.ops if isinstance(op, Elementwise) and op.hidden}
-            for op in reversed(loop.body.ops):
-                hoisted.update(x.op for x in op.operands if op in hoisted)
-            position = block.ops.index(loop)
-            block.ops[position:position] = [op for op in loop.body.ops if op in hoisted]
-            loop.body.ops = [op for op in loop.body.ops if op not in hoisted]
-    return function
+    return hoist(function, lambda loop: (op for op in loop.body.ops if isinstance(op, Elementwise) and op.hidden))
 
 
 def _may_sink(op: Op) -> bool:

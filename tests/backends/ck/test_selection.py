@@ -1,5 +1,6 @@
 """Which instructions plain kernels get."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -20,6 +21,9 @@ kernel alone(x: f32[64, 64]) -> (y: f32[64, 64]):
 
 kernel after_a_dot[K = 16](x: f16[64, K]) -> (y: f32[64, 64]):
     y[:] = quartic(dot(x[:], x[:].T) / 16.0)
+
+kernel squashed(x: f16[64, 16]) -> (y: f32[64, 64]):
+    y[:] = tanh(dot(x[:], x[:].T))
 
 kernel split_k[TRANSPOSED = false](a: f16[64, 32], b: f16[64, 32]) -> (y: f32[64, 64] = 0):
     product = dot(a[:], b[:].T)
@@ -45,6 +49,7 @@ def assembly(kernel, **options):
         ("alone", {"arch": "gfx90a"}, True),
         ("alone", {"arch": "gfx950"}, False),
         ("after_a_dot", {"arch": "gfx90a"}, True),
+        ("squashed", {"arch": "gfx90a"}, True),
         ("after_a_dot", {"arch": "gfx90a", "K": 128}, False),
     ],
 )
@@ -92,11 +97,11 @@ def test_a_padded_tile_is_written_under_one_branch():
 
 
 REMAINDERS = ckdsl.loads("""
-kernel remainders(x: i32[128], _z: f32[N]) -> (by_size: i32[128], by_seven: i32[128], narrow: i8[128], marks: bool[128]):
+kernel remainders(x: i32[128], _z: f32[N]) -> (by_size: i32[128], by_seven: i32[128], narrow: i8[128], mark: bool[128]):
     by_size[:] = x[:] % N
     by_seven[:] = x[:] % 7
     narrow[:] = i8(x[:]) % 5
-    marks[:] = x[:] % 3 == 0
+    mark[:] = x[:] % 3 == 0
 
 kernel dilated(x: i32[128]) -> (y: bool[128]):
     y[:] = x[:] % 3 != 0
@@ -124,3 +129,16 @@ def test_a_buffer_size_that_a_loop_does_not_change_is_found_before_it(arch):
     for line in launches[0].code.instructions():
         executed[line.mnemonic] = max(executed[line.mnemonic], launches[0].report.executed.get(line.address, 0))
     assert executed["v_readfirstlane_b32"] == launches[0].report.waves < executed["s_barrier"]
+
+
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_every_wmma_before_a_reduction_has_the_low_priority(arch):
+    nearest = ckdsl.loads("""
+kernel nearest(x: f16[128, 64], z: f16[N, 64]) -> (y: f32[128]):
+    a, best = x[:], full([128], -inf, f32)
+    for j in range(0, N, 64):
+        best = maximum(best, max(dot(a, z[j:j + 64].T), 1))
+    y[:] = best
+""")["nearest"]
+    order = "".join(x or "w" for x in re.findall(r"s_setprio (\d)|v_wmma", assembly(nearest, arch=arch)))
+    assert re.fullmatch("10w+1", order)

@@ -163,6 +163,12 @@ def test_memory_bounds_a_launch_unless_its_workgroups_share_their_lines():
     assert own.stalls.most_common(1)[0][0] in (Stall.MEMORY, Stall.MEMORY_QUEUE)
 
 
+def test_a_figure_does_not_depend_on_which_were_asked_for_before():
+    x, y = np.ones((8 * 256 + 64 * 3, 4), np.float32), np.empty((64 * 256, 4), np.float32)
+    timing = timing_of("gfx942", "stream", [x, y, *np.int32([8, 3, 64])], 64, 256)
+    assert len({timing.cycles_of(12) for _ in range(4)}) == 1
+
+
 @pytest.mark.parametrize(("n", "working"), [(2, 64), (128, 16)], ids=["short", "mostly idle"])
 def test_a_full_unit_gets_no_more_than_its_share_of_memory(n, working):
     x, y = np.ones((working * n * 256, 4), np.float32), np.empty((working * 256, 4), np.float32)

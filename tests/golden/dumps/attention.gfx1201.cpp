@@ -67,8 +67,9 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
       : int(quotient<u32>(h, ratio_2)));
   // attention.ckd:15: qt = q[b, h, i:i + BM, :]
   static_distributed_tensor<f16, AccDistribution> qt;
-  const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, true,
-      Interval(i, 128).below(Sq), q_stride2, Interval(0, 64));
+  const Rows<f16> q_rows(true, Interval(i, 128).below(Sq), q_stride2);
+  const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, q_rows,
+      Interval(0, 64));
   const auto q_window = make_tile_window(q_view, QVector::get_lengths(), {wave * 16, 0}, QVector{});
   static_for<0, 64, 8>{}([&](int r) {
     auto window = q_window;
@@ -83,8 +84,8 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   // attention.ckd:21: kt = k[b, g, j:j + BN, :]
   const int t_2 = smaller<int>(Sk, iterations * 64);
   static_distributed_tensor<f16, KtDistribution> kt;
-  const auto k_view = dense_rows<8>(k, u64(u32(b) * k_stride0 + u32(g) * k_stride1) * 2, g < Hk,
-      Interval(0, 64).below(t_2), k_stride2, Interval(0, 64));
+  const Rows<f16> k_rows(g < Hk, Interval(0, 64).below(t_2), k_stride2);
+  const auto k_view = dense_rows<8>(k, u64(u32(b) * k_stride0 + u32(g) * k_stride1) * 2, k_rows, Interval(0, 64));
   const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave * 4, 0}, KVector{});
   static_for<0, 32, 8>{}([&](int r) {
     auto window = k_window;
@@ -107,9 +108,10 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     const int j = j_iteration * 64;
     // attention.ckd:22: vt = v[b, g, j:j + BN, :]
     static_distributed_tensor<f16, VtDistribution> vt;
+    const Rows<f16> v_rows(g < Hk, Interval(j, 64).below(Sk), v_stride2);
     const auto v_view = dense_rows<8>(v,
-        u64(u32(b) * v_stride0 + u32(g) * v_stride1 + (i64(j_iteration) * 64) * v_stride2) * 2, g < Hk,
-        Interval(j, 64).below(Sk), v_stride2, Interval(0, 64));
+        u64(u32(b) * v_stride0 + u32(g) * v_stride1 + (i64(j_iteration) * 64) * v_stride2) * 2, v_rows,
+        Interval(0, 64));
     const auto v_window = make_tile_window(v_view, VVector::get_lengths(), {wave * 16, 0}, VVector{});
     static_for<0, 32, 8>{}([&](int r) {
       auto window = v_window;
@@ -230,9 +232,10 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     // attention.ckd:20: for j in range(0, end, BN):
     const int j_1 = (j_iteration + 1) * 64;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
+    const Rows<f16> k_rows_1(g < Hk, Interval(j_1, 64).below(t_2), k_stride2);
     const auto k_view_1 = dense_rows<8>(k,
-        u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64 + 64) * k_stride2) * 2, g < Hk,
-        Interval(j_1, 64).below(t_2), k_stride2, Interval(0, 64));
+        u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64 + 64) * k_stride2) * 2, k_rows_1,
+        Interval(0, 64));
     const auto k_window_1 = make_tile_window(k_view_1, KVector::get_lengths(), {wave * 4, 0}, KVector{});
     static_for<0, 32, 8>{}([&](int r) {
       auto window = k_window_1;
@@ -282,8 +285,9 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
         pair_to_f16(Pair{acc.thread_buf_[r] / chosen_3.thread_buf_[r / 32],
         acc.thread_buf_[r + 1] / chosen_3.thread_buf_[(r + 1) / 32]}));
   });
-  const auto o_view = dense_rows<8>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, true,
-      Interval(i, 128).below(Sq), o_stride2, Interval(0, 64));
+  const Rows<f16> o_rows(true, Interval(i, 128).below(Sq), o_stride2);
+  const auto o_view = dense_rows<8>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, o_rows,
+      Interval(0, 64));
   const auto o_window = make_tile_window(o_view, QVector::get_lengths(), {wave * 16, 0}, QVector{});
   static_for<0, 64, 8>{}([&](int r) {
     auto window = o_window;

@@ -71,8 +71,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
       : int(quotient<u32>(h, ratio_2)));
   // attention.ckd:15: qt = q[b, h, i:i + BM, :]
   static_distributed_tensor<f16, QtDistribution> qt;
-  const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, true,
-      Interval(i, 128).below(Sq), q_stride2, Interval(0, 128));
+  const Rows<f16> q_rows(true, Interval(i, 128).below(Sq), q_stride2);
+  const auto q_view = dense_rows<8>(q, u64(u32(b) * q_stride0 + u32(h) * q_stride1 + u32(i) * q_stride2) * 2, q_rows,
+      Interval(0, 128));
   const auto q_window = make_tile_window(q_view, QVector::get_lengths(), {wave * 32, 0}, QVector{});
   static_for<0, 64, 8>{}([&](int r) {
     auto window = q_window;
@@ -99,15 +100,17 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     const bool t_2 = (j + 63) < chosen;
     // attention.ckd:21: kt = k[b, g, j:j + BN, :]
     static_distributed_tensor<f16, KtDistribution> kt;
+    const Rows<f16> k_rows(g < Hk, Interval(j, 64).below(Sk), k_stride2);
     const auto k_view = dense_rows<8>(k,
-        u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64) * k_stride2) * 2, g < Hk,
-        Interval(j, 64).below(Sk), k_stride2, Interval(0, 128));
+        u64(u32(b) * k_stride0 + u32(g) * k_stride1 + (i64(j_iteration) * 64) * k_stride2) * 2, k_rows,
+        Interval(0, 128));
     const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave * 8, 0}, KVector{});
     // attention.ckd:22: vt = v[b, g, j:j + BN, :]
     static_distributed_tensor<f16, VtDistribution> vt;
+    const Rows<f16> v_rows(g < Hk, Interval(j, 64).below(Sk), v_stride2);
     const auto v_view = dense_rows<8>(v,
-        u64(u32(b) * v_stride0 + u32(g) * v_stride1 + (i64(j_iteration) * 64) * v_stride2) * 2, g < Hk,
-        Interval(j, 64).below(Sk), v_stride2, Interval(0, 128));
+        u64(u32(b) * v_stride0 + u32(g) * v_stride1 + (i64(j_iteration) * 64) * v_stride2) * 2, v_rows,
+        Interval(0, 128));
     const auto v_window = make_tile_window(v_view, VVector::get_lengths(), {wave % 2 * 32, wave / 2 * 64}, VVector{});
     // attention.ckd:27: s = where(seen, dot(qt, kt.T) * scale, -inf)
     static_distributed_tensor<f16, KtPartDistribution> kt_part;
@@ -285,8 +288,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
         pair_to_f16(Pair{acc.thread_buf_[r] / chosen_3.thread_buf_[0],
         acc.thread_buf_[r + 1] / chosen_3.thread_buf_[0]}));
   });
-  const auto o_view = dense_rows<4>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, true,
-      Interval(i, 128).below(Sq), o_stride2, Interval(0, 128));
+  const Rows<f16> o_rows(true, Interval(i, 128).below(Sq), o_stride2);
+  const auto o_view = dense_rows<4>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, o_rows,
+      Interval(0, 128));
   const auto o_window = make_tile_window(o_view, OVector::get_lengths(), {wave * 32, 0}, OVector{});
   static_for<0, 64, 4>{}([&](int r) {
     auto window = o_window;

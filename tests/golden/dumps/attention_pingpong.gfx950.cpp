@@ -81,8 +81,9 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
       : int(quotient<u32>(unit, G)));
   // forward.ckd:205: qt = q[e, :, q0:q0 + Sq][h, i]
   static_distributed_tensor<f16, QtDistribution> qt;
+  const Rows<f16> q_rows(true, Interval(first, 256).below(Nq), q_stride2);
   const auto q_view = dense_rows<8>(q, u64(u32(e) * q_stride0 + u32(unit) * q_stride1 + u32(first) * q_stride2) * 2,
-      true, Interval(first, 256).below(Nq), q_stride2, Interval(0, 128));
+      q_rows, Interval(0, 128));
   const auto q_window = make_tile_window(q_view, QVector::get_lengths(), {wave * 32, 0}, QVector{});
   static_for<0, 64, 8>{}([&](int r) {
     auto window = q_window;
@@ -97,8 +98,8 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   const int chosen_1 = uniform(t_2 ? Nk : (-2147483647 - 1));
   // forward.ckd:175: return k[source, g, slots], read(v)
   const int t_3 = smaller<int>(Nk, iterations * 32);
-  const auto k_view = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1) * 2, e < Bk && g < Hk,
-      Interval(0, 32).below(t_3), k_stride2, Interval(0, 128));
+  const Rows<f16> k_rows(e < Bk && g < Hk, Interval(0, 32).below(t_3), k_stride2);
+  const auto k_view = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1) * 2, k_rows, Interval(0, 128));
   const auto k_window = make_tile_window(k_view, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = k_window;
@@ -106,8 +107,9 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     async_load_unseen(kt_copy(0, 0), window);
   });
   s_waitcnt<0>();  /* kt_buffer */
+  const Rows<f16> k_rows_1(e < Bk && g < Hk, Interval(32, 32).below(t_3), k_stride2);
   const auto k_view_1 = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(32) * k_stride2) * 2,
-      e < Bk && g < Hk, Interval(32, 32).below(t_3), k_stride2, Interval(0, 128));
+      k_rows_1, Interval(0, 128));
   const auto k_window_1 = make_tile_window(k_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = k_window_1;
@@ -115,8 +117,8 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     async_load_unseen(kt_copy(1, 0), window);
   });
   // forward.ckd:171: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
-  const auto v_view = dense_rows<8>(v, u64(u32(e) * v_stride0 + u32(g) * v_stride1) * 2, e < Bk && g < Hk,
-      Interval(0, 32).below(t_3), v_stride2, Interval(0, 128));
+  const Rows<f16> v_rows(e < Bk && g < Hk, Interval(0, 32).below(t_3), v_stride2);
+  const auto v_view = dense_rows<8>(v, u64(u32(e) * v_stride0 + u32(g) * v_stride1) * 2, v_rows, Interval(0, 128));
   const auto v_window = make_tile_window(v_view, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = v_window;
@@ -128,8 +130,9 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   // forward.ckd:171: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
   s_waitcnt<0>();  /* vt_buffer */
   // forward.ckd:175: return k[source, g, slots], read(v)
+  const Rows<f16> k_rows_2(e < Bk && g < Hk, Interval(64, 32).below(t_3), k_stride2);
   const auto k_view_2 = dense_rows<8>(k, u64(u32(e) * k_stride0 + u32(g) * k_stride1 + u32(64) * k_stride2) * 2,
-      e < Bk && g < Hk, Interval(64, 32).below(t_3), k_stride2, Interval(0, 128));
+      k_rows_2, Interval(0, 128));
   const auto k_window_2 = make_tile_window(k_view_2, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = k_window_2;
@@ -137,8 +140,9 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     async_load_unseen(kt_copy(2, 0), window);
   });
   // forward.ckd:171: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+  const Rows<f16> v_rows_1(e < Bk && g < Hk, Interval(32, 32).below(t_3), v_stride2);
   const auto v_view_1 = dense_rows<8>(v, u64(u32(e) * v_stride0 + u32(g) * v_stride1 + u32(32) * v_stride2) * 2,
-      e < Bk && g < Hk, Interval(32, 32).below(t_3), v_stride2, Interval(0, 128));
+      v_rows_1, Interval(0, 128));
   const auto v_window_1 = make_tile_window(v_view_1, KVector::get_lengths(), {wave, 0}, KVector{});
   static_for<0, 8, 8>{}([&](int r) {
     auto window = v_window_1;
@@ -209,9 +213,10 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     const int step_1 = t_7 * 32;
     // forward.ckd:175: return k[source, g, slots], read(v)
     const int kt_stage_1 = int(leftover<u32>(t_7, 3));
+    const Rows<f16> k_rows_3(e < Bk && g < Hk, Interval(step_1, 32).below(t_3), k_stride2);
     const auto k_view_3 = dense_rows<8>(k,
-        u64(u32(e) * k_stride0 + u32(g) * k_stride1 + (i64(step_iteration) * 32 + 96) * k_stride2) * 2,
-        e < Bk && g < Hk, Interval(step_1, 32).below(t_3), k_stride2, Interval(0, 128));
+        u64(u32(e) * k_stride0 + u32(g) * k_stride1 + (i64(step_iteration) * 32 + 96) * k_stride2) * 2, k_rows_3,
+        Interval(0, 128));
     const auto k_window_3 = make_tile_window(k_view_3, KVector::get_lengths(), {wave, 0}, KVector{});
     static_for<0, 8, 8>{}([&](int r) {
       auto window = k_window_3;
@@ -221,9 +226,10 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     // softmax.ckd:38: for step in range(lo, hi, BN):
     const int step_2 = t_4 * 32;
     // forward.ckd:171: read = lambda tensor: tensor[:, g, first_slot:end_slot][source, slots - first_slot]
+    const Rows<f16> v_rows_2(e < Bk && g < Hk, Interval(step_2, 32).below(t_3), v_stride2);
     const auto v_view_2 = dense_rows<8>(v,
-        u64(u32(e) * v_stride0 + u32(g) * v_stride1 + (i64(step_iteration) * 32 + 64) * v_stride2) * 2,
-        e < Bk && g < Hk, Interval(step_2, 32).below(t_3), v_stride2, Interval(0, 128));
+        u64(u32(e) * v_stride0 + u32(g) * v_stride1 + (i64(step_iteration) * 32 + 64) * v_stride2) * 2, v_rows_2,
+        Interval(0, 128));
     const auto v_window_2 = make_tile_window(v_view_2, KVector::get_lengths(), {wave, 0}, KVector{});
     static_for<0, 8, 8>{}([&](int r) {
       auto window = v_window_2;
@@ -367,8 +373,9 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
   sync_shared();
   static_distributed_tensor<f16, ScratchPartDistribution> scratch_part;
   static_for<0, 64, 4>{}([&](int r) { load_vector<4, 1>(&scratch_part.thread_buf_[r], scratch_read(0, r)); });
+  const Rows<f16> o_rows(true, Interval(first, 256).below(Nq), o_stride2);
   const auto o_view = dense_rows<8>(o, u64(u32(e) * o_stride0 + u32(unit) * o_stride1 + u32(first) * o_stride2) * 2,
-      true, Interval(first, 256).below(Nq), o_stride2, Interval(0, 128));
+      o_rows, Interval(0, 128));
   const auto o_window = make_tile_window(o_view, OVector::get_lengths(), {wave * 4, 0}, OVector{});
   static_for<0, 64, 8>{}([&](int r) {
     auto window = o_window;

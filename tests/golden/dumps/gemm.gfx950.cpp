@@ -98,10 +98,10 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   const int iterations = larger<int>(((smaller<int>((0 + 1) * depth, K) - k) + 63) >> 6, 0);
   // gemm.ckd:104: at = a[e, f, i:i + BM, k:k + BK]
   const int t_5 = smaller<int>(K, k + (iterations * 64));
-  const auto a_rows = Interval(i, 128).from(0).below(M);
   const auto a_columns = Interval(k, 64).below(t_5);
+  const Rows<f16> a_rows(true, Interval(i, 128).from(0).below(M), a_stride2);
   const auto a_view = dense_rows<8>(a, u64(u32(e) * a_stride0 + u32(f) * a_stride1 + u32(larger(i, 0)) * a_stride2) * 2,
-      true, a_rows, a_stride2, a_columns);
+      a_rows, a_columns);
   const auto a_window = make_tile_window(a_view, AVector::get_lengths(), {wave - a_rows.skipped, 0}, AVector{});
   static_for<0, 32, 8>{}([&](int r) {
     auto window = a_window;
@@ -110,8 +110,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   });
   // gemm.ckd:105: bt = b[e, g, k // halves:k // halves + BK // halves, j:j + BN]
   const auto b_columns = Interval(j, 128).from(0).below(N);
-  const auto b_view = dense_rows<8>(b, u64(u32(e) * b_stride0 + u32(f) * b_stride1 + u32(k) * b_stride2) * 2, f < G,
-      Interval(k, 64).below(t_5), b_stride2, b_columns);
+  const Rows<f16> b_rows(f < G, Interval(k, 64).below(t_5), b_stride2);
+  const auto b_view = dense_rows<8>(b, u64(u32(e) * b_stride0 + u32(f) * b_stride1 + u32(k) * b_stride2) * 2, b_rows,
+      b_columns);
   const auto b_window = make_tile_window(b_view, BVector::get_lengths(), {wave, 0 - b_columns.skipped}, BVector{});
   static_for<0, 32, 8>{}([&](int r) {
     auto window = b_window;
@@ -122,6 +123,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   static_distributed_tensor<float, AccDistribution> acc;
   clear_tile(acc);
   opaque_tile(acc);
+  const Rows<f16> a_rows_1(true, Interval(i, 128).from(0).below(M), a_stride2);
   #pragma unroll 1
   for (int k_iteration = 0; k_iteration < iterations; ++k_iteration) {
     // gemm.ckd:104: at = a[e, f, i:i + BM, k:k + BK]
@@ -131,16 +133,16 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     const int k_1 = k + (t_6 * 64);
     // gemm.ckd:104: at = a[e, f, i:i + BM, k:k + BK]
     const int bt_stage = t_6 & 1;
-    const auto a_rows_1 = Interval(i, 128).from(0).below(M);
     const auto a_columns_1 = Interval(k_1, 64).below(t_5);
     const auto a_view_1 = dense_rows<8>(a, u64(u32(e) * a_stride0 + u32(f) * a_stride1 + u32(larger(i, 0)) * a_stride2)
-        * 2, true, a_rows_1, a_stride2, a_columns_1);
+        * 2, a_rows_1, a_columns_1);
     const auto a_window_1 = make_tile_window(a_view_1, AVector::get_lengths(), {wave - a_rows_1.skipped, 0}, AVector{});
     // gemm.ckd:105: bt = b[e, g, k // halves:k // halves + BK // halves, j:j + BN]
     const auto b_columns_1 = Interval(j, 128).from(0).below(N);
+    const Rows<f16> b_rows_1(f < G, Interval(k_1, 64).below(t_5), b_stride2);
     const auto b_view_1 = dense_rows<8>(b,
-        u64(u32(e) * b_stride0 + u32(f) * b_stride1 + (i64(k) + i64(k_iteration) * 64 + 64) * b_stride2) * 2, f < G,
-        Interval(k_1, 64).below(t_5), b_stride2, b_columns_1);
+        u64(u32(e) * b_stride0 + u32(f) * b_stride1 + (i64(k) + i64(k_iteration) * 64 + 64) * b_stride2) * 2, b_rows_1,
+        b_columns_1);
     const auto b_window_1 = make_tile_window(b_view_1, BVector::get_lengths(), {wave, 0 - b_columns_1.skipped},
         BVector{});
     // gemm.ckd:95: return dot(at, bt, total)
@@ -214,10 +216,10 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   sync_shared();
   static_distributed_tensor<f16, ScratchPartDistribution> scratch_part;
   static_for<0, 64, 4>{}([&](int r) { load_vector<4, 1>(&scratch_part.thread_buf_[r], scratch_read(0, r)); });
-  const auto c_rows = Interval(i, 128).from(0).below(M);
   const auto c_columns = Interval(j, 128).from(0).below(N);
+  const Rows<f16> c_rows(true, Interval(i, 128).from(0).below(M), c_stride2);
   const auto c_view = dense_rows<8>(c, u64(u32(e) * c_stride0 + u32(f) * c_stride1 + u32(larger(i, 0)) * c_stride2) * 2,
-      true, c_rows, c_stride2, c_columns);
+      c_rows, c_columns);
   const auto c_window = make_tile_window(c_view, CVector::get_lengths(),
       {wave * 4 - c_rows.skipped, 0 - c_columns.skipped}, CVector{});
   static_for<0, 64, 8>{}([&](int r) {

@@ -57,8 +57,8 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   const int t_1 = smaller<int>(K, iterations * 48);
   static_distributed_tensor<bf16, XTileDistribution> x_tile;
   const auto x_columns = Interval(0, 48).below(t_1);
-  const auto x_view = dense_rows<8>(x, u64(u32(i) * x_stride0) * 2, true, Interval(i, 64).below(M), x_stride0,
-      x_columns);
+  const Rows<bf16> x_rows(true, Interval(i, 64).below(M), x_stride0);
+  const auto x_view = dense_rows<8>(x, u64(u32(i) * x_stride0) * 2, x_rows, x_columns);
   const auto x_window = make_tile_window(x_view, XVector::get_lengths(), {wave * 16, 0}, XVector{});
   static_for<0, 24, 8>{}([&](int r) {
     auto window = x_window;
@@ -67,8 +67,8 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   });
   static_distributed_tensor<bf16, WeightTileDistribution> weight_tile;
   const auto weight_columns = Interval(0, 48).below(t_1);
-  const auto weight_view = dense_rows<8>(weight, u64(u32(j) * weight_stride0) * 2, true, Interval(j, 96).below(N),
-      weight_stride0, weight_columns);
+  const Rows<bf16> weight_rows(true, Interval(j, 96).below(N), weight_stride0);
+  const auto weight_view = dense_rows<8>(weight, u64(u32(j) * weight_stride0) * 2, weight_rows, weight_columns);
   const auto weight_window = make_tile_window(weight_view, WeightVector::get_lengths(), {wave * 4, 0}, WeightVector{});
   static_for<0, 48, 8>{}([&](int r) {
     auto window = weight_window;
@@ -79,6 +79,8 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   static_distributed_tensor<float, AccDistribution> acc;
   clear_tile(acc);
   opaque_tile(acc);
+  const Rows<bf16> x_rows_1(true, Interval(i, 64).below(M), x_stride0);
+  const Rows<bf16> weight_rows_1(true, Interval(j, 96).below(N), weight_stride0);
   u32 x_tile_words[12];
   u32 weight_tile_words[24];
   to_words(x_tile_words, x_tile.thread_buf_.data);
@@ -90,12 +92,10 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     const int k = (k_iteration + 1) * 48;
     // linear_gelu.ckd:11: acc += dot(x[i:i + BM, k:k + BK], weight[j:j + BN, k:k + BK].T)
     const auto x_columns_1 = Interval(k, 48).below(t_1);
-    const auto x_view_1 = dense_rows<8>(x, u64(u32(i) * x_stride0) * 2, true, Interval(i, 64).below(M), x_stride0,
-        x_columns_1);
+    const auto x_view_1 = dense_rows<8>(x, u64(u32(i) * x_stride0) * 2, x_rows_1, x_columns_1);
     const auto x_window_1 = make_tile_window(x_view_1, XVector::get_lengths(), {wave * 16, 0}, XVector{});
     const auto weight_columns_1 = Interval(k, 48).below(t_1);
-    const auto weight_view_1 = dense_rows<8>(weight, u64(u32(j) * weight_stride0) * 2, true, Interval(j, 96).below(N),
-        weight_stride0, weight_columns_1);
+    const auto weight_view_1 = dense_rows<8>(weight, u64(u32(j) * weight_stride0) * 2, weight_rows_1, weight_columns_1);
     const auto weight_window_1 = make_tile_window(weight_view_1, WeightVector::get_lengths(), {wave * 4, 0},
         WeightVector{});
     static_distributed_tensor<bf16, WeightPartDistribution> weight_part;
@@ -195,7 +195,8 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   // linear_gelu.ckd:12: out = gelu(acc + bias[j:j + BN][None, :])
   static_distributed_tensor<float, BiasTileDistribution> bias_tile;
   const auto bias_columns = Interval(j, 96).below(N);
-  const auto bias_view = dense_rows<4>(bias, u64(0) * 4, true, Interval(0, 1), bias_columns.count, bias_columns);
+  const Rows<float> bias_rows(true, Interval(0, 1), bias_columns.count);
+  const auto bias_view = dense_rows<4>(bias, u64(0) * 4, bias_rows, bias_columns);
   const auto bias_window = make_tile_window(bias_view, BiasVector::get_lengths(), {0, wave % 2 * 16}, BiasVector{});
   static_for<0, 24, 4>{}([&](int r) {
     auto window = bias_window;
@@ -217,8 +218,8 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   static_distributed_tensor<bf16, ScratchPartDistribution> scratch_part;
   static_for<0, 48, 4>{}([&](int r) { load_vector<4, 1>(&scratch_part.thread_buf_[r], scratch_read(0, r)); });
   const auto y_columns = Interval(j, 96).below(N);
-  const auto y_view = dense_rows<8>(y, u64(u32(i) * y_stride0) * 2, true, Interval(i, 64).below(M), y_stride0,
-      y_columns);
+  const Rows<bf16> y_rows(true, Interval(i, 64).below(M), y_stride0);
+  const auto y_view = dense_rows<8>(y, u64(u32(i) * y_stride0) * 2, y_rows, y_columns);
   const auto y_window = make_tile_window(y_view, YVector::get_lengths(), {wave * 8, 0}, YVector{});
   static_for<0, 48, 8>{}([&](int r) {
     auto window = y_window;

@@ -137,8 +137,8 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     // softmax.ckd:11: y[i:i + BM, j:j + BN] = T(exp(f32(x[i:i + BM, j:j + BN]) - peak[:, None]) / total[:, None])
     static_distributed_tensor<float, SDistribution> x_tile;
     const auto x_columns = Interval(0, 200).below(N);
-    const auto x_view = dense_rows<4>(x, u64(u32(i) * x_stride0) * 4, true, Interval(i, 4).below(M), x_stride0,
-        x_columns);
+    const Rows<float> x_rows(true, Interval(i, 4).below(M), x_stride0);
+    const auto x_view = dense_rows<4>(x, u64(u32(i) * x_stride0) * 4, x_rows, x_columns);
     const auto x_window = make_tile_window(x_view, XVector::get_lengths(), {0, 0}, XVector{});
     static_for<0, 16, 4>{}([&](int r) {
       auto window = x_window;
@@ -146,13 +146,14 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
       set_part(x_tile, load_tile(window), r);
     });
     // softmax.ckd:10: for j in range(0, N, BN):
+    const Rows<float> x_rows_1(true, Interval(i, 4).below(M), x_stride0);
+    const Rows<float> y_rows(true, Interval(i, 4).below(M), y_stride0);
     for (int j_iteration_1 = 1; j_iteration_1 < iterations; ++j_iteration_1) {
       const int j_1 = j_iteration_1 * 200;
       // softmax.ckd:11: y[i:i + BM, j:j + BN] = T(exp(f32(x[i:i + BM, j:j + BN]) - peak[:, None]) / total[:, None])
       static_distributed_tensor<float, SDistribution> x_tile_1;
       const auto x_columns_1 = Interval(j_1, 200).below(N);
-      const auto x_view_1 = dense_rows<4>(x, u64(u32(i) * x_stride0) * 4, true, Interval(i, 4).below(M), x_stride0,
-          x_columns_1);
+      const auto x_view_1 = dense_rows<4>(x, u64(u32(i) * x_stride0) * 4, x_rows_1, x_columns_1);
       const auto x_window_1 = make_tile_window(x_view_1, XVector::get_lengths(), {0, 0}, XVector{});
       static_for<0, 16, 4>{}([&](int r) {
         auto window = x_window_1;
@@ -167,8 +168,7 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
         return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f) / total.thread_buf_[0];
       }, x_tile);
       const auto y_columns = Interval(j_2, 200).from(0).below(N);
-      const auto y_view = dense_rows<4>(y, u64(u32(i) * y_stride0) * 4, true, Interval(i, 4).below(M), y_stride0,
-          y_columns);
+      const auto y_view = dense_rows<4>(y, u64(u32(i) * y_stride0) * 4, y_rows, y_columns);
       const auto y_window = make_tile_window(y_view, XVector::get_lengths(), {0, 0 - y_columns.skipped}, XVector{});
       static_for<0, 16, 4>{}([&](int r) {
         auto window = y_window;
@@ -185,8 +185,8 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
       return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f) / total.thread_buf_[0];
     }, x_tile);
     const auto y_columns_1 = Interval(j_3, 200).from(0).below(N);
-    const auto y_view_1 = dense_rows<4>(y, u64(u32(i) * y_stride0) * 4, true, Interval(i, 4).below(M), y_stride0,
-        y_columns_1);
+    const Rows<float> y_rows_1(true, Interval(i, 4).below(M), y_stride0);
+    const auto y_view_1 = dense_rows<4>(y, u64(u32(i) * y_stride0) * 4, y_rows_1, y_columns_1);
     const auto y_window_1 = make_tile_window(y_view_1, XVector::get_lengths(), {0, 0 - y_columns_1.skipped}, XVector{});
     static_for<0, 16, 4>{}([&](int r) {
       auto window = y_window_1;
