@@ -45,6 +45,8 @@ def prioritize(function: Function, context: Context) -> Function:
 def _hasten_barriers(body: Block) -> None:
     """A wave's few vector instructions would wait for another's whole dot, and keep its workgroup at a barrier."""
     dots = [op for op in body.ops if isinstance(op, Dot) and is_matrix(op)]
+    # A dot that was put off from the last iteration runs among the barriers, so it keeps their priority.
+    dots = [dot for dot in dots if not all(before_renaming(x) in body.args for x in dot.factors)]
     if not dots or not any(isinstance(op, Barrier) for op in body.ops):
         return
     reads = {op for dot in dots for x in dot.factors if isinstance(op := before_renaming(x).op, Read)}
