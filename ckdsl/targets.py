@@ -93,6 +93,7 @@ class Target:
     paired: tuple[DType, ...] = (F16,)  # the types that it adds and multiplies two at a time
     packed_f32: bool = False  # it does so for f32 too, but not under a matrix instruction
     rounds_pairs: bool = False  # one instruction rounds two f32 to 16 bits
+    flushes_denormals: bool = False  # its matrix unit reads a denormal f16 or bf16 as zero
 
     # Issue.
     overlaps_vector_work: bool = False  # a SIMD runs vector instructions under a matrix one
@@ -217,6 +218,7 @@ GFX90A = Target(
     overlaps_vector_work=True,
     delays_vector_work=True,
     packed_f32=True,
+    flushes_denormals=True,
 )
 GFX942 = replace(
     GFX90A,
@@ -232,6 +234,7 @@ GFX942 = replace(
     slow_atomics=True,
     alternates_waves=True,
     delays_vector_work=False,
+    flushes_denormals=False,
     transposed_share=1.0,
 )
 GFX950 = replace(

@@ -108,7 +108,7 @@ class CkEmitter(Emitter):
         elif isinstance(op, PackedCast):
             rounding = "powers_to_bf16" if op.of_powers else f"pair_to_{result.dtype}{'<false>' * (not op.signs_zero)}"
             pair = f"{rounding}({bare(values.pair(op.operands[0]))})"
-            values.each_pair(result.distribution.size, f"set_pair({tensor(values.declare(result))}, r, {pair});")
+            values.each(result.distribution.size, f"set_pair({tensor(values.declare(result))}, r, {pair});", step=2)
         else:
             super().op_elementwise(op)
 
@@ -130,7 +130,7 @@ class CkEmitter(Emitter):
             halves, rows = self.names.fresh("halves"), result.distribution.size
             self.out.line(f"Pair {halves}[{rows}];")
             values.repeat(lambda r: f"{halves}[{r}] = -0.0f;", r=rows)
-            values.each_pair(layout.size, f"add_pair({halves}[{row}], {bare(values.pair(source))});")
+            values.each(layout.size, f"add_pair({halves}[{row}], {bare(values.pair(source))});", step=2)
             values.declare(result, lambda r: f"add_of({halves}[{r}])")
             if op.early:
                 values.repeat(lambda r: f"keep_here({self.element(result, r)});", r=rows)
@@ -152,10 +152,12 @@ class CkEmitter(Emitter):
                 self.out.line(f"opaque_tile({tensor(self.values.variables[carried])});")
         self.windows.hoist_rows(loop)
 
-    def between_iterations(self, carried: Value) -> tuple[str, str] | None:
+    def between_iterations(self, carried: Value, following: Value) -> tuple[str, str] | None:
         dtype = carried.dtype
         if not carried.shape or dtype.size >= 4 or dtype is BOOL or carried.distribution.size * dtype.size % 4:
             return None
+        if isinstance(load := following.op, ops.Load) and self.memory.vectors(load).width * dtype.size < 4:
+            return None  # packing a prefetch's pieces would wait for them
         name = self.values.variables[carried]
         words = self.names.fresh(f"{tensor(name)}_words")
         self.out.line(f"u32 {words}[{carried.distribution.size * dtype.size // 4}];")
@@ -163,7 +165,7 @@ class CkEmitter(Emitter):
 
     def op_join_halves(self, op: ops.JoinHalves) -> None:
         source, size = self.values.run(op.operands[0], 2)("r"), op.operands[0].distribution.size
-        self.values.each_pair(size, f"join_halves(&{self.values.declare(op.result)}[2 * r], {source});")
+        self.values.each(size, f"join_halves(&{self.values.declare(op.result)}[2 * r], {source});", step=2)
 
     def op_dot(self, op: ops.Dot) -> None:
         values, unit, (counts, starts) = self.values, op.planned.instruction, fragments(op)

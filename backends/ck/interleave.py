@@ -109,7 +109,7 @@ def _may_interleave(op: Op) -> bool:
         return not (op.phase or (isinstance(op, ops.Barrier) and op.tensors))
     if isinstance(op, ops.Elementwise | ops.Reduce | ops.JoinHalves | ops.Read) and op.result.shape:
         if isinstance(op, ops.Paired):
-            return op.result.distribution.size % 2 == 0
+            return op.registers > 1
         return op.code != "tanh" and not (isinstance(op, PackedCast) and op.result.dtype.is_fp8)  # those branch
     if isinstance(op, ops.Atomic) and not op.only_adds:
         return False

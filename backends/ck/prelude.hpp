@@ -145,7 +145,8 @@ DEV float from_e4m3(fp8 x) { return from_fp8<E4M3, false>(x); }
 
 DEV fp8 to_e4m3(float x) { return to_fp8<E4M3, 448, false>(x); }
 
-DEV float from_e5m2(fp8 x) { return from_fp8<E5M2, false>(x); }
+// An e5m2 is the high byte of an f16.
+DEV float from_e5m2(fp8 x) { return converts(false) ? from_fp8<E5M2, false>(x) : reinterpret<f16>(u16(x << 8)); }
 
 DEV fp8 to_e5m2(float x) { return to_fp8<E5M2, 57344, false>(x); }
 
@@ -286,6 +287,20 @@ template <class T> DEV void set_word(T* elements, u32 word, int step = 1) {
   } else {
     if (step == 1) __builtin_memcpy(elements, &word, 4);
     else for (int i = 0; i < 4; ++i) elements[i * step] = reinterpret<T>(u8(word >> 8 * i));
+  }
+}
+
+DEV void e5m2s_to_f16(f16* to, const fp8* from) {
+  for (int i = 0; i < 2; ++i) set_word(to + 2 * i, __builtin_amdgcn_perm(0, word_of(from), 0x010c000c + i * 0x02000200));
+}
+
+// An e4m3's exponent takes the place of f16's lowest. Only a NaN's code carries into the top bit of that exponent.
+DEV void e4m3s_to_f16(f16* to, const fp8* from) {
+  e5m2s_to_f16(to, from);
+  for (int i = 0; i < 4; i += 2) {
+    const u32 both = word_of(to + i), codes = both >> 1 & 0x3f803f80;
+    const u32 small = (both & 0x80008000) | codes | ((codes + 0x800080) & 0x40004000);
+    set_word(to + i, opaque(mul_f16s(small, two_halves<f16>(256, 256))));  // hidden, or LLVM multiplies each half
   }
 }
 
@@ -577,7 +592,7 @@ template <int Count, class Element> DEV auto registers_of(Element element, int r
 template <class Tile, class Part> DEV void set_part(Tile& tile, const Part& part, int r, int step = 1) {
   if constexpr (sizeof(typename Part::DataType) == 1 && sizeof(part) >= 4) {
     u32 words[sizeof(part) / 4];
-    __builtin_memcpy(words, &part.thread_buf_, sizeof(part));
+    to_words(words, part.thread_buf_.data);
     from_words(&tile.thread_buf_[r], words, step);
   } else {
     for (int i = 0; i < part.thread_buf_.N; ++i) tile.thread_buf_[r + i * step] = part.thread_buf_[i];

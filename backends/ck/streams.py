@@ -98,7 +98,7 @@ def streams_of(ops: list[Op]) -> list[Stream]:
 
 
 def _items(op: Op) -> Data:
-    width = 2 if isinstance(op, PackedCast | PackedSum | Paired) else 1
+    width = op.registers if isinstance(op, PackedCast | PackedSum | Paired) else 1
     if isinstance(op, Dot):
         return _fragments(op)[2]
     if isinstance(op, Read):

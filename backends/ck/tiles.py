@@ -142,11 +142,8 @@ class Tiles(Values):
     def repeat(self, statement: Callable[..., str], **counts: int) -> None:
         self.loops([(name, count, 1) for name, count in counts.items() if count > 1], statement(*nest(**counts)[1:]))
 
-    def each(self, count: int, statement: str) -> None:
-        self.loops([("r", count, 1)], statement)
-
-    def each_pair(self, count: int, statement: str) -> None:
-        self.loops([("r", count, 2)], statement)
+    def each(self, count: int, statement: str, step: int = 1) -> None:
+        self.loops([("r", count, step)], statement)
 
     def loops(self, levels: Levels, statements: str, plain: bool = False) -> None:
         """With `int` for CK's `auto`, a body is compiled just once.

@@ -126,7 +126,7 @@ class CudaEmitter(Emitter):
         self.out.line(f"FOR(r, {source.distribution.size}) {chain} = {larger(chain, self.element(source, 'r'))};")
         return self.values.assign(name, result, lambda r: larger(f"{name}[{r}]", f"{odd}[{r}]"))
 
-    def between_iterations(self, carried: Value) -> tuple[str, str] | None:
+    def between_iterations(self, carried: Value, following: Value) -> tuple[str, str] | None:
         """A narrow tile would otherwise take a register for each element."""
         nbytes = carried.distribution.size * carried.dtype.size if carried.shape else 0
         if not (carried.dtype.is_narrow and carried.dtype.size < 4 and nbytes and nbytes % 4 == 0):

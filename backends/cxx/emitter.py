@@ -183,10 +183,13 @@ class Emitter(ABC):
         def word(*registers: str) -> str:
             return paired(op, [[bare(self.element(x, r)) for r in registers] for x in op.operands])
 
-        if size % 2:
+        if op.registers == 4:
+            source = values.array(op.operands[0])
+            values.each(size, f"{op.operands[0].dtype}s_to_f16(&{values.declare(op.result)}[r], &{source}[r]);", step=4)
+        elif op.registers == 1:
             values.declare(op.result, lambda r: f"reinterpret<{op.result.dtype}>(u16({word(r, r)}))")
         else:
-            values.each_pair(size, f"set_word(&{values.declare(op.result)}[r], {word('r', '(r + 1)')});")
+            values.each(size, f"set_word(&{values.declare(op.result)}[r], {word('r', '(r + 1)')});", step=2)
 
     def op_tanh(self, op: Elementwise) -> None:
         if not op.result.shape or op.result.distribution.size < MANY_REGISTERS:
@@ -341,7 +344,7 @@ class Emitter(ABC):
             values.variables[result] = values.declare(arg, partial(self.element, initial))
         counter = values.variables[iteration] = self.names.fresh(iteration.name or f"{op.name}_iteration")
         self.before_loop(op)
-        packings = [statements for arg in carried if (statements := self.between_iterations(arg))]
+        packings = list(filter(None, map(self.between_iterations, carried, body.yields)))
         saves, restores = ([statements[side] for statements in packings] for side in (0, 1))
         self.out.each(saves)
         if any(isinstance(inner, Dot | Barrier | Wait | Acquire) for inner in body.walk()):
@@ -367,7 +370,7 @@ class Emitter(ABC):
             self.out.each(saves)
         self.out.each(restores)
 
-    def between_iterations(self, carried: Value) -> tuple[str, str] | None:
+    def between_iterations(self, carried: Value, following: Value) -> tuple[str, str] | None:
         """Statements that put a carried value into another form and take it out again, if it crosses better so."""
         return None
 

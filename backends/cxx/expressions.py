@@ -221,6 +221,8 @@ def paired(op: Paired, operands: list[list[str]]) -> str:
     def twice(number: float) -> str:
         return f"{int(np.array(number, to.numpy).view(np.uint16)) * 0x10001:#x}"
 
+    if source.is_fp8:
+        return f"exactly_{to}s(from_{source}({low}), from_{source}({high}))"
     (least, most), large = op.bounds or (0, 15), 2 ** (to.precision - 1)
     digits = f"spread_nibbles({low})" if op.from_bytes else f"two_halves<u16>({low}, {high})"
     if op.bounds is None:  # e2m1's bits, in the place of the lowest exponents

@@ -72,24 +72,27 @@ template <class T, T Lowest, T Highest> DEV T to_integer(float x) {
   return x != x ? T(0) : x <= float(Lowest) ? Lowest : x >= float(Highest) ? Highest : T(x);
 }
 
+// In its low bits, the code of the small float that is nearest to `size`. Adding a number whose last place is that
+// format's step there rounds it, and leaves the count of steps.
+template <int Fraction, int Bias> DEV u32 nearest_code(float size) {
+  const u32 least = (128 - Bias) << 23, binade = larger(reinterpret<u32>(size) & 0x7f800000, least);
+  return reinterpret<u32>(size + float_bits(binade + ((23 - Fraction) << 23))) + ((binade - least) >> (23 - Fraction));
+}
+
 // Fraction: bits after the point. Largest: the code of the largest finite number.
 // Fnuz: 0x80 is the only NaN, and there is no negative zero.
 template <int Fraction, int Bias, int Largest, bool Fnuz> struct Fp8 {
   static constexpr int shift = 23 - Fraction;
+  // Its exponent takes the place of f32's lowest, denormals and all. It does not know e5m2's infinities.
   static DEV float decode(fp8 x) {
-    const u32 code = x & 0x7f, sign = u32(x & 0x80) << 24;
-    const u32 special = Fraction == 2 && !Fnuz && code == 0x7c ? 0x7f800000 : 0x7fc00000;
-    const u32 tiny = reinterpret<u32>(float(code) * float_bits((128 - Bias - Fraction) << 23));
-    const u32 normal = (code << shift) + ((127 - Bias) << 23), finite = code >> Fraction ? normal : tiny;
-    return float_bits(sign | ((Fnuz ? x == 0x80 : code > Largest) ? special : finite));
+    const float small = float_bits(u32(i8(x)) << shift & (0x80000000 | 0x7f << shift));
+    const bool is_nan = Fnuz ? reinterpret<u32>(small) == 0x80000000 : fabsf(small) > float_bits(Largest << shift);
+    return is_nan ? not_a_number() : times(small, float_bits((254 - Bias) << 23));
   }
   static DEV fp8 encode(float x) {
-    if (x != x) return Fnuz ? 0x80 : 0x7f;
-    const u32 bits = reinterpret<u32>(x) & 0x7fffffff, sign = reinterpret<u32>(x) >> 24 & 0x80;
-    const u32 normal = ((bits + (1 << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift) - ((127 - Bias) << Fraction);
-    const float tiny = rintf(float_bits(bits) * float_bits((126 + Bias + Fraction) << 23));
-    const u32 code = smaller<u32>(bits < (128 - Bias) << 23 ? u32(tiny) : normal, Largest);
-    return Fnuz && code == 0 ? 0 : sign | code;
+    const u32 code = nearest_code<Fraction, Bias>(fminf(fabsf(x), decode(Largest))) & 0x7f;
+    const u32 sign = reinterpret<u32>(x) >> 24 & 0x80, number = Fnuz && code == 0 ? 0 : sign | code;
+    return x == x ? number : Fnuz ? 0x80 : 0x7f;
   }
 };
 
@@ -118,11 +121,8 @@ DEV u32 spread_nibbles(u8 x) { return x * 0x1001u & 0xf000f; }
 // Two e2m1, in the halves of a word.
 template <int Shift> DEV u32 spread_e2m1(u32 x) { return (x << Shift | x << 12) & (0x80008000 | 0x70007 << Shift); }
 
-// Adding a number whose last place is e2m1's step there rounds it, and leaves the count of steps in the low bits.
 DEV fp8 to_e2m1(float x) {
-  const float y = fminf(fmaxf(fabsf(x), 0.0f), 6.0f);
-  const u32 binade = larger(reinterpret<u32>(y) & 0x7f800000, 0x3f800000u);
-  const u32 code = reinterpret<u32>(y + float_bits(binade + (22 << 23))) + (binade >> 22) - 254;
+  const u32 code = nearest_code<1, 1>(fminf(fmaxf(fabsf(x), 0.0f), 6.0f));
   return (code & 7) | (x == x ? reinterpret<u32>(x) >> 28 & 8 : 0);
 }
 

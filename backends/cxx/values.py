@@ -159,13 +159,9 @@ class Values:
         head, *variables = nest(**counts)
         self.out.line(head + statement(*variables))
 
-    def each(self, count: int, statement: str) -> None:
-        """For each r below the count."""
-        self.out.line(f"FOR(r, {count}) {statement}")
-
-    def each_pair(self, count: int, statement: str) -> None:
-        """For each even r below the count."""
-        self.each(count, f"if (r % 2 == 0) {statement}")
+    def each(self, count: int, statement: str, step: int = 1) -> None:
+        """For each r in range(0, count, step)."""
+        self.out.line(f"FOR(r, {count}) {f'if (r % {step} == 0) ' * (step > 1)}{statement}")
 
     @staticmethod
     def at(name: str, like: Value, r: str) -> str:

@@ -5,6 +5,7 @@ A docstring starts with the operands. `access` stands for the trailing operands 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
@@ -63,13 +64,18 @@ class ScaledExp(Elementwise):
 
 class Paired(Elementwise, kw_only=True):
     """(a) or (a, b): makes f16 or bf16, two at a time. "widen" is exact: it takes e2m1, an f32 that the result's type
-    holds, or an integer between `bounds`, to which it adds `plus`."""
+    holds, an integer between `bounds`, to which it adds `plus`, or for f16 an e4m3 or e5m2."""
 
     code: str = "paired"
     operation: Literal["add", "sub", "mul", "widen"]
     bounds: tuple[int, int] | None = None
     plus: int = 0
     from_bytes: bool = False  # both registers of a pair hold one byte, whose halves are widened
+
+    @property
+    def registers(self) -> int:
+        """The neighbours that are made together. fp8 is widened a word at a time."""
+        return math.gcd(self.result.distribution.size, 4 if self.operands[0].dtype.is_fp8 else 2)
 
 
 class Reduce(Op):

@@ -13,7 +13,7 @@ from ckdsl.errors import CompileError
 from ckdsl.ir.nodes import Function, Op, Value, look_through
 from ckdsl.ir.ops import Dot, Pad
 from ckdsl.ir.rewrite import Rewriter
-from ckdsl.ir.types import BF16, E2M1, E8M0, F16, F32, SCALE_BLOCK, TF32, U8, Shape, Type
+from ckdsl.ir.types import BF16, E2M1, E5M2, E5M2FNUZ, E8M0, F16, F32, SCALE_BLOCK, TF32, U8, DType, Shape, Type
 from ckdsl.ir.views import cut, is_transpose
 from ckdsl.layout.dot_search import accumulated_dots, choose_dots, choose_waves, instructions_for
 from ckdsl.transforms.placements import dim_in_root, root_of
@@ -50,8 +50,7 @@ class _Widener(Rewriter):
         elif not instructions_for(dot, self.target):
             scales = [None if look_through(x, "broadcast").constant == 1 else x for x in dot.scales] or [None, None]
             # A scaled element needs f32's range.
-            needs = [*dot.formats, *(BF16 for scale in scales if scale)]
-            wider = next(t for t in _WIDER if self.target.multiplies(t) and all(map(t.holds, needs)))
+            wider = self._wider([*dot.formats, *(BF16 for scale in scales if scale)])
             factors = [self._scaled(b.cast(dot.factors[side], wider), scales[side], 1 - side) for side in (0, 1)]
             dot = dot.with_contracted(factors, dot.acc)
             formats = " by ".join(map(str, op.formats)) + " with scales" * any(scales)
@@ -60,6 +59,13 @@ class _Widener(Rewriter):
             remedy = "; tf32 or a 16-bit type has one" if self.target.multiplies(TF32) else "; 16-bit types have one"
             b.function.lose(op.span, "the dot runs on the vector units", f"f32 has no matrix instruction{remedy}")
         return self.define(op.result, b.value(dot, op.result.type))
+
+    def _wider(self, needs: list[DType]) -> DType:
+        """Of those that hold them all, one that is made two at a time. But the least e5m2 are denormal in f16."""
+        target = self.target
+        avoids_f16 = target.flushes_denormals and not {E5M2, E5M2FNUZ}.isdisjoint(needs)
+        preferred = [t for t in _WIDER if t in target.paired and not avoids_f16]
+        return next(t for t in (*preferred, *_WIDER) if target.multiplies(t) and all(map(t.holds, needs)))
 
     def _packed(self, dot: Dot, shape: Shape) -> Dot:
         """The instructions for e2m1 take bytes, and always scales."""

@@ -18,7 +18,7 @@ from ckdsl.ir.nodes import Function, Op, Value, look_through
 from ckdsl.ir.opcodes import cast
 from ckdsl.ir.ops import Broadcast, Paired
 from ckdsl.ir.rewrite import Rewriter
-from ckdsl.ir.types import BF16, E2M1, E8M0, F16, DType, Type
+from ckdsl.ir.types import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, DType, Type
 
 SMALLEST = 256  # elements: with fewer, a lane seldom holds a pair
 DEEPEST = 8  # operations that a proof of bounds looks through
@@ -66,6 +66,9 @@ class _Pairer(Rewriter):
             return origin
         if value.type.elements < SMALLEST or op.is_placed:
             return b.cast(value, to)
+        if origin.dtype in (E4M3, E5M2) and not self.target.multiplies(origin.dtype):  # and so cannot convert it
+            halves = self._paired("widen", [origin], F16)
+            return halves if to is F16 else self._paired("widen", [b.cast(halves, F32)], to)
         if to in self.target.paired:
             bounds = _bounds(origin) if origin.dtype.is_integer else None
             if bounds and _can_widen(to, bounds, plus):

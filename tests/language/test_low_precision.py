@@ -51,6 +51,47 @@ kernel f(x: f32[1024]) -> (y: f32[3, 1024], scales: f32[256]):
     np.testing.assert_array_equal(scales, [*np.exp2(np.arange(-127.0, 128)), np.nan])
 
 
+@on("gfx90a", "gfx1100", "sm_90")
+def test_every_fp8_widens_exactly(arch):
+    formats = ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"]
+    lines = [
+        line
+        for n, name in enumerate(formats)
+        for line in (
+            f"x{n} = bitcast(codes[:], {name})",
+            f"y[{n}, 0], y[{n}, 1], y[{n}, 2] = f32(x{n}), f32(bf16(x{n})), f32(f16(x{n}))",
+            f"short[{n}] = f16(bitcast(codes[0:1], {name}))",  # too few registers to make a word
+            f"products[{n}] = dot(bitcast(codes[:, 0:16], {name}), {name}(arange(16)[:, None] == arange(16)[None, :]))",
+        )
+    ]
+    results = "y: f32[4, 3, 16, 256], short: f16[4, 1, 256], products: f32[4, 16, 16]"
+    kernel = load("\n    ".join([f"kernel f(codes: u8[16, 256]) -> ({results}):", *lines]) + "\n")
+    codes = np.tile(np.arange(256, dtype=np.uint8), (16, 1))  # the dot takes the least, which are denormal
+    y, short, products = kernel(codes, arch=arch)
+    for n, name in enumerate(formats):
+        exact = wide(codes.view(DTYPES[name].numpy))
+        for got in (*y[n], short[n].repeat(16, 0)):
+            np.testing.assert_array_equal(got, exact)
+            assert (np.signbit(got) == np.signbit(exact))[~np.isnan(exact)].all()
+        np.testing.assert_array_equal(products[n], exact[:, :16])
+
+
+@on("gfx90a", "gfx942", "gfx1201", "sm_90")
+def test_every_fp8_rounds_ties_to_even_and_saturates(arch):
+    formats = [DTYPES[name] for name in ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")]
+    lines = "".join(f"    y[{n}] = f32({dtype}(x[{n}]))\n" for n, dtype in enumerate(formats))
+    kernel = load(f"kernel f(x: f32[4, 8, 128]) -> (y: f32[4, 8, 128]):\n{lines}")
+    numbers = np.array([np.arange(128, dtype=np.uint8).view(dtype.numpy).astype(F32) for dtype in formats])
+    ties = (numbers + np.roll(numbers, -1, 1)) / 2
+    x = np.stack([numbers, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)], 1)
+    x[:, 0, :4] = 1e-45, 1e6, 3e38, np.inf
+    x = np.concatenate([x, -x], 1)
+    for got, given, dtype in zip(kernel(x, arch=arch), x, formats, strict=True):
+        exact = wide(given.clip(-dtype.largest, dtype.largest).astype(dtype.numpy))
+        np.testing.assert_array_equal(got, exact)
+        assert (np.signbit(got) == np.signbit(exact))[~np.isnan(exact)].all()
+
+
 @EVERYWHERE
 def test_bitcast_is_numpys_view(arch):
     source = """

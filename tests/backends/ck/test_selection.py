@@ -10,6 +10,8 @@ import ckdsl
 from ckdsl import compiler
 from ckdsl.backends.emulator import watch
 from ckdsl.ir.ops import Atomic
+from ckdsl.ir.types import DTYPES
+from ckdsl.targets import TARGETS
 from support import BF16, F16, F32, ROOT, assert_close, normal, on, poisoned, wide
 
 MODULE = ckdsl.loads("""
@@ -142,3 +144,38 @@ kernel nearest(x: f16[128, 64], z: f16[N, 64]) -> (y: f32[128]):
 """)["nearest"]
     order = "".join(x or "w" for x in re.findall(r"s_setprio (\d)|v_wmma", assembly(nearest, arch=arch)))
     assert re.fullmatch("10w+1", order)
+
+
+PRODUCT = ckdsl.loads("""
+kernel product[T = f16](a: T[64, K], b: T[64, K]) -> (y: f32[64, 64]):
+    acc = zeros([64, 64])
+    for k in range(0, K, 64):
+        acc += dot(a[:, k:k + 64], b[:, k:k + 64].T)
+    y[:] = acc
+""")["product"]
+
+
+def run_product(dtype, depth, arch):
+    """Its launch. The result is checked."""
+    a, b = (normal(seed, DTYPES[dtype].numpy, (64, depth)) for seed in (0, 1))
+    with watch() as launches:
+        y = PRODUCT(a, b, y=poisoned((64, 64), F32), T=dtype, arch=arch)
+    assert_close(y, wide(a) @ wide(b).T)
+    return launches[0]
+
+
+@pytest.mark.parametrize(("arch", "dtype", "most"), [("gfx90a", "e4m3", 4.5), ("gfx1100", "e5m2", 1)])
+def test_fp8_is_widened_a_word_at_a_time(arch, dtype, most):
+    """Elements that are converted one by one take over 7 vector instructions each."""
+    launch = run_product(dtype, 1024, arch)
+    vector = [x for x in launch.code.instructions() if re.match("v_(?!mfma|wmma)", x.mnemonic)]
+    in_lanes = sum(launch.report.executed.get(x.address, 0) for x in vector) * TARGETS[arch].lanes
+    assert in_lanes / (2 * 64 * 1024) < most
+
+
+@pytest.mark.parametrize(("depth", "dense_axis"), [(255, None), (256, 1)])
+def test_a_loop_carries_words_only_if_it_loads_them(depth, dense_axis):
+    *inputs, variant = PRODUCT.specialize(arch="gfx90a").compiler_inputs
+    source = compiler.generate(*inputs, {**variant, "a": dense_axis})
+    assert ("to_words(a_tile_words" in source) == (dense_axis is not None)
+    run_product("f16", depth, "gfx90a")
