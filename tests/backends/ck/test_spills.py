@@ -80,6 +80,8 @@ def library_calls(size, dtype):
         "forward": partial(attend, q, q, q),
         "causal": partial(attend, q, q, q, mask="top_left", return_lse=True),
         "fp8": partial(attend, q8, q8, q8),
+        "fp8 cache": partial(attend, q, q8, q8),
+        "fp8 decode": partial(attend, q[:, :, :1], q8[:, :2], q8[:, :2], num_splits=2),
         "features": partial(attend, q, q, q, **features),
         "dropout": partial(attend, q, q, q, **dropout),
         **{
