@@ -12,7 +12,7 @@ import click
 from ckdsl.backends.cxx.text import identifier
 from ckdsl.builds.pools import ThreadPool
 from ckdsl.cli import options
-from ckdsl.errors import ArgumentError, did_you_mean
+from ckdsl.errors import ArgumentError
 from ckdsl.ir.printer import to_text
 from ckdsl.runtime.kernel import Kernel
 from ckdsl.targets import TARGETS
@@ -53,9 +53,6 @@ def command(archs: list[str], emit: str | None, output: Path | None, prefix: str
     chosen.spare_sources(output)
     templates, constants = chosen.templates(), chosen.constants()
     names = [template.name for template in templates]
-    known = [constant for template in templates for constant in template.declaration.constants]
-    if unknown := sorted(constants.keys() - set(known)):
-        raise ArgumentError(f"{' or '.join(names)} has no constant '{unknown[0]}'{did_you_mean(unknown[0], known)}")
     emit = emit or ("object" if output else None)
     targets: list[str | None] = [*dict.fromkeys(archs)] or ["cpu" if emit == "ir" else None]
     kernels = []

@@ -32,10 +32,7 @@ def command(arch: str | None, output: Path | None, **given: Any) -> None:
 
 
 def _explained(chosen: options.Selection, place: dict[str, Any]) -> Explanation:
-    template = chosen.template()
-    texts = options.pairs(chosen.shapes, "--shape") | options.pairs(chosen.inputs, "--input")
-    values: dict[str, Any] = {name: chosen.value(text) for name, text in texts.items()}
-    constants = {key: values.pop(key) for key in template.declaration.constants if key in values} | chosen.constants()
+    template, (constants, values) = chosen.template(), chosen.constants_and_inputs()
     if all(isinstance(value, int | float) for value in values.values()):
         kernel = template.specialize(**place, present=chosen.present, **constants | values)
         if not values:

@@ -28,10 +28,7 @@ def read_call(
     chosen: options.Selection, place: Mapping[str, Any], seed: int = 0
 ) -> tuple[Kernel, dict[str, Any], dict[str, Any]]:
     """The kernel that a command line describes, the constants that it sets, and every argument."""
-    template = chosen.template()
-    texts = options.pairs(chosen.shapes, "--shape") | options.pairs(chosen.inputs, "--input")
-    values = {key: chosen.value(text) for key, text in texts.items()}
-    constants = {key: values.pop(key) for key in template.declaration.constants if key in values} | chosen.constants()
+    template, (constants, values) = chosen.template(), chosen.constants_and_inputs()
     values = {key: read_array(value) if isinstance(value, str) else value for key, value in values.items()}
     examples = {key: _as_example(value) for key, value in values.items()}
     kernel = template.specialize(**place, present=chosen.present, **constants | examples)

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from ckdsl.cli import say, verbose
-from ckdsl.errors import ArgumentError
+from ckdsl.errors import ArgumentError, did_you_mean
 from ckdsl.frontend import syntax
 from ckdsl.runtime.devices import DEVICES
 from ckdsl.runtime.module import KernelTemplate, Module, SourceWarning, load
@@ -80,7 +80,21 @@ class Selection:
         return templates[0]
 
     def constants(self) -> dict[str, object]:
-        return {name: self.value(text) for name, text in pairs(self.defines, "-D").items()}
+        """Those of -D. A size or an argument that it names would be made up all the same, so it is refused."""
+        templates, texts = self.templates(), pairs(self.defines, "-D")
+        known = [constant for template in templates for constant in template.declaration.constants]
+        if unknown := sorted(texts.keys() - set(known)):
+            names = " or ".join(template.name for template in templates)
+            hint = did_you_mean(unknown[0], known) or "; a run takes sizes by --shape, and arguments by --input"
+            raise ArgumentError(f"{names} has no constant '{unknown[0]}'{hint}")
+        return {name: self.value(text) for name, text in texts.items()}
+
+    def constants_and_inputs(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A constant may also be given among the shapes. A tensor's value is the path of its file."""
+        texts = pairs(self.shapes, "--shape") | pairs(self.inputs, "--input")
+        values = {name: self.value(text) for name, text in texts.items()}
+        constants = {name: values.pop(name) for name in self.template().declaration.constants if name in values}
+        return constants | self.constants(), values
 
     def value(self, text: str) -> object:
         """A number, a bool, None or one of the file's functions. Other text stays as it is, to name a type."""
