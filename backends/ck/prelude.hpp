@@ -291,7 +291,8 @@ template <class T> DEV void set_word(T* elements, u32 word, int step = 1) {
 }
 
 DEV void e5m2s_to_f16(f16* to, const fp8* from) {
-  for (int i = 0; i < 2; ++i) set_word(to + 2 * i, __builtin_amdgcn_perm(0, word_of(from), 0x010c000c + i * 0x02000200));
+  for (int i = 0; i < 2; ++i)
+    set_word(to + 2 * i, __builtin_amdgcn_perm(0, word_of(from), 0x010c000c + i * 0x02000200));
 }
 
 // An e4m3's exponent takes the place of f16's lowest. Only a NaN's code carries into the top bit of that exponent.
