@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from programs import Program, Reference
 
+from ckdsl import compiler
 from ckdsl.ir.printer import to_text
 from ckdsl.lowering import run_passes
 from ckdsl.targets import TARGETS
@@ -134,6 +135,17 @@ def test_every_rule_fires_in_some_program():
 def test_every_special_form_is_in_some_program(lowerings):
     scheduled = "".join(lowering.scheduled for lowering in lowerings)
     assert [form for form in SPECIAL_FORMS if not re.search(rf"\b{form}\b", scheduled)] == []
+
+
+@pytest.mark.parametrize("seed", range(60, 150))
+def test_more_become_source_text(seed):
+    """Without hipcc a program takes a quarter of a second, so many more can pass through the emitter."""
+
+    def generate(program):
+        kernel = program.specialize()
+        return compiler.generate(kernel.function, kernel.schedule, kernel.arch, kernel.variant)
+
+    assert "__global__" in on_amd(seed).accepted(generate)
 
 
 def test_few_schedules_are_refused(lowerings):

@@ -92,12 +92,15 @@ class Windows:
             deciding = [index for index in op.indices if not (access.rows and index == access.columns)]
             is_steady = not any(x.op in inside for index in deciding for x in (index.offset, index.lo, index.hi))
             if is_steady and not (isinstance(op, Copy) and not op.operands[1].constant):
-                self._hoisted[op] = self._declare_rows(op, access, self._interval(access.columns, tile_of(op).shape))
+                self._hoisted[op] = self._declare_rows(op, access)
 
-    def _declare_rows(self, op: TensorAccess, access: Rows, columns: str, when: str | None = None) -> str:
-        tensor, name = op.tensor, self.tiles.names.fresh(f"{op.tensor.name}_rows")
-        rows = self._interval(access.rows, tile_of(op).shape) + f".when({when})" * bool(when)
-        stride = self.memory.stride(tensor.name, op.indices.index(access.rows)) if access.rows else f"{columns}.count"
+    def _declare_rows(self, op: TensorAccess, access: Rows, columns: str | None = None, when: str | None = None) -> str:
+        tensor, name, shape = op.tensor, self.tiles.names.fresh(f"{op.tensor.name}_rows"), tile_of(op).shape
+        rows = self._interval(access.rows, shape) + f".when({when})" * bool(when)
+        if access.rows:  # the columns may not be known yet
+            stride = self.memory.stride(tensor.name, op.indices.index(access.rows))
+        else:
+            stride = f"{columns or self._interval(access.columns, shape)}.count"
         self.memory.out.line(f"const Rows<{c_type(tensor.dtype)}> {name}({self.is_inside(op)}, {rows}, {stride});")
         return name
 

@@ -94,10 +94,10 @@ class _Orienter(Rewriter):
         self.padded: dict[tuple[Value, int, int], Value] = {}
         for dot, choice in self.choices.items():
             for along_k, operand in zip((1, 0), dot.factors, strict=True):
-                load, dim, depth = root_of(operand).op, dim_in_root(operand, along_k), choice.plan.depth(choice.k)
-                is_short = dim is not None and load.results[0].shape[dim] == choice.k < depth
-                if choice.plan.instruction.reads_shared and dim is not None and is_short and can_extend(load, dim):
-                    self.paddings[load] = dim, depth
+                root, dim, depth = root_of(operand), dim_in_root(operand, along_k), choice.plan.depth(choice.k)
+                is_short = dim is not None and root.shape[dim] == choice.k < depth
+                if choice.plan.instruction.reads_shared and dim is not None and is_short and can_extend(root.op, dim):
+                    self.paddings[root.op] = dim, depth
 
     def visit(self, op: Op) -> None:
         if op in self.paddings:

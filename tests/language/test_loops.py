@@ -143,6 +143,43 @@ def test_such_a_loop_is_not_pipelined():
         ckdsl.loads(SEARCH.format("max(acc) > limit"))["f"].compile(arch="gfx942", schedule="piped")
 
 
+SQUARING = """
+kernel f(a: f16[32, 32], n: i32) -> (c: f16[32, 32]):
+    grid p in range(1)
+    count, x = 0, a[0:32]
+    while count < n:
+        count, x = count + 1, -x
+    c[0:32] = f16(dot(x, x) / 32 + count)
+"""
+
+
+@EVERYWHERE
+def test_a_dot_may_read_any_result_of_a_loop(arch):
+    a = normal(0, F16, (32, 32))
+    c = ckdsl.loads(SQUARING)["f"](a, 3, c=poisoned((32, 32), F16), arch=arch)
+    assert_close(c, wide(a) @ wide(a) / 32 + 3)
+
+
+COLUMNS = """
+kernel f(a: f32[16, _N], starts: i32[4], laps: i32) -> (c: f32[16, 32]):
+    grid p in range(1)
+    total = zeros([16, 32])
+    for lap in range(laps):
+        for j in range(lap):
+            at = {}
+            total += a[0:16, at:at + 32]
+    c[0:16] = total
+"""
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("start", ["j * 32", "starts[j] * 32"])
+def test_an_inner_loop_may_choose_the_columns_of_fixed_rows(arch, start):
+    a, starts = normal(0, np.float32, (16, 128)), np.arange(4, dtype=np.int32)
+    c = ckdsl.loads(COLUMNS.format(start))["f"](a, starts, 4, c=poisoned((16, 32), np.float32), arch=arch)
+    assert_close(c, sum(wide(a[:, 32 * j : 32 * j + 32]) for lap in range(4) for j in range(lap)))
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
