@@ -29,6 +29,11 @@ class Lds(Memory):
         self.lambdas: dict[str, str] = {}  # their names, by their bodies
         self.calls = {op: self._addressing(op) for op in function.body.walk() if op.code in ("read", "write", "copy")}
 
+    def element_or(self, view: Value, positions: list[str], inside: str, fill: str) -> str:
+        """Every lane reads, at a position that is wrapped into the buffer. A guarded read would be a branch."""
+        element = self.element_at(view, [x if x == "0" else f"u32({bare(x)})" for x in positions])
+        return element if inside == "true" else f"either<{c_type(view.dtype)}>({inside}, {element}, {fill})"
+
     def _call(self, hint: str, body: str, **arguments: object) -> str:
         """Of a lambda that is declared at its first use, and takes those of the arguments that its body needs."""
         used = {name: str(x) for name, x in arguments.items() if re.search(rf"\b{name}\b", body)}

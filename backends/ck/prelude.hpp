@@ -224,6 +224,9 @@ template <class T> DEV T uniform(T x) {
   return by_words(x, [](u32 word) { return u32(__builtin_amdgcn_readfirstlane(word)); });
 }
 
+// Unlike `?:`, it evaluates both.
+template <class T> DEV T either(bool is_first, T first, T second) { return is_first ? first : second; }
+
 DEV bool are_small(int a, int b) { return (u32(a) | (u32(b) - 1)) < 1 << 20; }
 
 // For scalars. The half keeps the exact result further from an integer than f32's errors can carry it.

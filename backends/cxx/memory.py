@@ -242,13 +242,17 @@ class Memory:
                 along = "0" if index.dim is None else coordinate(tile.distribution, index.dim, r)
                 positions.append(total([self.values.element(index.offset, r), linear((along, index.step))]))
                 conditions += self.bounds(index, positions[-1], tile.shape)
-            offset = bare(self.swizzled(buffer_of(view), _offset(view, positions)))
-            chosen = (
-                f"{conjunction(conditions)} ? {self.stage(view)}[{offset}] : {literal(tile.dtype.cleared, tile.dtype)}"
-            )
+            chosen = self.element_or(view, positions, conjunction(conditions), literal(tile.dtype.cleared, tile.dtype))
             return f"({chosen})" if tile.shape else f"uniform<{c_type(tile.dtype)}>({chosen})"
 
         self.values.declare(tile, element)
+
+    def element_or(self, view: Value, positions: list[str], inside: str, fill: str) -> str:
+        return f"{inside} ? {self.element_at(view, positions)} : {fill}"
+
+    def element_at(self, view: Value, positions: list[str]) -> str:
+        """Positions past the end wrap around."""
+        return f"{self.stage(view)}[{bare(self.swizzled(buffer_of(view), _offset(view, positions)))}]"
 
 
 def at_vectors(table: Data, vectors: Vectors) -> str | None:

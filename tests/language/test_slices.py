@@ -1,12 +1,14 @@
 """Slices, reshapes and concatenations of tiles give numpy's elements, and mostly stay in registers."""
 
+import re
+
 import numpy as np
 import pytest
 
 import ckdsl
 from ckdsl import compiler
 from ckdsl.ir.ops import Read, Shuffle, Write
-from support import F16, assert_close, normal, on, wide
+from support import F16, assert_close, normal, on, poisoned, wide
 
 # Each makes a tile of 128 by 64 from `t`, which is 128 by 128. `n` is a run-time 5.
 IN_A_LANE = [
@@ -53,3 +55,27 @@ def test_no_element_leaves_its_lane(arch, source, expression):
     ]
     stored = [op.operands[0].op for op in body.walk() if op.code == "store"]
     assert len(moved) == sum(isinstance(op, Read) for op in stored)
+
+
+SHIFTED = """
+kernel f(a: f16[24, 40], down: i32, along: i32) -> (y: f32[24, 40]):
+    t = f32(a[:]) * 2
+    y[:] = t[down:down + 24, along:along + 40]
+"""
+
+
+@on("cpu", "gfx90a", "gfx1100", "sm_90")
+@pytest.mark.parametrize(("down", "along"), [(0, 0), (5, -3), (-7, 9), (-24, 0), (10**9, -(10**9))])
+def test_a_slice_at_a_run_time_position_has_zeros_outside_its_tile(arch, down, along):
+    a, (i, j) = normal(0, F16, (24, 40)), np.ogrid[down : down + 24, along : along + 40]
+    expected = np.where((i >= 0) & (i < 24) & (j >= 0) & (j < 40), 2 * wide(a)[i % 24, j % 40], 0)
+    assert_close(ckdsl.loads(SHIFTED)["f"](a, down, along, y=poisoned((24, 40), np.float32), arch=arch), expected)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1100"])
+def test_amd_reads_such_a_slice_without_branches(arch):
+    source = SHIFTED.replace("24", "64").replace("40", "64")
+    code = compiler.disassemble(ckdsl.loads(source)["f"].compile(arch=arch).build)
+    reads = code[code.index("s_barrier") : re.search(r"(buffer|global)_store", code).start()]
+    assert len(re.findall(r"ds_(read|load)", reads)) >= 8
+    assert "s_cbranch" not in reads
