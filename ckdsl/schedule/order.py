@@ -13,12 +13,15 @@ from collections.abc import Iterator
 
 import networkx as nx
 
+from ckdsl.analysis.liveness import registers_of
 from ckdsl.ir.nodes import Block, Op, View, look_through
 from ckdsl.ir.ops import Broadcast, Clip, Copy, Dot, DotWait, Elementwise, If, Load, Release, Wait, Write
 from ckdsl.ir.views import buffer_of, views_of
 from ckdsl.schedule.assign_stages import Overlap, Stages, Step, staging_of
 from ckdsl.schedule.async_dots import is_independent, storage
-from ckdsl.targets import Target
+from ckdsl.targets import LATENCY_CYCLES, Target
+
+SMALL_TILE_REGISTERS = 8
 
 
 def order(stages: Stages, target: Target, overlap: Overlap) -> list[Step]:
@@ -81,8 +84,13 @@ def _start_of_fetching(fetch: Op, ops: list[Op], stages: Stages, target: Target)
     *_, last = None, *phases
     for write in phases:
         if staging and isinstance(write, Write) and buffer_of(write.operands[0]).name == staging.name:
-            # Where registers are scarce, it takes over those of the last tile to do so.
-            return phases[last if isinstance(last, Write) and not target.async_dots else write]
+            # Where registers are scarce, it takes over those of the last tile to do so, unless it is small and the
+            # dots that are left would not hide it.
+            if not isinstance(last, Write) or target.async_dots:
+                return phases[write]
+            hiding_cycles = sum(target.rates.dot_cycles(op) for op in ops[phases[last] :] if isinstance(op, Dot))
+            is_exposed = hiding_cycles < LATENCY_CYCLES and registers_of(fetch.result) <= SMALL_TILE_REGISTERS
+            return phases[write if is_exposed else last]
     # After its last use, if a dot follows to hide it. Any sooner, it would need a second set of registers.
     is_used = [fetch.result in (look_through(x, "broadcast", "permute", "cast") for x in op.inputs()) for op in ops]
     after = max(itertools.compress(itertools.count(1), is_used), default=len(ops))

@@ -180,3 +180,10 @@ def test_the_weights_stay_in_registers_and_nothing_spills(arch, schedule):
     loop = lowered.body.find(For)[-1]
     assert {"kt", "vt"} <= {buffer_of(view).name for op in loop.walk() for view in views_of(op)} <= {"qt", "kt", "vt"}
     assert kernel.resources.spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("size", "keys", "is_early"), [(32, 32, True), (128, 64, False)])
+def test_a_small_prefetch_starts_early_if_the_last_dot_would_not_hide_it(size, keys, is_early):
+    kernel = scheduled("qt in registers").specialize(arch="gfx1201", D=size, BM=64, BN=keys)
+    loop = to_text(compiler.lower(*kernel.compiler_inputs)).partition(" = for ")[2]
+    assert (re.search(r"= load .*\bk\[", loop).start() < loop.index("= dot")) == is_early
