@@ -98,8 +98,8 @@ def choose_waves(function: Function, context: Context) -> int:
     largest = max((tile.type.elements for tile in tiles if tile not in operands), default=1)
     if not dots:
         most = target.max_waves if largest > 256 * 128 else 256 // target.lanes
-        # A sorting network is cheapest in registers.
-        each = 32 if any(exchanged_axis(op) is not None for op in function.body.walk()) else 8
+        # A sorting network is cheapest in registers. One or two exchanges do not pay for the waves that this costs.
+        each = 32 if sum(exchanged_axis(op) is not None for op in function.body.walk()) > 2 else 8
         return min(most, _power_of_two_in(largest // (each * target.lanes)))
     results = sorted(dot.result.type.elements for dot in dots)
     groups = context.schedule.groups.value if context.schedule.groups else 1
@@ -259,11 +259,12 @@ class _CostModel:
 
     def _access_cost(self, op: TensorAccess, layout: Layout) -> float:
         inner, size = self.context.inner_dim(op), op.tile.dtype.size
-        width, run = math.gcd(layout.run(inner), self.context.vector_width(op)), layout.run(inner, across_lanes=True)
+        width = math.gcd(layout.run(inner), self.context.vector_width(op))
+        run = layout.run_at_once(inner, self.context.vector_width(op))
         cycles = layout.size / width * ISSUE_CYCLES * (8 if run * size < VECTOR_BYTES else 2)
         # After the loops, a store's short runs are transposed in shared memory first.
         if op.code == "atomic" or (op.code == "store" and self.graph.loops(op)):
-            wasted = max(SECTOR_BYTES / layout.run_at_once(inner, self.context.vector_width(op)) - size, 0)
+            wasted = max(SECTOR_BYTES / run - size, 0)
             cycles += layout.size * count(layout.lanes) * wasted / STORED_BYTES_PER_CYCLE
         return cycles
 

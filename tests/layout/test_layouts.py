@@ -3,6 +3,8 @@ import random
 import numpy as np
 import pytest
 
+import ckdsl
+from ckdsl import compiler
 from ckdsl.backends.cxx.expressions import coordinate, fitted, projected_register
 from ckdsl.ir.matrix import DotPlan
 from ckdsl.ir.registers import blocked, count
@@ -97,3 +99,9 @@ def test_fewer_waves_hold_the_same_elements(waves):
     folded = layout.folded(4)
     assert covers_evenly(folded) and folded.extents == layout.extents and folded.size * 4 == layout.size * waves
     assert folded.projected((0,)) == layout.projected((0,)).folded(4)
+
+
+@pytest.mark.parametrize(("body", "waves"), [("t[:, arange(128) ^ 1]", 4), ("sort(t, 1)", 1)])
+def test_only_a_sorting_network_gives_up_waves_to_stay_in_registers(body, waves):
+    source = f"kernel k(x: f32[16, 128]) -> (y: f32[16, 128]):\n    t = x[:] + 1.0\n    y[:] = {body}\n"
+    assert compiler.lower(*ckdsl.loads(source)["k"].specialize(arch="gfx90a").compiler_inputs).waves == waves
