@@ -7,6 +7,7 @@ from ckdsl.analysis.races import check_races
 from ckdsl.backends.ck.conditional_updates import skip_idle_updates
 from ckdsl.backends.ck.divisions import select_divisions
 from ckdsl.backends.ck.duplicate_loads import duplicate_loads
+from ckdsl.backends.ck.early_loads import start_loads_early
 from ckdsl.backends.ck.exponentials import expand_exponentials
 from ckdsl.backends.ck.interleave import interleave
 from ckdsl.backends.ck.load_fences import fence_loads
@@ -14,6 +15,7 @@ from ckdsl.backends.ck.occupancy import choose_occupancy
 from ckdsl.backends.ck.packing import pack_pairs
 from ckdsl.backends.ck.priorities import prioritize
 from ckdsl.backends.ck.rescaling import branch_on_rescalings
+from ckdsl.schedule.allocate import allocate_buffers
 from ckdsl.schedule.staging import choose_staging
 from ckdsl.schedule.waits import sink_waits
 
@@ -23,6 +25,9 @@ BEFORE: dict[Pass, tuple[Pass, ...]] = {
     ),
     sink_waits: (
         skip_idle_updates,  # a wave skips the rescalings that change none of its lanes
+    ),
+    allocate_buffers: (
+        start_loads_early,  # outside loops, a barrier does not part two loads
     ),
     check_races: (
         choose_occupancy,  # LLVM is told how many waves to leave registers for

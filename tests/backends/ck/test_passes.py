@@ -9,7 +9,7 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
-from support import F16, F32, ROOT, assert_close, normal, on, only_on, wide
+from support import F16, F32, ROOT, assert_close, normal, on, only_on, poisoned, wide
 
 MODULE = ckdsl.loads("""
 kernel divide(x: i32[A, B, C], n: i32) -> (y: i32[A, B, C]):
@@ -21,6 +21,11 @@ kernel weights[ROWS = 64, COLUMNS = 256, FIRST = false](x: f32[ROWS, COLUMNS], m
 
 kernel powers(x: f32[64, 256]) -> (y: bf16[64, 256]):
     y[:] = bf16(exp2(x[:]))
+
+kernel turned[N = 64, WRITES = false](x: f16[64, 64], w: f32[N, 64], inout z: f32[N, 64]) -> (y: f32[N, 64]):
+    t = f32(x[:].T + x[:])
+    y[:] = sum(sum(t, 0), 0) * (z[:] if WRITES else w[:])
+    z[0, 0] = 0.0
 
 kernel narrow[T = e4m3](x: f32[64, 256]) -> (y: T[64, 256]):
     y[:] = T(x[:])
@@ -164,6 +169,18 @@ def test_a_loop_with_no_dot_keeps_its_loads_together(rows, fences):
     after = around("fence_loads", ckdsl.load(ROOT / "examples/softmax.ckd")["softmax"], "gfx1100", BM=rows)[1]
     assert len(re.findall(r"= load .*\n *fence", after)) == fences
     assert len(re.findall(r"fence.*\n *yield", after)) == fences  # both loops prefetch
+
+
+@pytest.mark.parametrize(("options", "moves"), [({}, True), ({"N": 256}, False), ({"WRITES": True}, False)], ids=str)
+def test_a_small_read_only_load_starts_before_the_exchange_between_waves(options, moves):
+    before, after = around("start_loads_early", MODULE["turned"], "gfx90a", **options)
+    assert [text.rindex("= load") < text.rindex("write") for text in (before, after)] == [False, moves]
+
+
+@on("gfx90a")
+def test_an_early_load_gives_the_same_result(arch):
+    x, (w, z) = normal(0, F16, (64, 64)), normal(1, F32, (64, 64), (64, 64))
+    assert_close(MODULE["turned"](x, w, z, y=poisoned((64, 64), F32), arch=arch), wide(x.T + x).sum() * wide(w))
 
 
 def test_the_softmax_has_the_lowest_priority():
