@@ -237,15 +237,15 @@ class AxisUses:
     broadcasts: Counter[tuple[int, ...]] = field(default_factory=Counter)  # of loads, by the axes that they have
 
 
-def folding(usual: Layout, shape: Shape, order: Sequence[int], uses: AxisUses, shortest: int) -> Layout:
+def folding(usual: Layout, shape: Shape, order: Sequence[int], uses: AxisUses, shortest: int, narrowest: int) -> Layout:
     """A `blocked` layout, rearranged so that few lanes and waves lie along the axes that will be reduced or scanned.
 
-    A wave still accesses runs of `shortest` elements.
+    A wave still accesses runs of `shortest` elements, and a lane vectors of `narrowest`.
     """
     inner, folds = [dim for dim in order if shape[dim] > 1], uses.folds
     if len(inner) < 2 or not folds:
         return usual
-    runs, waves, lanes = {dim: usual.run(dim) for dim in inner[:1]}, count(usual.waves), count(usual.lanes)
+    run, waves, lanes = usual.run(inner[0]), count(usual.waves), count(usual.lanes)
     least = min(shortest, usual.run(inner[0], across_lanes=True))
 
     def cost(layout: Layout) -> float:
@@ -253,12 +253,15 @@ def folding(usual: Layout, shape: Shape, order: Sequence[int], uses: AxisUses, s
         for dim, times in folds.items():
             rows = layout.size / count(digit for digit in layout.registers if digit.dim == dim)
             total += times * rows * (len(layout.lane_masks(dim)) + WAVE_STEPS * any(d.dim == dim for d in layout.waves))
-        return total
+        accesses = layout.size / min(run, layout.run(inner[0]))
+        return total + max(folds.values()) * accesses
 
     widths = [2**bits for bits in reversed(range(lanes.bit_length()))]
     ways = [(width, last, False) for width in widths for last in ((), [*folds])]
     ways += [(width, [*folds], True) for width in widths]
-    others = (_spread(shape, inner, runs, waves, lanes, *way) for way in ways)
+    # A shorter vector holds fewer columns, each of which has its own shuffles.
+    runs = [run, run // 2] if inner[0] not in folds and run % 2 == 0 and run // 2 >= narrowest else [run]
+    others = (_spread(shape, inner, {inner[0]: each}, waves, lanes, *way) for each in runs for way in ways)
     fitting = (x for x in others if x.size <= usual.size and x.run(inner[0], across_lanes=True) >= least)
     return min([usual, *fitting], key=cost)
 

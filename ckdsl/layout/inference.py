@@ -132,7 +132,8 @@ class Inference:
         usual = blocked(value.shape, list(order), runs, self.waves, self.lanes)
         if len(runs) != 1 or value in self.in_shared:
             return usual
-        return folding(usual, value.shape, list(order), self.uses[value.shape], LINE_BYTES // value.dtype.size)
+        shortest, narrowest = LINE_BYTES // value.dtype.size, VECTOR_BYTES // 2 // value.dtype.size
+        return folding(usual, value.shape, list(order), self.uses[value.shape], shortest, narrowest)
 
     def _axis_uses(self, function: Function) -> dict[Shape, AxisUses]:
         """Tiles of one shape share them."""

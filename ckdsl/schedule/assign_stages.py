@@ -57,18 +57,14 @@ def check_stages(function: Function) -> None:
 
 
 def unplaced_loads(loop: ops.For) -> list[ops.Load]:
-    """Those that no staging runs ahead, such as scales or index lists. In a loop that neither stores nor exchanges
+    """Those that no staging runs ahead, such as scales or index lists. In a loop that neither stores nor reduces
     anything, the C++ compiler does as well by unrolling."""
     stores = not loop.body.find(ops.For) and loop.body.find(ops.Store)
-    if not (stores or any(isinstance(op, ops.Dot | ops.Write) or _shuffles(op) for op in loop.body.ops)):
+    if not (stores or any(isinstance(op, ops.Dot | ops.Write | ops.Reduce) for op in loop.body.ops)):
         return []
     changing = varying(loop)
     loads = [op for op in loop.body.ops if can_reload(op) and not changing.isdisjoint(op.operands)]
     return [op for op in loads if not (x := op.staging) or (x.stages == x.slices == 1 and not x.prefetch)]
-
-
-def _shuffles(op: Op) -> bool:
-    return isinstance(op, ops.Reduce) and not op.per_lane and bool(op.operands[0].distribution.lane_masks(op.axis))
 
 
 def staging_of(op: Op) -> Staging | None:

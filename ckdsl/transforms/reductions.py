@@ -4,11 +4,12 @@
                                           l = join_lanes(partial)
 
 Partial sums of opposite signs could overflow while their total stays small. So a float sum is deferred only if no term
-and no factor can be negative.
+and no factor can be negative, or if it has no factor and its terms are too small to overflow, as those from f16 are.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ckdsl.analysis.context import Context
@@ -16,6 +17,8 @@ from ckdsl.ir.nodes import Block, Const, Function, Op, Value, is_zero, users
 from ckdsl.ir.ops import Broadcast, Elementwise, For, If, JoinLanes, Read, Reduce, Write
 from ckdsl.ir.rewrite import Rewriter, ties
 from ckdsl.ir.views import buffer_of, whole
+
+MOST_TERMS = 2.0**48  # in one partial sum: 2^31 iterations, of fewer than 2^17 each
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,23 @@ def _running_sum(result: Value, used_by: dict[Value, list[Op]], positive: set[Va
     else:
         is_possible, found = bool(_lane_masks(reduction)), _Sum(carried, factor, reduction, [])
     parts = [found.reduction.operands[0], *filter(None, [factor])]
-    return found if is_possible and (added.dtype.is_integer or positive.issuperset(parts)) else None
+    if not is_possible:
+        return None
+    is_safe = added.dtype.is_integer or positive.issuperset(parts)
+    return found if is_safe or (not factor and MOST_TERMS * _largest(parts[0]) < added.dtype.largest) else None
+
+
+def _largest(value: Value, depth: int = 6) -> float:
+    """A bound on its finite magnitudes. An infinity spoils a share just as it does the sum."""
+    op, bound = value.op, value.dtype.largest if value.dtype.is_float else 2.0**value.dtype.bits
+    if not (value.dtype.is_float and depth):
+        return bound
+    if isinstance(op, Const):
+        return abs(float(op.value))
+    if op.code not in ("add", "sub", "mul", "neg", "where", "cast", "broadcast", "permute", "pad"):
+        return bound
+    bounds = [_largest(x, depth - 1) for x in op.operands[op.code == "where" :]]
+    return min(bound, math.prod(bounds) if op.code == "mul" else sum(bounds))
 
 
 def _never_negative(block: Block, found: set[Value]) -> set[Value]:

@@ -5,8 +5,8 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
-from ckdsl.ir.ops import For, Reduce, Write
-from support import F32, assert_close, normal, on, poisoned, wide
+from ckdsl.ir.ops import For, Load, Reduce, Write
+from support import BF16, F16, F32, assert_close, normal, on, poisoned, wide
 
 SOURCE = """
 kernel running[ROWS = 64, COLUMNS = 64, PEEKS = false, TERM = abs, FACTOR = abs](
@@ -18,6 +18,12 @@ kernel running[ROWS = 64, COLUMNS = 64, PEEKS = false, TERM = abs, FACTOR = abs]
         if PEEKS:
             seen = maximum(seen, total)
     y[:] = total + seen
+
+kernel columns[T = f16, DECAYS = false](x: T[M, 64], w: T[M]) -> (y: f32[64]):
+    total = zeros([64])
+    for i in range(0, M, 64):
+        total = (total * 2.0 if DECAYS else total) + sum(f32(x[i:i + 64]) * f32(w[i:i + 64])[:, None] - 1.0, 0)
+    y[:] = total
 
 fn signed(x):
     return x
@@ -34,15 +40,14 @@ RUNNING, SIGNED = MODULE["running"], MODULE["signed"]
 FORMS = {"lanes": (64, 64, False), "waves": (2, 2048, False), "peeks": (64, 64, True), "padded": (4, 200, False)}
 
 
-def lowered(**constants):
-    kernel = RUNNING.specialize(arch="gfx942", **constants)
+def lowered(kernel=RUNNING, **constants):
+    kernel = kernel.specialize(arch="gfx942", **constants)
     return compiler.lower(kernel.function, kernel.schedule, "gfx942", kernel.variant)
 
 
 def is_deferred(function):
     (loop,) = (op for op in function.body.find(For))
-    (reduction,) = (op for op in loop.walk() if isinstance(op, Reduce))
-    return reduction.per_lane
+    return all(op.per_lane for op in loop.body.find(Reduce)) and bool(loop.body.find(Reduce))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -56,6 +61,38 @@ def test_the_loop_exchanges_nothing(form):
 def test_only_shares_that_cannot_cancel_are_kept_apart():
     assert is_deferred(lowered(TERM=MODULE["squared"])) and is_deferred(lowered(TERM=MODULE["polynomial"]))
     assert not is_deferred(lowered(TERM=SIGNED)) and not is_deferred(lowered(FACTOR=SIGNED))
+
+
+@pytest.mark.parametrize(("dtype", "decays"), [("f16", False), ("e4m3", False), ("bf16", False), ("f16", True)])
+def test_signed_terms_are_kept_apart_if_they_are_too_small_to_overflow(dtype, decays):
+    assert is_deferred(lowered(MODULE["columns"], T=dtype, DECAYS=decays)) == (dtype != "bf16" and not decays)
+
+
+def test_a_loop_that_only_keeps_partial_sums_still_prefetches():
+    (loop,) = lowered(MODULE["columns"]).body.find(For)
+    assert [load.result in loop.body.yields for load in loop.body.find(Load)] == [True, True]
+
+
+def test_a_lane_holds_few_columns_of_a_sum_that_the_waves_divide():
+    """Each has its own shuffles. A row's sum keeps whole vectors."""
+    for function, length in [(lowered(MODULE["columns"], T="bf16"), 8), (lowered(TERM=SIGNED), 16)]:
+        tile = next(op.result for op in function.body.find(Load) if len(op.result.shape) == 2)
+        assert tile.distribution.run(1) * tile.dtype.size == length
+
+
+@on("gfx90a", "sm_90")
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_a_sum_of_columns(arch, dtype):
+    x, w = normal(0, dtype, (300, 64), (300,))
+    y = MODULE["columns"](x, w, y=poisoned(64, F32), arch=arch)
+    assert_close(y, wide(w) @ wide(x) - 320)
+
+
+@on("gfx942", "sm_90")
+def test_the_largest_f16_products_cancel(arch):
+    x = np.full((64 * 100, 64), 2.0**15, F16)
+    w = np.tile(np.repeat(np.array([2.0**15, -(2.0**15)], F16), 32), 100)
+    assert (MODULE["columns"](x, w, y=poisoned(64, F32), arch=arch) == 0).all()
 
 
 @on("gfx942", "sm_90")
