@@ -231,6 +231,10 @@ template <int Width, int Step, class T> DEV void load_global(T* to, const T* ten
     uint4& x = reinterpret_cast<uint4&>(vector);
     asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
                  : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w) : "l"(tensor + offset), "r"(u32(inside)));
+  } else if constexpr (sizeof(vector) == 8) {
+    uint2& x = reinterpret_cast<uint2&>(vector);
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2];}"
+                 : "+r"(x.x), "+r"(x.y) : "l"(tensor + offset), "r"(u32(inside)));
   } else if (inside) {
     copy_vector(&vector, reinterpret_cast<const Vector<T, Width>*>(tensor + offset));
   }

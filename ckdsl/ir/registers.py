@@ -231,8 +231,9 @@ def blocked(
 
 @dataclass
 class AxisUses:
-    """How often the tiles of one shape meet smaller ones."""
+    """How often the tiles of one shape meet smaller ones, and memory."""
 
+    accesses: int = 0
     folds: Counter[int] = field(default_factory=Counter)  # reductions, scans and exchanges, by their axis
     broadcasts: Counter[tuple[int, ...]] = field(default_factory=Counter)  # of loads, by the axes that they have
 
@@ -253,8 +254,7 @@ def folding(usual: Layout, shape: Shape, order: Sequence[int], uses: AxisUses, s
         for dim, times in folds.items():
             rows = layout.size / count(digit for digit in layout.registers if digit.dim == dim)
             total += times * rows * (len(layout.lane_masks(dim)) + WAVE_STEPS * any(d.dim == dim for d in layout.waves))
-        accesses = layout.size / min(run, layout.run(inner[0]))
-        return total + max(folds.values()) * accesses
+        return total + uses.accesses * layout.size / min(run, layout.run(inner[0]))
 
     widths = [2**bits for bits in reversed(range(lanes.bit_length()))]
     ways = [(width, last, False) for width in widths for last in ((), [*folds])]

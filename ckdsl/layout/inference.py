@@ -142,6 +142,8 @@ class Inference:
         for op in function.body.walk():
             if isinstance(op, Load) or (isinstance(op, Elementwise | Broadcast) and loaded.intersection(op.operands)):
                 loaded.add(op.result)
+            if isinstance(op, TensorAccess):
+                found[op.tile.shape].accesses += self.graph.weight(op)
             if (axis := op.axis if isinstance(op, Reduce | Scan) else exchanged_axis(op)) is not None:
                 found[op.operands[0].shape].folds[axis] += self.graph.weight(op)
             elif isinstance(op, Broadcast) and op.result in loaded:

@@ -57,10 +57,10 @@ def check_stages(function: Function) -> None:
 
 
 def unplaced_loads(loop: ops.For) -> list[ops.Load]:
-    """Those that no staging runs ahead, such as scales or index lists. In a loop that neither stores nor reduces
-    anything, the C++ compiler does as well by unrolling."""
-    stores = not loop.body.find(ops.For) and loop.body.find(ops.Store)
-    if not (stores or any(isinstance(op, ops.Dot | ops.Write | ops.Reduce) for op in loop.body.ops)):
+    """Those that no staging runs ahead, such as scales or index lists."""
+    computes = any(isinstance(op, ops.Dot | ops.Write | ops.Reduce) for op in loop.body.ops)
+    only_copies = loop.body.find(ops.Copy) and not loop.body.find(ops.Store)  # as a producer's loop does
+    if not computes and (only_copies or loop.body.find(ops.For)):
         return []
     changing = varying(loop)
     loads = [op for op in loop.body.ops if can_reload(op) and not changing.isdisjoint(op.operands)]

@@ -25,6 +25,12 @@ kernel columns[T = f16, DECAYS = false](x: T[M, 64], w: T[M]) -> (y: f32[64]):
         total = (total * 2.0 if DECAYS else total) + sum(f32(x[i:i + 64]) * f32(w[i:i + 64])[:, None] - 1.0, 0)
     y[:] = total
 
+kernel tiles(x: f32[M, 128]) -> (y: f32[128]):
+    total = zeros([32, 128])
+    for i in range(0, M, 32):
+        total += x[i:i + 32]
+    y[:] = sum(total, 0)
+
 fn signed(x):
     return x
 
@@ -68,14 +74,16 @@ def test_signed_terms_are_kept_apart_if_they_are_too_small_to_overflow(dtype, de
     assert is_deferred(lowered(MODULE["columns"], T=dtype, DECAYS=decays)) == (dtype != "bf16" and not decays)
 
 
-def test_a_loop_that_only_keeps_partial_sums_still_prefetches():
-    (loop,) = lowered(MODULE["columns"]).body.find(For)
-    assert [load.result in loop.body.yields for load in loop.body.find(Load)] == [True, True]
+@pytest.mark.parametrize("name", ["columns", "tiles"])
+def test_a_loop_that_only_accumulates_prefetches(name):
+    (loop,) = lowered(MODULE[name]).body.find(For)
+    assert {load.result in loop.body.yields for load in loop.body.find(Load)} == {True}
 
 
 def test_a_lane_holds_few_columns_of_a_sum_that_the_waves_divide():
-    """Each has its own shuffles. A row's sum keeps whole vectors."""
-    for function, length in [(lowered(MODULE["columns"], T="bf16"), 8), (lowered(TERM=SIGNED), 16)]:
+    """Each has its own shuffles. A row's sum keeps whole vectors, and so does a column's after the loop."""
+    columns, rows = lowered(MODULE["columns"], T="bf16"), lowered(TERM=SIGNED)
+    for function, length in [(columns, 8), (rows, 16), (lowered(MODULE["tiles"]), 16)]:
         tile = next(op.result for op in function.body.find(Load) if len(op.result.shape) == 2)
         assert tile.distribution.run(1) * tile.dtype.size == length
 
