@@ -59,7 +59,7 @@ def check_stages(function: Function) -> None:
 def unplaced_loads(loop: ops.For) -> list[ops.Load]:
     """Those that no staging runs ahead, such as scales or index lists."""
     computes = any(isinstance(op, ops.Dot | ops.Write | ops.Reduce) for op in loop.body.ops)
-    only_copies = loop.body.find(ops.Copy) and not loop.body.find(ops.Store)  # as a producer's loop does
+    only_copies = bool(loop.body.find(ops.Copy)) and not loop.body.find(ops.Store)  # as a producer's loop does
     if not computes and (only_copies or loop.body.find(ops.For)):
         return []
     changing = varying(loop)
