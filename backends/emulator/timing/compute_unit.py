@@ -87,6 +87,7 @@ class ComputeUnit:
                 self._enqueue(wave, step)
             elif len(wave.issued) == len(wave.steps):
                 if self._end(wave):
+                    self.memory.release(wave.workgroup.fetched)
                     yield wave.workgroup.end
                     if successor := next(workgroups, None):
                         self._start(successor, wave.workgroup.slot, wave.workgroup.end)

@@ -94,6 +94,11 @@ class Memory:
         landings = (self._scalar_cached.setdefault(line, now + self._chip.memory_latency) for line in access.lines)
         return max([now + self._chip.scalar_latency, *landings])
 
+    def release(self, fetched: set[int]) -> None:
+        """Drops a finished workgroup's own lines. When its trace runs again, it stands for another workgroup."""
+        for line in [x for x in self._cached if x in fetched and self._sharers[x] == 1]:
+            del self._cached[line]
+
     def _room_for(self, nbytes: int) -> float:
         start = 0.0
         self._bytes_in_flight += nbytes

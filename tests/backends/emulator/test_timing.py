@@ -177,6 +177,13 @@ def test_a_full_unit_gets_no_more_than_its_share_of_memory(n, working):
     assert (x.nbytes + y.nbytes) / timing.work == pytest.approx(share, rel=0.1)
 
 
+def test_a_sampled_workgroup_does_not_find_its_own_lines_again():
+    x, y = np.ones((4 * 256, 4), np.float32), np.empty((4 * 256, 4), np.float32)
+    timing = timing_of("gfx942", "stream", [x, y, *np.int32([1, 256, 4])], 4, 256)
+    share = TARGETS["gfx942"].rates.memory_rate * chip_of("gfx942").memory_efficiency
+    assert timing.busy["memory"] * timing.work * share == pytest.approx(x.nbytes + y.nbytes, rel=0.1)
+
+
 def test_a_line_that_has_left_the_l1_comes_again_from_the_l2():
     x, y = np.ones((16 * 64 * 256, 4), np.float32), np.empty((16 * 256, 4), np.float32)
     timing, chip = timing_of("gfx942", "twice", [x, y, np.int32(64)], 16, 256), chip_of("gfx942")
