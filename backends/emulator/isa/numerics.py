@@ -11,6 +11,7 @@ import numpy as np
 from ckdsl.backends.emulator.core.arrays import Array
 
 FP16_OVERFLOW = 1 << 23  # the bit of MODE that makes conversions to f16 and fp8 saturate
+_BEYOND_F32, _F32_TIE = 2**29 - 1, 2**28  # in the bits of an f64
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 # numpy's type for each name that mnemonics and rules use.
@@ -58,7 +59,7 @@ def flush(values: Array) -> Array:
 
 def fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype != np.float64:
-        return np.asarray(a.astype(np.float64) * b + c)  # the product is exact
+        return _sum_for_rounding(a.astype(np.float64) * b, c)  # the product is exact
     product: Array = a * b
     (a_high, a_low), (b_high, b_low) = _split_mantissa(a), _split_mantissa(b)
     product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
@@ -67,6 +68,16 @@ def fma(a: Array, b: Array, c: Array) -> Array:
     exact = total + ((product - (total - share)) + (c - share) + product_error)
     # Where a step above overflowed, or the sign of a zero matters, extended precision serves.
     return np.where(np.isfinite(exact) & (exact != 0), exact, (a.astype(np.longdouble) * b + c).astype(np.float64))
+
+
+def _sum_for_rounding(a: Array, b: Array) -> Array:
+    """An f64 sum that rounds to a normal f32 as the exact one would: one that lands on a tie moves towards the truth."""
+    total = np.asarray(a + b)
+    if not (ties := total.view(np.uint64) & _BEYOND_F32 == _F32_TIE).any():
+        return total
+    share = total - a
+    error = (a - (total - share)) + (b - share)  # Knuth's two-sum
+    return np.where(ties, total + np.sign(error) * np.abs(total) * 2.0**-40, total)
 
 
 def _split_mantissa(values: Array) -> tuple[Array, Array]:
