@@ -30,6 +30,7 @@ from ckdsl.schedule.warp_specialize import choose_producer, warp_specialize
 from ckdsl.targets import Target
 from ckdsl.transforms.canonicalize import canonicalize
 from ckdsl.transforms.debugging import drop_prints, lower_asserts
+from ckdsl.transforms.divisions import share_reciprocals
 from ckdsl.transforms.exponentials import fuse_exponentials
 from ckdsl.transforms.grid_order import order_grid
 from ckdsl.transforms.invariants import hoist_loads
@@ -64,6 +65,7 @@ SCHEDULE: tuple[Pass, ...] = (
     sink_into_branches,  # work that one side of a branch needs is done there
     hoist_loads,  # a small load that a loop does not change comes before it
     defer_reductions,  # lanes add up their partial sums after the loop
+    share_reciprocals,  # elements with the same divisor multiply by its reciprocal, and are then corrected
     sink_waits,  # every copy has a wait, just before its first reader
     lay_out_buffers,  # every buffer has its padding or swizzle
     choose_producer,  # the copies that a producer wave will issue are marked

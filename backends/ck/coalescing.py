@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator
 import networkx as nx
 
 from ckdsl.backends.ck.ops import Interleave
+from ckdsl.backends.cxx.values import BRANCHING
 from ckdsl.ir.nodes import Block, Op, Value, look_through
 from ckdsl.ir.ops import Dot, Elementwise, For, If, JoinLanes, Permute
 
@@ -71,7 +72,7 @@ class Coalescer:
                 live = self._copy(carried, op.operands[1:], held)
             elif isinstance(op, If):
                 live = {x for side in op.blocks for x in self._walk(side, self._copy(op.results, side.yields, live))}
-            elif isinstance(op, Dot | JoinLanes) or (op.code in ("tanh", "scaled_exp") and op.result.shape):
+            elif isinstance(op, Dot | JoinLanes) or (op.code in BRANCHING and op.result.shape):
                 others = list(op.operands)
                 updated = others.pop(2 if isinstance(op, Dot) else 0)
                 live = self._copy(op.results, [updated], live | self._reads(others))

@@ -13,7 +13,7 @@ from ckdsl.backends.cxx.expressions import c_type, linear, nest, thread_coordina
 from ckdsl.backends.cxx.text import Names, Writer, bare, identifier, wrapped
 from ckdsl.backends.cxx.values import Values, name_hint
 from ckdsl.ir import affine
-from ckdsl.ir.nodes import Function, Value, View, look_through
+from ckdsl.ir.nodes import Function, Op, Value, View, look_through
 from ckdsl.ir.ops import Elementwise, For, Pad, Permute
 from ckdsl.ir.registers import Layout
 from ckdsl.ir.types import I32
@@ -80,6 +80,10 @@ class Tiles(Values):
     @staticmethod
     def _fills(tile: Value, other: Value) -> bool:
         return bool(other.shape) and tile.distribution.size == other.distribution.size
+
+    def expression(self, op: Op, r: str) -> str:
+        # Of a maximum with a selected NaN that it can see, LLVM makes a chain of three instructions for each element.
+        return "neutral()" if (text := super().expression(op, r)) == "not_a_number()" else text
 
     def multiply_add(self, addend: Value) -> str:
         return "fma_anywhere" if addend.shape and addend.op.code == "where" and addend in self.inline else "fmaf"

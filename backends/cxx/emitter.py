@@ -27,7 +27,7 @@ from ckdsl.backends.cxx.text import Names, Writer, bare, comment, identifier, wr
 from ckdsl.backends.cxx.values import MANY_REGISTERS, Values, name_hint
 from ckdsl.builds.build import Argument, LaunchConfig, TensorMap
 from ckdsl.ir.directives import Schedule
-from ckdsl.ir.nodes import Block, Function, Op, Value
+from ckdsl.ir.nodes import Block, Function, Op, Value, look_through
 from ckdsl.ir.opcodes import identity
 from ckdsl.ir.ops import (
     Acquire,
@@ -59,6 +59,13 @@ from ckdsl.ir.ops import (
 from ckdsl.ir.types import BOOL, F32, I32
 from ckdsl.ir.variants import Variant, size_divisors
 from ckdsl.targets import Target
+
+
+def _before_broadcast(tile: Value) -> tuple[Value, str]:
+    """The smaller tile that it repeats, or else itself, and which register of that its register r is."""
+    if isinstance(tile.op, Broadcast) and tile.op.operands[0].shape:
+        return tile.op.operands[0], projected_register(tile.distribution, tile.op.dims, "r")
+    return tile, "r"
 
 
 class Emitter(ABC):
@@ -196,14 +203,22 @@ class Emitter(ABC):
             return self.op_elementwise(op)
         return self.out.line(f"hyperbolic_tangents({self.values.accumulator(op.result, op.operands[0])});")
 
+    def op_broadcast_div(self, op: Elementwise) -> None:
+        (tile, divisor), values = op.operands, self.values
+        rows, row = _before_broadcast(divisor)
+        if is_tile := bool(look_through(divisor, "broadcast").shape):
+            divisors = values.array(rows)
+        else:
+            divisors = self.names.fresh("divisor")
+            self.out.line(f"const float {divisors}[] = {{{bare(self.element(divisor))}}};")
+        which = f"[](int r) {{ return {bare(row) if is_tile else 0}; }}"
+        self.out.line(f"divide_all({values.accumulator(op.result, tile)}, {divisors}, {which});")
+
     def op_scaled_exp(self, op: ScaledExp) -> None:
         """A row whose shift is large takes the multiplication and the subtraction first, each with its own rounding."""
         (tile, factor, shift), values, out = op.operands, self.values, self.out
         to_base_2 = literal(math.log2(op.base), F32)
-        rows, row = shift, "r"
-        if isinstance(shift.op, Broadcast) and shift.op.operands[0].shape:
-            rows, row = shift.op.operands[0], projected_register(shift.distribution, shift.op.dims, "r")
-        k = self.element(factor)
+        (rows, row), k = _before_broadcast(shift), self.element(factor)
 
         def scaled(shift: Value, r: str) -> str:
             return f"times({self.element(shift, r)}, {k})" if op.shifts_first else self.element(shift, r)

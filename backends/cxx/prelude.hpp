@@ -205,6 +205,26 @@ template <class Registers> DEV float farthest(const Registers& x) {
   return fmaxf(largest[0], largest[1]);
 }
 
+// Markstein's correction. With the correctly rounded 1 / b it rounds a / b correctly, if no step overflows or
+// underflows. A zero keeps its sign if b is positive.
+DEV float corrected_quotient(float a, float b, float inverse) {
+  const float estimate = times(a, inverse);
+  return fmaf(-fmaf(b, estimate, -a), inverse, estimate);
+}
+
+// Divides x[r] by divisors[which(r)]. A wave with a number of extreme size, or a negative divisor, divides in full.
+template <class Registers, class Divisors, class Which>
+DEV void divide_all(Registers& x, const Divisors& divisors, Which which) {
+  constexpr int count = sizeof x / 4;
+  const auto rank = [](float a) { return 2 * reinterpret<u32>(a) - 1; };  // by magnitude, but zero is last
+  u32 least = ~0u;
+  FOR(r, count) least = smaller(least, rank(x[r]));
+  bool is_ordinary = (least >= rank(0x1p-76f)) & (farthest(x) <= 0x1p76f);
+  FOR(r, int(sizeof divisors / 4)) is_ordinary &= (divisors[r] >= 0x1p-40f) & (divisors[r] <= 0x1p40f);
+  if (__builtin_expect(any_lane(!is_ordinary), false)) FOR(r, count) x[r] /= divisors[which(r)];
+  else FOR(r, count) x[r] = corrected_quotient(x[r], divisors[which(r)], 1.0f / divisors[which(r)]);
+}
+
 // A minimax polynomial, good to 1e-6 of the result up to 0.5.
 DEV float small_tangent(float x) {
   const float square = x * x;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -28,6 +29,7 @@ from ckdsl.ir.views import buffer_of
 
 DEEPEST_EXPRESSION = 6
 MANY_REGISTERS = 8
+BRANCHING = ("scaled_exp", "tanh", "broadcast_div")  # these test their whole first operand, then update it in place
 _NAME_HINTS = {
     "dot": "product",
     "program_id": "program_id",
@@ -37,13 +39,13 @@ _NAME_HINTS = {
     "histogram": "counts",
     "shuffle": "shuffled",
     "floordiv": "ratio",
+    "broadcast_div": "quotients",
     "any_lane": "in_any_lane",
 }
 
 
 def _is_expression(op: Op) -> bool:
-    """Other elementwise operations look at the whole tile first."""
-    return isinstance(op, Elementwise) and op.code not in ("scaled_exp", "tanh", "paired")
+    return isinstance(op, Elementwise) and op.code not in (*BRANCHING, "paired")
 
 
 class Values:
@@ -124,7 +126,10 @@ class Values:
             return None
         steps = (small - large).steps.items()
         by_register = linear(*((register_coordinate(layout, dim, r), step) for dim, step in steps))
-        return f"at_most({bare(by_register)}, {self.room(large, small, int(op.code == 'lt'), layout)})"
+        gap = int(op.code == "lt")
+        if (run := _compared_alike(large - small - gap + 1, layout)) > 1:
+            by_register = f"{by_register} & -{run}"
+        return f"at_most({bare(by_register)}, {self.room(large, small, gap, layout)})"
 
     def room(self, large: affine.Linear, small: affine.Linear, gap: int, layout: Layout) -> str:
         """large - small - gap in this lane's first register, saturated."""
@@ -199,6 +204,14 @@ class Values:
         if (held := self.source_variable(value)) is not None:
             return self.variables[held]
         return self.scratch(value, name_hint(value), partial(self.element, value))
+
+
+def _compared_alike(form: affine.Linear, layout: Layout) -> int:
+    """A power of 2 that divides a form in every lane's first register. Positions that round down to the same multiple
+    of it are all on one side of that bound, and share a comparison."""
+    scalars = (factor * affine.divisor(x, {}) for x, factor in form.scalars.items())
+    threads = (d.stride * form.steps[d.dim] for d in (*layout.waves, *layout.lanes) if d.dim in form.steps)
+    return math.gcd(2**10, form.constant, *scalars, *threads)
 
 
 def name_hint(value: Value) -> str:

@@ -68,6 +68,7 @@ OPCODES: dict[str, Opcode] = {
     "ceil": Opcode("a rounded up", 1, FLOAT, np.ceil),
     "trunc": Opcode("a rounded towards zero", 1, FLOAT, np.trunc),
     "where": Opcode("a if the condition holds, else b", 3, ANY, np.where),
+    "broadcast_div": Opcode("a / b, by one reciprocal for all that share a b", 2, FLOAT, np.divide),
     "scaled_exp": Opcode("see `ScaledExp`", 3, FLOAT, is_special=True),
     "paired": Opcode("see `Paired`", 2, ANY),
     "cast": Opcode("a in the result's type; a narrow float converts only to and from f32", 1, ANY),
