@@ -12,7 +12,7 @@ from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers
 from ckdsl.backends.ck.occupancy import UNCOUNTED_REGISTERS
 from ckdsl.ir.nodes import Block, Const, Function, Op
-from ckdsl.ir.ops import Arange, Broadcast, Copy, Elementwise, For, Load, Return, Wait, Write
+from ckdsl.ir.ops import Arange, Broadcast, Copy, Dot, Elementwise, For, Load, Return, Wait, Write
 from ckdsl.ir.types import cdiv
 from ckdsl.transforms.reload import can_reload
 
@@ -40,15 +40,17 @@ def _reordered(block: Block, load: Load) -> list[Op] | None:
     """With the load and its index arithmetic moved up, if that takes it past a barrier."""
     end = start = block.ops.index(load)
     moving, needed = list[Op]([load]), {x.op for x in load.operands}
+    is_hidden = False  # under a dot. Any earlier, it would delay that dot's operands in other workgroups
     for op in reversed(block.ops[:end]):
         if op in needed and isinstance(op, Const | Arange | Broadcast | Elementwise):
             moving.insert(0, op)
             needed.update(x.op for x in op.operands)
-        elif op in needed or any(map(_stops_a_load, op.walk())):
+        elif op in needed or any(map(_stops_a_load, op.walk())) or (is_hidden and isinstance(op, Write | Wait)):
             break
+        is_hidden |= isinstance(op, Dot)
         start -= 1
     passed = [op for op in block.ops[start:end] if op not in moving]
-    if not any(isinstance(x, Write | Wait) for op in passed for x in op.walk()):
+    if not any(isinstance(x, Write | Wait | Dot) for op in passed for x in op.walk()):
         return None
     return [*block.ops[:start], *moving, *passed, *block.ops[end + 1 :]]
 

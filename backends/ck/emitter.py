@@ -41,6 +41,7 @@ class CkEmitter(Emitter):
         self.windows = Windows(self.memory, self.values)
         self.quotients: dict[tuple[Value | Op, ...], str] = {}
         self.gemms: dict[Instruction, str] = {}
+        self.argument_bytes = self.names.fresh("argument_bytes")
         self.transposes = any(op.transposing for op in function.body.find(ops.Read))
         self.options = (PACKED_F32,) * packs_arithmetic(function, target) + (NO_HOISTING,) * function.rematerializes
 
@@ -53,10 +54,16 @@ class CkEmitter(Emitter):
         return f"{self.threads}) __attribute__((amdgpu_waves_per_eu{self.function.occupancy})"
 
     def begin(self) -> None:
+        self.out.line(f"prefetch_arguments<{self.argument_bytes}>();")
         # Were its size known, LLVM might see that one wave fills a SIMD, and move the accumulators to AGPRs and back.
         self.dynamic_shared_bytes = size = self.function.shared_bytes
         if size:
             self.out.line(f"extern __shared__ __attribute__((aligned(16))) char shared[];  // {size} bytes")
+
+    def end(self) -> None:
+        size = 8 * (len(self.memory.pointers) + len(self.memory.strides))
+        size += sum(dtype.size for dtype in self.scalar_types().values())
+        self.values.declarations.append(f"constexpr int {self.argument_bytes} = {size};")
 
     def block(self, block: Block) -> None:
         rest = iter(block.ops)

@@ -217,6 +217,19 @@ DEV float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
 DEV float inverse_root(float x) { return __ocml_rsqrt_f32(x); }
 
+// Brings all 64-byte lines of the kernel's arguments into the scalar cache at once. LLVM loads an argument only in the
+// block that needs it, so the misses would follow each other.
+template <int Bytes> DEV void prefetch_arguments() {
+  constexpr int lines = (Bytes + 63) / 64;
+  if constexpr (lines > 1) {
+    const auto* const words = (const __attribute__((address_space(4))) u32*)__builtin_amdgcn_kernarg_segment_ptr();
+    u32 firsts[lines];
+    FOR(line, lines) firsts[line] = words[16 * line];
+    __builtin_amdgcn_sched_barrier(0);
+    FOR(line, lines) asm volatile("" ::"s"(firsts[line]));
+  }
+}
+
 DEV int wave_number() { return ck_tile::get_warp_id(); }
 
 // Tells the compiler that every lane holds the same value.
@@ -432,6 +445,8 @@ template <int Width, int Step, class T> DEV void load_global(T* to, const T* ten
   load_vector<Width, 1>(loaded, tensor + (inside ? offset : 0));
   for (int i = 0; i < Width; ++i) to[i * Step] = inside ? loaded[i] : fill;
 }
+
+DEV i64 scalar_step(i64 step) { return __builtin_constant_p(step) ? step : step ^ unknown(0u); }
 
 // Hidden, so that a loop's products need no shift of their own.
 DEV u64 in_bytes(i64 stride, int size) { return stride * size ^ unknown(0u); }

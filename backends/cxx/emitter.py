@@ -56,7 +56,7 @@ from ckdsl.ir.ops import (
     Wait,
     Write,
 )
-from ckdsl.ir.types import BOOL, F32, I32
+from ckdsl.ir.types import BOOL, F32, I32, DType
 from ckdsl.ir.variants import Variant, size_divisors
 from ckdsl.targets import Target
 
@@ -155,10 +155,14 @@ class Emitter(ABC):
             parameters[Argument("counter", "")] = "u32* counter"
         for (tensor_name, axis), name in sorted(self.memory.strides.items()):
             parameters[Argument("stride", tensor_name, axis)] = f"i64 {name}"
-        types = {key: signature.scalars[key].dtype if key in signature.scalars else I32 for key in self._scalars}
+        types = self.scalar_types()
         for key in sorted(types, key=lambda key: -types[key].size):
             parameters[Argument("value", key)] = f"{c_type(types[key])} {self._scalars[key]}"
         return parameters
+
+    def scalar_types(self) -> dict[str, DType]:
+        declared = self.function.signature.scalars
+        return {key: declared[key].dtype if key in declared else I32 for key in self._scalars}
 
     def block(self, block: Block) -> None:
         for op in block.ops:

@@ -120,7 +120,11 @@ class Memory:
             (gathered if index.gathers else own).append(self.scaled(first, tensor, axis))
             steps.append(self.scaled(step, tensor, axis))
         base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)
-        return [(total([base, *steps]), conditions[False]), (total(gathered), conditions[True])]
+        return [(total([base, self.steps(op, steps)]), conditions[False]), (total(gathered), conditions[True])]
+
+    def steps(self, op: TensorAccess, by_axis: list[str]) -> str:
+        """How many elements register r lies past a lane's first. It is the same in all lanes."""
+        return total(by_axis)
 
     def _per_lane(self, hint: str, expression: str, type_: str = "int") -> str:
         name = self.values.names.fresh(hint)

@@ -71,7 +71,7 @@ def fma(a: Array, b: Array, c: Array) -> Array:
 
 
 def _sum_for_rounding(a: Array, b: Array) -> Array:
-    """An f64 sum that rounds to a normal f32 as the exact one would: one that lands on a tie moves towards the truth."""
+    """An f64 sum that rounds to a normal f32 as the exact one would: it is moved off a false tie."""
     total = np.asarray(a + b)
     if not (ties := total.view(np.uint64) & _BEYOND_F32 == _F32_TIE).any():
         return total
