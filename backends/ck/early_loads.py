@@ -3,7 +3,8 @@
     x = load a[i]; write @x, x; ...         x = load a[i]; w = load b[:]
     w = load b[:]                    ->     write @x, x; ...
 
-LLVM does so itself, but never across the barrier that a write to shared memory brings.
+LLVM does so itself, but never across the barrier that a write to shared memory brings. A load that passes a dot stops
+there: the dot hides it, and any earlier it would delay that dot's operands in other workgroups.
 """
 
 from __future__ import annotations
@@ -37,10 +38,10 @@ def start_loads_early(function: Function, context: Context) -> Function:
 
 
 def _reordered(block: Block, load: Load) -> list[Op] | None:
-    """With the load and its index arithmetic moved up, if that takes it past a barrier."""
+    """With the load and its index arithmetic moved up, if that takes it past a barrier or a dot."""
     end = start = block.ops.index(load)
     moving, needed = list[Op]([load]), {x.op for x in load.operands}
-    is_hidden = False  # under a dot. Any earlier, it would delay that dot's operands in other workgroups
+    is_hidden = False
     for op in reversed(block.ops[:end]):
         if op in needed and isinstance(op, Const | Arange | Broadcast | Elementwise):
             moving.insert(0, op)

@@ -66,8 +66,8 @@ class Lds(Memory):
         return offset, [f"all_of({', '.join(conditions)})"] if conditions[1:] else conditions
 
     def steps(self, op: TensorAccess, by_axis: list[str]) -> str:
-        """LLVM would fold each product into its lane's address by two `v_mad_u64_u32`, though the scalar unit is free.
-        The second has an undefined half, for which it may wait on any load."""
+        """Of a general tensor, LLVM would add each product to a lane's address by two `v_mad_u64_u32`. The second has
+        an undefined half, for which it may wait on any load."""
         if not isinstance(op, Load) or self.context.variant.get(op.tensor.name) is not None:
             return total(by_axis)
         return total(f"scalar_step({bare(x)})" for x in by_axis if x != "0")

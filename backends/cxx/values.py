@@ -210,7 +210,7 @@ def _compared_alike(form: affine.Linear, layout: Layout) -> int:
     """A power of 2 that divides a form in every lane's first register. Positions that round down to the same multiple
     of it are all on one side of that bound, and share a comparison."""
     scalars = (factor * affine.divisor(x, {}) for x, factor in form.scalars.items())
-    threads = (d.stride * form.steps[d.dim] for d in (*layout.waves, *layout.lanes) if d.dim in form.steps)
+    threads = (d.stride * form.steps.get(d.dim, 0) for d in (*layout.waves, *layout.lanes) if d.dim is not None)
     return math.gcd(2**10, form.constant, *scalars, *threads)
 
 

@@ -27,6 +27,9 @@ kernel turned[N = 64, WRITES = false](x: f16[64, 64], w: f32[N, 64], inout z: f3
     y[:] = sum(sum(t, 0), 0) * (z[:] if WRITES else w[:])
     z[0, 0] = 0.0
 
+kernel two_dots(x: f16[64, 32], z: f16[32, 32], w: f16[32, 32]) -> (y: f32[64, 32]):
+    y[:] = dot(f16(dot(x[:], z[:].T)), w[:])
+
 kernel narrow[T = e4m3](x: f32[64, 256]) -> (y: T[64, 256]):
     y[:] = T(x[:])
 """)
@@ -175,6 +178,14 @@ def test_a_loop_with_no_dot_keeps_its_loads_together(rows, fences):
 def test_a_small_read_only_load_starts_before_the_exchange_between_waves(options, moves):
     before, after = around("start_loads_early", MODULE["turned"], "gfx90a", **options)
     assert [text.rindex("= load") < text.rindex("write") for text in (before, after)] == [False, moves]
+
+
+def test_a_load_runs_under_a_dot_and_not_before_its_operands_arrive():
+    texts = around("start_loads_early", MODULE["two_dots"], "gfx90a")
+    assert [" ".join(re.findall(r"load|write|dot ", text)).split()[-5:] for text in texts] == [
+        ["write", "dot", "load", "write", "dot"],
+        ["write", "load", "dot", "write", "dot"],
+    ]
 
 
 @on("gfx90a")

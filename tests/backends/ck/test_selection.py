@@ -37,6 +37,12 @@ kernel gathered(x: f16[_M, _N]) -> (y: f16[16, 64]):
 kernel two_streams[WIDTH = 1024](x: f32[M, WIDTH], z: f32[M, WIDTH]) -> (y: f32[M, WIDTH]):
     for i in range(M):
         y[i] = x[i] * 2.0 + z[i]
+
+kernel padded_maximum(x: f32[8, 200]) -> (y: f32[8]):
+    y[:] = max(x[:], 1)
+
+kernel unaligned(x: f16[64, 127]) -> (y: f16[64, 128]):
+    y[:] = x[:, 0:128]
 """)
 GELU = ckdsl.load(ROOT / "examples/linear_gelu.ckd")["linear_gelu"]
 
@@ -179,3 +185,21 @@ def test_a_loop_carries_words_only_if_it_loads_them(depth, dense_axis):
     source = compiler.generate(*inputs, {**variant, "a": dense_axis})
     assert ("to_words(a_tile_words" in source) == (dense_axis is not None)
     run_product("f16", depth, "gfx90a")
+
+
+def test_every_line_of_the_arguments_is_requested_before_the_first_wait():
+    kernel = ckdsl.load(ROOT / "examples/attention.ckd")["attention"].compile(arch="gfx942", D=32)
+    start = compiler.disassemble(compiler.build(*kernel.compiler_inputs)).partition("s_waitcnt")[0]
+    lines = {int(offset, 16) // 64 for offset in re.findall(r"s_load_dword.* (0x\w+)", start)}
+    assert lines == {0, 1, 2}
+
+
+def test_a_padded_maximum_takes_three_operands_and_shares_its_comparisons():
+    names = Counter(re.findall(r"\bv_(max3|max|cmp)_", assembly(MODULE["padded_maximum"], arch="gfx942")))
+    assert names["max3"] > names["max"]
+    assert names["cmp"] <= 16 // 4 + 1  # one for each vector, and one for the store
+
+
+def test_a_general_load_steps_its_address_by_scalars():
+    text = assembly(MODULE["unaligned"], arch="gfx1100")
+    assert text.count("global_load") >= 8 * text.count("v_mad_u64_u32") > 0
