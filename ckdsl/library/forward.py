@@ -223,6 +223,7 @@ def _problem(
     transposes_values = may_transpose and _gains_by_transposing(planner, options, q, queries, keys, arguments)
     is_ragged = any(arguments.get(name) for name in ("starts_k", "lengths_k", "table"))
     extras = sum(x is not None for x in (options.score_fn, options.mask_fn, *map(arguments.get, _HEAVY)))
+    extras += arguments.get("softcap") is not None
     return pipelines.AttentionShape(
         dtype=q.dtype,
         size=int(sizes["D"]),

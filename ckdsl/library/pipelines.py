@@ -14,7 +14,7 @@ from ckdsl.library.options import Options
 from ckdsl.library.planner import flag, integer
 from ckdsl.library.sources import tile_of
 from ckdsl.runtime.devices import ARCHS
-from ckdsl.targets import TARGETS, architecture_of
+from ckdsl.targets import TARGETS, Target, architecture_of
 
 MOST_SPLITS = 128  # as in work_list.ckd
 FEW_SPLITS = 16  # with more, `combine` gains by reading many of one row's at once
@@ -77,7 +77,7 @@ class AttentionShape:
     mask_edges: int  # of the band of keys that a row sees
     band: int | None  # its width, if it has two
     is_plain: bool  # a band is all that it has besides the products and their softmax
-    extras: int  # the features that take registers, such as a bias
+    extras: int  # the features that take registers, such as a bias. A softcap counts twice
     transposes_values: bool  # with turning.ckd, beforehand
     kv_dtype: DType
     mean_queries: int
@@ -198,10 +198,8 @@ def _schedules(
     may_vary = is_plain and not (is_invariant or problem.is_sparse)
     usual = _tile(None, arch, problem)
     fills_the_gpu = may_vary and problem.batch * problem.heads * problem.queries >= usual[0] * processors
-    if architecture == "RDNA" and problem.has_dropout and not tile and sum(sizes) <= 256:
-        # Its bits do not fit beside another feature, or beside large operands that take twice the registers.
-        is_crowded = problem.extras > 1 or (TARGETS[arch].instructions[0].repeats_halves and sum(sizes) > 128)
-        return ["short" if is_crowded else None]
+    if architecture in ("CDNA", "RDNA") and (is_invariant or not tile) and _is_crowded(problem, TARGETS[arch]):
+        return ["short"]
     if architecture in ("CDNA", "RDNA") and itemsize <= 2 and sum(sizes) <= 256:
         if tile.get("BM") == SHORT_TILES[0]:
             return ["decode"]
@@ -218,6 +216,19 @@ def _schedules(
     )
     larger = ("tall", "long") if fills_the_gpu and is_fed else ()
     return [None, *(name for name in larger if _tile(name, arch, problem) != usual)]
+
+
+def _is_crowded(problem: AttentionShape, target: Target) -> bool:
+    """Whether its features leave no registers for the scores of the usual number of keys."""
+    channels = problem.size + problem.value_size
+    if channels > 256:
+        return False
+    if target.architecture == "RDNA":
+        # Dropout's bits do not fit beside another feature, or beside large operands that take twice the registers.
+        repeats = target.instructions[0].repeats_halves and channels > 128
+        return problem.has_dropout and (problem.extras > 1 or repeats)
+    prefetches_in_registers = target.direct_bytes < VECTOR_BYTES
+    return prefetches_in_registers and problem.dtype.size == 2 and channels > 128 and problem.extras > 2
 
 
 def _is_much_padded(problem: AttentionShape, arch: str) -> bool:
