@@ -6,7 +6,7 @@ registers either way. Each remedy settles something that the schedule left open,
     2. A bias, scales and the like are no longer loaded an iteration ahead.
     3. One by one, the operands that are loaded into registers, or held there through a loop, go through shared memory.
     4. Twice the waves share the tiles.
-    5. The dots' operands are no longer prefetched either.
+    5. The dots' operands are no longer prefetched: first without 3, then with it.
     6. In the leanest form with the usual waves, LLVM no longer hoists addresses out of loops.
 """
 
@@ -77,7 +77,9 @@ def _remedies(function: Function, schedule: Schedule, staged: Function) -> Itera
     for words, lean in steps if schedule.waves is None else ():
         yield f"waves {2 * staged.waves}; {words}", replace(lean, waves=Setting(2 * staged.waves))
     # A tile that is placed with no options does not run ahead.
-    yield in_shared(held + [_origin(op.result) for op in staged.body.walk() if op.staging and op.staging.prefetch])
+    prefetched = [_origin(op.result) for op in staged.body.walk() if op.staging and op.staging.prefetch]
+    yield in_shared(prefetched)
+    yield in_shared(held + prefetched)
 
 
 def _held_operands(staged: Function) -> list[Hashable]:

@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     int Sk) {
   const int lane = threadIdx.x % 32;
   const int wave = wave_number() & 3;
+  prefetch_arguments<argument_bytes>();
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 17408 bytes
   const auto kt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
   const auto vt_buffer = [] { return reinterpret_cast<f16*>(shared + 9216); };
@@ -279,12 +280,9 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<16>(total)); }, total);
   // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
   auto chosen_3 = tile_elementwise_in([&](float total) { return (total != 0.0f) ? total : 1.0f; }, total);
-  static_distributed_tensor<f16, AccDistribution> t_f16;
-  static_for<0, 64, 2>{}([&](int r) {
-    set_pair(t_f16, r,
-        pair_to_f16(Pair{acc.thread_buf_[r] / chosen_3.thread_buf_[r / 32],
-        acc.thread_buf_[r + 1] / chosen_3.thread_buf_[(r + 1) / 32]}));
-  });
+  divide_all(acc.thread_buf_, chosen_3.thread_buf_, [](int r) { return r / 32; });
+  static_distributed_tensor<f16, AccDistribution> quotients_f16;
+  static_for<0, 64, 2>{}([&](int r) { set_pair(quotients_f16, r, pair_to_f16(pair_at(acc, r))); });
   const Rows<f16> o_rows(true, Interval(i, 128).below(Sq), o_stride2);
   const auto o_view = dense_rows<8>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, o_rows,
       Interval(0, 64));
@@ -292,7 +290,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
   static_for<0, 64, 8>{}([&](int r) {
     auto window = o_window;
     move_tile_window(window, {r / 32 * 64, r / 8 % 4 * 16});
-    store_tile(window, part_of<static_distributed_tensor<f16, QVector>>(t_f16, r));
+    store_tile(window, part_of<static_distributed_tensor<f16, QVector>>(quotients_f16, r));
   });
 }
 

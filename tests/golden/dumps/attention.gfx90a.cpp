@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     int Sk) {
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 3;
+  prefetch_arguments<argument_bytes>();
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 32768 bytes
   const auto kt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
   const auto vt_buffer = [] { return reinterpret_cast<f16*>(shared + 16384); };
@@ -282,12 +283,9 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<32>(total)); }, total);
   // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
   auto chosen_3 = tile_elementwise_in([&](float total) { return (total != 0.0f) ? total : 1.0f; }, total);
-  static_distributed_tensor<f16, AccDistribution> t_f16;
-  static_for<0, 64, 2>{}([&](int r) {
-    set_pair(t_f16, r,
-        pair_to_f16(Pair{acc.thread_buf_[r] / chosen_3.thread_buf_[0],
-        acc.thread_buf_[r + 1] / chosen_3.thread_buf_[0]}));
-  });
+  divide_all(acc.thread_buf_, chosen_3.thread_buf_, [](int r) { return 0; });
+  static_distributed_tensor<f16, AccDistribution> quotients_f16;
+  static_for<0, 64, 2>{}([&](int r) { set_pair(quotients_f16, r, pair_to_f16(pair_at(acc, r))); });
   const Rows<f16> o_rows(true, Interval(i, 128).below(Sq), o_stride2);
   const auto o_view = dense_rows<4>(o, u64(u32(b) * o_stride0 + u32(h) * o_stride1 + u32(i) * o_stride2) * 2, o_rows,
       Interval(0, 128));
@@ -295,7 +293,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   static_for<0, 64, 4>{}([&](int r) {
     auto window = o_window;
     move_tile_window(window, {0, r / 4 * 8});
-    store_tile(window, part_of<static_distributed_tensor<f16, OVector>>(t_f16, r));
+    store_tile(window, part_of<static_distributed_tensor<f16, OVector>>(quotients_f16, r));
   });
 }
 

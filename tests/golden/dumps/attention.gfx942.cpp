@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     int Sk) {
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 3;
+  prefetch_arguments<argument_bytes>();
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 51200 bytes
   const auto kt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };
   const auto vt_buffer = [] { return reinterpret_cast<f16*>(shared + 34816); };
@@ -312,16 +313,13 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
   tile_elementwise_inout([&](float& total) { total = add_of(with_other_lane<32>(total)); }, total);
   // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
   auto chosen_4 = tile_elementwise_in([&](float total) { return (total != 0.0f) ? total : 1.0f; }, total);
-  static_distributed_tensor<f16, AccDistribution> t_f16;
-  static_for<0, 64, 2>{}([&](int r) {
-    set_pair(t_f16, r,
-        pair_to_f16(Pair{acc.thread_buf_[r] / chosen_4.thread_buf_[0],
-        acc.thread_buf_[r + 1] / chosen_4.thread_buf_[0]}));
-  });
+  divide_all(acc.thread_buf_, chosen_4.thread_buf_, [](int r) { return 0; });
+  static_distributed_tensor<f16, AccDistribution> quotients_f16;
+  static_for<0, 64, 2>{}([&](int r) { set_pair(quotients_f16, r, pair_to_f16(pair_at(acc, r))); });
   sync_shared();
   static_for<0, 16, 1>{}([&](int im) {
     const int r = sequence<0, 32, 4, 36, 8, 40, 12, 44, 16, 48, 20, 52, 24, 56, 28, 60>::at(im);
-    store_vector<4, 1>(scratch_write(0, r), &t_f16.thread_buf_[r]);
+    store_vector<4, 1>(scratch_write(0, r), &quotients_f16.thread_buf_[r]);
   });
   sync_shared();
   static_distributed_tensor<f16, ScratchPartDistribution> scratch_part;

@@ -409,15 +409,17 @@ extern "C" __global__ void __launch_bounds__(384, 1) ckd_attention(
       // attention.ckd:34: o[b, h, i:i + BM, :] = T(acc / where(total == 0.0, 1.0, total)[:, None])
       float chosen_9[2];
       FOR(r, 2) chosen_9[r] = (total_4[r] != 0.0f) ? total_4[r] : 1.0f;
-      f16 t_f16[64];
-      FOR(r, 32) pair_to_f16(&t_f16[2 * r], acc[2 * r] / chosen_9[(2 * r) / 2 % 2],
-          acc[2 * r + 1] / chosen_9[(2 * r + 1) / 2 % 2]);
+      float quotients[64];
+      FOR(r, 64) quotients[r] = acc[r];
+      divide_all(quotients, chosen_9, [](int r) { return r / 2 % 2; });
+      f16 quotients_f16[64];
+      FOR(r, 32) pair_to_f16(&quotients_f16[2 * r], quotients[2 * r], quotients[2 * r + 1]);
       const bool t_37 = i_1 < Sq;
       if (t_37) {
         FOR(im, 1) {
           if (im == 0) wait_for_subtiles<0>(); else wait_for_subtiles<1>();
           FOR(jn, 2) if (jn / 2 == im) fill_subtile<128>(shared_address(epilogue_buffer_buffer) + wave * 2048
-              + jn % 2 * 16384, &t_f16[jn * 32], lane);
+              + jn % 2 * 16384, &quotients_f16[jn * 32], lane);
           fence_async_proxy(); __syncwarp();
           FOR(jn, 2) if (jn / 2 == im) tma_store_4d(o_map, shared_address(epilogue_buffer_buffer) + wave * 2048
               + jn % 2 * 16384, (jn * 32) % 2 + (jn * 32) / 4 * 8, i_1 + wave * 16 + (jn * 32) / 2 % 2 * 8, h_1, b_1);

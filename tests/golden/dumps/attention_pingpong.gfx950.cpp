@@ -24,6 +24,7 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     int Nk) {
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 7;
+  prefetch_arguments<argument_bytes>();
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 67584 bytes
   const auto kt_buffer = [] { return reinterpret_cast<f16*>(shared + 26112); };
   const auto vt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };

@@ -20,6 +20,7 @@ extern "C" __global__ void __launch_bounds__(256) __attribute__((amdgpu_waves_pe
     int G) {
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 3;
+  prefetch_arguments<argument_bytes>();
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 68096 bytes
   const auto at_buffer = [] { return reinterpret_cast<f16*>(shared + 34816); };
   const auto bt_buffer = [] { return reinterpret_cast<f16*>(shared + 0); };

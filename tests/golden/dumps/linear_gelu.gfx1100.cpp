@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     int N) {
   const int lane = threadIdx.x % 32;
   const int wave = wave_number() & 3;
+  prefetch_arguments<argument_bytes>();
   extern __shared__ __attribute__((aligned(16))) char shared[];  // 17920 bytes
   const auto x_buffer = [] { return reinterpret_cast<bf16*>(shared + 10752); };
   const auto weight_buffer = [] { return reinterpret_cast<bf16*>(shared + 0); };

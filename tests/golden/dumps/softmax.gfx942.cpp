@@ -7,6 +7,7 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     int N) {
   const int lane = threadIdx.x % 64;
   const int wave = wave_number() & 0;
+  prefetch_arguments<argument_bytes>();
   // softmax.ckd:2: kernel softmax[T = f32, tune BM = 4, tune BN = 200](x: T[M, N]) -> (y: T[M, N]):
   __builtin_assume(M >= 0);
   __builtin_assume(N >= 0);
@@ -48,12 +49,10 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
       // softmax.ckd:7: next_peak = maximum(peak, max(s, 1))
       static_distributed_tensor<bool, TDistribution> t_1;
       static_for<0, 16, 1>{}([&](int r) {
-        t_1.thread_buf_[r] = at_most(r % 4 + r / 4 * 64, room(200, lane % 16 * 4, 1));
+        t_1.thread_buf_[r] = at_most((r % 4 + r / 4 * 64) & -4, room(200, lane % 16 * 4, 1));
       });
       static_distributed_tensor<float, SDistribution> chosen;
-      tile_elementwise_inout([&](float& chosen, bool t_1, float s) {
-        chosen = t_1 ? s : not_a_number();
-      }, chosen, t_1, s);
+      tile_elementwise_inout([&](float& chosen, bool t_1, float s) { chosen = t_1 ? s : neutral(); }, chosen, t_1, s);
       static_distributed_tensor<float, PeakDistribution> maximum;
       set_tile(maximum, neutral());
       static_for<0, 16, 1>{}([&](int r) {
@@ -91,11 +90,11 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     // softmax.ckd:7: next_peak = maximum(peak, max(s, 1))
     static_distributed_tensor<bool, TDistribution> t_3;
     static_for<0, 16, 1>{}([&](int r) {
-      t_3.thread_buf_[r] = at_most(r % 4 + r / 4 * 64, room(200, lane % 16 * 4, 1));
+      t_3.thread_buf_[r] = at_most((r % 4 + r / 4 * 64) & -4, room(200, lane % 16 * 4, 1));
     });
     static_distributed_tensor<float, SDistribution> chosen_2;
     tile_elementwise_inout([&](float& chosen_2, bool t_3, float s) {
-      chosen_2 = t_3 ? s : not_a_number();
+      chosen_2 = t_3 ? s : neutral();
     }, chosen_2, t_3, s);
     static_distributed_tensor<float, PeakDistribution> maximum_1;
     set_tile(maximum_1, neutral());
@@ -165,8 +164,9 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
       const int j_2 = (j_iteration_1 + (-1)) * 200;
       // softmax.ckd:11: y[i:i + BM, j:j + BN] = T(exp(f32(x[i:i + BM, j:j + BN]) - peak[:, None]) / total[:, None])
       auto t_5 = tile_elementwise_in([&](float x_tile) {
-        return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f) / total.thread_buf_[0];
+        return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f);
       }, x_tile);
+      divide_all(t_5.thread_buf_, total.thread_buf_, [](int r) { return 0; });
       const auto y_columns = Interval(j_2, 200).from(0).below(N);
       const auto y_view = dense_rows<4>(y, u64(u32(i) * y_stride0) * 4, y_rows, y_columns);
       const auto y_window = make_tile_window(y_view, XVector::get_lengths(), {0, 0 - y_columns.skipped}, XVector{});
@@ -182,8 +182,9 @@ extern "C" __global__ void __launch_bounds__(64) __attribute__((amdgpu_waves_per
     const int j_3 = (iterations + (-1)) * 200;
     // softmax.ckd:11: y[i:i + BM, j:j + BN] = T(exp(f32(x[i:i + BM, j:j + BN]) - peak[:, None]) / total[:, None])
     auto t_6 = tile_elementwise_in([&](float x_tile) {
-      return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f) / total.thread_buf_[0];
+      return power_of_2((x_tile - peak.thread_buf_[0]) * 1.442695f);
     }, x_tile);
+    divide_all(t_6.thread_buf_, total.thread_buf_, [](int r) { return 0; });
     const auto y_columns_1 = Interval(j_3, 200).from(0).below(N);
     const Rows<float> y_rows_1(true, Interval(i, 4).below(M), y_stride0);
     const auto y_view_1 = dense_rows<4>(y, u64(u32(i) * y_stride0) * 4, y_rows_1, y_columns_1);
