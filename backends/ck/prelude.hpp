@@ -224,9 +224,9 @@ template <int Bytes> DEV void prefetch_arguments() {
   if constexpr (lines > 1) {
     const auto* const words = (const __attribute__((address_space(4))) u32*)__builtin_amdgcn_kernarg_segment_ptr();
     u32 firsts[lines];
-    FOR(line, lines) firsts[line] = words[16 * line];
+    _Pragma("unroll") for (int line = 0; line < lines; ++line) firsts[line] = words[16 * line];
     __builtin_amdgcn_sched_barrier(0);
-    FOR(line, lines) asm volatile("" ::"s"(firsts[line]));
+    _Pragma("unroll") for (int line = 0; line < lines; ++line) asm volatile("" ::"s"(firsts[line]));
   }
 }
 

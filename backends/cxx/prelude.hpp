@@ -218,11 +218,16 @@ DEV void divide_all(Registers& x, const Divisors& divisors, Which which) {
   constexpr int count = sizeof x / 4;
   const auto rank = [](float a) { return 2 * reinterpret<u32>(a) - 1; };  // by magnitude, but zero is last
   u32 least = ~0u;
-  FOR(r, count) least = smaller(least, rank(x[r]));
+  _Pragma("unroll") for (int r = 0; r < count; ++r) least = smaller(least, rank(x[r]));
   bool is_ordinary = (least >= rank(0x1p-76f)) & (farthest(x) <= 0x1p76f);
-  FOR(r, int(sizeof divisors / 4)) is_ordinary &= (divisors[r] >= 0x1p-40f) & (divisors[r] <= 0x1p40f);
-  if (__builtin_expect(any_lane(!is_ordinary), false)) FOR(r, count) x[r] /= divisors[which(r)];
-  else FOR(r, count) x[r] = corrected_quotient(x[r], divisors[which(r)], 1.0f / divisors[which(r)]);
+  _Pragma("unroll") for (int r = 0; r < int(sizeof divisors / 4); ++r)
+    is_ordinary &= (divisors[r] >= 0x1p-40f) & (divisors[r] <= 0x1p40f);
+  if (__builtin_expect(any_lane(!is_ordinary), false)) {
+    _Pragma("unroll") for (int r = 0; r < count; ++r) x[r] /= divisors[which(r)];
+  } else {
+    _Pragma("unroll") for (int r = 0; r < count; ++r)
+      x[r] = corrected_quotient(x[r], divisors[which(r)], 1.0f / divisors[which(r)]);
+  }
 }
 
 // A minimax polynomial, good to 1e-6 of the result up to 0.5.

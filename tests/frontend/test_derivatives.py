@@ -49,7 +49,7 @@ def assert_differentiates(results, expression):
 
 def test_every_operation_on_floats_has_a_rule():
     on_floats = {name for name, code in OPCODES.items() if F32 in code.accepts}
-    made_by_passes = {"scaled_exp", "paired"}
+    made_by_passes = {"scaled_exp", "paired", "broadcast_div"}
     assert {name for name in on_floats if not OPCODES[name].compares} == {*RULES, "bitcast", *made_by_passes}
 
 

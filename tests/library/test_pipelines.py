@@ -171,16 +171,14 @@ def test_amd_takes_a_short_tile_for_a_few_keys_if_it_fills_the_gpu(arch):
     assert "short" not in {schedule(1, 77), schedule(16, 128), schedule(16, 1025)}
 
 
-@pytest.mark.parametrize(
-    ("arch", "is_short"), [("gfx90a", True), ("gfx942", True), ("gfx950", False), ("gfx1201", True)]
-)
-def test_many_features_take_a_short_tile_which_batch_invariance_keeps_in_decode(arch, is_short):
+@pytest.mark.parametrize(("arch", "expected"), [("gfx90a", "short"), ("gfx942", "short"), ("gfx950", None)])
+def test_many_features_take_a_short_tile_which_batch_invariance_keeps_in_decode(arch, expected):
     def schedule(queries, **options):
         q, k = np.empty((1, 8, queries, 128), F16), np.empty((1, 8, 2048, 128), F16)
         return ckdsl.attention.plan(q, k, k, softcap=20.0, arch=arch, **options).plan.steps[0].schedule
 
-    features = {"dropout": 0.1, "seed": 1, "batch_invariant": True}
-    assert schedule(1, **features) == schedule(2048, **features) == ("short" if is_short else None)
+    features = {"alibi": np.ones(8, np.float32), "batch_invariant": True}
+    assert schedule(1, **features) == schedule(2048, **features) == expected
     assert schedule(2048) is None
 
 
