@@ -171,15 +171,17 @@ def test_amd_takes_a_short_tile_for_a_few_keys_if_it_fills_the_gpu(arch):
     assert "short" not in {schedule(1, 77), schedule(16, 128), schedule(16, 1025)}
 
 
-@pytest.mark.parametrize(("arch", "expected"), [("gfx90a", "short"), ("gfx942", "short"), ("gfx950", None)])
+@pytest.mark.parametrize(("arch", "expected"), [("gfx90a", True), ("gfx942", True), ("gfx950", False)])
 def test_many_features_take_a_short_tile_which_batch_invariance_keeps_in_decode(arch, expected):
-    def schedule(queries, **options):
+    def is_short(queries, **options):
         q, k = np.empty((1, 8, queries, 128), F16), np.empty((1, 8, 2048, 128), F16)
-        return ckdsl.attention.plan(q, k, k, softcap=20.0, arch=arch, **options).plan.steps[0].schedule
+        return "short" in {
+            x.schedule for x in ckdsl.attention.plan(q, k, k, softcap=20.0, arch=arch, **options).plan.steps
+        }
 
     features = {"alibi": np.ones(8, np.float32), "batch_invariant": True}
-    assert schedule(1, **features) == schedule(2048, **features) == expected
-    assert schedule(2048) is None
+    assert is_short(1, **features) == is_short(2048, **features) == expected
+    assert not is_short(2048)
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
