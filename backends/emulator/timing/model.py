@@ -60,14 +60,20 @@ class Timing:
         simulated = min(len(queue), self._room + len(queue) % self._room)
         rest = sum(queue[:-simulated]) * self._steady.cycles_per_instruction if queue[:-simulated] else 0
         end = self._drain(queue[-simulated:], active=min(len(lengths), units))
-        return round(max(rest + end, copies * len(self._sharers) * LINE_BYTES / (self._memory_rate * units)))
+        return round(max(rest + end, copies * self._memory_cycles / units))
+
+    @property
+    def _memory_cycles(self) -> float:
+        """What one unit's share of the bandwidth takes to move each line once."""
+        return len(self._sharers) * LINE_BYTES / self._memory_rate
 
     # A compute unit that is kept full.
 
     @property
     def work(self) -> int:
         """The cycles that one such unit takes for all the workgroups. It compares kernels at any size of problem."""
-        return round(self._steady.cycles_per_instruction * int(self._lengths.sum()))
+        # A small grid's workgroups all meet on the simulated unit, and so find more in its L1 than on a card.
+        return round(max(self._steady.cycles_per_instruction * int(self._lengths.sum()), self._memory_cycles))
 
     @property
     def busy(self) -> dict[str, float]:

@@ -184,6 +184,13 @@ def test_a_sampled_workgroup_does_not_find_its_own_lines_again():
     assert timing.busy["memory"] * timing.work * share == pytest.approx(x.nbytes + y.nbytes, rel=0.1)
 
 
+def test_work_pays_for_lines_that_a_small_grid_keeps_in_the_l1():
+    x, y = np.ones((6 * 256, 4), np.float32), np.empty((2 * 256, 4), np.float32)
+    timing = timing_of("gfx942", "stream", [x, y, *np.int32([6, 0, 2])], 2, 256)
+    share = TARGETS["gfx942"].rates.memory_rate * chip_of("gfx942").memory_efficiency
+    assert timing.work * share == pytest.approx(x.nbytes + y.nbytes, rel=0.02)
+
+
 def test_a_line_that_has_left_the_l1_comes_again_from_the_l2():
     x, y = np.ones((16 * 64 * 256, 4), np.float32), np.empty((16 * 256, 4), np.float32)
     timing, chip = timing_of("gfx942", "twice", [x, y, np.int32(64)], 16, 256), chip_of("gfx942")
