@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from typing import TYPE_CHECKING
+
 from ckdsl.backends.backend import Backend
 from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.builds.build import Build, LaunchConfig, Resources
@@ -9,6 +12,9 @@ from ckdsl.errors import CompilerBug
 from ckdsl.ir.nodes import Function
 from ckdsl.ir.variants import Variant
 from ckdsl.targets import TARGETS, Target
+
+if TYPE_CHECKING:
+    from ckdsl.backends.emulator.code_object import CodeObject
 
 # A lambda that is not inlined needs scratch.
 _INLINE = ("-mllvm", "-inline-threshold=1000000")
@@ -18,6 +24,7 @@ _UNROLL = ("-mllvm", "-pragma-unroll-threshold=1000000")
 # leaves it off for the miscompiles that it has had, so it is given only to the release that we fuzz under it.
 PINNED_FLAGS = ("-mllvm", "-structurizecfg-skip-uniform-regions")
 PACKED_F32, NO_HOISTING = "packed_f32", "no_hoisting"  # a kernel's `LaunchConfig.options`
+_SCRATCH_ACCESS = re.compile(r"\b(scratch_|flat_|buffer_store\w* \S+, off,)")  # the last on gfx90a
 
 
 def flags(arch: str, is_pinned: bool = False, options: tuple[str, ...] = ()) -> tuple[str, ...]:
@@ -49,8 +56,15 @@ def _compile(source: str, config: LaunchConfig, target: Target) -> Build:
             f"{config.symbol} has {kernel.shared_bytes} bytes of static LDS, so `unknown()` changes values"
         )
     waves = config.threads // target.lanes
-    resources = Resources(kernel.vgprs, kernel.sgprs, kernel.scratch_bytes, config.dynamic_shared_bytes, waves)
+    resources = Resources(kernel.vgprs, kernel.sgprs, spilled_bytes(code), config.dynamic_shared_bytes, waves)
     return Build(target.name, source, code.binary, config, resources, tuple(warnings))
+
+
+def spilled_bytes(code: CodeObject) -> int:
+    """Its one kernel's scratch, if that is touched. LLVM may reserve some for a spill that it then does without."""
+    (kernel,) = code.kernels.values()
+    is_touched = kernel.scratch_bytes and (kernel.vgpr_spills or _SCRATCH_ACCESS.search(code.disassembly()))
+    return kernel.scratch_bytes if is_touched else 0
 
 
 def _disassemble(binary: bytes) -> str:

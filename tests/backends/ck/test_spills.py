@@ -8,7 +8,9 @@ import pytest
 
 import ckdsl
 from ckdsl import compiler
-from ckdsl.backends.ck.backend import BACKEND
+from ckdsl.backends.ck.backend import BACKEND, spilled_bytes
+from ckdsl.backends.emulator import CodeObject
+from ckdsl.backends.rocm.toolchain import find_toolchain
 from ckdsl.spills import lowerings
 from ckdsl.targets import TARGETS
 from support import AMD, BF16, F16, F32, SIBLINGS, assert_close, normal, poisoned, wide
@@ -59,6 +61,17 @@ def test_a_kernel_that_spills_is_built_again():
     assert kernel.resources.spilled_bytes == 0
     assert "so as not to spill" in compiler.lower_as_built(*kernel.compiler_inputs).notes[-1]
     assert_close(kernel(q, k, v, o=poisoned(q.shape, F32)), wide(q) @ wide(k).T @ wide(v), F16)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1100"])
+@pytest.mark.parametrize(
+    ("use", "is_touched"), [("", False), ("words[1] = 1", True), ("*(volatile int*)words = 1", True)]
+)
+def test_only_scratch_that_is_touched_counts(arch, use, is_touched):
+    escape = 'asm volatile("" :: "v"(words) : "memory")'
+    source = f'extern "C" __attribute__((global)) void k() {{ int words[16]; {use}; {escape}; }}'
+    code = CodeObject(find_toolchain().compile(source, arch))
+    assert code.kernels["k"].scratch_bytes and bool(spilled_bytes(code)) == is_touched
 
 
 @pytest.mark.slow
