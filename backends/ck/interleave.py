@@ -23,6 +23,7 @@ import numpy as np
 
 from ckdsl.analysis.context import Context
 from ckdsl.analysis.liveness import peak_registers
+from ckdsl.backends.ck.occupancy import UNCOUNTED_REGISTERS
 from ckdsl.backends.ck.ops import Interleave, Pace, PackedCast, Priority
 from ckdsl.backends.ck.streams import Stream, before_renaming, is_bound_by_loads, is_matrix, is_renaming, streams_of
 from ckdsl.backends.cxx.memory import tile_of
@@ -31,7 +32,7 @@ from ckdsl.ir import ops
 from ckdsl.ir.nodes import Block, Function, Op, Value, View
 from ckdsl.ir.registers import count
 from ckdsl.ir.types import Data, cdiv
-from ckdsl.targets import LATENCY_CYCLES
+from ckdsl.targets import LATENCY_CYCLES, Target
 
 Kinds = tuple[type[Op], ...]
 
@@ -53,9 +54,7 @@ _ORDERED: tuple[tuple[Kinds, Kinds], ...] = (
 def interleave(function: Function, context: Context) -> Function:
     target = context.target
     late = (*_LATE, ops.Elementwise, ops.Reduce) if target.delays_vector_work else _LATE
-    # Where vector work cannot overlap, only latency is hidden, and that is not worth a spill.
-    has_room = peak_registers(function) + EARLY_REGISTERS <= target.most_registers(function.waves)
-    if not (target.overlaps_vector_work or (has_room and target.risks_spills)):
+    if not (target.overlaps_vector_work or (target.risks_spills and _has_room(function, target))):
         return function
     for loop in function.body.find(ops.For):
         if loop.body.find(ops.For) or is_bound_by_loads(loop, target.rates):
@@ -68,6 +67,16 @@ def interleave(function: Function, context: Context) -> Function:
             runs = [list(run) for _, run in itertools.groupby(block.ops, _may_interleave)]
             block.ops = [op for run in runs for op in _interleaved(run, loop, late, is_short)]
     return function
+
+
+def _has_room(function: Function, target: Target) -> bool:
+    """Where vector work cannot overlap, only latency is hidden. That is worth no spill, and not the third workgroup."""
+    held = peak_registers(function)
+    without, with_ = (
+        target.resident(held + UNCOUNTED_REGISTERS + early, function.shared_bytes, function.waves)
+        for early in (0, EARLY_REGISTERS)
+    )
+    return held + EARLY_REGISTERS <= target.most_registers(function.waves) and not with_ < 3 <= without
 
 
 def _sink_dots(block: Block) -> None:
@@ -235,14 +244,18 @@ class _Scheduler:
             gap = np.max(theirs - (0 if is_sum else self._offsets(stream)[need.ours]))
             yield _Edge(source, stream, int(gap) + self._latency(source, stream))
         for earlier in self.streams[: self.streams.index(stream)]:
-            if _stays_before(earlier, stream) or self._takes_registers(stream, earlier):
+            if _stays_before(earlier, stream) or self._holds_back(earlier, stream):
                 drains = isinstance(earlier.op, ops.Read | ops.Write) and isinstance(stream.op, ops.Barrier)
                 yield _Edge(earlier, stream, self.slots[earlier] + drains * cdiv(self.lds_cycles, 2 * self.slot_cycles))
 
-    def _takes_registers(self, later: Stream, earlier: Stream) -> bool:
-        """A prefetch that overtook a reader of the last one would be copied at the loop's end, and so waited for."""
-        last = self.carried.get(later.op) if isinstance(later.op, ops.Load) else None
-        return any(before_renaming(x) is last for x in earlier.op.operands)
+    def _holds_back(self, earlier: Stream, load: Stream) -> bool:
+        if not isinstance(load.op, ops.Load):
+            return False
+        if last := self.carried.get(load.op):
+            # A prefetch that overtook a reader of the last one would be copied at the loop's end, and so waited for.
+            return any(before_renaming(x) is last for x in earlier.op.operands)
+        # Any sooner, a later slice would queue ahead of the other waves' loads that this barrier waits for.
+        return isinstance(earlier.op, ops.Barrier) and bool(load.op.staging and load.op.staging.slices > 1)
 
 
 def _stays_before(earlier: Stream, later: Stream) -> bool:

@@ -143,6 +143,17 @@ def test_rdna_is_interleaved_only_with_registers_to_spare(arch, has_room):
     assert ("interleave" in around("interleave", LIBRARY, arch, D=128)[1]) == has_room
 
 
+def test_rdna_is_not_interleaved_at_the_cost_of_a_third_workgroup():
+    texts = (around("interleave", ATTENTION, "gfx1201", schedule="waves 8", D=160, BN=keys)[1] for keys in (32, 48, 64))
+    assert ["interleave" in text for text in texts] == [True, False, True]  # the last has two workgroups either way
+
+
+def test_a_later_slice_is_loaded_after_the_barrier_that_waits_for_the_first():
+    paces = paces_of(around("interleave", LIBRARY, "gfx90a", schedule="qs")[1].partition(" = for ")[2])
+    barrier = next(first for line, first, _ in paces if "barrier" in line)
+    assert [first > barrier for line, first, _ in paces if "slices 4" in line] == [False, False, True, True]
+
+
 def test_rdnas_dots_have_the_lowest_priority():
     after = around("prioritize", ATTENTION, "gfx1201")[1].partition(" = for ")[2]
     order = [word for word, _ in groupby(re.findall(r"level=\d|= dot|barrier", after))]
