@@ -427,20 +427,30 @@ DEV const void* zeros() { return repeated<0>(); }
 
 template <class... Bools> DEV bool all_of(Bools... each) { return (each & ...); }
 
-// A lane that is outside reads elsewhere, which costs less than a branch. If it reads its fill, nothing has to wait.
-template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {
+// A load that reads its fill from memory needs no select, so nothing waits for it. LLVM would not fold a test for null.
+struct Fills {
+  bool are_stored;
+  const void* memory;
+};
+
+template <class T> DEV Fills fills_of(T fill) {
   u64 bits = 0;
   __builtin_memcpy(&bits, &fill, sizeof(T));
   if (__builtin_constant_p(bits)) {
-    const auto load_or = [&](const void* fills) {
-      load_vector<Width, Step>(to, inside ? tensor + offset : static_cast<const T*>(fills));
-    };
-    if (bits == 0) return load_or(zeros());
+    if (bits == 0) return {true, zeros()};
+    if (bits == ~u64(0) >> (64 - 8 * sizeof(T))) return {true, repeated<0xffffffff>()};
     // Minus infinity, in f32, bf16 and f16.
-    if (sizeof(T) == 4 && bits == 0xff800000) return load_or(repeated<0xff800000>());
-    if (sizeof(T) == 2 && bits == 0xff80) return load_or(repeated<0xff80ff80>());
-    if (sizeof(T) == 2 && bits == 0xfc00) return load_or(repeated<0xfc00fc00>());
+    if (sizeof(T) == 4 && bits == 0xff800000) return {true, repeated<0xff800000>()};
+    if (sizeof(T) == 2 && bits == 0xff80) return {true, repeated<0xff80ff80>()};
+    if (sizeof(T) == 2 && bits == 0xfc00) return {true, repeated<0xfc00fc00>()};
   }
+  return {false, zeros()};
+}
+
+// A lane that is outside reads elsewhere, which costs less than a branch.
+template <int Width, int Step, class T> DEV void load_global(T* to, const T* tensor, i64 offset, bool inside, T fill) {
+  if (const Fills fills = fills_of(fill); fills.are_stored)
+    return load_vector<Width, Step>(to, inside ? tensor + offset : static_cast<const T*>(fills.memory));
   T loaded[Width];
   load_vector<Width, 1>(loaded, tensor + (inside ? offset : 0));
   for (int i = 0; i < Width; ++i) to[i * Step] = inside ? loaded[i] : fill;
@@ -452,8 +462,9 @@ DEV i64 scalar_step(i64 step) { return __builtin_constant_p(step) ? step : step 
 DEV u64 in_bytes(i64 stride, int size) { return stride * size ^ unknown(0u); }
 
 template <class T> DEV T load_scalar(const T* tensor, u64 bytes, bool inside, T fill) {
-  const T loaded = *static_cast<const T*>(inside ? (const char*)tensor + bytes : zeros());
-  return uniform(inside ? loaded : fill);
+  const Fills fills = fills_of(fill);
+  const T loaded = *static_cast<const T*>(inside ? (const char*)tensor + bytes : fills.memory);
+  return uniform(inside || fills.are_stored ? loaded : fill);
 }
 
 template <class T> DEV T atomic_add(T* to, T x) {

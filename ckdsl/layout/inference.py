@@ -121,7 +121,7 @@ class Inference:
                 found[value] = tuple(n if dim is None else math.gcd(n, piece[dim]) for n, dim in own)
         return found
 
-    def _blocked(self, value: Value, inner: int, runs: dict[int, int]) -> Layout:
+    def _blocked(self, value: Value, inner: int, runs: dict[int, int], may_fold: bool = True) -> Layout:
         """If one piece gives every lane a whole vector, the lanes cover just that, and a cut parts only registers."""
         order = dict.fromkeys([inner, *runs, *reversed(range(len(value.shape)))])
         if (piece := self.pieces.get(value, value.shape)) != value.shape and piece[inner] > 1:
@@ -130,7 +130,7 @@ class Inference:
             if layout.extents == piece and is_coalesced and all(digit.dim is not None for digit in layout.digits):
                 return layout.resized(value.shape)
         usual = blocked(value.shape, list(order), runs, self.waves, self.lanes)
-        if len(runs) != 1 or value in self.in_shared:
+        if len(runs) != 1 or value in self.in_shared or not may_fold:
             return usual
         shortest, narrowest = LINE_BYTES // value.dtype.size, VECTOR_BYTES // 2 // value.dtype.size
         return folding(usual, value.shape, list(order), self.uses[value.shape], shortest, narrowest)
@@ -156,9 +156,9 @@ class Inference:
         inner = max((dim for dim, extent in enumerate(value.shape) if extent > 1), default=0)
         return self._blocked(value, inner, {inner: math.gcd(value.shape[inner], VECTOR_BYTES // value.dtype.size)})
 
-    def coalesced(self, op: TensorAccess) -> Layout:
+    def coalesced(self, op: TensorAccess, may_fold: bool = True) -> Layout:
         inner = self.context.inner_dim(op)
-        return self._blocked(op.tile, inner, {inner: self.context.vector_width(op)})
+        return self._blocked(op.tile, inner, {inner: self.context.vector_width(op)}, may_fold)
 
     def for_staging(self, op: Op) -> Layout:
         """Long runs along the axis that is contiguous at the source, and along the one that will be in the buffer."""
@@ -181,7 +181,7 @@ class Inference:
     def for_access(self, op: TensorAccess) -> Layout:
         """The tile's own layout, unless it scatters so badly that a round trip through shared memory is better."""
         tile, inner = op.tile, self.context.inner_dim(op)
-        anchor, best = self.anchor[tile], self.coalesced(op)
+        anchor, best = self.anchor[tile], self.coalesced(op, may_fold=False)  # nothing is reduced in that one
         if not op.results and tile in self.graph.free:
             return best
         if op in self.boxed and subtile_columns(op, anchor, self.context):

@@ -31,6 +31,18 @@ kernel split_k[TRANSPOSED = false](a: f16[64, 32], b: f16[64, 32]) -> (y: f32[64
     product = dot(a[:], b[:].T)
     atomic_add(y[:], product.T if TRANSPOSED else product)
 
+kernel summed_and_added(a: f16[64, 32], b: f16[32, 32]) -> (y: f32[64, 32] = 0, sums: f32[64]):
+    product, total = zeros([64, 32]), zeros([64])
+    for _ in range(8):
+        product = dot(f16(dot(a[:], b[:].T) - total[:, None]), b[:])
+        total = max(product, 1) / 64.0
+    sums[:] = total
+    atomic_add(y[:], product + sum(product, 0)[None, :])
+
+kernel looked_up(pages: i32[N], scales: f32[_M]) -> (y: f32[N]):
+    grid i in range(N)
+    y[i] = f32(load(pages[i + 1], fill=-1)) + scales[i]
+
 kernel gathered(x: f16[_M, _N]) -> (y: f16[16, 64]):
     y[:] = x[arange(16) * 3, 1:65]
 
@@ -87,9 +99,28 @@ def test_each_atomic_instruction_adds_to_whole_sectors(arch, transposed):
     assert atomic.tile.distribution.run_at_once(1, width=1) >= 16
 
 
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_reductions_of_the_same_shape_do_not_scatter_an_atomic(arch):
+    kernel = MODULE["summed_and_added"].specialize(arch=arch, schedule="waves 2")
+    (atomic,) = compiler.lower(*kernel.compiler_inputs).body.find(Atomic)
+    assert atomic.tile.distribution.run_at_once(1, width=1) == 32
+
+
 def test_an_element_that_is_outside_is_read_from_a_constant():
     text = assembly(MODULE["gathered"], arch="gfx1100")
     assert "s_getpc" in text and "s_cbranch" not in text
+
+
+@on("gfx90a", "gfx1201")
+def test_so_is_a_scalar_that_is_outside(arch):
+    pages, scales = np.arange(5, dtype=np.int32), normal(0, F32, (4,))
+    y = MODULE["looked_up"](pages, scales, y=poisoned((5,), F32), arch=arch)
+    assert_close(y, np.append(pages[1:] + wide(scales), -1))
+
+
+def test_two_scalar_loads_are_waited_for_together():
+    after_arguments = assembly(MODULE["looked_up"], arch="gfx90a").partition("s_waitcnt")[2]
+    assert re.findall(r"s_load_dword s\d+, s\S+ 0x0|s_waitcnt", after_arguments).index("s_waitcnt") == 2
 
 
 def test_a_large_tile_with_an_erf_keeps_its_waves():
