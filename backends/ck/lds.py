@@ -65,6 +65,11 @@ class Lds(Memory):
             offset = f"opaque<i64>({offset})"  # or each element is a scalar load, which is waited for before the next
         return offset, [f"all_of({', '.join(conditions)})"] if conditions[1:] else conditions
 
+    def looked_up(self, position: str, tensor: str, axis: int) -> str:
+        if (stride := self.stride(tensor, axis)) == "1":
+            return super().looked_up(position, tensor, axis)
+        return f"times_stride({bare(position)}, {stride})"
+
     def steps(self, op: TensorAccess, by_axis: list[str]) -> str:
         """Of a general tensor, LLVM would add each product to a lane's address by two `v_mad_u64_u32`. The second has
         an undefined half, for which it may wait on any load."""

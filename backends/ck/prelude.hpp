@@ -456,6 +456,13 @@ template <int Width, int Step, class T> DEV void load_global(T* to, const T* ten
   for (int i = 0; i < Width; ++i) to[i * Step] = inside ? loaded[i] : fill;
 }
 
+// LLVM would make the upper word by a second `v_mad_u64_u32`, for whose undefined half it may wait on any load.
+DEV i64 times_stride(u32 position, i64 stride) {
+  auto words = reinterpret<ck_tile::ext_vector_t<u32, 2>>(u64(position) * u32(stride));
+  words[1] += unknown(position * u32(stride >> 32));
+  return reinterpret<i64>(words);
+}
+
 DEV i64 scalar_step(i64 step) { return __builtin_constant_p(step) ? step : step ^ unknown(0u); }
 
 // Hidden, so that a loop's products need no shift of their own.

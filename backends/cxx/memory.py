@@ -84,6 +84,10 @@ class Memory:
         stride = "1" if position == "0" else self.stride(tensor, axis)
         return position if stride == "1" else f"{position} * {stride}"
 
+    def looked_up(self, position: str, tensor: str, axis: int) -> str:
+        """A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions."""
+        return self.scaled(f"i64(u32({bare(position)}))", tensor, axis)
+
     def bounds(self, index: Index, position: str, shape: Shape) -> list[str]:
         lo, hi = self.values.element(index.lo), self.values.element(index.hi)
         match proven_inside(index, shape):
@@ -115,9 +119,8 @@ class Memory:
                 step = linear((register_coordinate(tile.distribution, index.dim, "r"), index.step))
                 first = self._per_lane(f"{tensor}_at{axis}", first) if many and not index.gathers else first
             conditions[index.gathers] += self.bounds(index, total([first, step]), tile.shape)
-            # A negative position is outside, whatever its address. Unsigned, its product takes fewer instructions.
-            first = f"i64(u32({bare(first)}))" if index.gathers and index.dim is None else first
-            (gathered if index.gathers else own).append(self.scaled(first, tensor, axis))
+            scale = self.looked_up if index.gathers and index.dim is None else self.scaled
+            (gathered if index.gathers else own).append(scale(first, tensor, axis))
             steps.append(self.scaled(step, tensor, axis))
         base = self._per_lane(f"{tensor}_offset", total(own), "i64") if many else total(own)
         return [(total([base, self.steps(op, steps)]), conditions[False]), (total(gathered), conditions[True])]
