@@ -35,7 +35,7 @@ BEFORE: dict[Pass, tuple[Pass, ...]] = {
         expand_exponentials,  # a `scaled_exp` with few shifts is a multiply-add and an `exp2`
         pack_pairs,  # long tiles are narrowed and summed two registers at a time
         branch_on_rescalings,  # no `skips_ones` is left
-        fence_loads,  # a loop with no dot waits for memory once in an iteration
+        fence_loads,  # loads that start together are waited for once
         prioritize,  # the waves of a SIMD take its matrix unit in a useful order
         interleave,  # in a loop, other instructions run under the matrix ones
     ),

@@ -185,6 +185,12 @@ def test_a_loop_with_no_dot_keeps_its_loads_together(rows, fences):
     assert len(re.findall(r"fence.*\n *yield", after)) == fences  # both loops prefetch
 
 
+@pytest.mark.parametrize(("rows", "words"), [(64, ["load", "load", "fence"]), (512, ["load", "load"])])
+def test_so_are_the_loads_outside_loops(rows, words):
+    after = around("fence_loads", MODULE["weights"], ROWS=rows, COLUMNS=128)[1]
+    assert re.findall(r"load|fence", after)[:3] == words
+
+
 @pytest.mark.parametrize(("options", "moves"), [({}, True), ({"N": 256}, False), ({"WRITES": True}, False)], ids=str)
 def test_a_small_read_only_load_starts_before_the_exchange_between_waves(options, moves):
     before, after = around("start_loads_early", MODULE["turned"], "gfx90a", **options)

@@ -46,6 +46,9 @@ kernel looked_up(pages: i32[N], scales: f32[_M]) -> (y: f32[N]):
 kernel gathered(x: f16[_M, _N]) -> (y: f16[16, 64]):
     y[:] = x[arange(16) * 3, 1:65]
 
+kernel rows(x: f16[_M, 64], order: i32[128]) -> (y: f16[128, 64]):
+    y[:] = x[order[:], 0:64]
+
 kernel two_streams[WIDTH = 1024](x: f32[M, WIDTH], z: f32[M, WIDTH]) -> (y: f32[M, WIDTH]):
     for i in range(M):
         y[i] = x[i] * 2.0 + z[i]
@@ -229,6 +232,17 @@ def test_a_padded_maximum_takes_three_operands_and_shares_its_comparisons():
     names = Counter(re.findall(r"\bv_(max3|max|cmp)_", assembly(MODULE["padded_maximum"], arch="gfx942")))
     assert names["max3"] > names["max"]
     assert names["cmp"] <= 16 // 4 + 1  # one for each vector, and one for the store
+
+
+def test_a_gather_scales_each_position_by_one_wide_product():
+    names = Counter(re.findall(r"v_mad_u64_u32|v_xad_u32|global_load", assembly(MODULE["rows"], arch="gfx90a")))
+    assert 0 < names["global_load"] == names["v_xad_u32"] <= names["v_mad_u64_u32"] < 2 * names["global_load"]
+
+
+@on("gfx90a", "gfx1201")
+def test_a_gather_takes_the_upper_word_of_a_negative_stride(arch):
+    x, order = normal(0, F16, (50, 64))[::-1], np.random.default_rng(0).integers(0, 50, 128, np.int32)
+    assert np.array_equal(MODULE["rows"](x, order, y=poisoned((128, 64), F16), arch=arch), x[order])
 
 
 def test_a_general_load_steps_its_address_by_scalars():

@@ -91,6 +91,7 @@ extern "C" __global__ void __launch_bounds__(512) __attribute__((amdgpu_waves_pe
     move_tile_window(window, {0, r / 8 * 16});
     set_part(qt, load_tile(window), r);
   });
+  vectors_in_order();
   // softmax.ckd:38: for step in range(lo, hi, BN):
   const int iterations = (Nk + 31) >> 5;
   // scores.ckd:4: s = dots * scale if softcap is None else softcap * tanh(dots * (scale / softcap))

@@ -204,6 +204,7 @@ extern "C" __global__ void __launch_bounds__(128) __attribute__((amdgpu_waves_pe
     move_tile_window(window, {0, r / 4 % 2 * 8 + r / 8 * 32});
     set_part(bias_tile, load_tile(window), r);
   });
+  vectors_in_order();
   static_distributed_tensor<float, AccDistribution> x_1;
   static_for<0, 48, 1>{}([&](int r) { x_1.thread_buf_[r] = acc.thread_buf_[r] + bias_tile.thread_buf_[r % 24]; });
   // linear_gelu.ckd:3: return 0.5 * x * (1.0 + erf(x * 0.7071068))
